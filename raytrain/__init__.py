@@ -1,0 +1,20 @@
+"""A Ray-based cluster scheduler for small language-model runs."""
+
+from typing import TYPE_CHECKING, Any
+
+from raytrain.errors import BadInput, NotFound, RaytrainError, ServiceUnreachable, SpecError
+
+if TYPE_CHECKING:
+    from raytrain.client import Client
+
+__version__ = "0.1.0"
+__all__ = ["BadInput", "Client", "NotFound", "RaytrainError", "ServiceUnreachable", "SpecError"]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that a worker which imports one subpackage does not load the client.
+    if name == "Client":
+        from raytrain.client import Client
+
+        return Client
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,96 @@
+"""SQLite in WAL mode, with numbered migrations and a connection for each thread."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from raytrain.errors import RaytrainError
+
+BUSY_SECONDS = 60
+
+
+class Database:
+    """`migrations[n]` is the SQL that takes the file from version n to n + 1."""
+
+    def __init__(self, path: Path, migrations: Sequence[str]) -> None:
+        self.path = path
+        self._local = threading.local()
+        if self._version() != len(migrations):
+            with FileLock(f"{path}.lock"):
+                self._migrate(migrations)
+
+    @property
+    def _connection(self) -> sqlite3.Connection:
+        if not hasattr(self._local, "connection"):
+            opened = sqlite3.connect(self.path, timeout=BUSY_SECONDS, isolation_level=None)
+            opened.row_factory = sqlite3.Row
+            opened.execute("PRAGMA foreign_keys = ON")
+            self._local.connection = opened
+        connection: sqlite3.Connection = self._local.connection
+        return connection
+
+    def _version(self) -> int:
+        return int(self.value("PRAGMA user_version"))
+
+    def _migrate(self, migrations: Sequence[str]) -> None:
+        version = self._version()
+        if version > len(migrations):
+            raise RaytrainError(
+                f"{self.path} was written by a newer raytrain (format {version}; this one reads up to "
+                f"{len(migrations)}). It was left untouched: upgrade raytrain."
+            )
+        self._connection.execute("PRAGMA journal_mode = WAL")
+        for number, script in enumerate(migrations[version:], start=version + 1):
+            try:
+                self._connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT;")
+            finally:
+                self._connection.rollback()
+
+    @contextmanager
+    def transaction(self, *, durable: bool = True) -> Iterator[None]:
+        """A durable one survives a power cut, and so does everything committed before it."""
+        connection = self._connection
+        if connection.in_transaction:
+            yield
+            return
+        connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+        connection.execute("BEGIN IMMEDIATE")
+        try:
+            yield
+            connection.commit()
+        finally:
+            connection.rollback()
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """Reads inside it see one moment, and block no writer."""
+        connection = self._connection
+        if connection.in_transaction:
+            yield
+            return
+        connection.execute("BEGIN")
+        try:
+            yield
+        finally:
+            connection.rollback()
+
+    def write(self, sql: str, *values: Any) -> int:
+        with self.transaction():
+            return self._connection.execute(sql, values).rowcount
+
+    def write_many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
+        with self.transaction():
+            self._connection.executemany(sql, rows)
+
+    def rows(self, sql: str, *values: Any) -> list[sqlite3.Row]:
+        return self._connection.execute(sql, values).fetchall()
+
+    def value(self, sql: str, *values: Any) -> Any:
+        """The first column of the first row, or None."""
+        rows = self.rows(sql, *values)
+        return rows[0][0] if rows else None

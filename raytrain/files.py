@@ -1,0 +1,41 @@
+"""Writes that leave either the old state or the new one, whenever the machine stops."""
+
+import errno
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+def write_atomically(
+    path: Path, content: bytes | memoryview, *, mode: int = 0o666, replace: bool = True
+) -> None:
+    """With `replace=False` the first of several racing writers wins."""
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if replace:
+            partial.replace(path)
+        else:
+            with suppress(FileExistsError):
+                os.link(partial, path)
+        sync(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return True
+    # safetensors, pyarrow and SQLite raise types of their own, with only the text to go by.
+    return any(sign in str(error) for sign in ("No space left", "quota exceeded", "disk is full"))

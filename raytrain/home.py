@@ -1,0 +1,78 @@
+"""Where one service keeps its state."""
+
+import hashlib
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from raytrain.files import write_atomically
+
+
+@dataclass(frozen=True)
+class Home:
+    root: Path
+
+    @classmethod
+    def default(cls) -> "Home":
+        if configured := os.environ.get("RAYTRAIN_HOME"):
+            return cls(Path(configured).expanduser().resolve())
+        import platformdirs
+
+        return cls(platformdirs.user_data_path("raytrain"))
+
+    def create(self) -> None:
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for secret in (self.token_file, self.ray_token_file):
+            if not secret.exists():
+                write_atomically(secret, secrets.token_hex(32).encode(), mode=0o600, replace=False)
+
+    @property
+    def id(self) -> str:
+        """Tells this home's actors from those of other homes on the same Ray cluster."""
+        return hashlib.sha256(b"id:" + self.ray_token_file.read_bytes()).hexdigest()[:12]
+
+    @property
+    def token(self) -> str:
+        return self.token_file.read_text().strip()
+
+    @property
+    def token_file(self) -> Path:
+        return self.root / "token"
+
+    @property
+    def ray_token_file(self) -> Path:
+        return self.root / "ray-token"
+
+    @property
+    def store_file(self) -> Path:
+        return self.root / "store.db"
+
+    @property
+    def service_file(self) -> Path:
+        return self.root / "service.json"
+
+    @property
+    def service_log(self) -> Path:
+        return self.root / "service.log"
+
+    @property
+    def cache(self) -> Path:
+        return self.root / "cache"
+
+    @property
+    def tokenizers(self) -> Path:
+        """Outside the cache, because a model is useless without its tokenizer."""
+        return self.root / "tokenizers"
+
+    @property
+    def runs(self) -> Path:
+        return self.root / "runs"
+
+    def checkpoints(self, run_id: str) -> Path:
+        return self.runs / run_id / "checkpoints"
+
+    def staging(self, run_id: str, attempt: int | None = None) -> Path:
+        """Where an attempt writes checkpoints that are not committed yet."""
+        folder = self.runs / run_id / "staging"
+        return folder if attempt is None else folder / str(attempt)

@@ -1,0 +1,148 @@
+"""A run's states, and the records that describe it."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+
+class State(StrEnum):
+    PREPARING = "preparing"
+    QUEUED = "queued"
+    RUNNING = "running"
+    PAUSED = "paused"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    STOPPED = "stopped"
+
+    @property
+    def is_final(self) -> bool:
+        return self not in UNFINISHED
+
+
+UNFINISHED = (State.PREPARING, State.QUEUED, State.RUNNING, State.PAUSED)
+
+
+class Priority(StrEnum):
+    LOW = "low"
+    NORMAL = "normal"
+    HIGH = "high"
+
+
+class Outcome(StrEnum):
+    """How an attempt ended."""
+
+    FINISHED = "finished"
+    YIELDED = "yielded"  # it checkpointed and stopped, as it was asked to
+    CANCELLED = "cancelled"
+    FAILED = "failed"  # the spec or the data is at fault
+    LOST = "lost"  # the machine is at fault
+    INTERRUPTED = "interrupted"  # the service ended, or the node was taken away
+    OUT_OF_MEMORY = "out_of_memory"
+    DISK_FULL = "disk_full"
+
+
+class Stop(StrEnum):
+    """Why an attempt is asked to checkpoint and stop."""
+
+    PAUSE = "pause"
+    PREEMPT = "preempt"
+    SHUTDOWN = "shutdown"
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """What each of a run's workers needs. `gpu` is a share of one device, and 0 on the CPU."""
+
+    workers: int = 1
+    cpus: int = 0
+    gpu: float = 0.0
+    gpu_bytes: int = 0
+    gpu_type: str | None = None
+
+    def __str__(self) -> str:
+        kind = f"{self.gpu_type} GPU" if self.gpu_type else "GPU"
+        if not self.gpu:
+            each = f"{self.cpus} core{'s' * (self.cpus != 1)}"
+        else:
+            each = f"a whole {kind}" if self.gpu == 1 else f"{self.gpu:.0%} of a {kind}"
+        return each if self.workers == 1 else f"{self.workers} workers at once, each with {each}"
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Where one worker was placed, and what it was granted there."""
+
+    node: str
+    cpus: int = 0
+    device: int | None = None
+    share: float = 0.0
+    gpu_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Worker:
+    node: str
+    pid: int
+    device: str
+    host: str = ""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    number: int
+    started_at: float
+    ended_at: float | None
+    first_step: int | None  # the step of the checkpoint that it began from
+    outcome: Outcome | None
+    detail: str | None
+    workers: list[Worker]
+
+
+@dataclass(frozen=True)
+class Event:
+    at: float
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class LogLine:
+    id: int
+    at: float
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """Times are seconds since 1970."""
+
+    id: str
+    name: str
+    owner: str
+    state: State
+    reason: str | None
+    priority: Priority
+    parameters: int
+    step: int
+    total_steps: int
+    tokens: int
+    total_tokens: int
+    loss: float | None
+    val_loss: float | None
+    tokens_per_second: float | None
+    seconds_left: float | None
+    place: int | None
+    expected_start: float | None
+    attempts: int
+    workers: list[Worker]
+    created_at: float
+    started_at: float | None
+    finished_at: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunDetail(Run):
+    spec: dict[str, Any]
+    history: list[Attempt] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)

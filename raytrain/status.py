@@ -1,0 +1,136 @@
+"""Records that describe the cluster as a whole."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from raytrain.runs import Run
+
+
+@dataclass(frozen=True)
+class NodeShape:
+    """A kind of machine, and how many of it the cluster has or can get."""
+
+    cpus: int
+    gpus: int
+    gpu_type: str | None
+    gpu_bytes: int | None  # unknown until a machine of this kind has been seen
+    count: int
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    """One place to train: a GPU, or a node's cores."""
+
+    node: str
+    host: str
+    device: str  # "cpu" or "gpu:N"
+    kind: str
+    capacity: float  # cores, or 1 for a GPU
+    allocated: float
+    state: Literal["idle", "busy", "drained"]
+    runs: list[str]
+    memory_bytes: int | None = None
+    foreign_bytes: int | None = None  # held by processes that are not raytrain's
+
+
+@dataclass(frozen=True)
+class ComingNodes:
+    kind: str
+    count: int
+
+
+@dataclass(frozen=True)
+class ClusterView:
+    """What the scheduler last saw."""
+
+    workers: list[WorkerStatus] = field(default_factory=list)
+    coming: list[ComingNodes] = field(default_factory=list)
+    shapes: list[NodeShape] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    key: str
+    source: str
+    tokenizer: str | None
+    state: Literal["building", "ready", "partial", "failed"]  # partial: as far as runs have needed
+    reason: str | None
+    tokens: int
+    target: int | None
+    percent: float | None
+    bytes: int
+    shards: int
+    shards_built: int
+    hits: int
+    transfers: int
+    in_use: bool
+    used_at: float
+
+
+@dataclass(frozen=True)
+class CacheBuild:
+    id: str
+    state: Literal["building", "ready", "failed"]
+    reason: str | None
+    keys: list[str]
+
+
+@dataclass(frozen=True)
+class Totals:
+    running: int
+    waiting: int
+    paused: int
+    finished: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Storage:
+    home: str
+    free_bytes: int
+    cache_bytes: int
+    cache_budget_bytes: int
+
+
+@dataclass(frozen=True)
+class Status:
+    running: list[Run]
+    queued: list[Run]  # in order, then those that are preparing
+    paused: list[Run]
+    recent: list[Run]
+    workers: list[WorkerStatus]
+    coming: list[ComingNodes]
+    totals: Totals
+    cache: list[CacheEntry]
+    storage: Storage
+
+
+@dataclass(frozen=True)
+class UserPolicy:
+    weight: float = 1.0
+    max_gpus: float | None = None
+    max_running: int | None = None
+
+
+@dataclass(frozen=True)
+class Usage:
+    user: str
+    policy: UserPolicy
+    fair_share: float  # of the cluster, by weight
+    recent_share: float  # of the decayed usage
+    gpu_hours: float
+    cpu_hours: float
+    running: int
+    waiting: int
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The admin's choices. They outlive the service."""
+
+    cache_budget_bytes: int = 100 * 10**9
+    min_run_seconds: float = 30.0
+    hang_seconds: float = 900.0
+    warm_seconds: float = 600.0
+    devices: list[int] | None = None  # the GPUs of the service's own machine that may be used
+    drained: list[str] = field(default_factory=list)  # "host" or "host:gpu"
