@@ -1,0 +1,136 @@
+"""From a file and its overrides to a resolved spec, keeping track of where each value came from."""
+
+import glob
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from raytrain.errors import Key, Problem, SpecError
+from raytrain.spec.overrides import parse_override, with_override
+from raytrain.spec.problems import problems_of
+from raytrain.spec.schema import Spec
+from raytrain.spec.values import MAX_NAME_LENGTH
+from raytrain.spec.yaml_text import YamlError, read_yaml
+
+MAX_SPEC_BYTES = 256 * 1024
+
+
+@dataclass
+class Origins:
+    file: str
+    lines: dict[Key, int] = field(default_factory=dict)
+    overrides: dict[Key, str] = field(default_factory=dict)
+
+    def place(self, key: Key) -> str:
+        prefixes = [key[:length] for length in range(len(key), 0, -1)]
+        for prefix in prefixes:
+            if prefix in self.overrides:
+                return f'override "{self.overrides[prefix]}"'
+        if key and key not in self.lines:
+            for overridden, text in self.overrides.items():
+                if overridden[: len(key)] == key:
+                    return f'override "{text}"'
+        line = next((self.lines[prefix] for prefix in prefixes if prefix in self.lines), 1)
+        return f"{self.file}:{line}"
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Add the file and line to any spec error from inside, the service's included."""
+        try:
+            yield
+        except SpecError as error:
+            raise SpecError(
+                [replace(p, place=p.place or self.place(p.key)) for p in error.problems]
+            ) from None
+
+
+@dataclass(frozen=True)
+class SpecFile:
+    spec: Spec
+    origins: Origins
+
+
+def parse_spec(values: Any) -> Spec:
+    try:
+        return Spec.model_validate(values)
+    except ValidationError as error:
+        raise SpecError(problems_of(error)) from None
+
+
+def load_spec(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> SpecFile:
+    """Paths are relative to the spec's file; in a mapping, to the working folder."""
+    if isinstance(source, Mapping):
+        values, origins, folder = dict(source), Origins("spec"), Path.cwd()
+    else:
+        values, origins = _read(Path(source))
+        folder = Path(source).absolute().parent
+        if values.get("name") is None:
+            values["name"] = Path(source).stem[:MAX_NAME_LENGTH]
+    for override in overrides:
+        key, value = parse_override(override)
+        origins.overrides[key] = override
+        try:
+            values = with_override(values, key, value)
+        except ValueError as error:
+            raise SpecError([Problem(key, str(error), origins.place(key))]) from None
+    with origins.tracing():
+        spec = parse_spec(values)
+    _anchor_paths(spec, folder, origins)
+    return SpecFile(spec, origins)
+
+
+def _read(path: Path) -> tuple[dict[str, Any], Origins]:
+    def refuse(message: str, line: int | None = 1) -> SpecError:
+        return SpecError([Problem((), message, f"{path}:{line}" if line else str(path))])
+
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_SPEC_BYTES + 1)
+    except OSError as error:
+        raise refuse(f"cannot read the spec: {error.strerror}", None) from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise refuse("not UTF-8 text: save the file as UTF-8", line) from None
+    if len(text) > MAX_SPEC_BYTES:
+        raise refuse(f"a spec is {MAX_SPEC_BYTES // 1024} KiB at most")
+    try:
+        values, lines = read_yaml(text)
+    except YamlError as error:
+        raise refuse(str(error), error.line) from None
+    if values is None:
+        raise refuse("the spec is empty: it needs data.sources and train.steps. `raytrain init` writes one")
+    if not isinstance(values, dict):
+        raise refuse("expected keys and values, such as `train: {steps: 100}`")
+    return values, Origins(str(path), lines)
+
+
+def _anchor_paths(spec: Spec, folder: Path, origins: Origins) -> None:
+    def anchored(path: str, key: Key) -> str:
+        given = Path(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises on ~nobody)
+        bases = [folder]
+        # The shell completes a typed path from the working folder, so an override may mean that.
+        if any(key[: len(overridden)] == overridden for overridden in origins.overrides):
+            bases.append(Path.cwd())
+        matching = (base for base in bases if _matches_something(base, str(given)))
+        return os.path.normpath(next(matching, folder).resolve() / given)
+
+    for section, sources in (("sources", spec.data.sources), ("validation", spec.data.validation_sources)):
+        for index, source in enumerate(sources):
+            if source.path and "://" not in source.path:
+                source.path = anchored(source.path, ("data", section, index, "path"))
+    tokenizer = spec.data.tokenizer
+    if isinstance(tokenizer, str) and tokenizer not in ("bytes", "none"):
+        local = anchored(tokenizer, ("data", "tokenizer"))
+        if os.path.lexists(local) or tokenizer.startswith((".", "~")) or tokenizer.endswith((".json", "/")):
+            spec.data.tokenizer = local
+
+
+def _matches_something(base: Path, pattern: str) -> bool:
+    if any(os.path.lexists(f"{base / pattern}{suffix}") for suffix in ("", ".idx")):
+        return True
+    return next(glob.iglob(pattern, root_dir=base, recursive=True), None) is not None  # noqa: PTH207

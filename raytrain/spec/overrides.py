@@ -1,0 +1,49 @@
+"""`a.b=value` on the command line."""
+
+from typing import Any
+
+from raytrain.errors import Key, Problem, SpecError, dotted
+from raytrain.spec.yaml_text import YamlError, read_yaml
+
+# Setting one of a pair drops the other, so that `train.steps=20` shortens any spec.
+_ALTERNATIVES: dict[Key, str] = {("train", "steps"): "tokens", ("train", "tokens"): "steps"}
+_TEXT_KEYS = ("name", "separator", "revision", "column")
+
+
+def parse_override(override: str) -> tuple[Key, Any]:
+    name, equals, text = override.partition("=")
+    parts = name.strip().split(".")
+    if not equals or not all(parts):
+        raise SpecError(
+            [Problem((), "expected key=value, such as train.steps=100", f'override "{override}"')]
+        )
+    key = tuple(int(part) if part.isdecimal() else part for part in parts)
+    if key[-1] in _TEXT_KEYS and text:
+        return key, text
+    try:
+        return key, read_yaml(text)[0]
+    except YamlError as error:
+        if text.startswith(("[", "{", '"', "'")):
+            raise SpecError([Problem(key, str(error), f'override "{override}"')]) from None
+        return key, text  # such as the glob *.txt, which YAML takes for an alias
+
+
+def with_override(values: Any, key: Key, value: Any, depth: int = 0) -> Any:
+    """A copy with one value set. Copying keeps a change from reaching a YAML alias's other uses."""
+    if depth == len(key):
+        return value
+    part, parent = key[depth], dotted(key[:depth])
+    if isinstance(values, list):
+        if not isinstance(part, int) or part > len(values):
+            raise ValueError(f"{parent} is a list: address an item as {parent}.0 to {parent}.{len(values)}")
+        current = values[part] if part < len(values) else None
+        if isinstance(current, str) and depth + 1 < len(key):
+            current = {"path": current}
+        return [*values[:part], with_override(current, key, value, depth + 1), *values[part + 1 :]]
+    if values is None and isinstance(part, int):
+        return with_override([], key, value, depth)
+    changed = dict(values) if isinstance(values, dict) else {}
+    changed[part] = with_override(changed.get(part), key, value, depth + 1)
+    if depth == len(key) - 1 and key in _ALTERNATIVES and value is not None:
+        changed.pop(_ALTERNATIVES[key], None)
+    return changed

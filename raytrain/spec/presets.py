@@ -1,0 +1,32 @@
+"""Named model sizes, each with the training defaults that suit it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Preset:
+    layers: int
+    hidden: int
+    heads: int
+    ffn: int
+    vocab: int  # of the tokenizer that is trained when the spec names none
+    seq_len: int
+    batch_size: int
+    lr: float
+    interval: int  # steps between validations and between checkpoints
+
+
+PRESETS = {
+    "nano": Preset(4, 128, 4, 384, vocab=4096, seq_len=256, batch_size=16, lr=3e-3, interval=200),
+    "micro": Preset(6, 384, 6, 1024, vocab=8192, seq_len=512, batch_size=32, lr=1.5e-3, interval=250),
+    "mini": Preset(8, 512, 8, 1408, vocab=16384, seq_len=512, batch_size=64, lr=1e-3, interval=500),
+    "small": Preset(12, 768, 12, 2048, vocab=32000, seq_len=1024, batch_size=128, lr=6e-4, interval=500),
+    "medium": Preset(24, 1024, 16, 2816, vocab=32000, seq_len=1024, batch_size=256, lr=4e-4, interval=500),
+    "large": Preset(22, 2048, 16, 5632, vocab=32000, seq_len=2048, batch_size=256, lr=3e-4, interval=500),
+}
+
+
+def nearest_preset(layers: int, hidden: int) -> Preset:
+    """The preset whose weight count is closest, as a ratio, to that of a custom shape."""
+    size = layers * hidden**2
+    return min(PRESETS.values(), key=lambda p: max(r := p.layers * p.hidden**2 / size, 1 / r))

@@ -1,0 +1,178 @@
+"""The `data` section."""
+
+from collections import Counter
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+
+from raytrain.spec.values import AnyCase, Conflict, Count, Name, Number, Section, Share, Text, Whole, expect
+
+MAX_SOURCES = 1000
+BYTES_VOCAB = 257  # every byte, and the end token
+
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "megatron", "datatrove"]
+_ONLY_FOR = {
+    "hub": ("subset", "split", "revision"),
+    "path": ("format", "documents", "separator", "token_bytes"),
+}
+
+
+class Source(Section):
+    path: Text | None = None
+    """A file, folder, glob, `s3://` URL, or the prefix of a `.bin`/`.idx` pair."""
+    hub: Text | None = None
+    """A dataset on the Hugging Face Hub. It is streamed, only as far as runs need."""
+    builtin: Literal["python-stdlib"] | None = None
+    """`python-stdlib`: the interpreter's own library files."""
+    name: Name = Field(default_factory=str)
+    """What metrics and stages call this source. Default: the last part of its path."""
+    weight: Number | None = None
+    """Its share of the samples, relative to the others. Default: its size in bytes."""
+    column: Text | None = None
+    """The field that holds the text. Default: `text`, `content` or the only string column."""
+    format: Annotated[Format, AnyCase] | None = None
+    """Default: by each file's extension."""
+    documents: Annotated[Literal["file", "line", "blank_line"], AnyCase] | None = None
+    """What one document of a text file is. Default: the whole file."""
+    separator: Text | None = None
+    """Or: the text between two documents of a text file, such as `<|endoftext|>`."""
+    token_bytes: Literal[2, 4] | None = None
+    """The width of an id in `.ds` files that have no `.index` or `.metadata` beside them."""
+    subset: Text | None = None
+    """The Hub dataset's configuration."""
+    split: Text | None = None
+    """The Hub dataset's split. Default: `train`."""
+    revision: Text | None = None
+    """The Hub dataset's branch, tag or commit. The resolved spec holds the commit."""
+    shuffle_window: Annotated[Count | Literal["all"], expect('a number of tokens, or "all"')] | None = None
+    """Tokens in the first epoch's first shuffle window, or `all`. Default: 32M; on the Hub 2M."""
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        kinds = [kind for kind in ("path", "hub", "builtin") if getattr(self, kind)]
+        if len(kinds) != 1:
+            raise Conflict((), "a source needs exactly one of path, hub and builtin")
+        for kind, keys in _ONLY_FOR.items():
+            for key in keys:
+                if kind not in kinds and getattr(self, key) is not None:
+                    raise Conflict(key, f'only a source with "{kind}" takes this')
+        if self.documents and self.separator:
+            raise Conflict("separator", "give documents or separator, not both")
+        return self
+
+    @property
+    def location(self) -> str:
+        return self.path or self.hub or self.builtin or ""
+
+
+def _string_as_path(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
+
+
+Sources = Annotated[
+    list[Annotated[Source, BeforeValidator(_string_as_path, json_schema_input_type=Source | str)]],
+    Field(min_length=1, max_length=MAX_SOURCES),
+]
+
+
+class TrainTokenizer(Section):
+    train: Count
+    """The vocabulary size of a byte-level BPE tokenizer that is trained on the sources."""
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        if not BYTES_VOCAB <= self.train <= 2**20:
+            raise Conflict("train", f"a trained vocabulary has {BYTES_VOCAB} to {2**20:,} tokens")
+        return self
+
+
+class Stage(Section):
+    step: Whole | None = None
+    """The stage begins once this many steps are done."""
+    tokens: Whole | None = None
+    """Or: once this many tokens are trained."""
+    weights: dict[Name, Number]
+    """The new weight of each source, by name. A source that is left out gets none."""
+
+    @model_validator(mode="after")
+    def _check_start(self) -> Self:
+        if (self.step is None) == (self.tokens is None):
+            raise Conflict((), "a stage needs exactly one of step and tokens")
+        if not any(self.weights.values()):
+            raise Conflict("weights", "at least one weight must be above 0")
+        return self
+
+
+def _by_form(form: type) -> Discriminator:
+    # The tags start with "<" so that error locations can tell them from keys.
+    return Discriminator(lambda value: "<nested>" if isinstance(value, form | Section) else "<plain>")
+
+
+class Data(Section):
+    sources: Sources
+    """What to train on. A plain string is a path."""
+    tokenizer: (
+        Annotated[
+            Annotated[Text, Tag("<plain>")] | Annotated[TrainTokenizer, Tag("<nested>")], _by_form(dict)
+        ]
+        | None
+    ) = None
+    """A Hub id, a folder, a tokenizer.json, `bytes`, `{train: N}`, or `none` for tokenized data.
+    Default: `{train: N}`, with `model.vocab` or the preset's size."""
+    validation: Annotated[
+        Annotated[Share, Tag("<plain>")] | Annotated[Sources, Tag("<nested>")], _by_form(list)
+    ] = 0.02
+    """The share of each source that is held out, or a list of sources."""
+    validation_bytes: Count = 1_000_000
+    """About the most text that one validation scores, over all sources."""
+    stages: list[Stage] = Field(default_factory=list, max_length=1000)
+    """Later mixtures, in order."""
+
+    @model_validator(mode="after")
+    def _check_mixture(self) -> Self:
+        _name_sources(self.sources, "sources")
+        _name_sources(self.validation_sources, "validation")
+        self._check_weights()
+        if self.held_out_share > 0.5:
+            raise Conflict("validation", "half of the data at most can be held out")
+        names = [source.name for source in self.sources]
+        for index, stage in enumerate(self.stages):
+            for name in stage.weights.keys() - set(names):
+                known = ", ".join(names[:20])
+                raise Conflict(
+                    ("stages", index, "weights", name), f"no source has this name; they are {known}"
+                )
+        return self
+
+    def _check_weights(self) -> None:
+        unweighted = [i for i, source in enumerate(self.sources) if source.weight is None]
+        if len(self.sources) > 1:
+            for index in unweighted:
+                if self.sources[index].hub:
+                    raise Conflict(("sources", index), "a streamed source in a mixture needs a weight")
+        if unweighted and len(unweighted) < len(self.sources):
+            raise Conflict(("sources", unweighted[0]), "has no weight: give every source one, or none")
+        if not unweighted and not any(source.weight for source in self.sources):
+            raise Conflict("sources", "at least one weight must be above 0")
+
+    @property
+    def validation_sources(self) -> list[Source]:
+        return self.validation if isinstance(self.validation, list) else []
+
+    @property
+    def held_out_share(self) -> float:
+        return 0.0 if isinstance(self.validation, list) else self.validation
+
+
+def _name_sources(sources: list[Source], section: str) -> None:
+    taken = Counter(source.name for source in sources if source.name)
+    for index, source in enumerate(sources):
+        if source.name:
+            if taken[source.name] > 1:
+                raise Conflict((section, index, "name"), f'two sources are named "{source.name}"')
+            continue
+        parts = PurePosixPath(source.location).parts
+        stem = next((part for part in reversed(parts) if "*" not in part), "source")[:150]
+        source.name = stem if stem not in taken else f"{stem}-{index}"
+        taken[source.name] += 1

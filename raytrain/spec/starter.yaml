@@ -1,0 +1,27 @@
+# yaml-language-server: $schema=raytrain.schema.json
+# Check it with `raytrain plan FILE`, and train it with `raytrain submit FILE --wait`.
+# Only data.sources and train.steps (or train.tokens) are required.
+
+model:
+  preset: nano                # nano, micro, mini, small, medium or large
+  # layers: 4                 # any part of the shape can be changed
+  # hidden: 128
+  # heads: 4
+
+data:
+  sources:
+    - builtin: python-stdlib  # Python's own library files: nothing is downloaded
+    # - path: corpus.txt      # a file, folder or glob, relative to this spec
+  tokenizer: {train: 4096}    # or bytes, a folder, or a Hub id such as openai-community/gpt2
+  validation: 0.02            # the share that is held out
+
+train:
+  steps: 200                  # or a budget, as in `tokens: 20M`
+  seq_len: 128
+  batch_size: 16              # sequences in an optimizer step
+  # seed: 0
+
+# optimizer: {lr: 3e-3, weight_decay: 0.1, clip: 1.0}
+# schedule: {warmup: 20, min_lr: 3e-4}
+# checkpoint: {every: 200, keep: 2}
+# resources: {workers: 1, gpu: auto}

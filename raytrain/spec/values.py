@@ -1,0 +1,142 @@
+"""The kinds of value that a spec holds, each with the words that an error uses for it."""
+
+import re
+from decimal import Decimal
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WithJsonSchema,
+    WrapValidator,
+    model_validator,
+)
+
+from raytrain.errors import Key
+
+MAX_COUNT = 10**15
+MAX_NAME_LENGTH = 200
+
+_COUNT = r"^([0-9][0-9_]{0,24}(?:\.[0-9]{1,15})?(?:[eE]\+?[0-9]{1,2})?) ?([kKmMbBtT]?)$"
+_MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+
+
+class Section(BaseModel):
+    """A mapping in a spec. A key that is left blank counts as not given."""
+
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_blank_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+
+    def default(self, **values: Any) -> None:
+        """Set each key that the spec does not give."""
+        for key, value in values.items():
+            if key not in self.model_fields_set:
+                setattr(self, key, value)
+
+
+class Conflict(ValueError):
+    """A value that does not go with the others. `key` leads to it from the section that raises."""
+
+    def __init__(self, key: str | Key, message: str) -> None:
+        super().__init__(message)
+        self.key = (key,) if isinstance(key, str) else key
+
+
+def derived() -> Any:
+    """The default of a key whose value follows from the rest of the spec."""
+    return Field(default_factory=int)
+
+
+def expect(description: str) -> WrapValidator:
+    """Replace pydantic's error for each branch of a union with one sentence."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"expected {description}, not {describe(value)}") from None
+
+    return WrapValidator(validate)
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, dict):
+        return "a mapping"
+    if isinstance(value, list):
+        return "a list" if value else "an empty list"
+    if isinstance(value, str):
+        return f'"{value[:60]}"'
+    return "nothing" if value is None else str(value).lower()[:60]
+
+
+def _not_a_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("not a number")
+    return value
+
+
+def _expand_count(value: Any) -> Any:
+    if isinstance(value, str) and (match := re.match(_COUNT, value.strip())):
+        return Decimal(match[1].replace("_", "")) * _MULTIPLIERS[match[2].lower()]
+    return _not_a_boolean(value)
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _number_as_text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+def _count_schema(minimum: int) -> WithJsonSchema:
+    return WithJsonSchema(
+        {"anyOf": [{"type": "integer", "minimum": minimum}, {"type": "string", "pattern": _COUNT}]}
+    )
+
+
+AnyCase = BeforeValidator(_lower)
+Auto = Annotated[Literal["auto"], AnyCase]
+Whole = Annotated[
+    int,
+    Field(ge=0, le=MAX_COUNT),
+    BeforeValidator(_expand_count),
+    expect("a whole number, 0 or more"),
+    _count_schema(0),
+]
+Count = Annotated[
+    int,
+    Field(ge=1, le=MAX_COUNT),
+    BeforeValidator(_expand_count),
+    expect("a whole number above 0, such as 500 or 20M"),
+    _count_schema(1),
+]
+Number = Annotated[
+    float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_boolean), expect("a number, 0 or more")
+]
+Share = Annotated[
+    float, Field(ge=0, lt=1), BeforeValidator(_not_a_boolean), expect("a number from 0 to below 1")
+]
+Text = Annotated[
+    str,
+    StringConstraints(min_length=1, max_length=4096, pattern=r"^[^\x00]*$"),
+    BeforeValidator(_number_as_text),
+    expect("text"),
+]
+Name = Annotated[
+    str,
+    StringConstraints(min_length=1, max_length=MAX_NAME_LENGTH, pattern=r"^[^\x00]*$"),
+    BeforeValidator(_number_as_text),
+    expect(f"text of 1 to {MAX_NAME_LENGTH} characters"),
+]

@@ -1,0 +1,88 @@
+"""YAML 1.2 as plain values, with the line of every key."""
+
+import io
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from raytrain.errors import Key, dotted
+
+MAX_VALUES = 100_000  # counted after aliases are expanded
+MAX_DEPTH = 20
+
+
+class YamlError(ValueError):
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+class _JsonConstructor(SafeConstructor):
+    """Keeps `2026-01-31` as text: a spec has names, and no dates."""
+
+
+_JsonConstructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def read_yaml(text: str) -> tuple[Any, dict[Key, int]]:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _JsonConstructor
+    lines: dict[Key, int] = {}
+    try:
+        root = yaml.compose(text)
+        if root is None:
+            return None, lines
+        _record_lines(root, (), lines)
+        return yaml.constructor.construct_document(root), lines
+    except MarkedYAMLError as error:
+        raise _syntax_error(error, text) from None
+    except RecursionError:
+        raise YamlError(1, f"nested deeper than {MAX_DEPTH} levels") from None
+    except YamlError:
+        raise
+    except (YAMLError, ValueError, KeyError, AssertionError) as error:
+        raise YamlError(1, f"not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def write_yaml(values: Any) -> str:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = False
+    yaml.width = 4096
+    yaml.representer.sort_base_mapping_type_on_output = False
+    stream = io.StringIO()
+    yaml.dump(values, stream)
+    return stream.getvalue()
+
+
+def _record_lines(node: Node, key: Key, lines: dict[Key, int]) -> None:
+    line = node.start_mark.line + 1
+    if len(key) > MAX_DEPTH:
+        raise YamlError(line, f"nested deeper than {MAX_DEPTH} levels")
+    if len(lines) > MAX_VALUES:
+        raise YamlError(line, f"more than {MAX_VALUES:,} values once aliases are expanded")
+    if isinstance(node, SequenceNode):
+        for index, item in enumerate(node.value):
+            lines[(*key, index)] = item.start_mark.line + 1
+            _record_lines(item, (*key, index), lines)
+    elif isinstance(node, MappingNode):
+        for name, value in node.value:
+            line = name.start_mark.line + 1
+            if not isinstance(name, ScalarNode):
+                raise YamlError(line, "a key must be plain text")
+            child = (*key, name.value)
+            if child in lines:
+                raise YamlError(line, f'repeated key "{dotted(child)}": it is also on line {lines[child]}')
+            lines[child] = line
+            _record_lines(value, child, lines)
+
+
+def _syntax_error(error: MarkedYAMLError, text: str) -> YamlError:
+    mark = error.problem_mark or error.context_mark
+    line = mark.line + 1 if mark else 1
+    if "\t" in "".join(text.split("\n")[line - 1 : line]):
+        return YamlError(line, "a tab is not allowed here: YAML is indented with spaces")
+    cause = ", ".join(part for part in (error.context, error.problem) if part)
+    return YamlError(line, f"not valid YAML: {cause}")
