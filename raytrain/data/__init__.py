@@ -1,0 +1,1 @@
+"""Sources, tokenizers, shards and the order of samples."""

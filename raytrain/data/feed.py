@@ -1,0 +1,182 @@
+"""Batches for one worker, gathered from memory-mapped shards."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from raytrain.data.order import ORDER_VERSION
+from raytrain.data.permutation import Indices
+from raytrain.data.plans import (
+    DataPlan,
+    PlannedSource,
+    lookahead_steps,
+    mixture_of,
+    orders_of,
+    validation_bytes_each,
+)
+from raytrain.data.shards import Ids, Rows, Shard, ShardInfo
+from raytrain.errors import DataError
+from raytrain.spec import Spec
+
+MAX_MAPPED_SHARDS = 20_000  # Linux allows a process 65,530 mappings
+BYTES_PER_TOKEN = 4  # assumed for tokenized data, whose text is unknown
+PADDING = -100  # the target that cross-entropy ignores
+
+
+@dataclass(frozen=True)
+class Layout:
+    shards: list[ShardInfo]
+    complete: bool
+
+    def meets(self, tokens: int, shards: int) -> bool:
+        have = sum(shard.train_tokens for shard in self.shards)
+        return self.complete or (have >= tokens and len(self.shards) >= shards)
+
+
+class ShardSupply(Protocol):
+    def layout(self, key: str, tokens: int, shards: int) -> Layout:
+        """Waits until the entry has that many tokens and shards, or is complete."""
+
+    def shard(self, key: str, number: int, info: ShardInfo) -> Shard:
+        """The shard, verified and mapped on this node."""
+
+
+@dataclass(frozen=True)
+class ValidationSet:
+    name: str
+    sequences: Ids  # rows of seq_len + 1 ids; the last is filled with PADDING
+    text_bytes: int  # 0 for tokenized data
+
+
+class _Mapped:
+    """The shards in use, least recently used first."""
+
+    def __init__(self, supply: ShardSupply) -> None:
+        self.supply = supply
+        self._shards: OrderedDict[tuple[str, int], Shard] = OrderedDict()
+
+    def get(self, key: str, number: int, info: ShardInfo) -> Shard:
+        if (key, number) not in self._shards:
+            self._shards[key, number] = self.supply.shard(key, number, info)
+            if len(self._shards) > MAX_MAPPED_SHARDS:
+                self._shards.popitem(last=False)
+        self._shards.move_to_end((key, number))
+        return self._shards[key, number]
+
+
+class _Entry:
+    """One cache entry as a single line of tokens."""
+
+    def __init__(self, key: str, mapped: _Mapped) -> None:
+        self._key, self._mapped = key, mapped
+        self._layout = Layout([], False)
+        self._starts = np.zeros(1, np.int64)
+
+    def _wait_for(self, tokens: int, shards: int) -> None:
+        if not self._layout.complete and (self._starts[-1] < tokens or len(self._layout.shards) < shards):
+            self._layout = self._mapped.supply.layout(self._key, tokens, shards)
+            self._starts = np.cumsum([0, *(shard.train_tokens for shard in self._layout.shards)])
+
+    def cached_tokens(self, wanted: int) -> int:
+        self._wait_for(wanted, 0)
+        return int(self._starts[-1])
+
+    def _shard(self, number: int) -> Shard:
+        return self._mapped.get(self._key, number, self._layout.shards[number])
+
+    def leading_shards(self, count: int) -> Iterator[Shard]:
+        for number in range(count):
+            self._wait_for(0, number + 1)
+            if number < len(self._layout.shards):
+                yield self._shard(number)
+
+    def gather(self, positions: Indices, out: Ids, rows: Indices) -> None:
+        """Fill `out[rows[i]]` with the tokens from `positions[i]` on."""
+        length = out.shape[1]
+        numbers = np.searchsorted(self._starts, positions, side="right") - 1
+        inside = positions + length <= self._starts[numbers + 1]
+        for number in np.unique(numbers[inside]).tolist():
+            chosen = inside & (numbers == number)
+            windows = sliding_window_view(self._shard(number).train.ids, length)
+            out[rows[chosen]] = windows[positions[chosen] - self._starts[number]]
+        for i in np.flatnonzero(~inside):
+            filled, number = 0, int(numbers[i])
+            while filled < length:
+                offset = positions[i] + filled - self._starts[number]
+                ids = self._shard(number).train.ids[offset : offset + length - filled]
+                out[rows[i], filled : filled + len(ids)] = ids
+                filled, number = filled + len(ids), number + 1
+
+
+class Feed:
+    """The batch of a step depends only on the data, the spec and the step."""
+
+    def __init__(
+        self, spec: Spec, plan: DataPlan, supply: ShardSupply, rank: int = 0, workers: int = 1
+    ) -> None:
+        if plan.order_version != ORDER_VERSION:
+            raise DataError(f"the run's data order has version {plan.order_version}: upgrade raytrain")
+        self._spec, self._plan, self.eos_id = spec, plan, plan.eos_id
+        self._mixture, self._orders = mixture_of(spec), orders_of(spec, plan)
+        self._mapped = _Mapped(supply)
+        self._entries = [_Entry(source.key, self._mapped) for source in plan.sources]
+        size = spec.train.batch_size
+        self._rows = slice(size * rank // workers, size * (rank + 1) // workers)
+        self._steps = range(0)
+        self._ahead: Ids = np.empty(0)
+        self._validation: list[ValidationSet] | None = None
+
+    def batch(self, step: int) -> Ids:
+        """This worker's rows of `seq_len + 1` ids for a step, counted from 1."""
+        if step not in self._steps:
+            self._steps = range(step, min(step + lookahead_steps(self._spec), self._spec.train.steps + 1))
+            self._ahead = self._gather(self._steps)
+        batch: Ids = self._ahead[step - self._steps.start]
+        return batch
+
+    def _gather(self, steps: range) -> Ids:
+        size, seq_len = self._spec.train.batch_size, self._spec.train.seq_len
+        low, width = self._rows.start, self._rows.stop - self._rows.start
+        out = np.empty((len(steps) * width, seq_len + 1), np.int64)
+        for source, first, rows in self._mixture.draws((steps.start - 1) * size, (steps.stop - 1) * size):
+            entry = self._entries[source]
+            samples = self._orders[source].samples(first, len(rows), entry.cached_tokens)
+            step, row = np.divmod(rows, size)
+            mine = (row >= low) & (row < low + width)
+            entry.gather(samples[mine] * seq_len, out, step[mine] * width + row[mine] - low)
+        return out.reshape(len(steps), width, seq_len + 1)
+
+    def validation(self) -> list[ValidationSet]:
+        if self._validation is None:
+            sets = map(self._validation_set, self._plan.validation or self._plan.sources)
+            self._validation = [each for each in sets if len(each.sequences)]
+        return self._validation
+
+    def _validation_set(self, source: PlannedSource) -> ValidationSet:
+        # A leading end token lets the first real token be predicted, and so paid for.
+        chunks = [np.array([] if source.tokenized else [self._plan.eos_id], np.int64)]
+        room, text_bytes = validation_bytes_each(self._spec), 0
+        for shard in _Entry(source.key, self._mapped).leading_shards(source.validation_shards):
+            rows: Rows = shard.train if self._plan.validation else shard.validation
+            sizes = np.diff(rows.offsets) * BYTES_PER_TOKEN if source.tokenized else rows.text_bytes
+            taken = min(len(sizes), int(np.searchsorted(np.cumsum(sizes), room)) + 1)
+            if taken:
+                chunks.append(rows.ids[: rows.offsets[taken]])
+            text_bytes += int(rows.text_bytes[:taken].sum())
+            room -= int(sizes[:taken].sum())
+            if room <= 0:
+                break
+        return ValidationSet(
+            source.name, _sequences(np.concatenate(chunks), self._spec.train.seq_len), text_bytes
+        )
+
+
+def _sequences(ids: Ids, seq_len: int) -> Ids:
+    count = -(-max(0, len(ids) - 1) // seq_len)
+    padded = np.full(max(count, 1) * seq_len + 1, PADDING, np.int64)
+    padded[: len(ids)] = ids
+    return sliding_window_view(padded, seq_len + 1)[::seq_len][:count].copy()

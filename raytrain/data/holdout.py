@@ -1,0 +1,60 @@
+"""Chooses the validation part of a source while it streams past.
+
+The choice is made on the text, before tokenizing, and uses no randomness. So it is the same for
+every seed, sequence length and tokenizer, and known before the source's end is.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from raytrain.data.pieces import Piece, cut_near
+
+FIRST_AFTER = 1024  # so that even a tiny corpus gets some validation data
+MIN_STRIPE, MAX_STRIPE = 256, 8192
+
+
+@dataclass
+class Holdout:
+    """Lengths are in characters, or in tokens for tokenized data."""
+
+    share: float
+    seen: int = 0
+    held: int = 0
+
+    def mark(self, piece: Piece) -> Iterator[Piece]:
+        length = len(piece.content)
+        is_whole = piece.starts_document and piece.ends_document
+        if not self.share:
+            yield piece
+        elif is_whole and (self.held or length <= FIRST_AFTER):
+            yield self._whole_document(piece, length)
+        else:
+            yield from self._stripes(piece)
+
+    def _whole_document(self, piece: Piece, length: int) -> Piece:
+        is_due = self.held < self.share * self.seen
+        self.seen += length
+        if is_due and self.held + length <= max(FIRST_AFTER, 2 * self.share * self.seen):
+            self.held += length
+            return piece._replace(held_out=True)
+        return piece
+
+    def _stripes(self, piece: Piece) -> Iterator[Piece]:
+        """A long document gives up evenly spaced stripes, which lengthen as the source does."""
+        rest = piece.content
+        while True:
+            stripe = min(MAX_STRIPE, max(MIN_STRIPE, int(self.share * self.seen / 8)))
+            due_at = int((self.held + stripe) / self.share) - stripe
+            lead = max(0, (due_at if self.held else min(due_at, FIRST_AFTER)) - self.seen)
+            start = cut_near(rest, lead)
+            end = cut_near(rest, start + stripe)
+            if end >= len(rest):
+                break
+            if start:
+                yield Piece(rest[:start], False, False)
+            yield Piece(rest[start:end], False, False, held_out=True)
+            self.seen += end
+            self.held += end - start
+            rest = rest[end:]
+        self.seen += len(rest)
+        yield Piece(rest, False, piece.ends_document)

@@ -1,0 +1,98 @@
+"""A run's data, pinned: the cache entries that it reads, and how much of each."""
+
+from dataclasses import dataclass
+
+from raytrain.data.mixture import Mixture
+from raytrain.data.order import ORDER_VERSION, SourceOrder
+from raytrain.spec import Spec
+
+LOOKAHEAD_SAMPLES = 1024
+LOOKAHEAD_TOKENS = 2**19
+MIN_VALIDATION_BYTES = 32_000  # of each source, however many there are
+
+
+@dataclass(frozen=True)
+class PlannedSource:
+    name: str
+    key: str
+    recipe: str  # its id
+    window_tokens: int | None
+    validation_shards: int  # validation scores text from this many leading shards at most
+    tokenized: bool
+
+
+@dataclass(frozen=True)
+class DataPlan:
+    tokenizer: str | None
+    eos_id: int | None
+    sources: tuple[PlannedSource, ...]
+    validation: tuple[PlannedSource, ...] = ()  # empty when a share is held out instead
+    order_version: int = ORDER_VERSION
+
+
+@dataclass(frozen=True)
+class Need:
+    """An entry meets this once it has both that many tokens and that many shards, or is complete."""
+
+    key: str
+    recipe: str
+    tokens: int
+    shards: int
+
+
+def mixture_of(spec: Spec) -> Mixture:
+    sources = spec.data.sources
+    stages = [(0, [1.0 if source.weight is None else source.weight for source in sources])]
+    for stage in spec.data.stages:
+        weights = [stage.weights.get(source.name, 0.0) for source in sources]
+        stages.append(((stage.step or 0) * spec.train.batch_size, weights))
+    return Mixture(stages)
+
+
+def orders_of(spec: Spec, plan: DataPlan) -> list[SourceOrder]:
+    return [
+        SourceOrder(spec.train.seed, index, spec.train.seq_len, source.window_tokens)
+        for index, source in enumerate(plan.sources)
+    ]
+
+
+def lookahead_steps(spec: Spec) -> int:
+    """How many steps' batches are gathered at a time."""
+    return max(1, min(LOOKAHEAD_SAMPLES // spec.train.batch_size, LOOKAHEAD_TOKENS // spec.tokens_per_step))
+
+
+def validation_bytes_each(spec: Spec) -> int:
+    data = spec.data
+    share = data.validation_bytes // len(data.validation_sources or data.sources)
+    return max(share, min(MIN_VALIDATION_BYTES, data.validation_bytes))
+
+
+def needs_to_finish(spec: Spec, plan: DataPlan) -> list[Need]:
+    draws = mixture_of(spec).counts(spec.train.steps * spec.train.batch_size)
+    training = [
+        Need(source.key, source.recipe, order.tokens_needed(count), source.validation_shards)
+        for source, order, count in zip(plan.sources, orders_of(spec, plan), draws, strict=True)
+    ]
+    return training + _validation_needs(plan)
+
+
+def needs_to_start(spec: Spec, plan: DataPlan, step: int = 0) -> list[Need]:
+    """What must be cached before the run is given a worker.
+
+    That is its first batches, and a sequence from each source that it will draw on, so that a
+    source which is too short fails the run now. Tokenized data is needed in full, so that all of
+    its ids are checked against the vocabulary first.
+    """
+    soon = min(spec.train.steps, step + lookahead_steps(spec))
+    draws = mixture_of(spec).counts(soon * spec.train.batch_size)
+    needs = []
+    for source, order, count, whole in zip(
+        plan.sources, orders_of(spec, plan), draws, needs_to_finish(spec, plan), strict=False
+    ):
+        tokens = min(whole.tokens, max(order.tokens_needed(count), spec.train.seq_len + 1))
+        needs.append(whole if source.tokenized else Need(source.key, source.recipe, tokens, 0))
+    return needs + _validation_needs(plan)
+
+
+def _validation_needs(plan: DataPlan) -> list[Need]:
+    return [Need(source.key, source.recipe, 0, source.validation_shards) for source in plan.validation]

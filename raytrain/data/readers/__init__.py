@@ -1,0 +1,48 @@
+"""A corpus as documents, whatever its files are."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import pyarrow as pa
+
+from raytrain.data.pieces import Piece, text_pieces
+from raytrain.data.readers import tables, text, tokenized
+from raytrain.data.recipes import ChangeGuard, Corpus, PinnedFile
+from raytrain.errors import DataError
+
+
+@dataclass(frozen=True)
+class Part:
+    """A stretch of a corpus that can be read without reading those before it: a file, usually."""
+
+    pieces: Callable[[], Iterator[Piece]]
+    check_unchanged: Callable[[], None] = lambda: None
+
+
+def parts_of(corpus: Corpus) -> list[Part]:
+    if corpus.hub:
+        from raytrain.data.readers import hub
+
+        return [Part(read) for read in hub.part_readers(corpus.hub, corpus.column)]
+    return [Part(partial(_read_file, file, corpus), ChangeGuard(file).check) for file in corpus.files]
+
+
+def all_pieces(corpus: Corpus) -> Iterator[Piece]:
+    for part in parts_of(corpus):
+        part.check_unchanged()
+        yield from part.pieces()
+        part.check_unchanged()
+
+
+def _read_file(file: PinnedFile, corpus: Corpus) -> Iterator[Piece]:
+    try:
+        if file.dtype:
+            yield from tokenized.read_ids(file)
+        elif file.format == "text":
+            yield from text_pieces(text.read_text(file.path, corpus.documents, corpus.separator))
+        else:
+            documents = tables.READERS[file.format](file.path, corpus.column)
+            yield from text_pieces((document, True) for document in documents)
+    except (OSError, pa.ArrowException) as error:
+        raise DataError(f"{file.path}: cannot be read as {file.format}: {error}") from None

@@ -1,0 +1,176 @@
+"""Formats with records. JSON and CSV go through Python's parsers, whose errors have a line."""
+
+import csv
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain, islice
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raytrain.data.listing import compression_of
+from raytrain.data.readers.columns import RecordText, require_text, text_column
+from raytrain.data.readers.streams import (
+    MAX_RECORD_CHARS,
+    numbered_lines,
+    open_bytes,
+    open_seekable,
+    open_text,
+    require_unicode,
+)
+from raytrain.errors import DataError
+
+BATCH_ROWS = 256
+_NUMBER_OR_BLANK = re.compile(r"\s*([-+]?[\d.,]+([eE][-+]?\d+)?|true|false)?\s*", re.IGNORECASE)
+
+
+def read_json_lines(path: str, column: str | None) -> Iterator[str]:
+    text_of = RecordText(column)
+    with open_text(path) as file:
+        for number, line in numbered_lines(file, path):
+            # `cat a.jsonl b.jsonl` leaves b's byte-order mark at the start of a line.
+            if line := line.lstrip("\ufeff").strip():
+                yield text_of(_parse_json(line, path, number), f"{path}:{number}")
+
+
+def read_json(path: str, column: str | None) -> Iterator[str]:
+    """A list of records, bare or under one key; or JSON Lines, which C4 and others call `.json`."""
+    with open_text(path) as file:
+        lines = (line.strip() for _, line in numbered_lines(file, path) if not line.isspace())
+        first, second = next(lines, ""), next(lines, "")
+    if not first or (second and first.startswith("{") and first.endswith("}")):
+        yield from read_json_lines(path, column)
+        return
+    with open_text(path) as file:
+        whole = file.read(MAX_RECORD_CHARS + 1)
+    if len(whole) > MAX_RECORD_CHARS:
+        raise DataError(
+            f"{path}: a JSON file is {MAX_RECORD_CHARS // 2**20} MiB at most; save it as JSON Lines"
+        )
+    require_unicode(whole, path, 1)
+    text_of = RecordText(column)
+    for number, record in enumerate(_records_in(_parse_json(whole, path, 1), column), start=1):
+        yield text_of(record, f"{path}: record {number}")
+
+
+def _records_in(value: object, column: str | None) -> list[object]:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            if name.lower() in ([column.lower()] if column else ["text", "content"]):
+                return inner if isinstance(inner, list) else [value]
+        lists = [inner for inner in value.values() if isinstance(inner, list)]
+        return lists[0] if len(lists) == 1 else [value]
+    return value if isinstance(value, list) else [value]
+
+
+def _parse_json(text: str, path: str, first_line: int) -> object:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise DataError(f"{path}:{line}: not valid JSON: {error.msg} (column {error.colno})") from None
+    except (RecursionError, ValueError) as error:
+        raise DataError(f"{path}:{first_line}: not valid JSON: {error}") from None
+
+
+def read_delimited(path: str, column: str | None, *, delimiters: str) -> Iterator[str]:
+    with open_text(path) as file:
+        rows = _rows(numbered_lines(file, path), path, delimiters)
+        header_line, header = next(rows, (0, []))
+        if not header:
+            return
+        sample = list(islice(rows, 100))
+        strings = [
+            name
+            for i, name in enumerate(header)
+            if any(i < len(row) and not _NUMBER_OR_BLANK.fullmatch(row[i]) for _, row in sample)
+        ]
+        position = header.index(text_column(header, strings, column, f"{path}:{header_line}"))
+        for line, row in chain(sample, rows):
+            if len(row) <= position or any(row[len(header) :]):
+                raise DataError(f"{path}:{line}: {len(row)} fields, where the header has {len(header)}")
+            yield row[position]
+
+
+def _rows(lines: Iterator[tuple[int, str]], path: str, delimiters: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank, with the line on which it begins."""
+    offset, first = next(((n - 1, line) for n, line in lines if line.strip()), (0, ""))
+    if excel_hint := re.fullmatch(r"sep=(.)\n", first):
+        delimiter, first = excel_hint[1], "\n"
+    else:
+        delimiter = max(delimiters, key=re.sub(r'"[^"]*"', "", first).count)
+    csv.field_size_limit(MAX_RECORD_CHARS)
+    reader = csv.reader(chain([first], (line for _, line in lines)), delimiter=delimiter, strict=True)
+    begins = offset + 1
+    try:
+        for row in reader:
+            if any(field.strip() for field in row):
+                yield begins, row
+            begins = offset + reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(f"{path}:{begins}: broken quoting: {error}".replace("\t", "\\t")) from None
+
+
+def read_parquet(path: str, column: str | None) -> Iterator[str]:
+    with _open_binary_table(path) as file:
+        parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        name = _schema_column(parquet.schema_arrow, column, path)
+        yield from _column_values(
+            parquet.iter_batches(BATCH_ROWS, columns=[name], use_threads=False), name, path
+        )
+
+
+def read_arrow(path: str, column: str | None) -> Iterator[str]:
+    """Both of Arrow's layouts: the file format, and the stream format that `datasets` saves."""
+    with _open_binary_table(path) as file:
+        is_file_format = file.read(6) == b"ARROW1"
+        file.seek(0)
+        if is_file_format:
+            reader = pa.ipc.open_file(file)
+            batches = (reader.get_batch(i) for i in range(reader.num_record_batches))
+        else:
+            batches = reader = pa.ipc.open_stream(file)
+        yield from _column_values(batches, _schema_column(reader.schema, column, path), path)
+
+
+def _open_binary_table(path: str) -> pa.NativeFile:
+    if not compression_of(path):
+        return open_seekable(path)
+    with open_bytes(path) as stream:
+        content = stream.read(MAX_RECORD_CHARS + 1)
+    if len(content) > MAX_RECORD_CHARS:
+        raise DataError(f"{path}: too large to read while compressed as a whole; decompress it first")
+    return pa.BufferReader(content)
+
+
+def _schema_column(schema: pa.Schema, wanted: str | None, path: str) -> str:
+    def is_text(kind: pa.DataType) -> bool:
+        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+    return text_column(schema.names, [field.name for field in schema if is_text(field.type)], wanted, path)
+
+
+def _column_values(batches: Iterable[pa.RecordBatch], name: str, path: str) -> Iterator[str]:
+    row = 0
+    for batch in batches:
+        for start in range(0, batch.num_rows, BATCH_ROWS):
+            try:
+                values = batch.column(name).slice(start, BATCH_ROWS).to_pylist()
+            except UnicodeDecodeError:
+                raise DataError(f"{path}: rows {row + 1} to {row + BATCH_ROWS}: not UTF-8 text") from None
+            for value in values:
+                row += 1
+                yield require_text(value, f"{path}: row {row}")
+
+
+READERS: dict[str, Callable[[str, str | None], Iterator[str]]] = {
+    "jsonl": read_json_lines,
+    "json": read_json,
+    "csv": partial(read_delimited, delimiters=",;\t|"),
+    "tsv": partial(read_delimited, delimiters="\t"),
+    "parquet": read_parquet,
+    "arrow": read_arrow,
+}

@@ -1,0 +1,76 @@
+"""Whether a run's tokens are ready, and whether they can be trained on."""
+
+from dataclasses import dataclass
+
+from raytrain.data.cache import TokenCache
+from raytrain.data.order import UNBOUNDED, samples_in
+from raytrain.data.plans import DataPlan, Need, mixture_of
+from raytrain.errors import DataError
+from raytrain.spec import Spec
+
+MAX_QUIET_EPOCHS = 4
+
+
+@dataclass(frozen=True)
+class Progress:
+    ready: bool
+    tokens: int
+    trouble: str | None
+
+    def __str__(self) -> str:
+        return self.trouble or f"tokenizing: {self.tokens:,} tokens are ready"
+
+
+def progress_towards(cache: TokenCache, needs: list[Need]) -> Progress:
+    layouts = [cache.layout(need.key, need.tokens, need.shards) for need in needs]
+    return Progress(
+        ready=all(
+            layout.meets(need.tokens, need.shards) for layout, need in zip(layouts, needs, strict=True)
+        ),
+        tokens=sum(shard.train_tokens for layout in layouts for shard in layout.shards),
+        trouble=next(filter(None, (cache.trouble(need.key) for need in needs)), None),
+    )
+
+
+def whole(needs: list[Need]) -> list[Need]:
+    return [Need(need.key, need.recipe, UNBOUNDED, need.shards) for need in needs]
+
+
+def check_trainable(cache: TokenCache, spec: Spec, plan: DataPlan) -> list[str]:
+    """Raises what only tokenizing could show. Returns warnings."""
+    seq_len, warnings = spec.train.seq_len, []
+    draws = mixture_of(spec).counts(spec.train.steps * spec.train.batch_size) + [0] * len(plan.validation)
+    sources = zip(
+        (*spec.data.sources, *spec.data.validation_sources), plan.sources + plan.validation, strict=True
+    )
+    held_out = 0
+    for (source, planned), drawn in zip(sources, draws, strict=True):
+        layout = cache.layout(planned.key)
+        tokens = sum(shard.train_tokens for shard in layout.shards)
+        held_out += sum(shard.validation_tokens for shard in layout.shards)
+        max_id = max((shard.max_id for shard in layout.shards), default=0)
+        if max_id >= (spec.model.vocab or 0):
+            raise DataError(
+                f"{source.location} holds the id {max_id:,}, beyond the model's vocabulary of "
+                f"{spec.model.vocab:,}: check data.tokenizer, or raise model.vocab"
+            )
+        if not layout.complete:
+            continue
+        if not tokens:
+            raise DataError(f"{source.location}: the source is empty")
+        if drawn and tokens <= seq_len:
+            raise DataError(
+                f"{source.location} is shorter than one sequence: it has {tokens:,} training tokens, and "
+                f"train.seq_len = {seq_len:,} needs {seq_len + 1:,}. Add data, or lower train.seq_len"
+            )
+        if drawn and (epochs := drawn / samples_in(tokens, seq_len)) > MAX_QUIET_EPOCHS:
+            warnings.append(repeat_warning(source.name, epochs))
+    if spec.data.held_out_share and not held_out:
+        warnings.append("the data is too short to hold any out, so there is no validation loss")
+    return warnings
+
+
+def repeat_warning(name: str, epochs: float) -> str:
+    return (
+        f"{name} is repeated {epochs:,.1f} times; past {MAX_QUIET_EPOCHS}, a model gains little and memorises"
+    )

@@ -1,0 +1,155 @@
+"""Every kind of tokenizer, brought to one form: the files that `AutoTokenizer` loads."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from raytrain.data.recipes import digest_of
+from raytrain.errors import DataError
+from raytrain.files import sync, write_atomically
+
+END_OF_TEXT = "<|endoftext|>"
+_USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>", "[SEP]")
+_FACTS = "raytrain.json"
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class StoredTokenizer:
+    files: dict[str, str]
+    size: int
+    eos_id: int
+
+    @property
+    def definition(self) -> str:
+        return self.files["tokenizer.json"]
+
+    @cached_property
+    def id(self) -> str:
+        return digest_of(sorted(self.files.items()), self.eos_id)
+
+
+class TokenizerStore:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def __contains__(self, tokenizer_id: str) -> bool:
+        return (self._root / tokenizer_id).is_dir()
+
+    def add(self, tokenizer: StoredTokenizer) -> None:
+        if tokenizer.id in self:
+            return
+        self._root.mkdir(parents=True, exist_ok=True)
+        staging = Path(tempfile.mkdtemp(dir=self._root, prefix="."))
+        facts = json.dumps({"version": _FORMAT_VERSION, "size": tokenizer.size, "eos_id": tokenizer.eos_id})
+        try:
+            for name, text in {**tokenizer.files, _FACTS: facts}.items():
+                write_atomically(staging / name, text.encode())
+            staging.rename(self._root / tokenizer.id)
+            sync(self._root)
+        except OSError:
+            shutil.rmtree(staging, ignore_errors=True)
+            if tokenizer.id not in self:
+                raise
+
+    def files(self, tokenizer_id: str) -> list[Path]:
+        return sorted(path for path in (self._root / tokenizer_id).iterdir() if path.name != _FACTS)
+
+    def facts(self, tokenizer_id: str) -> tuple[int, int]:
+        """Its size and its end token."""
+        facts = json.loads((self._root / tokenizer_id / _FACTS).read_bytes())
+        return facts["size"], facts["eos_id"]
+
+    def get(self, tokenizer_id: str) -> StoredTokenizer:
+        files = {path.name: path.read_bytes().decode() for path in self.files(tokenizer_id)}
+        return StoredTokenizer(files, *self.facts(tokenizer_id))
+
+
+@cache
+def bytes_tokenizer() -> StoredTokenizer:
+    """Id n is byte n. Byte-level models spell bytes as printable characters, in GPT-2's table."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    as_themselves = {ord(character) for character in alphabet if ord(character) < 256}
+    stand_ins = iter(alphabet[len(as_themselves) :])
+    vocabulary = {chr(byte) if byte in as_themselves else next(stand_ins): byte for byte in range(256)}
+    return _from_backend(_byte_level(models.BPE(vocabulary, [])))
+
+
+def train_bpe(texts: Sequence[str], size: int) -> StoredTokenizer:
+    os.environ["TOKENIZERS_PARALLELISM"] = "true"
+    tokenizer = _byte_level(models.BPE())
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator((part for text in texts for part in text.split(END_OF_TEXT)), trainer)
+    return _from_backend(tokenizer)
+
+
+def load_pretrained(name: str) -> StoredTokenizer:
+    """From a Hub id (optionally `id@revision`), a folder or a tokenizer.json."""
+    path = Path(name)
+    if path.name == "tokenizer.json" and path.is_absolute():
+        path = path.parent
+    try:
+        if path.is_absolute() and not any(
+            (path / f).exists() for f in ("tokenizer_config.json", "config.json")
+        ):
+            file = path if path.is_file() else path / "tokenizer.json"
+            return _from_backend(Tokenizer.from_str(file.read_text(encoding="utf-8-sig")))
+        return _from_transformers(*((str(path), "") if path.is_absolute() else name.partition("@")[::2]))
+    except Exception as error:  # the tokenizers library raises plain Exception
+        cause = " ".join(str(error).split())[:400]
+        raise DataError(f'cannot load the tokenizer "{name}": {cause}') from None
+
+
+def _byte_level(model: models.BPE) -> Tokenizer:
+    tokenizer = Tokenizer(model)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _from_backend(tokenizer: Tokenizer) -> StoredTokenizer:
+    end = next(
+        (token for token in _USUAL_END_TOKENS if tokenizer.token_to_id(token) is not None), END_OF_TEXT
+    )
+    tokenizer.add_special_tokens([AddedToken(end, special=True)])
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end, "bos_token": end}
+    return _stored(tokenizer, end, {"tokenizer_config.json": json.dumps(config, indent=2)})
+
+
+def _from_transformers(name: str, revision: str) -> StoredTokenizer:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name, revision=revision or None, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise ValueError("it has no vocabulary")
+    if tokenizer.eos_token is None:
+        tokenizer.add_special_tokens({"eos_token": tokenizer.sep_token or END_OF_TEXT})
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        wanted = (path for path in Path(folder).iterdir() if path.suffix in (".json", ".jinja"))
+        files = {path.name: path.read_text(encoding="utf-8") for path in wanted}
+    return _stored(tokenizer.backend_tokenizer, tokenizer.eos_token, files)
+
+
+def _stored(tokenizer: Tokenizer, end: str, files: dict[str, str]) -> StoredTokenizer:
+    # Settings saved for inference would cut or pad documents, or make tokens random.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if isinstance(tokenizer.model, models.BPE):
+        tokenizer.model.dropout = None
+    vocabulary = tokenizer.get_vocab(with_added_tokens=True)
+    return StoredTokenizer(
+        {**files, "tokenizer.json": tokenizer.to_str()}, max(vocabulary.values()) + 1, vocabulary[end]
+    )
