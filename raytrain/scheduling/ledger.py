@@ -1,0 +1,117 @@
+"""What is free on each node and each device. Ray only sums fractions, so this is kept here."""
+
+import math
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Sequence
+from copy import copy
+
+from raytrain.runs import Demand, Slot
+from raytrain.scheduling.snapshot import Device, Node
+
+WHOLE = 10_000  # shares are counted in these parts of a device, so that sums are exact
+
+
+def parts(share: float) -> int:
+    # Rounded down, so that three thirds fit.
+    return max(1, int(share * WHOLE + 1e-6))
+
+
+def has_type(kind: str, wanted: str | None) -> bool:
+    return wanted is None or wanted.lower() in kind.lower()
+
+
+class Ledger:
+    def __init__(self, nodes: Iterable[Node], *, count_foreign: bool = True) -> None:
+        open_nodes = [node for node in nodes if not node.drained and not node.closed]
+        self._devices: list[tuple[str, Device]] = [
+            (node.id, device) for node in open_nodes for device in node.devices if not device.drained
+        ]
+        self._positions = {(node, device.index): i for i, (node, device) in enumerate(self._devices)}
+        self._has_gpus = {node.id: bool(node.devices) for node in open_nodes}
+        self._cpus = {node.id: node.cpus for node in open_nodes}
+        self._parts = [WHOLE] * len(self._devices)
+        self._bytes = [
+            (device.memory_bytes or 0) - count_foreign * device.foreign_bytes for _, device in self._devices
+        ]
+        self._fullest_first = [(WHOLE, i) for i in range(len(self._devices))]
+
+    def copy(self) -> "Ledger":
+        other = copy(self)
+        other._cpus, other._parts = dict(self._cpus), list(self._parts)
+        other._bytes, other._fullest_first = list(self._bytes), list(self._fullest_first)
+        return other
+
+    @property
+    def free_gpus(self) -> float:
+        return sum(max(0, free) for free in self._parts) / WHOLE
+
+    @property
+    def free_cpus(self) -> int:
+        return sum(max(0, free) for free in self._cpus.values())
+
+    def take(self, slots: Iterable[Slot]) -> None:
+        self._change(slots, -1)
+
+    def give_back(self, slots: Iterable[Slot]) -> None:
+        self._change(slots, 1)
+
+    def _change(self, slots: Iterable[Slot], sign: int) -> None:
+        for slot in slots:
+            if slot.node in self._cpus:
+                self._cpus[slot.node] += sign * slot.cpus
+            if slot.device is not None and (i := self._positions.get((slot.node, slot.device))) is not None:
+                del self._fullest_first[bisect_left(self._fullest_first, (self._parts[i], i))]
+                self._parts[i] += sign * parts(slot.share)
+                self._bytes[i] += sign * slot.gpu_bytes
+                insort(self._fullest_first, (self._parts[i], i))
+
+    def find(self, demand: Demand, also_in: Sequence["Ledger"] = ()) -> tuple[Slot, ...] | None:
+        """Slots for all of the workers or None. They must be free in the other ledgers too."""
+        ledgers = (self, *also_in)
+        return self._find_gpus(demand, ledgers) if demand.gpu else self._find_cpus(demand, ledgers)
+
+    def _find_cpus(self, demand: Demand, ledgers: Sequence["Ledger"]) -> tuple[Slot, ...] | None:
+        free = {
+            node: min(ledger._cpus[node] for ledger in ledgers)
+            for node, cpus in self._cpus.items()
+            if cpus >= demand.cpus
+        }
+        # Best fit, and nodes without GPUs first.
+        by_node = {
+            node: [Slot(node, demand.cpus)] * min(demand.workers, free[node] // demand.cpus)
+            for node in sorted(free, key=lambda node: (self._has_gpus[node], free[node]))
+        }
+        return _on_fewest_nodes(by_node, demand.workers)
+
+    def _find_gpus(self, demand: Demand, ledgers: Sequence["Ledger"]) -> tuple[Slot, ...] | None:
+        """The fullest devices that fit, which keeps whole ones free for big runs."""
+        by_node: dict[str, list[Slot]] = {}
+        fullest_first, least = self._fullest_first, parts(demand.gpu)
+        for position in range(bisect_left(fullest_first, (least, 0)), len(fullest_first)):
+            i = fullest_first[position][1]
+            node, device = self._devices[i]
+            memory = device.memory_bytes
+            needed = max(least, math.ceil(WHOLE * demand.gpu_bytes / memory)) if memory else least
+            cpus = demand.cpus * (len(by_node.get(node, ())) + 1)
+            for ledger in ledgers:
+                if (
+                    ledger._parts[i] < needed
+                    or (memory and ledger._bytes[i] < demand.gpu_bytes)
+                    or (cpus and ledger._cpus[node] < cpus)
+                ):
+                    break
+            else:
+                if has_type(device.kind, demand.gpu_type):
+                    granted = (
+                        min(memory * needed // WHOLE, *(each._bytes[i] for each in ledgers)) if memory else 0
+                    )
+                    slots = by_node.setdefault(node, [])
+                    slots.append(Slot(node, demand.cpus, device.index, needed / WHOLE, granted))
+                    if len(slots) == demand.workers:
+                        return tuple(slots)
+        return _on_fewest_nodes(by_node, demand.workers)
+
+
+def _on_fewest_nodes(by_node: dict[str, list[Slot]], workers: int) -> tuple[Slot, ...] | None:
+    slots = [slot for each in sorted(by_node.values(), key=len, reverse=True) for slot in each]
+    return tuple(slots[:workers]) if len(slots) >= workers else None

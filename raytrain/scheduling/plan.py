@@ -1,0 +1,267 @@
+"""One scheduling cycle: go down the queue in order, and start, preempt for or reserve for each run."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from raytrain.runs import Demand, Slot
+from raytrain.scheduling.forecast import Forecast
+from raytrain.scheduling.ledger import Ledger
+from raytrain.scheduling.ordering import Turn, fair_order
+from raytrain.scheduling.preemption import Entitlements, choose_victims, grounds
+from raytrain.scheduling.scaling import demand_for
+from raytrain.scheduling.snapshot import Plan, Preemption, Running, Snapshot, Start, Wait, Waiting
+from raytrain.scheduling.usage import rate_asked, rate_of
+
+MAX_FRUITLESS_SEARCHES = 16  # for victims, in one cycle: the runs behind those wait their turn
+
+
+def plan(snapshot: Snapshot, now: float) -> Plan:
+    cycle = _Cycle(snapshot, now)
+    cycle.move_runs_off_drained_places()
+    for turn in fair_order(snapshot, now):
+        cycle.consider(turn)
+    return cycle.result()
+
+
+@dataclass(frozen=True, eq=False)
+class _Reservation:
+    holder: str
+    at: float
+    for_gpus: bool
+    left_over: Ledger  # what is free at that time, once the holder has started
+
+
+class _Place(NamedTuple):
+    slots: tuple[Slot, ...]
+    outlasts: tuple[_Reservation, ...]  # it is still there when these start, in space that they leave
+    borrowed_from: str | None
+
+
+class _Blocked(NamedTuple):
+    run: Waiting
+    reason: str
+    lacks_room: bool = True
+    is_predictable: bool = True
+    earliest: float = 0.0
+
+
+@dataclass
+class _Shape:
+    """What this cycle has learnt about one demand. Free space only shrinks, so a miss stays one."""
+
+    needs: str
+    impossible: str | None
+    no_room: bool = False
+    no_room_beside: tuple[_Reservation, ...] | None = None
+    nobody_is_leaving: bool = False
+
+
+class _Cycle:
+    def __init__(self, snapshot: Snapshot, now: float) -> None:
+        self.snapshot, self.policy, self.now = snapshot, snapshot.policy, now
+        self.empty = Ledger(snapshot.nodes)
+        self.free = self.empty.copy()
+        self.soon = self.empty.copy()  # free once the runs that are stopping or ending have gone
+        self.staying: dict[str, Running] = {}
+        self.gpus_held: defaultdict[str, float] = defaultdict(float)
+        self.runs_held = Counter(run.user for run in snapshot.running)
+        for run in snapshot.running:
+            self.free.take(run.slots)
+            self.gpus_held[run.user] += sum(slot.share for slot in run.slots)
+            if not run.stopping and run.seconds_left > self.policy.leaving_seconds:
+                self.soon.take(run.slots)
+                self.staying[run.id] = run
+        self.holding = [(now + run.seconds_left, run.slots) for run in snapshot.running]
+        self.shares = Entitlements(snapshot)
+        self.shapes: dict[Demand, _Shape] = {}
+        self.reservations: dict[object, _Reservation] = {}
+        self.fruitless: set[object] = set()
+        self.lenders = {run.borrowed_from for run in snapshot.running}
+        self.reserved_gangs: set[str] = set()
+        self.starts: list[Start] = []
+        self.preemptions: list[Preemption] = []
+        self.blocked: list[_Blocked] = []
+
+    def move_runs_off_drained_places(self) -> None:
+        drained: set[tuple[str, int | None]] = {
+            (node.id, None) for node in self.snapshot.nodes if node.drained
+        }
+        drained |= {(n.id, d.index) for n in self.snapshot.nodes for d in n.devices if d.drained}
+        for run in list(self.staying.values()) if drained else ():
+            if any((slot.node, None) in drained or (slot.node, slot.device) in drained for slot in run.slots):
+                self.soon.give_back(run.slots)
+                self._preempt(run, "moved, because the place where it ran is drained")
+
+    def consider(self, turn: Turn) -> None:
+        run = turn.run
+        shape = self.shapes.get(run.demand) or self._new_shape(run.demand)
+        if run.not_before > self.now:
+            self.blocked.append(
+                _Blocked(run, "waiting to try again after a fault", False, True, run.not_before)
+            )
+        elif limit := self._limit_reached(run):
+            self.blocked.append(_Blocked(run, limit, lacks_room=False, is_predictable=False))
+        elif shape.impossible:
+            self.blocked.append(_Blocked(run, shape.impossible, is_predictable=False))
+        elif place := self._place_now(run, shape):
+            self._start(turn, place)
+        else:
+            self.blocked.append(self._make_room(turn, shape) or self._wait_in_line(run, shape))
+
+    def _new_shape(self, demand: Demand) -> _Shape:
+        impossible = None
+        if not self.empty.find(demand):
+            if Ledger(self.snapshot.nodes, count_foreign=False).find(demand):
+                impossible = (
+                    f"needs {demand.gpu_bytes / 2**30:.1f} GiB of GPU memory, which other programs hold"
+                )
+            else:
+                impossible = f"needs {demand}, more than the nodes that are up and not drained have"
+        shape = self.shapes[demand] = _Shape(str(demand), impossible)
+        return shape
+
+    def _limit_reached(self, run: Waiting) -> str | None:
+        user = self.snapshot.user(run.user)
+        if user.max_running is not None and self.runs_held[run.user] >= user.max_running:
+            return f"its owner's limit on runs at once is {user.max_running}"
+        gpus = run.demand.gpu * run.demand.workers
+        if gpus and user.max_gpus is not None and self.gpus_held[run.user] + gpus > user.max_gpus + 1e-6:
+            return f"its owner's limit on GPUs at once is {user.max_gpus:g}"
+        return None
+
+    def _in_the_way_of(self, run: Waiting) -> tuple[_Reservation, ...]:
+        """The reservations that could want this run's space."""
+        demand = run.demand
+        return tuple(r for r in self.reservations.values() if demand.cpus or r.for_gpus == (demand.gpu > 0))
+
+    def _place_now(self, run: Waiting, shape: _Shape) -> _Place | None:
+        if shape.no_room:
+            return None
+        if shape.no_room_beside is None and not self.free.find(run.demand):
+            shape.no_room = True
+            return None
+        strict = tuple(r for r in self._in_the_way_of(run) if not self._may_borrow(run, r))
+        if strict and strict == shape.no_room_beside:
+            return None
+        if not (place := self._place(run, self.free)):
+            shape.no_room_beside, shape.no_room = strict, not self.free.find(run.demand)
+        return place
+
+    def _may_borrow(self, run: Waiting, reservation: _Reservation) -> bool:
+        """It ends in time, or there is so long to go that stopping it then beats idling."""
+        return reservation.at - self.now >= min(run.seconds, self.policy.lend_seconds)
+
+    def _place(self, run: Waiting, ledger: Ledger) -> _Place | None:
+        reservations = self._in_the_way_of(run)
+        if slots := ledger.find(run.demand, [r.left_over for r in reservations]):
+            return _Place(slots, reservations, None)
+        lenders = [r for r in reservations if self._may_borrow(run, r)]
+        strict = tuple(r for r in reservations if r not in lenders)
+        if lenders and (slots := ledger.find(run.demand, [r.left_over for r in strict])):
+            return _Place(slots, strict, lenders[0].holder)
+        return None
+
+    def _hold(self, run: Waiting, place: _Place) -> None:
+        for ledger in {self.soon, *(reservation.left_over for reservation in place.outlasts)}:
+            ledger.take(place.slots)
+        self.runs_held[run.user] += 1
+        self.gpus_held[run.user] += sum(slot.share for slot in place.slots)
+        self.shares.held[run.user] += rate_asked(run.demand)
+
+    def _start(self, turn: Turn, place: _Place) -> None:
+        self.free.take(place.slots)
+        self._hold(turn.run, place)
+        self.holding.append((self.now + turn.run.seconds, place.slots))
+        self.starts.append(Start(turn.run.id, place.slots, place.borrowed_from, turn.is_overdue))
+
+    def _preempt(self, victim: Running, reason: str) -> None:
+        del self.staying[victim.id]
+        self.shares.held[victim.user] -= rate_of(victim.slots)
+        self.preemptions.append(Preemption(victim.id, reason))
+
+    def _make_room(self, turn: Turn, shape: _Shape) -> _Blocked | None:
+        """Claim the space that is about to be free, preempting for it where the run may."""
+        run = turn.run
+        place = None if shape.nobody_is_leaving else self._place(run, self.soon)
+        if not place:
+            shape.nobody_is_leaving = True
+            if not self._preempt_for(turn):
+                return None
+            place = self._place(run, self.soon)
+        assert place
+        self._hold(run, place)
+        # One entry guards every claim, because all of them are taken out of `soon`.
+        self.reservations.setdefault(
+            ("soon", run.demand.gpu > 0), _Reservation(run.id, self.now, run.demand.gpu > 0, self.soon)
+        )
+        if run.demand.workers > 1:
+            self.reserved_gangs.add(run.id)
+        return _Blocked(run, "about to start: another run is making room", lacks_room=False)
+
+    def _preempt_for(self, turn: Turn) -> bool:
+        run = turn.run
+        search = run.id if run.id in self.lenders else (run.demand, run.priority, run.user)
+        if len(self.fruitless) >= MAX_FRUITLESS_SEARCHES or search in self.fruitless:
+            return False
+        reasons = {
+            victim.id: reason
+            for victim in self.staying.values()
+            if (reason := grounds(turn, victim, self.snapshot, self.shares, self.now))
+        }
+        candidates = [self.staying[victim] for victim in reasons]
+        victims = choose_victims(candidates, self.soon, lambda: self._place(run, self.soon) is not None)
+        for victim in victims:
+            self._preempt(victim, reasons[victim.id])
+        if victims:
+            for shape in self.shapes.values():
+                shape.nobody_is_leaving = False
+        else:
+            self.fruitless.add(search)
+        return bool(victims)
+
+    def _wait_in_line(self, run: Waiting, shape: _Shape) -> _Blocked:
+        pool = run.demand.gpu > 0, run.demand.gpu_type
+        if pool not in self.reservations:
+            reservation = self.reservations[pool] = self._reserve(run)
+            if run.demand.workers > 1:
+                self.reserved_gangs.add(run.id)
+            return _Blocked(run, f"next in line: waiting for {shape.needs}", earliest=reservation.at)
+        if shape.no_room:
+            return _Blocked(run, f"waiting for {shape.needs}")
+        holder = self.reservations[pool].holder
+        return _Blocked(run, f"waiting for {shape.needs}: what is free is reserved for run {holder}")
+
+    def _reserve(self, run: Waiting) -> _Reservation:
+        """Play the running runs to their ends until this one fits."""
+        ledger, at = self.soon.copy(), self.now
+        ends = [
+            (self.now + (0 if other.borrowed_from == run.id else other.seconds_left), other.slots)
+            for other in self.staying.values()
+        ]
+        ends += self.holding[len(self.snapshot.running) :]
+        slots = ledger.find(run.demand)
+        for ends_at, freed in sorted(ends, key=lambda end: end[0]):
+            if slots:
+                break
+            ledger.give_back(freed)
+            at, slots = ends_at, ledger.find(run.demand)
+        ledger.take(slots or ())
+        return _Reservation(run.id, at, run.demand.gpu > 0, ledger)
+
+    def result(self) -> Plan:
+        gpu_ends = ((at, sum(slot.share for slot in slots)) for at, slots in self.holding)
+        cpu_ends = ((at, float(sum(slot.cpus for slot in slots))) for at, slots in self.holding)
+        gpus = Forecast(self.free.free_gpus, (end for end in gpu_ends if end[1]), self.now)
+        cpus = Forecast(self.free.free_cpus, (end for end in cpu_ends if end[1]), self.now)
+        waits = []
+        for place, (run, reason, _, is_predictable, earliest) in enumerate(self.blocked, start=1):
+            demand, expected = run.demand, None
+            if is_predictable:
+                amount = demand.workers * (demand.gpu or demand.cpus)
+                expected = (gpus if demand.gpu else cpus).next_start(amount, run.seconds, earliest)
+            waits.append(Wait(run.id, place, reason, expected))
+        taken = (slot for _, slots in self.holding for slot in slots)
+        unplaced = [blocked.run.demand for blocked in self.blocked if blocked.lacks_room]
+        demand_now = demand_for(self.snapshot.nodes, taken, unplaced)
+        return Plan(self.starts, self.preemptions, waits, demand_now, frozenset(self.reserved_gangs))

@@ -1,0 +1,54 @@
+"""What to ask of the autoscaler."""
+
+from collections.abc import Iterable, Sequence
+
+from raytrain.runs import Demand, Slot
+from raytrain.scheduling.ledger import WHOLE, parts
+from raytrain.scheduling.snapshot import Bundle, Node
+
+MAX_NEW_WORKERS = 1000
+
+
+def demand_for(nodes: Sequence[Node], taken: Iterable[Slot], unplaced: Sequence[Demand]) -> list[Bundle]:
+    """Ray wants the total that the cluster must hold, so what is in use is asked for as well.
+
+    Shares are packed here and asked for as whole GPUs, because Ray would add up fractions that no
+    single device can hold.
+    """
+    wanted = list(_packed(unplaced))
+    if not wanted:
+        return []
+    slots = list(taken)
+    bundles = [Bundle(slot.cpus, 0) for slot in slots if slot.cpus]
+    if any(bundle.gpus for bundle in wanted):
+        busy = {(slot.node, slot.device) for slot in slots}
+        bundles += [
+            Bundle(0, 1)
+            for node in nodes
+            for device in node.devices
+            if (node.id, device.index) in busy
+            or node.drained
+            or device.drained
+            or _is_half_taken(device.foreign_bytes, device.memory_bytes)
+        ]
+    return bundles + [Bundle(node.cpus, 0) for node in nodes if node.drained and node.cpus] + wanted
+
+
+def _is_half_taken(foreign_bytes: int, memory_bytes: int | None) -> bool:
+    return memory_bytes is not None and 2 * foreign_bytes > memory_bytes
+
+
+def _packed(demands: Sequence[Demand]) -> Iterable[Bundle]:
+    room: dict[tuple[str | None, float], int] = {}  # on the last device opened for each share
+    count = 0
+    for demand in demands:
+        if count >= MAX_NEW_WORKERS:
+            return
+        kind, needed = (demand.gpu_type, demand.gpu), parts(demand.gpu)
+        if demand.gpu and demand.workers == 1 and not demand.cpus:
+            if room.get(kind, 0) >= needed:
+                room[kind] -= needed
+                continue
+            room[kind] = WHOLE - needed
+        count += demand.workers
+        yield from [Bundle(demand.cpus, int(demand.gpu > 0), demand.gpu_type)] * demand.workers

@@ -1,0 +1,133 @@
+"""What `plan` is given, and what it answers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from raytrain.runs import Demand, Priority, Slot
+
+RANKS = {Priority.LOW: 0, Priority.NORMAL: 1, Priority.HIGH: 2}
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    index: int
+    kind: str = "GPU"
+    memory_bytes: int | None = None  # unknown for a logical GPU
+    foreign_bytes: int = 0  # held by processes that are not ours
+    drained: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    id: str
+    cpus: int
+    devices: tuple[Device, ...] = ()
+    drained: bool = False  # takes nothing, and its runs move
+    closed: bool = False  # takes nothing for now, and its runs stay
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    id: str
+    user: str
+    demand: Demand
+    seconds: float  # its estimated run time
+    queued_at: float
+    priority: Priority = Priority.NORMAL
+    not_before: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Running:
+    id: str
+    user: str
+    slots: tuple[Slot, ...]
+    started_at: float
+    seconds_left: float
+    priority: Priority = Priority.NORMAL
+    parameters: int = 0  # stands for the cost of a checkpoint
+    stopping: bool = False
+    borrowed_from: str | None = None  # it runs in space reserved for that run
+    was_overdue: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class User:
+    weight: float = 1.0
+    usage: float = 0.0  # decayed GPU-seconds
+    max_gpus: float | None = None
+    max_running: int | None = None
+    last_overdue_start: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    min_run_seconds: float = 30.0  # before a higher priority may preempt a run
+    short_seconds: float = 900.0  # runs up to this long go first ...
+    short_credit: float = 4 * 3600.0  # ... while their user is at most this many GPU-seconds ahead
+    lend_seconds: float = 600.0  # a reservation further off than this lends its idle space
+    overdue_seconds: float = 12 * 3600.0
+    leaving_seconds: float = 10.0  # a run this close to its end is waited for, not preempted
+
+    @property
+    def fair_run_seconds(self) -> float:
+        """Before a user below their share may preempt a run."""
+        return 30 * self.min_run_seconds
+
+    @property
+    def overdue_run_seconds(self) -> float:
+        """Before anything may preempt a run that started because it was overdue."""
+        return 120 * self.min_run_seconds
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    nodes: Sequence[Node]
+    waiting: Sequence[Waiting] = ()
+    running: Sequence[Running] = ()
+    users: Mapping[str, User] = field(default_factory=dict)
+    reserved: frozenset[str] = frozenset()  # the previous plan's
+    policy: Policy = Policy()
+
+    def user(self, name: str) -> User:
+        return self.users.get(name, _DEFAULT_USER)
+
+
+_DEFAULT_USER = User()
+
+
+class Start(NamedTuple):
+    run: str
+    slots: tuple[Slot, ...]
+    borrowed_from: str | None = None
+    was_overdue: bool = False
+
+
+class Preemption(NamedTuple):
+    run: str
+    reason: str
+
+
+class Wait(NamedTuple):
+    run: str
+    place: int
+    reason: str
+    expected_start: float | None
+
+
+class Bundle(NamedTuple):
+    """One thing that the autoscaler must make room for."""
+
+    cpus: int
+    gpus: int
+    gpu_type: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    starts: list[Start]
+    preemptions: list[Preemption]
+    waits: list[Wait]
+    demand: list[Bundle]  # all that the cluster should hold; empty when nothing waits for room
+    reserved: frozenset[str]  # gangs that keep their reservation until they start
