@@ -1,0 +1,31 @@
+"""The store is the truth about every run. The API and the actors meet only here."""
+
+from pathlib import Path
+
+from raytrain.database import Database
+from raytrain.store.attempts import Attempts
+from raytrain.store.cluster import Cluster
+from raytrain.store.history import History
+from raytrain.store.migrations import MIGRATIONS
+from raytrain.store.queue import Queue
+from raytrain.store.runs import Runs
+from raytrain.store.tokens import TokenOrders
+from raytrain.store.users import Users
+from raytrain.store.views import RunViews
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self._db = db = Database(path, MIGRATIONS)
+        self.transaction, self.snapshot = db.transaction, db.snapshot
+        self.history = History(db)
+        self.runs = Runs(db, self.history)
+        self.attempts = Attempts(db, self.runs, self.history)
+        self.queue = Queue(db)
+        self.views = RunViews(db, self.history)
+        self.tokens = TokenOrders(db)
+        self.users = Users(db)
+        self.cluster = Cluster(db)
+
+    def revision(self) -> int:
+        return int(self._db.value("SELECT number FROM revision"))

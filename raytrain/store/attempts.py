@@ -1,0 +1,179 @@
+"""A run's attempts. Only the open attempt of a running run may change anything."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from raytrain.database import Database
+from raytrain.metrics import Record
+from raytrain.runs import Outcome, Slot, State, Stop, Worker
+from raytrain.store.columns import from_json, to_json
+from raytrain.store.history import History
+from raytrain.store.runs import Runs
+
+
+class AttemptId(NamedTuple):
+    run: str
+    number: int
+
+
+class StaleAttempt(Exception):
+    """The attempt has been ended or its run cancelled, so what it sends is refused."""
+
+
+@dataclass(frozen=True)
+class Report:
+    number: int  # a report that is sent twice is stored once
+    step: int | None
+    advances: int  # grows with any sign of progress; the watchdog reads it
+    records: Sequence[Record] = ()
+    lines: Sequence[tuple[float, str]] = ()
+
+
+@dataclass(frozen=True)
+class OpenAttempt:
+    id: AttemptId
+    owner: str
+    run_state: State
+    failures: int
+    actor: str
+    slots: tuple[Slot, ...]
+    workers: list[Worker]
+    borrowed_from: str | None
+    was_overdue: bool
+    started_at: float
+    seen_at: float
+    last_report: int
+    advances: int
+    stop: Stop | None
+    stop_reason: str | None
+
+
+class Attempts:
+    def __init__(self, db: Database, runs: Runs, history: History) -> None:
+        self._db, self._runs, self._history = db, runs, history
+
+    def start(
+        self,
+        run_id: str,
+        actor: str,
+        slots: Sequence[Slot],
+        where: str,
+        borrowed_from: str | None = None,
+        was_overdue: bool = False,
+    ) -> AttemptId | None:
+        """None if the run left the queue after the plan was made."""
+        now = time.time()
+        with self._db.transaction():
+            if self._runs.state(run_id) is not State.QUEUED:
+                return None
+            self._db.write(
+                "UPDATE runs SET attempts = attempts + 1, started_at = coalesce(started_at, ?) WHERE id = ?",
+                now,
+                run_id,
+            )
+            number = self._db.value("SELECT attempts FROM runs WHERE id = ?", run_id)
+            self._db.write(
+                "INSERT INTO attempts (run_id, number, actor, slots, borrowed_from, was_overdue, started_at, seen_at) "
+                "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                *(run_id, number, actor, to_json(slots), borrowed_from, was_overdue, now, now),
+            )
+            self._runs.move(run_id, State.RUNNING, "starting its worker", f"attempt {number} on {where}")
+            return AttemptId(run_id, number)
+
+    def open(self, run_id: str | None = None) -> list[OpenAttempt]:
+        rows = self._db.rows(
+            "SELECT attempts.*, owner, state, failures FROM attempts INDEXED BY one_open_attempt "
+            "JOIN runs ON runs.id = run_id WHERE ended_at IS NULL AND run_id = coalesce(?, run_id)",
+            run_id,
+        )
+        return [
+            OpenAttempt(
+                AttemptId(row["run_id"], row["number"]),
+                *(row["owner"], State(row["state"]), row["failures"], row["actor"]),
+                from_json(row["slots"], type=tuple[Slot, ...]),
+                from_json(row["workers"], type=list[Worker]),
+                *(row["borrowed_from"], bool(row["was_overdue"]), row["started_at"], row["seen_at"]),
+                *(row["last_report"], row["advances"], row["stop"] and Stop(row["stop"]), row["stop_reason"]),
+            )
+            for row in rows
+        ]
+
+    @contextmanager
+    def fenced(self, attempt: AttemptId, *, durable: bool = True) -> Iterator[None]:
+        """A transaction in which the attempt is known to be the current one."""
+        with self._db.transaction(durable=durable):
+            is_current = self._db.value(
+                "SELECT 1 FROM attempts JOIN runs ON runs.id = run_id "
+                "WHERE run_id = ? AND attempts.number = ? AND ended_at IS NULL AND state = 'running'",
+                *attempt,
+            )
+            if not is_current:
+                raise StaleAttempt(f"attempt {attempt.number} of run {attempt.run} is over")
+            yield
+
+    def _set(self, attempt: AttemptId, assignments: str, *values: object) -> None:
+        self._db.write(
+            f"UPDATE attempts SET {assignments} WHERE run_id = ? AND number = ?", *values, *attempt
+        )
+
+    def _get(self, attempt: AttemptId, column: str) -> object:
+        return self._db.value(f"SELECT {column} FROM attempts WHERE run_id = ? AND number = ?", *attempt)
+
+    def set_workers(self, attempt: AttemptId, workers: Sequence[Worker]) -> None:
+        with self.fenced(attempt, durable=False):
+            self._set(attempt, "workers = ?", to_json(workers))
+
+    def set_doing(self, attempt: AttemptId, doing: str | None) -> None:
+        with self.fenced(attempt, durable=False):
+            if not self._get(attempt, "stop"):
+                self._db.write("UPDATE runs SET reason = ? WHERE id = ?", doing, attempt.run)
+
+    def begin(self, attempt: AttemptId, step: int) -> None:
+        """The attempt goes on from `step`. Later records will be made again, so each step stands once."""
+        with self.fenced(attempt):
+            self._set(attempt, "first_step = ?", step)
+            self._history.drop_records_after(attempt.run, step)
+            last, validated = (self._history.last_record(attempt.run, name) for name in ("loss", "val_loss"))
+            self._db.write(
+                "UPDATE runs SET step = ?, loss = ?, val_loss = ? WHERE id = ?",
+                *(step, last.get("loss"), validated.get("val_loss"), attempt.run),
+            )
+            self.set_doing(attempt, None)
+
+    def report(self, attempt: AttemptId, report: Report) -> bool:
+        """Says whether the attempt is asked to checkpoint and stop."""
+        with self.fenced(attempt, durable=False):
+            if report.number != self._get(attempt, "last_report"):
+                values = report.number, report.advances, time.time()
+                self._set(attempt, "last_report = ?, advances = ?, seen_at = ?", *values)
+                self._history.add_lines(attempt.run, report.lines)
+                self._history.add_records(attempt.run, report.records)
+                latest = {name: value for record in report.records for name, value in record.items()}
+                latest |= {} if report.step is None else {"step": report.step}
+                for column in latest.keys() & {"step", "loss", "val_loss", "tokens_per_second"}:
+                    self._db.write(f"UPDATE runs SET {column} = ? WHERE id = ?", latest[column], attempt.run)
+            return self._get(attempt, "stop") is not None
+
+    def ask_to_stop(self, run_id: str, stop: Stop, reason: str) -> None:
+        """A pause overrides any other request, since the user must find the run paused."""
+        with self._db.transaction():
+            if self._db.write(
+                "UPDATE attempts SET stop = ?, stop_reason = ? WHERE run_id = ? AND ended_at IS NULL "
+                "AND (stop IS NULL OR (? = 'pause' AND stop != 'pause'))",
+                *(stop, reason, run_id, stop),
+            ):
+                self._runs.set_reason(run_id, State.RUNNING, f"writing a checkpoint: {reason}")
+
+    def undo_pause(self, run_id: str) -> None:
+        """The worker may have heard already, so it still stops; but the run then queues again."""
+        self._db.write(
+            "UPDATE attempts SET stop = 'preempt', stop_reason = 'resumed' "
+            "WHERE run_id = ? AND ended_at IS NULL AND stop = 'pause'",
+            run_id,
+        )
+
+    def close(self, attempt: AttemptId, outcome: Outcome, detail: str | None, at: float) -> None:
+        self._set(attempt, "ended_at = ?, outcome = ?, detail = ?", at, outcome, detail)

@@ -1,0 +1,142 @@
+"""The store's format. Item n takes it from version n to n + 1; a released item never changes."""
+
+_WAKES = [
+    "INSERT ON runs",
+    "UPDATE OF state, priority, data ON runs",
+    "UPDATE OF ended_at, stop ON attempts",
+    "INSERT ON cache_builds",
+    "UPDATE OF state, data ON cache_builds",
+    "INSERT ON settings",
+    "INSERT ON users",
+    "UPDATE OF weight, max_gpus, max_running ON users",
+]
+
+MIGRATIONS = [
+    """
+    CREATE TABLE runs (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        id TEXT NOT NULL UNIQUE,
+        request_key TEXT UNIQUE,
+        name TEXT NOT NULL,
+        owner TEXT NOT NULL,
+        state TEXT NOT NULL,
+        reason TEXT,
+        priority TEXT NOT NULL,
+        parameters INTEGER NOT NULL,
+        total_steps INTEGER NOT NULL,
+        tokens_per_step INTEGER NOT NULL,
+        flops_per_step REAL NOT NULL,
+        demand TEXT NOT NULL,
+        step INTEGER NOT NULL DEFAULT 0,
+        loss REAL,
+        val_loss REAL,
+        tokens_per_second REAL,
+        attempts INTEGER NOT NULL DEFAULT 0,
+        failures INTEGER NOT NULL DEFAULT 0,
+        not_before REAL NOT NULL DEFAULT 0,
+        created_at REAL NOT NULL,
+        queued_at REAL NOT NULL,
+        started_at REAL,
+        finished_at REAL,
+        data TEXT,  -- the data plan
+        spec TEXT NOT NULL,  -- with each auto as it was resolved
+        submitted TEXT NOT NULL  -- with each auto as it was written
+    );
+    CREATE INDEX runs_by_state ON runs (state, step, tokens_per_step);
+    CREATE INDEX runs_by_name ON runs (name);
+    CREATE INDEX runs_by_finish ON runs (finished_at);
+
+    CREATE TABLE attempts (
+        run_id TEXT NOT NULL REFERENCES runs (id) ON DELETE CASCADE,
+        number INTEGER NOT NULL,
+        actor TEXT NOT NULL,
+        slots TEXT NOT NULL,
+        workers TEXT NOT NULL DEFAULT '[]',
+        borrowed_from TEXT,
+        was_overdue INTEGER NOT NULL,
+        started_at REAL NOT NULL,
+        seen_at REAL NOT NULL,
+        last_report INTEGER NOT NULL DEFAULT 0,
+        advances INTEGER NOT NULL DEFAULT 0,
+        first_step INTEGER,
+        stop TEXT,
+        stop_reason TEXT,
+        ended_at REAL,
+        outcome TEXT,
+        detail TEXT,
+        PRIMARY KEY (run_id, number)
+    );
+    CREATE UNIQUE INDEX one_open_attempt ON attempts (run_id) WHERE ended_at IS NULL;
+
+    CREATE TABLE events (
+        id INTEGER PRIMARY KEY,
+        run_id TEXT NOT NULL REFERENCES runs (id) ON DELETE CASCADE,
+        at REAL NOT NULL,
+        kind TEXT NOT NULL,
+        message TEXT NOT NULL
+    );
+    CREATE INDEX events_by_run ON events (run_id);
+
+    CREATE TABLE log_lines (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        run_id TEXT NOT NULL REFERENCES runs (id) ON DELETE CASCADE,
+        at REAL NOT NULL,
+        text TEXT NOT NULL
+    );
+    CREATE INDEX log_lines_by_run ON log_lines (run_id);
+
+    CREATE TABLE metrics (
+        run_id TEXT NOT NULL REFERENCES runs (id) ON DELETE CASCADE,
+        step INTEGER NOT NULL,
+        record TEXT NOT NULL,
+        PRIMARY KEY (run_id, step)
+    ) WITHOUT ROWID;
+
+    CREATE TABLE waits (
+        run_id TEXT PRIMARY KEY,
+        place INTEGER NOT NULL,
+        reason TEXT NOT NULL,
+        expected_start REAL
+    ) WITHOUT ROWID;
+
+    CREATE TABLE recipes (id TEXT PRIMARY KEY, recipe TEXT NOT NULL);
+    CREATE TABLE token_needs (
+        needed_by TEXT NOT NULL,  -- a run or a cache build
+        key TEXT NOT NULL,
+        recipe TEXT NOT NULL REFERENCES recipes,
+        tokens INTEGER NOT NULL,
+        shards INTEGER NOT NULL
+    );
+    CREATE INDEX token_needs_by_user ON token_needs (needed_by);
+    CREATE TABLE cache_builds (
+        id TEXT PRIMARY KEY,
+        state TEXT NOT NULL,
+        reason TEXT,
+        whole INTEGER NOT NULL,
+        data TEXT,
+        spec TEXT NOT NULL
+    );
+
+    CREATE TABLE users (
+        name TEXT PRIMARY KEY,
+        weight REAL NOT NULL DEFAULT 1,
+        max_gpus REAL,
+        max_running INTEGER,
+        usage REAL NOT NULL DEFAULT 0,
+        usage_at REAL NOT NULL DEFAULT 0,
+        gpu_seconds REAL NOT NULL DEFAULT 0,
+        cpu_seconds REAL NOT NULL DEFAULT 0,
+        last_overdue_start REAL NOT NULL DEFAULT 0
+    );
+    CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+    CREATE TABLE views (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+
+    -- The actors poll this one number to learn that there is something to do.
+    CREATE TABLE revision (number INTEGER NOT NULL);
+    INSERT INTO revision VALUES (0);
+    """
+    + "".join(
+        f"CREATE TRIGGER wake_{n} AFTER {change} BEGIN UPDATE revision SET number = number + 1; END;"
+        for n, change in enumerate(_WAKES)
+    )
+]

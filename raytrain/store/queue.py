@@ -1,0 +1,67 @@
+"""The runs as the scheduler reads them, and its answers about those that wait."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from raytrain.database import Database
+from raytrain.runs import Demand, Priority, State
+from raytrain.store.columns import from_json
+
+
+class Scheduled(NamedTuple):
+    id: str
+    owner: str
+    priority: Priority
+    demand: Demand
+    steps_left: int
+    flops_per_step: float
+    step_seconds: float | None  # as last measured
+    parameters: int
+    queued_at: float
+    not_before: float
+
+
+@lru_cache(maxsize=4096)
+def _demand(text: str) -> Demand:
+    return from_json(text, type=Demand)
+
+
+_PRIORITIES = {priority.value: priority for priority in Priority}
+
+
+class Queue:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def _select(self, condition: str, *values: object) -> list[Scheduled]:
+        rows = self._db.rows(
+            "SELECT id, owner, priority, demand, total_steps - step, flops_per_step, "
+            f"tokens_per_step / tokens_per_second, parameters, queued_at, not_before FROM runs WHERE {condition}",
+            *values,
+        )
+        return [Scheduled(row[0], row[1], _PRIORITIES[row[2]], _demand(row[3]), *row[4:]) for row in rows]
+
+    def waiting(self) -> list[Scheduled]:
+        # A run that was cancelled and retried waits until its old worker has let go.
+        return self._select(
+            "state = ? AND id NOT IN (SELECT run_id FROM attempts WHERE ended_at IS NULL) ORDER BY number",
+            State.QUEUED,
+        )
+
+    def on_workers(self) -> list[Scheduled]:
+        return self._select("id IN (SELECT run_id FROM attempts WHERE ended_at IS NULL)")
+
+    def recently_measured(self) -> list[Scheduled]:
+        """Oldest first."""
+        return self._select(
+            "finished_at IS NOT NULL AND tokens_per_second > 0 ORDER BY finished_at DESC LIMIT 200"
+        )[::-1]
+
+    def is_anything_preparing(self) -> bool:
+        return bool(self._db.value("SELECT 1 FROM runs WHERE state = ? LIMIT 1", State.PREPARING))
+
+    def set_waits(self, waits: Sequence[tuple[str, int, str, float | None]]) -> None:
+        with self._db.transaction(durable=False):
+            self._db.write("DELETE FROM waits")
+            self._db.write_many("INSERT INTO waits VALUES (?, ?, ?, ?)", waits)

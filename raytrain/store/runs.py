@@ -1,0 +1,153 @@
+"""Making runs, finding them and changing their state."""
+
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from raytrain.database import Database
+from raytrain.errors import BadInput, NotFound
+from raytrain.runs import Demand, Priority, State
+from raytrain.store.columns import from_json, to_json
+from raytrain.store.history import History
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A resolved spec, and the numbers that follow from it."""
+
+    spec: dict[str, Any]
+    parameters: int
+    total_steps: int
+    tokens_per_step: int
+    flops_per_step: float
+    demand: Demand
+
+    @property
+    def columns(self) -> tuple[Any, ...]:
+        numbers = self.parameters, self.total_steps, self.tokens_per_step, self.flops_per_step
+        return to_json(self.spec), *numbers, to_json(self.demand)
+
+
+_SHAPE_COLUMNS = "spec, parameters, total_steps, tokens_per_step, flops_per_step, demand"
+
+
+class Runs:
+    def __init__(self, db: Database, history: History) -> None:
+        self._db, self._history = db, history
+
+    def create(self, submitted: dict[str, Any], shape: Shape, owner: str, request_key: str | None) -> str:
+        with self._db.transaction():
+            if earlier := self.made_by(request_key, submitted):
+                return earlier
+            run_id, now = self._new_id(), time.time()
+            self._db.write(
+                "INSERT INTO runs (id, request_key, name, owner, state, reason, priority, created_at, queued_at, "
+                f"submitted, {_SHAPE_COLUMNS}) VALUES ({', '.join('?' * 16)})",
+                *(
+                    run_id,
+                    request_key,
+                    submitted["name"],
+                    owner,
+                    State.PREPARING,
+                    "waiting for the token cache",
+                ),
+                *(submitted["priority"], now, now, to_json(submitted), *shape.columns),
+            )
+            self._history.add_event(run_id, "submitted", f"by {owner}")
+            return run_id
+
+    def made_by(self, request_key: str | None, submitted: dict[str, Any]) -> str | None:
+        """The run of an earlier request with this key: a retried submit makes no second run."""
+        for row in self._db.rows("SELECT id, submitted FROM runs WHERE request_key = ?", request_key):
+            if from_json(row["submitted"]) != submitted:
+                raise BadInput(f"this request key made run {row['id']}, which has another spec")
+            return str(row["id"])
+        return None
+
+    def _new_id(self) -> str:
+        # A leading letter keeps spreadsheets and YAML from reading an id such as 1234e567 as a number.
+        while self._exists(run_id := secrets.choice("abcdef") + secrets.token_hex(4)[1:]):
+            pass
+        return run_id
+
+    def _exists(self, run_id: str) -> bool:
+        return bool(self._db.value("SELECT 1 FROM runs WHERE id = ?", run_id))
+
+    def resolve(self, reference: str) -> str:
+        """An id, a name, or the start of an id. Of several runs with one name, the newest."""
+        if self._exists(reference):
+            return reference
+        if named := self._db.value(
+            "SELECT id FROM runs WHERE name = ? ORDER BY number DESC LIMIT 1", reference
+        ):
+            return str(named)
+        sql = "SELECT id FROM runs WHERE id >= ? AND id < ? ORDER BY id LIMIT 6"
+        matches = [row[0] for row in self._db.rows(sql, reference, f"{reference}~")] if reference else []
+        if len(matches) > 1:
+            raise BadInput(f'"{reference}" starts the ids of several runs: {", ".join(matches)}')
+        if not matches:
+            raise NotFound(f'no run has the id or name "{reference}"; `raytrain ls` lists them')
+        return str(matches[0])
+
+    def _column(self, run_id: str, column: str) -> Any:
+        return self._db.value(f"SELECT {column} FROM runs WHERE id = ?", run_id)
+
+    def state(self, run_id: str) -> State:
+        return State(self._column(run_id, "state"))
+
+    def spec(self, run_id: str) -> Any:
+        return from_json(self._column(run_id, "spec"))
+
+    def submitted_spec(self, run_id: str) -> Any:
+        return from_json(self._column(run_id, "submitted"))
+
+    def demand(self, run_id: str) -> Demand:
+        return from_json(self._column(run_id, "demand"), type=Demand)
+
+    def data_plan(self, run_id: str) -> str | None:
+        plan: str | None = self._column(run_id, "data")
+        return plan
+
+    def set_shape(self, run_id: str, shape: Shape) -> None:
+        self._db.write(
+            f"UPDATE runs SET ({_SHAPE_COLUMNS}) = (?, ?, ?, ?, ?, ?) WHERE id = ?", *shape.columns, run_id
+        )
+
+    def set_spec(self, run_id: str, spec: dict[str, Any]) -> None:
+        self._db.write("UPDATE runs SET spec = ? WHERE id = ?", to_json(spec), run_id)
+
+    def set_priority(self, run_id: str, priority: Priority) -> None:
+        with self._db.transaction():
+            self._db.write(
+                "UPDATE runs SET priority = ?, spec = json_set(spec, '$.priority', ?) WHERE id = ?",
+                *(priority, priority, run_id),
+            )
+            self._history.add_event(run_id, "priority", f"set to {priority}")
+
+    def set_reason(self, run_id: str, state: State, reason: str) -> None:
+        """Only while the run is still in that state."""
+        with self._db.transaction(durable=False):
+            self._db.write("UPDATE runs SET reason = ? WHERE id = ? AND state = ?", reason, run_id, state)
+
+    def set_failures(self, run_id: str, failures: int, not_before: float = 0.0) -> None:
+        self._db.write(
+            "UPDATE runs SET failures = ?, not_before = ? WHERE id = ?", failures, not_before, run_id
+        )
+
+    def move(self, run_id: str, state: State, reason: str | None, event: str | None = None) -> None:
+        """A run that comes back from a worker keeps its place; one that was paused or over joins the end."""
+        now = time.time()
+        with self._db.transaction():
+            self._db.write(
+                "UPDATE runs SET state = ?, reason = ?, finished_at = ?, queued_at = coalesce(?, queued_at) WHERE id = ?",
+                *(
+                    state,
+                    reason,
+                    now if state.is_final else None,
+                    now if state is State.PREPARING else None,
+                    run_id,
+                ),
+            )
+            self._db.write("DELETE FROM waits WHERE run_id = ?", run_id)
+            self._history.add_event(run_id, state.value, event or reason or "")

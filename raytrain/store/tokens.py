@@ -1,0 +1,128 @@
+"""What the token cache is asked for: by runs, and by `raytrain cache build`."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from raytrain.database import Database
+from raytrain.errors import NotFound
+from raytrain.status import CacheBuild
+from raytrain.store.columns import UNFINISHED_STATES, from_json, to_json
+
+NeedRow = tuple[str, str, int, int]  # key, recipe id, tokens, shards
+
+
+@dataclass(frozen=True)
+class Order:
+    """A run or a cache build that waits for tokens."""
+
+    id: str
+    is_run: bool
+    whole: bool  # the sources to their ends, however little the spec trains on
+    step: int
+    since: float
+
+
+class TokenOrders:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def open_orders(self) -> list[Order]:
+        rows = self._db.rows(
+            "SELECT id, 1, 0, step, queued_at FROM runs WHERE state = 'preparing' "
+            "UNION ALL SELECT id, 0, whole, 0, 0 FROM cache_builds WHERE state = 'building' ORDER BY 5"
+        )
+        return [Order(row[0], bool(row[1]), bool(row[2]), row[3], row[4]) for row in rows]
+
+    def is_open(self, order: Order) -> bool:
+        table, state = _table(order), "preparing" if order.is_run else "building"
+        return bool(self._db.value(f"SELECT 1 FROM {table} WHERE id = ? AND state = ?", order.id, state))
+
+    def spec_and_plan(self, order: Order) -> tuple[Any, str | None]:
+        spec, plan = self._db.rows(f"SELECT spec, data FROM {_table(order)} WHERE id = ?", order.id)[0]
+        return from_json(spec), plan
+
+    def pin(
+        self,
+        order: Order,
+        spec: Mapping[str, Any],
+        plan: object,
+        recipes: Mapping[str, object],
+        needs: Sequence[NeedRow],
+    ) -> None:
+        with self._db.transaction():
+            self._db.write(
+                f"UPDATE {_table(order)} SET data = ?, spec = json_set(spec, '$.data', json(?), '$.model', json(?)) WHERE id = ?",
+                *(to_json(plan), to_json(spec["data"]), to_json(spec["model"]), order.id),
+            )
+            self._db.write_many(
+                "INSERT OR IGNORE INTO recipes VALUES (?, ?)",
+                [(name, to_json(r)) for name, r in recipes.items()],
+            )
+            self._db.write_many(
+                "INSERT INTO token_needs VALUES (?, ?, ?, ?, ?)", [(order.id, *n) for n in needs]
+            )
+
+    def unpin(self, run_id: str) -> None:
+        """For a run that never started: it will read its sources anew."""
+        with self._db.transaction():
+            self._db.write("DELETE FROM token_needs WHERE needed_by = ?", run_id)
+            self._db.write(
+                "UPDATE runs SET data = NULL, spec = json_set(spec, '$.data', json_extract(submitted, '$.data'), "
+                "'$.model', json_extract(submitted, '$.model')) WHERE id = ?",
+                run_id,
+            )
+
+    def needs(self) -> list[NeedRow]:
+        """Of all unfinished runs and builds."""
+        rows = self._db.rows(
+            "SELECT key, recipe, max(tokens), max(shards) FROM token_needs WHERE needed_by IN "
+            f"(SELECT id FROM runs WHERE state IN {UNFINISHED_STATES} "
+            "UNION ALL SELECT id FROM cache_builds WHERE state = 'building') GROUP BY key, recipe"
+        )
+        return [tuple(row) for row in rows]
+
+    def runs_needing(self, key: str) -> list[str]:
+        sql = f"SELECT DISTINCT id FROM runs JOIN token_needs ON needed_by = id WHERE state IN {UNFINISHED_STATES} AND key = ?"
+        return [row[0] for row in self._db.rows(sql, key)]
+
+    def recipe(self, recipe_id: str) -> str:
+        return str(self._db.value("SELECT recipe FROM recipes WHERE id = ?", recipe_id))
+
+    def add_build(self, spec: Mapping[str, Any], whole: bool) -> str:
+        build_id = f"build-{secrets.token_hex(6)}"
+        self._db.write(
+            "INSERT INTO cache_builds VALUES (?, 'building', NULL, ?, NULL, ?)",
+            build_id,
+            whole,
+            to_json(spec),
+        )
+        return build_id
+
+    def build(self, build_id: str) -> CacheBuild:
+        for row in self._db.rows("SELECT id, state, reason FROM cache_builds WHERE id = ?", build_id):
+            keys = self._db.rows("SELECT DISTINCT key FROM token_needs WHERE needed_by = ?", build_id)
+            return CacheBuild(row["id"], row["state"], row["reason"], [key[0] for key in keys])
+        raise NotFound(f'no cache build has the id "{build_id}"')
+
+    def set_build_reason(self, build_id: str, reason: str) -> None:
+        with self._db.transaction(durable=False):
+            self._db.write(
+                "UPDATE cache_builds SET reason = ? WHERE id = ? AND state = 'building'", reason, build_id
+            )
+
+    def end_build(self, build_id: str, failure: str | None) -> None:
+        state = "failed" if failure else "ready"
+        self._db.write("UPDATE cache_builds SET state = ?, reason = ? WHERE id = ?", state, failure, build_id)
+
+    def abandon_builds_of(self, key: str) -> None:
+        self._db.write(
+            "UPDATE cache_builds SET state = 'failed', reason = 'its cache entry was removed' "
+            "WHERE state = 'building' AND id IN (SELECT needed_by FROM token_needs WHERE key = ?)",
+            key,
+        )
+
+
+def _table(order: Order) -> str:
+    return "runs" if order.is_run else "cache_builds"

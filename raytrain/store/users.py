@@ -1,0 +1,53 @@
+"""Each user's weight, limits and past use."""
+
+from dataclasses import dataclass, field
+
+from raytrain.database import Database
+from raytrain.status import UserPolicy
+from raytrain.store.columns import UNFINISHED_STATES
+
+
+@dataclass(frozen=True)
+class Account:
+    policy: UserPolicy = field(default_factory=UserPolicy)
+    usage: float = 0.0  # decayed GPU-seconds of ended attempts, as of `usage_at`
+    usage_at: float = 0.0
+    gpu_seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    last_overdue_start: float = 0.0
+
+
+class Users:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def accounts(self) -> dict[str, Account]:
+        return {
+            row[0]: Account(UserPolicy(*row[1:4]), *row[4:]) for row in self._db.rows("SELECT * FROM users")
+        }
+
+    def unfinished_runs(self) -> dict[tuple[str, str], int]:
+        """Counted by owner and state."""
+        sql = f"SELECT owner, state, count(*) FROM runs WHERE state IN {UNFINISHED_STATES} GROUP BY 1, 2"
+        return {(row[0], row[1]): row[2] for row in self._db.rows(sql)}
+
+    def _update(self, name: str, assignments: str, *values: object) -> None:
+        with self._db.transaction():
+            self._db.write("INSERT OR IGNORE INTO users (name) VALUES (?)", name)
+            self._db.write(f"UPDATE users SET {assignments} WHERE name = ?", *values, name)
+
+    def set_policy(self, name: str, policy: UserPolicy) -> None:
+        self._update(
+            name,
+            "weight = ?, max_gpus = ?, max_running = ?",
+            policy.weight,
+            policy.max_gpus,
+            policy.max_running,
+        )
+
+    def charge(self, name: str, usage: float, at: float, gpu_seconds: float, cpu_seconds: float) -> None:
+        assignments = "usage = ?, usage_at = ?, gpu_seconds = gpu_seconds + ?, cpu_seconds = cpu_seconds + ?"
+        self._update(name, assignments, usage, at, gpu_seconds, cpu_seconds)
+
+    def note_overdue_start(self, name: str, at: float) -> None:
+        self._update(name, "last_overdue_start = ?", at)

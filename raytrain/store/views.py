@@ -1,0 +1,110 @@
+"""Runs as users see them."""
+
+import sqlite3
+from collections.abc import Sequence
+from typing import Any
+
+from raytrain.database import Database
+from raytrain.runs import Attempt, Outcome, Priority, Run, RunDetail, State, Worker
+from raytrain.status import Totals
+from raytrain.store.columns import from_json
+from raytrain.store.history import History
+
+_SELECT = """
+    SELECT id, name, owner, state, runs.reason, priority, parameters, step, total_steps, tokens_per_step, loss,
+        val_loss, tokens_per_second, attempts, created_at, runs.started_at, finished_at,
+        place, waits.reason AS wait_reason, expected_start, workers
+    FROM runs
+    LEFT JOIN waits ON waits.run_id = id AND state = 'queued'
+    LEFT JOIN attempts AS last ON last.run_id = id AND last.number = runs.attempts
+"""
+_COPIED = (
+    *("id", "name", "owner", "parameters", "step", "total_steps", "loss", "val_loss", "tokens_per_second"),
+    *("attempts", "place", "expected_start", "created_at", "started_at", "finished_at"),
+)
+
+
+def _fields(row: sqlite3.Row) -> dict[str, Any]:
+    state, speed = State(row["state"]), row["tokens_per_second"]
+    tokens, total_tokens = row["step"] * row["tokens_per_step"], row["total_steps"] * row["tokens_per_step"]
+    shows_workers = row["workers"] and (state is State.RUNNING or state.is_final)
+    return {name: row[name] for name in _COPIED} | {
+        "state": state,
+        "reason": row["wait_reason"] or row["reason"],
+        "priority": Priority(row["priority"]),
+        "tokens": tokens,
+        "total_tokens": total_tokens,
+        "seconds_left": (total_tokens - tokens) / speed if speed and state is State.RUNNING else None,
+        "workers": from_json(row["workers"], type=list[Worker]) if shows_workers else [],
+    }
+
+
+class RunViews:
+    def __init__(self, db: Database, history: History) -> None:
+        self._db, self._history = db, history
+
+    def _runs(self, clauses: str, *values: object) -> list[Run]:
+        return [Run(**_fields(row)) for row in self._db.rows(f"{_SELECT} {clauses}", *values)]
+
+    def get(self, run_id: str) -> Run:
+        return self._runs("WHERE id = ?", run_id)[0]
+
+    def detail(self, run_id: str) -> RunDetail:
+        with self._db.snapshot():
+            history = [
+                Attempt(
+                    *(row["number"], row["started_at"], row["ended_at"], row["first_step"]),
+                    *(row["outcome"] and Outcome(row["outcome"]), row["detail"]),
+                    from_json(row["workers"], type=list[Worker]),
+                )
+                for row in self._db.rows("SELECT * FROM attempts WHERE run_id = ? ORDER BY number", run_id)
+            ]
+            return RunDetail(
+                **_fields(self._db.rows(f"{_SELECT} WHERE id = ?", run_id)[0]),
+                spec=from_json(self._db.value("SELECT spec FROM runs WHERE id = ?", run_id)),
+                history=history,
+                events=self._history.events(run_id),
+            )
+
+    def search(
+        self,
+        states: Sequence[State] = (),
+        owner: str | None = None,
+        name: str | None = None,
+        limit: int | None = None,
+    ) -> list[Run]:
+        """Newest first. A name matches itself, or as a pattern with `*` and `?`."""
+        conditions: list[str] = ["1"]
+        values: list[object] = []
+        if states:
+            conditions.append(f"state IN ({', '.join('?' * len(states))})")
+            values += states
+        if owner is not None:
+            conditions.append("owner = ?")
+            values.append(owner)
+        if name is not None:
+            conditions.append("name GLOB ?")
+            values.append(name.replace("[", "[[]"))
+        where = " AND ".join(conditions)
+        return self._runs(f"WHERE {where} ORDER BY runs.number DESC LIMIT ?", *values, limit or -1)
+
+    def waiting(self, limit: int) -> list[Run]:
+        order = "state = 'preparing', place IS NULL, place, runs.number"
+        return self._runs(f"WHERE state IN ('queued', 'preparing') ORDER BY {order} LIMIT ?", limit)
+
+    def recent(self, limit: int) -> list[Run]:
+        return self._runs("WHERE finished_at IS NOT NULL ORDER BY finished_at DESC LIMIT ?", limit)
+
+    def counts(self) -> dict[State, int]:
+        counted = dict(map(tuple, self._db.rows("SELECT state, count(*) FROM runs GROUP BY state")))
+        return {state: counted.get(state.value, 0) for state in State}
+
+    def totals(self) -> Totals:
+        counts = self.counts()
+        return Totals(
+            running=counts[State.RUNNING],
+            waiting=counts[State.QUEUED] + counts[State.PREPARING],
+            paused=counts[State.PAUSED],
+            finished=sum(count for state, count in counts.items() if state.is_final),
+            tokens=int(self._db.value("SELECT total(step * tokens_per_step) FROM runs")),
+        )
