@@ -1,0 +1,1 @@
+"""What a run leaves on disk: checkpoints, and the model that is exported from them."""

@@ -1,0 +1,64 @@
+"""The workers that train one run. The loop is the same for one as for many."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+T = TypeVar("T")
+
+
+class Team:
+    """A single worker."""
+
+    rank = 0
+    size = 1
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        return module
+
+    def holding_gradients(self, module: nn.Module) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def sum(self, values: list[float]) -> list[float]:
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def any(self, flag: bool) -> bool:
+        return self.sum([float(flag)])[0] > 0
+
+
+class DistributedTeam(Team):
+    """Needs a default gloo group. Small values go over that, so agreeing never waits for a GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        self._gradients = distributed.new_group(backend="nccl") if device.type == "cuda" else None
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        return DistributedDataParallel(
+            module, process_group=self._gradients, broadcast_buffers=False, gradient_as_bucket_view=True
+        )
+
+    def holding_gradients(self, module: nn.Module) -> AbstractContextManager[None]:
+        assert isinstance(module, DistributedDataParallel)
+        held: AbstractContextManager[None] = module.no_sync()
+        return held
+
+    def sum(self, values: list[float]) -> list[float]:
+        tensor = torch.tensor(values, dtype=torch.float64)
+        distributed.all_reduce(tensor)
+        return list(tensor.tolist())
+
+    def gather(self, value: T) -> list[T]:
+        gathered: list[Any] = [None] * self.size
+        distributed.all_gather_object(gathered, value)
+        return gathered
