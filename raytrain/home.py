@@ -1,12 +1,24 @@
 """Where one service keeps its state."""
 
+import fcntl
 import hashlib
+import json
 import os
 import secrets
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from raytrain.files import write_atomically
+
+
+@dataclass(frozen=True)
+class Service:
+    """A service that was started in a home. `mark` is in the environment of each of its processes."""
+
+    url: str
+    pid: int
+    mark: str
+    options: dict[str, int | str | None]
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,26 @@ class Home:
         for secret in (self.token_file, self.ray_token_file):
             if not secret.exists():
                 write_atomically(secret, secrets.token_hex(32).encode(), mode=0o600, replace=False)
+
+    def last_service(self) -> Service | None:
+        try:
+            return Service(**json.loads(self.service_file.read_bytes()))
+        except FileNotFoundError:
+            return None
+
+    def note_service(self, service: Service) -> None:
+        write_atomically(self.service_file, json.dumps(asdict(service)).encode())
+
+    def running_service(self) -> Service | None:
+        """A running service holds a lock, which the system drops however it ends."""
+        try:
+            with self.service_lock.open() as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return self.last_service()
+        except FileNotFoundError:
+            pass
+        return None
 
     @property
     def id(self) -> str:
@@ -51,6 +83,15 @@ class Home:
     @property
     def service_file(self) -> Path:
         return self.root / "service.json"
+
+    @property
+    def service_lock(self) -> Path:
+        return self.root / "service.lock"
+
+    @property
+    def ballast(self) -> Path:
+        """Deleted when the disk fills up, so that the store can still record why a run paused."""
+        return self.root / "ballast"
 
     @property
     def service_log(self) -> Path:

@@ -57,8 +57,8 @@ class Builder:
         shard, original = self._encode(cut).result(), self._layout.shards[number]
         if shard.info != original:
             raise DataError(
-                f"shard {number} of {self._recipe.corpus.location} is damaged, and building it again gave other "
-                f"tokens. Remove the entry with `raytrain cache rm {self._key}` and submit again"
+                f"shard {number} of {self._recipe.corpus.location} is damaged, and building it again "
+                f"gave other tokens. Remove the entry with `raytrain cache rm {self._key}` and submit again"
             )
         self._index.write_shard_file(self._key, number, shard)
 

@@ -63,11 +63,12 @@ class TokenCache:
         if released:
             self.index.touch(released)
 
-    def forget_failure(self, recipe_id: str) -> None:
-        """A new or retried run deserves a new try."""
+    def look_again(self, needs: Iterable[Need]) -> None:
+        """For a new or retried run: what failed gets a new try, and what was removed a new build."""
         with self._lock:
-            if self._failures.pop(recipe_id, None):
-                self._met.clear()
+            for need in needs:
+                self._failures.pop(need.recipe, None)
+                self._met.pop(need.key, None)
 
     def layout(self, key: str, tokens: int = 0, shards: int = 0) -> Layout:
         """What the entry has now. Raises the build's error if it will never have that much."""
@@ -151,7 +152,7 @@ class TokenCache:
 
     def _build_from(self, recipe: Recipe, key: str) -> None:
         if not self.index.layout(key).meets(*self._target(key)):
-            self.index.open_entry(key, recipe.corpus.location, recipe.tokenizer, new_user=False)
+            self.index.open_entry(key, recipe.corpus, recipe.tokenizer, new_user=False)
             self._builder(recipe).build(lambda: self._target(key))
 
     def _fail(self, key: str, recipe_id: str, cause: str) -> None:

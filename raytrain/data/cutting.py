@@ -44,7 +44,7 @@ def shards_covering(length: int) -> int:
     return count
 
 
-def cut_shards(recipe: Recipe, number: int = 0, start: Cursor = Cursor()) -> Iterator[Cut]:  # noqa: B008
+def cut_shards(recipe: Recipe, number: int = 0, start: Cursor = Cursor()) -> Iterator[Cut]:
     holdout = Holdout(recipe.held_out, start.seen, start.held)
     parts = parts_of(recipe.corpus)
     pieces: list[Piece] = []

@@ -9,6 +9,7 @@ import msgspec
 
 from raytrain.data.cutting import Cursor, Cut
 from raytrain.data.feed import Layout
+from raytrain.data.recipes import Corpus
 from raytrain.data.shards import EncodedShard, ShardInfo
 from raytrain.database import Database
 from raytrain.files import write_atomically
@@ -19,6 +20,7 @@ MIGRATIONS = [
         key TEXT PRIMARY KEY,
         source TEXT NOT NULL,
         tokenizer TEXT,
+        source_bytes INTEGER,  -- of text; NULL where the files' sizes do not tell
         next_shard_at TEXT,  -- a cursor; NULL once the entry is complete
         used_at REAL NOT NULL,
         hits INTEGER NOT NULL DEFAULT 0,
@@ -59,6 +61,14 @@ class EntrySummary:
     tokens: int
     text_bytes: int
     file_bytes: int
+    source_bytes: int | None
+
+    @property
+    def expected_tokens(self) -> int | None:
+        """Of the whole source, going by the part that is done."""
+        if not (self.source_bytes and self.text_bytes):
+            return None
+        return max(self.tokens, self.tokens * self.source_bytes // self.text_bytes)
 
 
 class EntryRemoved(Exception):
@@ -75,12 +85,13 @@ class CacheIndex:
         (root / "entries").mkdir(parents=True, exist_ok=True)
         self._db = Database(root / "index.db", MIGRATIONS)
 
-    def open_entry(self, key: str, source: str, tokenizer: str | None, *, new_user: bool) -> None:
+    def open_entry(self, key: str, corpus: Corpus, tokenizer: str | None, *, new_user: bool) -> None:
         """Make the entry if it is not there. A new user of one that is there counts as a hit."""
         self._db.write(
-            "INSERT INTO entries (key, source, tokenizer, next_shard_at, used_at) VALUES (?, ?, ?, ?, ?) "
+            "INSERT INTO entries (key, source, tokenizer, source_bytes, next_shard_at, used_at) "
+            "VALUES (?, ?, ?, ?, ?, ?) "
             "ON CONFLICT DO UPDATE SET used_at = excluded.used_at, hits = hits + ?",
-            *(key, source, tokenizer, _encode(Cursor()), time.time(), new_user),
+            *(key, corpus.location, tokenizer, corpus.plain_bytes, _encode(Cursor()), time.time(), new_user),
         )
 
     def layout(self, key: str) -> Layout:
@@ -92,8 +103,8 @@ class CacheIndex:
     def cursor(self, key: str, number: int) -> Cursor:
         """Where a finished shard, or the next one to be built, begins."""
         text = self._db.value(
-            "SELECT coalesce((SELECT begins_at FROM shards WHERE key = entries.key AND number = ?), next_shard_at) "
-            "FROM entries WHERE key = ?",
+            "SELECT coalesce((SELECT begins_at FROM shards WHERE key = entries.key AND number = ?), "
+            "next_shard_at) FROM entries WHERE key = ?",
             *(number, key),
         )
         if text is None:
@@ -136,9 +147,9 @@ class CacheIndex:
     def summaries(self) -> list[EntrySummary]:
         """Most recently used first."""
         rows = self._db.rows(
-            "SELECT key, source, tokenizer, next_shard_at IS NULL, used_at, hits, shards_built, transfers, trouble,"
-            " count(number), coalesce(sum(train_tokens), 0), coalesce(sum(text_bytes), 0),"
-            " coalesce(sum(file_bytes), 0) "
+            "SELECT key, source, tokenizer, next_shard_at IS NULL, used_at, hits, shards_built, transfers,"
+            " trouble, count(number), coalesce(sum(train_tokens), 0), coalesce(sum(text_bytes), 0),"
+            " coalesce(sum(file_bytes), 0), source_bytes "
             "FROM entries LEFT JOIN shards USING (key) GROUP BY key ORDER BY used_at DESC"
         )
         return [EntrySummary(*row) for row in rows]

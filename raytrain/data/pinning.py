@@ -72,7 +72,7 @@ class Pinner:
         def planned(source: Source, corpus: Corpus, held_out: float, shards: int) -> PlannedSource:
             recipe = Recipe(corpus, None if corpus.tokenized else tokenizer, held_out)
             recipes.append(recipe)
-            self._index.open_entry(recipe.key, corpus.location, _label(spec, recipe), new_user=True)
+            self._index.open_entry(recipe.key, corpus, _label(spec, recipe), new_user=True)
             window = source.shuffle_window or (HUB_WINDOW if corpus.hub else FILE_WINDOW)
             window_tokens = None if window == "all" else window
             return PlannedSource(source.name, recipe.key, recipe.id, window_tokens, shards, corpus.tokenized)
@@ -211,7 +211,7 @@ def _sample(corpora: list[Corpus], held_out: float) -> Iterator[str]:
     """The start of each source, without its validation part."""
     for corpus in corpora:
         holdout, room = Holdout(held_out), TOKENIZER_SAMPLE_CHARS // len(corpora) // (2 if corpus.hub else 1)
-        for piece in (marked for piece in all_pieces(corpus) for marked in holdout.mark(piece)):
+        for piece in (marked for whole in all_pieces(corpus) for marked in holdout.mark(whole)):
             if not piece.held_out:
                 yield str(piece.content)
                 room -= len(piece.content)

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from raytrain.data.listing import TOKENIZED, find
+from raytrain.data.listing import TOKENIZED, compression_of, find
 from raytrain.errors import DataError
 from raytrain.spec.sources import Format
 
@@ -48,6 +48,14 @@ class Corpus:
     @property
     def tokenized(self) -> bool:
         return bool(self.files) and self.files[0].format in TOKENIZED
+
+    @property
+    def plain_bytes(self) -> int | None:
+        """About how much text there is, where the sizes of the files tell."""
+        packed = (*TOKENIZED, "parquet")
+        if self.hub or any(file.format in packed or compression_of(file.path) for file in self.files):
+            return None
+        return sum(file.size for file in self.files)
 
     @property
     def key(self) -> str:

@@ -49,6 +49,7 @@ class OpenAttempt:
     advances: int
     stop: Stop | None
     stop_reason: str | None
+    has_begun: bool
 
 
 class Attempts:
@@ -76,8 +77,8 @@ class Attempts:
             )
             number = self._db.value("SELECT attempts FROM runs WHERE id = ?", run_id)
             self._db.write(
-                "INSERT INTO attempts (run_id, number, actor, slots, borrowed_from, was_overdue, started_at, seen_at) "
-                "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                "INSERT INTO attempts (run_id, number, actor, slots, borrowed_from, was_overdue, "
+                "started_at, seen_at) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
                 *(run_id, number, actor, to_json(slots), borrowed_from, was_overdue, now, now),
             )
             self._runs.move(run_id, State.RUNNING, "starting its worker", f"attempt {number} on {where}")
@@ -97,6 +98,7 @@ class Attempts:
                 from_json(row["workers"], type=list[Worker]),
                 *(row["borrowed_from"], bool(row["was_overdue"]), row["started_at"], row["seen_at"]),
                 *(row["last_report"], row["advances"], row["stop"] and Stop(row["stop"]), row["stop_reason"]),
+                row["first_step"] is not None,
             )
             for row in rows
         ]

@@ -37,7 +37,8 @@ class Queue:
     def _select(self, condition: str, *values: object) -> list[Scheduled]:
         rows = self._db.rows(
             "SELECT id, owner, priority, demand, total_steps - step, flops_per_step, "
-            f"tokens_per_step / tokens_per_second, parameters, queued_at, not_before FROM runs WHERE {condition}",
+            "tokens_per_step / tokens_per_second, parameters, queued_at, not_before "
+            f"FROM runs WHERE {condition}",
             *values,
         )
         return [Scheduled(row[0], row[1], _PRIORITIES[row[2]], _demand(row[3]), *row[4:]) for row in rows]

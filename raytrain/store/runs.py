@@ -42,8 +42,8 @@ class Runs:
                 return earlier
             run_id, now = self._new_id(), time.time()
             self._db.write(
-                "INSERT INTO runs (id, request_key, name, owner, state, reason, priority, created_at, queued_at, "
-                f"submitted, {_SHAPE_COLUMNS}) VALUES ({', '.join('?' * 16)})",
+                "INSERT INTO runs (id, request_key, name, owner, state, reason, priority, created_at, "
+                f"queued_at, submitted, {_SHAPE_COLUMNS}) VALUES ({', '.join('?' * 16)})",
                 *(
                     run_id,
                     request_key,
@@ -140,7 +140,8 @@ class Runs:
         now = time.time()
         with self._db.transaction():
             self._db.write(
-                "UPDATE runs SET state = ?, reason = ?, finished_at = ?, queued_at = coalesce(?, queued_at) WHERE id = ?",
+                "UPDATE runs SET state = ?, reason = ?, finished_at = ?, "
+                "queued_at = coalesce(?, queued_at) WHERE id = ?",
                 *(
                     state,
                     reason,

@@ -53,7 +53,8 @@ class TokenOrders:
     ) -> None:
         with self._db.transaction():
             self._db.write(
-                f"UPDATE {_table(order)} SET data = ?, spec = json_set(spec, '$.data', json(?), '$.model', json(?)) WHERE id = ?",
+                f"UPDATE {_table(order)} SET data = ?, "
+                "spec = json_set(spec, '$.data', json(?), '$.model', json(?)) WHERE id = ?",
                 *(to_json(plan), to_json(spec["data"]), to_json(spec["model"]), order.id),
             )
             self._db.write_many(
@@ -69,7 +70,8 @@ class TokenOrders:
         with self._db.transaction():
             self._db.write("DELETE FROM token_needs WHERE needed_by = ?", run_id)
             self._db.write(
-                "UPDATE runs SET data = NULL, spec = json_set(spec, '$.data', json_extract(submitted, '$.data'), "
+                "UPDATE runs SET data = NULL, "
+                "spec = json_set(spec, '$.data', json_extract(submitted, '$.data'), "
                 "'$.model', json_extract(submitted, '$.model')) WHERE id = ?",
                 run_id,
             )
@@ -84,7 +86,10 @@ class TokenOrders:
         return [tuple(row) for row in rows]
 
     def runs_needing(self, key: str) -> list[str]:
-        sql = f"SELECT DISTINCT id FROM runs JOIN token_needs ON needed_by = id WHERE state IN {UNFINISHED_STATES} AND key = ?"
+        sql = (
+            "SELECT DISTINCT id FROM runs JOIN token_needs ON needed_by = id "
+            f"WHERE state IN {UNFINISHED_STATES} AND key = ?"
+        )
         return [row[0] for row in self._db.rows(sql, key)]
 
     def recipe(self, recipe_id: str) -> str:

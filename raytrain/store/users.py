@@ -1,8 +1,10 @@
 """Each user's weight, limits and past use."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from raytrain.database import Database
+from raytrain.runs import Slot
 from raytrain.status import UserPolicy
 from raytrain.store.columns import UNFINISHED_STATES
 
@@ -15,6 +17,16 @@ class Account:
     gpu_seconds: float = 0.0
     cpu_seconds: float = 0.0
     last_overdue_start: float = 0.0
+
+    def plus(self, usage: float, at: float, slots: Sequence[Slot] = (), seconds: float = 0.0) -> "Account":
+        """With a new decayed usage, and the time on those slots added to the totals."""
+        return replace(
+            self,
+            usage=usage,
+            usage_at=at,
+            gpu_seconds=self.gpu_seconds + seconds * sum(slot.share for slot in slots),
+            cpu_seconds=self.cpu_seconds + seconds * sum(slot.cpus for slot in slots),
+        )
 
 
 class Users:
@@ -45,9 +57,9 @@ class Users:
             policy.max_running,
         )
 
-    def charge(self, name: str, usage: float, at: float, gpu_seconds: float, cpu_seconds: float) -> None:
-        assignments = "usage = ?, usage_at = ?, gpu_seconds = gpu_seconds + ?, cpu_seconds = cpu_seconds + ?"
-        self._update(name, assignments, usage, at, gpu_seconds, cpu_seconds)
+    def set_use(self, name: str, account: Account) -> None:
+        values = account.usage, account.usage_at, account.gpu_seconds, account.cpu_seconds
+        self._update(name, "usage = ?, usage_at = ?, gpu_seconds = ?, cpu_seconds = ?", *values)
 
     def note_overdue_start(self, name: str, at: float) -> None:
         self._update(name, "last_overdue_start = ?", at)

@@ -11,8 +11,8 @@ from raytrain.store.columns import from_json
 from raytrain.store.history import History
 
 _SELECT = """
-    SELECT id, name, owner, state, runs.reason, priority, parameters, step, total_steps, tokens_per_step, loss,
-        val_loss, tokens_per_second, attempts, created_at, runs.started_at, finished_at,
+    SELECT id, name, owner, state, runs.reason, priority, parameters, step, total_steps, tokens_per_step,
+        loss, val_loss, tokens_per_second, attempts, created_at, runs.started_at, finished_at,
         place, waits.reason AS wait_reason, expected_start, workers
     FROM runs
     LEFT JOIN waits ON waits.run_id = id AND state = 'queued'

@@ -28,8 +28,8 @@ def claim_device(gpu: int | None, gpu_bytes: int, threads: int, deterministic: b
         return torch.device("cpu")
     if gpu >= torch.cuda.device_count():
         raise BadInput(
-            f"this node has GPU {gpu}, but torch {torch.__version__} cannot use it: install a CUDA build that "
-            "suits the driver, or set resources.gpu to 0"
+            f"this node has GPU {gpu}, but torch {torch.__version__} cannot use it: install a CUDA "
+            "build that suits the driver, or set resources.gpu to 0"
         )
     device = torch.device("cuda", gpu)
     torch.cuda.set_device(device)

@@ -1,0 +1,190 @@
+"""The HTTP API from Python."""
+
+import filecmp
+import getpass
+import os
+import secrets
+import shutil
+import tarfile
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from raytrain.connection import Connection
+from raytrain.errors import BadInput, RaytrainError
+from raytrain.metrics import Record
+from raytrain.runs import LogLine, Priority, Run, RunDetail, State
+from raytrain.status import CacheBuild, CacheEntry, Settings, Status, Usage, UserPolicy
+
+SpecSource = str | os.PathLike[str] | Mapping[str, Any]
+POLL_SECONDS = 0.2
+
+
+class Client:
+    """Without arguments it uses RAYTRAIN_URL and RAYTRAIN_TOKEN, or else this machine's service.
+
+    Wherever a method takes `run`, that is an id, the start of one, or a name.
+    """
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        self._connection = Connection(url, token)
+        self._call = self._connection.call
+
+    @property
+    def url(self) -> str:
+        return self._connection.url
+
+    def submit(
+        self,
+        spec: SpecSource,
+        overrides: Sequence[str] = (),
+        *,
+        owner: str | None = None,
+        request_key: str | None = None,
+    ) -> RunDetail:
+        """Submits with the same `request_key` make one run. The client's own retries always do."""
+        from raytrain.spec import load_spec
+
+        loaded = load_spec(spec, overrides)
+        owner = owner or os.environ.get("RAYTRAIN_USER") or getpass.getuser()
+        headers = {"Idempotency-Key": quote(request_key or secrets.token_hex(16))}
+        with loaded.origins.tracing():
+            return self._call(RunDetail, "POST", "/runs", {"spec": loaded.spec.to_json(), "owner": owner}, headers)
+
+    def show(self, run: str) -> RunDetail:
+        return self._call(RunDetail, "GET", "/runs:find", run=run)
+
+    def runs(
+        self,
+        states: Sequence[State] = (),
+        *,
+        owner: str | None = None,
+        name: str | None = None,
+        limit: int | None = None,
+    ) -> list[Run]:
+        """Newest first. `name` may hold `*` and `?`."""
+        return self._call(list[Run], "GET", "/runs", state=states, owner=owner, name=name, limit=limit)
+
+    def watch(self, run: str) -> Iterator[RunDetail]:
+        """The run, again and again, until it is over."""
+        yield (current := self.show(run))
+        while not current.state.is_final:
+            time.sleep(POLL_SECONDS)
+            yield (current := self.show(current.id))
+
+    def wait(self, run: str, timeout: float | None = None) -> RunDetail:
+        """Returns the run once it is over, whether or not it succeeded."""
+        began = time.monotonic()
+        for current in self.watch(run):
+            if timeout is not None and time.monotonic() - began > timeout and not current.state.is_final:
+                raise TimeoutError(f"run {current.id} is still {current.state} after {timeout:g} s")
+        return current
+
+    def _path(self, run: str, action: str) -> str:
+        return f"/runs/{self.show(run).id}/{action}"
+
+    def metrics(self, run: str, after_step: int = 0) -> list[Record]:
+        return self._call(list[Any], "GET", self._path(run, "metrics"), after=after_step)
+
+    def logs(self, run: str, *, follow: bool = False) -> Iterator[LogLine]:
+        run_id, after = self.show(run).id, 0
+        while True:
+            is_over = not follow or self.show(run_id).state.is_final
+            while lines := self._call(list[LogLine], "GET", f"/runs/{run_id}/logs", after=after):
+                yield from lines
+                after = lines[-1].id
+            if is_over:
+                return
+            time.sleep(POLL_SECONDS)
+
+    def cancel(self, run: str) -> Run:
+        return self._call(Run, "POST", self._path(run, "cancel"))
+
+    def pause(self, run: str) -> Run:
+        """A running run stays running until its checkpoint is written."""
+        return self._call(Run, "POST", self._path(run, "pause"))
+
+    def resume(self, run: str, workers: int | None = None) -> Run:
+        return self._call(Run, "POST", self._path(run, "resume"), {"workers": workers})
+
+    def retry(self, run: str) -> Run:
+        return self._call(Run, "POST", self._path(run, "retry"))
+
+    def set_priority(self, run: str, priority: Priority | str) -> Run:
+        return self._call(Run, "POST", self._path(run, "priority"), {"priority": priority})
+
+    def export(self, run: str, folder: str | os.PathLike[str], *, overwrite: bool = False) -> int:
+        """Write the newest checkpoint as a `transformers` folder, and return its step."""
+        target = Path(folder).resolve()
+        if target.exists() and not target.is_dir():
+            raise BadInput(f"{folder} is a file, not a folder")
+        with self._connection.open("GET", self._path(run, "model")) as response:
+            target.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=target, prefix=".export-") as staging:
+                files = _unpack(response, Path(staging))
+                for file in files:
+                    if not overwrite and _differs(target / file.name, file):
+                        raise BadInput(f"{folder} holds another {file.name}: choose a new folder, or overwrite")
+                for file in files:
+                    file.replace(target / file.name)
+            return int(response.headers["Raytrain-Step"])
+
+    def status(self) -> Status:
+        return self._call(Status, "GET", "/status")
+
+    def cache(self) -> list[CacheEntry]:
+        return self._call(list[CacheEntry], "GET", "/cache")
+
+    def build_cache(self, spec: SpecSource, overrides: Sequence[str] = (), *, whole: bool = False) -> CacheBuild:
+        """Start tokenizing what the spec trains on or, with `whole`, its sources to their ends."""
+        from raytrain.spec import load_spec
+
+        loaded = load_spec(spec, overrides)
+        with loaded.origins.tracing():
+            return self._call(CacheBuild, "POST", "/cache/builds", {"spec": loaded.spec.to_json(), "whole": whole})
+
+    def cache_build(self, build_id: str) -> CacheBuild:
+        return self._call(CacheBuild, "GET", f"/cache/builds/{quote(build_id, safe='')}")
+
+    def remove_cache_entry(self, key: str) -> CacheEntry:
+        if not key.isalnum():
+            raise BadInput(f'"{key}" is no cache key; `raytrain cache ls` lists them')
+        return self._call(CacheEntry, "DELETE", f"/cache/{quote(key)}")
+
+    def usage(self) -> list[Usage]:
+        return self._call(list[Usage], "GET", "/usage")
+
+    def set_user(self, user: str, **policy: float | None) -> UserPolicy:
+        """Takes the fields of `UserPolicy`. A limit of None lifts it."""
+        return self._call(UserPolicy, "PATCH", "/usage", {"user": user, **policy})
+
+    def settings(self) -> Settings:
+        return self._call(Settings, "GET", "/settings")
+
+    def change_settings(self, **changes: object) -> Settings:
+        """Takes the fields of `Settings`, except `drained`."""
+        return self._call(Settings, "PATCH", "/settings", changes)
+
+    def drain(self, node: str, gpu: int | None = None, *, drained: bool = True) -> Settings:
+        return self._call(Settings, "POST", "/drain", {"node": node, "gpu": gpu, "drained": drained})
+
+
+def _unpack(stream: Any, folder: Path) -> list[Path]:
+    try:
+        with tarfile.open(fileobj=stream, mode="r|", bufsize=2**20) as archive:
+            for member in archive:
+                content: Any = archive.extractfile(member)
+                with (folder / Path(member.name).name).open("wb") as file:
+                    shutil.copyfileobj(content, file)
+        stream.read()  # raises if the answer was cut short between two files
+    except (tarfile.TarError, HTTPException, ConnectionError) as error:
+        raise RaytrainError(f"the download broke off, so nothing was exported: {error}") from None
+    return sorted(folder.iterdir())
+
+
+def _differs(existing: Path, new: Path) -> bool:
+    return existing.exists() and not filecmp.cmp(existing, new, shallow=False)

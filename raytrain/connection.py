@@ -1,0 +1,118 @@
+"""Requests to a service. It uses urllib, because importing httpx takes half of what `status` may."""
+
+import os
+import time
+from collections.abc import Mapping
+from http.client import HTTPException, HTTPResponse
+from typing import Any, TypeVar
+from urllib.error import HTTPError
+from urllib.parse import urlencode, urlsplit
+from urllib.request import HTTPDefaultErrorHandler, HTTPErrorProcessor, HTTPHandler, HTTPSHandler
+from urllib.request import OpenerDirector, ProxyHandler, Request
+
+import msgspec
+
+from raytrain.errors import BadInput, NotFound, Problem, RaytrainError, ServiceUnreachable, SpecError
+from raytrain.home import Home
+
+T = TypeVar("T")
+
+TIMEOUT_SECONDS = 120
+RETRY_SECONDS = (0.1, 0.4, 1.0, 2.0)
+
+
+class _Refusal(msgspec.Struct):
+    error: str
+    problems: list[Problem] = []
+
+
+class Connection:
+    def __init__(self, url: str | None, token: str | None) -> None:
+        url, token = url or os.environ.get("RAYTRAIN_URL"), token or os.environ.get("RAYTRAIN_TOKEN")
+        home = Home.default()
+        service = home.running_service()
+        if not url:
+            if not service:
+                raise ServiceUnreachable("the service is not running; `raytrain up` starts it")
+            url, token = service.url, home.token
+        self.url = url.rstrip("/")
+        if not token and service and self.url == service.url:  # the home's token goes nowhere else
+            token = home.token
+        self._token = (token or "").strip()
+        if not (self._token.isascii() and self._token.isprintable()):
+            raise BadInput("the token holds characters that no token has")
+        self._opener = _opener(self.url)
+
+    def call(
+        self,
+        kind: type[T],
+        method: str,
+        path: str,
+        body: object = None,
+        headers: Mapping[str, str] | None = None,
+        **query: object,
+    ) -> T:
+        """Tries again when the connection fails: no request does harm by arriving twice."""
+        pauses = iter(RETRY_SECONDS)
+        while True:
+            try:
+                with self.open(method, path, body, headers, **query) as response:
+                    return msgspec.json.decode(response.read(), type=kind)
+            except msgspec.DecodeError as error:
+                raise RaytrainError(f"{self.url} did not answer as a raytrain service does: {error}") from None
+            except (ServiceUnreachable, OSError, HTTPException) as error:
+                if (pause := next(pauses, None)) is None:
+                    raise (error if isinstance(error, ServiceUnreachable) else self._silence(error)) from None
+                time.sleep(pause)
+
+    def open(
+        self, method: str, path: str, body: object = None, headers: Mapping[str, str] | None = None, **query: Any
+    ) -> HTTPResponse:
+        given = {name: value for name, value in query.items() if value is not None}
+        request = Request(
+            f"{self.url}/api/v1{path}?{urlencode(given, doseq=True, errors='replace')}",
+            None if body is None else msgspec.json.encode(body),
+            {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json", **(headers or {})},
+            method=method,
+        )
+        try:
+            response: HTTPResponse = self._opener.open(request, timeout=TIMEOUT_SECONDS)
+        except HTTPError as answer:
+            raise self._error(answer) from None
+        except (OSError, HTTPException) as error:
+            raise self._silence(error) from None
+        return response
+
+    def _silence(self, error: Exception) -> ServiceUnreachable:
+        return ServiceUnreachable(f"no service answers at {self.url}: {getattr(error, 'reason', error)}")
+
+    def _error(self, answer: HTTPError) -> RaytrainError:
+        try:
+            refusal = msgspec.json.decode(answer.read(), type=_Refusal)
+        except msgspec.DecodeError:
+            kind = ServiceUnreachable if answer.code in (502, 503, 504) else RaytrainError
+            return kind(f"{self.url} answered {answer.code} {answer.reason}")
+        if refusal.problems:
+            return SpecError(refusal.problems)
+        kinds = {400: BadInput, 413: BadInput, 404: NotFound, 503: ServiceUnreachable}
+        return kinds.get(answer.code, RaytrainError)(refusal.error)
+
+
+def _opener(url: str) -> OpenerDirector:
+    """It follows no redirect and keeps loopback away from proxies, so the token reaches only `url`."""
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise BadInput(f'"{url}" is not the URL of a service, such as http://127.0.0.1:8000')
+    opener = OpenerDirector()
+    for handler in (
+        ProxyHandler({} if parts.hostname in ("127.0.0.1", "localhost", "::1") else None),
+        HTTPSHandler() if parts.scheme == "https" else HTTPHandler(),
+        HTTPErrorProcessor(),
+        HTTPDefaultErrorHandler(),
+    ):
+        opener.add_handler(handler)
+    return opener

@@ -1,0 +1,128 @@
+"""Fits a spec to the machines: settles its resources, and refuses what can never be granted.
+
+The answer depends on the spec and the kinds of machine, never on their load, so that the same
+spec always computes the same numbers.
+"""
+
+import math
+from collections.abc import Sequence
+
+from raytrain.errors import SpecError
+from raytrain.runs import Demand
+from raytrain.scheduling.ledger import has_type
+from raytrain.spec import Spec, cost
+from raytrain.status import NodeShape
+from raytrain.store.runs import Shape
+
+MAX_AUTO_CORES = 8  # small models gain little from more
+ASSUMED_GPU_BYTES = 24 * cost.GIB  # for logical GPUs, and for machines that have not started yet
+USABLE_GPU_MEMORY = 0.9
+
+
+def fitted(spec: Spec, machines: Sequence[NodeShape]) -> Spec:
+    spec = spec.model_copy(deep=True)
+    resources = spec.resources
+    wants_gpu = resources.gpu != 0 and (
+        resources.gpu != "auto" or bool(resources.gpu_type) or any(machine.gpus for machine in machines)
+    )
+    (_fit_to_gpus if wants_gpu else _fit_to_cores)(spec, machines)
+    return spec
+
+
+def shape_of(spec: Spec, machines: Sequence[NodeShape], *, settle: bool = True) -> Shape:
+    """Without `settle` the stored spec keeps each `auto`, for when the vocabulary is still unknown."""
+    settled = fitted(spec, machines)
+    return Shape(
+        (settled if settle else spec).to_json(),
+        cost.parameters(spec),
+        spec.train.steps,
+        spec.tokens_per_step,
+        cost.flops_per_step(spec),
+        _demand(settled, machines),
+    )
+
+
+def _demand(spec: Spec, machines: Sequence[NodeShape]) -> Demand:
+    resources = spec.resources
+    share, gpu_bytes = float(resources.gpu), 0
+    if share:
+        needed = cost.gpu_bytes(spec, cost.micro_batch_size(spec, 0))
+        gpu_bytes = min(needed, int(share * _gpu_bytes(spec, machines)))
+    return Demand(resources.workers, int(resources.cpus), share, gpu_bytes, resources.gpu_type)
+
+
+def _fit_to_cores(spec: Spec, machines: Sequence[NodeShape]) -> None:
+    resources = spec.resources
+    resources.gpu = 0
+
+    def workers_with(cores: int) -> int:
+        return sum(machine.count * (machine.cpus // cores) for machine in machines)
+
+    if resources.cpus == "auto":
+        fitting = (n for n in range(MAX_AUTO_CORES, 0, -1) if workers_with(n) >= resources.workers)
+        resources.cpus = next(fitting, 1)
+    if not resources.cpus:
+        raise SpecError.at(("resources", "cpus"), "a run without a GPU needs at least 1 core")
+    if not (room := workers_with(resources.cpus)):
+        largest = max((machine.cpus for machine in machines), default=0)
+        raise SpecError.at(
+            ("resources", "cpus"), f"asks for {resources.cpus:,}, but the largest node has {largest:,} cores"
+        )
+    if room < resources.workers:
+        raise SpecError.at(
+            ("resources", "workers"),
+            f"asks for {resources.workers:,}, but the cluster's cores can hold {room:,} at most",
+        )
+
+
+def _fit_to_gpus(spec: Spec, machines: Sequence[NodeShape]) -> None:
+    resources = spec.resources
+    if resources.cpus == "auto":
+        resources.cpus = 0
+    _check_gpus_exist(spec, machines, resources.cpus)
+    memory = _gpu_bytes(spec, machines)
+    granted = memory * (USABLE_GPU_MEMORY if resources.gpu == "auto" else resources.gpu)
+    micro_batch = cost.micro_batch_size(spec, cost.gpu_activation_bytes(spec, granted))
+    spec.train.micro_batch_size = micro_batch
+    if resources.gpu == "auto":
+        share = max(cost.gpu_load(spec), cost.gpu_bytes(spec, micro_batch) / memory)
+        resources.gpu = min(1.0, math.ceil(share / cost.MIN_GPU_SHARE) * cost.MIN_GPU_SHARE)
+
+
+def _suitable(spec: Spec, machines: Sequence[NodeShape]) -> list[NodeShape]:
+    wanted = spec.resources.gpu_type
+    return [machine for machine in machines if machine.gpus and has_type(machine.gpu_type or "", wanted)]
+
+
+def _roomy(spec: Spec, machines: Sequence[NodeShape]) -> list[NodeShape]:
+    needed = cost.state_bytes(spec)
+    return [machine for machine in _suitable(spec, machines) if (machine.gpu_bytes or needed) >= needed]
+
+
+def _gpu_bytes(spec: Spec, machines: Sequence[NodeShape]) -> int:
+    """Of the smallest GPU that the run may get."""
+    return min(machine.gpu_bytes or ASSUMED_GPU_BYTES for machine in _roomy(spec, machines))
+
+
+def _check_gpus_exist(spec: Spec, machines: Sequence[NodeShape], cores: int) -> None:
+    resources = spec.resources
+    if not any(machine.gpus for machine in machines):
+        key = "gpu_type" if resources.gpu == "auto" else "gpu"
+        raise SpecError.at(("resources", key), "asks for a GPU, but the cluster has none and can get none")
+    if not (suitable := _suitable(spec, machines)):
+        kinds = ", ".join(sorted({machine.gpu_type or "unnamed" for machine in machines if machine.gpus}))
+        raise SpecError.at(("resources", "gpu_type"), f"the cluster has no such GPU; it has: {kinds}")
+    if not (roomy := _roomy(spec, machines)):
+        largest = max(machine.gpu_bytes or 0 for machine in suitable)
+        raise SpecError.at(
+            ("model",),
+            f"its weights and optimizer state need {cost.state_bytes(spec) / cost.GIB:,.1f} GiB, "
+            f"but the largest GPU has {largest / cost.GIB:,.1f} GiB",
+        )
+    if (gpus := sum(machine.count * machine.gpus for machine in roomy)) < resources.workers:
+        raise SpecError.at(
+            ("resources", "workers"),
+            f"asks for {resources.workers:,} GPUs at once, but the cluster can have {gpus:,} at most",
+        )
+    if cores and sum(m.count * min(m.gpus, m.cpus // cores) for m in roomy) < resources.workers:
+        raise SpecError.at(("resources", "cpus"), f"the GPU nodes cannot give each worker {cores:,} cores")

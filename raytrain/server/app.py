@@ -1,0 +1,69 @@
+"""Puts the routes together, and turns errors into answers."""
+
+from dataclasses import asdict, dataclass
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+
+from raytrain import __version__
+from raytrain.data.index import CacheIndex
+from raytrain.errors import BadInput, NotFound, RaytrainError, ServiceUnreachable, SpecError, dotted
+from raytrain.files import is_disk_full
+from raytrain.home import Home
+from raytrain.server.cache_routes import cache_routes
+from raytrain.server.cluster_routes import cluster_routes
+from raytrain.server.guard import Guard
+from raytrain.server.prometheus import StoreCollector
+from raytrain.server.run_routes import run_routes
+from raytrain.store import Store
+
+PREFIX = "/api/v1"
+_STATUS_CODES = ((NotFound, 404), (BadInput, 400), (ServiceUnreachable, 503), (RaytrainError, 409))
+
+
+@dataclass(frozen=True)
+class Health:
+    version: str
+    ready: bool  # the scheduler has seen its cluster
+
+
+def create_app(home: Home) -> FastAPI:
+    store, index = Store(home.store_file), CacheIndex(home.cache)
+    # FastAPI's own documentation pages would load scripts from another host.
+    app = FastAPI(
+        title="raytrain", version=__version__, openapi_url=f"{PREFIX}/openapi.json", docs_url=None, redoc_url=None
+    )
+    for router in (run_routes(home, store), cache_routes(store, index), cluster_routes(home, store, index)):
+        app.include_router(router, prefix=PREFIX)
+    registry = CollectorRegistry()
+    registry.register(StoreCollector(store, index))
+
+    @app.get(f"{PREFIX}/health", tags=["cluster"])
+    def health() -> Health:
+        return Health(__version__, ready=store.cluster.view() is not None)
+
+    @app.get("/metrics", include_in_schema=False)
+    def metrics() -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    for kind in (RaytrainError, RequestValidationError, Exception):
+        app.add_exception_handler(kind, _answer)
+    app.add_middleware(Guard, token=home.token)
+    return app
+
+
+def _answer(_: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        causes = (f"{dotted(each['loc'][1:] or each['loc'])}: {each['msg']}" for each in error.errors())
+        error = BadInput("; ".join(causes))
+    message = str(error).encode(errors="replace").decode()
+    if isinstance(error, SpecError):
+        return JSONResponse({"error": message, "problems": [asdict(each) for each in error.problems]}, 400)
+    for kind, code in _STATUS_CODES:
+        if isinstance(error, kind):
+            return JSONResponse({"error": message}, code)
+    if is_disk_full(error):
+        return JSONResponse({"error": "the service's disk is full, so nothing was changed"}, 507)
+    return JSONResponse({"error": f"the service failed: {type(error).__name__}: {message}"}, 500)

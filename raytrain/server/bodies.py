@@ -1,0 +1,14 @@
+"""Types that the API's requests share."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from raytrain.spec.values import Name
+
+UserName = Name
+Position = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)

@@ -1,0 +1,58 @@
+"""/api/v1/cache."""
+
+from typing import Any
+
+from fastapi import APIRouter
+
+from raytrain.data.index import CacheIndex
+from raytrain.data.listing import check_local_files
+from raytrain.errors import BadInput, NotFound
+from raytrain.server.bodies import Body
+from raytrain.server.control import WrongState
+from raytrain.server.overview import cache_entries
+from raytrain.spec import parse_spec
+from raytrain.status import CacheBuild, CacheEntry
+from raytrain.store import Store
+
+
+class BuildRequest(Body):
+    spec: dict[str, Any]
+    whole: bool = False
+
+
+def cache_routes(store: Store, index: CacheIndex) -> APIRouter:
+    router = APIRouter(prefix="/cache", tags=["cache"])
+
+    @router.get("")
+    def entries() -> list[CacheEntry]:
+        """Most recently used first."""
+        return cache_entries(store, index)
+
+    @router.post("/builds", status_code=201)
+    def start_build(body: BuildRequest) -> CacheBuild:
+        """Tokenize what the spec trains on or, with `whole`, its sources to their ends."""
+        spec = parse_spec(body.spec)
+        check_local_files(spec.data)
+        return store.tokens.build(store.tokens.add_build(spec.to_json(), body.whole))
+
+    @router.get("/builds/{build}")
+    def build(build: str) -> CacheBuild:
+        return store.tokens.build(build)
+
+    @router.delete("/{key}")
+    def remove(key: str) -> CacheEntry:
+        """`key` may be the start of one. An entry that an unfinished run needs is refused."""
+        matches = [entry for entry in cache_entries(store, index) if entry.key.startswith(key)]
+        if not matches:
+            raise NotFound(f'no cache entry has the key "{key}"; `raytrain cache ls` lists them')
+        if len(matches) > 1:
+            raise BadInput(f'"{key}" starts the keys of {len(matches)} entries')
+        entry = matches[0]
+        with store.transaction():
+            if runs := store.tokens.runs_needing(entry.key):
+                raise WrongState(f"entry {entry.key} is needed by unfinished runs: {', '.join(runs[:10])}")
+            store.tokens.abandon_builds_of(entry.key)
+            index.remove(entry.key)
+        return entry
+
+    return router

@@ -1,0 +1,104 @@
+"""What users do to runs. Each change is one transaction; the actors follow the store."""
+
+from typing import Any
+
+from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
+from raytrain.data.listing import check_local_files
+from raytrain.errors import BadInput, RaytrainError, ServiceUnreachable
+from raytrain.home import Home
+from raytrain.runs import Priority, State, Stop
+from raytrain.server.admission import shape_of
+from raytrain.spec import parse_spec
+from raytrain.status import NodeShape
+from raytrain.store import Store
+
+
+class WrongState(RaytrainError):
+    pass
+
+
+class Control:
+    def __init__(self, home: Home, store: Store) -> None:
+        self._home, self._store, self._runs = home, store, store.runs
+
+    def _machines(self) -> list[NodeShape]:
+        if (view := self._store.cluster.view()) is None:
+            raise ServiceUnreachable("the service has not seen its cluster yet; try again in a moment")
+        return view.shapes
+
+    def submit(self, values: Any, owner: str, request_key: str | None) -> str:
+        spec = parse_spec(values)
+        if earlier := self._runs.made_by(request_key, spec.to_json()):
+            return earlier
+        check_local_files(spec.data)
+        shape = shape_of(spec, self._machines(), settle=False)
+        return self._runs.create(spec.to_json(), shape, owner, request_key)
+
+    def cancel(self, run_id: str) -> None:
+        """A run that is over already stays as it is."""
+        with self._store.transaction():
+            if not self._runs.state(run_id).is_final:
+                self._runs.move(run_id, State.CANCELLED, "cancelled on request")
+
+    def pause(self, run_id: str) -> None:
+        with self._store.transaction():
+            state = self._unfinished(run_id, "paused")
+            if state is State.RUNNING:
+                self._store.attempts.ask_to_stop(run_id, Stop.PAUSE, "paused on request")
+            elif state is not State.PAUSED:
+                self._runs.move(run_id, State.PAUSED, "paused on request")
+
+    def resume(self, run_id: str, workers: int | None = None) -> None:
+        with self._store.transaction():
+            state = self._unfinished(run_id, "resumed")
+            if workers not in (None, self._runs.demand(run_id).workers):
+                is_pausing = any(a.stop is Stop.PAUSE for a in self._store.attempts.open(run_id))
+                if state is not State.PAUSED and not is_pausing:
+                    raise WrongState(f"run {run_id} is {state}: pause it before changing its workers")
+                self._change_workers(run_id, workers)
+            if state is State.PAUSED:
+                self._prepare_again(run_id, "resumed")
+            else:
+                self._store.attempts.undo_pause(run_id)
+
+    def retry(self, run_id: str) -> None:
+        is_damaged = self._runs.state(run_id) is State.SUCCEEDED and self._lacks_its_model(run_id)
+        with self._store.transaction():
+            state = self._runs.state(run_id)
+            if not state.is_final or (state is State.SUCCEEDED and not is_damaged):
+                raise WrongState(f"run {run_id} is {state}; only a failed or cancelled run can be retried")
+            if not self._store.views.get(run_id).attempts:
+                self._store.tokens.unpin(run_id)
+            self._prepare_again(run_id, "retried")
+
+    def set_priority(self, run_id: str, priority: Priority) -> None:
+        with self._store.transaction():
+            self._unfinished(run_id, "given another priority")
+            self._runs.set_priority(run_id, priority)
+
+    def _unfinished(self, run_id: str, action: str) -> State:
+        if (state := self._runs.state(run_id)).is_final:
+            raise WrongState(f"run {run_id} is over ({state}), so it cannot be {action}")
+        return state
+
+    def _prepare_again(self, run_id: str, why: str) -> None:
+        self._runs.set_failures(run_id, 0)
+        self._runs.move(run_id, State.PREPARING, "waiting for the token cache", why)
+
+    def _change_workers(self, run_id: str, workers: int | None) -> None:
+        values, submitted = self._runs.spec(run_id), self._runs.submitted_spec(run_id)
+        values["resources"] |= {"workers": workers, "cpus": submitted["resources"]["cpus"]}
+        is_pinned = self._runs.data_plan(run_id) is not None
+        try:
+            self._runs.set_shape(run_id, shape_of(parse_spec(values), self._machines(), settle=is_pinned))
+        except BadInput as error:
+            raise BadInput(f"run {run_id}: {error}") from None
+        self._store.history.add_event(run_id, "workers", f"set to {workers}")
+
+    def _lacks_its_model(self, run_id: str) -> bool:
+        last_step = self._store.views.get(run_id).total_steps
+        try:
+            verify(CheckpointFolder(self._home.checkpoints(run_id)).path(last_step))
+        except DamagedCheckpoint:
+            return True
+        return False
