@@ -53,7 +53,9 @@ class Client:
         owner = owner or os.environ.get("RAYTRAIN_USER") or getpass.getuser()
         headers = {"Idempotency-Key": quote(request_key or secrets.token_hex(16))}
         with loaded.origins.tracing():
-            return self._call(RunDetail, "POST", "/runs", {"spec": loaded.spec.to_json(), "owner": owner}, headers)
+            return self._call(
+                RunDetail, "POST", "/runs", {"spec": loaded.spec.to_json(), "owner": owner}, headers
+            )
 
     def show(self, run: str) -> RunDetail:
         return self._call(RunDetail, "GET", "/runs:find", run=run)
@@ -128,7 +130,9 @@ class Client:
                 files = _unpack(response, Path(staging))
                 for file in files:
                     if not overwrite and _differs(target / file.name, file):
-                        raise BadInput(f"{folder} holds another {file.name}: choose a new folder, or overwrite")
+                        raise BadInput(
+                            f"{folder} holds another {file.name}: choose a new folder, or overwrite"
+                        )
                 for file in files:
                     file.replace(target / file.name)
             return int(response.headers["Raytrain-Step"])
@@ -139,13 +143,17 @@ class Client:
     def cache(self) -> list[CacheEntry]:
         return self._call(list[CacheEntry], "GET", "/cache")
 
-    def build_cache(self, spec: SpecSource, overrides: Sequence[str] = (), *, whole: bool = False) -> CacheBuild:
+    def build_cache(
+        self, spec: SpecSource, overrides: Sequence[str] = (), *, whole: bool = False
+    ) -> CacheBuild:
         """Start tokenizing what the spec trains on or, with `whole`, its sources to their ends."""
         from raytrain.spec import load_spec
 
         loaded = load_spec(spec, overrides)
         with loaded.origins.tracing():
-            return self._call(CacheBuild, "POST", "/cache/builds", {"spec": loaded.spec.to_json(), "whole": whole})
+            return self._call(
+                CacheBuild, "POST", "/cache/builds", {"spec": loaded.spec.to_json(), "whole": whole}
+            )
 
     def cache_build(self, build_id: str) -> CacheBuild:
         return self._call(CacheBuild, "GET", f"/cache/builds/{quote(build_id, safe='')}")

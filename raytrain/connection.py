@@ -7,8 +7,15 @@ from http.client import HTTPException, HTTPResponse
 from typing import Any, TypeVar
 from urllib.error import HTTPError
 from urllib.parse import urlencode, urlsplit
-from urllib.request import HTTPDefaultErrorHandler, HTTPErrorProcessor, HTTPHandler, HTTPSHandler
-from urllib.request import OpenerDirector, ProxyHandler, Request
+from urllib.request import (
+    HTTPDefaultErrorHandler,
+    HTTPErrorProcessor,
+    HTTPHandler,
+    HTTPSHandler,
+    OpenerDirector,
+    ProxyHandler,
+    Request,
+)
 
 import msgspec
 
@@ -59,14 +66,21 @@ class Connection:
                 with self.open(method, path, body, headers, **query) as response:
                     return msgspec.json.decode(response.read(), type=kind)
             except msgspec.DecodeError as error:
-                raise RaytrainError(f"{self.url} did not answer as a raytrain service does: {error}") from None
+                raise RaytrainError(
+                    f"{self.url} did not answer as a raytrain service does: {error}"
+                ) from None
             except (ServiceUnreachable, OSError, HTTPException) as error:
                 if (pause := next(pauses, None)) is None:
                     raise (error if isinstance(error, ServiceUnreachable) else self._silence(error)) from None
                 time.sleep(pause)
 
     def open(
-        self, method: str, path: str, body: object = None, headers: Mapping[str, str] | None = None, **query: Any
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        headers: Mapping[str, str] | None = None,
+        **query: Any,
     ) -> HTTPResponse:
         given = {name: value for name, value in query.items() if value is not None}
         request = Request(

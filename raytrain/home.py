@@ -7,6 +7,7 @@ import os
 import secrets
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from raytrain.files import write_atomically
 
@@ -18,7 +19,8 @@ class Service:
     url: str
     pid: int
     mark: str
-    options: dict[str, int | str | None]
+    root: str
+    options: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,6 @@ class Home:
 
     @property
     def ballast(self) -> Path:
-        """Deleted when the disk fills up, so that the store can still record why a run paused."""
         return self.root / "ballast"
 
     @property

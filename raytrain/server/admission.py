@@ -47,7 +47,7 @@ def _demand(spec: Spec, machines: Sequence[NodeShape]) -> Demand:
     share, gpu_bytes = float(resources.gpu), 0
     if share:
         needed = cost.gpu_bytes(spec, cost.micro_batch_size(spec, 0))
-        gpu_bytes = min(needed, int(share * _gpu_bytes(spec, machines)))
+        gpu_bytes = min(needed, int(min(share, USABLE_GPU_MEMORY) * _gpu_bytes(spec, machines)))
     return Demand(resources.workers, int(resources.cpus), share, gpu_bytes, resources.gpu_type)
 
 
@@ -81,7 +81,7 @@ def _fit_to_gpus(spec: Spec, machines: Sequence[NodeShape]) -> None:
         resources.cpus = 0
     _check_gpus_exist(spec, machines, resources.cpus)
     memory = _gpu_bytes(spec, machines)
-    granted = memory * (USABLE_GPU_MEMORY if resources.gpu == "auto" else resources.gpu)
+    granted = memory * min(USABLE_GPU_MEMORY, 1 if resources.gpu == "auto" else resources.gpu)
     micro_batch = cost.micro_batch_size(spec, cost.gpu_activation_bytes(spec, granted))
     spec.train.micro_batch_size = micro_batch
     if resources.gpu == "auto":

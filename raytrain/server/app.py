@@ -33,7 +33,11 @@ def create_app(home: Home) -> FastAPI:
     store, index = Store(home.store_file), CacheIndex(home.cache)
     # FastAPI's own documentation pages would load scripts from another host.
     app = FastAPI(
-        title="raytrain", version=__version__, openapi_url=f"{PREFIX}/openapi.json", docs_url=None, redoc_url=None
+        title="raytrain",
+        version=__version__,
+        openapi_url=f"{PREFIX}/openapi.json",
+        docs_url=None,
+        redoc_url=None,
     )
     for router in (run_routes(home, store), cache_routes(store, index), cluster_routes(home, store, index)):
         app.include_router(router, prefix=PREFIX)

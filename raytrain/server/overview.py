@@ -58,7 +58,13 @@ def _cache_entry(entry: EntrySummary, wanted: tuple[int, int] | None) -> CacheEn
         key=entry.key,
         source=entry.source,
         tokenizer=entry.tokenizer,
-        state="ready" if entry.complete else "failed" if entry.trouble else "partial" if is_met else "building",
+        state="ready"
+        if entry.complete
+        else "failed"
+        if entry.trouble
+        else "partial"
+        if is_met
+        else "building",
         reason=entry.trouble,
         tokens=entry.tokens,
         target=target,

@@ -36,8 +36,13 @@ class TokenOrders:
         return [Order(row[0], bool(row[1]), bool(row[2]), row[3], row[4]) for row in rows]
 
     def is_open(self, order: Order) -> bool:
-        table, state = _table(order), "preparing" if order.is_run else "building"
-        return bool(self._db.value(f"SELECT 1 FROM {table} WHERE id = ? AND state = ?", order.id, state))
+        """False also if the run has left `preparing` and come back, perhaps changed, since."""
+        if order.is_run:
+            sql = "SELECT 1 FROM runs WHERE id = ? AND state = 'preparing' AND queued_at = ?"
+            return bool(self._db.value(sql, order.id, order.since))
+        return bool(
+            self._db.value("SELECT 1 FROM cache_builds WHERE id = ? AND state = 'building'", order.id)
+        )
 
     def spec_and_plan(self, order: Order) -> tuple[Any, str | None]:
         spec, plan = self._db.rows(f"SELECT spec, data FROM {_table(order)} WHERE id = ?", order.id)[0]

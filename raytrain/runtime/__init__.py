@@ -1,0 +1,1 @@
+"""The service's processes and actors. Nothing outside this package imports Ray."""

@@ -1,0 +1,81 @@
+"""Starting actors, and calling those of the service, any of which may be restarting."""
+
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raytrain.runtime.environment import restore_user_home
+
+SCHEDULER, RECORDER, TOKEN_CACHE = "scheduler", "recorder", "token-cache"
+PATIENCE_SECONDS = 120
+THREADS = 64
+
+
+def this_node() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def _on(node: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node, soft=False)
+
+
+@cache
+def _remote(target: Any) -> Any:
+    return ray.remote(num_cpus=0)(target)
+
+
+def start(kind: type, name: str, node: str, *arguments: Any, detached: bool = False) -> Any:
+    """It reserves nothing in Ray: cores and GPUs are counted in the scheduler's own ledger."""
+    lifetime = "detached" if detached else None
+    options = {
+        "name": name,
+        "lifetime": lifetime,
+        "max_concurrency": THREADS,
+        "scheduling_strategy": _on(node),
+    }
+    return _remote(kind).options(**options).remote(*arguments)
+
+
+def _raytrain_task(function: Callable[..., Any], *arguments: Any) -> Any:
+    restore_user_home()
+    return function(*arguments)
+
+
+def start_task(node: str | None, function: Callable[..., Any], *arguments: Any) -> Any:
+    """On that node, or spread over all of them."""
+    options = {"name": function.__name__, "scheduling_strategy": _on(node) if node else "SPREAD"}
+    return _remote(_raytrain_task).options(**options).remote(function, *arguments)
+
+
+def own_error(error: BaseException) -> BaseException:
+    """What the remote code raised, without Ray's traceback in its message."""
+    return error.cause if isinstance(error, RayTaskError) else error
+
+
+class ServiceActor:
+    """A call waits out a restart and is then made again, so every method must be safe to repeat."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._handle: Any = None
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            try:
+                handle = self._handle = self._handle or ray.get_actor(self._name)
+                return ray.get(getattr(handle, method).remote(*arguments))
+            except RayTaskError as error:
+                raise own_error(error) from None
+            except (RayActorError, ValueError):  # it died, or the new one has no name yet
+                self._handle = None
+                if time.monotonic() > deadline:
+                    raise ConnectionError(
+                        f"the {self._name} has been gone for {PATIENCE_SECONDS} s"
+                    ) from None
+                time.sleep(0.2)

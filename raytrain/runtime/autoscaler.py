@@ -1,0 +1,72 @@
+"""What Ray's autoscaler is asked for, what it can add, and what it is adding."""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+import ray
+from ray._private.state import state as ray_state
+from ray.autoscaler.sdk import request_resources
+from ray.autoscaler.v2.sdk import get_cluster_status
+
+from raytrain.runtime.machines import TYPE_PREFIX, gpu_type_in
+from raytrain.scheduling.ledger import has_type
+from raytrain.scheduling.snapshot import Bundle
+from raytrain.status import ComingNodes, NodeShape
+
+log = logging.getLogger(__name__)
+
+REPEAT_SECONDS = 2.0  # Ray keeps one request for the whole cluster, and Ray Train overwrites it
+UNLIMITED = 10**6
+
+
+class Autoscaler:
+    def __init__(self) -> None:
+        self._asked: Counter[Bundle] | None = None
+        self._asked_at = self._looked_at = -math.inf
+        self.shapes: list[NodeShape] = []  # each with the most that it may start
+        self.coming: list[ComingNodes] = []
+
+    def ask(self, demand: Sequence[Bundle]) -> None:
+        now = time.monotonic()
+        if Counter(demand) != self._asked or (demand and now - self._asked_at > REPEAT_SECONDS):
+            request_resources(bundles=[self._resources(bundle) for bundle in demand])
+            self._asked, self._asked_at = Counter(demand), now
+
+    def _resources(self, bundle: Bundle) -> dict[str, float]:
+        amounts: dict[str, float] = {"CPU": bundle.cpus, "GPU": bundle.gpus}
+        if bundle.gpu_type:
+            kinds = (s.gpu_type for s in self.shapes if s.gpu_type and has_type(s.gpu_type, bundle.gpu_type))
+            amounts[f"{TYPE_PREFIX}{next(kinds, bundle.gpu_type)}"] = 0.001
+        return {name: amount for name, amount in amounts.items() if amount}
+
+    def look(self) -> None:
+        if time.monotonic() - self._looked_at < 1:
+            return
+        self._looked_at = time.monotonic()
+        config = ray_state.get_cluster_config()
+        self.shapes = [
+            NodeShape(
+                cpus=int(group.resources.get("CPU", 0)),
+                gpus=int(group.resources.get("GPU", 0)),
+                gpu_type=gpu_type_in(dict(group.resources)),
+                gpu_bytes=None,
+                count=UNLIMITED if group.max_count < 0 else group.max_count,
+            )
+            for group in (config.node_group_configs if config else ())
+        ]
+        self.coming = _coming() if config else []
+
+
+def _coming() -> list[ComingNodes]:
+    try:
+        status = get_cluster_status(ray.get_runtime_context().gcs_address, timeout=2)
+    except Exception as error:  # only `status` shows this
+        log.warning("cannot ask the autoscaler what is coming: %s", error)
+        return []
+    kinds = Counter(node.ray_node_type_name for node in status.pending_nodes)
+    for launch in status.pending_launches:
+        kinds[launch.ray_node_type_name] += launch.count
+    return [ComingNodes(kind, count) for kind, count in sorted(kinds.items())]

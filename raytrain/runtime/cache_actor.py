@@ -1,0 +1,92 @@
+"""The token-cache actor. It hands out shards, never batches, and tokenizes through Ray tasks."""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import msgspec
+import ray
+
+from raytrain.data.cache import TokenCache
+from raytrain.data.encoding import encode_text
+from raytrain.data.feed import Layout
+from raytrain.data.recipes import Recipe
+from raytrain.data.tasks import Tasks
+from raytrain.files import is_disk_full
+from raytrain.home import Home
+from raytrain.runtime import actors
+from raytrain.runtime.ballast import drop_ballast
+from raytrain.runtime.environment import enter_service_process
+from raytrain.runtime.preparation import Preparation
+from raytrain.store import Store
+
+POLL_SECONDS = 0.02
+CHORE_SECONDS = 2.0
+MAX_TASKS = 32
+
+
+class CacheActor:
+    def __init__(self, home: Home) -> None:
+        enter_service_process(home)
+        self._home, self._store, self._node = home, Store(home.store_file), actors.this_node()
+        self._tasks = Tasks(self._submit, _task_slots())
+        self._cache = TokenCache(home.cache, home.tokenizers, self._tasks, self._recipe)
+        self._preparation = Preparation(self._store, self._cache)
+        self._preparation.advance()  # a running run may ask for a repair at once
+
+    def serve(self) -> None:
+        seen, chores_at = None, -math.inf
+        while True:
+            revision, began = self._store.revision(), time.monotonic()
+            has_chores = began > chores_at + CHORE_SECONDS
+            try:
+                if revision != seen or self._preparation.is_busy or has_chores:
+                    self._preparation.advance()
+                if has_chores:
+                    chores_at, self._tasks.slots = began, _task_slots()
+                    if not self._preparation.is_pinning:
+                        self._cache.evict(self._store.cluster.settings().cache_budget_bytes)
+            except Exception as error:
+                if not is_disk_full(error):
+                    raise
+                drop_ballast(self._home)
+                time.sleep(CHORE_SECONDS)
+            seen = revision
+            time.sleep(max(POLL_SECONDS, min(1.0, 4 * (time.monotonic() - began))))
+
+    def layout(self, key: str, tokens: int, shards: int) -> Layout:
+        return self._cache.layout(key, tokens, shards)
+
+    def repair(self, key: str, number: int) -> None:
+        self._cache.verified_path(key, number)
+
+    def fetch(self, key: str, number: int) -> bytes:
+        content = self._cache.verified_path(key, number).read_bytes()
+        self._cache.index.count_transfer(key)
+        return content
+
+    def _recipe(self, recipe_id: str) -> Recipe:
+        return msgspec.json.decode(self._store.tokens.recipe(recipe_id), type=Recipe)
+
+    def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        # Only this node is sure to have the files and credentials that a tokenizer is made from.
+        return ray_future(None if function is encode_text else self._node, function, *arguments)
+
+
+def ray_future(node: str | None, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    result: Future[Any] = Future()
+
+    def settle(done: Future[Any]) -> None:
+        if error := done.exception():
+            result.set_exception(actors.own_error(error))
+        else:
+            result.set_result(done.result())
+
+    actors.start_task(node, function, *arguments).future().add_done_callback(settle)
+    return result
+
+
+def _task_slots() -> int:
+    return min(MAX_TASKS, max(1, int(ray.cluster_resources().get("CPU", 0))))

@@ -1,0 +1,74 @@
+"""The scheduler's picture of the machines, for `status` and for admitting specs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from raytrain.runs import Slot
+from raytrain.runtime.machines import Machine
+from raytrain.status import NodeShape, WorkerStatus
+from raytrain.store.attempts import OpenAttempt
+
+
+def workers_of(machines: Sequence[Machine], attempts: Sequence[OpenAttempt]) -> list[WorkerStatus]:
+    held: defaultdict[tuple[str, int | None], Counter[str]] = defaultdict(Counter)
+    for attempt in attempts:
+        for slot in attempt.slots:
+            if slot.cpus:
+                held[slot.node, None][attempt.id.run] += slot.cpus
+            if slot.device is not None:
+                held[slot.node, slot.device][attempt.id.run] += slot.share  # type: ignore[assignment]
+    workers = []
+    for machine in machines:
+        node = machine.node
+        for device in machine.allowed:
+            runs = held[node.id, device.index]
+            workers.append(
+                WorkerStatus(
+                    *(node.id, machine.host, f"gpu:{device.index}", device.kind, 1, round(runs.total(), 4)),
+                    *(_state(node.drained or device.drained, runs), list(runs), device.memory_bytes),
+                    device.foreign_bytes if device.memory_bytes else None,
+                )
+            )
+        if machine.total_cpus:
+            runs = held[node.id, None]
+            workers.append(
+                WorkerStatus(
+                    *(node.id, machine.host, "cpu", "CPU", machine.total_cpus, runs.total()),
+                    *(_state(node.drained, runs), list(runs)),
+                )
+            )
+    return workers
+
+
+def _state(drained: bool, runs: Counter[str]) -> Literal["idle", "busy", "drained"]:
+    return "drained" if drained else "busy" if runs else "idle"
+
+
+def shapes_of(machines: Sequence[Machine], launchable: Sequence[NodeShape]) -> list[NodeShape]:
+    """The machines that are up, and as many more as the autoscaler may start."""
+    up = Counter[NodeShape]()
+    for machine in machines:
+        kinds = Counter((device.kind, device.memory_bytes) for device in machine.allowed)
+        up.update(NodeShape(machine.total_cpus, n, kind, memory, 1) for (kind, memory), n in kinds.items())
+        if not kinds:
+            up[NodeShape(machine.total_cpus, 0, None, None, 1)] += 1
+    shapes = [replace(shape, count=count) for shape, count in up.items()]
+    sizes = Counter((machine.total_cpus, machine.total_gpus) for machine in machines)
+    for shape in launchable:
+        started = min(shape.count, sizes[shape.cpus, shape.gpus])
+        sizes[shape.cpus, shape.gpus] -= started
+        if shape.count > started:
+            shapes.append(replace(shape, count=shape.count - started))
+    return shapes
+
+
+def describe(slots: Sequence[Slot], machines: Sequence[Machine]) -> str:
+    hosts = {machine.node.id: machine.host for machine in machines}
+    return ", ".join(
+        f"{hosts[slot.node]} ({slot.cpus} core{'s' * (slot.cpus != 1)})"
+        if slot.device is None
+        else f"{hosts[slot.node]} ({slot.share:.0%} of GPU {slot.device})"
+        for slot in slots
+    )

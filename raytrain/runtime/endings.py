@@ -1,0 +1,73 @@
+"""Records the end of an attempt, and what follows from it for the run and its owner."""
+
+import shutil
+import time
+
+from raytrain.errors import SpecError
+from raytrain.home import Home
+from raytrain.runs import Outcome, State
+from raytrain.runtime.job import Ending
+from raytrain.scheduling.retry import verdict_on
+from raytrain.scheduling.usage import accrued, decayed, rate_of
+from raytrain.server.admission import shape_of
+from raytrain.spec import cost, parse_spec
+from raytrain.status import ClusterView
+from raytrain.store import Store
+from raytrain.store.attempts import AttemptId, OpenAttempt
+from raytrain.store.users import Account
+
+
+def end_attempt(home: Home, store: Store, attempt_id: AttemptId, ending: Ending, at: float) -> None:
+    # First, because on a full disk this makes the room for the rest.
+    shutil.rmtree(home.staging(*attempt_id), ignore_errors=True)
+    with store.transaction():
+        for attempt in store.attempts.open(attempt_id.run):
+            if attempt.id == attempt_id:
+                _charge(store, attempt, at)
+                _close(store, attempt, ending, at)
+
+
+def _close(store: Store, attempt: OpenAttempt, ending: Ending, at: float) -> None:
+    if attempt.run_state is not State.RUNNING:
+        store.attempts.close(attempt.id, Outcome.CANCELLED, None, at)
+        return
+    run_id = attempt.id.run
+    if ending.outcome is Outcome.YIELDED:
+        ending = Ending(Outcome.YIELDED, attempt.stop_reason)
+    elif ending.outcome is Outcome.OUT_OF_MEMORY:
+        ending = _make_room(store, run_id, ending.detail)
+    store.attempts.close(attempt.id, *ending, at)
+    verdict = verdict_on(*ending, attempt.stop, attempt.failures)
+    store.runs.set_failures(
+        run_id, verdict.failures, verdict.delay_seconds and time.time() + verdict.delay_seconds
+    )
+    event = (
+        f"{store.views.get(run_id).total_steps:,} steps done" if verdict.state is State.SUCCEEDED else None
+    )
+    store.runs.move(run_id, verdict.state, verdict.reason, event)
+
+
+def _charge(store: Store, attempt: OpenAttempt, at: float) -> None:
+    account, seconds = store.users.accounts().get(attempt.owner, Account()), max(0.0, at - attempt.started_at)
+    usage = decayed(account.usage, at - account.usage_at) + accrued(rate_of(attempt.slots), seconds)
+    store.users.set_use(attempt.owner, account.plus(usage, max(at, account.usage_at), attempt.slots, seconds))
+
+
+def _make_room(store: Store, run_id: str, cause: str | None) -> Ending:
+    """A larger share comes first, because it changes no number. The global batch never changes."""
+    spec = parse_spec(store.runs.spec(run_id))
+    share, micro_batch = float(spec.resources.gpu), cost.micro_batch_size(spec, cost.CPU_ACTIVATION_BYTES)
+    if 0 < share < 1 and store.runs.submitted_spec(run_id)["resources"]["gpu"] == "auto":
+        spec.resources.gpu = min(1.0, 2 * share)
+        change = f"{spec.resources.gpu:.0%} of a GPU instead of {share:.0%}"
+    elif micro_batch > 1:
+        spec.train.micro_batch_size = (micro_batch + 1) // 2
+        change = f"a micro-batch of {spec.train.micro_batch_size} instead of {micro_batch}"
+    else:
+        advice = "Lower train.seq_len, choose a smaller model, or raise resources.gpu"
+        return Ending(Outcome.FAILED, f"out of memory, even with one sequence at a time. {advice}. {cause}")
+    try:
+        store.runs.set_shape(run_id, shape_of(spec, (store.cluster.view() or ClusterView()).shapes))
+    except SpecError as error:
+        return Ending(Outcome.FAILED, f"out of memory, and the cluster cannot give it more: {error}")
+    return Ending(Outcome.OUT_OF_MEMORY, f"out of memory, so it goes on with {change}")

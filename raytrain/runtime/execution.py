@@ -1,0 +1,149 @@
+"""Keeps what Ray runs in step with the store's open attempts."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from raytrain.home import Home
+from raytrain.runs import Outcome, State
+from raytrain.runtime.endings import end_attempt
+from raytrain.runtime.job import Ending, Job
+from raytrain.runtime.leaks import group_mark, remove_leaks
+from raytrain.runtime.pool import PooledWorker, WarmPool
+from raytrain.scheduling.snapshot import Start
+from raytrain.status import Settings
+from raytrain.store import Store
+from raytrain.store.attempts import AttemptId, OpenAttempt
+
+GRACE_SECONDS = 2.0  # for a worker to let go by itself, which keeps it warm
+_LEAVES_WORKER_SOUND = (Outcome.FINISHED, Outcome.YIELDED, Outcome.CANCELLED, Outcome.FAILED)
+
+
+@dataclass
+class _Watched:
+    worker: PooledWorker
+    answer: Any
+    advances: int = -1
+    advanced_at: float = field(default_factory=time.monotonic)
+    unwanted_since: float | None = None
+
+
+class Execution:
+    def __init__(self, home: Home, store: Store, home_node: str) -> None:
+        self._home, self._store, self._home_node = home, store, home_node
+        self.pool = WarmPool(home_node)
+        self._watched: dict[AttemptId, _Watched] = {}
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._watched or self.pool.idle)
+
+    def start(self, start: Start, where: str) -> None:
+        worker = self.pool.take(start.slots)
+        try:
+            attempt = self._store.attempts.start(
+                start.run, worker.name, start.slots, where, start.borrowed_from, start.was_overdue
+            )
+        except BaseException:
+            self.pool.put_back(worker)
+            raise
+        if attempt:
+            self._hand_over(self._store.attempts.open(attempt.run)[0], worker)
+        else:
+            self.pool.put_back(worker)
+
+    def _hand_over(self, attempt: OpenAttempt, worker: PooledWorker) -> None:
+        runs, run_id = self._store.runs, attempt.id.run
+        job = Job(
+            *(attempt.id, runs.spec(run_id), runs.data_plan(run_id) or "", attempt.slots),
+            *(self._home, self._home_node, self._store.cluster.settings().cache_budget_bytes),
+            group_mark(self._home, attempt.id),
+        )
+        self._watched[attempt.id] = _Watched(worker, worker.actor.run.remote(job))
+
+    def wait_for_an_answer(self, seconds: float) -> bool:
+        if not self._watched:
+            time.sleep(seconds)
+            return False
+        return bool(ray.wait([each.answer for each in self._watched.values()], timeout=seconds)[0])
+
+    def reconcile(self, settings: Settings, step_seconds: Callable[[str], float]) -> None:
+        attempts = self._store.attempts.open()
+        for stray in self._watched.keys() - {attempt.id for attempt in attempts}:
+            ray.kill(self._watched.pop(stray).worker.actor)
+        for attempt in attempts:
+            if attempt.id not in self._watched:
+                self._adopt(attempt)
+            elif ending := self._answer_of(attempt):
+                self._end(attempt, ending, keep_worker=ending.outcome in _LEAVES_WORKER_SOUND)
+            elif ending := self._grounds_to_kill(attempt, settings.hang_seconds, step_seconds):
+                self._end(attempt, ending, keep_worker=False)
+
+    def remove_leaks(self, attempts: Sequence[OpenAttempt]) -> None:
+        trainers = {attempt.actor for attempt in attempts} | {worker.name for worker in self.pool.idle}
+        remove_leaks(self._home, trainers, [attempt.id for attempt in attempts])
+
+    def _adopt(self, attempt: OpenAttempt) -> None:
+        """An attempt that an earlier scheduler started."""
+        try:
+            actor = ray.get_actor(attempt.actor)
+        except ValueError:
+            self._end(attempt, Ending(Outcome.LOST, "its worker is gone"), keep_worker=False)
+        else:
+            slot = attempt.slots[0]
+            self._hand_over(
+                attempt,
+                PooledWorker(attempt.actor, actor, slot.node, slot.device if slot.gpu_bytes else None),
+            )
+
+    def _answer_of(self, attempt: OpenAttempt) -> Ending | None:
+        answer = self._watched[attempt.id].answer
+        if not ray.wait([answer], timeout=0)[0]:
+            return None
+        try:
+            ending: Ending = ray.get(answer)
+        except ray.exceptions.RayError as error:
+            return Ending(Outcome.LOST, _cause_of_death(error))
+        return ending
+
+    def _grounds_to_kill(
+        self, attempt: OpenAttempt, hang_seconds: float, step_seconds: Callable[[str], float]
+    ) -> Ending | None:
+        watched, now = self._watched[attempt.id], time.monotonic()
+        # One that is cancelled, or has taken no step yet, has nothing to save.
+        if attempt.run_state is not State.RUNNING or (attempt.stop and not attempt.has_begun):
+            watched.unwanted_since = watched.unwanted_since or now
+            if now - watched.unwanted_since > GRACE_SECONDS:
+                return Ending(Outcome.YIELDED)
+        if attempt.advances != watched.advances:
+            watched.advances, watched.advanced_at = attempt.advances, now
+        limit = hang_seconds if attempt.has_begun else max(hang_seconds, Settings.hang_seconds)
+        if (silent := now - watched.advanced_at) > limit and silent > 20 * step_seconds(attempt.id.run):
+            return Ending(Outcome.LOST, f"it hung: no progress for {silent:,.0f} s")
+        return None
+
+    def _end(self, attempt: OpenAttempt, ending: Ending, *, keep_worker: bool) -> None:
+        watched = self._watched.get(attempt.id)
+        if watched and not keep_worker:
+            ray.kill(watched.worker.actor)
+        end_attempt(self._home, self._store, attempt.id, ending, time.time())
+        self._watched.pop(attempt.id, None)
+        if watched and keep_worker:
+            watched.worker.pid = attempt.workers[0].pid if attempt.workers else watched.worker.pid
+            self.pool.put_back(watched.worker)
+
+
+def _cause_of_death(error: Exception) -> str:
+    if isinstance(error, ray.exceptions.RayTaskError):
+        return f"its worker failed: {type(error.cause).__name__}: {error.cause}"
+    text = " ".join(str(error).split())
+    if "low on memory" in text:
+        return "its worker was ended, because its node ran low on memory"
+    if "node has died" in text or "node was terminated" in text or "Unschedulable" in type(error).__name__:
+        return "its node was lost"
+    if "connection error code" in text:
+        return "its worker's process died: it was killed, or it crashed"
+    return f"its worker was lost: {text[-400:]}"

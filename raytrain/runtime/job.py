@@ -1,0 +1,25 @@
+"""What a worker is given, and what it answers."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from raytrain.home import Home
+from raytrain.runs import Outcome, Slot
+from raytrain.store.attempts import AttemptId
+
+
+@dataclass(frozen=True)
+class Job:
+    attempt: AttemptId
+    spec: dict[str, Any]
+    data_plan: str
+    slots: tuple[Slot, ...]
+    home: Home
+    home_node: str  # only there are the home's files within reach
+    cache_budget_bytes: int
+    group_mark: int
+
+
+class Ending(NamedTuple):
+    outcome: Outcome
+    detail: str | None = None

@@ -1,0 +1,79 @@
+"""The idle warm workers. They hold nothing in the ledger, so they are never in a run's way."""
+
+import secrets
+import time
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from raytrain.runs import Slot
+from raytrain.runtime import actors
+from raytrain.runtime.leaks import TRAINER_PREFIX
+from raytrain.runtime.worker import Trainer
+
+MAX_IDLE_ON_A_NODE = 8
+AWAY_WARM_SECONDS = 30.0  # elsewhere than on the service's node, a worker holds off the autoscaler
+
+
+@dataclass(eq=False)
+class PooledWorker:
+    name: str
+    actor: Any
+    node: str
+    gpu: int | None = None  # it keeps a CUDA context there
+    pid: int | None = None
+    idle_since: float = field(default_factory=time.monotonic)
+
+
+class WarmPool:
+    def __init__(self, home_node: str) -> None:
+        self._home_node = home_node
+        self.idle: list[PooledWorker] = []
+
+    def take(self, slots: tuple[Slot, ...]) -> PooledWorker:
+        node, gpu = slots[0].node, slots[0].device if len(slots) == 1 and slots[0].gpu_bytes else None
+        fitting = [each for each in self.idle if each.node == node and each.gpu in (gpu, None)]
+        if not fitting:
+            return self._new(node, gpu)
+        worker = max(fitting, key=lambda each: (each.gpu == gpu, each.idle_since))
+        self.idle.remove(worker)
+        worker.gpu = gpu
+        return worker
+
+    def put_back(self, worker: PooledWorker) -> None:
+        worker.idle_since = time.monotonic()
+        self.idle.append(worker)
+
+    def warm_one(self) -> None:
+        self.idle.append(self._new(self._home_node, None))
+
+    def clear_gpus(self, slots: Collection[Slot]) -> None:
+        """An idle worker's CUDA context holds memory that a run was just promised."""
+        places = {(slot.node, slot.device) for slot in slots if slot.gpu_bytes}
+        for worker in [each for each in self.idle if (each.node, each.gpu) in places]:
+            self._end(worker)
+
+    def expire(self, warm_seconds: float, usable_nodes: Collection[str]) -> None:
+        now, kept = time.monotonic(), Counter[str]()
+        for worker in self.idle[::-1]:
+            kept[worker.node] += 1
+            limit = warm_seconds if worker.node == self._home_node else min(warm_seconds, AWAY_WARM_SECONDS)
+            is_stale = now - worker.idle_since > limit or worker.node not in usable_nodes
+            if is_stale or kept[worker.node] > MAX_IDLE_ON_A_NODE:
+                self._end(worker)
+
+    def forget_dead(self) -> None:
+        """Otherwise a run would be handed one, and pay for it with a retry."""
+        alive = set(ray.util.list_named_actors())
+        self.idle = [worker for worker in self.idle if worker.name in alive]
+
+    def _new(self, node: str, gpu: int | None) -> PooledWorker:
+        name = f"{TRAINER_PREFIX}{secrets.token_hex(6)}"
+        return PooledWorker(name, actors.start(Trainer, name, node, detached=True), node, gpu)
+
+    def _end(self, worker: PooledWorker) -> None:
+        self.idle.remove(worker)
+        ray.kill(worker.actor)

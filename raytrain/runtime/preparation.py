@@ -1,0 +1,136 @@
+"""Takes each preparing run, and each `cache build`, from its sources to its first tokens."""
+
+import logging
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import astuple, dataclass
+from functools import partial
+
+import msgspec
+
+from raytrain.data.cache import TokenCache
+from raytrain.data.pinning import Pinned
+from raytrain.data.plans import DataPlan, Need, needs_to_finish, needs_to_start
+from raytrain.data.readiness import check_trainable, progress_towards, whole
+from raytrain.errors import RaytrainError
+from raytrain.files import is_disk_full
+from raytrain.runs import State
+from raytrain.server.admission import shape_of
+from raytrain.spec import Spec, parse_spec
+from raytrain.store import Store
+from raytrain.store.tokens import Order
+
+log = logging.getLogger(__name__)
+
+PINNING_THREADS = 16
+
+
+@dataclass
+class _Work:
+    pinning: Future[Pinned] | None = None
+    pinned: tuple[Spec, DataPlan, list[Need]] | None = None  # with the needs that end the order
+    said: str | None = None
+
+
+class Preparation:
+    def __init__(self, store: Store, cache: TokenCache) -> None:
+        self._store, self._cache = store, cache
+        self._threads = ThreadPoolExecutor(PINNING_THREADS)
+        self._work: dict[Order, _Work] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._work)
+
+    @property
+    def is_pinning(self) -> bool:
+        """An entry that is being pinned is not yet known to be needed."""
+        return any(work.pinning for work in self._work.values())
+
+    def advance(self) -> None:
+        orders = self._store.tokens.open_orders()
+        self._work = {order: self._work.get(order) or _Work() for order in orders}
+        for order, work in self._work.items():
+            try:
+                self._advance(order, work)
+            except Exception as error:
+                self._handle(order, error)
+        self._cache.want(Need(*row) for row in self._store.tokens.needs())
+
+    def _advance(self, order: Order, work: _Work) -> None:
+        if work.pinning:
+            if not work.pinning.done():
+                return
+            pinning, work.pinning = work.pinning, None
+            self._record(order, pinning.result())
+        if not work.pinned:
+            values, stored_plan = self._store.tokens.spec_and_plan(order)
+            spec = parse_spec(values)
+            if stored_plan is None:
+                work.pinning = self._threads.submit(self._cache.pin, spec, partial(self._say, order))
+                return
+            plan = msgspec.json.decode(stored_plan, type=DataPlan)
+            self._cache.look_again(needs_to_finish(spec, plan))
+            needs = needs_to_start(spec, plan, order.step) if order.is_run else _all_needs(order, spec, plan)
+            work.pinned = spec, plan, needs
+        spec, plan, needs = work.pinned
+        progress = progress_towards(self._cache, needs)
+        if progress.ready:
+            self._finish(order, spec, plan)
+        elif work.said != str(progress):
+            work.said = str(progress)
+            self._say(order, work.said)
+
+    def _record(self, order: Order, pinned: Pinned) -> None:
+        needs = [astuple(need) for need in _all_needs(order, pinned.spec, pinned.plan)]
+        recipes = {recipe.id: recipe for recipe in pinned.recipes}
+        with self._store.transaction():
+            if self._store.tokens.is_open(order):
+                self._store.tokens.pin(order, pinned.spec.to_json(), pinned.plan, recipes, needs)
+                for note in pinned.notes if order.is_run else ():
+                    self._store.history.add_event(order.id, "data", note)
+
+    def _finish(self, order: Order, spec: Spec, plan: DataPlan) -> None:
+        store, warnings = self._store, check_trainable(self._cache, spec, plan)
+        with store.transaction():
+            if not store.tokens.is_open(order):
+                return
+            if not order.is_run:
+                store.tokens.end_build(order.id, None)
+            elif view := store.cluster.view():
+                if not store.views.get(
+                    order.id
+                ).attempts:  # the vocabulary is known now, and with it the size
+                    store.runs.set_shape(
+                        order.id, shape_of(parse_spec(store.runs.spec(order.id)), view.shapes)
+                    )
+                    for warning in warnings:
+                        store.history.add_event(order.id, "warning", warning)
+                store.runs.move(
+                    order.id, State.QUEUED, "waiting for the scheduler", "its first tokens are ready"
+                )
+
+    def _say(self, order: Order, reason: str) -> None:
+        if order.is_run:
+            self._store.runs.set_reason(order.id, State.PREPARING, reason)
+        else:
+            self._store.tokens.set_build_reason(order.id, reason)
+
+    def _handle(self, order: Order, error: Exception) -> None:
+        if is_disk_full(error):
+            raise error
+        cause = str(error)
+        if not isinstance(error, RaytrainError):
+            log.exception("preparing %s failed", order.id)
+            cause = f"preparing its data failed: {type(error).__name__}: {error}"
+        with self._store.transaction():
+            if not self._store.tokens.is_open(order):
+                return
+            if order.is_run:
+                self._store.runs.move(order.id, State.FAILED, cause.encode(errors="replace").decode())
+            else:
+                self._store.tokens.end_build(order.id, cause.encode(errors="replace").decode())
+
+
+def _all_needs(order: Order, spec: Spec, plan: DataPlan) -> list[Need]:
+    needs = needs_to_finish(spec, plan)
+    return whole(needs) if order.whole else needs

@@ -1,0 +1,116 @@
+"""One process's part of an attempt: joins the training loop to the service."""
+
+import os
+import shutil
+import socket
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+from ray.exceptions import RayError
+
+from raytrain.artifacts.checkpoints import DamagedCheckpoint
+from raytrain.data.feed import Feed, Layout
+from raytrain.data.plans import DataPlan
+from raytrain.data.shards import DamagedShard
+from raytrain.data.supply import CopyingSupply, InPlaceSupply
+from raytrain.errors import RaytrainError
+from raytrain.files import is_disk_full
+from raytrain.runs import Outcome, Slot, Worker
+from raytrain.runtime import actors
+from raytrain.runtime.checkpointing import CopiedCheckpoints, InPlaceCheckpoints
+from raytrain.runtime.environment import node_folder
+from raytrain.runtime.job import Ending, Job
+from raytrain.runtime.reporting import Reports, Silence
+from raytrain.spec import parse_spec
+from raytrain.store.attempts import StaleAttempt
+from raytrain.training import hardware
+from raytrain.training.loop import train
+from raytrain.training.team import DistributedTeam, Team
+
+_MACHINE_SIGNS = ("cuda", "cublas", "cudnn", "nccl", "gloo", "connection", "database is locked", "disk i/o")
+
+
+class _CacheAccess:
+    def __init__(self) -> None:
+        self._cache = actors.ServiceActor(actors.TOKEN_CACHE)
+
+    def layout(self, key: str, tokens: int, shards: int) -> Layout:
+        layout: Layout = self._cache.call("layout", key, tokens, shards)
+        return layout
+
+    def repair(self, key: str, number: int) -> None:
+        self._cache.call("repair", key, number)
+
+    def fetch(self, key: str, number: int) -> bytes:
+        return bytes(self._cache.call("fetch", key, number))
+
+
+def run_rank(job: Job, slot: Slot, rank: int) -> Ending:
+    recorder = actors.ServiceActor(actors.RECORDER)
+    reports = Silence() if rank else Reports(recorder, job.attempt)
+    try:
+        with reports:
+            try:
+                return Ending(Outcome.FINISHED if _train(job, slot, recorder, reports) else Outcome.YIELDED)
+            except Exception as error:
+                if not isinstance(error, RaytrainError | StaleAttempt):
+                    reports.log(traceback.format_exc())
+                raise
+    except Exception as error:
+        return ending_of(error)
+
+
+def _train(job: Job, slot: Slot, recorder: actors.ServiceActor, reports: Silence) -> bool:
+    spec, plan = parse_spec(job.spec), msgspec.json.decode(job.data_plan, type=DataPlan)
+    gpu = slot.device if slot.gpu_bytes else None
+    device = hardware.claim_device(gpu, slot.gpu_bytes, slot.cpus, spec.train.deterministic)
+    team = DistributedTeam(device) if len(job.slots) > 1 else Team()
+    place = "cpu" if slot.device is None else f"gpu:{slot.device}"
+    reports.introduce(team.gather(Worker(slot.node, os.getpid(), place, socket.gethostname())))
+    if gpu is None and slot.device is not None:
+        reports.log(f"{place} is a logical GPU with no hardware behind it, so the run trains on the CPU")
+    waiting: Callable[[], None] = reports.advance  # waiting for tokens is no hang
+    if slot.node == job.home_node:
+        feed = Feed(spec, plan, InPlaceSupply(_CacheAccess(), job.home.cache, waiting), team.rank, team.size)
+        return train(
+            spec, feed, reports, reports.should_stop, InPlaceCheckpoints(job, recorder, reports), device, team
+        )
+    supply = CopyingSupply(_CacheAccess(), node_folder() / "shards", waiting, job.cache_budget_bytes)
+    scratch = _scratch_folder()
+    try:
+        checkpoints = CopiedCheckpoints(job, recorder, reports, scratch)
+        feed = Feed(spec, plan, supply, team.rank, team.size)
+        return train(spec, feed, reports, reports.should_stop, checkpoints, device, team)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _scratch_folder() -> Path:
+    """This process's own. Those that killed workers left behind go now."""
+    root = node_folder() / "checkpoints" / socket.gethostname()
+    with suppress(FileNotFoundError):
+        for folder in root.iterdir():
+            if folder.name.isdecimal() and not psutil.pid_exists(int(folder.name)):
+                shutil.rmtree(folder, ignore_errors=True)
+    return root / str(os.getpid())
+
+
+def ending_of(error: Exception) -> Ending:
+    """Only a fault of the machine is worth another try."""
+    cause = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
+    if isinstance(error, StaleAttempt):
+        return Ending(Outcome.CANCELLED)
+    if is_disk_full(error):
+        return Ending(Outcome.DISK_FULL, "the disk is full")
+    if isinstance(error, RaytrainError) and not isinstance(error, DamagedCheckpoint):
+        return Ending(Outcome.FAILED, str(error))
+    if hardware.is_out_of_memory(error):
+        return Ending(Outcome.OUT_OF_MEMORY, cause)
+    is_machine = isinstance(error, OSError | RayError | DamagedCheckpoint | DamagedShard)
+    if is_machine or any(sign in cause.lower() for sign in _MACHINE_SIGNS):
+        return Ending(Outcome.LOST, cause)
+    return Ending(Outcome.FAILED, cause)

@@ -1,0 +1,100 @@
+"""The actor through which workers reach the store and the checkpoints. It refuses stale attempts."""
+
+import shutil
+import threading
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
+from raytrain.home import Home
+from raytrain.runs import Worker
+from raytrain.runtime.environment import enter_service_process
+from raytrain.store import Store
+from raytrain.store.attempts import AttemptId, Report
+
+CHUNK_BYTES = 16 * 2**20
+SETTLED_BY_WORKER = ("precision", "micro_batch_size", "compile")
+
+
+def staged(home: Home, attempt: AttemptId, step: int) -> Path:
+    return home.staging(*attempt) / f"step-{step}"
+
+
+class Recorder:
+    def __init__(self, home: Home) -> None:
+        enter_service_process(home)
+        self._home, self._store = home, Store(home.store_file)
+        self._attempts = self._store.attempts
+        self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    def serve(self) -> None:
+        threading.Event().wait()
+
+    def ping(self) -> None:
+        """Idle workers call this to learn whether the service is still there."""
+
+    def set_workers(self, attempt: AttemptId, workers: list[Worker]) -> None:
+        self._attempts.set_workers(attempt, workers)
+
+    def set_doing(self, attempt: AttemptId, doing: str | None) -> None:
+        self._attempts.set_doing(attempt, doing)
+
+    def begin(self, attempt: AttemptId, step: int, train: dict[str, Any]) -> None:
+        with self._attempts.fenced(attempt):
+            spec = self._store.runs.spec(attempt.run)
+            spec["train"] |= {key: train[key] for key in SETTLED_BY_WORKER}
+            self._store.runs.set_spec(attempt.run, spec)
+            self._attempts.begin(attempt, step)
+
+    def report(self, attempt: AttemptId, report: Report) -> bool:
+        return self._attempts.report(attempt, report)
+
+    def _folder(self, attempt: AttemptId) -> CheckpointFolder:
+        return CheckpointFolder(self._home.checkpoints(attempt.run))
+
+    def newest_checkpoint(self, attempt: AttemptId) -> tuple[int, dict[str, int]] | None:
+        """The step and the file sizes of the newest one that is whole."""
+        folder = self._folder(attempt)
+        with self._locks[attempt.run]:
+            for step in folder.steps():
+                try:
+                    verify(folder.path(step))
+                except DamagedCheckpoint as damage:
+                    with self._attempts.fenced(attempt):
+                        folder.set_aside(step, self._home.staging(*attempt) / "damaged")
+                        message = f"that of step {step:,} is damaged ({damage}), so an earlier state is used"
+                        self._store.history.add_event(attempt.run, "checkpoint", message)
+                else:
+                    return step, {file.name: file.stat().st_size for file in folder.path(step).iterdir()}
+        return None
+
+    def read_chunk(self, attempt: AttemptId, step: int, name: str, offset: int) -> bytes:
+        with (self._folder(attempt).path(step) / name).open("rb") as file:
+            file.seek(offset)
+            return file.read(CHUNK_BYTES)
+
+    def write_chunk(self, attempt: AttemptId, step: int, name: str, offset: int, chunk: bytes) -> None:
+        path = staged(self._home, attempt, step) / name
+        with self._attempts.fenced(attempt, durable=False):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("r+b" if offset else "wb") as file:
+            file.seek(offset)
+            file.write(chunk)
+
+    def commit_checkpoint(self, attempt: AttemptId, step: int, keep: int) -> None:
+        folder, source = self._folder(attempt), staged(self._home, attempt, step)
+        trash = self._home.staging(*attempt) / "old"
+        with self._locks[attempt.run]:
+            # This durable write also puts the curve on disk, before the checkpoint that follows it.
+            with self._attempts.fenced(attempt):
+                self._store.runs.set_failures(attempt.run, 0)
+            if step not in folder.steps():
+                verify(source)
+                folder.flush(source)
+            with self._attempts.fenced(attempt, durable=False):
+                if step not in folder.steps():
+                    folder.commit(source, step)
+                for old in folder.beyond(keep):
+                    folder.set_aside(old, trash)
+            shutil.rmtree(trash, ignore_errors=True)

@@ -1,0 +1,130 @@
+"""A worker's reports. The training loop only fills a buffer; a thread sends it."""
+
+import threading
+import time
+from types import TracebackType
+from typing import Self
+
+from raytrain.metrics import Record
+from raytrain.runs import Worker
+from raytrain.runtime.actors import ServiceActor
+from raytrain.spec import Spec
+from raytrain.store.attempts import AttemptId, Report
+
+SEND_SECONDS = 0.25
+
+
+class Silence:
+    """For every rank but the first."""
+
+    def should_stop(self) -> bool:
+        return False
+
+    def introduce(self, workers: list[Worker]) -> None: ...
+
+    def doing(self, activity: str | None) -> None: ...
+
+    def begin(self, step: int, spec: Spec) -> None: ...
+
+    def advance(self, step: int | None = None) -> None: ...
+
+    def record(self, record: Record) -> None: ...
+
+    def log(self, text: str) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None: ...
+
+
+class Reports(Silence):
+    def __init__(self, recorder: ServiceActor, attempt: AttemptId) -> None:
+        self._recorder, self._attempt = recorder, attempt
+        self._buffering, self._sending = threading.Lock(), threading.Lock()
+        self._records: list[Record] = []
+        self._lines: list[tuple[float, str]] = []
+        self._step: int | None = None
+        self._total_steps = self._advances = self._sent = 0
+        self._unconfirmed: Report | None = None
+        self._must_stop = False
+        self._failure: Exception | None = None
+        self._closed = threading.Event()
+
+    def __enter__(self) -> Self:
+        self.flush()
+        threading.Thread(target=self._send_regularly, daemon=True).start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._closed.set()
+        if not self._failure:
+            self.flush()
+
+    def should_stop(self) -> bool:
+        return self._must_stop
+
+    def introduce(self, workers: list[Worker]) -> None:
+        self._recorder.call("set_workers", self._attempt, workers)
+
+    def doing(self, activity: str | None) -> None:
+        self.advance()
+        self._recorder.call("set_doing", self._attempt, activity)
+
+    def begin(self, step: int, spec: Spec) -> None:
+        train = spec.train
+        self._total_steps = train.steps
+        self._recorder.call("begin", self._attempt, step, spec.to_json()["train"])
+        self.log(
+            f"{f'resuming after step {step:,}' if step else 'training'}: {train.precision}, micro-batch "
+            f"{train.micro_batch_size}, {'compiled' if train.compile else 'uncompiled'}"
+        )
+        self.advance()
+
+    def advance(self, step: int | None = None) -> None:
+        if self._failure:
+            raise self._failure
+        self._advances += 1
+        self._step = step or self._step
+
+    def record(self, record: Record) -> None:
+        shown = [name for name in ("loss", "val_loss", "lr", "grad_norm") if name in record]
+        values = "  ".join(f"{name} {record[name]:.5g}" for name in shown)
+        self.log(
+            f"step {record['step']:,}/{self._total_steps:,}  {values}  {record['tokens_per_second']:,.0f} tokens/s"
+        )
+        with self._buffering:
+            self._records.append(record)
+
+    def log(self, text: str) -> None:
+        with self._buffering:
+            self._lines += [(time.time(), line) for line in text.splitlines()]
+
+    def flush(self) -> None:
+        """Returns once all that was reported is in the store."""
+        with self._sending:
+            if self._unconfirmed:
+                self._send(self._unconfirmed)
+            with self._buffering:
+                self._sent += 1
+                report = Report(self._sent, self._step, self._advances, self._records, self._lines)
+                self._records, self._lines = [], []
+            self._send(report)
+
+    def _send(self, report: Report) -> None:
+        self._unconfirmed = report
+        self._must_stop = self._recorder.call("report", self._attempt, report)
+        self._unconfirmed = None
+
+    def _send_regularly(self) -> None:
+        try:
+            while not self._closed.wait(SEND_SECONDS):
+                self.flush()
+        except Exception as error:
+            self._failure = error  # the loop raises it at its next step

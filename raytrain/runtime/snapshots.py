@@ -1,0 +1,65 @@
+"""From the store to what `plan` is given."""
+
+from collections.abc import Sequence
+
+from raytrain.runs import State
+from raytrain.scheduling.estimates import START_SECONDS, Speeds, Work
+from raytrain.scheduling.snapshot import Node, Policy, Running, Snapshot, User, Waiting
+from raytrain.server.overview import current_accounts
+from raytrain.store import Store
+from raytrain.store.queue import Scheduled
+
+
+class Timing:
+    """Run times, from a run's own measured speed or else from that of the most similar run."""
+
+    def __init__(self, store: Store) -> None:
+        self.on_workers = {run.id: run for run in store.queue.on_workers()}
+        measured = (*store.queue.recently_measured(), *self.on_workers.values())
+        self._speeds = Speeds(
+            (Work.of(run.flops_per_step, run.demand), run.step_seconds)
+            for run in measured
+            if run.step_seconds
+        )
+
+    def step_seconds(self, run: Scheduled) -> float:
+        return run.step_seconds or self._speeds.step_seconds(Work.of(run.flops_per_step, run.demand))
+
+    def seconds_left(self, run: Scheduled) -> float:
+        return run.steps_left * self.step_seconds(run)
+
+
+def snapshot_of(
+    store: Store, waiting: Sequence[Scheduled], nodes: Sequence[Node], reserved: frozenset[str], now: float
+) -> Snapshot:
+    with store.snapshot():
+        timing, attempts, accounts = Timing(store), store.attempts.open(), current_accounts(store, now)
+        policy = Policy(min_run_seconds=store.cluster.settings().min_run_seconds)
+    running = []
+    for attempt in attempts:
+        run = timing.on_workers[attempt.id.run]
+        # Until a run has been measured, a guess that it is about to end must not shield it from preemption.
+        least = 0.0 if run.step_seconds else 2 * policy.leaving_seconds
+        running.append(
+            Running(
+                *(run.id, run.owner, attempt.slots, attempt.started_at, max(least, timing.seconds_left(run))),
+                *(
+                    run.priority,
+                    run.parameters,
+                    attempt.stop is not None or attempt.run_state is not State.RUNNING,
+                ),
+                *(attempt.borrowed_from, attempt.was_overdue),
+            )
+        )
+    queue = [
+        Waiting(
+            *(run.id, run.owner, run.demand, START_SECONDS + timing.seconds_left(run)),
+            *(run.queued_at, run.priority, run.not_before),
+        )
+        for run in waiting
+    ]
+    users = {
+        name: User(a.policy.weight, a.usage, a.policy.max_gpus, a.policy.max_running, a.last_overdue_start)
+        for name, a in accounts.items()
+    }
+    return Snapshot(nodes, queue, running, users, reserved, policy)

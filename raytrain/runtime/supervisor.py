@@ -1,0 +1,148 @@
+"""The service's one lasting process. It is Ray's driver, and keeps the API and the actors alive."""
+
+import logging
+import signal
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from raytrain.home import Home
+from raytrain.runs import Outcome
+from raytrain.runtime import actors, environment
+from raytrain.runtime.autoscaler import Autoscaler
+from raytrain.runtime.cache_actor import CacheActor
+from raytrain.runtime.endings import end_attempt
+from raytrain.runtime.job import Ending
+from raytrain.runtime.launcher import CHECKPOINT_SECONDS, Options
+from raytrain.runtime.leaks import remove_leaks
+from raytrain.runtime.recorder import Recorder
+from raytrain.runtime.scheduler import Scheduler
+from raytrain.store import Store
+
+log = logging.getLogger("raytrain.runtime.supervisor")
+
+ACTORS = {actors.SCHEDULER: Scheduler, actors.RECORDER: Recorder, actors.TOKEN_CACHE: CacheActor}
+OBJECT_STORE_BYTES = 512 * 2**20  # only shards in flight pass through it
+RESTART_SECONDS = 1.0
+
+
+class Supervisor:
+    def __init__(self, home: Home, listener: int) -> None:
+        self._home, self._listener, self._store = home, listener, Store(home.store_file)
+        self._stopping = threading.Event()
+        self._api: subprocess.Popen[bytes] | None = None
+        self._serving: dict[str, tuple[Any, Any]] = {}  # each actor, and the call that lasts as long as it
+        self._started_at: dict[str, float] = {}
+
+    def run(self, options: Options, mark: str) -> None:
+        self._interrupt_open_attempts("the service ended without a checkpoint")
+        self._store.cluster.set_view(None)
+        self._store.cluster.set_stopping(False)
+        self._keep_api()
+        self._connect(options, mark)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self._stopping.set())
+        remove_leaks(self._home)
+        log.info("started")
+        while not self._stopping.is_set():
+            self._keep_alive()
+        self._wind_down()
+
+    def _connect(self, options: Options, mark: str) -> None:
+        embedded: dict[str, Any] = {
+            "num_cpus": options.cpus,
+            "num_gpus": options.gpus,
+            "include_dashboard": False,
+            "object_store_memory": OBJECT_STORE_BYTES,
+            "_temp_dir": str(environment.ray_folder(mark)),
+            "_system_config": {"prestart_worker_first_driver": False, "enable_worker_prestart": False},
+        }
+        ray.init(
+            options.ray_address or "local",
+            namespace=f"raytrain-{self._home.id}",
+            log_to_driver=False,
+            **({} if options.ray_address else embedded),
+        )
+
+    def _keep_alive(self) -> None:
+        self._keep_api()
+        for name in ACTORS:
+            self._keep_actor(name)
+        time.sleep(0.1)
+
+    def _may_start(self, name: str) -> bool:
+        if time.monotonic() < self._started_at.get(name, -RESTART_SECONDS) + RESTART_SECONDS:
+            return False
+        self._started_at[name] = time.monotonic()
+        return True
+
+    def _keep_api(self) -> None:
+        if (self._api is None or self._api.poll() is not None) and self._may_start("api"):
+            command = [
+                sys.executable,
+                "-P",
+                "-m",
+                "raytrain.server.serving",
+                str(self._home.root),
+                str(self._listener),
+            ]
+            self._api = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[self._listener])
+
+    def _keep_actor(self, name: str) -> None:
+        if name in self._serving and ray.wait([self._serving[name][1]], timeout=0)[0]:
+            actor, call = self._serving.pop(name)
+            try:
+                ray.get(call)
+            except ray.exceptions.RayError as error:
+                log.warning("the %s ended, and starts again: %s", name, error)
+            ray.kill(actor)
+        if name not in self._serving and self._may_start(name):
+            try:
+                actor = actors.start(ACTORS[name], name, actors.this_node(), self._home)
+            except ValueError as error:  # Ray has not yet let go of the name
+                log.warning("cannot start the %s yet: %s", name, error)
+            else:
+                self._serving[name] = actor, actor.serve.remote()
+
+    def _wind_down(self) -> None:
+        self._store.cluster.set_stopping(True)
+        deadline = time.monotonic() + CHECKPOINT_SECONDS
+        while self._store.attempts.open() and time.monotonic() < deadline:
+            self._keep_alive()
+        for actor, _ in self._serving.values():
+            ray.kill(actor)
+        remove_leaks(self._home)
+        Autoscaler().ask([])
+        self._interrupt_open_attempts("the service stopped before its checkpoint was written")
+        if view := self._store.cluster.view():
+            self._store.cluster.set_view(replace(view, workers=[], coming=[]))
+        ray.shutdown()
+        log.info("stopped")
+
+    def _interrupt_open_attempts(self, why: str) -> None:
+        for attempt in self._store.attempts.open():
+            end_attempt(
+                self._home, self._store, attempt.id, Ending(Outcome.INTERRUPTED, why), attempt.seen_at
+            )
+
+
+def main(home: Home, listener: int) -> None:
+    environment.log_to(home)
+    service = home.last_service()
+    assert service
+    try:
+        Supervisor(home, listener).run(Options(**service.options), service.mark)
+    except Exception as error:
+        log.exception("the service failed")
+        ray.shutdown()
+        sys.exit(" ".join(str(error).split()))  # `up` shows the log's last line
+
+
+if __name__ == "__main__":
+    main(Home(Path(sys.argv[1])), int(sys.argv[2]))
