@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 from urllib.parse import quote
 
 from raytrain.connection import Connection
@@ -20,7 +20,10 @@ from raytrain.metrics import Record
 from raytrain.runs import LogLine, Priority, Run, RunDetail, State
 from raytrain.status import CacheBuild, CacheEntry, Settings, Status, Usage, UserPolicy
 
-SpecSource = str | os.PathLike[str] | Mapping[str, Any]
+if TYPE_CHECKING:
+    from raytrain.spec import SpecFile
+
+SpecSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | SpecFile"
 POLL_SECONDS = 0.2
 
 
@@ -47,9 +50,7 @@ class Client:
         request_key: str | None = None,
     ) -> RunDetail:
         """Submits with the same `request_key` make one run. The client's own retries always do."""
-        from raytrain.spec import load_spec
-
-        loaded = load_spec(spec, overrides)
+        loaded = _loaded(spec, overrides)
         owner = owner or os.environ.get("RAYTRAIN_USER") or getpass.getuser()
         headers = {"Idempotency-Key": quote(request_key or secrets.token_hex(16))}
         with loaded.origins.tracing():
@@ -147,9 +148,7 @@ class Client:
         self, spec: SpecSource, overrides: Sequence[str] = (), *, whole: bool = False
     ) -> CacheBuild:
         """Start tokenizing what the spec trains on or, with `whole`, its sources to their ends."""
-        from raytrain.spec import load_spec
-
-        loaded = load_spec(spec, overrides)
+        loaded = _loaded(spec, overrides)
         with loaded.origins.tracing():
             return self._call(
                 CacheBuild, "POST", "/cache/builds", {"spec": loaded.spec.to_json(), "whole": whole}
@@ -179,6 +178,16 @@ class Client:
 
     def drain(self, node: str, gpu: int | None = None, *, drained: bool = True) -> Settings:
         return self._call(Settings, "POST", "/drain", {"node": node, "gpu": gpu, "drained": drained})
+
+
+def _loaded(spec: SpecSource, overrides: Sequence[str]) -> "SpecFile":
+    from raytrain.spec import SpecFile, load_spec  # pydantic is slow to import, and few calls need it
+
+    if not isinstance(spec, SpecFile):
+        return load_spec(spec, overrides)
+    if overrides:
+        raise BadInput("a spec that is loaded already takes no overrides; give them to load_spec")
+    return spec
 
 
 def _unpack(stream: Any, folder: Path) -> list[Path]:

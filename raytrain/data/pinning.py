@@ -113,11 +113,7 @@ class Pinner:
         return Corpus(source.location, files, None, source.column, source.documents, source.separator)
 
     def _file(self, file: SourceFile, source: Source) -> PinnedFile:
-        dtype = None
-        if file.format == "megatron":
-            dtype = tokenized.megatron_dtype(file.path, file.size)
-        elif file.format == "datatrove":
-            dtype = tokenized.datatrove_dtype(file.path, file.size, source.token_bytes)
+        dtype = tokenized.dtype_of(file, source.token_bytes)
         return PinnedFile(
             file.path, file.size, file.stamp, file.format, self._digest(file.path, file.stamp), dtype
         )

@@ -35,7 +35,7 @@ class Options:
 
 
 def start(home: Home, options: Options | None = None) -> tuple[Service, bool]:
-    """The running service, and whether this call started it. Without options, those of the last start."""
+    """The running service, and whether this call started it. Without options, embedded as it last was."""
     home.create()
     with FileLock(home.root / "launch.lock"):
         if service := home.running_service():
@@ -44,7 +44,7 @@ def start(home: Home, options: Options | None = None) -> tuple[Service, bool]:
             return service, False
         last = _clear_remains(home)
         if options is None:
-            options = Options(**last.options) if last else Options()
+            options = Options(**last.options) if last and not last.options["ray_address"] else Options()
         service = _spawn(home, options, last)
         try:
             _wait_until_ready(home, service)

@@ -96,9 +96,8 @@ class Reports(Silence):
     def record(self, record: Record) -> None:
         shown = [name for name in ("loss", "val_loss", "lr", "grad_norm") if name in record]
         values = "  ".join(f"{name} {record[name]:.5g}" for name in shown)
-        self.log(
-            f"step {record['step']:,}/{self._total_steps:,}  {values}  {record['tokens_per_second']:,.0f} tokens/s"
-        )
+        speed = f"{record['tokens_per_second']:,.0f} tokens/s"
+        self.log(f"step {record['step']:,}/{self._total_steps:,}  {values}  {speed}")
         with self._buffering:
             self._records.append(record)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raytrain.data.listing import find
+from raytrain.data.listing import SourceFile, find
 from raytrain.data.pieces import PIECE_LENGTH, Piece
 from raytrain.data.readers.streams import open_bytes, open_seekable
 from raytrain.data.recipes import PinnedFile
@@ -81,6 +81,13 @@ def datatrove_dtype(path: str, size: int, token_bytes: int | None) -> str:
     if size % width:
         raise DataError(f"{path}: {size:,} bytes are not a whole number of {width}-byte ids")
     return f"<u{width}"
+
+
+def dtype_of(file: SourceFile, token_bytes: int | None) -> str | None:
+    """None for a file of text."""
+    if file.format == "megatron":
+        return megatron_dtype(file.path, file.size)
+    return datatrove_dtype(file.path, file.size, token_bytes) if file.format == "datatrove" else None
 
 
 def read_ids(file: PinnedFile) -> Iterator[Piece]:

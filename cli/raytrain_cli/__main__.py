@@ -1,0 +1,3 @@
+from raytrain_cli.main import main
+
+main()

@@ -1,0 +1,153 @@
+"""How the cluster is shared: users' weights and limits, drains, and settings."""
+
+import re
+from typing import Annotated
+
+import typer
+
+from raytrain.errors import BadInput
+from raytrain.status import Settings, UserPolicy
+from raytrain_cli import words
+from raytrain_cli.connect import client
+from raytrain_cli.options import Json
+from raytrain_cli.output import one_line, print_fields, print_json, print_table, say
+
+commands = typer.Typer()
+user_commands = typer.Typer(help="Users' weights and limits.", no_args_is_help=True)
+
+
+@commands.command()
+def usage(as_json: Json = False) -> None:
+    """Show each user's fair share, and what they have had."""
+    users = client().usage()
+    if as_json:
+        print_json(users)
+        return
+    print_table(
+        [
+            "~user",
+            ">weight",
+            ">fair share",
+            ">recent use",
+            ">GPU h",
+            ">core h",
+            ">running",
+            ">waiting",
+            "~limits",
+        ],
+        [
+            [
+                *(each.user, f"{each.policy.weight:g}", f"{each.fair_share:.0%}", f"{each.recent_share:.0%}"),
+                *(
+                    f"{each.gpu_hours:,.2f}",
+                    f"{each.cpu_hours:,.2f}",
+                    f"{each.running:,}",
+                    f"{each.waiting:,}",
+                ),
+                _limits(each.policy),
+            ]
+            for each in users
+        ],
+    )
+
+
+def _limits(policy: UserPolicy) -> str:
+    limits = ((policy.max_gpus, "GPU"), (policy.max_running, "run"))
+    return ", ".join(words.plural(limit, noun) for limit, noun in limits if limit is not None) or "none"
+
+
+@user_commands.command("set")
+def set_user(
+    name: Annotated[str, typer.Argument(metavar="USER")],
+    weight: Annotated[
+        float | None, typer.Option(help="Their share, relative to others. It starts at 1.")
+    ] = None,
+    max_gpus: Annotated[float | None, typer.Option(help="The most GPUs that they hold at once.")] = None,
+    max_running: Annotated[int | None, typer.Option(help="The most runs that they have running.")] = None,
+    no_limits: Annotated[bool, typer.Option("--no-limits", help="Lift the limits that they have.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Change a user's weight or limits."""
+    lifted = dict.fromkeys(("max_gpus", "max_running") if no_limits else ())
+    policy = client().set_user(
+        name, **lifted | _given(weight=weight, max_gpus=max_gpus, max_running=max_running)
+    )
+    if as_json:
+        print_json(policy)
+    else:
+        say(f"{one_line(name)}: weight {policy.weight:g}; limits: {_limits(policy)}")
+
+
+def _given(**options: float | None) -> dict[str, float]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+@commands.command()
+def drain(
+    node: Annotated[
+        str, typer.Argument(metavar="NODE", help="A host name or node id, as `status` shows them.")
+    ],
+    gpu: Annotated[int | None, typer.Option(min=0, help="Only this GPU of the node.")] = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Use it again.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Move runs off a node or a GPU, and start none there."""
+    (print_json if as_json else _print_drained)(client().drain(node, gpu, drained=not undo))
+
+
+def _print_drained(current: Settings) -> None:
+    say(f"Drained: {', '.join(current.drained) or 'nothing'}")
+
+
+@commands.command()
+def settings(
+    devices: Annotated[
+        str | None, typer.Option(help='The GPUs of the service\'s machine to use: "0,2", "all" or "none".')
+    ] = None,
+    cache_budget: Annotated[str | None, typer.Option(help="The token cache's disk, such as 50GB.")] = None,
+    min_run_seconds: Annotated[float | None, typer.Option(help="No run is preempted sooner.")] = None,
+    hang_seconds: Annotated[
+        float | None, typer.Option(help="A run without progress this long restarts.")
+    ] = None,
+    warm_seconds: Annotated[float | None, typer.Option(help="An idle worker is kept this long.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show or change the service's settings. They outlive a restart."""
+    changes: dict[str, object] = {
+        **_given(min_run_seconds=min_run_seconds, hang_seconds=hang_seconds, warm_seconds=warm_seconds)
+    }
+    if devices is not None:
+        changes["devices"] = _device_list(devices)
+    if cache_budget is not None:
+        changes["cache_budget_bytes"] = _byte_count(cache_budget)
+    current = client().change_settings(**changes) if changes else client().settings()
+    if as_json:
+        print_json(current)
+        return
+    print_fields(
+        [
+            ("devices", "all" if current.devices is None else ",".join(map(str, current.devices)) or "none"),
+            ("cache-budget", words.size(current.cache_budget_bytes)),
+            ("min-run-seconds", f"{current.min_run_seconds:g}"),
+            ("hang-seconds", f"{current.hang_seconds:g}"),
+            ("warm-seconds", f"{current.warm_seconds:g}"),
+            ("drained", ", ".join(current.drained)),
+        ]
+    )
+
+
+def _device_list(text: str) -> list[int] | None:
+    if text in ("all", "none"):
+        return None if text == "all" else []
+    if not re.fullmatch(r"\d{1,4}(, ?\d{1,4})*", text):
+        raise BadInput(f'--devices takes "all", "none" or numbers such as "0,2", not "{text}"')
+    return sorted(set(map(int, text.split(","))))
+
+
+def _byte_count(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter
+
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(text))
+    except ValueError:
+        raise BadInput(f'--cache-budget takes a size such as 50GB or 500MiB, not "{text}"') from None

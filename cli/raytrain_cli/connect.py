@@ -1,0 +1,43 @@
+"""The client that a command talks through."""
+
+import os
+
+from raytrain.client import Client
+from raytrain.errors import ServiceUnreachable
+from raytrain.home import Home
+from raytrain_cli.output import tell
+
+
+def is_remote() -> bool:
+    return bool(os.environ.get("RAYTRAIN_URL"))
+
+
+def is_service_down() -> bool:
+    return not is_remote() and not Home.default().running_service()
+
+
+def started_client() -> Client:
+    """Starts the embedded service if none runs."""
+    if not is_remote():
+        from raytrain.runtime import launcher
+
+        if is_service_down():
+            tell("Starting the service; `raytrain down` stops it.")
+        launcher.start(Home.default())
+    return Client()
+
+
+def client() -> Client:
+    """With the service down, this process serves the home's store to itself: runs outlive the cluster."""
+    if not is_service_down():
+        return Client()
+    home = Home.default()
+    if not home.store_file.exists():
+        raise ServiceUnreachable("the service is not running; `raytrain up` or `raytrain submit` starts it")
+    import socket
+
+    from raytrain.server.serving import serve_in_background
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    serve_in_background(home, listener)
+    return Client(f"http://127.0.0.1:{listener.getsockname()[1]}", home.token)

@@ -1,0 +1,23 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from raytrain.runs import State
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="An id, the start of one, or a name.")]
+SpecPath = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML spec.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the spec, as in train.steps=50."),
+]
+ByUser = Annotated[str | None, typer.Option("--user", help="Only this user's runs.")]
+ByState = Annotated[
+    list[State] | None, typer.Option("--state", help="Only runs in this state. May be repeated.")
+]
+ByName = Annotated[
+    str | None, typer.Option("--name", help="Only runs with this name; * and ? are wildcards.")
+]

@@ -1,0 +1,68 @@
+"""Runs as text."""
+
+from collections.abc import Sequence
+
+from raytrain.runs import Run, RunDetail, State
+from raytrain_cli import words
+from raytrain_cli.output import one_line, print_fields, print_table
+
+NAME_WIDTH, OWNER_WIDTH = 24, 12
+WHO = ["id", "~name", "user"]
+
+
+def who(run: Run) -> list[str]:
+    return [run.id, words.shortened(run.name, NAME_WIDTH), words.shortened(run.owner, OWNER_WIDTH)]
+
+
+def steps(run: Run) -> str:
+    return f"{run.step:,}/{run.total_steps:,}"
+
+
+def outcome(run: Run) -> str:
+    title = f"Run {run.id} ({one_line(run.name)})"
+    if run.state is State.SUCCEEDED:
+        took = words.duration((run.finished_at or 0) - run.created_at)
+        validation = "" if run.val_loss is None else f", validation loss {words.loss(run.val_loss)}"
+        return f"{title} succeeded in {took}: loss {words.loss(run.loss)}{validation}."
+    return f"{title} was cancelled." if run.state is State.CANCELLED else f"{title} {run.state}: {run.reason}"
+
+
+def print_runs(runs: Sequence[Run], title: str | None = None) -> None:
+    print_table(
+        [*WHO, "state", ">step", ">loss", ">val loss", ">submitted"],
+        [
+            [
+                *who(run),
+                run.state,
+                steps(run),
+                words.loss(run.loss),
+                words.loss(run.val_loss),
+                words.ago(run.created_at),
+            ]
+            for run in runs
+        ],
+        title,
+    )
+
+
+def print_run(run: RunDetail) -> None:
+    workers = "; ".join(f"{worker.device} on {worker.host}, pid {worker.pid}" for worker in run.workers)
+    print_fields(
+        [
+            ("run", f"{run.id}  {run.name}"),
+            ("state", f"{run.state}: {run.reason}" if run.reason else run.state),
+            ("place", f"{run.place:,} in the queue" if run.place else None),
+            ("expected start", words.from_now(run.expected_start) if run.expected_start else None),
+            ("user", f"{run.owner}, at {run.priority} priority"),
+            ("model", f"{words.count(run.parameters)} parameters"),
+            ("step", f"{steps(run)} ({words.count(run.tokens)} of {words.count(run.total_tokens)} tokens)"),
+            ("loss", None if run.loss is None else words.loss(run.loss)),
+            ("val loss", None if run.val_loss is None else words.loss(run.val_loss)),
+            ("speed", f"{run.tokens_per_second:,.0f} tokens/s" if run.tokens_per_second else None),
+            ("time left", None if run.seconds_left is None else words.duration(run.seconds_left)),
+            ("attempts", str(run.attempts)),
+            ("workers", workers),
+        ]
+    )
+    events = [[words.moment(event.at), event.kind, event.message] for event in run.events]
+    print_table(["time", "event", "~detail"], events, "History")

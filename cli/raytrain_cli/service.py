@@ -1,0 +1,70 @@
+"""`up`, `down` and `status`."""
+
+from typing import Annotated
+
+import typer
+
+from raytrain.errors import BadInput, ServiceUnreachable
+from raytrain.home import Home
+from raytrain_cli.connect import client, is_remote, is_service_down
+from raytrain_cli.options import Json
+from raytrain_cli.output import print_json, say
+from raytrain_cli.status_view import print_status
+
+commands = typer.Typer()
+
+
+def _own_home() -> Home:
+    if is_remote():
+        raise BadInput("RAYTRAIN_URL is set; unset it to start or stop this machine's own service")
+    return Home.default()
+
+
+@commands.command()
+def up(
+    cpus: Annotated[int | None, typer.Option(min=0, max=4096, help="Cores to use. Default: all.")] = None,
+    gpus: Annotated[
+        int | None,
+        typer.Option(min=0, max=64, help="GPUs to use. Default: all. Without any, they are logical."),
+    ] = None,
+    ray_address: Annotated[
+        str | None,
+        typer.Option(help='Join a Ray cluster that this machine is a node of: HOST:PORT or "auto".'),
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="The API's port. Default: a free one.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Start the service, on an embedded Ray cluster or on one that exists."""
+    from raytrain.runtime import launcher
+
+    home = _own_home()
+    service, is_new = launcher.start(home, launcher.Options(cpus, gpus, ray_address, port))
+    if as_json:
+        print_json({"url": service.url, "pid": service.pid, "home": str(home.root), "started": is_new})
+    else:
+        say(
+            f"The service is {'up' if is_new else 'running already'} at {service.url}, with its state in {home.root}"
+        )
+
+
+@commands.command()
+def down(as_json: Json = False) -> None:
+    """Stop the service. Running runs checkpoint first, and go on after the next `up`."""
+    from raytrain.runtime import launcher
+
+    home = _own_home()
+    service, was_running = home.last_service(), launcher.stop(home)
+    if as_json:
+        print_json({"url": service and service.url, "stopped": was_running})
+    else:
+        say("The service is stopped." if was_running else "The service is not running.")
+
+
+@commands.command()
+def status(as_json: Json = False) -> None:
+    """Show the workers, the queue, recent runs and the cache."""
+    (print_json if as_json else print_status)(client().status())
+    if is_service_down():
+        raise ServiceUnreachable("the service is not running; `raytrain up` starts it")

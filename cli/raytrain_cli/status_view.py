@@ -1,0 +1,104 @@
+"""`status` as text."""
+
+from collections.abc import Sequence
+
+from raytrain.runs import Run, State
+from raytrain.status import CacheEntry, Status, WorkerStatus
+from raytrain_cli import words
+from raytrain_cli.output import print_table, say
+from raytrain_cli.run_views import WHO, print_runs, steps, who
+
+MAX_WAITING, MAX_ENTRIES = 20, 8
+
+
+def print_status(status: Status) -> None:
+    totals, storage = status.totals, status.storage
+    paused = f", {totals.paused:,} paused" if totals.paused else ""
+    say(
+        f"{totals.running:,} running, {totals.waiting:,} waiting{paused}, {totals.finished:,} finished; "
+        f"{words.count(totals.tokens)} tokens trained"
+    )
+    if status.workers:
+        _print_workers(status.workers)
+    for coming in status.coming:
+        say(f"Coming: {words.plural(coming.count, 'node')} of kind {coming.kind}")
+    if status.running:
+        rows = [[*who(run), steps(run), words.loss(run.loss), _pace(run)] for run in status.running]
+        print_table([*WHO, ">step", ">loss", "~pace"], rows, "Running")
+    if waiting := [*status.queued[:MAX_WAITING], *status.paused[:MAX_WAITING]]:
+        rows = [
+            [str(run.place or "-"), *who(run), words.from_now(run.expected_start), _why(run)]
+            for run in waiting
+        ]
+        print_table([">#", *WHO, "starts", "~why"], rows, "Waiting")
+        _print_more(totals.waiting + totals.paused - len(waiting), "raytrain ls")
+    if status.recent:
+        print_runs(status.recent, "Recent")
+    if status.cache:
+        print_cache(status.cache[:MAX_ENTRIES], "Token cache")
+        _print_more(len(status.cache) - MAX_ENTRIES, "raytrain cache ls")
+    say(
+        f"\nThe cache holds {words.size(storage.cache_bytes)} of {words.size(storage.cache_budget_bytes)}; "
+        f"{words.size(storage.free_bytes)} is free in {storage.home}"
+    )
+
+
+def _print_more(hidden: int, command: str) -> None:
+    if hidden > 0:
+        say(f"and {hidden:,} more: `{command}` lists them")
+
+
+def _pace(run: Run) -> str:
+    if run.reason or not run.tokens_per_second:
+        return run.reason or ""
+    return f"{words.count(run.tokens_per_second)} tokens/s, {words.duration(run.seconds_left)} left"
+
+
+def _why(run: Run) -> str:
+    return run.reason or run.state if run.state is not State.PREPARING else f"preparing: {run.reason}"
+
+
+def _print_workers(workers: Sequence[WorkerStatus]) -> None:
+    rows = [
+        [
+            each.node[:8],
+            words.shortened(each.host, 20),
+            each.device,
+            each.state,
+            _use(each),
+            " ".join(each.runs),
+        ]
+        for each in workers
+    ]
+    print_table(["node", "host", "device", "state", "~in use", "~runs"], rows, "Workers")
+
+
+def _use(worker: WorkerStatus) -> str:
+    if worker.device == "cpu":
+        return f"{worker.allocated:g} of {words.plural(worker.capacity, 'core')}"
+    is_shared = (worker.foreign_bytes or 0) > 10**8
+    return (
+        f"{worker.allocated:.0%} of {worker.kind}"
+        + is_shared * f"; others hold {words.size(worker.foreign_bytes)}"
+    )
+
+
+def print_cache(entries: Sequence[CacheEntry], title: str | None = None) -> None:
+    rows = [
+        [
+            *(entry.key[:8], words.shortened(entry.source, 30), words.shortened(entry.tokenizer or "-", 22)),
+            *(words.count(entry.tokens), words.count(entry.target)),
+            *(
+                "-" if entry.percent is None else f"{int(entry.percent)}%",
+                entry.state,
+                words.size(entry.bytes),
+            ),
+        ]
+        for entry in entries
+    ]
+    print_table(
+        ["key", "~source", "~tokenizer", ">tokens", ">target", ">done", "state", ">size"], rows, title
+    )
+    for entry in entries:
+        if entry.reason:
+            say(f"{entry.key[:8]}: {entry.reason}")

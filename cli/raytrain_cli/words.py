@@ -1,0 +1,57 @@
+"""Numbers, sizes and times as people read them."""
+
+import time
+
+
+def _scaled(value: float, units: tuple[str, ...]) -> str:
+    for unit in units:
+        if abs(value) < 999.5 or unit == units[-1]:
+            break
+        value /= 1000
+    return f"{value:.3g}{unit}" if value < 999.5 else f"{value:,.0f}{unit}"
+
+
+def count(value: float | None) -> str:
+    return "-" if value is None else _scaled(value, ("", "k", "M", "B", "T"))
+
+
+def size(value: float | None) -> str:
+    return "-" if value is None else _scaled(value, (" B", " kB", " MB", " GB", " TB"))
+
+
+def loss(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}"
+
+
+def plural(number: float, noun: str) -> str:
+    return f"{number:,g} {noun}{'s' * (number != 1)}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    minutes, rest = divmod(round(max(0, seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d {hours}h"
+    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
+
+
+def ago(at: float | None) -> str:
+    return "-" if at is None else f"{duration(time.time() - at)} ago"
+
+
+def from_now(at: float | None) -> str:
+    if at is None:
+        return "-"
+    return "now" if at < time.time() + 1 else f"in {duration(at - time.time())}"
+
+
+def moment(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
+
+
+def shortened(text: str, width: int) -> str:
+    """The end is kept too, because names in a series and paths differ there."""
+    return text if len(text) <= width else f"{text[: width // 3]}…{text[width // 3 + 1 - width :]}"

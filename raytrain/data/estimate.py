@@ -1,0 +1,123 @@
+"""How much a run takes from each source, from samples alone: nothing is cached and no cluster is needed."""
+
+from dataclasses import dataclass, field
+from itertools import chain
+
+import numpy as np
+
+from raytrain.data.encoding import encode_text
+from raytrain.data.listing import SourceFile, compression_of, list_files
+from raytrain.data.pieces import Piece
+from raytrain.data.plans import mixture_of
+from raytrain.data.readers import parts_of
+from raytrain.data.readers.tokenized import dtype_of
+from raytrain.data.readiness import MAX_QUIET_EPOCHS, repeat_warning
+from raytrain.data.recipes import Corpus, PinnedFile
+from raytrain.data.tokenizers import StoredTokenizer, bytes_tokenizer, load_pretrained, train_bpe
+from raytrain.errors import DataError, SpecError
+from raytrain.spec import Source, Spec
+from raytrain.spec.sources import TrainTokenizer
+from raytrain.spec.values import Conflict
+
+READ_BYTES = 64 * 2**20  # over all sources; the rest is judged by the sizes of the files
+SAMPLE_BYTES = 4 * 2**20
+ASSUMED_BYTES_PER_TOKEN = 4
+ASSUMED_COMPRESSION = 2.5
+
+
+@dataclass(frozen=True)
+class SourceEstimate:
+    name: str
+    tokens: int | None  # that the run draws
+    available_tokens: int | None  # about; unknown for a stream, or for files that are not there
+    epochs: float | None
+
+
+@dataclass(frozen=True)
+class DataEstimate:
+    spec: Spec  # with the tokenizer's vocabulary
+    sources: list[SourceEstimate]
+    warnings: list[str]
+
+
+@dataclass
+class _Look:
+    size: int | None = None  # in bytes: of its text, or of tokenized files
+    tokens: int | None = None  # exact, for tokenized data
+    sample: list[Piece] = field(default_factory=list)
+
+
+def estimate(spec: Spec) -> DataEstimate:
+    spec, warnings = spec.model_copy(deep=True), list[str]()
+    sources = spec.data.sources
+    looks = [_look_at(source, len(sources), warnings) for source in sources]
+    tokenizer = _tokenizer(spec, looks)
+    if len(sources) > 1 and sources[0].weight is None:
+        if not all(look.size for look in looks):
+            return DataEstimate(spec, [SourceEstimate(s.name, None, None, None) for s in sources], warnings)
+        for source, look in zip(sources, looks, strict=True):
+            source.weight = float(look.size or 0)
+    draws, estimates = mixture_of(spec).counts(spec.train.steps * spec.train.batch_size), []
+    for source, look, drawn in zip(sources, looks, draws, strict=True):
+        tokens, whole = drawn * spec.train.seq_len, look.tokens or _tokens_in(look, tokenizer)
+        available = whole and max(1, round(whole * (1 - spec.data.held_out_share)))
+        epochs = tokens / available if available else None
+        if epochs and epochs > MAX_QUIET_EPOCHS:
+            warnings.append(repeat_warning(source.name, epochs))
+        estimates.append(SourceEstimate(source.name, tokens, available, epochs))
+    return DataEstimate(spec, estimates, warnings)
+
+
+def _look_at(source: Source, sharing: int, warnings: list[str]) -> _Look:
+    if source.hub:
+        return _Look()
+    try:
+        listing = list_files(source)
+    except DataError as error:
+        warnings.append(str(error))
+        return _Look()
+    if listing.tokenized:
+        widths = [np.dtype(dtype_of(file, source.token_bytes)).itemsize for file in listing.files]
+        tokens = sum(file.size // width for file, width in zip(listing.files, widths, strict=True))
+        return _Look(sum(file.size for file in listing.files), tokens)
+    files = tuple(PinnedFile(file.path, file.size, file.stamp, file.format, "") for file in listing.files)
+    corpus = Corpus(source.location, files, None, source.column, source.documents, source.separator)
+    size, sample = 0, []
+    for piece in chain.from_iterable(part.pieces() for part in parts_of(corpus)):
+        if size < SAMPLE_BYTES // sharing:
+            sample.append(piece)
+        size += len(str(piece.content).encode())
+        if size > READ_BYTES // sharing:
+            return _Look(max(size, sum(map(_text_bytes, listing.files))), None, sample)
+    return _Look(size, None, sample)
+
+
+def _text_bytes(file: SourceFile) -> int:
+    is_packed = file.format == "parquet" or compression_of(file.path)
+    return int(file.size * (ASSUMED_COMPRESSION if is_packed else 1))
+
+
+def _tokenizer(spec: Spec, looks: list[_Look]) -> StoredTokenizer | None:
+    choice = spec.data.tokenizer
+    if isinstance(choice, TrainTokenizer):
+        texts = [str(piece.content) for look in looks for piece in look.sample]
+        return train_bpe(texts, choice.train) if texts else None
+    if choice == "bytes":
+        return bytes_tokenizer()
+    if choice == "none" or spec.model.vocab is not None:  # then nothing has to be downloaded
+        return None
+    try:
+        tokenizer = load_pretrained(str(choice))
+        spec.fit_vocabulary(tokenizer.size)
+    except (DataError, Conflict) as error:
+        raise SpecError.at(("data", "tokenizer"), str(error)) from None
+    return tokenizer
+
+
+def _tokens_in(look: _Look, tokenizer: StoredTokenizer | None) -> int | None:
+    if not look.size:
+        return None
+    if tokenizer is None:
+        return look.size // ASSUMED_BYTES_PER_TOKEN
+    encoded = encode_text(tokenizer, look.sample[:: max(1, len(look.sample) // 32)]).info
+    return look.size * encoded.train_tokens // encoded.text_bytes
