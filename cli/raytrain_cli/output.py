@@ -46,10 +46,12 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], title: st
     console = Console(width=None if sys.stdout.isatty() else 10_000)
     table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="dim")
     for header in headers:
-        justify = "right" if header.startswith(">") else "left"
         table.add_column(
-            header.lstrip(">~"), justify=justify, no_wrap=not header.startswith("~"), overflow="fold"
-        )  # type: ignore[arg-type]
+            header.lstrip(">~"),
+            justify="right" if header.startswith(">") else "left",
+            no_wrap=not header.startswith("~"),
+            overflow="fold",
+        )
     for row in rows:
         styles = (
             _STATE_STYLES.get(cell, "") if name == "state" else ""

@@ -45,7 +45,8 @@ def up(
         print_json({"url": service.url, "pid": service.pid, "home": str(home.root), "started": is_new})
     else:
         say(
-            f"The service is {'up' if is_new else 'running already'} at {service.url}, with its state in {home.root}"
+            f"The service is {'up' if is_new else 'running already'} at {service.url}, "
+            f"with its state in {home.root}"
         )
 
 

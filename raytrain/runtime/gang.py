@@ -7,6 +7,7 @@ from typing import Any
 import ray
 import ray.train
 from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.v2.api.config import ScalingConfig
 
 from raytrain.runs import Outcome
 from raytrain.runtime import actors
@@ -33,7 +34,7 @@ class _Trainer(TorchTrainer):
 def lead_gang(job: Job, rank_endings: list[Ending]) -> Ending:
     """The ranks add to `rank_endings` as they end, through this actor."""
     os.environ.update(_TRAIN_SETTINGS)
-    scaling = ray.train.ScalingConfig(
+    scaling = ScalingConfig(
         num_workers=len(job.slots),
         resources_per_worker={"CPU": 0, "memory": job.group_mark},
         label_selector=[{"ray.io/node-id": slot.node} for slot in job.slots],

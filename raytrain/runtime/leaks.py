@@ -31,7 +31,7 @@ def remove_leaks(home: Home, trainers: Collection[str] = (), attempts: Collectio
                 ray.kill(ray.get_actor(name))
     ours, in_use = _home_mark(home), {group_mark(home, attempt) for attempt in attempts}
     for group_id, group in ray.util.placement_group_table().items():
-        bundle = next(iter(group["bundles"].values()), {})
+        bundle: dict[str, float] = next(iter(group["bundles"].values()), {})
         mark = int(bundle["memory"]) if bundle.keys() == {"memory"} else 0
         if group["state"] != "REMOVED" and mark // _ATTEMPT_MARKS == ours and mark not in in_use:
             ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group_id)))

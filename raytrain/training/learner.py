@@ -29,7 +29,7 @@ class Learner:
 
     def __init__(self, spec: Spec, eos_id: int | None, device: torch.device, team: Team) -> None:
         self.spec, self.device, self._team = spec, device, team
-        self.model = build_model(spec, eos_id).to(device).train()  # type: ignore[arg-type]
+        self.model = build_model(spec, eos_id).to(device).train()
         self.optimizer = build_optimizer(spec, self.model)
         self.bad_steps = torch.zeros((), device=device)  # in a row, each with a gradient that is not finite
         self._parameters = list(self.model.parameters())

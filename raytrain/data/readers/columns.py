@@ -10,7 +10,7 @@ _OBVIOUS = ("text", "content")
 
 def text_column(names: Sequence[str], strings: Sequence[str], wanted: str | None, place: str) -> str:
     """`strings` are those of `names` that hold text."""
-    if wanted in names:
+    if wanted and wanted in names:
         return wanted
     for candidate in [wanted] if wanted else _OBVIOUS:
         matches = [name for name in names if name.strip().lower() == candidate.lower()]

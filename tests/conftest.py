@@ -1,0 +1,26 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Before anything imports the Hub's client: no test may leave this machine.
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true")
+for name in [
+    name for name in os.environ if name.startswith(("RAYTRAIN_", "RAY_")) or name.lower().endswith("_proxy")
+]:
+    del os.environ[name]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYTRAIN_HOME", str(tmp_path / "home"))

@@ -1,0 +1,23 @@
+import pytest
+
+from tests.support.service import LONG, Service
+
+
+@pytest.fixture(scope="session")
+def _shared_service(tmp_path_factory):
+    with Service(tmp_path_factory.mktemp("shared")) as service:
+        yield service.up("--cpus", 2, "--gpus", 0)
+
+
+@pytest.fixture
+def service(_shared_service):
+    """Two cores, and no run that is unfinished."""
+    yield _shared_service
+    _shared_service.client.change_settings(min_run_seconds=30, hang_seconds=900, cache_budget_bytes=10**11)
+    _shared_service.clear()
+
+
+@pytest.fixture(scope="session")
+def undisturbed(_shared_service):
+    """The curve and the weights of the LONG run, when nothing happens to it."""
+    return _shared_service.result(_shared_service.submit(*LONG))

@@ -1,0 +1,187 @@
+"""After any fault, the curve and the weights are those of an undisturbed run, bit for bit."""
+
+import resource
+
+import psutil
+import pytest
+
+from raytrain.artifacts.checkpoints import CheckpointFolder
+from raytrain.runtime.processes import is_alive
+from tests.support.samples import write_corpus
+from tests.support.service import ENDLESS, LONG, eventually
+
+
+def worker_of(run):
+    return psutil.Process(run.workers[0].pid)
+
+
+def outcomes(service, run):
+    return [attempt.outcome for attempt in service.client.show(run).history]
+
+
+def damage(path):
+    with path.open("r+b") as file:
+        file.seek(-100, 2)
+        file.write(b"damaged")
+
+
+def test_the_reference_run_has_each_step_once(undisturbed):
+    assert [record["step"] for record in undisturbed[0]] == list(range(1, 901))
+
+
+def test_a_killed_worker_and_its_late_reports(service, undisturbed):
+    run = service.submit(*LONG)
+    worker_of(service.reach(run, 70)).kill()
+    worker = worker_of(service.until(run, lambda r: r.attempts == 2 and r.history[1].first_step))
+    worker.suspend()
+    refusals = service.in_ray(
+        f"""
+from raytrain.runtime.actors import ServiceActor
+from raytrain.store.attempts import *
+late = AttemptId({run!r}, 1)
+for call in (("report", late, Report(10**6, 5, 0, [dict(step=5, loss=0.0)])), ("commit_checkpoint", late, 5, 1)):
+    try:
+        ServiceActor("recorder").call(*call)
+    except StaleAttempt:
+        print("refused")
+"""
+    )
+    worker.resume()
+    assert refusals.split() == ["refused"] * 2
+    assert service.result(run) == undisturbed
+    assert outcomes(service, run) == ["lost", "finished"]
+
+
+def test_a_kill_in_mid_checkpoint(service, undisturbed):
+    run = service.submit(*LONG, "checkpoint.every=10")
+    worker, staging = worker_of(service.reach(run, 30)), service.home.staging(run, 1)
+    while True:
+        assert not service.client.show(run).state.is_final
+        for folder in (folder for _ in range(500) for folder in staging.glob("step-*")):
+            worker.suspend()
+            eventually(lambda: worker.status() == psutil.STATUS_STOPPED)
+            if folder.exists() and not (folder / "manifest.json").exists():
+                worker.kill()
+                assert service.result(run) == undisturbed
+                assert not staging.exists()
+                return
+            worker.resume()
+
+
+def test_pause_loses_no_step_and_a_damaged_checkpoint_gives_way_to_the_one_before(service, undisturbed):
+    run = service.submit(*LONG)
+    service.reach(run, 70)
+    service.client.pause(run)
+    paused = service.until(run, lambda r: r.state == "paused")
+    folder = CheckpointFolder(service.home.checkpoints(run))
+    newest, before = folder.steps()
+    assert newest == paused.step < 900
+    damage(folder.path(newest) / "optimizer.safetensors")
+    service.cli("resume", run)
+    assert service.result(run) == undisturbed
+    assert service.client.show(run).history[1].first_step == before
+    assert f"step {newest} is damaged" in service.log(run)
+
+    damage(folder.path(900) / "model.safetensors")
+    assert "damaged" in service.cli("export", run, service.folder / "never", code=1).stderr
+    service.cli("retry", run)
+    assert service.result(run) == undisturbed
+
+
+def test_cancel_and_retry(service, undisturbed):
+    run = service.submit(*LONG)
+    service.reach(run, 70)
+    service.client.cancel(run)
+    service.client.retry(run)
+    assert service.result(run) == undisturbed
+    assert outcomes(service, run) == ["cancelled", "finished"]
+
+
+def test_preemption_loses_no_step(service, undisturbed):
+    service.client.change_settings(min_run_seconds=0)
+    # It is estimated to last long, so it is not just waited for.
+    victim = service.submit(ENDLESS, "resources.cpus=2", "priority=low")
+    service.reach(victim, 30)
+    urgent = service.submit(*LONG, "priority=high")
+    assert service.result(urgent) == undisturbed
+    resumed = service.until(victim, lambda r: r.attempts == 2 and r.step > (r.history[1].first_step or 10**9))
+    assert resumed.history[0].outcome == "yielded" and urgent in resumed.history[0].detail
+    steps = [record["step"] for record in service.client.metrics(victim)]
+    assert steps == list(range(1, len(steps) + 1))
+
+
+@pytest.mark.parametrize(
+    "title", ["ray::Scheduler", "ray::Recorder", "ray::CacheActor", "raytrain.server.serving"]
+)
+def test_a_killed_part_of_the_service_does_not_even_restart_the_run(service, undisturbed, title):
+    run = service.submit(*LONG)
+    service.reach(run, 70)
+    (part,) = service.processes(title)
+    part.kill()
+    assert service.result(run) == undisturbed
+    assert outcomes(service, run) == ["finished"]
+
+
+def test_the_watchdog_ends_a_hung_step(service, undisturbed):
+    run = service.submit(*LONG)
+    worker = worker_of(service.reach(run, 70))
+    worker.suspend()
+    service.client.change_settings(hang_seconds=2)
+    restarted = service.until(run, lambda r: r.history[0].outcome)
+    service.client.change_settings(hang_seconds=900)
+    assert "hung" in restarted.history[0].detail
+    assert service.result(run) == undisturbed
+    eventually(lambda: not is_alive(worker))
+
+
+def test_out_of_memory_halves_the_micro_batch_and_keeps_the_global_batch(service):
+    big = (
+        "train.steps=2",
+        "train.seq_len=256",
+        "train.batch_size=64",
+        "model.vocab=20000",
+        "data.validation=0",
+    )
+    worker = worker_of(service.finish(service.submit()))  # the next run gets this warm one
+    limit = worker.memory_info().vms + 500 * 2**20
+    worker.rlimit(resource.RLIMIT_AS, (limit, limit))
+    run = service.finish(service.submit(*big, "train.micro_batch_size=16"))
+    assert [attempt.outcome for attempt in run.history] == ["out_of_memory", "finished"]
+    assert (run.spec["train"]["micro_batch_size"], run.tokens) == (8, 2 * 64 * 256)
+
+
+def test_killing_the_cache_actor_in_mid_build_changes_no_batch(service):
+    write_corpus(service.folder / "large.txt", count=100_000, seed=5)
+    changes = ("data.sources=[large.txt]", "data.tokenizer={train: 300}")
+
+    def entry():
+        return next((each for each in service.client.cache() if each.source.endswith("large.txt")), None)
+
+    run = service.submit(*changes)
+    (actor,) = service.processes("ray::CacheActor")
+    eventually(lambda: (found := entry()) and found.shards >= 2)
+    actor.kill()
+    assert entry().state == "building"
+    interrupted = service.result(run)
+    assert entry().shards_built == entry().shards  # it went on from its finished shards
+    service.client.remove_cache_entry(entry().key)
+    assert service.result(service.submit(*changes)) == interrupted
+
+
+def test_leaked_workers_and_placement_groups_are_removed_and_those_of_others_stay(service):
+    left = service.in_ray(
+        f"""
+import pathlib, time
+from raytrain.home import Home
+from raytrain.runtime.leaks import group_mark
+from ray.util import placement_group, placement_group_table, list_named_actors
+Idle = ray.remote(num_cpus=0)(type("Idle", (), dict()))
+leaked, other = (Idle.options(name=name).remote() for name in ("trainer-leaked", "other"))
+mark = group_mark(Home(pathlib.Path({str(service.home.root)!r})), ("gone", 1))
+groups = [placement_group([dict(memory=size)]) for size in (mark, 2**21)]
+while "trainer-leaked" in list_named_actors() or placement_group_table(groups[0])["state"] != "REMOVED":
+    time.sleep(0.2)
+print("other" in list_named_actors(), placement_group_table(groups[1])["state"])
+"""
+    )
+    assert left == "True CREATED"

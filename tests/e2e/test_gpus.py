@@ -1,0 +1,87 @@
+"""The policy on real Ray, with two logical GPUs."""
+
+import pytest
+
+from tests.support.service import ENDLESS, LONG, Service, eventually
+
+
+@pytest.fixture(scope="module")
+def _gpu_service(tmp_path_factory):
+    with Service(tmp_path_factory.mktemp("gpus"), env={"CUDA_VISIBLE_DEVICES": ""}) as service:
+        yield service.up("--cpus", 1, "--gpus", 2)
+
+
+@pytest.fixture
+def service(_gpu_service):
+    yield _gpu_service
+    _gpu_service.client.change_settings(min_run_seconds=30, devices=None)
+    _gpu_service.clear()
+
+
+def on_gpu(service, share, *changes, owner="alice"):
+    return service.submit(*changes, f"resources={{gpu: {share}}}", owner=owner)
+
+
+def placed(service):
+    return {worker.device: set(worker.runs) for worker in service.client.status().workers if worker.runs}
+
+
+def test_small_runs_pack_onto_one_gpu_and_leave_the_other_whole(service):
+    small = {on_gpu(service, "auto", ENDLESS), on_gpu(service, 0.5, ENDLESS)}
+    eventually(lambda: placed(service) == {"gpu:0": small})
+    big = on_gpu(service, 1, ENDLESS)
+    eventually(lambda: placed(service) == {"gpu:0": small, "gpu:1": {big}})
+    too_wide = on_gpu(service, 0.75)
+    assert service.until(too_wide, lambda run: run.place).reason == "next in line: waiting for 75% of a GPU"
+    assert [service.reach(run, 1).workers[0].device for run in (*small, big)] == ["gpu:0", "gpu:0", "gpu:1"]
+
+
+def test_a_short_run_backfills_while_a_gang_holds_its_reservation(service):
+    long = on_gpu(service, 1, ENDLESS)
+    service.reach(long, 1)
+    gang = service.submit("resources={gpu: 1, workers: 2}")
+    assert "2 workers at once" in service.until(gang, lambda run: run.place).reason
+    service.finish(on_gpu(service, 1))
+    assert service.client.show(gang).attempts == 0
+    service.client.cancel(long)
+    assert {worker.device for worker in service.finish(gang).workers} == {"gpu:0", "gpu:1"}
+
+
+def test_a_higher_priority_preempts_and_the_victim_is_unchanged(service, undisturbed):
+    service.cli("settings", "--devices", "0", "--min-run-seconds", 0)
+    eventually(lambda: len(service.client.status().workers) == 2)
+    victim = on_gpu(service, 1, *LONG)
+    service.reach(victim, 1)
+    urgent = on_gpu(service, 1, "priority=high")
+    service.finish(urgent)
+    assert service.result(victim) == undisturbed
+    first, second = service.client.show(victim).history
+    assert first.outcome == "yielded" and urgent in first.detail
+    assert f"saved the checkpoint of step {second.first_step}\nqueued" in service.log(victim)
+
+
+def test_a_drained_gpu_passes_its_run_on(service):
+    run = on_gpu(service, 0.25, ENDLESS)
+    host = service.reach(run, 1).workers[0].host
+    service.cli("drain", host, "--gpu", 0)
+    eventually(lambda: placed(service) == {"gpu:1": {run}})
+    assert service.json("drain", host, "--gpu", 0, "--undo")["drained"] == []
+
+
+def test_a_users_limit_holds_and_usage_shows_their_share(service):
+    service.cli("user", "set", "bob", "--weight", 3, "--max-gpus", 1)
+    first = on_gpu(service, 1, ENDLESS, owner="bob")
+    service.reach(first, 1)
+    second = on_gpu(service, 1, ENDLESS, owner="bob")
+    assert "limit on GPUs at once is 1" in service.until(second, lambda run: run.place).reason
+    service.finish(on_gpu(service, 1))
+    bob = {each["user"]: each for each in service.json("usage")}["bob"]
+    assert (bob["fair_share"], bob["running"], bob["waiting"]) == (0.75, 1, 1) and bob["gpu_hours"] > 0
+    assert [run["priority"] for run in service.json("priority", first, second, "low")] == ["low", "low"]
+    assert [run["state"] for run in service.json("pause", "--user", "bob")] == ["paused", "paused"]
+    assert [run["state"] for run in service.json("cancel", "--state", "paused")] == ["cancelled", "cancelled"]
+
+
+def test_more_gpus_than_the_cluster_has_are_refused(service):
+    error = service.cli("submit", service.spec, "resources={gpu: 1, workers: 3}", code=2).stderr
+    assert "3 GPUs at once, but the cluster can have 2" in error

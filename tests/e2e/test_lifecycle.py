@@ -1,0 +1,88 @@
+"""Starting, stopping and losing the whole service."""
+
+import ipaddress
+import json
+import shutil
+import subprocess
+
+import psutil
+import pytest
+
+from raytrain.runtime.environment import ray_folder
+from raytrain.runtime.processes import is_alive
+from tests.support.ray_cluster import free_port
+from tests.support.service import LONG, Service, eventually
+
+
+def test_racing_submits_start_one_service_and_runs_outlive_down_and_a_kill(tmp_path, service, undisturbed):
+    folder = tmp_path / ("a long folder name " * 8).strip()
+    folder.mkdir()
+    with Service(folder) as own:
+        submits = [own.popen("submit", own.spec, *changes, "--json") for changes in (LONG, ["name=short"])]
+        run, short = (json.loads(process.communicate()[0])["id"] for process in submits)
+        assert len(own.processes("raytrain.runtime.supervisor")) == len(own.processes("gcs/gcs_server")) == 1
+        own.up().finish(short)
+        own.reach(run, 1)
+
+        started = psutil.Process(own.home.last_service().pid).children(recursive=True)
+        sockets = [each for process in started if is_alive(process) for each in process.net_connections()]
+        hosts = {ipaddress.ip_address(end.ip) for each in sockets for end in (each.laddr, each.raddr) if end}
+        assert hosts and all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts)
+
+        own.cli("down")
+        assert not any(map(is_alive, started)) and not own.processes()
+        assert not ray_folder(own.home.last_service().mark).exists()
+        service.finish(service.submit())  # another home's service was not touched
+
+        stopped = own.json("show", run)
+        assert (
+            stopped["state"] == "queued"
+            and f"checkpoint of step {stopped['step']}" in own.cli("logs", run).stdout
+        )
+        assert "raytrain up" in own.cli("wait", run, code=1).stderr
+
+        own.up().reach(run, stopped["step"] + 60)
+        for process in own.processes():
+            process.kill()
+        assert own.up().result(run) == undisturbed
+        history = own.client.show(run).history
+        assert [attempt.outcome for attempt in history] == ["yielded", "interrupted", "finished"]
+        assert history[1].first_step == stopped["step"]
+
+
+def test_a_full_disk_pauses_the_run_and_keeps_its_checkpoint(tmp_path, undisturbed):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", disk], capture_output=True
+    ).returncode:
+        pytest.skip("mounting a small disk needs root")
+    try:
+        with Service(tmp_path, home=disk / "home") as own:
+            run = own.up("--cpus", 1, "--gpus", 0).submit(*LONG)
+            own.reach(run, 70)
+            eventually(own.home.ballast.exists)
+            with pytest.raises(OSError), (disk / "filler").open("wb", buffering=0) as filler:
+                while True:
+                    filler.write(bytes(2**20))
+            assert "the disk is full" in own.until(run, lambda r: r.state == "paused").reason
+            assert own.client.export(run, tmp_path / "kept") >= 50
+            (disk / "filler").unlink()
+            assert shutil.disk_usage(disk).free > 2**24
+            own.cli("resume", run)
+            assert own.result(run) == undisturbed
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_dead_ray_address_is_refused(tmp_path):
+    with Service(tmp_path) as own:
+        assert (
+            "no Ray cluster answers"
+            in own.cli("up", "--ray-address", f"127.0.0.1:{free_port()}", code=1).stderr
+        )
+        assert own.home.running_service() is None
+
+
+def test_a_running_service_is_not_resized_silently(service):
+    assert "raytrain down" in service.cli("up", "--cpus", 7, code=1).stderr

@@ -1,0 +1,98 @@
+"""A service that joins a cluster of several nodes."""
+
+import sys
+
+import psutil
+import pytest
+
+from tests.support.ray_cluster import RayCluster
+from tests.support.samples import write_corpus
+from tests.support.service import LONG, Service, eventually
+
+
+def nodes_of(service):
+    return {worker.node for worker in service.client.status().workers}
+
+
+@pytest.fixture(scope="module")
+def joined(tmp_path_factory):
+    """The head has no cores, so every run is on a node with a cache folder of its own."""
+    folder = tmp_path_factory.mktemp("nodes")
+    with RayCluster() as cluster:
+        cluster.start_head(cpus=0)
+        with Service(folder, env=cluster.driver_env) as service:
+            service.up("--ray-address", cluster.address)
+            caches = {cluster.add_node(1, folder / name): folder / name for name in ("first", "second")}
+            eventually(lambda: nodes_of(service) == caches.keys())
+            yield cluster, service, caches
+            service.clear()
+            service.cli("down")
+            eventually(
+                lambda: not cluster.processes("ray::Trainer") and not cluster.processes("ray::Scheduler")
+            )
+            assert cluster.processes("gcs/gcs_server")  # it was not the service's to stop
+
+
+def test_each_shard_crosses_to_each_node_once(joined):
+    _, service, caches = joined
+    write_corpus(service.folder / "wide.txt", count=20_000, seed=6)
+    changes = ("data.sources=[wide.txt]", "train.steps=60")
+    gang = service.finish(service.submit(*changes, "resources.workers=2"))
+    assert {worker.node for worker in gang.workers} == caches.keys()
+    service.finish(service.submit(*changes, "train.seed=1"))
+    (entry,) = [entry for entry in service.client.cache() if entry.source.endswith("wide.txt")]
+    assert entry.shards > 2 and entry.transfers == 2 * entry.shards
+    assert [len(list(cache.glob("shards/*.arrow"))) for cache in caches.values()] == [entry.shards] * 2
+
+
+def test_a_run_moves_off_a_drained_node_and_survives_a_killed_one(joined, undisturbed):
+    cluster, service, _ = joined
+    run = service.submit(*LONG)
+    first = service.reach(run, 1).workers[0].node
+    service.client.drain(first[:8])
+    moved = service.until(run, lambda r: r.attempts == 2 and r.step > (r.history[1].first_step or 900))
+    (raylet,) = [
+        p for p in cluster.processes("raylet/raylet") if f"--node_id={moved.workers[0].node}" in p.cmdline()
+    ]
+    for process in (raylet, psutil.Process(moved.workers[0].pid)):
+        process.kill()
+    service.client.drain(first[:8], drained=False)
+    assert service.result(run) == undisturbed
+    history = service.client.show(run).history
+    assert [attempt.outcome for attempt in history[:2]] == ["yielded", "lost"]
+    assert history[-1].workers[0].node == first != history[1].workers[0].node
+
+
+def test_a_burst_adds_nodes_a_reclaimed_one_hands_over_its_run_and_all_leave(tmp_path, undisturbed):
+    with RayCluster() as cluster:
+        cluster.start_autoscaling_head({"CPU": 1, "GPU": 1, "object_store_memory": 200 * 2**20}, max_nodes=2)
+        with Service(tmp_path, env=cluster.driver_env | {"CUDA_VISIBLE_DEVICES": ""}) as service:
+            service.up("--ray-address", cluster.address).client.change_settings(warm_seconds=2)
+            assert (
+                "can have 2 at most"
+                in service.cli("submit", service.spec, "resources={workers: 3}", code=2).stderr
+            )
+            assert not nodes_of(service)
+            long = service.submit(*LONG, "resources={gpu: 1}")
+            burst = [service.submit("resources={gpu: 1}", f"train.seed={seed}") for seed in range(3)]
+            assert eventually(lambda: service.client.status().coming)[0].kind == "trainer"
+            eventually(lambda: len(nodes_of(service)) == 2)
+
+            worker = service.reach(long, 1).workers[0]
+            psutil.Process(worker.pid).suspend()  # or it might finish before the notice arrives
+            cluster.run(sys.executable, "-c", _RECLAIM, cluster.address, worker.node)
+            service.until(long, lambda run: "drained" in (run.reason or ""))
+            psutil.Process(worker.pid).resume()
+
+            assert service.result(long) == undisturbed
+            assert service.client.show(long).workers[0].node != worker.node
+            assert all(service.finish(run) for run in burst)
+            eventually(lambda: not nodes_of(service))
+
+
+_RECLAIM = """
+import sys, time
+from ray._raylet import GcsClient
+from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION as reason
+assert GcsClient(address=sys.argv[1]).drain_node(sys.argv[2], reason, "reclaimed", int(time.time() + 120) * 1000)[0]
+"""

@@ -1,0 +1,53 @@
+"""Seeded text, and a spec small enough to train in seconds."""
+
+import random
+
+from raytrain.spec import load_spec
+
+_PARTS = (
+    ("The miller", "A heron", "Our teacher", "The old clock", "Every sailor", "A café owner"),
+    ("counts", "paints", "follows", "forgets", "repairs", "describes"),
+    ("the river", "seven lanterns", "a quiet road", "the harvest", "two maps", "the north gate"),
+    ("at dawn", "in winter", "once more", "with care", "by the sea", "for a year"),
+)
+
+
+def documents(count, seed=0):
+    rng = random.Random(seed)
+
+    def sentence():
+        return " ".join(map(rng.choice, _PARTS)) + "."
+
+    return [" ".join(sentence() for _ in range(rng.randint(1, 6))) for _ in range(count)]
+
+
+def write_corpus(path, count=1500, seed=0):
+    path.write_text("\n\n".join(documents(count, seed)) + "\n", encoding="utf-8")
+    return path
+
+
+def tiny_values(*sources):
+    return {
+        "name": "tiny",
+        "model": {"layers": 1, "hidden": 32, "heads": 2, "ffn": 64},
+        "data": {"sources": [s if isinstance(s, dict) else str(s) for s in sources], "tokenizer": "bytes"},
+        "train": {
+            "steps": 20,
+            "seq_len": 32,
+            "batch_size": 4,
+            "precision": "fp32",
+            "compile": False,
+            "log_every": 1,
+        },
+        "resources": {"gpu": 0, "cpus": 1},
+    }
+
+
+def tiny_spec(*sources, overrides=()):
+    return load_spec(tiny_values(*sources), overrides).spec
+
+
+def without_clock(records):
+    return [
+        {name: value for name, value in record.items() if name != "tokens_per_second"} for record in records
+    ]

@@ -1,0 +1,136 @@
+"""A real service in a home of its own, driven through the real command."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from raytrain import Client
+from raytrain.home import Home
+from raytrain.runtime.processes import marked
+from raytrain.spec.yaml_text import write_yaml
+from tests.support.samples import tiny_values, without_clock, write_corpus
+
+RAYTRAIN = str(Path(sys.executable).with_name("raytrain"))
+ENDLESS = "train.steps=10M"
+# Long enough to be hit by a fault in the middle, and with dropout, so that the random state matters.
+LONG = (
+    "train.steps=900",
+    "train.eval_every=300",
+    "checkpoint.every=50",
+    "model.config.attention_dropout=0.1",
+)
+
+
+def eventually(condition, seconds=150):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.03)
+    return result
+
+
+class Service:
+    def __init__(self, folder, home=None, env=None):
+        self.folder, self.home = folder, Home(home or folder / "home")
+        self.env = os.environ | {"RAYTRAIN_HOME": str(self.home.root), "RAYTRAIN_USER": "alice"} | (env or {})
+        self.corpus, self.spec = write_corpus(folder / "corpus.txt"), folder / "tiny.yaml"
+        self.spec.write_text(write_yaml(tiny_values("corpus.txt")))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.cli("down")
+
+    def popen(self, *arguments):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(
+            [RAYTRAIN, *map(str, arguments)], env=self.env, cwd=self.folder, text=True, **pipes
+        )
+
+    def cli(self, *arguments, code=0):
+        with self.popen(*arguments) as process:
+            try:
+                out, err = process.communicate(timeout=300)
+            finally:
+                process.kill()
+        assert process.returncode == code, f"{arguments}: exit {process.returncode}\n{out}\n{err}"
+        assert "Traceback" not in err, err
+        return subprocess.CompletedProcess(arguments, code, out, err)
+
+    def json(self, *arguments, code=0):
+        return json.loads(self.cli(*arguments, "--json", code=code).stdout)
+
+    def up(self, *options):
+        self.client = Client(self.json("up", *options)["url"], self.home.token)
+        return self
+
+    def submit(self, *overrides, owner="alice"):
+        return self.client.submit(self.spec, overrides, owner=owner).id
+
+    def until(self, run, condition):
+        def check():
+            current = self.client.show(run)
+            is_met = condition(current)
+            assert is_met or not current.state.is_final, f"{current.state}: {current.reason}\n{self.log(run)}"
+            return is_met and current
+
+        return eventually(check)
+
+    def reach(self, run, step):
+        return self.until(run, lambda current: current.state == "running" and current.step >= step)
+
+    def finish(self, run):
+        return self.until(run, lambda current: current.state == "succeeded")
+
+    def log(self, run):
+        return "\n".join(line.text for line in self.client.logs(run))
+
+    def result(self, run):
+        """The curve and the final weights."""
+        self.finish(run)
+        with tempfile.TemporaryDirectory() as folder:
+            self.client.export(run, folder)
+            weights = hashlib.sha256(Path(folder, "model.safetensors").read_bytes()).hexdigest()
+        return without_clock(self.client.metrics(run)), weights
+
+    def clear(self):
+        for run in self.client.runs(["preparing", "queued", "running", "paused"]):
+            self.client.cancel(run.id)
+        eventually(lambda: not any(worker.runs for worker in self.client.status().workers))
+
+    def processes(self, title=""):
+        return titled(marked(self.home.last_service().mark), title)
+
+    def in_ray(self, code):
+        """Runs code in a driver on the embedded cluster, in the service's namespace. Returns what it prints."""
+        (raylet,) = self.processes("raylet/raylet")
+        address = next(part for part in raylet.cmdline() if part.startswith("--gcs-address=")).partition("=")[
+            2
+        ]
+        env = {name: value for name, value in raylet.environ().items() if name != "RAYTRAIN_SERVICE_MARK"}
+        start = (
+            f"import ray\nray.init({address!r}, namespace='raytrain-{self.home.id}', log_to_driver=False)\n"
+        )
+        done = subprocess.run(
+            [sys.executable, "-c", start + code], env=env, capture_output=True, text=True, timeout=120
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+
+def titled(processes, title):
+    def matches(process):
+        try:
+            return title in " ".join(process.cmdline())
+        except psutil.Error:
+            return False
+
+    return [process for process in processes if matches(process)]
