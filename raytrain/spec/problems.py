@@ -46,7 +46,7 @@ def _problem(details: ErrorDetails) -> Problem:
             hint = f' Did you mean "{nearest}"?' if nearest else ""
             return Problem(key, f'unknown key "{dotted(key)}".{hint}')
         case "missing":
-            needed = {("data",): "data.sources", ("train",): "train.steps or train.tokens"}
+            needed: dict[Key, str] = {("data",): "data.sources", ("train",): "train.steps or train.tokens"}
             return Problem(key, f"{needed.get(key, dotted(key))} is required")
         case "value_error":
             message = str(context["error"])

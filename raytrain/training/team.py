@@ -1,6 +1,8 @@
 """The workers that train one run. The loop is the same for one as for many."""
 
+import os
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -8,6 +10,15 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 T = TypeVar("T")
+
+# The watchdog ends a hung team. A rank that waits while another compiles or saves must not give up first.
+PATIENCE = timedelta(days=1)
+
+
+def join_group(rendezvous: str, rank: int, size: int, interface: str | None) -> None:
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if interface else ():
+        os.environ.setdefault(variable, str(interface))
+    distributed.init_process_group("gloo", rendezvous, PATIENCE, size, rank)
 
 
 class Team:
@@ -37,11 +48,13 @@ class Team:
 
 
 class DistributedTeam(Team):
-    """Needs a default gloo group. Small values go over that, so agreeing never waits for a GPU."""
+    """Needs `join_group`. Small values go over gloo, so agreeing never waits for a GPU."""
 
     def __init__(self, device: torch.device) -> None:
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
-        self._gradients = distributed.new_group(backend="nccl") if device.type == "cuda" else None
+        self._gradients = (
+            distributed.new_group(backend="nccl", timeout=PATIENCE) if device.type == "cuda" else None
+        )
 
     def wrap(self, module: nn.Module) -> nn.Module:
         return DistributedDataParallel(
