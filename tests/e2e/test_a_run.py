@@ -169,7 +169,7 @@ def test_what_only_the_service_can_refuse_has_a_line_and_queues_nothing(service,
 
 def test_names_stay_text(service):
     name = "[red]a/b?%2F \x1b[2J'; DROP TABLE runs;--"
-    run = service.finish(service.submit(f"name={json.dumps(name)}", owner="[bold]bob"))
+    run = service.finish(service.submit(f"name={name}", owner="[bold]bob"))
     assert service.json("show", name)["id"] == run.id
     assert [each["id"] for each in service.json("ls", "--user", "[bold]bob", "--state", "succeeded")] == [
         run.id

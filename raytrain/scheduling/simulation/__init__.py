@@ -1,0 +1,1 @@
+"""Replays a workload through the real `plan`, beside first come, first served."""

@@ -1,0 +1,52 @@
+"""A seeded mix of runs, in which every user asks for the same but at times of their own."""
+
+import math
+import random
+from dataclasses import dataclass, replace
+
+from raytrain.runs import Demand, Priority
+
+MINUTE, HOUR = 60.0, 3600.0
+
+
+@dataclass(frozen=True)
+class SimulatedRun:
+    id: str
+    user: str
+    demand: Demand
+    seconds: float  # alone on whole GPUs
+    arrives_at: float = 0.0
+    priority: Priority = Priority.NORMAL
+    estimate_error: float = 1.0  # the estimate over the truth, until the run has been measured
+
+
+def seeded_mix(seed: int, users: int = 10, runs_each: int = 100, hours: float = 24) -> list[SimulatedRun]:
+    """Each user submits in bursts of ten, at random moments of the first `hours`."""
+    rng = random.Random(seed)
+    wanted = [_draw(rng, index / runs_each) for index in range(runs_each)]
+    runs = []
+    for user in range(users):
+        bursts = [rng.uniform(0, hours * HOUR) for _ in range(math.ceil(runs_each / 10))]
+        for index, run in enumerate(rng.sample(wanted, runs_each)):
+            runs.append(
+                replace(
+                    run,
+                    id=f"{user}-{index}",
+                    user=f"user-{user}",
+                    arrives_at=bursts[index // 10] + index % 10,
+                    estimate_error=rng.lognormvariate(0, 0.3),
+                )
+            )
+    return sorted(runs, key=lambda run: run.arrives_at)
+
+
+def _draw(rng: random.Random, position: float) -> SimulatedRun:
+    if position < 0.70:
+        demand, seconds = Demand(gpu=rng.choice([0.125, 0.25, 0.5])), rng.uniform(MINUTE, 10 * MINUTE)
+    elif position < 0.92:
+        demand, seconds = Demand(gpu=rng.choice([0.25, 0.5, 1])), rng.uniform(HOUR / 2, 3 * HOUR)
+    elif position < 0.97:
+        demand, seconds = Demand(gpu=1), rng.uniform(4 * HOUR, 10 * HOUR)
+    else:
+        demand, seconds = Demand(workers=rng.choice([2, 4]), gpu=1), rng.uniform(HOUR, 4 * HOUR)
+    return SimulatedRun("", "", demand, seconds)
