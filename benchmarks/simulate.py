@@ -10,9 +10,13 @@ from raytrain.scheduling.simulation.workload import HOUR, seeded_mix
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--slowdown", type=float, default=Assumptions.sharing_slowdown, help="of a run that shares")
+    parser.add_argument(
+        "--slowdown", type=float, default=Assumptions.sharing_slowdown, help="of a run that shares"
+    )
     options = parser.parse_args()
-    print("seed  arm                     allocated  short wait   ratio  long wait  longest  unfairness  all done  preempted")
+    print(
+        "seed  arm                     allocated  short wait   ratio  long wait  longest  unfairness  all done  preempted"
+    )
     for seed in options.seeds:
         runs, baseline = seeded_mix(seed), None
         for arm, (decide, packing) in ARMS.items():

@@ -23,7 +23,9 @@ class Assumptions:
 
 @dataclass
 class Outcome:
-    waits: dict[str, float] = field(default_factory=dict)  # each run's time in the queue, after preemption too
+    waits: dict[str, float] = field(
+        default_factory=dict
+    )  # each run's time in the queue, after preemption too
     preemptions: int = 0
     makespan: float = 0.0
     contended_seconds: float = 0.0  # while something waited
@@ -96,7 +98,9 @@ class _Cluster:
         for active in self.running.values():
             rates[active.run.user] += rate_of(active.seen.slots)
         for name, user in self._users.items():
-            self._users[name] = replace(user, usage=decayed(user.usage, seconds) + accrued(rates[name], seconds))
+            self._users[name] = replace(
+                user, usage=decayed(user.usage, seconds) + accrued(rates[name], seconds)
+            )
             self._use[name] += rates[name] * seconds
         if self.waiting:
             self.outcome.contended_seconds += seconds
@@ -105,13 +109,17 @@ class _Cluster:
     def _admit(self, run: SimulatedRun) -> None:
         demand = run.demand if self._assume.packing or not run.demand.gpu else replace(run.demand, gpu=1.0)
         seconds = run.seconds * (self._assume.sharing_slowdown if 0 < demand.gpu < 1 else 1)
-        self._enqueue(Waiting(run.id, run.user, demand, seconds * run.estimate_error, self.now, run.priority), seconds)
+        self._enqueue(
+            Waiting(run.id, run.user, demand, seconds * run.estimate_error, self.now, run.priority), seconds
+        )
 
     def _enqueue(self, run: Waiting, seconds: float) -> None:
         self.waiting[run.id], self._seconds_left[run.id], self._queued_since[run.id] = run, seconds, self.now
 
     def snapshot(self) -> Snapshot:
-        running = [replace(each.seen, seconds_left=each.finishes_at - self.now) for each in self.running.values()]
+        running = [
+            replace(each.seen, seconds_left=each.finishes_at - self.now) for each in self.running.values()
+        ]
         return Snapshot(self._nodes, list(self.waiting.values()), running, dict(self._users), self._reserved)
 
     def carry_out(self, plan: Plan) -> None:

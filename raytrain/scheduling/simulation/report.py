@@ -32,7 +32,9 @@ def gpu_nodes(count: int, gpus_each: int) -> list[Node]:
     return [Node(f"node-{n}", 32, tuple(map(Device, range(gpus_each)))) for n in range(count)]
 
 
-def judge(runs: Sequence[SimulatedRun], nodes: Sequence[Node], decide: Decide, assume: Assumptions) -> Figures:
+def judge(
+    runs: Sequence[SimulatedRun], nodes: Sequence[Node], decide: Decide, assume: Assumptions
+) -> Figures:
     outcome, short = replay(runs, nodes, decide, assume), Policy().short_seconds
     gpus, use = sum(len(node.devices) for node in nodes), outcome.contested_use.values()
     return Figures(

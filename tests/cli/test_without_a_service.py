@@ -1,0 +1,67 @@
+import json
+import subprocess
+import sys
+
+import jsonschema
+import pytest
+
+import raytrain
+from raytrain.spec.yaml_text import read_yaml
+from tests.support.ray_cluster import free_port
+from tests.support.service import Service
+
+
+@pytest.fixture
+def user(tmp_path):
+    return Service(tmp_path)
+
+
+def test_init_writes_a_spec_that_plans_and_fits_its_schema_and_overwrites_nothing(user):
+    user.cli("init")
+    values = read_yaml((user.folder / "spec.yaml").read_text())[0]
+    jsonschema.validate(values, json.loads((user.folder / "raytrain.schema.json").read_text()))
+    planned = user.json("plan", "spec.yaml", "train.tokens=1M")
+    assert (planned["parameters"], planned["steps"], planned["tokens"]) == (1_377_408, 489, 489 * 2048)
+    assert "exists" in user.cli("init", code=2).stderr
+
+
+def test_plan_shows_epochs_and_warns_past_four(user):
+    (user.folder / "small.txt").write_text("x" * 1000)
+    sources = "data.sources=[{path: corpus.txt, weight: 3}, {path: small.txt, weight: 1}]"
+    planned = user.json("plan", user.spec, sources, "train.steps=200", "data.validation=0")
+    assert [each["tokens"] for each in planned["sources"]] == [19_200, 6_400]
+    assert planned["sources"][1]["epochs"] == pytest.approx(6.4, rel=0.01)
+    assert [warning[:25] for warning in planned["warnings"]] == ["small.txt is repeated 6.4"]
+
+
+def test_plan_needs_no_data_where_the_vocabulary_is_given(user):
+    changes = ("model={preset: small, vocab: 32000}", "data={sources: [/nowhere], tokenizer: some/tokenizer}")
+    assert round(user.json("plan", user.spec, *changes)["parameters"] / 1e6) == 110
+
+
+def test_a_bad_spec_starts_no_service(user):
+    user.corpus.unlink()
+    done = user.cli("submit", "tiny.yaml", "--json", code=2)
+    assert done.stdout == "" and "tiny.yaml:9: " in done.stderr and "no such file" in done.stderr
+    assert not user.home.root.exists()
+
+
+def test_the_version_and_shell_completion(user):
+    assert user.cli("--version").stdout == f"raytrain {raytrain.__version__}\n"
+    user.env |= {"_RAYTRAIN_COMPLETE": "complete_bash", "COMP_WORDS": "raytrain su", "COMP_CWORD": "1"}
+    assert user.cli().stdout.split() == ["submit"]
+
+
+def test_a_missing_service_is_said_plainly(user):
+    assert "raytrain up" in user.cli("status", code=1).stderr
+    assert "not running" in user.cli("down").stdout
+    user.env["RAYTRAIN_URL"] = f"http://127.0.0.1:{free_port()}"
+    assert "no service answers" in user.cli("ls", code=1).stderr
+    user.env["RAYTRAIN_URL"] = "file:///etc"
+    assert "not the URL of a service" in user.cli("ls", code=2).stderr
+
+
+def test_the_command_loads_nothing_heavy():
+    code = "import sys, raytrain_cli.main; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not loaded & {"ray", "torch", "pydantic", "numpy", "pyarrow", "fastapi"}

@@ -1,0 +1,62 @@
+import json
+
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoTokenizer
+
+from raytrain.data.encoding import encode_text
+from raytrain.data.index import shard_path
+from raytrain.data.pieces import text_pieces
+from raytrain.data.shards import map_shard
+from raytrain.data.tokenizers import TokenizerStore, bytes_tokenizer, load_pretrained, train_bpe
+from raytrain.errors import DataError
+from tests.support.samples import documents, tiny_spec, write_corpus
+
+TEXT = "Ünïcode 漢字 🙂\n\ttabs  and <|endoftext|> spaces"
+
+
+def cached_ids(tokenizer, text, folder):
+    (folder / "shard").write_bytes(encode_text(tokenizer, list(text_pieces([(text, True)]))).content)
+    return map_shard(folder / "shard", None).train.ids.tolist()
+
+
+@pytest.mark.parametrize("make", [bytes_tokenizer, lambda: train_bpe(documents(200), 330)])
+def test_transformers_loads_it_and_agrees_with_the_cache_even_on_a_long_document(make, tmp_path):
+    tokenizer, text = make(), " ".join([*documents(1000), TEXT])
+    TokenizerStore(tmp_path).add(tokenizer)
+    loaded = AutoTokenizer.from_pretrained(tmp_path / tokenizer.id)
+    assert cached_ids(tokenizer, text, tmp_path) == [*loaded.encode(text), loaded.eos_token_id]
+    assert loaded.decode(loaded.encode(TEXT)) == TEXT and len(loaded) == tokenizer.size
+
+    loaded.save_pretrained(tmp_path / "saved")
+    for name in ("saved", "saved/tokenizer.json"):
+        assert cached_ids(load_pretrained(str(tmp_path / name)), TEXT, tmp_path) == cached_ids(
+            tokenizer, TEXT, tmp_path
+        )
+
+
+def test_training_a_tokenizer_is_repeatable():
+    assert train_bpe(documents(300), 340).id == train_bpe(documents(300), 340).id
+
+
+def test_ids_above_65535_survive(cache, tmp_path):
+    tokenizer = Tokenizer(models.WordLevel({f"w{n}": n for n in range(70_000)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.enable_truncation(8)  # as saved for inference
+    tokenizer.save(str(tmp_path / "words.json"))
+    (tmp_path / "corpus.txt").write_text(" ".join(f"w{n}" for n in range(65_520, 65_552)))
+    changes = [f"data.tokenizer={json.dumps(str(tmp_path / 'words.json'))}", "data.validation=0"]
+    pinned = cache.build(tiny_spec(tmp_path / "corpus.txt", overrides=changes))
+    assert cache.batches(pinned)[0, 0].tolist() == [*range(65_520, 65_552), 70_000]
+    assert pinned.spec.model.vocab == 70_001
+
+
+def test_small_ids_take_two_bytes(cache, tmp_path):
+    key = cache.build(tiny_spec(write_corpus(tmp_path / "corpus.txt"))).plan.sources[0].key
+    assert map_shard(shard_path(cache.root, key, 0), None).train.ids.itemsize == 2
+
+
+def test_a_broken_tokenizer_file_is_named(tmp_path):
+    (tmp_path / "broken.json").write_text("{")
+    with pytest.raises(DataError, match=r"broken\.json"):
+        load_pretrained(str(tmp_path / "broken.json"))

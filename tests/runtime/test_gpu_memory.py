@@ -1,0 +1,72 @@
+"""The GPU paths that need no GPU. NVML is a stand-in here."""
+
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from raytrain.home import Home
+from raytrain.runs import Outcome, Slot, State
+from raytrain.runtime.endings import end_attempt
+from raytrain.runtime.gpus import GpuReading, read_gpus
+from raytrain.runtime.job import Ending
+from raytrain.server.admission import shape_of
+from raytrain.status import ClusterView, NodeShape
+from raytrain.store import Store
+from tests.support.samples import tiny_spec
+
+
+@pytest.mark.parametrize(
+    ("used_by", "our_limit", "before", "foreign"),
+    [
+        pytest.param({7: 4, 8: 6}, 20, 0, 6, id="ours are told apart by pid"),
+        pytest.param({8: 10}, 0, 3, 10, id="we have nothing there"),
+        pytest.param({901: 4, 902: 6}, 20, 6, 6, id="in a container the last answer stands"),
+        pytest.param({901: 2, 902: 8}, 3, 0, 7, id="in a container more than ours may hold is foreign"),
+    ],
+)
+def test_what_other_programs_hold(used_by, our_limit, before, foreign):
+    assert GpuReading("A", 100, 10, used_by).foreign_bytes([7], our_limit, before) == foreign
+
+
+@pytest.mark.parametrize(
+    ("visible", "names"),
+    [("2,0", ["card 2", "card 0"]), ("GPU-1", ["card 1"]), ("0,9,1", ["card 0"]), ("", [])],
+)
+def test_gpus_are_numbered_as_cuda_numbers_them(monkeypatch, visible, names):
+    answers = {
+        "Init": lambda: None,
+        "Shutdown": lambda: None,
+        "DeviceGetCount": lambda: 3,
+        "DeviceGetHandleByIndex": int,
+        "DeviceGetUUID": "GPU-{}abc".format,
+        "DeviceGetName": "card {}".format,
+        "DeviceGetMemoryInfo": lambda _, version: SimpleNamespace(total=100, reserved=5, used=10),
+        "DeviceGetComputeRunningProcesses": lambda _: [SimpleNamespace(pid=1, usedGpuMemory=None)],
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", answer)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert read_gpus() == [GpuReading(name, 95, 10, {}) for name in names]
+
+
+def test_out_of_memory_widens_the_share_then_cuts_the_micro_batch_then_fails(tmp_path):
+    home, machines = Home(tmp_path), [NodeShape(8, 1, "A", 80 * 2**30, 1)]
+    store, spec, tried = Store(home.store_file), tiny_spec("x", overrides=["resources={}"]), []
+    store.cluster.set_view(ClusterView(shapes=machines))
+    run = store.runs.create(spec.to_json(), shape_of(spec, machines), "alice", None)
+    store.runs.move(run, State.QUEUED, None)
+    while attempt := store.attempts.start(run, "worker", [Slot("node", 0, 0, 1)], "here"):
+        train = store.runs.spec(run)["train"]
+        tried.append((store.runs.demand(run).gpu, train["micro_batch_size"], train["batch_size"]))
+        end_attempt(home, store, attempt, Ending(Outcome.OUT_OF_MEMORY, "no room"), 0)
+    assert tried == [
+        (1 / 16, 4, 4),
+        (1 / 8, 4, 4),
+        (1 / 4, 4, 4),
+        (1 / 2, 4, 4),
+        (1, 4, 4),
+        (1, 2, 4),
+        (1, 1, 4),
+    ]
+    assert "even with one sequence" in store.views.get(run).reason

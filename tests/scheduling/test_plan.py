@@ -1,0 +1,153 @@
+"""The policy, scenario by scenario."""
+
+from dataclasses import replace
+
+import pytest
+
+from raytrain.runs import Demand, Priority, Slot
+from raytrain.scheduling import plan
+from raytrain.scheduling.snapshot import Bundle, Device, Node, Running, Snapshot, User, Waiting
+
+NOW, HOUR, GIB = 100_000.0, 3600.0, 2**30
+
+
+def node(gpus, name="n", **device):
+    return Node(name, 8, tuple(Device(index, **device) for index in range(gpus)))
+
+
+def waiting(name, gpu=1.0, workers=1, seconds=HOUR, user="alice", age=1, priority=Priority.NORMAL, **demand):
+    return Waiting(name, user, Demand(workers, gpu=gpu, **demand), seconds, NOW - age, priority)
+
+
+def running(name, device, share=1.0, left=HOUR, user="alice", age=HOUR, **more):
+    return Running(name, user, (Slot("n", 0, device, share),), NOW - age, left, **more)
+
+
+def decide(nodes, queue, busy=(), **users):
+    return plan(Snapshot(nodes, queue, busy, users), NOW)
+
+
+def started(decided):
+    return {start.run: [slot.device for slot in start.slots] for start in decided.starts}
+
+
+def preempted(decided):
+    return {each.run for each in decided.preemptions}
+
+
+def test_two_half_free_gpus_do_not_make_three_quarters():
+    decided = decide([node(2)], [waiting("w", 0.75)], [running("a", 0, 0.5), running("b", 1, 0.5, left=60)])
+    assert decided.waits == [("w", 1, "next in line: waiting for 75% of a GPU", NOW + 60)]
+
+
+def test_best_fit_keeps_a_whole_gpu_free():
+    decided = decide([node(3)], [waiting("w", 0.25)], [running("a", 1, 0.25), running("b", 2, 0.75)])
+    assert started(decided) == {"w": [2]}
+
+
+def test_memory_that_other_programs_hold_counts():
+    gpus = Node("n", 8, (Device(0, "A", 24 * GIB, 20 * GIB), Device(1, "A", 24 * GIB, 10 * GIB)))
+    decided = decide([gpus], [waiting("fits", 0.5, gpu_bytes=12 * GIB), waiting("big", gpu_bytes=20 * GIB)])
+    assert started(decided) == {"fits": [1]} and "other programs hold" in decided.waits[0].reason
+
+
+def test_a_gpu_type_is_honoured():
+    nodes = [node(1, "old", kind="Tesla T4"), node(1, "new", kind="NVIDIA A100-SXM4")]
+    assert decide(nodes, [waiting("w", gpu_type="a100")]).starts[0].slots[0].node == "new"
+
+
+def test_a_gang_starts_whole_and_on_one_node_where_it_can():
+    assert [
+        slot.node for slot in decide([node(1), node(2, "m")], [waiting("g", workers=2)]).starts[0].slots
+    ] == ["m", "m"]
+    assert not decide([node(2)], [waiting("g", workers=2)], [running("a", 0)]).starts
+
+
+@pytest.mark.parametrize(("seconds", "backfills"), [(200, True), (400, False)])
+def test_a_run_backfills_only_if_it_does_not_delay_the_reserved_gang(seconds, backfills):
+    queue = [waiting("gang", workers=2, age=9), waiting("small", seconds=seconds)]
+    decided = plan(Snapshot([node(2)], queue, [running("a", 0, left=300)], reserved=frozenset({"gang"})), NOW)
+    assert ("small" in started(decided)) == backfills
+    assert backfills or "reserved for run gang" in decided.waits[1].reason
+
+
+def test_space_lent_by_a_distant_reservation_is_taken_back_in_time():
+    gang = waiting("gang", workers=2, age=9)
+    (loan,) = decide([node(2)], [gang, waiting("long", seconds=9 * HOUR)], [running("a", 0)]).starts
+    assert loan.borrowed_from == "gang"
+    assert preempted(decide([node(2)], [gang], [running("long", 1, age=1, borrowed_from="gang")])) == {"long"}
+
+
+def test_the_order_is_priority_then_short_runs_then_fair_share():
+    queue = [
+        waiting("heavy user", user="heavy", age=9),
+        waiting("light user", user="light"),
+        waiting("short", user="heavy", seconds=60),
+        waiting("low", user="light", seconds=60, priority=Priority.LOW),
+        waiting("high", user="heavy", priority=Priority.HIGH),
+    ]
+    waits = decide([node(1)], queue, [running("a", 0, age=1)], heavy=User(usage=HOUR)).waits
+    assert [(wait.place, wait.run) for wait in waits] == list(
+        enumerate(["high", "short", "light user", "heavy user", "low"], 1)
+    )
+    assert [wait.expected_start - NOW for wait in waits[:3]] == [HOUR, 2 * HOUR, 2 * HOUR + 60]
+
+
+def test_weights_divide_free_gpus():
+    queue = [waiting(f"{user}{n}", user=user) for user in "ab" for n in range(8)]
+    assert sum(name[0] == "a" for name in started(decide([node(8)], queue, a=User(weight=3)))) == 6
+
+
+@pytest.mark.parametrize("limit", [{"max_gpus": 2}, {"max_running": 2}])
+def test_a_users_limit_leaves_the_gpus_to_others(limit):
+    queue = [*(waiting(f"a{n}", age=9) for n in range(3)), waiting("b", user="bob")]
+    decided = decide([node(4)], queue, alice=User(**limit))
+    assert (
+        started(decided).keys() == {"a0", "a1", "b"}
+        and "limit" in decided.waits[0].reason
+        and not decided.demand
+    )
+
+
+def test_preemption_takes_the_fewest_and_cheapest_runs():
+    busy = [
+        running("x", 0, 0.5),
+        running("y", 0, 0.5),
+        running("large", 1, parameters=10**9),
+        running("cheap", 2),
+    ]
+    assert preempted(decide([node(3)], [waiting("w", priority=Priority.HIGH)], busy)) == {"cheap"}
+
+
+@pytest.mark.parametrize("victim", [{"age": 5}, {"left": 5}, {"priority": Priority.HIGH}, {"stopping": True}])
+def test_a_new_ending_equal_or_stopping_run_is_not_preempted(victim):
+    assert not decide(
+        [node(1)], [waiting("w", priority=Priority.HIGH)], [running("a", 0, **victim)]
+    ).preemptions
+
+
+def test_a_user_far_below_their_share_preempts_but_only_down_to_it():
+    queue, busy = [waiting(f"b{n}", user="bob") for n in range(4)], [running(f"a{n}", n) for n in range(4)]
+    assert len(preempted(decide([node(4)], queue, busy, alice=User(usage=99 * HOUR)))) == 2
+    assert not preempted(decide([node(4)], queue, busy, alice=User(usage=9 * HOUR), bob=User(usage=8 * HOUR)))
+
+
+def test_a_run_that_has_waited_half_a_day_goes_first():
+    queue = [
+        waiting("high", priority=Priority.HIGH, user="bob"),
+        waiting("old", priority=Priority.LOW, age=13 * HOUR),
+    ]
+    assert started(decide([node(1)], queue)).keys() == {"old"}
+
+
+def test_a_drained_node_loses_its_runs_and_gets_none():
+    decided = decide([replace(node(2), drained=True)], [waiting("w")], [running("a", 0, age=1)])
+    assert preempted(decided) == {"a"} and not decided.starts
+
+
+def test_the_autoscaler_is_asked_for_whole_gpus_and_only_while_runs_lack_room():
+    assert (
+        decide([node(1)], [waiting(f"w{n}", 0.5) for n in range(3)], [running("a", 0)]).demand
+        == [Bundle(0, 1)] * 3
+    )
+    assert decide([node(2)], [waiting("w")], [running("a", 0)]).demand == []

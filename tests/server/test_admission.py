@@ -1,0 +1,51 @@
+import pytest
+
+from raytrain.errors import SpecError
+from raytrain.server.admission import fitted, shape_of
+from raytrain.spec import load_spec
+from raytrain.spec.cost import GIB
+from raytrain.status import NodeShape
+
+CORES = NodeShape(12, 0, None, None, 1)
+SMALL, LARGE = NodeShape(8, 2, "Tesla T4", 15 * GIB, 1), NodeShape(32, 4, "NVIDIA A100", 80 * GIB, 1)
+
+
+def spec(*overrides):
+    return load_spec({"data": {"sources": ["x"]}, "train": {"steps": 10}}, overrides).spec
+
+
+@pytest.mark.parametrize(("workers", "cores"), [(1, 8), (2, 6), (5, 2)])
+def test_without_gpus_auto_means_cores(workers, cores):
+    resources = fitted(spec(f"resources.workers={workers}"), [CORES]).resources
+    assert (resources.gpu, resources.cpus) == (0, cores)
+
+
+def test_auto_gives_a_small_run_a_part_of_a_gpu_and_a_large_one_all_of_it():
+    assert fitted(spec("model.preset=nano"), [LARGE]).resources.gpu <= 1 / 8
+    large = shape_of(spec("model.preset=large"), [SMALL, LARGE])
+    assert large.demand.gpu == 1 and 15 * GIB < large.demand.gpu_bytes < 80 * GIB
+    assert 1 <= large.spec["train"]["micro_batch_size"] < 256
+
+
+def test_what_is_settled_stays_so_on_other_machines():
+    settled = fitted(spec("model.preset=small"), [SMALL])
+    assert fitted(settled, [LARGE]) == settled != fitted(spec("model.preset=small"), [LARGE])
+
+
+@pytest.mark.parametrize(
+    ("change", "machines", "message"),
+    [
+        ("resources.gpu=0.5", [CORES], "the cluster has none"),
+        ("resources.workers=7", [SMALL, LARGE], "can have 6 at most"),
+        ("resources.gpu_type=H100", [SMALL, LARGE], "it has: NVIDIA A100, Tesla T4"),
+        ("resources={gpu_type: t4, workers: 3}", [SMALL, LARGE], "can have 2 at most"),
+        ("model.preset=large", [SMALL], "the largest GPU has 15.0 GiB"),
+        ("resources.cpus=9", [SMALL], "9 cores"),
+        ("resources.cpus=13", [CORES], "the largest node has 12"),
+        ("resources.cpus=0", [CORES], "at least 1 core"),
+        ("resources.workers=13", [CORES], "12 at most"),
+    ],
+)
+def test_what_can_never_be_granted_is_refused(change, machines, message):
+    with pytest.raises(SpecError, match=message):
+        fitted(spec(change), machines)

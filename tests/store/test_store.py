@@ -1,0 +1,68 @@
+import json
+import sqlite3
+
+import pytest
+
+from raytrain.database import Database
+from raytrain.errors import RaytrainError
+from raytrain.runs import Demand, Outcome, Slot, State
+from raytrain.store import Store
+from raytrain.store.attempts import Report, StaleAttempt
+from raytrain.store.runs import Shape
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store(tmp_path / "store.db")
+
+
+@pytest.fixture
+def run(store):
+    return store.runs.create(
+        {"name": "r", "priority": "normal"}, Shape({}, 1, 10, 1, 1.0, Demand(cpus=1)), "alice", None
+    )
+
+
+def start(store, run):
+    store.runs.move(run, State.QUEUED, None)
+    return store.attempts.start(run, "worker", [Slot("node", 1)], "here")
+
+
+def steps(first, last, loss):
+    return Report(
+        1, last, 1, [{"step": step, "loss": loss} for step in range(first, last + 1)], [(0, "line")]
+    )
+
+
+def test_a_resumed_curve_has_each_step_once_and_a_stale_attempt_is_refused(store, run):
+    first = start(store, run)
+    store.attempts.report(first, steps(1, 5, 1.0))
+    store.attempts.close(first, Outcome.LOST, None, 0)
+    second = start(store, run)
+    store.attempts.begin(second, 2)
+    store.attempts.report(second, steps(3, 4, 2.0))
+    with pytest.raises(StaleAttempt):
+        store.attempts.report(first, steps(1, 9, 3.0))
+    assert [record["loss"] for record in json.loads(store.history.records_as_json(run))] == [1, 1, 2, 2]
+
+
+def test_a_report_that_arrives_twice_is_stored_once(store, run):
+    attempt = start(store, run)
+    for _ in range(2):
+        store.attempts.report(attempt, steps(1, 1, 1.0))
+    assert [line.text for line in store.history.lines(run)].count("line") == 1
+
+
+def test_a_run_that_was_cancelled_after_the_plan_does_not_start(store, run):
+    store.runs.move(run, State.CANCELLED, None)
+    assert store.attempts.start(run, "worker", [Slot("node", 1)], "here") is None
+
+
+def test_migrations_apply_in_order_and_a_failed_one_changes_nothing(tmp_path):
+    path, first = tmp_path / "db", "CREATE TABLE t (a); INSERT INTO t VALUES (1)"
+    assert Database(path, [first]).value("PRAGMA journal_mode") == "wal"
+    with pytest.raises(sqlite3.OperationalError):
+        Database(path, [first, "DELETE FROM t; NONSENSE"])
+    assert Database(path, [first, "UPDATE t SET a = a + 1"]).value("SELECT a FROM t") == 2
+    with pytest.raises(RaytrainError, match="newer raytrain"):
+        Database(path, [first])

@@ -1,0 +1,54 @@
+"""The token cache without Ray: its tasks run in threads."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from raytrain.data.cache import TokenCache
+from raytrain.data.feed import Feed
+from raytrain.data.plans import needs_to_finish
+from raytrain.data.readiness import check_trainable, progress_towards, whole
+from raytrain.data.supply import InPlaceSupply
+from raytrain.data.tasks import Tasks
+
+_THREADS = ThreadPoolExecutor(2)
+
+
+class LocalCache:
+    def __init__(self, folder, submit=_THREADS.submit):
+        self.root, self.recipes = folder / "cache", {}
+        self.cache = TokenCache(self.root, folder / "tokenizers", Tasks(submit, 2), self.recipes.__getitem__)
+        self.index, self.layout, self.repair = self.cache.index, self.cache.layout, self.cache.verified_path
+
+    def pin(self, spec):
+        pinned = self.cache.pin(spec)
+        self.recipes.update({recipe.id: recipe for recipe in pinned.recipes})
+        return pinned
+
+    def wait_for(self, needs):
+        self.cache.look_again(needs)
+        self.cache.want(needs)
+        while not progress_towards(self.cache, needs).ready:
+            time.sleep(0.002)
+            self.cache.want(needs)
+
+    def build(self, spec, to_the_end=True):
+        pinned = self.pin(spec)
+        needs = needs_to_finish(pinned.spec, pinned.plan)
+        self.wait_for(whole(needs) if to_the_end else needs)
+        self.warnings = check_trainable(self.cache, pinned.spec, pinned.plan)
+        return pinned
+
+    def feed(self, pinned, rank=0, workers=1):
+        return Feed(pinned.spec, pinned.plan, InPlaceSupply(self, self.root, lambda: None), rank, workers)
+
+    def batches(self, pinned):
+        feed = self.feed(pinned)
+        return np.stack([feed.batch(step) for step in range(1, pinned.spec.train.steps + 1)])
+
+    def everything(self, spec):
+        """All that the trainer would be given."""
+        pinned = self.build(spec)
+        validation = [(each.sequences.tolist(), each.text_bytes) for each in self.feed(pinned).validation()]
+        return self.batches(pinned).tolist(), validation

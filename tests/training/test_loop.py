@@ -1,0 +1,152 @@
+"""The loop, with no Ray."""
+
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from raytrain.training import loop
+from raytrain.training.learner import Learner
+from raytrain.training.optimizers import learning_rate
+from raytrain.training.state import save_state
+from raytrain.training.team import Team
+from tests.support.local_cache import LocalCache
+from tests.support.samples import tiny_spec, without_clock, write_corpus
+
+
+class Bench:
+    """Stands where the service would: it keeps the reports and the checkpoints."""
+
+    def __init__(self, cache, corpus, folder, overrides):
+        self.cache, self.folder, self.pinned = (
+            cache,
+            folder,
+            cache.build(tiny_spec(corpus, overrides=overrides)),
+        )
+        self.records, self.lines, self.saved, self.step = [], [], [], 0
+        self.record, self.log, self.doing = self.records.append, self.lines.append, self.lines.append
+
+    def train(self, stop_at=math.inf):
+        feed = self.cache.feed(self.pinned)
+        self.finished = loop.train(self.pinned.spec, feed, self, lambda: self.step >= stop_at, self)
+        return self
+
+    def begin(self, step, spec):
+        self.step, self.settled = step, spec
+
+    def advance(self, step=None):
+        self.step = step or self.step
+
+    def newest(self):
+        return self.folder / str(self.saved[-1]) if self.saved else None
+
+    def save(self, step, write):
+        self.saved.append(step)
+        self.newest().mkdir(parents=True)
+        write(self.newest())
+
+    def values(self, name):
+        return [record[name] for record in self.records]
+
+    def result(self):
+        return without_clock(self.records), (self.newest() / "model.safetensors").read_bytes()
+
+
+@pytest.fixture
+def bench(tmp_path, tmp_path_factory):
+    cache, corpus = LocalCache(tmp_path), write_corpus(tmp_path / "corpus.txt", 200)
+    return lambda *overrides: Bench(cache, corpus, tmp_path_factory.mktemp("run"), overrides)
+
+
+def test_the_last_step_is_logged_validated_and_saved(bench):
+    run = bench("train.steps=23", "train.log_every=10", "train.eval_every=15", "checkpoint.every=20").train()
+    assert run.finished and run.values("step") == [1, 10, 15, 20, 23] and run.saved == [20, 23]
+    assert [record["step"] for record in run.records if "val_loss" in record] == [15, 23]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_stopped_run_resumes_bit_for_bit_with_dropout(bench, precision):
+    changes = ("model.config.attention_dropout=0.3", f"train.precision={precision}")
+    stopped = bench(*changes).train(stop_at=7)
+    assert not stopped.finished and stopped.saved == [7]
+    torch.manual_seed(123)
+    assert stopped.train().result() == bench(*changes).train().result() != bench(changes[1]).train().result()
+
+
+def test_accumulation_is_normalised_for_the_whole_step(bench):
+    whole, uneven = (bench("train.batch_size=7", f"train.micro_batch_size={size}").train() for size in (7, 3))
+    for name in ("loss", "grad_norm"):
+        assert uneven.values(name) == pytest.approx(whole.values(name), rel=1e-4)
+
+
+def test_it_is_the_textbook_loop(bench):
+    run = bench("optimizer.clip=0.5", "optimizer.weight_decay=0").train()
+    spec, feed = run.pinned.spec, run.cache.feed(run.pinned)
+    model, losses = Learner(spec, 256, torch.device("cpu"), Team()).model, []
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0)
+    for step in range(1, 21):
+        rows = torch.from_numpy(feed.batch(step))
+        loss = model(rows, labels=rows).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.param_groups[0]["lr"] = learning_rate(spec, step)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    assert run.values("loss") == pytest.approx(losses, rel=1e-4)
+
+
+def test_the_rate_warms_up_and_decays_and_a_warm_up_may_outlast_the_run():
+    spec = tiny_spec(
+        "x", overrides=["train.steps=110", "schedule={warmup: 10, min_lr: 0.2}", "optimizer.lr=1"]
+    )
+    assert [learning_rate(spec, step) for step in (1, 6, 11, 61, 110)] == pytest.approx(
+        [0, 0.5, 1, 0.6, 0.2], abs=1e-3
+    )
+    assert learning_rate(tiny_spec("x", overrides=["schedule.warmup=100", "optimizer.lr=1"]), 20) == 0.19
+
+
+def test_stock_transformers_gives_the_trainers_logits(bench, tmp_path):
+    run = bench()
+    learner, batch = (
+        Learner(run.pinned.spec, 256, torch.device("cpu"), Team()),
+        run.cache.feed(run.pinned).batch(1),
+    )
+    for step in range(1, 6):
+        learner.step(step, batch)
+    save_state(learner, 5, tmp_path)
+    rows = torch.from_numpy(batch)
+    assert torch.equal(
+        AutoModelForCausalLM.from_pretrained(tmp_path)(rows).logits, learner.model.eval()(rows).logits
+    )
+
+
+def test_validation_is_reported_for_each_source_and_per_byte(bench, tmp_path):
+    (tmp_path / "digits.txt").write_text("0123456789" * 500)
+    last = bench(f"data.sources.1={tmp_path / 'digits.txt'}").train().records[-1]
+    parts = sorted((last["val_loss/corpus.txt"], last["val_loss/digits.txt"]))
+    assert parts[0] < last["val_loss"] < parts[1]
+    assert last["val_bpb/digits.txt"] == pytest.approx(last["val_loss/digits.txt"] / math.log(2))
+
+
+def test_a_loss_that_stays_nan_fails_and_spoils_no_checkpoint(bench):
+    run = bench("optimizer.lr=1e30", "checkpoint.every=1")
+    with pytest.raises(loop.Diverged, match="since step"):
+        run.train()
+    assert all(weight.isfinite().all() for weight in load_file(run.newest() / "model.safetensors").values())
+
+
+def test_without_a_compiler_it_trains_uncompiled_and_says_so(bench, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    run = bench("train.compile=true").train()
+    assert run.finished and run.settled.train.compile is False
+    assert "no C++ compiler" in run.lines[-1]
+
+
+def test_compiled_it_follows_the_uncompiled_curve_and_resumes_bit_for_bit(bench):
+    compiled = bench("train.compile=true").train()
+    assert compiled.settled.train.compile is True
+    assert compiled.values("loss") == pytest.approx(bench().train().values("loss"), abs=1e-4)
+    assert bench("train.compile=true").train(stop_at=7).train().result() == compiled.result()
