@@ -50,7 +50,7 @@ class SpecError(BadInput):
 
     @classmethod
     def at(cls, key: Key, message: str) -> "SpecError":
-        return cls([Problem(key, f"{dotted(key)}: {message}")])
+        return cls([Problem(key, f"{dotted(key) or 'spec'}: {message}")])
 
 
 def dotted(key: Key) -> str:

@@ -50,7 +50,7 @@ def plan(spec: SpecPath, overrides: Overrides = None, as_json: Json = False) -> 
     from raytrain.spec.yaml_text import write_yaml
 
     loaded = load_spec(spec, overrides or ())
-    if ("model", "vocab") not in loaded.origins.lines | loaded.origins.overrides:
+    if not (loaded.written.get("model") or {}).get("vocab"):
         _check_files(loaded)
     with loaded.origins.tracing():
         data = estimate(loaded.spec)

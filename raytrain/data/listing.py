@@ -128,6 +128,8 @@ def find(path: str) -> Found | None:
         stat = Path(path).stat()
     except OSError as error:
         raise DataError(f"{path}: {error.strerror}") from None
+    if (shown := path.encode(errors="replace").decode()) != path:
+        raise DataError(f"{shown}: the file's name is not UTF-8; rename it")
     if not os.access(path, os.R_OK):
         raise DataError(f"{path}: permission denied")
     # ctime catches an edit whose author put the old mtime back, as `rsync -t` and `cp -p` do.

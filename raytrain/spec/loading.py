@@ -15,7 +15,7 @@ from raytrain.spec.overrides import parse_override, with_override
 from raytrain.spec.problems import problems_of
 from raytrain.spec.schema import Spec
 from raytrain.spec.values import MAX_NAME_LENGTH
-from raytrain.spec.yaml_text import YamlError, read_yaml
+from raytrain.spec.yaml_text import MAX_DEPTH, YamlError, read_yaml
 
 MAX_SPEC_BYTES = 256 * 1024
 
@@ -53,13 +53,29 @@ class Origins:
 class SpecFile:
     spec: Spec
     origins: Origins
+    written: dict[str, Any]  # with the overrides, and without any default
 
 
 def parse_spec(values: Any) -> Spec:
     try:
-        return Spec.model_validate(values)
+        return Spec.model_validate(_as_unicode(values, ()))
     except ValidationError as error:
         raise SpecError(problems_of(error)) from None
+
+
+def _as_unicode(value: Any, key: Key) -> Any:
+    """Joins the two escapes in which JSON writes an emoji. Half of such a pair is no text."""
+    if len(key) > MAX_DEPTH:
+        raise SpecError.at(key[:2], "is nested too deeply")
+    if isinstance(value, dict):
+        names = [_as_unicode(name, key) for name in value]
+        return {name: _as_unicode(inner, (*key, name)) for name, inner in zip(names, value.values(), strict=True)}
+    if isinstance(value, list):
+        return [_as_unicode(inner, (*key, index)) for index, inner in enumerate(value)]
+    try:
+        return value.encode("utf-16", "surrogatepass").decode("utf-16") if isinstance(value, str) else value
+    except UnicodeDecodeError:
+        raise SpecError.at(key, "is not valid Unicode text") from None
 
 
 def load_spec(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> SpecFile:
@@ -81,7 +97,7 @@ def load_spec(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Seq
     with origins.tracing():
         spec = parse_spec(values)
     _anchor_paths(spec, folder, origins)
-    return SpecFile(spec, origins)
+    return SpecFile(spec, origins, values)
 
 
 def _read(path: Path) -> tuple[dict[str, Any], Origins]:

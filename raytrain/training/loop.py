@@ -14,7 +14,7 @@ from raytrain.data.shards import Ids
 from raytrain.errors import BadInput
 from raytrain.metrics import Record
 from raytrain.spec import Spec
-from raytrain.training.hardware import is_out_of_memory, settle, why_compiling_cannot_work
+from raytrain.training.hardware import claim_device, is_out_of_memory, settle, why_compiling_cannot_work
 from raytrain.training.learner import Learner, StepResult
 from raytrain.training.state import load_state, save_state
 from raytrain.training.team import Team
@@ -66,8 +66,8 @@ def train(
     team: Team | None = None,
 ) -> bool:
     """True if the run is finished, False if it stopped on request. Either way its last step is saved."""
-    team = team or Team()
-    learner, done = _prepare(spec, batches, report, checkpoints, device or torch.device("cpu"), team)
+    team, device = team or Team(), device or claim_device(None, 0, torch.get_num_threads(), True)
+    learner, done = _prepare(spec, batches, report, checkpoints, device, team)
     settings, pace = spec.train, _Pace(done)
     if done < settings.steps and team.any(should_stop()):
         return False

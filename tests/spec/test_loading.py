@@ -72,6 +72,10 @@ def test_a_bad_spec_names_its_line_and_cause(load, text, message):
         load(text)
 
 
+def test_a_spec_saved_as_json_keeps_its_emoji(load):
+    assert load(json.dumps(read_yaml(MINIMAL)[0] | {"name": "run 🙂"})).name == "run 🙂"
+
+
 def test_overrides_reach_lists_and_replace_the_alternative(load):
     spec = load(MINIMAL, "train.tokens=8192", "data.sources.0.weight=2", "optimizer.lr=1e-4", "name=007")
     assert (spec.train.steps, spec.data.sources[0].weight, spec.optimizer.lr, spec.name) == (
