@@ -34,6 +34,9 @@ def up(
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="The API's port. Default: a free one.")
     ] = None,
+    foreground: Annotated[
+        bool, typer.Option("--foreground", help="Stay until stopped, for containers and systemd.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Start the service, on an embedded Ray cluster or on one that exists."""
@@ -48,6 +51,8 @@ def up(
             f"The service is {'up' if is_new else 'running already'} at {service.url}, "
             f"with its state in {home.root}"
         )
+    if foreground:
+        launcher.stay_with(home)
 
 
 @commands.command()

@@ -4,6 +4,7 @@ import fcntl
 import json
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -72,6 +73,18 @@ def stop(home: Home) -> bool:
                 time.sleep(0.05)
         _clear_remains(home)
         return service is not None
+
+
+def stay_with(home: Home) -> None:
+    """Stops the service on SIGTERM or Ctrl-C. Raises if it ends otherwise, so that it is restarted."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        while home.running_service():
+            time.sleep(0.5)
+    except KeyboardInterrupt:
+        stop(home)
+    else:
+        raise RaytrainError(f"the service ended. Its log is {home.service_log}")
 
 
 def _clear_remains(home: Home) -> Service | None:

@@ -69,7 +69,9 @@ def _as_unicode(value: Any, key: Key) -> Any:
         raise SpecError.at(key[:2], "is nested too deeply")
     if isinstance(value, dict):
         names = [_as_unicode(name, key) for name in value]
-        return {name: _as_unicode(inner, (*key, name)) for name, inner in zip(names, value.values(), strict=True)}
+        return {
+            name: _as_unicode(inner, (*key, name)) for name, inner in zip(names, value.values(), strict=True)
+        }
     if isinstance(value, list):
         return [_as_unicode(inner, (*key, index)) for index, inner in enumerate(value)]
     try:

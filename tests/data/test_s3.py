@@ -2,8 +2,6 @@
 
 import gzip
 import json
-import os
-import shutil
 import subprocess
 
 import pytest
@@ -14,9 +12,9 @@ from tests.support.local_cache import LocalCache
 from tests.support.ray_cluster import free_port
 from tests.support.samples import documents, tiny_spec
 from tests.support.service import eventually
+from tests.support.tools import needs
 
-if not shutil.which("weed") and not os.environ.get("CI"):
-    pytest.skip("SeaweedFS (weed) is not installed", allow_module_level=True)
+pytestmark = needs("weed")
 
 
 def put(bucket, name, content):

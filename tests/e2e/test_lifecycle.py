@@ -75,6 +75,13 @@ def test_a_full_disk_pauses_the_run_and_keeps_its_checkpoint(tmp_path, undisturb
         subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+def test_in_the_foreground_sigterm_stops_the_service(tmp_path):
+    with Service(tmp_path) as own, own.popen("up", "--foreground", "--cpus", 0, "--gpus", 0) as process:
+        assert "is up" in process.stdout.readline() and own.json("status")["queued"] == []
+        process.terminate()
+        assert process.wait() == 0 and not own.processes()
+
+
 def test_a_dead_ray_address_is_refused(tmp_path):
     with Service(tmp_path) as own:
         assert (

@@ -1,0 +1,30 @@
+# ray up cluster/own-machines.yaml, from the repository's root. Replace each CHANGE-ME first.
+# The machines must run no other Ray, because the launcher restarts it on each.
+cluster_name: raytrain
+
+provider:
+  type: local
+  head_ip: CHANGE-ME
+  worker_ips: [CHANGE-ME]  # all of them are always in use
+auth:
+  ssh_user: CHANGE-ME
+  ssh_private_key: ~/.ssh/id_ed25519
+
+file_mounts:
+  ~/raytrain: .
+  ~/.ray/auth_token: ~/.ray/auth_token
+rsync_exclude: [.venv, .tools, .git]
+setup_commands:
+  - bash ~/raytrain/cluster/install-node.sh
+head_setup_commands:
+  # raytrain's home. Keep it on a local disk that is backed up: SQLite is not safe on NFS.
+  - test -w /var/lib/raytrain || sudo install -d -o $USER /var/lib/raytrain
+
+head_start_ray_commands:
+  - raytrain down
+  - ray stop
+  - ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+  - raytrain up --ray-address auto --port 8400
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379

@@ -1,0 +1,10 @@
+# For a service that was started with `raytrain up --port 8400`.
+global:
+  scrape_interval: 5s
+
+scrape_configs:
+  - job_name: raytrain
+    authorization:
+      credentials_file: token  # a link to the file `token` in raytrain's home, beside this file
+    static_configs:
+      - targets: ["127.0.0.1:8400"]

@@ -1,0 +1,12 @@
+# A model of 1.4M parameters on Python's own library files. Nothing is downloaded.
+model:
+  preset: nano
+data:
+  sources:
+    - builtin: python-stdlib
+  tokenizer: {train: 4096}
+  validation_bytes: 100k
+train:
+  steps: 250
+  seq_len: 128
+  batch_size: 8

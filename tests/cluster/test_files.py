@@ -1,0 +1,73 @@
+"""The deployment files and the examples, held against their tools' own schemas."""
+
+import json
+import shutil
+import subprocess
+import sys
+from importlib.resources import files
+from pathlib import Path
+
+import jsonschema
+import kubernetes_validate
+import pytest
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+from ruamel.yaml import YAML
+
+from raytrain.spec import load_spec
+from tests.support.tools import needs
+
+ROOT = Path(__file__).parents[2]
+CLUSTER = ROOT / "cluster"
+
+
+def documents_of(name):
+    return list(YAML(typ="safe").load_all((CLUSTER / name).read_text()))
+
+
+def complaints(*command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    return done.returncode and done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("name", ["aws.yaml", "gcp.yaml", "own-machines.yaml"])
+def test_a_launcher_file_fits_rays_schema(name):
+    (config,) = documents_of(name)
+    jsonschema.validate(config, json.loads(files("ray.autoscaler").joinpath("ray-schema.json").read_text()))
+    for key in [key for key in config if key.endswith("_commands")]:
+        assert not complaints("bash", "-n", "-c", "\n".join(config[key]))
+
+
+def test_the_kuberay_manifest_fits_kubernetes_schemas_and_rays_autoscaler_reads_it():
+    claim, cluster = documents_of("kuberay.yaml")
+    groups = [cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]]
+    pods = [
+        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, **group["template"]}
+        for group in groups
+    ]
+    for resource in (claim, *pods):
+        kubernetes_validate.validate(resource, kubernetes_validate.latest_version(), strict=True)
+    cluster["metadata"]["namespace"] = "default"
+    workers = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]["gpu"]
+    assert (workers["resources"]["GPU"], workers["max_workers"]) == (1, 4)
+
+
+def test_the_dockerfile_passes_hadolint():
+    assert not complaints(Path(sys.executable).with_name("hadolint"), CLUSTER / "Dockerfile")
+
+
+@needs("docker-compose")
+def test_compose_accepts_its_file():
+    assert not complaints("docker-compose", "--file", CLUSTER / "compose.yaml", "config", "--quiet")
+
+
+@needs("promtool")
+def test_prometheus_accepts_its_config(tmp_path):
+    (tmp_path / "token").write_text("x")
+    assert not complaints(
+        "promtool", "check", "config", shutil.copy(ROOT / "dashboards/prometheus.yml", tmp_path)
+    )
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)
+def test_an_example_is_a_valid_spec(path):
+    assert load_spec(path).spec.name == path.stem
