@@ -15,7 +15,8 @@ def main() -> None:
     )
     options = parser.parse_args()
     print(
-        "seed  arm                     allocated  short wait   ratio  long wait  longest  unfairness  all done  preempted"
+        "seed  arm                     allocated  short wait   ratio  long wait  longest  unfairness"
+        "  all done  preempted"
     )
     for seed in options.seeds:
         runs, baseline = seeded_mix(seed), None

@@ -14,6 +14,15 @@ from raytrain.runtime.environment import restore_user_home
 SCHEDULER, RECORDER, TOKEN_CACHE = "scheduler", "recorder", "token-cache"
 PATIENCE_SECONDS = 120
 THREADS = 64
+_CAUSES = {
+    "low on memory": "its worker was ended, because its node ran low on memory",
+    "node has died": "its node was lost",
+    "node was terminated": "its node was taken away",
+    "not schedulable": "its node was lost",
+    "connection error code": "its worker's process died: it was killed, or it crashed",
+    "temporarily unavailable": "its worker stopped answering",
+    "health check failed": "one of its workers stopped answering",
+}
 
 
 def this_node() -> str:
@@ -55,6 +64,15 @@ def start_task(node: str | None, function: Callable[..., Any], *arguments: Any) 
 def own_error(error: BaseException) -> BaseException:
     """What the remote code raised, without Ray's traceback in its message."""
     return error.cause if isinstance(error, RayTaskError) else error
+
+
+def cause_of_death(error: BaseException) -> str:
+    """Ray's account of a lost worker, in a few words."""
+    text = " ".join(str(own_error(error)).split())
+    for sign, cause in _CAUSES.items():
+        if sign in text:
+            return cause
+    return f"its worker was lost: {type(own_error(error)).__name__}: {text[-400:]}"
 
 
 class ServiceActor:

@@ -9,6 +9,7 @@ import ray
 
 from raytrain.home import Home
 from raytrain.runs import Outcome, State
+from raytrain.runtime.actors import cause_of_death
 from raytrain.runtime.endings import end_attempt
 from raytrain.runtime.job import Ending, Job
 from raytrain.runtime.leaks import group_mark, remove_leaks
@@ -106,7 +107,7 @@ class Execution:
         try:
             ending: Ending = ray.get(answer)
         except ray.exceptions.RayError as error:
-            return Ending(Outcome.LOST, _cause_of_death(error))
+            return Ending(Outcome.LOST, cause_of_death(error))
         return ending
 
     def _grounds_to_kill(
@@ -134,16 +135,3 @@ class Execution:
         if watched and keep_worker:
             watched.worker.pid = attempt.workers[0].pid if attempt.workers else watched.worker.pid
             self.pool.put_back(watched.worker)
-
-
-def _cause_of_death(error: Exception) -> str:
-    if isinstance(error, ray.exceptions.RayTaskError):
-        return f"its worker failed: {type(error.cause).__name__}: {error.cause}"
-    text = " ".join(str(error).split())
-    if "low on memory" in text:
-        return "its worker was ended, because its node ran low on memory"
-    if "node has died" in text or "node was terminated" in text or "Unschedulable" in type(error).__name__:
-        return "its node was lost"
-    if "connection error code" in text:
-        return "its worker's process died: it was killed, or it crashed"
-    return f"its worker was lost: {text[-400:]}"

@@ -1,37 +1,24 @@
 """Several workers, under Ray Train's TorchTrainer."""
 
-import ipaddress
 import os
-import socket
 import tempfile
 from typing import Any
 
-import psutil
 import ray
 import ray.train
-from ray.train.backend import Backend
-from ray.train.collective import broadcast_from_rank_zero
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import TorchTrainer
 from ray.train.v2.api.config import ScalingConfig
 
 from raytrain.runs import Outcome
-from raytrain.runtime import actors
+from raytrain.runtime.actors import cause_of_death
+from raytrain.runtime.gang_rank import OwnRendezvous, run_gang_rank
 from raytrain.runtime.job import Ending, Job
-from raytrain.runtime.worker import prepare_for_torch
 
 _TRAIN_SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
 }
-
-
-class _OwnRendezvous(TorchConfig):
-    """Train's would listen on every interface, even when all ranks are on one machine."""
-
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return Backend
 
 
 class _Trainer(TorchTrainer):
@@ -52,13 +39,13 @@ def lead_gang(job: Job, rank_endings: list[Ending]) -> Ending:
     )
     with tempfile.TemporaryDirectory(prefix="raytrain-gang-") as folder:
         trainer = _Trainer(
-            _run_rank,
+            run_gang_rank,
             train_loop_config={
                 "job": job,
                 "leader": ray.get_runtime_context().current_actor,
                 "folder": folder,
             },
-            torch_config=_OwnRendezvous(),
+            torch_config=OwnRendezvous(),  # type: ignore[arg-type]
             scaling_config=scaling,
             run_config=ray.train.RunConfig(name=job.attempt.run, storage_path=folder),
         )
@@ -66,42 +53,7 @@ def lead_gang(job: Job, rank_endings: list[Ending]) -> Ending:
         try:
             trainer.fit()
         except Exception as error:
-            cause = f"a worker was lost: {' '.join(str(error).split())[:400]}"
+            failures = getattr(error, "worker_failures", None) or {0: error}
+            cause = cause_of_death(next(iter(failures.values())))
     # One rank's fault breaks the others' connections, and those errors say nothing about the cause.
     return min(rank_endings, key=lambda e: e.outcome is Outcome.LOST, default=Ending(Outcome.LOST, cause))
-
-
-def _run_rank(config: dict[str, Any]) -> None:
-    prepare_for_torch()
-    from raytrain.runtime.rank import run_rank
-
-    job, context = config["job"], ray.train.get_context()
-    # Train decides the ranks, so each takes one of its own node's slots.
-    slot = [slot for slot in job.slots if slot.node == actors.this_node()][context.get_local_rank()]
-    rank = context.get_world_rank()
-    _meet(job, rank, config["folder"])
-    ending = run_rank(job, slot, rank)
-    is_clean = ending.outcome in (Outcome.FINISHED, Outcome.YIELDED)
-    if rank == 0 or not is_clean:  # only the first rank knows that the checkpoint is written
-        ray.get(config["leader"].note_rank_ending.remote(job.attempt, ending))
-    if not is_clean:
-        raise RuntimeError(ending.detail)  # so that Train ends the ranks that wait for this one
-
-
-def _meet(job: Job, rank: int, folder: str) -> None:
-    from raytrain.training.team import join_group
-
-    own = ray.util.get_node_ip_address()
-    if len({slot.node for slot in job.slots}) == 1 or ipaddress.ip_address(own).is_loopback:
-        join_group(f"file://{folder}/rendezvous", rank, len(job.slots), _interface_of("127.0.0.1"))
-        return
-    with socket.socket(socket.AF_INET6 if ":" in own else socket.AF_INET) as probe:
-        probe.bind((own, 0))
-        url = f"tcp://{f'[{own}]' if ':' in own else own}:{probe.getsockname()[1]}"
-    join_group(broadcast_from_rank_zero(url), rank, len(job.slots), _interface_of(own))
-
-
-def _interface_of(address: str) -> str | None:
-    """gloo would go by the host name, which many systems resolve to loopback."""
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, found in interfaces if any(each.address == address for each in found)), None)

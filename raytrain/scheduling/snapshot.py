@@ -68,7 +68,11 @@ class Policy:
     short_credit: float = 4 * 3600.0  # ... while their user is at most this many GPU-seconds ahead
     lend_seconds: float = 600.0  # a reservation further off than this lends its idle space
     overdue_seconds: float = 12 * 3600.0
-    leaving_seconds: float = 10.0  # a run this close to its end is waited for, not preempted
+
+    @property
+    def leaving_seconds(self) -> float:
+        """A run this close to its end is waited for, not preempted."""
+        return self.min_run_seconds / 3
 
     @property
     def fair_run_seconds(self) -> float:

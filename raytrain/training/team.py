@@ -15,10 +15,12 @@ T = TypeVar("T")
 PATIENCE = timedelta(days=1)
 
 
-def join_group(rendezvous: str, rank: int, size: int, interface: str | None) -> None:
+def join_group(rendezvous: str, rank: int, size: int, interface: str | None, about_me: T) -> list[T]:
+    """Returns what each rank said about itself."""
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if interface else ():
         os.environ.setdefault(variable, str(interface))
     distributed.init_process_group("gloo", rendezvous, PATIENCE, size, rank)
+    return DistributedTeam(torch.device("cpu")).gather(about_me)
 
 
 class Team:

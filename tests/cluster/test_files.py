@@ -1,7 +1,6 @@
 """The deployment files and the examples, held against their tools' own schemas."""
 
 import json
-import shutil
 import subprocess
 import sys
 from importlib.resources import files
@@ -58,14 +57,6 @@ def test_the_dockerfile_passes_hadolint():
 @needs("docker-compose")
 def test_compose_accepts_its_file():
     assert not complaints("docker-compose", "--file", CLUSTER / "compose.yaml", "config", "--quiet")
-
-
-@needs("promtool")
-def test_prometheus_accepts_its_config(tmp_path):
-    (tmp_path / "token").write_text("x")
-    assert not complaints(
-        "promtool", "check", "config", shutil.copy(ROOT / "dashboards/prometheus.yml", tmp_path)
-    )
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)

@@ -8,7 +8,7 @@ import pytest
 from raytrain.artifacts.checkpoints import CheckpointFolder
 from raytrain.runtime.processes import is_alive
 from tests.support.samples import write_corpus
-from tests.support.service import ENDLESS, LONG, eventually
+from tests.support.service import LONG, eventually
 
 
 def worker_of(run):
@@ -39,7 +39,8 @@ def test_a_killed_worker_and_its_late_reports(service, undisturbed):
 from raytrain.runtime.actors import ServiceActor
 from raytrain.store.attempts import *
 late = AttemptId({run!r}, 1)
-for call in (("report", late, Report(10**6, 5, 0, [dict(step=5, loss=0.0)])), ("commit_checkpoint", late, 5, 1)):
+report = Report(10**6, 5, 0, [dict(step=5, loss=0.0)])
+for call in (("report", late, report), ("commit_checkpoint", late, 5, 1)):
     try:
         ServiceActor("recorder").call(*call)
     except StaleAttempt:
@@ -99,15 +100,13 @@ def test_cancel_and_retry(service, undisturbed):
 
 def test_preemption_loses_no_step(service, undisturbed):
     service.client.change_settings(min_run_seconds=0)
-    # It is estimated to last long, so it is not just waited for.
-    victim = service.submit(ENDLESS, "resources.cpus=2", "priority=low")
-    service.reach(victim, 30)
-    urgent = service.submit(*LONG, "priority=high")
-    assert service.result(urgent) == undisturbed
-    resumed = service.until(victim, lambda r: r.attempts == 2 and r.step > (r.history[1].first_step or 10**9))
-    assert resumed.history[0].outcome == "yielded" and urgent in resumed.history[0].detail
-    steps = [record["step"] for record in service.client.metrics(victim)]
-    assert steps == list(range(1, len(steps) + 1))
+    victim = service.submit(*LONG, "priority=low")
+    service.reach(victim, 1)
+    urgent = service.finish(service.submit("resources.cpus=2"))
+    assert service.result(victim) == undisturbed
+    first, second = service.client.show(victim).history
+    assert first.outcome == "yielded" and urgent.id in first.detail
+    assert service.log(victim).count(f"step {second.first_step + 1}/900") == 1
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,12 @@
 
 import pytest
 
-from tests.support.service import ENDLESS, LONG, Service, eventually
+from tests.support.service import ENDLESS, LONG, NO_REAL_GPUS, Service, eventually
 
 
 @pytest.fixture(scope="module")
 def _gpu_service(tmp_path_factory):
-    with Service(tmp_path_factory.mktemp("gpus"), env={"CUDA_VISIBLE_DEVICES": ""}) as service:
+    with Service(tmp_path_factory.mktemp("gpus"), env=NO_REAL_GPUS) as service:
         yield service.up("--cpus", 1, "--gpus", 2)
 
 

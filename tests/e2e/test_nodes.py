@@ -66,7 +66,7 @@ def test_a_run_moves_off_a_drained_node_and_survives_a_killed_one(joined, undist
 def test_a_burst_adds_nodes_a_reclaimed_one_hands_over_its_run_and_all_leave(tmp_path, undisturbed):
     with RayCluster() as cluster:
         cluster.start_autoscaling_head({"CPU": 1, "GPU": 1, "object_store_memory": 200 * 2**20}, max_nodes=2)
-        with Service(tmp_path, env=cluster.driver_env | {"CUDA_VISIBLE_DEVICES": ""}) as service:
+        with Service(tmp_path, env=cluster.driver_env) as service:
             service.up("--ray-address", cluster.address).client.change_settings(warm_seconds=2)
             assert (
                 "can have 2 at most"
@@ -94,5 +94,6 @@ _RECLAIM = """
 import sys, time
 from ray._raylet import GcsClient
 from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION as reason
-assert GcsClient(address=sys.argv[1]).drain_node(sys.argv[2], reason, "reclaimed", int(time.time() + 120) * 1000)[0]
+deadline = int(time.time() + 120) * 1000
+assert GcsClient(address=sys.argv[1]).drain_node(sys.argv[2], reason, "reclaimed", deadline)[0]
 """

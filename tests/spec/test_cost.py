@@ -12,7 +12,8 @@ from raytrain.spec.presets import PRESETS
 from raytrain.training.models import build_model
 from tests.support.samples import tiny_spec
 
-UNUSUAL = "{hidden: 96, heads: 6, kv_heads: 2, config: {tie_word_embeddings: false, attention_bias: true, mlp_bias: true, head_dim: 8}}"
+UNUSUAL = """{hidden: 96, heads: 6, kv_heads: 2,
+    config: {tie_word_embeddings: false, attention_bias: true, mlp_bias: true, head_dim: 8}}"""
 
 
 @pytest.mark.parametrize("model", [*(f"{{preset: {name}}}" for name in PRESETS), UNUSUAL])

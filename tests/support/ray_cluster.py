@@ -12,15 +12,15 @@ from pathlib import Path
 
 from raytrain.runtime.environment import MARK
 from raytrain.runtime.processes import kill_marked, marked
-from tests.support.service import titled
+from tests.support.service import NO_REAL_GPUS, titled
 
 _ADD_NODE = """
 import sys, time
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 node = Node(
-    RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", num_cpus=int(sys.argv[2]), min_worker_port=0,
-        max_worker_port=0, dashboard_agent_listen_port=0, object_store_memory=200 * 2**20),
+    RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", num_cpus=int(sys.argv[2]),
+        min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0, object_store_memory=2**28),
     head=False, shutdown_at_exit=False, spawn_reaper=False,
 )
 print(node.node_id, flush=True)
@@ -53,7 +53,7 @@ class RayCluster:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_TMPDIR": str(self.folder),
         }
-        self._env = os.environ | self.driver_env
+        self._env = os.environ | self.driver_env | NO_REAL_GPUS
         self._env |= {
             "HOME": str(self.folder),
             MARK: self._mark,

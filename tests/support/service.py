@@ -19,6 +19,7 @@ from raytrain.spec.yaml_text import write_yaml
 from tests.support.samples import tiny_values, without_clock, write_corpus
 
 RAYTRAIN = str(Path(sys.executable).with_name("raytrain"))
+NO_REAL_GPUS = {"CUDA_VISIBLE_DEVICES": "98,99"}  # Ray refuses more GPUs than this lists
 ENDLESS = "train.steps=10M"
 # Long enough to be hit by a fault in the middle, and with dropout, so that the random state matters.
 LONG = (
@@ -113,7 +114,7 @@ class Service:
         return titled(marked(self.home.last_service().mark), title)
 
     def in_ray(self, code):
-        """Runs code in a driver on the embedded cluster, in the service's namespace. Returns what it prints."""
+        """What the code prints, in a driver on the embedded cluster and in the service's namespace."""
         (raylet,) = self.processes("raylet/raylet")
         address = next(part for part in raylet.cmdline() if part.startswith("--gcs-address=")).partition("=")[
             2

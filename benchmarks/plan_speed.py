@@ -1,0 +1,65 @@
+"""How long one scheduling cycle takes on 256 GPUs, for a queue of 10,000 runs and one ten times as long."""
+
+import random
+import time
+from statistics import median
+
+from raytrain.runs import Demand, Priority
+from raytrain.scheduling import plan
+from raytrain.scheduling.snapshot import Device, Node, Running, Snapshot, User, Waiting
+
+NOW, GIB = 10**6, 2**30
+NODES = [Node(f"node-{n}", 64, tuple(Device(i, "A100", 80 * GIB) for i in range(8))) for n in range(32)]
+USERS = {f"user-{n}": User(usage=n * 3600.0) for n in range(50)}
+
+
+def queue(count: int, seed: int) -> list[Waiting]:
+    rng = random.Random(seed)
+    return [
+        Waiting(
+            f"{seed}-{n}",
+            rng.choice(list(USERS)),
+            Demand(
+                rng.choice([1] * 12 + [2, 4, 8]),
+                0,
+                share := rng.choice([1 / 8, 1 / 4, 1 / 2, 1]),
+                int(share * 60) * GIB,
+            ),
+            rng.lognormvariate(7, 1.5),
+            NOW - rng.uniform(0, 36_000),
+            rng.choice([Priority.LOW, Priority.HIGH, *[Priority.NORMAL] * 8]),
+        )
+        for n in range(count)
+    ]
+
+
+def full_cluster() -> list[Running]:
+    runs, rng = {run.id: run for run in queue(900, seed=1)}, random.Random(2)
+    return [
+        Running(start.run, run.user, start.slots, NOW - rng.uniform(0, 7200), run.seconds, run.priority)
+        for start in plan(Snapshot(NODES, list(runs.values())), NOW).starts
+        if (run := runs[start.run])
+    ]
+
+
+def milliseconds(snapshot: Snapshot) -> float:
+    times = []
+    for _ in range(7):
+        began = time.perf_counter()
+        plan(snapshot, NOW)
+        times.append(1000 * (time.perf_counter() - began))
+    return median(times)
+
+
+def main() -> None:
+    for name, running in (("full", full_cluster()), ("empty", [])):
+        short, long = (
+            milliseconds(Snapshot(NODES, queue(count, 0), running, USERS)) for count in (10_000, 100_000)
+        )
+        print(
+            f"{name} cluster: {short:.0f} ms for 10,000 runs, {long:.0f} ms for 100,000 ({long / short:.1f}x)"
+        )
+
+
+if __name__ == "__main__":
+    main()

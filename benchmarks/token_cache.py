@@ -1,0 +1,180 @@
+"""The token cache beside `datasets`, in one run: tokenizing, feeding and memory.
+
+The corpus is the paragraphs of the given text files, drawn at random up to the wanted size.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import shutil
+import tempfile
+import threading
+import time
+from itertools import chain, islice
+from pathlib import Path
+
+import datasets
+import msgspec
+import psutil
+import torch
+from transformers import AutoTokenizer
+
+from raytrain import Client
+from raytrain.data.feed import Feed
+from raytrain.data.index import CacheIndex
+from raytrain.data.plans import DataPlan
+from raytrain.data.supply import InPlaceSupply
+from raytrain.home import Home
+from raytrain.runtime import launcher
+from raytrain.runtime.processes import marked
+from raytrain.spec import parse_spec
+from raytrain.store import Store
+from raytrain.store.tokens import Order
+
+SEQ_LEN, BATCH_SIZE, STEPS = 512, 32, 1000
+MB = 10**6
+CORES = os.cpu_count() or 1
+
+
+def write_corpus(path: Path, paragraphs: list[str], size: int, seed: int) -> Path:
+    rng = random.Random(seed)
+    with path.open("w") as file:
+        while file.tell() < size:
+            file.write(
+                json.dumps({"text": "\n\n".join(rng.choices(paragraphs, k=rng.randint(1, 12)))}) + "\n"
+            )
+    return path
+
+
+class PeakMemory(threading.Thread):
+    """Of the cache actor and its tasks' workers together. Pages that they share count once."""
+
+    def __init__(self, mark: str) -> None:
+        super().__init__(daemon=True)
+        self.mark, self.peak, self.is_done = mark, 0, threading.Event()
+        self.start()
+
+    def run(self) -> None:
+        while not self.is_done.wait(1):
+            total = 0
+            for process in marked(self.mark):
+                try:
+                    if re.match("ray::(CacheActor|IDLE|encode_text|load_pretrained)", process.cmdline()[0]):
+                        total += process.memory_full_info().pss
+                except (psutil.Error, IndexError):
+                    continue
+            self.peak = max(self.peak, total)
+
+
+def build(client: Client, corpus: Path, tokenizer: str) -> tuple[str, int, float]:
+    """From the request to the last shard: hashing, reading, tokenizing and writing."""
+    data = {"sources": [str(corpus)], "tokenizer": tokenizer, "validation": 0}
+    spec = {"data": data, "train": {"steps": STEPS, "seq_len": SEQ_LEN, "batch_size": BATCH_SIZE}}
+    began, order = time.perf_counter(), client.build_cache(spec, whole=True)
+    while order.state == "building":
+        time.sleep(0.2)
+        order = client.cache_build(order.id)
+    seconds = time.perf_counter() - began
+    assert order.state == "ready", order.reason
+    return order.id, sum(entry.tokens for entry in client.cache() if entry.key in order.keys), seconds
+
+
+def map_with_datasets(
+    corpus: Path, name: str, folder: Path, processes: int | None
+) -> tuple[datasets.Dataset, float]:
+    """Only `map` is timed, not the reading of the file."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false" if processes else "true"
+    tokenizer = AutoTokenizer.from_pretrained(name, model_max_length=10**9)
+    texts = datasets.Dataset.from_json(str(corpus), cache_dir=str(folder))
+    began = time.perf_counter()
+    mapped = texts.map(
+        lambda batch: tokenizer(batch["text"], add_special_tokens=False, return_attention_mask=False),
+        batched=True,
+        num_proc=processes,
+        remove_columns=["text"],
+        load_from_cache_file=False,
+    )
+    return mapped, time.perf_counter() - began
+
+
+def feed_seconds(home: Home, build_id: str) -> float:
+    values, plan = Store(home.store_file).tokens.spec_and_plan(Order(build_id, False, True, 0, 0))
+    index = CacheIndex(home.cache)
+    access = argparse.Namespace(layout=lambda key, *_: index.layout(key))
+    began = time.perf_counter()
+    feed = Feed(
+        parse_spec(values), msgspec.json.decode(plan, type=DataPlan), InPlaceSupply(access, home.cache, print)
+    )
+    for step in range(1, STEPS + 1):
+        torch.from_numpy(feed.batch(step))
+    return time.perf_counter() - began
+
+
+def loader_seconds(mapped: datasets.Dataset, workers: int) -> float:
+    def pack(batch: dict[str, list[list[int]]]) -> dict[str, list[list[int]]]:
+        ids = list(chain.from_iterable(batch["input_ids"]))
+        return {"input_ids": [ids[n : n + SEQ_LEN + 1] for n in range(0, len(ids) - SEQ_LEN, SEQ_LEN)]}
+
+    packed = mapped.map(pack, batched=True).with_format("torch")
+    began = time.perf_counter()
+    loader = torch.utils.data.DataLoader(packed, BATCH_SIZE, shuffle=True, num_workers=workers)
+    batches = sum(1 for _ in islice(loader, STEPS))
+    return (time.perf_counter() - began) * STEPS / batches
+
+
+def compare_speeds(client: Client, home: Home, corpus: Path, tokenizer: str, folder: Path) -> None:
+    build_id, tokens, seconds = build(client, corpus, tokenizer)
+    print(f"tokenizing {tokens:,} tokens on {CORES} cores: {tokens / seconds / MB:.2f}M tokens/s")
+    for name, processes in ((f"num_proc={CORES}", CORES), ("the tokenizer's threads", None)):
+        mapped, theirs = map_with_datasets(corpus, tokenizer, folder, processes)
+        print(
+            f"  datasets.map, {name}: {tokens / theirs / MB:.2f}M tokens/s; raytrain is {theirs / seconds:.2f}x"
+        )
+    fed, seconds = STEPS * BATCH_SIZE * SEQ_LEN, feed_seconds(home, build_id)
+    print(f"feeding {STEPS:,} batches of {BATCH_SIZE} x {SEQ_LEN}: {fed / seconds / MB:.0f}M tokens/s")
+    for workers in (0, CORES):
+        theirs = loader_seconds(mapped, workers)
+        print(
+            f"  DataLoader, num_workers={workers}: {fed / theirs / MB:.1f}M tokens/s; raytrain is {theirs / seconds:.0f}x"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("texts", type=Path, nargs="+")
+    parser.add_argument("--tokenizer", default="openai-community/gpt2")
+    parser.add_argument(
+        "--megabytes", type=int, nargs="*", default=[100, 1000], help="corpora for the memory figure"
+    )
+    options = parser.parse_args()
+    datasets.disable_progress_bars()
+    paragraphs = [
+        part for path in options.texts for part in re.split(r"\n\s*\n", path.read_text()) if part.strip()
+    ]
+    folder = Path(tempfile.mkdtemp(prefix="raytrain-benchmark-"))
+    home = Home(folder / "home")
+    try:
+        service, _ = launcher.start(home, launcher.Options(gpus=0))
+        client = Client(service.url, home.token)
+        client.change_settings(warm_seconds=0)  # no trainer is needed
+        # Both sides are timed with their libraries and the tokenizer loaded.
+        build(client, write_corpus(folder / "first.jsonl", paragraphs, 5 * MB, 0), options.tokenizer)
+        corpus = write_corpus(folder / "speed.jsonl", paragraphs, 100 * MB, 1)
+        compare_speeds(client, home, corpus, options.tokenizer, folder)
+        for size in options.megabytes:
+            corpus, memory = (
+                write_corpus(folder / "memory.jsonl", paragraphs, size * MB, size),
+                PeakMemory(service.mark),
+            )
+            build(client, corpus, options.tokenizer)
+            memory.is_done.set()
+            print(f"peak memory for a corpus of {size:,} MB: {memory.peak / MB:,.0f} MB", flush=True)
+    finally:
+        launcher.stop(home)
+        shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()
