@@ -129,16 +129,12 @@ def compare_speeds(client: Client, home: Home, corpus: Path, tokenizer: str, fol
     print(f"tokenizing {tokens:,} tokens on {CORES} cores: {tokens / seconds / MB:.2f}M tokens/s")
     for name, processes in ((f"num_proc={CORES}", CORES), ("the tokenizer's threads", None)):
         mapped, theirs = map_with_datasets(corpus, tokenizer, folder, processes)
-        print(
-            f"  datasets.map, {name}: {tokens / theirs / MB:.2f}M tokens/s; raytrain is {theirs / seconds:.2f}x"
-        )
+        print(f"  {theirs / seconds:.2f}x datasets.map with {name}, at {tokens / theirs / MB:.2f}M")
     fed, seconds = STEPS * BATCH_SIZE * SEQ_LEN, feed_seconds(home, build_id)
     print(f"feeding {STEPS:,} batches of {BATCH_SIZE} x {SEQ_LEN}: {fed / seconds / MB:.0f}M tokens/s")
     for workers in (0, CORES):
         theirs = loader_seconds(mapped, workers)
-        print(
-            f"  DataLoader, num_workers={workers}: {fed / theirs / MB:.1f}M tokens/s; raytrain is {theirs / seconds:.0f}x"
-        )
+        print(f"  {theirs / seconds:.0f}x DataLoader with {workers} workers, at {fed / theirs / MB:.1f}M")
 
 
 def main() -> None:

@@ -11,6 +11,17 @@ spec:
     requests:
       storage: 200Gi
 ---
+# The autoscaler runs in another container, so raytrain is told here what it can add.
+# Keep this in step with workerGroupSpecs.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: raytrain-nodes
+data:
+  nodes.yaml: |
+    available_node_types:
+      gpu: {resources: {CPU: 4, GPU: 1}, max_workers: 4}
+---
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -50,7 +61,12 @@ spec:
                   command:
                     - bash
                     - -c
-                    - for _ in $(seq 30); do raytrain up --ray-address auto --port 8400 && exit; sleep 5; done; exit 1
+                    - |
+                      for _ in $(seq 30); do
+                        raytrain up --ray-address auto --port 8400 --autoscaling-config /etc/raytrain/nodes.yaml && exit
+                        sleep 5
+                      done
+                      exit 1
               preStop:
                 exec:
                   command: [raytrain, down]
@@ -59,7 +75,10 @@ spec:
               limits: {cpu: "4", memory: 8Gi}
             volumeMounts:
               - {name: home, mountPath: /var/lib/raytrain}
+              - {name: nodes, mountPath: /etc/raytrain}
         volumes:
+          - name: nodes
+            configMap: {name: raytrain-nodes}
           - name: home
             persistentVolumeClaim: {claimName: raytrain-home}
   workerGroupSpecs:

@@ -1,5 +1,6 @@
 """`up`, `down` and `status`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -34,6 +35,10 @@ def up(
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="The API's port. Default: a free one.")
     ] = None,
+    autoscaling_config: Annotated[
+        Path | None,
+        typer.Option(help="Ray's list of the nodes that it may add. Default: that of the autoscaler here."),
+    ] = None,
     foreground: Annotated[
         bool, typer.Option("--foreground", help="Stay until stopped, for containers and systemd.")
     ] = False,
@@ -43,7 +48,8 @@ def up(
     from raytrain.runtime import launcher
 
     home = _own_home()
-    service, is_new = launcher.start(home, launcher.Options(cpus, gpus, ray_address, port))
+    config = str(autoscaling_config.resolve()) if autoscaling_config else None
+    service, is_new = launcher.start(home, launcher.Options(cpus, gpus, ray_address, port, config))
     if as_json:
         print_json({"url": service.url, "pid": service.pid, "home": str(home.root), "started": is_new})
     else:

@@ -5,13 +5,14 @@ import math
 import time
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 import ray
-from ray._private.state import state as ray_state
 from ray.autoscaler.sdk import request_resources
 from ray.autoscaler.v2.sdk import get_cluster_status
 
-from raytrain.runtime.machines import TYPE_PREFIX, gpu_type_in
+from raytrain.errors import BadInput
+from raytrain.runtime.node_types import TYPE_PREFIX, config_of_local_autoscaler, read_node_types
 from raytrain.scheduling.ledger import has_type
 from raytrain.scheduling.snapshot import Bundle
 from raytrain.status import ComingNodes, NodeShape
@@ -19,11 +20,15 @@ from raytrain.status import ComingNodes, NodeShape
 log = logging.getLogger(__name__)
 
 REPEAT_SECONDS = 2.0  # Ray keeps one request for the whole cluster, and Ray Train overwrites it
-UNLIMITED = 10**6
+REREAD_SECONDS = 30.0  # `ray up` rewrites the config
 
 
 class Autoscaler:
-    def __init__(self) -> None:
+    def __init__(self, config: str | None) -> None:
+        self._config = (
+            Path(config) if config else config_of_local_autoscaler(ray.get_runtime_context().gcs_address)
+        )
+        self._read_at = -math.inf
         self._asked: Counter[Bundle] | None = None
         self._asked_at = self._looked_at = -math.inf
         self.shapes: list[NodeShape] = []  # each with the most that it may start
@@ -46,18 +51,13 @@ class Autoscaler:
         if time.monotonic() - self._looked_at < 1:
             return
         self._looked_at = time.monotonic()
-        config = ray_state.get_cluster_config()
-        self.shapes = [
-            NodeShape(
-                cpus=int(group.resources.get("CPU", 0)),
-                gpus=int(group.resources.get("GPU", 0)),
-                gpu_type=gpu_type_in(dict(group.resources)),
-                gpu_bytes=None,
-                count=UNLIMITED if group.max_count < 0 else group.max_count,
-            )
-            for group in (config.node_group_configs if config else ())
-        ]
-        self.coming = _coming() if config else []
+        if self._config and self._looked_at > self._read_at + REREAD_SECONDS:
+            self._read_at = self._looked_at
+            try:
+                self.shapes = read_node_types(self._config)
+            except BadInput as error:
+                log.warning("%s", error)
+        self.coming = _coming() if self.shapes else []
 
 
 def _coming() -> list[ComingNodes]:

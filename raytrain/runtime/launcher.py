@@ -12,6 +12,7 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from http.client import HTTPConnection, HTTPException
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
@@ -33,6 +34,7 @@ class Options:
     gpus: int | None = None
     ray_address: str | None = None
     port: int | None = None
+    autoscaling_config: str | None = None
 
 
 def start(home: Home, options: Options | None = None) -> tuple[Service, bool]:
@@ -108,6 +110,8 @@ def _require_same(service: Service, options: Options) -> None:
 def _spawn(home: Home, options: Options, last: Service | None) -> Service:
     if options.ray_address:
         _check_joinable(options)
+    elif options.autoscaling_config:
+        raise BadInput("--autoscaling-config describes a cluster that exists, so it needs --ray-address")
     mark = secrets.token_hex(16)
     if home.service_log.exists() and home.service_log.stat().st_size > MAX_LOG_BYTES:
         home.service_log.replace(home.service_log.with_suffix(".old.log"))
@@ -141,6 +145,10 @@ def _check_joinable(options: Options) -> None:
     """`ray.init` would go on trying a dead address for minutes."""
     if options.cpus is not None or options.gpus is not None:
         raise BadInput("--cpus and --gpus size the embedded cluster, so they cannot go with --ray-address")
+    if options.autoscaling_config:
+        from raytrain.runtime.node_types import read_node_types
+
+        read_node_types(Path(options.autoscaling_config))
     if options.ray_address == "auto":
         return
     host, _, port = str(options.ray_address).rpartition(":")

@@ -13,6 +13,7 @@ from ray._private.state import state as ray_state
 
 from raytrain.runtime import actors
 from raytrain.runtime.gpus import GpuReading, read_gpus
+from raytrain.runtime.node_types import gpu_type_in
 from raytrain.runtime.pool import PooledWorker
 from raytrain.scheduling.snapshot import Device, Node
 from raytrain.spec.cost import CUDA_CONTEXT_BYTES
@@ -23,7 +24,6 @@ log = logging.getLogger(__name__)
 
 READING_SECONDS = 3.0
 STALE_READING_SECONDS = 20.0
-TYPE_PREFIX = "accelerator_type:"
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,6 @@ class _Gpus:
     asked_at: float = -math.inf
     answer: Any = None
     foreign: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
-
-
-def gpu_type_in(resources: dict[str, float]) -> str | None:
-    return next((name.removeprefix(TYPE_PREFIX) for name in resources if name.startswith(TYPE_PREFIX)), None)
 
 
 class Machines:

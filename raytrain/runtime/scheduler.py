@@ -38,7 +38,8 @@ class Scheduler:
         enter_service_process(home)
         self._home, self._store, self._node = home, Store(home.store_file), actors.this_node()
         self._execution, self._machines = Execution(home, self._store, self._node), Machines(self._node)
-        self._autoscaler = Autoscaler()
+        service = home.last_service()
+        self._autoscaler = Autoscaler(service.options["autoscaling_config"] if service else None)
         self._reserved: frozenset[str] = frozenset()
         self._waits: list[Wait] | None = None
         self._born_at, self._chores_at = time.monotonic(), -math.inf

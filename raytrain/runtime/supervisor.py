@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray.autoscaler.sdk import request_resources
 
 from raytrain.home import Home
 from raytrain.runs import Outcome
 from raytrain.runtime import actors, environment
-from raytrain.runtime.autoscaler import Autoscaler
 from raytrain.runtime.cache_actor import CacheActor
 from raytrain.runtime.endings import end_attempt
 from raytrain.runtime.job import Ending
@@ -118,7 +118,7 @@ class Supervisor:
         for actor, _ in self._serving.values():
             ray.kill(actor)
         remove_leaks(self._home)
-        Autoscaler().ask([])
+        request_resources(bundles=[])
         self._interrupt_open_attempts("the service stopped before its checkpoint was written")
         if view := self._store.cluster.view():
             self._store.cluster.set_view(replace(view, workers=[], coming=[]))

@@ -88,9 +88,10 @@ class _Cycle:
             (node.id, None) for node in self.snapshot.nodes if node.drained
         }
         drained |= {(n.id, d.index) for n in self.snapshot.nodes for d in n.devices if d.drained}
-        for run in list(self.staying.values()) if drained else ():
+        for run in [run for run in self.snapshot.running if not run.stopping] if drained else ():
             if any((slot.node, None) in drained or (slot.node, slot.device) in drained for slot in run.slots):
-                self.soon.give_back(run.slots)
+                if run.id in self.staying:
+                    self.soon.give_back(run.slots)
                 self._preempt(run, "moved, because the place where it ran is drained")
 
     def consider(self, turn: Turn) -> None:
@@ -176,7 +177,7 @@ class _Cycle:
         self.starts.append(Start(turn.run.id, place.slots, place.borrowed_from, turn.is_overdue))
 
     def _preempt(self, victim: Running, reason: str) -> None:
-        del self.staying[victim.id]
+        self.staying.pop(victim.id, None)
         self.shares.held[victim.user] -= rate_of(victim.slots)
         self.preemptions.append(Preemption(victim.id, reason))
 

@@ -12,7 +12,9 @@ import pytest
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ruamel.yaml import YAML
 
+from raytrain.runtime.node_types import read_node_types
 from raytrain.spec import load_spec
+from raytrain.status import NodeShape
 from tests.support.tools import needs
 
 ROOT = Path(__file__).parents[2]
@@ -36,18 +38,27 @@ def test_a_launcher_file_fits_rays_schema(name):
         assert not complaints("bash", "-n", "-c", "\n".join(config[key]))
 
 
-def test_the_kuberay_manifest_fits_kubernetes_schemas_and_rays_autoscaler_reads_it():
-    claim, cluster = documents_of("kuberay.yaml")
+def test_the_kuberay_manifest_fits_kubernetes_schemas_and_rays_autoscaler_reads_it(tmp_path):
+    claim, nodes, cluster = documents_of("kuberay.yaml")
     groups = [cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]]
     pods = [
         {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, **group["template"]}
         for group in groups
     ]
-    for resource in (claim, *pods):
+    for resource in (claim, nodes, *pods):
         kubernetes_validate.validate(resource, kubernetes_validate.latest_version(), strict=True)
     cluster["metadata"]["namespace"] = "default"
     workers = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]["gpu"]
-    assert (workers["resources"]["GPU"], workers["max_workers"]) == (1, 4)
+    (tmp_path / "nodes.yaml").write_text(nodes["data"]["nodes.yaml"])
+    (told,) = read_node_types(tmp_path / "nodes.yaml")
+    assert (told.cpus, told.gpus, told.count) == (
+        *map(workers["resources"].get, ("CPU", "GPU")),
+        workers["max_workers"],
+    )
+
+
+def test_the_nodes_that_a_launcher_file_can_add_are_known():
+    assert read_node_types(CLUSTER / "aws.yaml") == [NodeShape(4, 1, "L4", None, 4)]
 
 
 def test_the_dockerfile_passes_hadolint():

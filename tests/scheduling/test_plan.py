@@ -141,8 +141,10 @@ def test_a_run_that_has_waited_half_a_day_goes_first():
 
 
 def test_a_drained_node_loses_its_runs_and_gets_none():
-    decided = decide([replace(node(2), drained=True)], [waiting("w")], [running("a", 0, age=1)])
-    assert preempted(decided) == {"a"} and not decided.starts
+    decided = decide(
+        [replace(node(2), drained=True)], [waiting("w")], [running("a", 0, age=1), running("b", 1, left=1)]
+    )
+    assert preempted(decided) == {"a", "b"} and not decided.starts
 
 
 def test_the_autoscaler_is_asked_for_whole_gpus_and_only_while_runs_lack_room():

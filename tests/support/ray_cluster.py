@@ -118,9 +118,9 @@ class RayCluster:
             "idle_timeout_minutes": 0.1,
             "upscaling_speed": 1.0,
             "provider": provider | dict.fromkeys(flags, True),
-            "head_node_type": "head",
+            "head_node_type": "ray.head.default",
             "available_node_types": {
-                "head": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+                "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
                 "trainer": {
                     "resources": node_resources,
                     "node_config": {},

@@ -83,7 +83,9 @@ class Service:
         def check():
             current = self.client.show(run)
             is_met = condition(current)
-            assert is_met or not current.state.is_final, f"{current.state}: {current.reason}\n{self.log(run)}"
+            assert is_met or not current.state.is_final, (
+                f"{current.state}: {current.reason}\n{self.log(run)[-2000:]}"
+            )
             return is_met and current
 
         return eventually(check)
