@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from msgspec import Struct
+
 
 class State(StrEnum):
     PREPARING = "preparing"
@@ -50,8 +52,7 @@ class Stop(StrEnum):
     SHUTDOWN = "shutdown"
 
 
-@dataclass(frozen=True, slots=True)
-class Demand:
+class Demand(Struct, frozen=True):
     """What each of a run's workers needs. `gpu` is a share of one device, and 0 on the CPU."""
 
     workers: int = 1

@@ -5,6 +5,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import ray
@@ -12,8 +13,9 @@ from ray.autoscaler.sdk import request_resources
 from ray.autoscaler.v2.sdk import get_cluster_status
 
 from raytrain.errors import BadInput
-from raytrain.runtime.node_types import TYPE_PREFIX, config_of_local_autoscaler, read_node_types
-from raytrain.scheduling.ledger import has_type
+from raytrain.runtime.machines import Machine
+from raytrain.runtime.node_types import TYPE_PREFIX, NodeTypes, config_of_local_autoscaler, read_node_types
+from raytrain.scheduling.scaling import nodes_for
 from raytrain.scheduling.snapshot import Bundle
 from raytrain.status import ComingNodes, NodeShape
 
@@ -21,52 +23,71 @@ log = logging.getLogger(__name__)
 
 REPEAT_SECONDS = 2.0  # Ray keeps one request for the whole cluster, and Ray Train overwrites it
 REREAD_SECONDS = 30.0  # `ray up` rewrites the config
+LOOK_SECONDS = 1.0
 
 
 class Autoscaler:
     def __init__(self, config: str | None) -> None:
-        self._config = (
-            Path(config) if config else config_of_local_autoscaler(ray.get_runtime_context().gcs_address)
-        )
-        self._read_at = -math.inf
-        self._asked: Counter[Bundle] | None = None
-        self._asked_at = self._looked_at = -math.inf
-        self.shapes: list[NodeShape] = []  # each with the most that it may start
+        self._address = ray.get_runtime_context().gcs_address
+        self._config = Path(config) if config else config_of_local_autoscaler(self._address)
+        self._types = NodeTypes([], 0)
+        self._asked: list[dict[str, float]] | None = None
+        self._asked_at = self._looked_at = self._read_at = -math.inf
+        self.launchable: list[NodeShape] = []  # each with how many more it may start
         self.coming: list[ComingNodes] = []
 
-    def ask(self, demand: Sequence[Bundle]) -> None:
+    def steer(self, demand: Sequence[Bundle], machines: Sequence[Machine]) -> None:
         now = time.monotonic()
-        if Counter(demand) != self._asked or (demand and now - self._asked_at > REPEAT_SECONDS):
-            request_resources(bundles=[self._resources(bundle) for bundle in demand])
-            self._asked, self._asked_at = Counter(demand), now
-
-    def _resources(self, bundle: Bundle) -> dict[str, float]:
-        amounts: dict[str, float] = {"CPU": bundle.cpus, "GPU": bundle.gpus}
-        if bundle.gpu_type:
-            kinds = (s.gpu_type for s in self.shapes if s.gpu_type and has_type(s.gpu_type, bundle.gpu_type))
-            amounts[f"{TYPE_PREFIX}{next(kinds, bundle.gpu_type)}"] = 0.001
-        return {name: amount for name, amount in amounts.items() if amount}
-
-    def look(self) -> None:
-        if time.monotonic() - self._looked_at < 1:
-            return
-        self._looked_at = time.monotonic()
-        if self._config and self._looked_at > self._read_at + REREAD_SECONDS:
-            self._read_at = self._looked_at
+        if self._config and now > self._read_at + REREAD_SECONDS:
+            self._read_at = now
             try:
-                self.shapes = read_node_types(self._config)
+                self._types = read_node_types(self._config)
             except BadInput as error:
                 log.warning("%s", error)
-        self.coming = _coming() if self.shapes else []
+        if not self._types.shapes:
+            return
+        self.launchable = _still_launchable(self._types.shapes, machines)
+        request = self._whole_nodes(demand, machines)
+        if request != self._asked or (request and now > self._asked_at + REPEAT_SECONDS):
+            request_resources(bundles=request)
+            self._asked, self._asked_at = request, now
+        if now > self._looked_at + LOOK_SECONDS:
+            self._looked_at, self.coming = now, self._nodes_coming()
+
+    def _whole_nodes(self, demand: Sequence[Bundle], machines: Sequence[Machine]) -> list[dict[str, float]]:
+        """In whole nodes, Ray's packing cannot differ from ours."""
+        up = [
+            NodeShape(
+                each.total_cpus, each.total_gpus, next((d.kind for d in each.node.devices), None), None, 1
+            )
+            for each in machines
+        ]
+        kept, new = nodes_for(demand, up, self.launchable, self._types.max_nodes - (len(machines) - 1))
+        staying = [replace(up[index], gpu_type=None) for index in kept if not machines[index].is_leaving]
+        return [_resources_of(shape) for shape in (*staying, *new)]
+
+    def _nodes_coming(self) -> list[ComingNodes]:
+        try:
+            status = get_cluster_status(self._address, timeout=2)
+        except Exception as error:  # only `status` shows this
+            log.warning("cannot ask the autoscaler what is coming: %s", error)
+            return []
+        kinds = Counter(node.ray_node_type_name for node in status.pending_nodes)
+        for launch in status.pending_launches:
+            kinds[launch.ray_node_type_name] += launch.count
+        return [ComingNodes(kind, n) for kind, n in sorted(kinds.items()) if kind != self._types.head]
 
 
-def _coming() -> list[ComingNodes]:
-    try:
-        status = get_cluster_status(ray.get_runtime_context().gcs_address, timeout=2)
-    except Exception as error:  # only `status` shows this
-        log.warning("cannot ask the autoscaler what is coming: %s", error)
-        return []
-    kinds = Counter(node.ray_node_type_name for node in status.pending_nodes)
-    for launch in status.pending_launches:
-        kinds[launch.ray_node_type_name] += launch.count
-    return [ComingNodes(kind, count) for kind, count in sorted(kinds.items())]
+def _still_launchable(shapes: Sequence[NodeShape], machines: Sequence[Machine]) -> list[NodeShape]:
+    sizes, left = Counter((each.total_cpus, each.total_gpus) for each in machines if not each.is_head), []
+    for shape in shapes:
+        started = min(shape.count, sizes[shape.cpus, shape.gpus])
+        sizes[shape.cpus, shape.gpus] -= started
+        if shape.count > started:
+            left.append(replace(shape, count=shape.count - started))
+    return left
+
+
+def _resources_of(shape: NodeShape) -> dict[str, float]:
+    amounts = {"CPU": shape.cpus, "GPU": shape.gpus, f"{TYPE_PREFIX}{shape.gpu_type}": bool(shape.gpu_type)}
+    return {name: float(amount) for name, amount in amounts.items() if amount}

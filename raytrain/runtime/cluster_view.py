@@ -54,14 +54,7 @@ def shapes_of(machines: Sequence[Machine], launchable: Sequence[NodeShape]) -> l
         up.update(NodeShape(machine.total_cpus, n, kind, memory, 1) for (kind, memory), n in kinds.items())
         if not kinds:
             up[NodeShape(machine.total_cpus, 0, None, None, 1)] += 1
-    shapes = [replace(shape, count=count) for shape, count in up.items()]
-    sizes = Counter((machine.total_cpus, machine.total_gpus) for machine in machines)
-    for shape in launchable:
-        started = min(shape.count, sizes[shape.cpus, shape.gpus])
-        sizes[shape.cpus, shape.gpus] -= started
-        if shape.count > started:
-            shapes.append(replace(shape, count=shape.count - started))
-    return shapes
+    return [*(replace(shape, count=count) for shape, count in up.items()), *launchable]
 
 
 def describe(slots: Sequence[Slot], machines: Sequence[Machine]) -> str:

@@ -33,6 +33,8 @@ class Machine:
     total_cpus: int
     total_gpus: int
     allowed: tuple[Device, ...]  # without those that the admin keeps from raytrain
+    is_head: bool
+    is_leaving: bool  # Ray has had notice that it will be taken away
 
 
 @dataclass
@@ -87,6 +89,8 @@ class Machines:
                 Machine(
                     Node(node, free_cpus, seen, is_drained, closed=not is_known),
                     *(host, int(resources.get("CPU", 0)), int(resources.get("GPU", 0)), allowed),
+                    is_head="node:__internal_head__" in resources,
+                    is_leaving=node in leaving,
                 )
             )
         return machines

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import psutil
@@ -12,6 +13,12 @@ from raytrain.status import NodeShape
 
 TYPE_PREFIX = "accelerator_type:"
 UNLIMITED = 10**6
+
+
+class NodeTypes(NamedTuple):
+    shapes: list[NodeShape]  # each with the most of its kind
+    max_nodes: int  # of all kinds together, without the head
+    head: str | None = None
 
 
 class _NodeType(msgspec.Struct):
@@ -29,14 +36,14 @@ def gpu_type_in(resources: dict[str, float]) -> str | None:
     return next((name.removeprefix(TYPE_PREFIX) for name in resources if name.startswith(TYPE_PREFIX)), None)
 
 
-def read_node_types(path: Path) -> list[NodeShape]:
+def read_node_types(path: Path) -> NodeTypes:
     try:
         config = msgspec.convert(YAML(typ="safe").load(path.read_bytes()), _Config)
     except (OSError, YAMLError, msgspec.ValidationError) as error:
         raise BadInput(
             f"{path} cannot be read as an autoscaling config: {' '.join(str(error).split())}"
         ) from None
-    return [
+    shapes = [
         NodeShape(
             cpus=int(kind.resources.get("CPU", 0)),
             gpus=int(kind.resources.get("GPU", 0)),
@@ -47,6 +54,7 @@ def read_node_types(path: Path) -> list[NodeShape]:
         for name, kind in config.available_node_types.items()
         if name != config.head_node_type
     ]
+    return NodeTypes(shapes, config.max_workers, config.head_node_type)
 
 
 def config_of_local_autoscaler(gcs_address: str) -> Path | None:

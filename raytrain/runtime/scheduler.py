@@ -95,20 +95,25 @@ class Scheduler:
                 owner = next(run.owner for run in waiting if run.id == start.run)
                 self._store.users.note_overdue_start(owner, time.time())
         self._execution.pool.clear_gpus([slot for start in decided.starts for slot in start.slots])
-        self._autoscaler.look()
-        self._autoscaler.ask(decided.demand)
+        self._autoscaler.steer(decided.demand, machines)
 
     def _publish(self, decided: Plan, machines: Sequence[Machine]) -> None:
         if decided.waits or self._waits != []:
-            self._store.queue.set_waits(decided.waits)
+            self._store.queue.set_waits(self._told(decided.waits))
             self._waits = decided.waits
         before = self._store.cluster.view()
         is_early = before is None and time.monotonic() < self._born_at + FIRST_VIEW_SECONDS
         if self._machines.has_read_all_gpus or not is_early:
             workers = workers_of(machines, self._store.attempts.open())
-            view = ClusterView(workers, self._autoscaler.coming, shapes_of(machines, self._autoscaler.shapes))
+            view = ClusterView(
+                workers, self._autoscaler.coming, shapes_of(machines, self._autoscaler.launchable)
+            )
             if view != before:
                 self._store.cluster.set_view(view)
+
+    def _told(self, waits: Sequence[Wait]) -> list[tuple[str, int, str, float | None]]:
+        hope = "; the autoscaler is adding a node" if self._autoscaler.coming else ""
+        return [(wait.run, wait.place, wait.reason + hope, wait.expected_start) for wait in waits]
 
     def _do_chores(self, settings: Settings, machines: Sequence[Machine]) -> None:
         execution, usable = self._execution, {each.node.id for each in machines if not each.node.drained}

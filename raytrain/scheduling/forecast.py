@@ -15,8 +15,9 @@ class Forecast:
         while self._free < amount - 1e-6 and self._ends:
             ends_at, freed = heapq.heappop(self._ends)
             self._free += freed
-            self._clock = max(self._clock, ends_at)
-        start = max(self._clock, earliest)
+            if ends_at > self._clock:
+                self._clock = ends_at
+        start = earliest if earliest > self._clock else self._clock
         self._free -= amount
         heapq.heappush(self._ends, (start + seconds, amount))
         return start

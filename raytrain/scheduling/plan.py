@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from raytrain.runs import Demand, Slot
 from raytrain.scheduling.forecast import Forecast
 from raytrain.scheduling.ledger import Ledger
@@ -13,7 +15,7 @@ from raytrain.scheduling.scaling import demand_for
 from raytrain.scheduling.snapshot import Plan, Preemption, Running, Snapshot, Start, Wait, Waiting
 from raytrain.scheduling.usage import rate_asked, rate_of
 
-MAX_FRUITLESS_SEARCHES = 16  # for victims, in one cycle: the runs behind those wait their turn
+MAX_SEARCHES = 16  # for victims, in one cycle: the runs behind those get theirs in a later one
 
 
 def plan(snapshot: Snapshot, now: float) -> Plan:
@@ -38,7 +40,7 @@ class _Place(NamedTuple):
     borrowed_from: str | None
 
 
-class _Blocked(NamedTuple):
+class _Blocked(Struct, frozen=True, gc=False):
     run: Waiting
     reason: str
     lacks_room: bool = True
@@ -55,6 +57,7 @@ class _Shape:
     no_room: bool = False
     no_room_beside: tuple[_Reservation, ...] | None = None
     nobody_is_leaving: bool = False
+    hopeless: str | None = None  # the reason for all its other runs, once nothing can change for them
 
 
 class _Cycle:
@@ -77,6 +80,10 @@ class _Cycle:
         self.shapes: dict[Demand, _Shape] = {}
         self.reservations: dict[object, _Reservation] = {}
         self.fruitless: set[object] = set()
+        self.searches_left = MAX_SEARCHES
+        self.limited = {
+            name for name, user in snapshot.users.items() if (user.max_gpus, user.max_running) != (None, None)
+        }
         self.lenders = {run.borrowed_from for run in snapshot.running}
         self.reserved_gangs: set[str] = set()
         self.starts: list[Start] = []
@@ -101,10 +108,12 @@ class _Cycle:
             self.blocked.append(
                 _Blocked(run, "waiting to try again after a fault", False, True, run.not_before)
             )
-        elif limit := self._limit_reached(run):
+        elif run.user in self.limited and (limit := self._limit_reached(run)):
             self.blocked.append(_Blocked(run, limit, lacks_room=False, is_predictable=False))
         elif shape.impossible:
             self.blocked.append(_Blocked(run, shape.impossible, is_predictable=False))
+        elif shape.hopeless:
+            self.blocked.append(_Blocked(run, shape.hopeless))
         elif place := self._place_now(run, shape):
             self._start(turn, place)
         else:
@@ -118,7 +127,7 @@ class _Cycle:
                     f"needs {demand.gpu_bytes / 2**30:.1f} GiB of GPU memory, which other programs hold"
                 )
             else:
-                impossible = f"needs {demand}, more than the nodes that are up and not drained have"
+                impossible = f"needs {demand}, and no node that is up and not drained has that"
         shape = self.shapes[demand] = _Shape(str(demand), impossible)
         return shape
 
@@ -203,8 +212,9 @@ class _Cycle:
     def _preempt_for(self, turn: Turn) -> bool:
         run = turn.run
         search = run.id if run.id in self.lenders else (run.demand, run.priority, run.user)
-        if len(self.fruitless) >= MAX_FRUITLESS_SEARCHES or search in self.fruitless:
+        if not self.searches_left or search in self.fruitless:
             return False
+        self.searches_left -= 1
         reasons = {
             victim.id: reason
             for victim in self.staying.values()
@@ -229,7 +239,9 @@ class _Cycle:
                 self.reserved_gangs.add(run.id)
             return _Blocked(run, f"next in line: waiting for {shape.needs}", earliest=reservation.at)
         if shape.no_room:
-            return _Blocked(run, f"waiting for {shape.needs}")
+            reason = f"waiting for {shape.needs}"
+            shape.hopeless = None if self.searches_left else reason
+            return _Blocked(run, reason)
         holder = self.reservations[pool].holder
         return _Blocked(run, f"waiting for {shape.needs}: what is free is reserved for run {holder}")
 
@@ -256,12 +268,12 @@ class _Cycle:
         gpus = Forecast(self.free.free_gpus, (end for end in gpu_ends if end[1]), self.now)
         cpus = Forecast(self.free.free_cpus, (end for end in cpu_ends if end[1]), self.now)
         waits = []
-        for place, (run, reason, _, is_predictable, earliest) in enumerate(self.blocked, start=1):
-            demand, expected = run.demand, None
-            if is_predictable:
+        for place, blocked in enumerate(self.blocked, start=1):
+            run, demand, expected = blocked.run, blocked.run.demand, None
+            if blocked.is_predictable:
                 amount = demand.workers * (demand.gpu or demand.cpus)
-                expected = (gpus if demand.gpu else cpus).next_start(amount, run.seconds, earliest)
-            waits.append(Wait(run.id, place, reason, expected))
+                expected = (gpus if demand.gpu else cpus).next_start(amount, run.seconds, blocked.earliest)
+            waits.append(Wait(run.id, place, blocked.reason, expected))
         taken = (slot for _, slots in self.holding for slot in slots)
         unplaced = [blocked.run.demand for blocked in self.blocked if blocked.lacks_room]
         demand_now = demand_for(self.snapshot.nodes, taken, unplaced)

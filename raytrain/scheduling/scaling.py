@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from raytrain.runs import Demand, Slot
-from raytrain.scheduling.ledger import WHOLE, parts
+from raytrain.scheduling.ledger import WHOLE, has_type, parts
 from raytrain.scheduling.snapshot import Bundle, Node
+from raytrain.status import NodeShape
 
 MAX_NEW_WORKERS = 1000
 
@@ -52,3 +53,34 @@ def _packed(demands: Sequence[Demand]) -> Iterable[Bundle]:
             room[kind] = WHOLE - needed
         count += demand.workers
         yield from [Bundle(demand.cpus, int(demand.gpu > 0), demand.gpu_type)] * demand.workers
+
+
+def nodes_for(
+    demand: Sequence[Bundle], up: Sequence[NodeShape], launchable: Sequence[NodeShape], max_new: int
+) -> tuple[list[int], list[NodeShape]]:
+    """Which of the nodes that are up to keep, and which to add, to hold as much of the demand as can be.
+
+    Ray's autoscaler ignores a request altogether if any part of it cannot be met.
+    """
+    nodes, left = list(up), {shape: shape.count for shape in launchable}
+    room = [[node.cpus, node.gpus] for node in nodes]
+    used: set[int] = set()
+    no_room: set[Bundle] = set()
+
+    def holds(bundle: Bundle, node: NodeShape, cpus: int, gpus: int) -> bool:
+        return cpus >= bundle.cpus and gpus >= bundle.gpus and has_type(node.gpu_type or "", bundle.gpu_type)
+
+    for bundle in (bundle for bundle in demand if bundle not in no_room):
+        index = next((i for i, node in enumerate(nodes) if holds(bundle, node, *room[i])), len(nodes))
+        if index == len(nodes):
+            kinds = [kind for kind in left if left[kind] and holds(bundle, kind, kind.cpus, kind.gpus)]
+            if not kinds or len(nodes) - len(up) >= max_new:
+                no_room.add(bundle)
+                continue
+            smallest = min(kinds, key=lambda kind: (kind.gpus, kind.cpus))
+            left[smallest] -= 1
+            nodes.append(smallest)
+            room.append([smallest.cpus, smallest.gpus])
+        used.add(index)
+        room[index] = [room[index][0] - bundle.cpus, room[index][1] - bundle.gpus]
+    return sorted(index for index in used if index < len(up)), nodes[len(up) :]

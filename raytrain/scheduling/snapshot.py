@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from raytrain.runs import Demand, Priority, Slot
 
 RANKS = {Priority.LOW: 0, Priority.NORMAL: 1, Priority.HIGH: 2}
@@ -113,7 +115,8 @@ class Preemption(NamedTuple):
     reason: str
 
 
-class Wait(NamedTuple):
+# A cycle makes one of these for each waiting run. Structs are quick to make, and cost the collector nothing.
+class Wait(Struct, frozen=True, gc=False):
     run: str
     place: int
     reason: str

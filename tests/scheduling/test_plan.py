@@ -6,7 +6,9 @@ import pytest
 
 from raytrain.runs import Demand, Priority, Slot
 from raytrain.scheduling import plan
-from raytrain.scheduling.snapshot import Bundle, Device, Node, Running, Snapshot, User, Waiting
+from raytrain.scheduling.scaling import nodes_for
+from raytrain.scheduling.snapshot import Bundle, Device, Node, Running, Snapshot, User, Wait, Waiting
+from raytrain.status import NodeShape
 
 NOW, HOUR, GIB = 100_000.0, 3600.0, 2**30
 
@@ -37,7 +39,7 @@ def preempted(decided):
 
 def test_two_half_free_gpus_do_not_make_three_quarters():
     decided = decide([node(2)], [waiting("w", 0.75)], [running("a", 0, 0.5), running("b", 1, 0.5, left=60)])
-    assert decided.waits == [("w", 1, "next in line: waiting for 75% of a GPU", NOW + 60)]
+    assert decided.waits == [Wait("w", 1, "next in line: waiting for 75% of a GPU", NOW + 60)]
 
 
 def test_best_fit_keeps_a_whole_gpu_free():
@@ -153,3 +155,11 @@ def test_the_autoscaler_is_asked_for_whole_gpus_and_only_while_runs_lack_room():
         == [Bundle(0, 1)] * 3
     )
     assert decide([node(2)], [waiting("w")], [running("a", 0)]).demand == []
+
+
+def test_the_request_is_cut_to_the_nodes_that_can_be_had():
+    up = [NodeShape(4, 0, None, None, 1), NodeShape(8, 1, "NVIDIA L4", None, 1)]
+    small, large = NodeShape(8, 1, "L4", None, 1), NodeShape(64, 8, "A100", None, 5)
+    demand = [Bundle(0, 1), Bundle(0, 1, "H100"), *[Bundle(0, 1)] * 100]
+    assert nodes_for(demand, up, [large, small], max_new=3) == ([1], [small, large, large])
+    assert nodes_for([Bundle(0, 1, "a100")], up, [large, small], max_new=3) == ([], [large])

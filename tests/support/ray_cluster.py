@@ -117,7 +117,7 @@ class RayCluster:
             "max_workers": max_nodes,
             "idle_timeout_minutes": 0.1,
             "upscaling_speed": 1.0,
-            "provider": provider | dict.fromkeys(flags, True),
+            "provider": provider | dict.fromkeys(flags, True) | {"gcs_address": self.address},
             "head_node_type": "ray.head.default",
             "available_node_types": {
                 "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},

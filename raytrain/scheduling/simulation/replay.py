@@ -4,6 +4,8 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from msgspec import structs
+
 from raytrain.scheduling.estimates import START_SECONDS
 from raytrain.scheduling.ledger import Ledger
 from raytrain.scheduling.simulation.workload import SimulatedRun
@@ -107,7 +109,9 @@ class _Cluster:
             self.outcome.contended_gpu_seconds += seconds * sum(rates.values())
 
     def _admit(self, run: SimulatedRun) -> None:
-        demand = run.demand if self._assume.packing or not run.demand.gpu else replace(run.demand, gpu=1.0)
+        demand = (
+            run.demand if self._assume.packing or not run.demand.gpu else structs.replace(run.demand, gpu=1.0)
+        )
         seconds = run.seconds * (self._assume.sharing_slowdown if 0 < demand.gpu < 1 else 1)
         self._enqueue(
             Waiting(run.id, run.user, demand, seconds * run.estimate_error, self.now, run.priority), seconds
