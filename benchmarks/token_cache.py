@@ -1,6 +1,7 @@
 """The token cache beside `datasets`, in one run: tokenizing, feeding and memory.
 
-The corpus is the paragraphs of the given text files, drawn at random up to the wanted size.
+The corpus is the given files and Python's library, again and again. One round is longer than a shard,
+so no shard holds a document twice, which would flatter a tokenizer that handles each word once.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import shutil
 import tempfile
 import threading
 import time
-from itertools import chain, islice
+from itertools import chain, cycle, islice
 from pathlib import Path
 
 import datasets
@@ -24,12 +25,13 @@ from transformers import AutoTokenizer
 from raytrain import Client
 from raytrain.data.feed import Feed
 from raytrain.data.index import CacheIndex
+from raytrain.data.listing import list_files
 from raytrain.data.plans import DataPlan
 from raytrain.data.supply import InPlaceSupply
 from raytrain.home import Home
 from raytrain.runtime import launcher
 from raytrain.runtime.processes import marked
-from raytrain.spec import parse_spec
+from raytrain.spec import Source, parse_spec
 from raytrain.store import Store
 from raytrain.store.tokens import Order
 
@@ -38,13 +40,24 @@ MB = 10**6
 CORES = os.cpu_count() or 1
 
 
-def write_corpus(path: Path, paragraphs: list[str], size: int, seed: int) -> Path:
-    rng = random.Random(seed)
+def documents_in(paths: list[Path]) -> list[str]:
+    library = [Path(file.path) for file in list_files(Source(builtin="python-stdlib")).files]
+    documents = []
+    for path in paths + library:
+        text = path.read_text()
+        if path.suffix == ".jsonl":
+            documents += [json.loads(line)["text"] for line in text.split("\n") if line]
+        else:
+            documents += re.findall(r"(?s).{2000,}?\n|.+", text)
+    random.Random(0).shuffle(documents)
+    return documents
+
+
+def write_corpus(path: Path, documents: list[str], size: int, skip: int) -> Path:
+    endless = islice(cycle(documents), skip, None)
     with path.open("w") as file:
         while file.tell() < size:
-            file.write(
-                json.dumps({"text": "\n\n".join(rng.choices(paragraphs, k=rng.randint(1, 12)))}) + "\n"
-            )
+            file.write(json.dumps({"text": next(endless)}) + "\n")
     return path
 
 
@@ -139,16 +152,14 @@ def compare_speeds(client: Client, home: Home, corpus: Path, tokenizer: str, fol
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("texts", type=Path, nargs="+")
+    parser.add_argument("texts", type=Path, nargs="*")
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     parser.add_argument(
         "--megabytes", type=int, nargs="*", default=[100, 1000], help="corpora for the memory figure"
     )
     options = parser.parse_args()
     datasets.disable_progress_bars()
-    paragraphs = [
-        part for path in options.texts for part in re.split(r"\n\s*\n", path.read_text()) if part.strip()
-    ]
+    documents = documents_in(options.texts)
     folder = Path(tempfile.mkdtemp(prefix="raytrain-benchmark-"))
     home = Home(folder / "home")
     try:
@@ -156,12 +167,12 @@ def main() -> None:
         client = Client(service.url, home.token)
         client.change_settings(warm_seconds=0)  # no trainer is needed
         # Both sides are timed with their libraries and the tokenizer loaded.
-        build(client, write_corpus(folder / "first.jsonl", paragraphs, 5 * MB, 0), options.tokenizer)
-        corpus = write_corpus(folder / "speed.jsonl", paragraphs, 100 * MB, 1)
+        build(client, write_corpus(folder / "first.jsonl", documents, 5 * MB, 0), options.tokenizer)
+        corpus = write_corpus(folder / "speed.jsonl", documents, 100 * MB, 1)
         compare_speeds(client, home, corpus, options.tokenizer, folder)
         for size in options.megabytes:
             corpus, memory = (
-                write_corpus(folder / "memory.jsonl", paragraphs, size * MB, size),
+                write_corpus(folder / "memory.jsonl", documents, size * MB, size),
                 PeakMemory(service.mark),
             )
             build(client, corpus, options.tokenizer)

@@ -1,8 +1,8 @@
 """Turns one shard's pieces into its file. This is the work that runs as parallel tasks."""
 
 import os
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -10,8 +10,10 @@ from tokenizers import Tokenizer
 from raytrain.data.pieces import Piece
 from raytrain.data.shards import EncodedShard, Ids, encode_shard
 from raytrain.data.tokenizers import END_OF_TEXT, StoredTokenizer, bytes_tokenizer
+from raytrain.data.words import can_go_by_words, tokenize_by_words
 
 BATCH_CHARS = 2**17  # the tokenizer holds about 100 bytes for each token of a batch
+TEXT_OVERHEAD_CHARS = 16
 
 
 def encode_tokenized(pieces: Sequence[Piece]) -> EncodedShard:
@@ -36,15 +38,21 @@ def _parsed(definition: str) -> Tokenizer:
     return Tokenizer.from_str(definition)
 
 
-def _tokenize(texts: list[str], definition: str) -> Iterator[Ids]:
+def _tokenize(texts: list[str], definition: str) -> Iterable[Ids]:
+    if can_go_by_words(definition):
+        return tokenize_by_words(texts, partial(_in_batches, definition))
+    return (np.array(ids, np.uint32) for ids in _in_batches(definition, texts))
+
+
+def _in_batches(definition: str, texts: list[str]) -> Iterator[list[int]]:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # one core for each task
     tokenizer = _parsed(definition)
     start = chars = 0
     for end, text in enumerate(texts, start=1):
-        chars += len(text)
+        chars += len(text) + TEXT_OVERHEAD_CHARS
         if chars >= BATCH_CHARS or end == len(texts):
             for encoding in tokenizer.encode_batch_fast(texts[start:end], add_special_tokens=False):
-                yield np.array(encoding.ids, np.uint32)
+                yield encoding.ids
             start, chars = end, 0
 
 

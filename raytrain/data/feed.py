@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -97,12 +98,18 @@ class _Entry:
     def gather(self, positions: Indices, out: Ids, rows: Indices) -> None:
         """Fill `out[rows[i]]` with the tokens from `positions[i]` on."""
         length = out.shape[1]
+        order = positions.argsort()
+        positions, rows = positions[order], rows[order]
         numbers = np.searchsorted(self._starts, positions, side="right") - 1
         inside = positions + length <= self._starts[numbers + 1]
-        for number in np.unique(numbers[inside]).tolist():
-            chosen = inside & (numbers == number)
-            windows = sliding_window_view(self._shard(number).train.ids, length)
-            out[rows[chosen]] = windows[positions[chosen] - self._starts[number]]
+        offsets, targets = (positions - self._starts[numbers])[inside], rows[inside]
+        present, firsts = np.unique(numbers[inside], return_index=True)
+        for number, (first, end) in zip(
+            present.tolist(), pairwise([*firsts.tolist(), len(offsets)]), strict=True
+        ):
+            ids = self._shard(number).train.ids
+            windows = np.ndarray((len(ids) - length + 1, length), ids.dtype, ids, strides=ids.strides * 2)
+            out[targets[first:end]] = windows[offsets[first:end]]
         for i in np.flatnonzero(~inside):
             filled, number = 0, int(numbers[i])
             while filled < length:
@@ -126,6 +133,7 @@ class Feed:
         self._entries = [_Entry(source.key, self._mapped) for source in plan.sources]
         size = spec.train.batch_size
         self._rows = slice(size * rank // workers, size * (rank + 1) // workers)
+        self._id_type = np.uint16 if (spec.model.vocab or 2**32) <= 2**16 else np.uint32
         self._steps = range(0)
         self._ahead: Ids = np.empty(0)
         self._validation: list[ValidationSet] | None = None
@@ -135,13 +143,13 @@ class Feed:
         if step not in self._steps:
             self._steps = range(step, min(step + lookahead_steps(self._spec), self._spec.train.steps + 1))
             self._ahead = self._gather(self._steps)
-        batch: Ids = self._ahead[step - self._steps.start]
+        batch: Ids = self._ahead[step - self._steps.start].astype(np.int64)
         return batch
 
     def _gather(self, steps: range) -> Ids:
         size, seq_len = self._spec.train.batch_size, self._spec.train.seq_len
         low, width = self._rows.start, self._rows.stop - self._rows.start
-        out = np.empty((len(steps) * width, seq_len + 1), np.int64)
+        out = np.empty((len(steps) * width, seq_len + 1), self._id_type)
         for source, first, rows in self._mixture.draws((steps.start - 1) * size, (steps.stop - 1) * size):
             entry = self._entries[source]
             samples = self._orders[source].samples(first, len(rows), entry.cached_tokens)

@@ -34,8 +34,8 @@ def _on(node: str) -> NodeAffinitySchedulingStrategy:
 
 
 @cache
-def _remote(target: Any) -> Any:
-    return ray.remote(num_cpus=0)(target)
+def _remote(target: Any, **options: Any) -> Any:
+    return ray.remote(num_cpus=0, **options)(target)
 
 
 def start(kind: type, name: str, node: str, *arguments: Any, detached: bool = False) -> Any:
@@ -55,10 +55,15 @@ def _raytrain_task(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def start_task(node: str | None, function: Callable[..., Any], *arguments: Any) -> Any:
-    """On that node, or spread over all of them."""
+def _one_off_task(function: Callable[..., Any], *arguments: Any) -> Any:
+    return _raytrain_task(function, *arguments)  # a function of its own, because Ray limits calls by function
+
+
+def start_task(node: str | None, function: Callable[..., Any], *arguments: Any, alone: bool = False) -> Any:
+    """On that node, or spread over all of them. With `alone`, its process ends with it."""
     options = {"name": function.__name__, "scheduling_strategy": _on(node) if node else "SPREAD"}
-    return _remote(_raytrain_task).options(**options).remote(function, *arguments)
+    task = _remote(_one_off_task, max_calls=1) if alone else _remote(_raytrain_task)
+    return task.options(**options).remote(function, *arguments)
 
 
 def own_error(error: BaseException) -> BaseException:

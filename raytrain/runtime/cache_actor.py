@@ -14,6 +14,7 @@ from raytrain.data.encoding import encode_text
 from raytrain.data.feed import Layout
 from raytrain.data.recipes import Recipe
 from raytrain.data.tasks import Tasks
+from raytrain.data.tokenizers import load_pretrained
 from raytrain.files import is_disk_full
 from raytrain.home import Home
 from raytrain.runtime import actors
@@ -72,10 +73,12 @@ class CacheActor:
 
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         # Only this node is sure to have the files and credentials that a tokenizer is made from.
-        return ray_future(None if function is encode_text else self._node, function, *arguments)
+        node = None if function is encode_text else self._node
+        # Loading one imports transformers, whose memory would stay in a tokenizing worker.
+        return _as_future(actors.start_task(node, function, *arguments, alone=function is load_pretrained))
 
 
-def ray_future(node: str | None, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+def _as_future(task: Any) -> Future[Any]:
     result: Future[Any] = Future()
 
     def settle(done: Future[Any]) -> None:
@@ -84,7 +87,7 @@ def ray_future(node: str | None, function: Callable[..., Any], *arguments: Any) 
         else:
             result.set_result(done.result())
 
-    actors.start_task(node, function, *arguments).future().add_done_callback(settle)
+    task.future().add_done_callback(settle)
     return result
 
 

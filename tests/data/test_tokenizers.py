@@ -1,7 +1,10 @@
 import json
+import random
 
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 from raytrain.data.encoding import encode_text
@@ -9,9 +12,11 @@ from raytrain.data.index import shard_path
 from raytrain.data.pieces import text_pieces
 from raytrain.data.shards import map_shard
 from raytrain.data.tokenizers import TokenizerStore, bytes_tokenizer, load_pretrained, train_bpe
+from raytrain.data.words import can_go_by_words, tokenize_by_words
 from raytrain.errors import DataError
 from tests.support.samples import documents, tiny_spec, write_corpus
 
+PARTS = [*"ab.'s12 \n\t\r\x1c\x7f\x85\xa0\u0301\u3000é漢🙂", " ", " ", "  ", "'ll", "<|endoftext|>", "<mask>"]
 TEXT = "Ünïcode 漢字 🙂\n\ttabs  and <|endoftext|> spaces"
 
 
@@ -33,6 +38,46 @@ def test_transformers_loads_it_and_agrees_with_the_cache_even_on_a_long_document
         assert cached_ids(load_pretrained(str(tmp_path / name)), TEXT, tmp_path) == cached_ids(
             tokenizer, TEXT, tmp_path
         )
+
+
+@pytest.fixture(scope="module", params=["plain", "like GPT-NeoX", "like StarCoder"])
+def word_tokenizer(request):
+    rng = random.Random(0)
+    tokenizer = Tokenizer.from_str(train_bpe(["".join(rng.choices(PARTS, k=20_000))], 900).definition)
+    if request.param == "like GPT-NeoX":
+        tokenizer.normalizer = normalizers.NFC()
+        tokenizer.add_tokens(["  ", "   ", AddedToken("<mask>", lstrip=True)])
+    elif request.param == "like StarCoder":
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.Digits(True), tokenizer.pre_tokenizer]
+        )
+    assert can_go_by_words(tokenizer.to_str())
+    return tokenizer
+
+
+@given(st.lists(st.lists(st.sampled_from(PARTS), max_size=150).map("".join), max_size=6))
+def test_going_by_words_gives_the_tokenizers_own_ids(word_tokenizer, texts):
+    def plainly(texts):
+        return [word_tokenizer.encode(text).ids for text in texts]
+
+    assert [ids.tolist() for ids in tokenize_by_words(texts, plainly)] == plainly(texts)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tokenizer: tokenizer.add_tokens(["New York"]),
+        lambda tokenizer: tokenizer.add_tokens([AddedToken("<x>", rstrip=True)]),
+        lambda tokenizer: setattr(tokenizer, "normalizer", normalizers.Strip()),
+        lambda tokenizer: setattr(
+            tokenizer, "pre_tokenizer", pre_tokenizers.ByteLevel(False, use_regex=False)
+        ),
+        lambda tokenizer: setattr(tokenizer, "pre_tokenizer", pre_tokenizers.Metaspace()),
+    ],
+)
+def test_a_tokenizer_that_may_look_across_words_is_given_whole_texts(change):
+    change(tokenizer := Tokenizer.from_str(bytes_tokenizer().definition))
+    assert not can_go_by_words(tokenizer.to_str())
 
 
 def test_training_a_tokenizer_is_repeatable():
