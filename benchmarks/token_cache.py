@@ -13,8 +13,10 @@ import shutil
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from itertools import chain, cycle, islice
 from pathlib import Path
+from statistics import median
 
 import datasets
 import msgspec
@@ -35,7 +37,7 @@ from raytrain.spec import Source, parse_spec
 from raytrain.store import Store
 from raytrain.store.tokens import Order
 
-SEQ_LEN, BATCH_SIZE, STEPS = 512, 32, 1000
+SEQ_LEN, BATCH_SIZE, STEPS = 512, 32, 2000
 MB = 10**6
 CORES = os.cpu_count() or 1
 
@@ -70,15 +72,13 @@ class PeakMemory(threading.Thread):
         self.start()
 
     def run(self) -> None:
-        while not self.is_done.wait(1):
-            total = 0
-            for process in marked(self.mark):
-                try:
-                    if re.match("ray::(CacheActor|IDLE|encode_text|load_pretrained)", process.cmdline()[0]):
-                        total += process.memory_full_info().pss
-                except (psutil.Error, IndexError):
-                    continue
-            self.peak = max(self.peak, total)
+        while not self.is_done.is_set():
+            with suppress(psutil.Error):  # a worker ended meanwhile
+                titles = "ray::(CacheActor|IDLE|encode_text)"
+                watched = [p for p in marked(self.mark) if re.match(titles, " ".join(p.cmdline()))]
+                for _ in range(20):
+                    self.peak = max(self.peak, sum(process.memory_full_info().pss for process in watched))
+                    time.sleep(0.05)
 
 
 def build(client: Client, corpus: Path, tokenizer: str) -> tuple[str, int, float]:
@@ -143,11 +143,11 @@ def compare_speeds(client: Client, home: Home, corpus: Path, tokenizer: str, fol
     for name, processes in ((f"num_proc={CORES}", CORES), ("the tokenizer's threads", None)):
         mapped, theirs = map_with_datasets(corpus, tokenizer, folder, processes)
         print(f"  {theirs / seconds:.2f}x datasets.map with {name}, at {tokens / theirs / MB:.2f}M")
-    fed, seconds = STEPS * BATCH_SIZE * SEQ_LEN, feed_seconds(home, build_id)
+    fed, seconds = STEPS * BATCH_SIZE * SEQ_LEN, median(feed_seconds(home, build_id) for _ in range(3))
     print(f"feeding {STEPS:,} batches of {BATCH_SIZE} x {SEQ_LEN}: {fed / seconds / MB:.0f}M tokens/s")
     for workers in (0, CORES):
-        theirs = loader_seconds(mapped, workers)
-        print(f"  {theirs / seconds:.0f}x DataLoader with {workers} workers, at {fed / theirs / MB:.1f}M")
+        theirs = median(loader_seconds(mapped, workers) for _ in range(3))
+        print(f"  {theirs / seconds:.1f}x DataLoader with {workers} workers, at {fed / theirs / MB:.1f}M")
 
 
 def main() -> None:
