@@ -22,7 +22,7 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is in DIR.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a run's model and tokenizer as a folder that transformers loads."""
+    """Write a run's model as a folder that transformers loads."""
     service = client()
     found = service.show(run)
     step = service.export(found.id, folder, overwrite=overwrite)

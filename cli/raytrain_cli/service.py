@@ -44,7 +44,7 @@ def up(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Start the service, on an embedded Ray cluster or on one that exists."""
+    """Start the service, on its own Ray or on a cluster."""
     from raytrain.runtime import launcher
 
     home = _own_home()

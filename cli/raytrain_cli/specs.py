@@ -44,7 +44,7 @@ def init(
 
 @commands.command()
 def plan(spec: SpecPath, overrides: Overrides = None, as_json: Json = False) -> None:
-    """Show what a spec would cost, and the spec with its defaults filled in."""
+    """Show what a spec would cost, and all of its defaults."""
     from raytrain.data.estimate import estimate
     from raytrain.spec import cost, load_spec
     from raytrain.spec.yaml_text import write_yaml

@@ -86,7 +86,7 @@ def _use(worker: WorkerStatus) -> str:
 def print_cache(entries: Sequence[CacheEntry], title: str | None = None) -> None:
     rows = [
         [
-            *(entry.key[:8], words.shortened(entry.source, 30), words.shortened(entry.tokenizer or "-", 22)),
+            *(entry.key[:8], _last_part(entry.source, 24), _last_part(entry.tokenizer or "-", 16)),
             *(words.count(entry.tokens), words.count(entry.target)),
             *(
                 "-" if entry.percent is None else f"{int(entry.percent)}%",
@@ -96,9 +96,15 @@ def print_cache(entries: Sequence[CacheEntry], title: str | None = None) -> None
         ]
         for entry in entries
     ]
-    print_table(
-        ["key", "~source", "~tokenizer", ">tokens", ">target", ">done", "state", ">size"], rows, title
-    )
+    print_table(["key", "~source", "tokenizer", ">tokens", ">target", ">done", "state", ">size"], rows, title)
     for entry in entries:
         if entry.reason:
             say(f"{entry.key[:8]}: {entry.reason}")
+
+
+def _last_part(path: str, width: int) -> str:
+    """With the folder too, where the last part is a pattern or a name that many files have."""
+    parts = path.rstrip("/").split("/")
+    return words.shortened(
+        "/".join(parts[-2:] if "*" in parts[-1] or parts[-1] == "tokenizer.json" else parts[-1:]), width
+    )

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from transformers.utils import logging
 
 from raytrain.errors import BadInput
@@ -25,11 +25,11 @@ def sample(folder: Path, prompt: str, *, tokens: int, temperature: float, seed: 
     with torch.inference_mode():
         for _ in range(tokens):
             # Small models know only the positions that they trained on, so the window slides.
+            unseen = ids[-1:]
             if cache is None or cache.get_seq_length() >= context:
-                output = model(torch.tensor([ids[-context if cache is None else -(context + 1) // 2 :]]))
-            else:
-                output = model(torch.tensor([ids[-1:]]), past_key_values=cache)
-            cache, logits = output.past_key_values, output.logits[0, -1, : len(tokenizer)]
+                unseen, cache = ids[-context if cache is None else -(context + 1) // 2 :], DynamicCache()
+            # By position, because the name of the cache's argument differs among versions of transformers.
+            logits = model(torch.tensor([unseen]), None, None, cache).logits[0, -1, : len(tokenizer)]
             if len(ids) == first_new:
                 logits[tokenizer.eos_token_id] = -torch.inf
             ids.append(_choose(logits, temperature, generator))

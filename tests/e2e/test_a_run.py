@@ -70,8 +70,8 @@ def test_export_replaces_another_model_only_when_told_to(service, trained, tmp_p
 
 
 def test_sample_goes_on_from_the_prompt(service, trained):
-    text = service.cli("sample", "first", "The miller", "--tokens", 60, "--seed", 1).stdout
-    assert text.startswith("The miller") and len(text) > 15
+    done = service.cli("sample", "first", "The miller", "--tokens", 60, "--seed", 1)
+    assert done.stdout.startswith("The miller") and len(done.stdout) > 15 and done.stderr == ""
 
 
 def test_logs_follow_a_run_to_its_end(service):

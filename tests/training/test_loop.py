@@ -7,9 +7,11 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from raytrain.data.tokenizers import bytes_tokenizer
 from raytrain.training import loop
 from raytrain.training.learner import Learner
 from raytrain.training.optimizers import learning_rate
+from raytrain.training.sampling import sample
 from raytrain.training.state import save_state
 from raytrain.training.team import Team
 from tests.support.local_cache import LocalCache
@@ -121,6 +123,17 @@ def test_stock_transformers_gives_the_trainers_logits(bench, tmp_path):
     assert torch.equal(
         AutoModelForCausalLM.from_pretrained(tmp_path)(rows).logits, learner.model.eval()(rows).logits
     )
+
+
+def test_a_greedy_sample_is_what_transformers_generates(bench):
+    run = bench("train.steps=150").train()
+    for name, text in bytes_tokenizer().files.items():
+        (run.newest() / name).write_text(text)
+    ids = AutoModelForCausalLM.from_pretrained(run.newest()).generate(
+        torch.tensor([[*b"The "]]), max_new_tokens=25
+    )
+    text = sample(run.newest(), "The ", tokens=80, temperature=0, seed=None)  # past the context, too
+    assert text.startswith(bytes(ids[0, 4:].tolist()).decode()) and len(text) > 70
 
 
 def test_validation_is_reported_for_each_source_and_per_byte(bench, tmp_path):
