@@ -5,6 +5,6 @@ global:
 scrape_configs:
   - job_name: raytrain
     authorization:
-      credentials_file: token  # a link to the file `token` in raytrain's home, beside this file
+      credentials_file: token  # beside this file, once it is copied to raytrain's home
     static_configs:
       - targets: ["127.0.0.1:8400"]

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -51,6 +52,7 @@ SAVED = {
     "strings.JSON": (json.dumps({"data": DOCUMENTS}, ensure_ascii=False).encode(), {}),
     "plain.csv": (delimited(","), {}),
     "excel.csv": (BOM + delimited(";").replace(b";\nhe", b";\r\nhe") + b";\r\n", {}),
+    "padded.csv": (re.sub(rb"(?m)^(\d+|id),", rb"\1, ", delimited(",")), {}),
     "named.tsv": (delimited("\t", ("text", "story")), {"column": "story"}),
     "table.parquet": (arrow(lambda sink: pq.write_table(TABLE, sink, row_group_size=9)), {}),
     "file.arrow": (ipc(pa.ipc.new_file), {}),

@@ -39,7 +39,8 @@ def require_unicode(text: str, path: str, first_line: int) -> None:
             position = error.start
     if position >= 0:
         line = first_line + text.count("\n", 0, position)
-        raise DataError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8")
+        sign = " (it holds a NUL byte)" if text[position] == "\0" else ""
+        raise DataError(f"{path}:{line}: not UTF-8 text{sign}; save the file as UTF-8")
 
 
 def numbered_lines(file: TextIO, path: str) -> Iterator[tuple[int, str]]:

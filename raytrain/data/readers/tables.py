@@ -102,7 +102,10 @@ def _rows(lines: Iterator[tuple[int, str]], path: str, delimiters: str) -> Itera
     else:
         delimiter = max(delimiters, key=re.sub(r'"[^"]*"', "", first).count)
     csv.field_size_limit(MAX_RECORD_CHARS)
-    reader = csv.reader(chain([first], (line for _, line in lines)), delimiter=delimiter, strict=True)
+    # Only the header can tell whether a space after a delimiter is layout, or the start of a text.
+    is_padded = first.count(f"{delimiter} ") == first.count(delimiter) > 0
+    text = chain([first], (line for _, line in lines))
+    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=is_padded, strict=True)
     begins = offset + 1
     try:
         for row in reader:
