@@ -1,6 +1,7 @@
 """A model and its optimizer, and the two things that are done with them: a step and a score."""
 
 import hashlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -113,7 +114,7 @@ class Learner:
         generator.manual_seed(int.from_bytes(digest[:7]))
 
     @torch.no_grad()
-    def summed_loss(self, sequences: Ids) -> float:
+    def summed_loss(self, sequences: Ids, advance: Callable[[], None]) -> float:
         self.model.eval()
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         for start in range(0, len(sequences), self._micro_batch):
@@ -121,5 +122,6 @@ class Learner:
                 total += self._plain_loss(
                     torch.from_numpy(sequences[start : start + self._micro_batch]).to(self.device)
                 )
+            advance()  # a long validation is no hang
         self.model.train()
         return total.item()

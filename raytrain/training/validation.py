@@ -16,11 +16,7 @@ def validate(
 ) -> Record:
     if not sets:
         return {}
-    nats = []
-    for each in sets:
-        nats.append(learner.summed_loss(each.sequences[team.rank :: team.size]))
-        advance()
-    nats = team.sum(nats)
+    nats = team.sum([learner.summed_loss(each.sequences[team.rank :: team.size], advance) for each in sets])
     record = _scores(sets, sum(nats))
     if len(sets) > 1:
         for each, total in zip(sets, nats, strict=True):
