@@ -31,10 +31,8 @@ def read_gpus() -> list[GpuReading]:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
         return []
-    try:
-        return [_reading(handle) for handle in _visible()]
-    finally:
-        pynvml.nvmlShutdown()
+    # NVML is left open: on a GPU that nothing else uses, each new start would wake the driver.
+    return [_reading(handle) for handle in _visible()]
 
 
 def _visible() -> list[Any]:

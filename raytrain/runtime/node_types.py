@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 import psutil
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from raytrain.errors import BadInput
 from raytrain.status import NodeShape

@@ -1,5 +1,6 @@
 """The GPU paths that need no GPU. NVML is a stand-in here."""
 
+from collections import Counter
 from types import SimpleNamespace
 
 import pynvml
@@ -7,6 +8,7 @@ import pytest
 
 from raytrain.home import Home
 from raytrain.runs import Outcome, Slot, State
+from raytrain.runtime import node_gpus
 from raytrain.runtime.endings import end_attempt
 from raytrain.runtime.gpus import GpuReading, read_gpus
 from raytrain.runtime.job import Ending
@@ -36,7 +38,6 @@ def test_what_other_programs_hold(used_by, our_limit, before, foreign):
 def test_gpus_are_numbered_as_cuda_numbers_them(monkeypatch, visible, names):
     answers = {
         "Init": lambda: None,
-        "Shutdown": lambda: None,
         "DeviceGetCount": lambda: 3,
         "DeviceGetHandleByIndex": int,
         "DeviceGetUUID": "GPU-{}abc".format,
@@ -48,6 +49,19 @@ def test_gpus_are_numbered_as_cuda_numbers_them(monkeypatch, visible, names):
         monkeypatch.setattr(pynvml, f"nvml{name}", answer)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert read_gpus() == [GpuReading(name, 95, 10, {}) for name in names]
+
+
+def test_memory_that_an_ended_run_has_not_freed_yet_is_not_taken_for_another_programs(monkeypatch):
+    monkeypatch.setattr(node_gpus, "READING_SECONDS", 0)
+    gpus, foreign = node_gpus.NodeGpus("node", is_here=True), []
+    # As in a container. Another program holds 10 throughout; two runs start, and one ends.
+    for used, our_limit in ((10, 0), (70, 80), (70, 40), (40, 40), (95, 40)):
+        monkeypatch.setattr(
+            node_gpus, "read_gpus", lambda used=used: [GpuReading("A", 100, used, {900: used})]
+        )
+        gpus.update([7], Counter({0: our_limit}), is_wanted=True)
+        foreign.append(gpus.devices[0].foreign_bytes)
+    assert foreign == [10, 10, 10, 10, 55]
 
 
 def test_out_of_memory_widens_the_share_then_cuts_the_micro_batch_then_fails(tmp_path):
