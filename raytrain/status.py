@@ -132,5 +132,6 @@ class Settings:
     min_run_seconds: float = 30.0
     hang_seconds: float = 900.0
     warm_seconds: float = 600.0
+    share_processes: bool = False  # runs of one shape on one GPU train in one process, a stream each
     devices: list[int] | None = None  # the GPUs of the service's own machine that may be used
     drained: list[str] = field(default_factory=list)  # "host" or "host:gpu"

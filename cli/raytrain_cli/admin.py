@@ -110,12 +110,18 @@ def settings(
         float | None, typer.Option(help="A run without progress this long restarts.")
     ] = None,
     warm_seconds: Annotated[float | None, typer.Option(help="An idle worker is kept this long.")] = None,
+    share_processes: Annotated[
+        bool | None,
+        typer.Option(help="Train runs of one shape on one GPU in one process.", show_default=False),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show or change the service's settings. They outlive a restart."""
     changes: dict[str, object] = {
         **_given(min_run_seconds=min_run_seconds, hang_seconds=hang_seconds, warm_seconds=warm_seconds)
     }
+    if share_processes is not None:
+        changes["share_processes"] = share_processes
     if devices is not None:
         changes["devices"] = _device_list(devices)
     if cache_budget is not None:
@@ -131,6 +137,7 @@ def settings(
             ("min-run-seconds", f"{current.min_run_seconds:g}"),
             ("hang-seconds", f"{current.hang_seconds:g}"),
             ("warm-seconds", f"{current.warm_seconds:g}"),
+            ("share-processes", "yes" if current.share_processes else "no"),
             ("drained", ", ".join(current.drained)),
         ]
     )

@@ -8,12 +8,14 @@ from typing import Any
 import ray
 
 from raytrain.home import Home
-from raytrain.runs import Outcome, State
+from raytrain.runs import Outcome, Slot, State
 from raytrain.runtime.actors import cause_of_death
+from raytrain.runtime.affinity import may_share_a_process, shape_key
 from raytrain.runtime.endings import end_attempt
 from raytrain.runtime.job import Ending, Job
 from raytrain.runtime.leaks import group_mark, remove_leaks
 from raytrain.runtime.pool import PooledWorker, WarmPool
+from raytrain.runtime.worker import MAX_SHARING
 from raytrain.scheduling.snapshot import Start
 from raytrain.status import Settings
 from raytrain.store import Store
@@ -21,11 +23,13 @@ from raytrain.store.attempts import AttemptId, OpenAttempt
 
 GRACE_SECONDS = 2.0  # for a worker to let go by itself, which keeps it warm
 _LEAVES_WORKER_SOUND = (Outcome.FINISHED, Outcome.YIELDED, Outcome.CANCELLED, Outcome.FAILED)
+_MAY_BE_A_NEIGHBOURS = (Outcome.LOST, Outcome.OUT_OF_MEMORY)
 
 
 @dataclass
 class _Watched:
     worker: PooledWorker
+    job: Job
     answer: Any
     advances: int = -1
     advanced_at: float = field(default_factory=time.monotonic)
@@ -43,27 +47,49 @@ class Execution:
         return bool(self._watched or self.pool.idle)
 
     def start(self, start: Start, where: str) -> None:
-        worker = self.pool.take(start.slots)
+        spec, number = self._store.runs.spec(start.run), self._store.views.get(start.run).attempts + 1
+        shape = shape_key(spec, start.slots)
+        host = self._host_for(shape, start.slots[0]) if self._shares(spec, start.slots, number) else None
+        worker = host or self.pool.take(start.slots, shape)
         try:
-            attempt = self._store.attempts.start(
+            if attempt := self._store.attempts.start(
                 start.run, worker.name, start.slots, where, start.borrowed_from, start.was_overdue
-            )
-        except BaseException:
-            self.pool.put_back(worker)
-            raise
-        if attempt:
-            self._hand_over(self._store.attempts.open(attempt.run)[0], worker)
-        else:
+            ):
+                self._hand_over(self._store.attempts.open(attempt.run)[0], worker)
+        finally:
+            self._put_back_if_idle(worker)
+
+    def _shares(self, spec: dict[str, Any], slots: Sequence[Slot], attempt_number: int) -> bool:
+        return self._store.cluster.settings().share_processes and may_share_a_process(
+            spec, slots, attempt_number
+        )
+
+    def _host_for(self, shape: str, slot: Slot) -> PooledWorker | None:
+        for each in self._watched.values():
+            job, theirs = each.job, each.job.slots[0]
+            is_there = job.shares_process and (theirs.node, theirs.device) == (slot.node, slot.device)
+            if is_there and shape_key(job.spec, job.slots) == shape and self._load(each.worker) < MAX_SHARING:
+                return each.worker
+        return None
+
+    def _load(self, worker: PooledWorker) -> int:
+        return sum(each.worker.name == worker.name for each in self._watched.values())
+
+    def _put_back_if_idle(self, worker: PooledWorker) -> None:
+        if not self._load(worker):
             self.pool.put_back(worker)
 
     def _hand_over(self, attempt: OpenAttempt, worker: PooledWorker) -> None:
         runs, run_id = self._store.runs, attempt.id.run
+        spec = runs.spec(run_id)
         job = Job(
-            *(attempt.id, runs.spec(run_id), runs.data_plan(run_id) or "", attempt.slots),
+            *(attempt.id, spec, runs.data_plan(run_id) or "", attempt.slots),
             *(self._home, self._home_node, self._store.cluster.settings().cache_budget_bytes),
             group_mark(self._home, attempt.id),
+            self._shares(spec, attempt.slots, attempt.id.number),
         )
-        self._watched[attempt.id] = _Watched(worker, worker.actor.run.remote(job))
+        worker.shapes.add(shape_key(spec, attempt.slots))
+        self._watched[attempt.id] = _Watched(worker, job, worker.actor.run.remote(job))
 
     def wait_for_an_answer(self, seconds: float) -> bool:
         if not self._watched:
@@ -128,10 +154,17 @@ class Execution:
 
     def _end(self, attempt: OpenAttempt, ending: Ending, *, keep_worker: bool) -> None:
         watched = self._watched.get(attempt.id)
+        has_company = watched is not None and self._load(watched.worker) > 1
+        if has_company and ending.outcome is Outcome.YIELDED:
+            keep_worker = True  # its thread ends at its next report, which is refused
+        if watched and (has_company or watched.job.shares_process) and ending.outcome in _MAY_BE_A_NEIGHBOURS:
+            ending = Ending(
+                Outcome.INTERRUPTED, f"it goes on in a process of its own, because {ending.detail}"
+            )
         if watched and not keep_worker:
             ray.kill(watched.worker.actor)
         end_attempt(self._home, self._store, attempt.id, ending, time.time())
         self._watched.pop(attempt.id, None)
         if watched and keep_worker:
             watched.worker.pid = attempt.workers[0].pid if attempt.workers else watched.worker.pid
-            self.pool.put_back(watched.worker)
+            self._put_back_if_idle(watched.worker)

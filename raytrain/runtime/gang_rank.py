@@ -14,7 +14,7 @@ from ray.train.collective import broadcast_from_rank_zero
 from raytrain.runs import Outcome
 from raytrain.runtime import actors
 from raytrain.runtime.job import Job
-from raytrain.runtime.worker import prepare_for_torch
+from raytrain.runtime.worker import load_torch, prepare_for_torch
 
 
 @dataclass
@@ -26,6 +26,7 @@ class OwnRendezvous(BackendConfig):
 
 def run_gang_rank(config: dict[str, Any]) -> None:
     prepare_for_torch()
+    load_torch()
     from raytrain.runtime.rank import run_rank
     from raytrain.training.team import join_group
 

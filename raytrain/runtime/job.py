@@ -18,6 +18,7 @@ class Job:
     home_node: str  # only there are the home's files within reach
     cache_budget_bytes: int
     group_mark: int
+    shares_process: bool = False  # other runs of its shape may train beside it, in the same worker
 
 
 class Ending(NamedTuple):

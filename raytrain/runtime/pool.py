@@ -25,6 +25,7 @@ class PooledWorker:
     node: str
     gpu: int | None = None  # it keeps a CUDA context there
     pid: int | None = None
+    shapes: set[str] = field(default_factory=set)  # that it has trained, and may hold compiled code for
     idle_since: float = field(default_factory=time.monotonic)
 
 
@@ -33,12 +34,12 @@ class WarmPool:
         self._home_node = home_node
         self.idle: list[PooledWorker] = []
 
-    def take(self, slots: tuple[Slot, ...]) -> PooledWorker:
+    def take(self, slots: tuple[Slot, ...], shape: str) -> PooledWorker:
         node, gpu = slots[0].node, slots[0].device if len(slots) == 1 and slots[0].gpu_bytes else None
         fitting = [each for each in self.idle if each.node == node and each.gpu in (gpu, None)]
         if not fitting:
             return self._new(node, gpu)
-        worker = max(fitting, key=lambda each: (each.gpu == gpu, each.idle_since))
+        worker = max(fitting, key=lambda each: (each.gpu == gpu, shape in each.shapes, each.idle_since))
         self.idle.remove(worker)
         worker.gpu = gpu
         return worker

@@ -4,8 +4,8 @@ import os
 import shutil
 import socket
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -25,9 +25,9 @@ from raytrain.runtime.checkpointing import CopiedCheckpoints, InPlaceCheckpoints
 from raytrain.runtime.environment import node_folder
 from raytrain.runtime.job import Ending, Job
 from raytrain.runtime.reporting import Reports, Silence
-from raytrain.spec import parse_spec
+from raytrain.spec import cost, parse_spec
 from raytrain.store.attempts import StaleAttempt
-from raytrain.training import hardware
+from raytrain.training import devices
 from raytrain.training.loop import train
 from raytrain.training.team import DistributedTeam, Team
 
@@ -67,24 +67,37 @@ def run_rank(job: Job, slot: Slot, rank: int) -> Ending:
 def _train(job: Job, slot: Slot, recorder: actors.ServiceActor, reports: Silence) -> bool:
     spec, plan = parse_spec(job.spec), msgspec.json.decode(job.data_plan, type=DataPlan)
     gpu = slot.device if slot.gpu_bytes else None
-    device = hardware.claim_device(gpu, slot.gpu_bytes, slot.cpus, spec.train.deterministic)
+    device = devices.claim_device(gpu, slot.cpus, spec.train.deterministic)
     team = DistributedTeam(device) if len(job.slots) > 1 else Team()
     place = "cpu" if slot.device is None else f"gpu:{slot.device}"
     reports.introduce(team.gather(Worker(slot.node, os.getpid(), place, socket.gethostname())))
     if gpu is None and slot.device is not None:
         reports.log(f"{place} is a logical GPU with no hardware behind it, so the run trains on the CPU")
-    waiting: Callable[[], None] = reports.advance  # waiting for tokens is no hang
-    if slot.node == job.home_node:
-        feed = Feed(spec, plan, InPlaceSupply(_CacheAccess(), job.home.cache, waiting), team.rank, team.size)
-        return train(
-            spec, feed, reports, reports.should_stop, InPlaceCheckpoints(job, recorder, reports), device, team
-        )
-    supply = CopyingSupply(_CacheAccess(), node_folder() / "shards", waiting, job.cache_budget_bytes)
-    scratch = _scratch_folder()
-    try:
-        checkpoints = CopiedCheckpoints(job, recorder, reports, scratch)
+    if job.shares_process:
+        devices.use_own_stream(device)
+    with (
+        devices.memory_cap(device, slot.gpu_bytes - cost.CUDA_CONTEXT_BYTES),
+        _storage(job, slot, recorder, reports) as (supply, checkpoints),
+    ):
         feed = Feed(spec, plan, supply, team.rank, team.size)
         return train(spec, feed, reports, reports.should_stop, checkpoints, device, team)
+
+
+@contextmanager
+def _storage(
+    job: Job, slot: Slot, recorder: actors.ServiceActor, reports: Silence
+) -> Iterator[tuple[InPlaceSupply, InPlaceCheckpoints]]:
+    waiting: Callable[[], None] = reports.advance  # waiting for tokens is no hang
+    if slot.node == job.home_node:
+        yield (
+            InPlaceSupply(_CacheAccess(), job.home.cache, waiting),
+            InPlaceCheckpoints(job, recorder, reports),
+        )
+        return
+    supply = CopyingSupply(_CacheAccess(), node_folder() / "shards", waiting, job.cache_budget_bytes)
+    scratch = _scratch_folder() / f"{job.attempt.run}-{job.attempt.number}"
+    try:
+        yield supply, CopiedCheckpoints(job, recorder, reports, scratch)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -108,7 +121,7 @@ def ending_of(error: Exception) -> Ending:
         return Ending(Outcome.DISK_FULL, "the disk is full")
     if isinstance(error, RaytrainError) and not isinstance(error, DamagedCheckpoint):
         return Ending(Outcome.FAILED, str(error))
-    if hardware.is_out_of_memory(error):
+    if devices.is_out_of_memory(error):
         return Ending(Outcome.OUT_OF_MEMORY, cause)
     is_machine = isinstance(error, OSError | RayError | DamagedCheckpoint | DamagedShard)
     if is_machine or any(sign in cause.lower() for sign in _MACHINE_SIGNS):

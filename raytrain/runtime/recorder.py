@@ -14,7 +14,7 @@ from raytrain.store import Store
 from raytrain.store.attempts import AttemptId, Report
 
 CHUNK_BYTES = 16 * 2**20
-SETTLED_BY_WORKER = ("precision", "micro_batch_size", "compile")
+SETTLED_BY_WORKER = ("precision", "micro_batch_size", "compile", "fused_loss", "cuda_graph")
 
 
 def staged(home: Home, attempt: AttemptId, step: int) -> Path:

@@ -84,6 +84,7 @@ class Reports(Silence):
         self.log(
             f"{f'resuming after step {step:,}' if step else 'training'}: {train.precision}, micro-batch "
             f"{train.micro_batch_size}, {'compiled' if train.compile else 'uncompiled'}"
+            f"{', fused loss' if train.fused_loss else ''}{', CUDA graph' if train.cuda_graph else ''}"
         )
         self.advance()
 

@@ -1,5 +1,6 @@
-"""The warm actor. It trains one attempt at a time, and keeps torch loaded between them."""
+"""The warm actor. It keeps torch and compiled code loaded from one attempt to the next."""
 
+import gc
 import importlib
 import os
 import threading
@@ -8,42 +9,51 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from raytrain.runtime import actors
-from raytrain.runtime.environment import restore_user_home
+from raytrain.runtime.environment import node_folder, restore_user_home
 from raytrain.runtime.job import Ending, Job
 from raytrain.store.attempts import AttemptId
+
+MAX_SHARING = 16  # runs in one process
 
 
 def prepare_for_torch() -> None:
     restore_user_home()
     os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # NVML's order
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic kernels need it
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(node_folder() / "compiled"))  # it outlives a reboot
 
 
 class Trainer:
     def __init__(self) -> None:
         prepare_for_torch()
-        # Always the same thread, because torch keeps its device and thread count for each.
-        self._thread = ThreadPoolExecutor(1)
-        self._thread.submit(_load_torch)
+        # Always the same thread, because torch keeps a team of threads for each that calls it.
+        self._thread, self._sharing_threads = ThreadPoolExecutor(1), ThreadPoolExecutor(MAX_SHARING)
+        self._loaded = self._thread.submit(load_torch)
         self._lock = threading.Lock()
-        self._current: tuple[AttemptId, Future[Ending]] | None = None
+        self._endings: dict[AttemptId, Future[Ending]] = {}
         self._rank_endings: dict[AttemptId, list[Ending]] = {}
         threading.Thread(target=_exit_with_the_service, daemon=True).start()
 
     def run(self, job: Job) -> Ending:
         """A restarted scheduler asks again, and gets the answer of the same attempt."""
         with self._lock:
-            if self._current is None or self._current[0] != job.attempt:
-                self._rank_endings = {job.attempt: []}
-                self._current = job.attempt, self._thread.submit(self._train, job)
-                self._thread.submit(_release_memory)
-            ending = self._current[1]
+            if job.attempt not in self._endings:
+                for old in [attempt for attempt, ending in self._endings.items() if ending.done()][
+                    :-MAX_SHARING
+                ]:
+                    del self._endings[old], self._rank_endings[old]
+                self._rank_endings[job.attempt] = []
+                threads = self._sharing_threads if job.shares_process else self._thread
+                self._endings[job.attempt] = threads.submit(self._train, job)
+                self._endings[job.attempt].add_done_callback(lambda _: self._thread.submit(_release_memory))
+            ending = self._endings[job.attempt]
         return ending.result()
 
     def note_rank_ending(self, attempt: AttemptId, ending: Ending) -> None:
         self._rank_endings.get(attempt, []).append(ending)
 
     def _train(self, job: Job) -> Ending:
+        self._loaded.result()
         if len(job.slots) > 1:
             from raytrain.runtime.gang import lead_gang
 
@@ -53,13 +63,19 @@ class Trainer:
         return run_rank(job, job.slots[0], 0)
 
 
-def _load_torch() -> None:
-    for module in ("raytrain.runtime.rank", "transformers.models.llama.modeling_llama"):
-        importlib.import_module(module)
+def load_torch() -> None:
+    """What the imports make is there to stay. Collecting among it would slow them, and each run's end."""
+    gc.disable()
+    try:
+        for module in ("raytrain.runtime.rank", "transformers.models.llama.modeling_llama"):
+            importlib.import_module(module)
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def _release_memory() -> None:
-    from raytrain.training.hardware import release_memory
+    from raytrain.training.devices import release_memory
 
     release_memory()
 

@@ -35,6 +35,7 @@ class SettingsChange(Body):
     min_run_seconds: Seconds = Settings.min_run_seconds
     hang_seconds: Annotated[float, Field(ge=1)] = Settings.hang_seconds
     warm_seconds: Seconds = Settings.warm_seconds
+    share_processes: bool = Settings.share_processes
     devices: list[Whole] | None = None
 
 

@@ -10,6 +10,8 @@ CPU_ACTIVATION_BYTES = 2 * GIB
 # A step with this much arithmetic is taken to keep a GPU busy. Smaller ones leave room for neighbours.
 SATURATING_STEP_FLOPS = 2e12
 MIN_GPU_SHARE = 1 / 16
+BYTES_PER_LOGIT = 14  # in bf16 and fp32, with their softmax and gradient
+GPU_CHUNK_LOGITS = 2**27  # that the fused loss holds at once
 
 
 def vocabulary(spec: Spec) -> int:
@@ -47,7 +49,14 @@ def sequence_bytes(spec: Spec) -> int:
     model = spec.model
     width = 4 if spec.train.precision == "fp32" else 2
     block = 16 * model.hidden + width * (9 * model.hidden + 4 * model.ffn)
-    return spec.train.seq_len * (model.layers * block + 14 * vocabulary(spec))
+    logits = 0 if spec.train.fused_loss is True else vocabulary(spec)
+    return spec.train.seq_len * (model.layers * block + BYTES_PER_LOGIT * logits)
+
+
+def _fixed_gpu_bytes(spec: Spec) -> int:
+    """Whatever the micro-batch."""
+    chunk = min(GPU_CHUNK_LOGITS, spec.tokens_per_step * vocabulary(spec))
+    return state_bytes(spec) + (BYTES_PER_LOGIT * chunk if spec.train.fused_loss is True else 0)
 
 
 def worker_batch_size(spec: Spec) -> int:
@@ -65,12 +74,12 @@ def micro_batch_size(spec: Spec, activation_bytes: float) -> int:
 
 def gpu_bytes(spec: Spec, micro_batch: int) -> int:
     """The GPU memory of one worker, with a fifth to spare for the allocator."""
-    return CUDA_CONTEXT_BYTES + int(1.2 * (state_bytes(spec) + micro_batch * sequence_bytes(spec)))
+    return CUDA_CONTEXT_BYTES + int(1.2 * (_fixed_gpu_bytes(spec) + micro_batch * sequence_bytes(spec)))
 
 
 def gpu_activation_bytes(spec: Spec, granted_bytes: float) -> float:
     """The inverse of `gpu_bytes`: what a grant leaves for activations."""
-    return (granted_bytes - CUDA_CONTEXT_BYTES) / 1.2 - state_bytes(spec) + 1
+    return (granted_bytes - CUDA_CONTEXT_BYTES) / 1.2 - _fixed_gpu_bytes(spec) + 1
 
 
 def gpu_load(spec: Spec) -> float:

@@ -25,6 +25,8 @@ MAX_SEQ_LEN = 2**20
 MAX_BATCH_SIZE = 2**20
 MAX_TOKENS = 10**15
 
+Switch = Annotated[bool | Auto, expect('true, false or "auto"')]
+
 
 class Train(Section):
     steps: Count = derived()
@@ -39,8 +41,12 @@ class Train(Section):
     """Sequences in one forward pass of one worker."""
     precision: Annotated[Literal["auto", "bf16", "fp32"], AnyCase] = "auto"
     """Of the forward pass; weights stay fp32. `auto`: bf16 where the hardware has it."""
-    compile: Annotated[bool | Auto, expect('true, false or "auto"')] = "auto"
-    """Use `torch.compile`. `auto`: when the run is long enough to repay it."""
+    compile: Switch = "auto"
+    """Use `torch.compile`. `auto`: on the CPU, when the run is long enough to repay it."""
+    fused_loss: Switch = "auto"
+    """Compute the output layer and the loss in chunks, in far less memory. `auto`: on the CPU."""
+    cuda_graph: Switch = "auto"
+    """Replay each step of a single GPU worker as one CUDA graph. `auto`: off."""
     deterministic: bool = False
     """On a GPU, use only kernels that give the same bits every time. CPU runs always do."""
     seed: Whole = 0

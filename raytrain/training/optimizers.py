@@ -1,29 +1,14 @@
-"""The optimizer and its learning rate."""
-
-import math
+"""The optimizer."""
 
 import torch
 from torch import nn
 
-from raytrain.spec import Spec
 
-
-def build_optimizer(spec: Spec, model: nn.Module) -> torch.optim.Optimizer:
-    settings = spec.optimizer
+def build_adamw(
+    model: nn.Module, betas: tuple[float, float], eps: float, weight_decay: float
+) -> torch.optim.Optimizer:
+    """Each step brings its own learning rate."""
     matrices = [parameter for parameter in model.parameters() if parameter.ndim >= 2]
     vectors = [parameter for parameter in model.parameters() if parameter.ndim < 2]
-    groups = [
-        {"params": matrices, "weight_decay": settings.weight_decay},
-        {"params": vectors, "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps, fused=True)
-
-
-def learning_rate(spec: Spec, step: int) -> float:
-    """A function of the steps done before this one, as in Trainer, GPT-NeoX and nanotron."""
-    done, warmup = step - 1, spec.schedule.warmup
-    peak, floor = spec.optimizer.lr, spec.schedule.min_lr
-    if done < warmup:
-        return peak * done / warmup
-    progress = (done - warmup) / (spec.train.steps - warmup)
-    return floor + (peak - floor) * (1 + math.cos(math.pi * progress)) / 2
+    groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors, "weight_decay": 0.0}]
+    return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=eps, fused=True)

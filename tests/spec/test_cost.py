@@ -9,6 +9,7 @@ from transformers import LlamaConfig, PreTrainedConfig
 from raytrain.spec import cost
 from raytrain.spec.model import CONFIG_FIELDS, SHAPE_FIELDS
 from raytrain.spec.presets import PRESETS
+from raytrain.training.building import config_of
 from raytrain.training.models import build_model
 from tests.support.samples import tiny_spec
 
@@ -20,7 +21,8 @@ UNUSUAL = """{hidden: 96, heads: 6, kv_heads: 2,
 def test_the_parameter_count_is_the_models(model):
     spec = tiny_spec("x", overrides=[f"model={model}", "model.vocab=32000"])
     with torch.device("meta"):
-        assert cost.parameters(spec) == sum(weight.numel() for weight in build_model(spec, 0).parameters())
+        built = build_model("llama", config_of(spec, 0), 0)
+    assert cost.parameters(spec) == sum(weight.numel() for weight in built.parameters())
 
 
 def test_every_llama_setting_can_be_given():

@@ -9,57 +9,12 @@ from transformers import AutoModelForCausalLM
 
 from raytrain.data.tokenizers import bytes_tokenizer
 from raytrain.training import loop
-from raytrain.training.learner import Learner
-from raytrain.training.optimizers import learning_rate
+from raytrain.training.building import build_learner
 from raytrain.training.sampling import sample
-from raytrain.training.state import save_state
+from raytrain.training.schedules import learning_rate
+from raytrain.training.state import State
 from raytrain.training.team import Team
-from tests.support.local_cache import LocalCache
-from tests.support.samples import tiny_spec, without_clock, write_corpus
-
-
-class Bench:
-    """Stands where the service would: it keeps the reports and the checkpoints."""
-
-    def __init__(self, cache, corpus, folder, overrides):
-        self.cache, self.folder, self.pinned = (
-            cache,
-            folder,
-            cache.build(tiny_spec(corpus, overrides=overrides)),
-        )
-        self.records, self.lines, self.saved, self.step = [], [], [], 0
-        self.record, self.log, self.doing = self.records.append, self.lines.append, self.lines.append
-
-    def train(self, stop_at=math.inf):
-        feed = self.cache.feed(self.pinned)
-        self.finished = loop.train(self.pinned.spec, feed, self, lambda: self.step >= stop_at, self)
-        return self
-
-    def begin(self, step, spec):
-        self.step, self.settled = step, spec
-
-    def advance(self, step=None):
-        self.step = step or self.step
-
-    def newest(self):
-        return self.folder / str(self.saved[-1]) if self.saved else None
-
-    def save(self, step, write):
-        self.saved.append(step)
-        self.newest().mkdir(parents=True)
-        write(self.newest())
-
-    def values(self, name):
-        return [record[name] for record in self.records]
-
-    def result(self):
-        return without_clock(self.records), (self.newest() / "model.safetensors").read_bytes()
-
-
-@pytest.fixture
-def bench(tmp_path, tmp_path_factory):
-    cache, corpus = LocalCache(tmp_path), write_corpus(tmp_path / "corpus.txt", 200)
-    return lambda *overrides: Bench(cache, corpus, tmp_path_factory.mktemp("run"), overrides)
+from tests.support.samples import tiny_spec
 
 
 def test_the_last_step_is_logged_validated_and_saved(bench):
@@ -86,7 +41,7 @@ def test_accumulation_is_normalised_for_the_whole_step(bench):
 def test_it_is_the_textbook_loop(bench):
     run = bench("optimizer.clip=0.5", "optimizer.weight_decay=0").train()
     spec, feed = run.pinned.spec, run.cache.feed(run.pinned)
-    model, losses = Learner(spec, 256, torch.device("cpu"), Team()).model, []
+    model, losses = build_learner(spec, 256, torch.device("cpu"), Team()).model, []
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0)
     for step in range(1, 21):
         rows = torch.from_numpy(feed.batch(step))
@@ -113,12 +68,12 @@ def test_the_rate_warms_up_and_decays_and_a_warm_up_may_outlast_the_run():
 def test_stock_transformers_gives_the_trainers_logits(bench, tmp_path):
     run = bench()
     learner, batch = (
-        Learner(run.pinned.spec, 256, torch.device("cpu"), Team()),
+        build_learner(run.pinned.spec, 256, torch.device("cpu"), Team()),
         run.cache.feed(run.pinned).batch(1),
     )
     for step in range(1, 6):
-        learner.step(step, batch)
-    save_state(learner, 5, tmp_path)
+        learner.step(step, batch, 1e-3)
+    State.of(learner, 5).write(tmp_path)
     rows = torch.from_numpy(batch)
     assert torch.equal(
         AutoModelForCausalLM.from_pretrained(tmp_path)(rows).logits, learner.model.eval()(rows).logits

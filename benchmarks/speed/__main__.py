@@ -1,0 +1,143 @@
+"""raytrain beside Hugging Face's Trainer and Ray Train, with the same model, batches and precision."""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING
+
+import torch
+
+from benchmarks.speed.loops import bare_loop, in_a_new_process, trainer, write_random_batches
+from benchmarks.speed.rounds import alternate, ratios, spread
+from benchmarks.speed.works import WORKS, Result, Work
+
+if TYPE_CHECKING:
+    from benchmarks.speed.service import Service
+
+LOSS_TOLERANCE = 0.03  # as a share; bf16 rounds otherwise in compiled code, and the curves drift apart
+H100_FLOPS = 989e12  # dense bf16, SXM
+
+
+def compare_loops(work: Work, batches: Path, service: "Service | None", rounds: int) -> None:
+    sides: dict[str, Callable[[], Result]] = {
+        "Trainer": partial(in_a_new_process, trainer, work, batches, False),
+        "Trainer, compiled": partial(in_a_new_process, trainer, work, batches, True),
+        "bare loop": partial(in_a_new_process, bare_loop, work, batches),
+    }
+    busy_cores: list[float] = []
+
+    def through_the_service() -> Result:
+        with service.running():
+            result, cores = service.train(work)
+        busy_cores.append(cores)
+        return result
+
+    results = alternate(sides | ({"service": through_the_service} if service else {}), rounds)
+    speeds = {name: [result.tokens_per_second for result in each] for name, each in results.items()}
+    for name, (first, *_) in results.items():
+        flops = median(speeds[name]) * work.flops_per_token
+        share = f" ({flops / H100_FLOPS:.0%} of an H100)" if work.on_gpu else ""
+        memory = f", {first.peak_bytes / 1e6:,.0f} MB" if first.peak_bytes else ""
+        print(f"  {name}: {spread(speeds[name], ',.0f')} tokens/s, {flops / 1e12:.3g} TFLOP/s{share}", end="")
+        print(f", loss {first.loss:.4f}{memory}")
+    peer = max(list(sides)[:2], key=lambda name: median(speeds[name]))
+    for name in list(results)[2:]:
+        print(f"  {name} / {peer}: {ratios(speeds[name], speeds[peer])}")
+    if service:
+        print(f"  service / bare loop: {ratios(speeds['service'], speeds['bare loop'])}")
+        print(f"  the service's other processes use {spread(busy_cores, '.3f')} cores")
+    losses = [result.loss for each in results.values() for result in each]
+    assert max(losses) < min(losses) * (1 + LOSS_TOLERANCE), "the sides did not reach the same loss"
+
+
+def compare_starts(work: Work, batches: Path, service: "Service", rounds: int) -> None:
+    from benchmarks.speed.ray_jobs import time_jobs
+
+    short = ["train.steps=2"]
+    resources = {"GPU": 1} if work.on_gpu else {"CPU": os.cpu_count() or 1}
+
+    def ours() -> tuple[float, float]:
+        with service.running():
+            service.seconds_to_first_step(work, short)  # this warms a worker
+            return service.seconds_to_first_step(work, short), service.seconds_for_the_command(work, short)
+
+    job = partial(time_jobs, service.home, (replace(work, steps=2), str(batches), 1, resources, False))
+    results = alternate({"raytrain": ours, "Ray Train": job}, rounds)
+    for index, what in enumerate(("to the first step", "for a 2-step run")):
+        mine, theirs = ([pair[index] for pair in each] for each in results.values())
+        print(f"  seconds {what}: {spread(mine)}; Ray Train {spread(theirs)}; ratio {ratios(theirs, mine)}")
+
+
+def compare_many(work: Work, batches: Path, service: "Service", rounds: int, count: int) -> None:
+    from benchmarks.speed.ray_jobs import time_jobs
+
+    def ours(share_processes: bool) -> float:
+        with service.running():
+            service.client.change_settings(share_processes=share_processes)
+            packed = "resources={gpu: auto}" if work.on_gpu else "resources={gpu: 0, cpus: 1}"
+            service.seconds_to_first_step(work, ["train.steps=2", packed])
+            return service.seconds_for_many(work, count, [packed])
+
+    def theirs(resources: dict[str, float]) -> float:
+        return time_jobs(service.home, (work, str(batches), count, resources, False))[1]
+
+    whole, part = (
+        ({"GPU": 1}, {"GPU": 1 / count, "CPU": 0}) if work.on_gpu else ({"CPU": os.cpu_count()}, {"CPU": 1})
+    )
+    mine = {"raytrain": partial(ours, False)}
+    mine |= {"raytrain, sharing processes": partial(ours, True)} if work.on_gpu else {}
+    peers = {"Ray Train, side by side": partial(theirs, part), "Ray Train, in turn": partial(theirs, whole)}
+    seconds = alternate(mine | peers, rounds)
+    for name, each in seconds.items():
+        print(f"  {name}: {spread(each, ',.1f')} s for {count} runs of {work.steps:,} steps")
+    for name, peer in ((name, peer) for name in mine for peer in peers):
+        print(f"  {peer} / {name}: {ratios(seconds[peer], seconds[name])}")
+
+
+def main() -> None:
+    has_gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
+    parser.add_argument(
+        "rows", nargs="*", help=f"of {', '.join(WORKS)}, start and many. Default: all that can run"
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--loop-only", action="store_true", help="needs only torch, transformers and accelerate"
+    )
+    parser.add_argument("--runs", type=int, default=16 if has_gpu else 6, help="for the row `many`")
+    options = parser.parse_args()
+    rows = [name for name, work in WORKS.items() if work.on_gpu == has_gpu]
+    rows = options.rows or rows + ([] if options.loop_only else ["start", "many"])
+    cpu_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    print(
+        torch.cuda.get_device_name() if has_gpu else f"{os.cpu_count()} cores", f"torch {torch.__version__}"
+    )
+
+    with tempfile.TemporaryDirectory(prefix="raytrain-benchmark-") as folder:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiled"
+        batches, service = Path(folder, "batches.npy"), None
+        if not options.loop_only:
+            from benchmarks.speed.service import Home, Service
+
+            service = Service(Home(Path(folder, "home")))
+        for row in rows:
+            work = WORKS["nano" if has_gpu else "cpu"] if row in ("start", "many") else WORKS[row]
+            work = replace(work, bf16=work.on_gpu or cpu_bf16)
+            work = replace(work, steps=2000 if has_gpu else 30) if row == "many" else work
+            print(f"{row}, in {'bf16' if work.bf16 else 'fp32'}:", flush=True)
+            if service:
+                with service.running():
+                    service.write_batches(work, batches)
+            else:
+                write_random_batches(work, batches)
+            special = {"start": compare_starts, "many": partial(compare_many, count=options.runs)}
+            special.get(row, compare_loops)(work, batches, service, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

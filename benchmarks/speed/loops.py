@@ -1,0 +1,120 @@
+"""The two training loops, each in a new process. They need only torch, transformers and accelerate."""
+
+import resource
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.speed import works
+from benchmarks.speed.works import Result, Work
+
+
+def in_a_new_process(loop: Callable[..., Result], *arguments: Any) -> Result:
+    """So that neither side inherits the other's allocator settings or compiled code."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(loop, *arguments).result()
+
+
+def write_random_batches(work: Work, path: Path) -> None:
+    ids = np.random.default_rng(works.SEED).zipf(1.2, (work.steps, work.batch_size, work.seq_len + 1))
+    np.save(path, ids % work.vocab)
+
+
+def bare_loop(work: Work, batches_file: Path) -> Result:
+    from raytrain.training import devices
+    from raytrain.training.learner import Learner, Stepping
+    from raytrain.training.models import build_model
+    from raytrain.training.optimizers import build_adamw
+    from raytrain.training.team import Team
+
+    batches = np.load(batches_file)
+    device = devices.claim_device(0 if work.on_gpu else None, torch.get_num_threads(), False)
+    devices.use_own_stream(device)
+    model = build_model("llama", work.config(), works.SEED).to(device)
+    stepping = Stepping(work.tokens_per_step, work.batch_size, works.CLIP, work.bf16, True, works.SEED)
+    learner = Learner(model, build_adamw(model, works.BETAS, works.EPS, works.WEIGHT_DECAY), stepping, Team())
+    learner.compile(batches[0])
+    if work.on_gpu:
+        learner.capture(batches[0])
+    logged_at = {}
+    for step, batch in enumerate(batches, start=1):
+        numbers = learner.step(step, batch, works.LR)
+        if step % works.LOG_EVERY == 0:
+            loss, logged_at[step] = numbers.tolist()[0], time.time()
+    return Result(works.speed_of(work, logged_at), loss, _peak_bytes(work))
+
+
+def trainer(
+    work: Work, batches_file: Path, compiled: bool, logged_at: dict[int, float] | None = None
+) -> Result:
+    """Hugging Face's, with the settings that make it fastest."""
+    import transformers as hf
+
+    logged_at, latest = {} if logged_at is None else logged_at, []
+    rows = torch.from_numpy(np.load(batches_file))[: work.steps]
+
+    class WholeBatches(torch.utils.data.Dataset):
+        def __len__(self) -> int:
+            return len(rows)
+
+        def __getitem__(self, step: int) -> dict[str, torch.Tensor]:
+            ids, targets = rows[step, :, :-1].contiguous(), rows[step, :, 1:].contiguous()
+            return {"input_ids": ids, "labels": targets, "shift_labels": targets}
+
+    class Clock(hf.TrainerCallback):
+        def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
+            logged_at.setdefault(1, time.time())
+
+        def on_log(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
+            logged_at.setdefault(state.global_step, time.time())
+
+    class Trainer(hf.Trainer):
+        def get_train_dataloader(self) -> Any:
+            return torch.utils.data.DataLoader(WholeBatches(), None, pin_memory=work.on_gpu)
+
+        def training_step(self, *arguments: Any, **named: Any) -> torch.Tensor:
+            latest[:] = [super().training_step(*arguments, **named)]  # its own log has only means
+            return latest[0]
+
+    torch.manual_seed(works.SEED)
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**work.config()))
+    with tempfile.TemporaryDirectory() as folder:
+        settings = hf.TrainingArguments(
+            folder,
+            max_steps=work.steps,
+            per_device_train_batch_size=work.batch_size,
+            use_cpu=not work.on_gpu,
+            bf16=work.bf16,
+            torch_compile=compiled,
+            optim="adamw_torch_fused",
+            learning_rate=works.LR,
+            lr_scheduler_type="constant",
+            adam_beta1=works.BETAS[0],
+            adam_beta2=works.BETAS[1],
+            adam_epsilon=works.EPS,
+            weight_decay=works.WEIGHT_DECAY,
+            max_grad_norm=works.CLIP,
+            logging_steps=works.LOG_EVERY,
+            logging_nan_inf_filter=False,
+            disable_tqdm=True,
+            save_strategy="no",
+            report_to="none",
+        )
+        training = Trainer(model, settings, callbacks=[Clock()])
+        training.remove_callback(hf.PrinterCallback)
+        training.train()
+    is_timed = work.steps > 2 * works.LOG_EVERY
+    return Result(works.speed_of(work, logged_at) if is_timed else 0, latest[0].item(), _peak_bytes(work))
+
+
+def _peak_bytes(work: Work) -> int:
+    if work.on_gpu:
+        return torch.cuda.max_memory_reserved()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

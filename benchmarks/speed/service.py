@@ -1,0 +1,91 @@
+"""raytrain's side, through a real service in a home of its own."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+import numpy as np
+
+from benchmarks.speed.works import Result, Work, speed_of
+from raytrain import Client
+from raytrain.data.feed import Feed
+from raytrain.data.index import CacheIndex
+from raytrain.data.plans import DataPlan
+from raytrain.data.supply import InPlaceSupply
+from raytrain.home import Home
+from raytrain.runs import RunDetail
+from raytrain.runtime import launcher
+from raytrain.runtime.processes import marked
+from raytrain.spec import parse_spec
+from raytrain.store import Store
+
+
+class Service:
+    def __init__(self, home: Home) -> None:
+        self.home = home
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Only while its side is timed, so that the peer has the machine to itself."""
+        self._service, _ = launcher.start(self.home, launcher.Options())
+        self.client = Client(self._service.url, self.home.token)
+        try:
+            yield
+        finally:
+            launcher.stop(self.home)
+
+    def _finish(self, run_id: str) -> RunDetail:
+        run = self.client.wait(run_id)
+        assert run.state == "succeeded", run.reason
+        return run
+
+    def write_batches(self, work: Work, path: Path) -> None:
+        """Those that the service trains on, for the other loops."""
+        run = self._finish(self.client.submit(work.spec()).id)
+        index, plan = CacheIndex(self.home.cache), Store(self.home.store_file).runs.data_plan(run.id)
+        supply = InPlaceSupply(
+            SimpleNamespace(layout=lambda key, *_: index.layout(key)), self.home.cache, print
+        )
+        feed = Feed(parse_spec(run.spec), msgspec.json.decode(plan, type=DataPlan), supply)
+        np.save(path, [feed.batch(step) for step in range(1, work.steps + 1)])
+
+    def _logged_at(self, run_id: str) -> dict[int, float]:
+        lines = ((re.match(r"step ([\d,]+)/", line.text), line.at) for line in self.client.logs(run_id))
+        return {int(step[1].replace(",", "")): at for step, at in lines if step}
+
+    def train(self, work: Work) -> tuple[Result, float]:
+        """Also the cores that the service's other processes use meanwhile, with a client that waits."""
+        run_id = self.client.submit(work.spec()).id
+        trainer = next(run for run in self.client.watch(run_id) if run.step or run.state.is_final).workers[0]
+        others = [process for process in marked(self._service.mark) if process.pid != trainer.pid]
+        began, used = time.monotonic(), -sum(sum(process.cpu_times()[:2]) for process in others)
+        run = self._finish(run_id)
+        used += sum(sum(process.cpu_times()[:2]) for process in others)
+        return Result(speed_of(work, self._logged_at(run_id)), run.loss), used / (time.monotonic() - began)
+
+    def seconds_to_first_step(self, work: Work, overrides: Sequence[str]) -> float:
+        began = time.time()
+        return self._logged_at(self._finish(self.client.submit(work.spec(), overrides).id).id)[1] - began
+
+    def seconds_for_the_command(self, work: Work, overrides: Sequence[str]) -> float:
+        spec = self.home.root / "spec.yaml"
+        spec.write_text(json.dumps(work.spec()))
+        command = [Path(sys.executable).with_name("raytrain"), "submit", spec, *overrides, "--wait"]
+        began = time.monotonic()
+        subprocess.run(
+            command, env=os.environ | {"RAYTRAIN_HOME": str(self.home.root)}, check=True, capture_output=True
+        )
+        return time.monotonic() - began
+
+    def seconds_for_many(self, work: Work, count: int, overrides: Sequence[str]) -> float:
+        began = time.time()
+        runs = [self.client.submit(work.spec(), overrides).id for _ in range(count)]
+        return max(self._finish(run).finished_at for run in runs) - began

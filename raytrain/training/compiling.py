@@ -1,0 +1,58 @@
+"""torch.compile, one part at a time. A model's blocks are alike, so they share one piece of code."""
+
+import os
+import shutil
+import sysconfig
+from collections.abc import Callable, Hashable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from raytrain.training.losses import ChunkScore
+
+MAX_SHAPES = 8  # that a process keeps compiled code for
+_shapes: set[Hashable] = set()
+
+
+def why_compiling_cannot_work(device: torch.device) -> str | None:
+    compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
+    if not any(map(shutil.which, compilers)):
+        return "no C++ compiler was found (install g++)"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's headers were not found (install python3-dev)"
+    if device.type == "cuda" and not find_spec("triton"):
+        return "Triton is not installed"
+    return None
+
+
+def make_room(shape: Hashable) -> None:
+    # Past its own limit, Dynamo would fall back to other numbers without a word.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10_000
+    if len(_shapes | {shape}) > MAX_SHAPES:
+        torch.compiler.reset()
+        _shapes.clear()
+    _shapes.add(shape)
+
+
+def compile_parts(root: nn.Module) -> None:
+    for part in _parts(root):
+        part.forward = _compiled_for_training(part)
+
+
+def undo(root: nn.Module) -> None:
+    for part in _parts(root):
+        vars(part).pop("forward", None)
+
+
+def _parts(root: nn.Module) -> Iterator[nn.Module]:
+    return (part for part in root.modules() if isinstance(part, GradientCheckpointingLayer | ChunkScore))
+
+
+def _compiled_for_training(part: nn.Module) -> Callable[..., Any]:
+    """Validation stays uncompiled: its last batch has a shape of its own, and would never repay the wait."""
+    plain, compiled = part.forward, torch.compile(part.forward, dynamic=False)
+    return lambda *arguments, **named: (compiled if part.training else plain)(*arguments, **named)

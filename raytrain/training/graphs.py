@@ -1,0 +1,34 @@
+"""A whole optimizer step as one CUDA graph, which leaves the host one launch to make."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Update = Callable[[Tensor], Tensor]  # from a batch to the step's numbers
+WARM_UP_STEPS = 2  # they make the optimizer's state and let cuBLAS and Triton choose their kernels
+
+
+def record(work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+    """What replays the work, and the tensor that each replay fills."""
+    graph = torch.cuda.CUDAGraph()
+    # cuBLAS keeps a workspace for each stream, so graphs that run side by side must be captured apart.
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
+        result = work()
+    return graph.replay, result
+
+
+class GraphedUpdate:
+    """`update` must keep all that changes between steps in tensors, and never wait for the device."""
+
+    def __init__(self, update: Update, batch: Tensor) -> None:
+        self._batch = batch
+        for _ in range(WARM_UP_STEPS):
+            update(batch)
+        self._replay, self._numbers = record(lambda: update(batch))
+
+    def __call__(self, batch: Tensor) -> Tensor:
+        # From pinned memory the copy only joins the queue, so the host runs steps ahead of the GPU.
+        self._batch.copy_(batch.pin_memory() if self._batch.is_cuda else batch, non_blocking=True)
+        self._replay()
+        return self._numbers

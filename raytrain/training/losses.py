@@ -1,0 +1,89 @@
+"""The summed cross-entropy of rows of `seq_len + 1` ids. A negative id is padding."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
+MIN_CHUNK_TOKENS = 256  # every chunk reads the whole output layer and adds to its gradient
+
+
+class PlainLoss(nn.Module):
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, rows: Tensor) -> Tensor:
+        logits = self.model(input_ids=rows[:, :-1].clamp(min=0), use_cache=False).logits
+        targets = rows[:, 1:].flatten().clamp(min=-1)
+        return functional.cross_entropy(
+            logits.flatten(0, 1).float(), targets, ignore_index=-1, reduction="sum"
+        )
+
+
+class FusedLoss(nn.Module):
+    """The output layer and the loss together, a chunk of tokens at a time: never all logits at once."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model, self.score = model, ChunkScore()
+
+    def forward(self, rows: Tensor) -> Tensor:
+        body = self.model.base_model(input_ids=rows[:, :-1].clamp(min=0), use_cache=False)
+        hidden, weight = body.last_hidden_state.flatten(0, 1), self.model.get_output_embeddings().weight
+        kind = rows.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+        with torch.autocast(kind, enabled=False):
+            return _chunked(hidden, weight, rows[:, 1:].flatten(), self.score, dtype)
+
+
+class ChunkScore(nn.Module):
+    def forward(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+        """The loss and, in training, its gradients for `hidden` and `weight`."""
+        counts, columns = (targets >= 0)[:, None], targets.clamp(min=0)[:, None]
+        log_chances = (hidden @ weight.T).log_softmax(1, dtype=torch.float32)
+        loss = -log_chances.gather(1, columns).where(counts, 0).sum()
+        if not self.training:
+            return (loss,)
+        slopes = log_chances.exp_()
+        if torch.compiler.is_compiling():  # a comparison fuses with its neighbours, and a scatter does not
+            slopes = slopes - (torch.arange(len(weight), device=weight.device) == columns).float()
+        else:
+            slopes.scatter_(1, columns, slopes.gather(1, columns) - 1)
+        slopes = slopes.to(hidden.dtype)
+        return loss, (slopes @ weight) * counts, slopes.T @ (hidden * counts)
+
+
+class _Chunked(torch.autograd.Function):
+    """The loss is a sum, so its gradients are known up to a factor while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, score: ChunkScore, dtype: torch.dtype
+    ) -> Tensor:
+        size = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS[hidden.device.type] // len(weight))
+        count, cast = -(-len(hidden) // size), weight.detach().to(dtype)
+        total, hidden_grads = torch.zeros((), device=hidden.device), []
+        weight_grad = torch.zeros_like(weight) if score.training else None
+        for rows, wanted in zip(hidden.detach().chunk(count), targets.chunk(count), strict=True):
+            # Copies, because compiled code tells views apart by their offsets.
+            loss, *gradients = score(rows.to(dtype, copy=True), cast, wanted.clone())
+            total += loss
+            if weight_grad is not None:
+                hidden_grads.append(gradients[0])
+                weight_grad += gradients[1]
+        if weight_grad is not None:
+            ctx.save_for_backward(torch.cat(hidden_grads).to(hidden.dtype), weight_grad)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_grad, weight_grad = ctx.saved_tensors
+        return hidden_grad * factor, weight_grad * factor, None, None, None
+
+
+_chunked: Callable[..., Tensor] = _Chunked.apply

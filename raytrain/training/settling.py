@@ -1,0 +1,31 @@
+"""Settles each `auto` that depends on the device. No choice uses a timing, so a spec always gets the same."""
+
+import torch
+
+from raytrain.spec import Spec, cost
+
+COMPILE_ABOVE_CORE_FLOPS = 1e13
+
+
+def settle(spec: Spec, device: torch.device) -> Spec:
+    """On a GPU, `auto` takes no fast path, because none has run on one yet."""
+    spec = spec.model_copy(deep=True)
+    train, on_cpu = spec.train, device.type == "cpu"
+    if train.precision == "auto":
+        train.precision = "bf16" if _has_fast_bf16(device) else "fp32"
+    if train.fused_loss == "auto":
+        train.fused_loss = on_cpu
+    if train.micro_batch_size == "auto":
+        train.micro_batch_size = cost.micro_batch_size(spec, cost.CPU_ACTIVATION_BYTES)
+    if train.compile == "auto":
+        cores = spec.resources.workers * torch.get_num_threads()
+        train.compile = on_cpu and cost.flops_per_step(spec) * train.steps / cores > COMPILE_ABOVE_CORE_FLOPS
+    if train.cuda_graph == "auto":
+        train.cuda_graph = False
+    return spec
+
+
+def _has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())

@@ -1,0 +1,44 @@
+"""The training loop with no Ray."""
+
+import math
+
+from raytrain.training import loop
+from tests.support.samples import tiny_spec, without_clock
+
+
+class Bench:
+    """Stands where the service would: it keeps the reports and the checkpoints."""
+
+    def __init__(self, cache, corpus, folder, overrides):
+        self.cache, self.folder, self.pinned = (
+            cache,
+            folder,
+            cache.build(tiny_spec(corpus, overrides=overrides)),
+        )
+        self.records, self.lines, self.saved, self.step = [], [], [], 0
+        self.record, self.log, self.doing = self.records.append, self.lines.append, self.lines.append
+
+    def train(self, stop_at=math.inf):
+        feed = self.cache.feed(self.pinned)
+        self.finished = loop.train(self.pinned.spec, feed, self, lambda: self.step >= stop_at, self)
+        return self
+
+    def begin(self, step, spec):
+        self.step, self.settled = step, spec
+
+    def advance(self, step=None):
+        self.step = step or self.step
+
+    def newest(self):
+        return self.folder / str(self.saved[-1]) if self.saved else None
+
+    def save(self, step, write):
+        self.saved.append(step)
+        self.newest().mkdir(parents=True)
+        write(self.newest())
+
+    def values(self, name):
+        return [record[name] for record in self.records]
+
+    def result(self):
+        return without_clock(self.records), (self.newest() / "model.safetensors").read_bytes()
