@@ -21,7 +21,7 @@ quickstart: .venv/installed
 	@$(BIN)/python examples/quickstart.py
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

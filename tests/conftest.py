@@ -21,6 +21,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_node_cache(tmp_path_factory):
+    os.environ["RAYTRAIN_NODE_CACHE"] = str(tmp_path_factory.mktemp("node"))
+
+
 @pytest.fixture(autouse=True)
 def _own_home(tmp_path, monkeypatch):
     monkeypatch.setenv("RAYTRAIN_HOME", str(tmp_path / "home"))

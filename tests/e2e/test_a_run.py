@@ -193,3 +193,12 @@ def test_cache_build_ls_rm_and_the_budget(service):
     service.cli("cache", "rm", "--all")
     assert service.json("cache", "ls") == []
     service.finish(service.submit("data.sources=[built.txt]"))
+
+
+def test_a_run_goes_to_the_warm_worker_that_has_its_shape(service):
+    shapes = [("train.seq_len=24",), ("train.seq_len=40",)]
+    runs = [service.submit(*shape, ENDLESS) for shape in shapes]
+    pids = [service.reach(run, 1).workers[0].pid for run in runs]
+    service.clear()
+    again = [service.finish(service.submit(*shapes[index])).workers[0].pid for index in (0, 1, 0)]
+    assert again == [pids[0], pids[1], pids[0]] and pids[0] != pids[1]

@@ -140,6 +140,7 @@ def test_out_of_memory_halves_the_micro_batch_and_keeps_the_global_batch(service
         "train.batch_size=64",
         "model.vocab=20000",
         "data.validation=0",
+        "train.fused_loss=false",
     )
     worker = worker_of(service.finish(service.submit()))  # the next run gets this warm one
     limit = worker.memory_info().vms + 500 * 2**20

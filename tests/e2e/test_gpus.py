@@ -1,5 +1,6 @@
 """The policy on real Ray, with two logical GPUs."""
 
+import psutil
 import pytest
 
 from tests.support.service import ENDLESS, LONG, NO_REAL_GPUS, Service, eventually
@@ -14,7 +15,7 @@ def _gpu_service(tmp_path_factory):
 @pytest.fixture
 def service(_gpu_service):
     yield _gpu_service
-    _gpu_service.client.change_settings(min_run_seconds=30, devices=None)
+    _gpu_service.client.change_settings(min_run_seconds=30, devices=None, share_processes=False)
     _gpu_service.clear()
 
 
@@ -85,3 +86,16 @@ def test_a_users_limit_holds_and_usage_shows_their_share(service):
 def test_more_gpus_than_the_cluster_has_are_refused(service):
     error = service.cli("submit", service.spec, "resources={gpu: 1, workers: 3}", code=2).stderr
     assert "3 GPUs at once, but the cluster can have 2" in error
+
+
+def test_runs_share_a_process_keep_their_numbers_and_pay_nothing_for_its_death(service):
+    plain = (*LONG, "model.config.attention_dropout=0")
+    service.client.change_settings(share_processes=True)
+    run, neighbour = on_gpu(service, 0.25, *plain), on_gpu(service, 0.25, *plain, ENDLESS)
+    (pid,) = {service.reach(each, 60).workers[0].pid for each in (run, neighbour)}
+    psutil.Process(pid).kill()
+    assert service.finish(run).workers[0].pid != service.reach(neighbour, 1).workers[0].pid
+    assert [attempt.outcome for attempt in service.client.show(run).history] == ["interrupted", "finished"]
+    service.client.cancel(neighbour)
+    service.client.change_settings(share_processes=False)
+    assert service.result(run) == service.result(on_gpu(service, 1, *plain))

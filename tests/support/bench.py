@@ -18,9 +18,9 @@ class Bench:
         self.records, self.lines, self.saved, self.step = [], [], [], 0
         self.record, self.log, self.doing = self.records.append, self.lines.append, self.lines.append
 
-    def train(self, stop_at=math.inf):
+    def train(self, stop_at=math.inf, device=None):
         feed = self.cache.feed(self.pinned)
-        self.finished = loop.train(self.pinned.spec, feed, self, lambda: self.step >= stop_at, self)
+        self.finished = loop.train(self.pinned.spec, feed, self, lambda: self.step >= stop_at, self, device)
         return self
 
     def begin(self, step, spec):

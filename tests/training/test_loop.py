@@ -111,10 +111,3 @@ def test_without_a_compiler_it_trains_uncompiled_and_says_so(bench, monkeypatch)
     run = bench("train.compile=true").train()
     assert run.finished and run.settled.train.compile is False
     assert "no C++ compiler" in run.lines[-1]
-
-
-def test_compiled_it_follows_the_uncompiled_curve_and_resumes_bit_for_bit(bench):
-    compiled = bench("train.compile=true").train()
-    assert compiled.settled.train.compile is True
-    assert compiled.values("loss") == pytest.approx(bench().train().values("loss"), abs=1e-4)
-    assert bench("train.compile=true").train(stop_at=7).train().result() == compiled.result()

@@ -1,0 +1,150 @@
+"""Each fast path gives the plain path's loss and gradients."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from raytrain.data.feed import PADDING
+from raytrain.spec import cost
+from raytrain.training import graphs, losses
+from raytrain.training.building import build_learner
+from raytrain.training.devices import claim_device, use_own_stream
+from raytrain.training.settling import settle
+from raytrain.training.team import Team
+from tests.support import graph_stand_in
+from tests.support.samples import tiny_spec
+
+# The largest error of a loss, and of each parameter's gradient, as a share of its length.
+TOLERANCE = {"fp32": 1e-5, "bf16": 2e-2}
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+ON_EACH_DEVICE = pytest.mark.parametrize("gpu", [None, pytest.param(0, marks=needs_a_gpu)])
+
+
+def learner_for(gpu, *overrides):
+    spec = tiny_spec("unread.txt", overrides=["model.vocab=257", *overrides])
+    return build_learner(spec, 256, claim_device(gpu, 1, deterministic=True), Team())
+
+
+def batch_of(step, padded=False):
+    batch = np.random.default_rng(step).integers(0, 257, (4, 33))
+    if padded:
+        batch[-1, 9:] = PADDING
+    return batch
+
+
+def loss_and_gradients(learner, batch):
+    gradients = []
+    learner.optimizer.register_step_pre_hook(
+        lambda *_: gradients.extend(parameter.grad.clone() for parameter in learner.model.parameters())
+    )
+    return [learner.step(1, batch, 0.0)[0], *gradients]
+
+
+def assert_close(found, expected, tolerance):
+    assert len(found) > 10
+    for ours, plain in zip(found, expected, strict=True):
+        assert (ours - plain).norm() <= tolerance * plain.norm()
+
+
+def curve_and_weights(learner, steps=8):
+    curve = [learner.step(step, batch_of(step), 1e-3 * step).clone() for step in range(1, steps + 1)]
+    return [*curve, *(parameter.detach() for parameter in learner.model.parameters())]
+
+
+@ON_EACH_DEVICE
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize("tied", ["true", "false"])
+@pytest.mark.parametrize("chunk_tokens", [128, 50])
+def test_the_fused_loss(gpu, precision, tied, chunk_tokens, monkeypatch):
+    monkeypatch.setattr(losses, "MIN_CHUNK_TOKENS", chunk_tokens)
+    monkeypatch.setattr(losses, "CHUNK_LOGITS", {"cpu": 1, "cuda": 1})
+    changes = (f"train.precision={precision}", f"model.config.tie_word_embeddings={tied}")
+    fused, plain = (learner_for(gpu, *changes, f"train.fused_loss={on}") for on in ("true", "false"))
+    batch, tolerance = batch_of(1, padded=True), TOLERANCE[precision]
+    assert fused.summed_loss(batch, list) == pytest.approx(plain.summed_loss(batch, list), rel=tolerance)
+    assert_close(loss_and_gradients(fused, batch), loss_and_gradients(plain, batch), tolerance)
+
+
+@ON_EACH_DEVICE
+def test_compiled_code(gpu):
+    compiled, plain = learner_for(gpu, "train.fused_loss=true"), learner_for(gpu, "train.fused_loss=false")
+    batch = batch_of(1, padded=True)
+    compiled.compile(batch)
+    assert_close(loss_and_gradients(compiled, batch), loss_and_gradients(plain, batch), TOLERANCE["fp32"])
+
+
+def test_compiled_it_follows_the_plain_curve_and_resumes_bit_for_bit(bench):
+    compiled, plain = bench("train.compile=true").train(), bench("train.fused_loss=false").train()
+    assert compiled.settled.train.compile is compiled.settled.train.fused_loss is True
+    assert compiled.values("loss") == pytest.approx(plain.values("loss"), abs=1e-4)
+    with torch.compiler.set_stance("fail_on_recompile"):  # the process keeps the shape's code
+        again = bench("train.compile=true").train(stop_at=7).train()
+    assert again.settled.train.compile is True and again.result() == compiled.result()
+
+
+def test_attention_without_a_mask_is_still_causal():
+    ours, stock = learner_for(None).model, learner_for(None).model
+    stock.set_attn_implementation("eager")
+    rows = torch.from_numpy(batch_of(1))
+    torch.testing.assert_close(ours(rows).logits, stock(rows).logits)
+
+
+@ON_EACH_DEVICE
+@pytest.mark.parametrize("change", ["train.fused_loss=true", "train.micro_batch_size=3"])
+@pytest.mark.parametrize("precision", TOLERANCE)
+def test_a_graph_replays_the_step_with_each_new_batch_and_rate(gpu, change, precision, monkeypatch):
+    if gpu is None:
+        monkeypatch.setattr(graphs, "record", graph_stand_in.record)
+    graphed, plain = (learner_for(gpu, change, f"train.precision={precision}") for _ in range(2))
+    use_own_stream(graphed.device)
+    graphed.capture(batch_of(0))
+    assert_close(curve_and_weights(graphed), curve_and_weights(plain), TOLERANCE[precision])
+
+
+@needs_a_gpu
+def test_a_graphed_run_resumes_bit_for_bit(bench):
+    changes = ("train.cuda_graph=true", "train.fused_loss=true", "model.config.attention_dropout=0.3")
+    device = claim_device(0, 1, deterministic=True)
+    resumed = bench(*changes).train(stop_at=7, device=device).train(device=device)
+    assert resumed.settled.train.cuda_graph is True
+    assert resumed.result() == bench(*changes).train(device=device).result()
+
+
+@ON_EACH_DEVICE
+def test_runs_in_one_process_keep_their_own_numbers(gpu):
+    def run(seed):
+        learner = learner_for(gpu, f"train.seed={seed}", "model.config.attention_dropout=0.3")
+        use_own_stream(learner.device)
+        return [each.cpu() for each in curve_and_weights(learner, steps=20)]
+
+    with ThreadPoolExecutor(3) as threads:
+        side_by_side = list(threads.map(run, range(3)))
+    for seed, found in enumerate(side_by_side):
+        assert_close(found, run(seed), tolerance=0)
+
+
+def test_auto_compiles_only_a_long_run_and_takes_no_untried_path_on_a_gpu():
+    def settled(steps, kind):
+        changes = ["model={preset: nano}", f"train={{steps: {steps}, seq_len: 256, batch_size: 16}}"]
+        spec = tiny_spec("unread.txt", overrides=[*changes, "train.precision=fp32"])
+        train = settle(spec, torch.device(kind)).train
+        return train.compile, train.fused_loss, train.cuda_graph
+
+    assert settled(100, "cpu") == (False, True, False)
+    assert settled(100_000, "cpu") == (True, True, False)
+    assert settled(100_000, "cuda") == (False, False, False)
+
+
+def test_the_memory_estimate_knows_the_size_of_a_chunk():
+    assert losses.CHUNK_LOGITS["cuda"] == cost.GPU_CHUNK_LOGITS
+
+
+def test_the_benchmarks_loop_needs_none_of_the_services_packages():
+    code = "import sys; sys.modules.update(dict.fromkeys(sys.argv[1:])); import benchmarks.speed.__main__"
+    absent = ["ray", "pydantic", "pyarrow", "msgspec", "psutil", "xxhash", "fastapi", "platformdirs"]
+    done = subprocess.run([sys.executable, "-c", code, *absent], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
