@@ -17,6 +17,7 @@ from urllib.parse import quote
 from raytrain.connection import Connection
 from raytrain.errors import BadInput, RaytrainError
 from raytrain.metrics import Record
+from raytrain.pacing import pauses
 from raytrain.runs import LogLine, Priority, Run, RunDetail, State
 from raytrain.status import CacheBuild, CacheEntry, Settings, Status, Usage, UserPolicy
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from raytrain.spec import SpecFile
 
 SpecSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | SpecFile"
-POLL_SECONDS = 0.2
+POLL_SECONDS = 0.05
 
 
 class Client:
@@ -75,8 +76,10 @@ class Client:
     def watch(self, run: str) -> Iterator[RunDetail]:
         """The run, again and again, until it is over."""
         yield (current := self.show(run))
-        while not current.state.is_final:
-            time.sleep(POLL_SECONDS)
+        for pause in pauses(POLL_SECONDS):
+            if current.state.is_final:
+                return
+            time.sleep(pause)
             yield (current := self.show(current.id))
 
     def wait(self, run: str, timeout: float | None = None) -> RunDetail:
@@ -95,14 +98,14 @@ class Client:
 
     def logs(self, run: str, *, follow: bool = False) -> Iterator[LogLine]:
         run_id, after = self.show(run).id, 0
-        while True:
+        for pause in pauses(POLL_SECONDS):
             is_over = not follow or self.show(run_id).state.is_final
             while lines := self._call(list[LogLine], "GET", f"/runs/{run_id}/logs", after=after):
                 yield from lines
                 after = lines[-1].id
             if is_over:
                 return
-            time.sleep(POLL_SECONDS)
+            time.sleep(pause)
 
     def cancel(self, run: str) -> Run:
         return self._call(Run, "POST", self._path(run, "cancel"))

@@ -24,6 +24,7 @@ from raytrain.errors import DataError
 from raytrain.spec import Spec
 
 MAX_MAPPED_SHARDS = 20_000  # Linux allows a process 65,530 mappings
+MAX_LOOKAHEADS = 8
 BYTES_PER_TOKEN = 4  # assumed for tokenized data, whose text is unknown
 PADDING = -100  # the target that cross-entropy ignores
 
@@ -141,7 +142,10 @@ class Feed:
     def batch(self, step: int) -> Ids:
         """This worker's rows of `seq_len + 1` ids for a step, counted from 1."""
         if step not in self._steps:
-            self._steps = range(step, min(step + lookahead_steps(self._spec), self._spec.train.steps + 1))
+            # Few at first, since only those are sure to be cached. Later, more of them share each shard.
+            first = lookahead_steps(self._spec)
+            count = min(2 * len(self._steps), MAX_LOOKAHEADS * first) if step == self._steps.stop else 0
+            self._steps = range(step, min(step + max(first, count), self._spec.train.steps + 1))
             self._ahead = self._gather(self._steps)
         batch: Ids = self._ahead[step - self._steps.start].astype(np.int64)
         return batch

@@ -57,7 +57,7 @@ def orders_of(spec: Spec, plan: DataPlan) -> list[SourceOrder]:
 
 
 def lookahead_steps(spec: Spec) -> int:
-    """How many steps' batches are gathered at a time."""
+    """How many steps' batches are gathered at first."""
     return max(1, min(LOOKAHEAD_SAMPLES // spec.train.batch_size, LOOKAHEAD_TOKENS // spec.tokens_per_step))
 
 

@@ -23,7 +23,7 @@ from raytrain.runtime.environment import enter_service_process
 from raytrain.runtime.preparation import Preparation
 from raytrain.store import Store
 
-POLL_SECONDS = 0.02
+POLL_SECONDS, BUSY_POLL_SECONDS = 0.05, 0.02
 CHORE_SECONDS = 2.0
 MAX_TASKS = 32
 
@@ -55,7 +55,8 @@ class CacheActor:
                 drop_ballast(self._home)
                 time.sleep(CHORE_SECONDS)
             seen = revision
-            time.sleep(max(POLL_SECONDS, min(1.0, 4 * (time.monotonic() - began))))
+            shortest = BUSY_POLL_SECONDS if self._preparation.is_busy else POLL_SECONDS
+            time.sleep(max(shortest, min(1.0, 4 * (time.monotonic() - began))))
 
     def layout(self, key: str, tokens: int, shards: int) -> Layout:
         return self._cache.layout(key, tokens, shards)

@@ -6,6 +6,7 @@ from types import TracebackType
 from typing import Self
 
 from raytrain.metrics import Record
+from raytrain.pacing import pauses
 from raytrain.runs import Worker
 from raytrain.runtime.actors import ServiceActor
 from raytrain.spec import Spec
@@ -124,7 +125,9 @@ class Reports(Silence):
 
     def _send_regularly(self) -> None:
         try:
-            while not self._closed.wait(SEND_SECONDS):
+            for pause in pauses(SEND_SECONDS):
+                if self._closed.wait(pause):
+                    return
                 self.flush()
         except Exception as error:
             self._failure = error  # the loop raises it at its next step

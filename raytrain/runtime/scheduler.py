@@ -27,8 +27,8 @@ from raytrain.store.queue import Scheduled
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.02
-CYCLE_SECONDS = 0.5  # when nothing in the store changes
+POLL_SECONDS = 0.05
+CYCLE_SECONDS = 1.0  # when nothing in the store changes
 CHORE_SECONDS = 5.0
 FIRST_VIEW_SECONDS = 20.0  # how long the first view waits for nodes that do not tell their GPUs
 

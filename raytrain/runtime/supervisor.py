@@ -30,6 +30,18 @@ log = logging.getLogger("raytrain.runtime.supervisor")
 ACTORS = {actors.SCHEDULER: Scheduler, actors.RECORDER: Recorder, actors.TOKEN_CACHE: CacheActor}
 OBJECT_STORE_BYTES = 512 * 2**20  # only shards in flight pass through it
 RESTART_SECONDS = 1.0
+# An embedded Ray has no dashboard to feed, and its idle processes and timers take time from training.
+QUIET_RAY = {
+    "prestart_worker_first_driver": False,
+    "enable_worker_prestart": False,
+    "num_workers_soft_limit": 0,
+    "idle_worker_killing_time_threshold_ms": 5000,
+    "enable_metrics_collection": False,
+    "enable_timeline": False,
+    "event_stats": False,
+    "task_events_report_interval_ms": 0,
+    "raylet_report_resources_period_milliseconds": 500,
+}
 
 
 class Supervisor:
@@ -61,7 +73,7 @@ class Supervisor:
             "include_dashboard": False,
             "object_store_memory": OBJECT_STORE_BYTES,
             "_temp_dir": str(environment.ray_folder(mark)),
-            "_system_config": {"prestart_worker_first_driver": False, "enable_worker_prestart": False},
+            "_system_config": QUIET_RAY,
         }
         ray.init(
             options.ray_address or "local",
@@ -74,7 +86,7 @@ class Supervisor:
         self._keep_api()
         for name in ACTORS:
             self._keep_actor(name)
-        time.sleep(0.1)
+        time.sleep(0.25)
 
     def _may_start(self, name: str) -> bool:
         if time.monotonic() < self._started_at.get(name, -RESTART_SECONDS) + RESTART_SECONDS:
