@@ -35,7 +35,7 @@ def bare_loop(work: Work, batches_file: Path) -> Result:
     from raytrain.training.team import Team
 
     batches = np.load(batches_file)
-    device = devices.claim_device(0 if work.on_gpu else None, torch.get_num_threads(), False)
+    device = devices.claim_device(0 if work.on_gpu else None, work.cores or torch.get_num_threads(), False)
     devices.use_own_stream(device)
     model = build_model("llama", work.config(), works.SEED).to(device)
     stepping = Stepping(work.tokens_per_step, work.batch_size, works.CLIP, work.bf16, True, works.SEED)
@@ -83,6 +83,7 @@ def trainer(
             latest[:] = [super().training_step(*arguments, **named)]  # its own log has only means
             return latest[0]
 
+    torch.set_num_threads(work.cores or torch.get_num_threads())
     torch.manual_seed(works.SEED)
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**work.config()))
     with tempfile.TemporaryDirectory() as folder:

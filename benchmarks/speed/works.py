@@ -19,6 +19,7 @@ class Work:
     steps: int
     on_gpu: bool = True
     bf16: bool = True
+    cores: int | None = None  # all, unless given
 
     @property
     def tokens_per_step(self) -> int:
@@ -54,12 +55,13 @@ class Work:
             "optimizer": {"lr": LR, "betas": BETAS, "eps": EPS, "weight_decay": WEIGHT_DECAY, "clip": CLIP},
             "schedule": {"warmup": 0, "min_lr": LR},
             "checkpoint": {"every": self.steps // 2},
-            "resources": {"gpu": int(self.on_gpu)},
+            "resources": {"gpu": int(self.on_gpu), "cpus": self.cores or "auto"},
         }
 
 
 WORKS = {
-    "cpu": Work(4, 128, 4, 384, 4096, batch_size=16, seq_len=256, steps=60, on_gpu=False),
+    "cpu": Work(4, 128, 4, 384, 4096, batch_size=16, seq_len=256, steps=100, on_gpu=False),
+    "one-core": Work(4, 128, 4, 384, 4096, batch_size=16, seq_len=256, steps=60, on_gpu=False, cores=1),
     "nano": Work(4, 128, 4, 384, 4096, batch_size=32, seq_len=256, steps=1000),
     "micro": Work(6, 384, 6, 1024, 8192, batch_size=32, seq_len=512, steps=500),
     "vocabulary": Work(6, 128, 4, 384, 50304, batch_size=16, seq_len=1024, steps=300),

@@ -4,7 +4,7 @@ import torch
 
 from raytrain.spec import Spec, cost
 
-COMPILE_ABOVE_CORE_FLOPS = 1e13
+COMPILE_ABOVE_CORE_FLOPS = {"bf16": 1e13, "fp32": 3e13}  # about where the gain passes a first compile
 
 
 def settle(spec: Spec, device: torch.device) -> Spec:
@@ -19,7 +19,8 @@ def settle(spec: Spec, device: torch.device) -> Spec:
         train.micro_batch_size = cost.micro_batch_size(spec, cost.CPU_ACTIVATION_BYTES)
     if train.compile == "auto":
         cores = spec.resources.workers * torch.get_num_threads()
-        train.compile = on_cpu and cost.flops_per_step(spec) * train.steps / cores > COMPILE_ABOVE_CORE_FLOPS
+        work = cost.flops_per_step(spec) * train.steps / cores
+        train.compile = on_cpu and work > COMPILE_ABOVE_CORE_FLOPS[train.precision]
     if train.cuda_graph == "auto":
         train.cuda_graph = False
     return spec

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import torch
 
 from raytrain.data.feed import PADDING
 from raytrain.spec import cost
-from raytrain.training import graphs, losses
+from raytrain.training import attention, graphs, losses
 from raytrain.training.building import build_learner
 from raytrain.training.devices import claim_device, use_own_stream
 from raytrain.training.settling import settle
@@ -91,6 +92,19 @@ def test_attention_without_a_mask_is_still_causal():
     stock.set_attn_implementation("eager")
     rows = torch.from_numpy(batch_of(1))
     torch.testing.assert_close(ours(rows).logits, stock(rows).logits)
+
+
+@pytest.mark.parametrize("is_compiling", [False, True])
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_the_cpus_attention_in_bf16(is_compiling, kv_heads, monkeypatch):
+    shape = ("model.heads=4", f"model.kv_heads={kv_heads}", "model.config.initializer_range=0.1")
+    ours, stock = (learner_for(None, *shape, "train.precision=bf16") for _ in range(2))
+    stock.model.set_attn_implementation("sdpa")
+    expected = loss_and_gradients(stock, batch_of(1))
+    monkeypatch.setattr(attention, "torch", Mock(wraps=torch, bfloat16=torch.bfloat16, inf=torch.inf))
+    attention.torch.compiler.is_compiling.return_value = is_compiling
+    assert_close(loss_and_gradients(ours, batch_of(1)), expected, TOLERANCE["bf16"])
+    assert attention.torch.arange.called is is_compiling
 
 
 @ON_EACH_DEVICE
