@@ -5,7 +5,6 @@ interpolated between the last budget that misses it and the first that meets it.
 """
 
 import argparse
-import math
 import shlex
 import tempfile
 from pathlib import Path
@@ -46,7 +45,7 @@ def main() -> None:
                     print(f"{recipe or 'defaults'}: {tokens} tokens, {seconds:.0f} s, {loss:.3f}", flush=True)
                     if loss <= options.target and missed:
                         share = (missed[0] - options.target) / (missed[0] - loss)
-                        print(f"  {options.target} takes {missed[1] * math.pow(seconds / missed[1], share):.0f} s")
+                        print(f"  {options.target} takes {missed[1] * (seconds / missed[1]) ** share:.0f} s")
                     if loss <= options.target:
                         break
                     missed = loss, seconds

@@ -1,11 +1,16 @@
 # One machine, with all of its GPUs. Without any, remove `deploy`.
+# All three listen on the machine's loopback: the service on 8400, Prometheus on 9090 and Grafana on 3000.
 services:
   raytrain:
     build:
       context: ..
       dockerfile: cluster/Dockerfile
     image: raytrain
-    hostname: raytrain
+    command: [raytrain, up, --foreground, --port, "8400"]
+    network_mode: host
+    healthcheck:
+      test: [CMD, wget, --quiet, --output-document=-, "http://127.0.0.1:8400/api/v1/health"]
+      start_period: 1m
     init: true
     restart: unless-stopped
     shm_size: 2gb
@@ -22,5 +27,37 @@ services:
               count: all
               capabilities: [gpu]
 
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    command:
+      - --config.file=/etc/prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+      - --web.listen-address=127.0.0.1:9090
+    user: root  # the token is readable by its owner alone, and the image's folder by another user
+    network_mode: host
+    restart: unless-stopped
+    depends_on:
+      raytrain: {condition: service_healthy}
+    volumes:
+      - prometheus:/prometheus
+      - ../dashboards/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ../dashboards/alerts.yml:/etc/prometheus/alerts.yml:ro
+      - ../dashboards/targets.json:/etc/prometheus/targets.json:ro
+      - {type: volume, source: home, target: /etc/prometheus/token, read_only: true, volume: {subpath: home/token}}
+
+  grafana:
+    image: grafana/grafana:11.6.0
+    network_mode: host
+    restart: unless-stopped
+    env_file: ../dashboards/grafana/settings.env
+    environment:
+      GF_PATHS_PROVISIONING: /raytrain/provisioning
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /raytrain/boards/cluster.json
+      RAYTRAIN_BOARDS: /raytrain/boards
+      RAYTRAIN_PROMETHEUS: http://127.0.0.1:9090
+    volumes:
+      - ../dashboards/grafana:/raytrain:ro
+
 volumes:
   home:
+  prometheus:

@@ -1,10 +1,12 @@
-# For a service that was started with `raytrain up --port 8400`.
 global:
   scrape_interval: 5s
+  evaluation_interval: 15s
+
+rule_files: [alerts.yml]
 
 scrape_configs:
   - job_name: raytrain
     authorization:
-      credentials_file: token  # beside this file, once it is copied to raytrain's home
-    static_configs:
-      - targets: ["127.0.0.1:8400"]
+      credentials_file: token  # the service's, beside this file
+    file_sd_configs:
+      - files: [targets.json]

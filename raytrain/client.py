@@ -16,6 +16,7 @@ from urllib.parse import quote
 
 from raytrain.connection import Connection
 from raytrain.errors import BadInput, RaytrainError
+from raytrain.findings import Diagnosis, Insight
 from raytrain.metrics import Record
 from raytrain.pacing import pauses
 from raytrain.runs import LogLine, Priority, Run, RunDetail, State
@@ -52,7 +53,7 @@ class Client:
     ) -> RunDetail:
         """Submits with the same `request_key` make one run. The client's own retries always do."""
         loaded = _loaded(spec, overrides)
-        owner = owner or os.environ.get("RAYTRAIN_USER") or getpass.getuser()
+        owner = owner or default_owner()
         headers = {"Idempotency-Key": quote(request_key or secrets.token_hex(16))}
         with loaded.origins.tracing():
             return self._call(
@@ -96,6 +97,15 @@ class Client:
     def metrics(self, run: str, after_step: int = 0) -> list[Record]:
         return self._call(list[Any], "GET", self._path(run, "metrics"), after=after_step)
 
+    def diagnosis(self, run: str) -> Diagnosis:
+        return self._call(Diagnosis, "GET", self._path(run, "diagnosis"))
+
+    def insight(self, run: str) -> Insight:
+        return self._call(Insight, "GET", self._path(run, "insight"))
+
+    def last_lines(self, run: str, count: int, after_id: int = 0) -> list[LogLine]:
+        return self._call(list[LogLine], "GET", self._path(run, "logs"), last=count, after=after_id)
+
     def logs(self, run: str, *, follow: bool = False) -> Iterator[LogLine]:
         run_id, after = self.show(run).id, 0
         for pause in pauses(POLL_SECONDS):
@@ -119,6 +129,19 @@ class Client:
 
     def retry(self, run: str) -> Run:
         return self._call(Run, "POST", self._path(run, "retry"))
+
+    def restart(self, run: str) -> Run:
+        """From its newest checkpoint, without writing another."""
+        return self._call(Run, "POST", self._path(run, "restart"))
+
+    def ask_for_a_sample(self, run: str) -> Run:
+        """A running run adds one to those of `insight`, after its next step."""
+        return self._call(Run, "POST", self._path(run, "sample"))
+
+    def sign_in_url(self) -> str:
+        """It signs one browser in, within five minutes."""
+        code = self._call(dict[str, str], "POST", "/passes", {"path": "/token"})["value"]
+        return f"{self.url}/#pass={code}"
 
     def set_priority(self, run: str, priority: Priority | str) -> Run:
         return self._call(Run, "POST", self._path(run, "priority"), {"priority": priority})
@@ -181,6 +204,10 @@ class Client:
 
     def drain(self, node: str, gpu: int | None = None, *, drained: bool = True) -> Settings:
         return self._call(Settings, "POST", "/drain", {"node": node, "gpu": gpu, "drained": drained})
+
+
+def default_owner() -> str:
+    return os.environ.get("RAYTRAIN_USER") or getpass.getuser()
 
 
 def _loaded(spec: SpecSource, overrides: Sequence[str]) -> "SpecFile":

@@ -48,7 +48,7 @@ class Connection:
         self._token = (token or "").strip()
         if not (self._token.isascii() and self._token.isprintable()):
             raise BadInput("the token holds characters that no token has")
-        self._opener = _opener(self.url)
+        self._opener = opener_for(self.url)
 
     def call(
         self,
@@ -112,8 +112,8 @@ class Connection:
         return kinds.get(answer.code, RaytrainError)(refusal.error)
 
 
-def _opener(url: str) -> OpenerDirector:
-    """It follows no redirect and keeps loopback away from proxies, so the token reaches only `url`."""
+def opener_for(url: str) -> OpenerDirector:
+    """It follows no redirect and keeps loopback away from proxies, so a request reaches only `url`."""
     try:
         parts = urlsplit(url)
         is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

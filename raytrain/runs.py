@@ -22,6 +22,7 @@ class State(StrEnum):
         return self not in UNFINISHED
 
 
+DIVERGED = "the run diverged"  # how the reason of such a failed run begins
 UNFINISHED = (State.PREPARING, State.QUEUED, State.RUNNING, State.PAUSED)
 
 
@@ -114,6 +115,12 @@ class LogLine:
     text: str
 
 
+@dataclass(frozen=True)
+class Sample:
+    step: int
+    text: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Run:
     """Times are seconds since 1970."""
@@ -138,8 +145,10 @@ class Run:
     attempts: int
     workers: list[Worker]
     created_at: float
+    queued_at: float
     started_at: float | None
     finished_at: float | None
+    hub_url: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -90,6 +90,7 @@ class Storage:
     free_bytes: int
     cache_bytes: int
     cache_budget_bytes: int
+    archive: str | None = None  # where runs are kept beyond this disk
 
 
 @dataclass(frozen=True)
@@ -133,5 +134,6 @@ class Settings:
     hang_seconds: float = 900.0
     warm_seconds: float = 600.0
     share_processes: bool = False  # runs of one shape on one GPU train in one process, a stream each
+    webhook: str | None = None  # it is told of each run that ends
     devices: list[int] | None = None  # the GPUs of the service's own machine that may be used
     drained: list[str] = field(default_factory=list)  # "host" or "host:gpu"

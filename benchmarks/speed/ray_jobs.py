@@ -51,7 +51,9 @@ def _main(order: Order, mark: str) -> None:
         ray.train.torch.TorchTrainer(
             in_the_worker,
             train_loop_config={"number": number},
-            scaling_config=ray.train.ScalingConfig(num_workers=1, use_gpu=work.on_gpu, resources_per_worker=resources),
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=1, use_gpu=work.on_gpu, resources_per_worker=resources
+            ),
             run_config=ray.train.RunConfig(name=f"job-{number}", storage_path=tempfile.mkdtemp(dir=folder)),
         ).fit()
 

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from raytrain import words
 from raytrain.errors import BadInput
 from raytrain.status import Settings, UserPolicy
-from raytrain_cli import words
 from raytrain_cli.connect import client
 from raytrain_cli.options import Json
 from raytrain_cli.output import one_line, print_fields, print_json, print_table, say
@@ -114,6 +114,9 @@ def settings(
         bool | None,
         typer.Option(help="Train runs of one shape on one GPU in one process.", show_default=False),
     ] = None,
+    webhook: Annotated[
+        str | None, typer.Option(help='A URL that is told when a run ends, or "none".')
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show or change the service's settings. They outlive a restart."""
@@ -122,6 +125,8 @@ def settings(
     }
     if share_processes is not None:
         changes["share_processes"] = share_processes
+    if webhook is not None:
+        changes["webhook"] = None if webhook in ("none", "") else webhook
     if devices is not None:
         changes["devices"] = _device_list(devices)
     if cache_budget is not None:
@@ -138,6 +143,7 @@ def settings(
             ("hang-seconds", f"{current.hang_seconds:g}"),
             ("warm-seconds", f"{current.warm_seconds:g}"),
             ("share-processes", "yes" if current.share_processes else "no"),
+            ("webhook", current.webhook or "none"),
             ("drained", ", ".join(current.drained)),
         ]
     )

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from raytrain import words
 from raytrain.client import POLL_SECONDS, Client
 from raytrain.errors import BadInput, RaytrainError
 from raytrain.status import CacheBuild, CacheEntry
-from raytrain_cli import words
 from raytrain_cli.connect import client, started_client
 from raytrain_cli.options import Json, Overrides, SpecPath
 from raytrain_cli.output import print_json, say, tell

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_STATE_STYLES = {
+STATE_STYLES = {
     **dict.fromkeys(("succeeded", "ready"), "green"),
     **dict.fromkeys(("running", "busy", "building"), "cyan"),
     **dict.fromkeys(("paused", "drained"), "yellow"),
@@ -21,6 +21,12 @@ def harmless(text: str) -> str:
 
 def one_line(text: str) -> str:
     return harmless(text).replace("\n", "\\n").replace("\t", " ")
+
+
+def spreadsheet_text(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    text = one_line(text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def say(text: str = "") -> None:
@@ -54,7 +60,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], title: st
         )
     for row in rows:
         styles = (
-            _STATE_STYLES.get(cell, "") if name == "state" else ""
+            STATE_STYLES.get(cell, "") if name == "state" else ""
             for name, cell in zip(headers, row, strict=True)
         )
         table.add_row(*(Text(one_line(cell), style) for cell, style in zip(row, styles, strict=True)))

@@ -12,8 +12,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from raytrain import words
 from raytrain.runs import RunDetail, State
-from raytrain_cli import run_views, words
+from raytrain_cli import run_views
 from raytrain_cli.output import one_line, tell
 
 LINE_SECONDS = 5.0

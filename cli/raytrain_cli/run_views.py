@@ -1,13 +1,19 @@
 """Runs as text."""
 
+import csv
+import sys
 from collections.abc import Sequence
 
+from raytrain import words
 from raytrain.runs import Run, RunDetail, State
-from raytrain_cli import words
-from raytrain_cli.output import one_line, print_fields, print_table
+from raytrain_cli.output import one_line, print_fields, print_table, spreadsheet_text
 
 NAME_WIDTH, OWNER_WIDTH = 24, 12
 WHO = ["id", "~name", "user"]
+CSV_COLUMNS = (
+    *("id", "name", "owner", "state", "reason", "parameters", "step", "total_steps", "tokens"),
+    *("loss", "val_loss", "tokens_per_second", "created_at", "finished_at"),
+)
 
 
 def who(run: Run) -> list[str]:
@@ -43,6 +49,14 @@ def print_runs(runs: Sequence[Run], title: str | None = None) -> None:
         ],
         title,
     )
+
+
+def print_runs_as_csv(runs: Sequence[Run]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(CSV_COLUMNS)
+    for run in runs:
+        cells = (getattr(run, name) for name in CSV_COLUMNS)
+        writer.writerow(spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in cells)
 
 
 def print_run(run: RunDetail) -> None:

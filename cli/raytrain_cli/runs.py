@@ -6,12 +6,15 @@ from typing import Annotated
 
 import typer
 
+from raytrain import words
 from raytrain.client import Client
 from raytrain.errors import ServiceUnreachable
+from raytrain.findings import Severity
 from raytrain.metrics import in_catalogue_order
 from raytrain.runs import RunDetail, State
-from raytrain_cli import run_views, words
+from raytrain_cli import run_views
 from raytrain_cli.connect import client, is_service_down, started_client
+from raytrain_cli.diagnosis_view import print_findings
 from raytrain_cli.options import ByName, ByState, ByUser, Json, Overrides, RunName, SpecPath
 from raytrain_cli.output import one_line, print_json, say, tell
 from raytrain_cli.specs import checked_spec
@@ -68,10 +71,14 @@ def _wait_for(service: Client, run: RunDetail, as_json: bool) -> None:
     except ServiceUnreachable:
         _require_progress(run)
         raise
+    findings = service.diagnosis(run.id).findings
     if as_json:
-        print_json(run)
+        print_json(vars(run) | {"findings": findings})
     elif run.state is State.SUCCEEDED:
         say(run_views.outcome(run))
+        for finding in findings:
+            if finding.severity is not Severity.INFO:
+                tell(f"{finding.severity}: {finding.message}")
         say(f'Next: raytrain sample {run.id} "a prompt", or raytrain export {run.id} FOLDER')
     if run.state is not State.SUCCEEDED:
         tell(run_views.outcome(run))
@@ -80,8 +87,15 @@ def _wait_for(service: Client, run: RunDetail, as_json: bool) -> None:
 
 @commands.command()
 def show(run: RunName, as_json: Json = False) -> None:
-    """Show one run, with its history."""
-    (print_json if as_json else run_views.print_run)(client().show(run))
+    """Show one run, with its history and its findings."""
+    service = client()
+    found = service.show(run)
+    findings = service.diagnosis(found.id).findings
+    if as_json:
+        print_json(vars(found) | {"findings": findings})
+    else:
+        run_views.print_run(found)
+        print_findings(findings)
 
 
 @commands.command()
@@ -90,12 +104,15 @@ def ls(
     state: ByState = None,
     name: ByName = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Only the newest.")] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
     as_json: Json = False,
 ) -> None:
     """List runs, newest first."""
     runs = client().runs(state or (), owner=user, name=name, limit=limit)
     if as_json:
         print_json(runs)
+    elif as_csv:
+        run_views.print_runs_as_csv(runs)
     elif runs:
         run_views.print_runs(runs)
     else:

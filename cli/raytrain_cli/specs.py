@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from raytrain import words
 from raytrain.errors import BadInput
-from raytrain_cli import words
 from raytrain_cli.connect import is_service_down
 from raytrain_cli.options import Json, Overrides, SpecPath
 from raytrain_cli.output import print_fields, print_json, print_table, say, tell

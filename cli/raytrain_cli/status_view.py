@@ -2,28 +2,32 @@
 
 from collections.abc import Sequence
 
+from raytrain import words
 from raytrain.runs import Run, State
-from raytrain.status import CacheEntry, Status, WorkerStatus
-from raytrain_cli import words
+from raytrain.status import CacheEntry, Status, Totals, WorkerStatus
 from raytrain_cli.output import print_table, say
 from raytrain_cli.run_views import WHO, print_runs, steps, who
 
 MAX_WAITING, MAX_ENTRIES = 20, 8
 
 
-def print_status(status: Status) -> None:
-    totals, storage = status.totals, status.storage
+def totals_line(totals: Totals) -> str:
     paused = f", {totals.paused:,} paused" if totals.paused else ""
-    say(
+    return (
         f"{totals.running:,} running, {totals.waiting:,} waiting{paused}, {totals.finished:,} finished; "
         f"{words.count(totals.tokens)} tokens trained"
     )
+
+
+def print_status(status: Status) -> None:
+    totals, storage = status.totals, status.storage
+    say(totals_line(totals))
     if status.workers:
         _print_workers(status.workers)
     for coming in status.coming:
         say(f"Coming: {words.plural(coming.count, 'node')} of kind {coming.kind}")
     if status.running:
-        rows = [[*who(run), steps(run), words.loss(run.loss), _pace(run)] for run in status.running]
+        rows = [[*who(run), steps(run), words.loss(run.loss), pace_of(run)] for run in status.running]
         print_table([*WHO, ">step", ">loss", "~pace"], rows, "Running")
     if waiting := [*status.queued[:MAX_WAITING], *status.paused[:MAX_WAITING]]:
         rows = [
@@ -48,7 +52,7 @@ def _print_more(hidden: int, command: str) -> None:
         say(f"and {hidden:,} more: `{command}` lists them")
 
 
-def _pace(run: Run) -> str:
+def pace_of(run: Run) -> str:
     if run.reason or not run.tokens_per_second:
         return run.reason or ""
     return f"{words.count(run.tokens_per_second)} tokens/s, {words.duration(run.seconds_left)} left"
@@ -65,7 +69,7 @@ def _print_workers(workers: Sequence[WorkerStatus]) -> None:
             words.shortened(each.host, 20),
             each.device,
             each.state,
-            _use(each),
+            use_of(each),
             " ".join(each.runs),
         ]
         for each in workers
@@ -73,7 +77,7 @@ def _print_workers(workers: Sequence[WorkerStatus]) -> None:
     print_table(["node", "host", "device", "state", "~in use", "~runs"], rows, "Workers")
 
 
-def _use(worker: WorkerStatus) -> str:
+def use_of(worker: WorkerStatus) -> str:
     if worker.device == "cpu":
         return f"{worker.allocated:g} of {words.plural(worker.capacity, 'core')}"
     is_shared = (worker.foreign_bytes or 0) > 10**8

@@ -87,6 +87,10 @@ class _Entry:
         self._wait_for(wanted, 0)
         return int(self._starts[-1])
 
+    @property
+    def all_tokens(self) -> int | None:
+        return int(self._starts[-1]) if self._layout.complete else None
+
     def _shard(self, number: int) -> Shard:
         return self._mapped.get(self._key, number, self._layout.shards[number])
 
@@ -149,6 +153,12 @@ class Feed:
             self._ahead = self._gather(self._steps)
         batch: Ids = self._ahead[step - self._steps.start].astype(np.int64)
         return batch
+
+    def epoch(self, step: int) -> float | None:
+        """Of the source that is repeated most. One that was not read to its end has no known size."""
+        draws = self._mixture.counts(step * self._spec.train.batch_size)
+        sized = ((drawn, entry.all_tokens) for drawn, entry in zip(draws, self._entries, strict=True))
+        return max((drawn * self._spec.train.seq_len / size for drawn, size in sized if size), default=None)
 
     def _gather(self, steps: range) -> Ids:
         size, seq_len = self._spec.train.batch_size, self._spec.train.seq_len

@@ -1,7 +1,8 @@
 """A node's GPUs, through NVML, which needs no CUDA context."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,27 @@ def read_gpus() -> list[GpuReading]:
         return []
     # NVML is left open: on a GPU that nothing else uses, each new start would wake the driver.
     return [_reading(handle) for handle in _visible()]
+
+
+def read_sensors(index: int) -> dict[str, float]:
+    """What this GPU cannot tell is left out. The energy is that since the driver was loaded."""
+    sensors: dict[str, Callable[[Any], float]] = {
+        "gpu_load": lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100,
+        "gpu_memory_bytes": lambda gpu: (
+            pynvml.nvmlDeviceGetMemoryInfo(gpu, version=pynvml.nvmlMemory_v2).used
+        ),
+        "gpu_celsius": lambda gpu: pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU),
+        "gpu_watts": lambda gpu: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
+        "gpu_joules": lambda gpu: pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000,
+    }
+    values = {}
+    with suppress(pynvml.NVMLError, IndexError):
+        pynvml.nvmlInit()
+        handle = _visible()[index]
+        for name, read in sensors.items():
+            with suppress(pynvml.NVMLError):
+                values[name] = float(read(handle))
+    return values
 
 
 def _visible() -> list[Any]:

@@ -19,11 +19,13 @@ from raytrain.data.shards import DamagedShard
 from raytrain.data.supply import CopyingSupply, InPlaceSupply
 from raytrain.errors import RaytrainError
 from raytrain.files import is_disk_full
+from raytrain.metrics import Record
 from raytrain.runs import Outcome, Slot, Worker
 from raytrain.runtime import actors
 from raytrain.runtime.checkpointing import CopiedCheckpoints, InPlaceCheckpoints
 from raytrain.runtime.environment import node_folder
 from raytrain.runtime.job import Ending, Job
+from raytrain.runtime.meter import Meter
 from raytrain.runtime.reporting import Reports, Silence
 from raytrain.spec import cost, parse_spec
 from raytrain.store.attempts import StaleAttempt
@@ -75,7 +77,13 @@ def _train(job: Job, slot: Slot, recorder: actors.ServiceActor, reports: Silence
         reports.log(f"{place} is a logical GPU with no hardware behind it, so the run trains on the CPU")
     if job.shares_process:
         devices.use_own_stream(device)
+
+    def tell(readings: Record) -> None:
+        reports.note_readings(readings)
+        recorder.call("note_readings", job.attempt, team.rank, readings)
+
     with (
+        Meter(gpu, tell),
         devices.memory_cap(device, slot.gpu_bytes - cost.CUDA_CONTEXT_BYTES),
         _storage(job, slot, recorder, reports) as (supply, checkpoints),
     ):

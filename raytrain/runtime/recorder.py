@@ -1,19 +1,29 @@
 """The actor through which workers reach the store and the checkpoints. It refuses stale attempts."""
 
 import shutil
+import sqlite3
 import threading
+import time
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
+from raytrain.data.plans import DataPlan
+from raytrain.data.tokenizers import TokenizerStore
 from raytrain.home import Home
+from raytrain.metrics import Record
 from raytrain.runs import Worker
 from raytrain.runtime.environment import enter_service_process
+from raytrain.server.webhook import send_due_notices
 from raytrain.store import Store
-from raytrain.store.attempts import AttemptId, Report
+from raytrain.store.attempts import AttemptId, Orders, Report
 
 CHUNK_BYTES = 16 * 2**20
+NOTICE_SECONDS = 1.0
 SETTLED_BY_WORKER = ("precision", "micro_batch_size", "compile", "fused_loss", "cuda_graph")
 
 
@@ -29,7 +39,10 @@ class Recorder:
         self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def serve(self) -> None:
-        threading.Event().wait()
+        while True:
+            time.sleep(NOTICE_SECONDS)
+            with suppress(sqlite3.OperationalError):  # a full disk must not end the actor that runs report to
+                send_due_notices(self._store, time.time())
 
     def ping(self) -> None:
         """Idle workers call this to learn whether the service is still there."""
@@ -47,8 +60,15 @@ class Recorder:
             self._store.runs.set_spec(attempt.run, spec)
             self._attempts.begin(attempt, step)
 
-    def report(self, attempt: AttemptId, report: Report) -> bool:
+    def report(self, attempt: AttemptId, report: Report) -> Orders:
         return self._attempts.report(attempt, report)
+
+    def note_readings(self, attempt: AttemptId, rank: int, readings: Record) -> None:
+        self._attempts.note_readings(attempt, rank, readings)
+
+    def tokenizer_definition(self, attempt: AttemptId) -> str | None:
+        name = msgspec.json.decode(self._store.runs.data_plan(attempt.run) or "", type=DataPlan).tokenizer
+        return name and TokenizerStore(self._home.tokenizers).get(name).definition
 
     def _folder(self, attempt: AttemptId) -> CheckpointFolder:
         return CheckpointFolder(self._home.checkpoints(attempt.run))

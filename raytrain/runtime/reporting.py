@@ -7,7 +7,7 @@ from typing import Self
 
 from raytrain.metrics import Record
 from raytrain.pacing import pauses
-from raytrain.runs import Worker
+from raytrain.runs import Sample, Worker
 from raytrain.runtime.actors import ServiceActor
 from raytrain.spec import Spec
 from raytrain.store.attempts import AttemptId, Report
@@ -33,6 +33,16 @@ class Silence:
 
     def log(self, text: str) -> None: ...
 
+    def note_readings(self, readings: Record) -> None: ...
+
+    def tokenizer_definition(self) -> str | None:
+        return None
+
+    def wants_a_sample(self) -> bool:
+        return False
+
+    def sample(self, step: int, text: str) -> None: ...
+
     def flush(self) -> None: ...
 
     def __enter__(self) -> Self:
@@ -52,7 +62,9 @@ class Reports(Silence):
         self._step: int | None = None
         self._total_steps = self._advances = self._sent = 0
         self._unconfirmed: Report | None = None
-        self._must_stop = False
+        self._samples: list[Sample] = []
+        self._readings: Record = {}
+        self._must_stop = self._wants_a_sample = False
         self._failure: Exception | None = None
         self._closed = threading.Event()
 
@@ -101,7 +113,23 @@ class Reports(Silence):
         speed = f"{record['tokens_per_second']:,.0f} tokens/s"
         self.log(f"step {record['step']:,}/{self._total_steps:,}  {values}  {speed}")
         with self._buffering:
-            self._records.append(record)
+            self._records.append(record | self._readings)
+
+    def note_readings(self, readings: Record) -> None:
+        self._readings = readings
+
+    def tokenizer_definition(self) -> str | None:
+        definition: str | None = self._recorder.call("tokenizer_definition", self._attempt)
+        return definition
+
+    def wants_a_sample(self) -> bool:
+        with self._buffering:
+            wants, self._wants_a_sample = self._wants_a_sample, False
+        return wants
+
+    def sample(self, step: int, text: str) -> None:
+        with self._buffering:
+            self._samples.append(Sample(step, text))
 
     def log(self, text: str) -> None:
         with self._buffering:
@@ -114,13 +142,17 @@ class Reports(Silence):
                 self._send(self._unconfirmed)
             with self._buffering:
                 self._sent += 1
-                report = Report(self._sent, self._step, self._advances, self._records, self._lines)
-                self._records, self._lines = [], []
+                report = Report(
+                    self._sent, self._step, self._advances, self._records, self._lines, self._samples
+                )
+                self._records, self._lines, self._samples = [], [], []
             self._send(report)
 
     def _send(self, report: Report) -> None:
         self._unconfirmed = report
-        self._must_stop = self._recorder.call("report", self._attempt, report)
+        self._must_stop, wants_a_sample = self._recorder.call("report", self._attempt, report)
+        with self._buffering:
+            self._wants_a_sample |= wants_a_sample
         self._unconfirmed = None
 
     def _send_regularly(self) -> None:

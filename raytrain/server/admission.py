@@ -53,7 +53,7 @@ def _demand(spec: Spec, machines: Sequence[NodeShape]) -> Demand:
 
 def _fit_to_cores(spec: Spec, machines: Sequence[NodeShape]) -> None:
     resources = spec.resources
-    resources.gpu = 0
+    resources.gpu = 0.0
 
     def workers_with(cores: int) -> int:
         return sum(machine.count * (machine.cpus // cores) for machine in machines)

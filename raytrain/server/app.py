@@ -14,7 +14,11 @@ from raytrain.files import is_disk_full
 from raytrain.home import Home
 from raytrain.server.cache_routes import cache_routes
 from raytrain.server.cluster_routes import cluster_routes
+from raytrain.server.control import Control
 from raytrain.server.guard import Guard
+from raytrain.server.insight_routes import insight_routes
+from raytrain.server.page_routes import file_routes, sign_in_routes
+from raytrain.server.passes import Passes
 from raytrain.server.prometheus import StoreCollector
 from raytrain.server.run_routes import run_routes
 from raytrain.store import Store
@@ -39,10 +43,15 @@ def create_app(home: Home) -> FastAPI:
         docs_url=None,
         redoc_url=None,
     )
-    for router in (run_routes(home, store), cache_routes(store, index), cluster_routes(home, store, index)):
+    passes = Passes()
+    for router in (
+        *(run_routes(home, store), insight_routes(store, Control(home, store)), cache_routes(store, index)),
+        *(cluster_routes(home, store, index), sign_in_routes(home, passes, PREFIX)),
+    ):
         app.include_router(router, prefix=PREFIX)
+    app.include_router(file_routes())
     registry = CollectorRegistry()
-    registry.register(StoreCollector(store, index))
+    registry.register(StoreCollector(home, store, index))
 
     @app.get(f"{PREFIX}/health", tags=["cluster"])
     def health() -> Health:
@@ -54,7 +63,7 @@ def create_app(home: Home) -> FastAPI:
 
     for kind in (RaytrainError, RequestValidationError, Exception):
         app.add_exception_handler(kind, _answer)
-    app.add_middleware(Guard, token=home.token)
+    app.add_middleware(Guard, token=home.token, passes=passes)
     return app
 
 

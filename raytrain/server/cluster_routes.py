@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Annotated
 
 from fastapi import APIRouter
-from pydantic import Field
+from pydantic import Field, HttpUrl, PlainSerializer
 
 from raytrain.data.index import CacheIndex
 from raytrain.errors import NotFound
@@ -36,6 +36,7 @@ class SettingsChange(Body):
     hang_seconds: Annotated[float, Field(ge=1)] = Settings.hang_seconds
     warm_seconds: Seconds = Settings.warm_seconds
     share_processes: bool = Settings.share_processes
+    webhook: Annotated[HttpUrl, PlainSerializer(str)] | None = None
     devices: list[Whole] | None = None
 
 

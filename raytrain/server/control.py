@@ -21,7 +21,7 @@ class Control:
     def __init__(self, home: Home, store: Store) -> None:
         self._home, self._store, self._runs = home, store, store.runs
 
-    def _machines(self) -> list[NodeShape]:
+    def machines(self) -> list[NodeShape]:
         if (view := self._store.cluster.view()) is None:
             raise ServiceUnreachable("the service has not seen its cluster yet; try again in a moment")
         return view.shapes
@@ -31,7 +31,7 @@ class Control:
         if earlier := self._runs.made_by(request_key, spec.to_json()):
             return earlier
         check_local_files(spec.data)
-        shape = shape_of(spec, self._machines(), settle=False)
+        shape = shape_of(spec, self.machines(), settle=False)
         return self._runs.create(spec.to_json(), shape, owner, request_key)
 
     def cancel(self, run_id: str) -> None:
@@ -71,6 +71,24 @@ class Control:
                 self._store.tokens.unpin(run_id)
             self._prepare_again(run_id, "retried")
 
+    def restart(self, run_id: str) -> None:
+        """From its newest checkpoint. A running run loses the steps since, and takes them again."""
+        with self._store.transaction():
+            if (state := self._runs.state(run_id)) in (State.RUNNING, State.PAUSED):
+                self._prepare_again(run_id, "restarted from its checkpoint")
+            elif not state.is_final:
+                raise WrongState(f"run {run_id} is {state}, so it starts from its checkpoint anyway")
+        if state.is_final:
+            self.retry(run_id)
+
+    def ask_for_a_sample(self, run_id: str) -> None:
+        with self._store.transaction():
+            if (state := self._runs.state(run_id)) is not State.RUNNING:
+                raise WrongState(f"run {run_id} is {state}: `raytrain sample` gives text from its checkpoint")
+            if not self._runs.spec(run_id)["train"]["sample_tokens"]:
+                raise WrongState(f"run {run_id} makes no samples, because train.sample_tokens is 0")
+            self._store.attempts.ask_for_a_sample(run_id)
+
     def set_priority(self, run_id: str, priority: Priority) -> None:
         with self._store.transaction():
             self._unfinished(run_id, "given another priority")
@@ -90,7 +108,7 @@ class Control:
         values["resources"] |= {"workers": workers, "cpus": submitted["resources"]["cpus"]}
         is_pinned = self._runs.data_plan(run_id) is not None
         try:
-            self._runs.set_shape(run_id, shape_of(parse_spec(values), self._machines(), settle=is_pinned))
+            self._runs.set_shape(run_id, shape_of(parse_spec(values), self.machines(), settle=is_pinned))
         except BadInput as error:
             raise BadInput(f"run {run_id}: {error}") from None
         self._store.history.add_event(run_id, "workers", f"set to {workers}")

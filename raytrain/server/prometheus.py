@@ -1,59 +1,123 @@
 """/metrics. Every value is read from the store at the scrape, so none is stale."""
 
-from collections.abc import Iterator
+import math
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
+from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 
 from raytrain.data.index import CacheIndex
-from raytrain.metrics import CATALOGUE
-from raytrain.runs import State
+from raytrain.home import Home
+from raytrain.metrics import OF_A_RUN, OF_A_WORKER, Metric, Record
+from raytrain.runs import Outcome, State
+from raytrain.server.overview import cache_entries
 from raytrain.status import ClusterView
 from raytrain.store import Store
 
 RUN_LABELS = ["run", "name", "owner"]
+MAX_CACHE_ENTRIES = 50
+Row = tuple[Sequence[str], float | None]
+
+
+def _family(name: str, meaning: str, labels: Sequence[str], rows: Iterable[Row]) -> Family:
+    """A row without a value has no series."""
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"raytrain_{name}", meaning, labels=labels)
+    for values, value in rows:
+        if value is not None:
+            family.add_metric(values, value)
+    return family
+
+
+def _single(name: str, meaning: str, value: float | None) -> Family:
+    return _family(name, meaning, (), [((), value)])
+
+
+def _of_records(
+    prefix: str, metrics: Sequence[Metric], labels: list[str], records: list[tuple[list[str], Record]]
+) -> Iterator[Family]:
+    for metric in metrics:
+        rows = [(names, record[metric.name]) for names, record in records if metric.name in record]
+        scaled = [(names, math.nan if value is None else value * metric.scale) for names, value in rows]
+        yield _family(f"{prefix}_{metric.series}", metric.meaning, labels, scaled)
 
 
 class StoreCollector(Collector):
-    def __init__(self, store: Store, index: CacheIndex) -> None:
-        self._store, self._index = store, index
+    def __init__(self, home: Home, store: Store, index: CacheIndex) -> None:
+        self._home, self._store, self._index = home, store, index
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Family]:
         with self._store.snapshot():
-            families = [*self._queue(), *self._workers(), *self._running_runs()]
+            parts = self._queue(), self._counters(), self._machines(), self._running_runs(), self._cache()
+            families = [family for part in parts for family in part]
         yield from families
-        cached = sum(entry.file_bytes for entry in self._index.summaries())
-        yield GaugeMetricFamily("raytrain_cache_bytes", "The size of the token cache", cached)
 
-    def _queue(self) -> Iterator[GaugeMetricFamily]:
-        counts = self._store.views.counts()
-        runs = GaugeMetricFamily("raytrain_runs", "Runs in each state", labels=["state"])
-        for state, count in counts.items():
-            runs.add_metric([state.value], count)
-        yield runs
-        yield GaugeMetricFamily("raytrain_queue_length", "Runs that wait for a worker", counts[State.QUEUED])
+    def _queue(self) -> Iterator[Family]:
+        counts, since = self._store.views.counts(), self._store.queue.oldest_wait()
+        yield _family("runs", "Runs in each state", ["state"], (([s], n) for s, n in counts.items()))
+        yield _single("queue_length", "Runs that wait for a worker", counts[State.QUEUED])
+        waiting = self._store.queue.waiting_for_gpus()
+        yield _single("queue_gpu_length", "Those of them that wait for a GPU", waiting)
+        yield _single("queue_longest_wait_seconds", "Of those that wait now", since and time.time() - since)
 
-    def _workers(self) -> Iterator[GaugeMetricFamily]:
-        labels = ["node", "host", "device"]
-        capacity = GaugeMetricFamily("raytrain_worker_capacity", "Cores, or 1 for a GPU", labels=labels)
-        allocated = GaugeMetricFamily("raytrain_worker_allocated", "The part that runs hold", labels=labels)
-        for worker in (self._store.cluster.view() or ClusterView()).workers:
-            capacity.add_metric([worker.node, worker.host, worker.device], worker.capacity)
-            allocated.add_metric([worker.node, worker.host, worker.device], worker.allocated)
-        yield from (capacity, allocated)
+    def _counters(self) -> Iterator[Family]:
+        counted = self._store.counters.all()
 
-    def _running_runs(self) -> Iterator[GaugeMetricFamily]:
+        def by(label: str, values: Iterable[str]) -> list[Row]:
+            return [([value], counted.get(f"{label}:{value}", 0)) for value in values]
+
+        waits = int(counted.get("starts", 0)), counted.get("waited_seconds", 0)
+        yield SummaryMetricFamily("raytrain_queue_wait_seconds", "From joining the queue to a start", *waits)
+        yield _family("attempts_total", "Attempts that ended", ["outcome"], by("outcome", Outcome))
+        ended = by("state", (state for state in State if state.is_final))
+        yield _family("runs_ended_total", "Runs that ended", ["state"], ended)
+        yield _single("runs_diverged_total", "Runs that failed with a NaN", counted.get("diverged", 0))
+        yield _single("preemptions_total", "Runs that made room or were moved", counted.get("preemptions", 0))
+
+    def _machines(self) -> Iterator[Family]:
+        view, labels = self._store.cluster.view() or ClusterView(), ["node", "host", "device"]
+        places = [([each.node, each.host, each.device], each) for each in view.workers]
+        usable = ((names, 0 if each.state == "drained" else each.capacity) for names, each in places)
+        yield _family("worker_capacity", "Cores, or 1 for a GPU; 0 if it is drained", labels, usable)
+        held = ((names, each.allocated) for names, each in places)
+        yield _family("worker_allocated", "The part of that which runs hold", labels, held)
+        nodes = [(["up"], len({each.node for each in view.workers}))]
+        nodes.append((["coming"], sum(each.count for each in view.coming)))
+        yield _family("nodes", "Nodes that can train, and those that are being added", ["state"], nodes)
+
+    def _running_runs(self) -> Iterator[Family]:
         """Only running runs have series, which bounds their number. History is in the store."""
-        history, latest = self._store.history, []
+        curves, runs, workers = self._store.curves, [], []
         for run in self._store.views.search([State.RUNNING]):
-            record = history.last_record(run.id, "val_loss") | history.last_record(run.id)
-            latest.append(([run.id, run.name, run.owner], record | {"step": run.step, "tokens": run.tokens}))
-        for metric in CATALOGUE:
-            if metric.gauge:
-                help_text = f"{metric.meaning} ({metric.unit})" if metric.unit else metric.meaning
-                family = GaugeMetricFamily(metric.gauge, help_text, labels=RUN_LABELS)
-                for labels, record in latest:
-                    if metric.name in record:
-                        value = record[metric.name]
-                        family.add_metric(labels, float("nan") if value is None else value)
-                yield family
+            names, validated = [run.id, run.name, run.owner], curves.last(run.id, validated=True)
+            record = {name: value for name, value in validated.items() if name.startswith("val_")}
+            runs.append((names, record | curves.last(run.id) | {"step": run.step, "tokens": run.tokens}))
+            for rank, readings in self._store.attempts.readings(run.id).items():
+                with suppress(IndexError):  # it has not introduced itself yet
+                    worker = run.workers[rank]
+                    workers.append(([*names, str(rank), worker.host, worker.device], readings))
+        yield from _of_records("run", OF_A_RUN, RUN_LABELS, runs)
+        yield from _of_records("worker", OF_A_WORKER, [*RUN_LABELS, "rank", "host", "device"], workers)
+
+    def _cache(self) -> Iterator[Family]:
+        entries, disk = cache_entries(self._store, self._index), shutil.disk_usage(self._home.root)
+        yield _single("cache_bytes", "The size of the token cache", sum(entry.bytes for entry in entries))
+        yield _single(
+            "cache_budget_bytes", "What it may take", self._store.cluster.settings().cache_budget_bytes
+        )
+        yield _single("disk_free_bytes", "Free on the disk of the service's home", disk.free)
+        yield _single("disk_size_bytes", "The size of that disk", disk.total)
+        newest = sorted(entries, key=lambda entry: (entry.in_use, entry.used_at))[-MAX_CACHE_ENTRIES:]
+        for name, meaning, values in (
+            ("tokens", "Tokens in a cache entry", [entry.tokens for entry in newest]),
+            ("size_bytes", "Its size", [entry.bytes for entry in newest]),
+            ("progress_ratio", "Of what runs need from it", [e.percent and e.percent / 100 for e in newest]),
+            ("hits_total", "Runs that found it in the cache", [entry.hits for entry in newest]),
+            ("transfers_total", "Shards that went to other nodes", [entry.transfers for entry in newest]),
+        ):
+            rows = zip(([entry.key[:8], entry.source] for entry in newest), values, strict=True)
+            yield _family(f"cache_entry_{name}", meaning, ["key", "source"], rows)

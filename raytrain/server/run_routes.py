@@ -62,11 +62,14 @@ def run_routes(home: Home, store: Store) -> APIRouter:
     @router.get("/{run}/metrics", response_model=list[Record])
     def metrics(run_id: RunId, after: Position = 0) -> Response:
         """Every logged step past `after`."""
-        return Response(store.history.records_as_json(run_id, after), media_type="application/json")
+        return Response(store.curves.as_json(run_id, after), media_type="application/json")
 
     @router.get("/{run}/logs")
-    def logs(run_id: RunId, after: Position = 0) -> list[LogLine]:
-        """Up to 10,000 lines past the line whose id is `after`."""
+    def logs(run_id: RunId, after: Position = 0, last: Position | None = None) -> list[LogLine]:
+        """Up to 10,000 lines past the line whose id is `after`; with `last`, only so many of the newest."""
+        if last is not None:
+            newest = store.history.last_lines(run_id, min(last, MAX_LOG_LINES))
+            return [line for line in newest if line.id > after]
         return store.history.lines(run_id, after, MAX_LOG_LINES)
 
     @router.get("/{run}/model", response_class=StreamingResponse)
@@ -78,7 +81,8 @@ def run_routes(home: Home, store: Store) -> APIRouter:
         export = open_export(CheckpointFolder(home.checkpoints(run_id)), tokenizer_files)
         if export is None:
             raise WrongState(f"run {run_id} has no checkpoint; its state is {store.runs.state(run_id)}")
-        headers = {"Raytrain-Step": str(export.step)}
+        name = f'attachment; filename="{run_id}-step-{export.step}.tar"'
+        headers = {"Raytrain-Step": str(export.step), "Content-Disposition": name}
         return StreamingResponse(export.as_tar(), headers=headers, media_type="application/x-tar")
 
     @router.post("/{run}/cancel")
@@ -100,6 +104,18 @@ def run_routes(home: Home, store: Store) -> APIRouter:
     @router.post("/{run}/retry")
     def retry(run_id: RunId) -> Run:
         control.retry(run_id)
+        return views.get(run_id)
+
+    @router.post("/{run}/restart")
+    def restart(run_id: RunId) -> Run:
+        """From its newest checkpoint, without writing another."""
+        control.restart(run_id)
+        return views.get(run_id)
+
+    @router.post("/{run}/sample")
+    def ask_for_a_sample(run_id: RunId) -> Run:
+        """A running run adds one to its samples, after its next step."""
+        control.ask_for_a_sample(run_id)
         return views.get(run_id)
 
     @router.post("/{run}/priority")

@@ -55,6 +55,10 @@ class Train(Section):
     """Steps between metric records. The first and the last step are always logged."""
     eval_every: Count = derived()
     """Steps between validations. Default: the preset's. The last step is always validated."""
+    sample_prompt: Annotated[str, Field(max_length=10_000)] = ""
+    """The start of the text that is sampled now and then, and at the last step."""
+    sample_tokens: Annotated[Whole, Field(le=1000)] = 48
+    """The length of those samples; 0 turns them off."""
 
 
 class Optimizer(Section):

@@ -5,8 +5,11 @@ from pathlib import Path
 from raytrain.database import Database
 from raytrain.store.attempts import Attempts
 from raytrain.store.cluster import Cluster
+from raytrain.store.counters import Counters
+from raytrain.store.curves import Curves
 from raytrain.store.history import History
 from raytrain.store.migrations import MIGRATIONS
+from raytrain.store.notices import Notices
 from raytrain.store.queue import Queue
 from raytrain.store.runs import Runs
 from raytrain.store.tokens import TokenOrders
@@ -18,9 +21,10 @@ class Store:
     def __init__(self, path: Path) -> None:
         self._db = db = Database(path, MIGRATIONS)
         self.transaction, self.snapshot = db.transaction, db.snapshot
-        self.history = History(db)
-        self.runs = Runs(db, self.history)
-        self.attempts = Attempts(db, self.runs, self.history)
+        self.history, self.curves = History(db), Curves(db)
+        self.counters, self.notices = Counters(db), Notices(db)
+        self.runs = Runs(db, self.history, self.counters, self.notices)
+        self.attempts = Attempts(db, self.runs, self.history, self.curves, self.counters)
         self.queue = Queue(db)
         self.views = RunViews(db, self.history)
         self.tokens = TokenOrders(db)

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from raytrain.database import Database
 from raytrain.metrics import Record
-from raytrain.runs import Outcome, Slot, State, Stop, Worker
+from raytrain.runs import Outcome, Sample, Slot, State, Stop, Worker
 from raytrain.store.columns import from_json, to_json
+from raytrain.store.counters import Counters
+from raytrain.store.curves import Curves
 from raytrain.store.history import History
 from raytrain.store.runs import Runs
 
@@ -30,6 +32,12 @@ class Report:
     advances: int  # grows with any sign of progress; the watchdog reads it
     records: Sequence[Record] = ()
     lines: Sequence[tuple[float, str]] = ()
+    samples: Sequence[Sample] = ()
+
+
+class Orders(NamedTuple):
+    stop: bool  # after a checkpoint
+    sample: bool
 
 
 @dataclass(frozen=True)
@@ -53,8 +61,11 @@ class OpenAttempt:
 
 
 class Attempts:
-    def __init__(self, db: Database, runs: Runs, history: History) -> None:
+    def __init__(
+        self, db: Database, runs: Runs, history: History, curves: Curves, counters: Counters
+    ) -> None:
         self._db, self._runs, self._history = db, runs, history
+        self._curves, self._counters = curves, counters
 
     def start(
         self,
@@ -81,6 +92,10 @@ class Attempts:
                 "started_at, seen_at) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
                 *(run_id, number, actor, to_json(slots), borrowed_from, was_overdue, now, now),
             )
+            if number == 1:
+                self._counters.add("starts")
+                queued_at = self._db.value("SELECT queued_at FROM runs WHERE id = ?", run_id)
+                self._counters.add("waited_seconds", max(0, now - queued_at))
             self._runs.move(run_id, State.RUNNING, "starting its worker", f"attempt {number} on {where}")
             return AttemptId(run_id, number)
 
@@ -137,27 +152,41 @@ class Attempts:
         """The attempt goes on from `step`. Later records will be made again, so each step stands once."""
         with self.fenced(attempt):
             self._set(attempt, "first_step = ?", step)
-            self._history.drop_records_after(attempt.run, step)
-            last, validated = (self._history.last_record(attempt.run, name) for name in ("loss", "val_loss"))
+            self._curves.drop_after(attempt.run, step)
+            self._history.drop_samples_after(attempt.run, step)
+            last, validated = self._curves.last(attempt.run), self._curves.last(attempt.run, validated=True)
             self._db.write(
                 "UPDATE runs SET step = ?, loss = ?, val_loss = ? WHERE id = ?",
                 *(step, last.get("loss"), validated.get("val_loss"), attempt.run),
             )
             self.set_doing(attempt, None)
 
-    def report(self, attempt: AttemptId, report: Report) -> bool:
-        """Says whether the attempt is asked to checkpoint and stop."""
+    def report(self, attempt: AttemptId, report: Report) -> Orders:
         with self.fenced(attempt, durable=False):
             if report.number != self._get(attempt, "last_report"):
                 values = report.number, report.advances, time.time()
                 self._set(attempt, "last_report = ?, advances = ?, seen_at = ?", *values)
                 self._history.add_lines(attempt.run, report.lines)
-                self._history.add_records(attempt.run, report.records)
+                self._history.add_samples(attempt.run, report.samples)
+                self._curves.add(attempt.run, report.records)
                 latest = {name: value for record in report.records for name, value in record.items()}
                 latest |= {} if report.step is None else {"step": report.step}
                 for column in latest.keys() & {"step", "loss", "val_loss", "tokens_per_second"}:
                     self._db.write(f"UPDATE runs SET {column} = ? WHERE id = ?", latest[column], attempt.run)
-            return self._get(attempt, "stop") is not None
+            if wants_sample := bool(self._get(attempt, "wants_sample")):
+                self._set(attempt, "wants_sample = 0")
+            return Orders(self._get(attempt, "stop") is not None, wants_sample)
+
+    def note_readings(self, attempt: AttemptId, rank: int, readings: Record) -> None:
+        with self.fenced(attempt, durable=False):
+            self._set(attempt, "readings = json_set(readings, ?, json(?))", f'$."{rank}"', to_json(readings))
+
+    def readings(self, run_id: str) -> dict[int, Record]:
+        text = self._db.value("SELECT readings FROM attempts WHERE run_id = ? AND ended_at IS NULL", run_id)
+        return from_json(text or "{}", type=dict[int, Record])
+
+    def ask_for_a_sample(self, run_id: str) -> None:
+        self._db.write("UPDATE attempts SET wants_sample = 1 WHERE run_id = ? AND ended_at IS NULL", run_id)
 
     def ask_to_stop(self, run_id: str, stop: Stop, reason: str) -> None:
         """A pause overrides any other request, since the user must find the run paused."""
@@ -179,3 +208,7 @@ class Attempts:
 
     def close(self, attempt: AttemptId, outcome: Outcome, detail: str | None, at: float) -> None:
         self._set(attempt, "ended_at = ?, outcome = ?, detail = ?", at, outcome, detail)
+        self._counters.add(f"outcome:{outcome}")
+        self._counters.add(
+            "preemptions", outcome is Outcome.YIELDED and self._get(attempt, "stop") == "preempt"
+        )

@@ -1,14 +1,13 @@
-"""What a run leaves behind: metric records, log lines and events."""
+"""What a run leaves behind: log lines, events and samples of its text."""
 
 import time
 from collections.abc import Sequence
 
 from raytrain.database import Database
-from raytrain.metrics import Record
-from raytrain.runs import Event, LogLine
-from raytrain.store.columns import from_json, to_json
+from raytrain.runs import Event, LogLine, Sample
 
 MAX_LINE_CHARS = 10_000
+KEPT_SAMPLES = 20
 
 
 class History:
@@ -34,22 +33,21 @@ class History:
         sql = "SELECT id, at, text FROM log_lines WHERE run_id = ? AND id > ? ORDER BY id LIMIT ?"
         return [LogLine(*row) for row in self._db.rows(sql, run_id, after, limit)]
 
-    def add_records(self, run_id: str, records: Sequence[Record]) -> None:
-        rows = [(run_id, record["step"], to_json(record)) for record in records]
-        self._db.write_many("INSERT OR REPLACE INTO metrics VALUES (?, ?, ?)", rows)
+    def last_lines(self, run_id: str, limit: int) -> list[LogLine]:
+        sql = "SELECT id, at, text FROM log_lines WHERE run_id = ? ORDER BY id DESC LIMIT ?"
+        return [LogLine(*row) for row in self._db.rows(sql, run_id, limit)][::-1]
 
-    def drop_records_after(self, run_id: str, step: int) -> None:
-        self._db.write("DELETE FROM metrics WHERE run_id = ? AND step > ?", run_id, step)
+    def add_samples(self, run_id: str, samples: Sequence[Sample]) -> None:
+        for sample in samples:
+            self._db.write(
+                "INSERT OR REPLACE INTO samples VALUES (?, ?, ?)", run_id, sample.step, sample.text
+            )
+            oldest = self.samples(run_id)[-1].step
+            self._db.write("DELETE FROM samples WHERE run_id = ? AND step < ?", run_id, oldest)
 
-    def records_as_json(self, run_id: str, after: int = 0) -> str:
-        sql = "SELECT record FROM metrics WHERE run_id = ? AND step > ? ORDER BY step"
-        return f"[{','.join(row[0] for row in self._db.rows(sql, run_id, after))}]"
+    def samples(self, run_id: str) -> list[Sample]:
+        sql = "SELECT step, text FROM samples WHERE run_id = ? ORDER BY step DESC LIMIT ?"
+        return [Sample(*row) for row in self._db.rows(sql, run_id, KEPT_SAMPLES)]
 
-    def last_record(self, run_id: str, having: str = "step") -> Record:
-        text = self._db.value(
-            "SELECT record FROM metrics WHERE run_id = ? AND json_type(record, ?) IS NOT NULL "
-            "ORDER BY step DESC LIMIT 1",
-            *(run_id, f"$.{having}"),
-        )
-        record: Record = from_json(text) if text else {}
-        return record
+    def drop_samples_after(self, run_id: str, step: int) -> None:
+        self._db.write("DELETE FROM samples WHERE run_id = ? AND step > ?", run_id, step)

@@ -38,6 +38,7 @@ MIGRATIONS = [
         queued_at REAL NOT NULL,
         started_at REAL,
         finished_at REAL,
+        hub_url TEXT,
         data TEXT,  -- the data plan
         spec TEXT NOT NULL,  -- with each auto as it was resolved
         submitted TEXT NOT NULL  -- with each auto as it was written
@@ -59,6 +60,8 @@ MIGRATIONS = [
         last_report INTEGER NOT NULL DEFAULT 0,
         advances INTEGER NOT NULL DEFAULT 0,
         first_step INTEGER,
+        wants_sample INTEGER NOT NULL DEFAULT 0,
+        readings TEXT NOT NULL DEFAULT '{}',  -- each rank's newest
         stop TEXT,
         stop_reason TEXT,
         ended_at REAL,
@@ -88,9 +91,28 @@ MIGRATIONS = [
     CREATE TABLE metrics (
         run_id TEXT NOT NULL REFERENCES runs (id) ON DELETE CASCADE,
         step INTEGER NOT NULL,
+        loss REAL,
+        grad_norm REAL,
+        validated INTEGER NOT NULL,
         record TEXT NOT NULL,
         PRIMARY KEY (run_id, step)
-    ) WITHOUT ROWID;
+    );
+    -- A long curve is thinned from these two, without a look at its records.
+    CREATE INDEX metrics_in_brief ON metrics (run_id, step, loss, grad_norm);
+    CREATE INDEX validations ON metrics (run_id, step) WHERE validated;
+
+    CREATE TABLE samples (
+        run_id TEXT NOT NULL REFERENCES runs (id) ON DELETE CASCADE,
+        step INTEGER NOT NULL,
+        text TEXT NOT NULL,
+        PRIMARY KEY (run_id, step)
+    );
+    CREATE TABLE notices (
+        run_id TEXT PRIMARY KEY REFERENCES runs (id) ON DELETE CASCADE,
+        tries INTEGER NOT NULL,
+        not_before REAL NOT NULL
+    );
+    CREATE TABLE counters (name TEXT PRIMARY KEY, value REAL NOT NULL);
 
     CREATE TABLE waits (
         run_id TEXT PRIMARY KEY,

@@ -59,6 +59,14 @@ class Queue:
             "finished_at IS NOT NULL AND tokens_per_second > 0 ORDER BY finished_at DESC LIMIT 200"
         )[::-1]
 
+    def oldest_wait(self) -> float | None:
+        since: float | None = self._db.value("SELECT min(queued_at) FROM runs WHERE state = 'queued'")
+        return since
+
+    def waiting_for_gpus(self) -> int:
+        sql = "SELECT count(*) FROM runs WHERE state = 'queued' AND json_extract(demand, '$.gpu') > 0"
+        return int(self._db.value(sql))
+
     def is_anything_preparing(self) -> bool:
         return bool(self._db.value("SELECT 1 FROM runs WHERE state = ? LIMIT 1", State.PREPARING))
 

@@ -7,9 +7,11 @@ from typing import Any
 
 from raytrain.database import Database
 from raytrain.errors import BadInput, NotFound
-from raytrain.runs import Demand, Priority, State
+from raytrain.runs import DIVERGED, Demand, Priority, State
 from raytrain.store.columns import from_json, to_json
+from raytrain.store.counters import Counters
 from raytrain.store.history import History
+from raytrain.store.notices import Notices
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,8 @@ _SHAPE_COLUMNS = "spec, parameters, total_steps, tokens_per_step, flops_per_step
 
 
 class Runs:
-    def __init__(self, db: Database, history: History) -> None:
-        self._db, self._history = db, history
+    def __init__(self, db: Database, history: History, counters: Counters, notices: Notices) -> None:
+        self._db, self._history, self._counters, self._notices = db, history, counters, notices
 
     def create(self, submitted: dict[str, Any], shape: Shape, owner: str, request_key: str | None) -> str:
         with self._db.transaction():
@@ -152,3 +154,7 @@ class Runs:
             )
             self._db.write("DELETE FROM waits WHERE run_id = ?", run_id)
             self._history.add_event(run_id, state.value, event or reason or "")
+            if state.is_final:
+                self._counters.add(f"state:{state}")
+                self._counters.add("diverged", (reason or "").startswith(DIVERGED))
+                self._notices.add(run_id)

@@ -13,14 +13,23 @@ from raytrain.store.history import History
 _SELECT = """
     SELECT id, name, owner, state, runs.reason, priority, parameters, step, total_steps, tokens_per_step,
         loss, val_loss, tokens_per_second, attempts, created_at, runs.started_at, finished_at,
-        place, waits.reason AS wait_reason, expected_start, workers
+        queued_at, hub_url, place, waits.reason AS wait_reason, expected_start, workers
     FROM runs
     LEFT JOIN waits ON waits.run_id = id AND state = 'queued'
     LEFT JOIN attempts AS last ON last.run_id = id AND last.number = runs.attempts
 """
 _COPIED = (
     *("id", "name", "owner", "parameters", "step", "total_steps", "loss", "val_loss", "tokens_per_second"),
-    *("attempts", "place", "expected_start", "created_at", "started_at", "finished_at"),
+    *(
+        "attempts",
+        "place",
+        "expected_start",
+        "created_at",
+        "queued_at",
+        "started_at",
+        "finished_at",
+        "hub_url",
+    ),
 )
 
 

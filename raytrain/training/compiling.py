@@ -38,6 +38,10 @@ def make_room(shape: Hashable) -> None:
     _shapes.add(shape)
 
 
+def graphs_so_far() -> int:
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
 def compile_parts(root: nn.Module) -> None:
     for part in _parts(root):
         part.forward = _compiled_for_training(part)

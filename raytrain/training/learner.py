@@ -1,10 +1,11 @@
-"""A model and its optimizer, and the two things that are done with them: a step and a score.
+"""A model and its optimizer, and what is done with them: a step, a score and a glance.
 
 This module and those that it imports need only torch and transformers, so the speed benchmark
 can take them to any machine.
 """
 
 import hashlib
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from raytrain.training.devices import TURN
 from raytrain.training.graphs import GraphedUpdate
 from raytrain.training.losses import FusedLoss, PlainLoss
 from raytrain.training.team import Team
+
+GLANCE_TOKENS, GLANCE_CHUNK_TOKENS = 1024, 256
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,9 @@ class Learner:
     ) -> None:
         self.model, self.optimizer, self.stepping, self._team = model.train(), optimizer, stepping, team
         self.device = model.device
-        self.bad_steps = torch.zeros(
-            (), device=self.device
-        )  # in a row, each with a gradient that is not finite
+        self.bad_steps = torch.zeros((), device=self.device)  # in a row, with a gradient that is not finite
+        self.optimizer_seconds: float | None = None  # in the last step that was timed
+        self.compile_cost: dict[str, float] = {}
         self._is_rehearsal = torch.zeros((), device=self.device)
         self._parameters = list(model.parameters())
         self._own_loss = (FusedLoss if stepping.fused_loss else PlainLoss)(model)
@@ -50,10 +53,13 @@ class Learner:
     def compile(self, batch: NDArray[Any]) -> None:
         """Compiles now rather than in the first step, so that a failure leaves the weights untouched."""
         with TURN:
+            began, graphs = time.perf_counter(), compiling.graphs_so_far()
             compiling.make_room((self.model.config.to_json_string(), batch.shape, self.stepping.micro_batch))
             compiling.compile_parts(self._own_loss)
             for rows in torch.from_numpy(batch).to(self.device).split(self.stepping.micro_batch)[-2:]:
                 self._rehearse(rows)
+            seconds, graphs = round(time.perf_counter() - began, 2), compiling.graphs_so_far() - graphs
+            self.compile_cost = {"compile_seconds": seconds, "compilations": graphs}
 
     def stay_uncompiled(self) -> None:
         compiling.undo(self._own_loss)
@@ -88,7 +94,7 @@ class Learner:
         # Casts that were cached before a capture would be stale in every replay.
         return torch.autocast(self.device.type, torch.bfloat16, self.stepping.bf16, cache_enabled=False)
 
-    def step(self, step: int, batch: NDArray[Any], lr: float) -> Tensor:
+    def step(self, step: int, batch: NDArray[Any], lr: float, *, timed: bool = False) -> Tensor:
         """This worker's part of the mean loss, and the gradient's norm. Reading them waits for the device."""
         with TURN:
             self._seed(step)
@@ -98,10 +104,11 @@ class Learner:
                 return self._graphed(torch.from_numpy(batch))
             for group in self.optimizer.param_groups:
                 group["lr"] = lr
-            return self._update(torch.from_numpy(batch).to(self.device, non_blocking=True))
+            return self._update(torch.from_numpy(batch).to(self.device, non_blocking=True), timed)
 
-    def _update(self, batch: Tensor) -> Tensor:
+    def _update(self, batch: Tensor, timed: bool = False) -> Tensor:
         loss = self._accumulate(batch)
+        began = self._clock() if timed else None
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         grad_norm = nn.utils.get_total_norm(gradients, foreach=True)
         if self.stepping.clip:
@@ -112,7 +119,13 @@ class Learner:
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.bad_steps.add_(1).mul_(is_bad)
+        self.optimizer_seconds = began and self._clock() - began
         return torch.stack([loss, grad_norm])
+
+    def _clock(self) -> float:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+        return time.perf_counter()
 
     def _accumulate(self, batch: Tensor) -> Tensor:
         """Every token weighs the same, however the batch is cut into workers and passes."""
@@ -144,3 +157,19 @@ class Learner:
             advance()  # a long validation is no hang
         self._own_loss.train()
         return total.item()
+
+    @torch.no_grad()
+    def glance(self, batch: NDArray[Any]) -> Tensor:
+        """Accuracy and entropy on the batch's first rows. A pass of its own leaves the step as it is."""
+        count = min(self.stepping.micro_batch, max(1, GLANCE_TOKENS // (batch.shape[1] - 1)))
+        rows, sums = torch.from_numpy(batch[:count]).to(self.device), torch.zeros(2, device=self.device)
+        self.model.eval()
+        with TURN, self._autocast():
+            hidden = self.model.base_model(input_ids=rows[:, :-1], use_cache=False).last_hidden_state
+            flat = hidden.flatten(0, 1), rows[:, 1:].flatten()
+            for states, targets in zip(*(each.split(GLANCE_CHUNK_TOKENS) for each in flat), strict=True):
+                log_chances = self.model.get_output_embeddings()(states).log_softmax(1, dtype=torch.float32)
+                is_right = log_chances.gather(1, targets[:, None])[:, 0] == log_chances.amax(1)
+                sums += torch.stack([is_right.sum(), -log_chances.exp().mul_(log_chances).sum()])
+        self.model.train()
+        return sums / len(flat[1])

@@ -1,7 +1,6 @@
 """The training loop. What it needs from outside is in `Batches`, `Reporter` and `Checkpoints`."""
 
 import math
-import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -16,6 +15,8 @@ from raytrain.training.building import build_learner
 from raytrain.training.compiling import why_compiling_cannot_work
 from raytrain.training.devices import claim_device, is_out_of_memory, use_own_stream
 from raytrain.training.learner import Learner
+from raytrain.training.pace import Pace
+from raytrain.training.samples import Audience, Sampler
 from raytrain.training.saving import Checkpoints, Saver
 from raytrain.training.schedules import learning_rate
 from raytrain.training.settling import settle
@@ -31,10 +32,12 @@ class Batches(Protocol):
 
     def batch(self, step: int) -> Ids: ...
 
+    def epoch(self, step: int) -> float | None: ...
+
     def validation(self) -> list[ValidationSet]: ...
 
 
-class Reporter(Protocol):
+class Reporter(Audience, Protocol):
     def doing(self, activity: str) -> None:
         """Something slow is under way before the first step."""
 
@@ -44,8 +47,6 @@ class Reporter(Protocol):
     def advance(self, step: int | None = None) -> None: ...
 
     def record(self, record: Record) -> None: ...
-
-    def log(self, text: str) -> None: ...
 
 
 class Diverged(BadInput):
@@ -63,19 +64,29 @@ def train(
 ) -> bool:
     """True if the run is finished, False if it stopped on request. Either way its last step is saved."""
     team, device = team or Team(), device or claim_device(None, torch.get_num_threads(), True)
-    learner, done = _prepare(spec, batches, report, checkpoints, device, team)
-    settings, pace = spec.train, _Pace(done)
+    learner, settled, done = _prepare(spec, batches, report, checkpoints, device, team)
+    settings, pace, sampler = (
+        spec.train,
+        Pace(settled, device, done),
+        Sampler(spec, learner, batches.eos_id, report),
+    )
     if done < settings.steps and team.any(should_stop()):
         return False
     with Saver(checkpoints) as saver:
         for step in range(done + 1, settings.steps + 1):
-            numbers = learner.step(step, batches.batch(step), learning_rate(spec, step))
+            is_last = step == settings.steps
+            validates = is_last or step % settings.eval_every == 0
+            logs = validates or step == 1 or step % settings.log_every == 0
+            with pace.timing("data"):
+                batch = batches.batch(step)
+            glance = learner.glance(batch) if logs and team.is_leader else None
+            numbers = learner.step(step, batch, learning_rate(spec, step), timed=logs)
             report.advance(step)
             saver.raise_if_failed()
-            is_last, is_stopping = step == settings.steps, team.any(should_stop())
-            validates = is_last or step % settings.eval_every == 0
-            if validates or step == 1 or step % settings.log_every == 0:
-                record = _record(spec, step, numbers, pace, team)
+            is_stopping = team.any(should_stop())
+            if logs:
+                record = _record(spec, step, numbers, glance, batches, team)
+                record |= pace.record(step, learner.optimizer_seconds) | learner.compile_cost
                 if validates:
                     record |= validate(learner, batches.validation(), team, report.advance)
                 report.record(record)
@@ -83,10 +94,11 @@ def train(
                 pace.restart(step)
             if is_last or is_stopping or step % spec.checkpoint.every == 0:
                 _fail_if_diverged(learner, step, {})
-                began = time.perf_counter()
-                if team.is_leader:
-                    saver.save(learner, step, is_final=is_last or is_stopping)
-                pace.leave_out(time.perf_counter() - began)
+                with pace.timing("checkpoint"):
+                    if team.is_leader:
+                        saver.save(learner, step, is_final=is_last or is_stopping)
+            with pace.timing("sample"):
+                sampler.sample_if_due(step)
             if is_stopping:
                 return is_last
     return True
@@ -94,7 +106,7 @@ def train(
 
 def _prepare(
     spec: Spec, batches: Batches, report: Reporter, checkpoints: Checkpoints, device: torch.device, team: Team
-) -> tuple[Learner, int]:
+) -> tuple[Learner, Spec, int]:
     spec = team.gather(settle(spec, device))[0]
     if spec.train.cuda_graph and (device.type != "cuda" or team.size > 1):
         report.log("training without a CUDA graph, which is for a single worker on a GPU")
@@ -116,7 +128,7 @@ def _prepare(
         if spec.train.cuda_graph:
             _capture(learner, batch)
     report.begin(done, spec)
-    return learner, done
+    return learner, spec, done
 
 
 def _try_compiling(learner: Learner, batch: Ids) -> str | None:
@@ -142,30 +154,22 @@ def _capture(learner: Learner, batch: Ids) -> None:
         raise BadInput(f"its step cannot be captured, so set train.cuda_graph to false: {cause}") from error
 
 
-class _Pace:
-    def __init__(self, step: int) -> None:
-        self.restart(step)
-
-    def restart(self, step: int) -> None:
-        self._step, self._since = step, time.perf_counter()
-
-    def leave_out(self, seconds: float) -> None:
-        self._since += seconds
-
-    def steps_per_second(self, step: int) -> float:
-        return (step - self._step) / (time.perf_counter() - self._since)
-
-
-def _record(spec: Spec, step: int, numbers: torch.Tensor, pace: _Pace, team: Team) -> Record:
+def _record(
+    spec: Spec, step: int, numbers: torch.Tensor, glance: torch.Tensor | None, batches: Batches, team: Team
+) -> Record:
     loss, grad_norm = numbers.tolist()
-    return {
+    record: Record = {
         "step": step,
         "loss": team.sum([loss])[0],
         "lr": learning_rate(spec, step),
         "grad_norm": grad_norm,
         "tokens": step * spec.tokens_per_step,
-        "tokens_per_second": pace.steps_per_second(step) * spec.tokens_per_step,
     }
+    if glance is not None:
+        record["accuracy"], record["entropy"] = glance.tolist()
+    if (epoch := batches.epoch(step)) is not None:
+        record["epoch"] = round(epoch, 4)
+    return record
 
 
 def _fail_if_diverged(learner: Learner, step: int, final: Record) -> None:

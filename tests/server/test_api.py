@@ -80,7 +80,10 @@ def test_a_long_curve_is_whole_and_a_nan_is_valid_json(api, store, values):
     attempt = start(store, submit(api, values).json()["id"])
     records = [{"step": step, "loss": 1 / step} for step in range(1, 30_001)]
     store.attempts.report(attempt, Report(1, 30_001, 1, [*records, {"step": 30_001, "loss": float("nan")}]))
-    assert api.get(f"/runs/{attempt.run}/metrics").json() == [*records, {"step": 30_001, "loss": None}]
+    assert api.get(f"/runs/{attempt.run}/metrics").json() == [
+        *(record | {"best_loss": record["loss"]} for record in records),
+        {"step": 30_001, "loss": None, "best_loss": 1 / 30_000},
+    ]
 
 
 def test_a_name_stays_text_in_a_prometheus_label(api, store, values):

@@ -43,7 +43,7 @@ def test_a_resumed_curve_has_each_step_once_and_a_stale_attempt_is_refused(store
     store.attempts.report(second, steps(3, 4, 2.0))
     with pytest.raises(StaleAttempt):
         store.attempts.report(first, steps(1, 9, 3.0))
-    assert [record["loss"] for record in json.loads(store.history.records_as_json(run))] == [1, 1, 2, 2]
+    assert [record["loss"] for record in json.loads(store.curves.as_json(run))] == [1, 1, 2, 2]
 
 
 def test_a_report_that_arrives_twice_is_stored_once(store, run):

@@ -2,6 +2,7 @@
 
 import math
 
+from raytrain.data.tokenizers import bytes_tokenizer
 from raytrain.training import loop
 from tests.support.samples import tiny_spec, without_clock
 
@@ -16,6 +17,7 @@ class Bench:
             cache.build(tiny_spec(corpus, overrides=overrides)),
         )
         self.records, self.lines, self.saved, self.step = [], [], [], 0
+        self.samples, self.sample_at = {}, ()
         self.record, self.log, self.doing = self.records.append, self.lines.append, self.lines.append
 
     def train(self, stop_at=math.inf, device=None):
@@ -28,6 +30,15 @@ class Bench:
 
     def advance(self, step=None):
         self.step = step or self.step
+
+    def tokenizer_definition(self):
+        return bytes_tokenizer().definition
+
+    def wants_a_sample(self):
+        return self.step in self.sample_at
+
+    def sample(self, step, text):
+        self.samples[step] = text
 
     def newest(self):
         return self.folder / str(self.saved[-1]) if self.saved else None

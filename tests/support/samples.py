@@ -2,6 +2,7 @@
 
 import random
 
+from raytrain.metrics import METRICS
 from raytrain.spec import load_spec
 
 _PARTS = (
@@ -48,6 +49,5 @@ def tiny_spec(*sources, overrides=()):
 
 
 def without_clock(records):
-    return [
-        {name: value for name, value in record.items() if name != "tokens_per_second"} for record in records
-    ]
+    varying = {name for name, metric in METRICS.items() if metric.origin not in ("trainer", "validation")}
+    return [{name: value for name, value in record.items() if name not in varying} for record in records]

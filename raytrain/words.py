@@ -23,8 +23,15 @@ def loss(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}"
 
 
-def plural(number: float, noun: str) -> str:
-    return f"{number:,g} {noun}{'s' * (number != 1)}"
+def number(value: float | None) -> str:
+    """A metric's value, where None stands for one that was not finite."""
+    if value is None:
+        return "NaN"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def plural(amount: float, noun: str) -> str:
+    return f"{amount:,.15g} {noun}{'s' * (amount != 1)}"
 
 
 def duration(seconds: float | None) -> str:

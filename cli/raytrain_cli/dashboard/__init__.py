@@ -1,0 +1,1 @@
+"""`raytrain watch`, in Textual."""

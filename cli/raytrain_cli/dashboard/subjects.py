@@ -1,0 +1,118 @@
+"""What the screen of one training shows: a run of the service, or another trainer's log."""
+
+import json
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from raytrain import words
+from raytrain.client import Client
+from raytrain.diagnose.logs import LogFollower
+from raytrain.diagnose.report import diagnose
+from raytrain.errors import RaytrainError
+from raytrain.findings import Diagnosis
+from raytrain.metrics import Record
+from raytrain.runs import RunDetail, Sample, State
+from raytrain_cli.connect import client, is_service_down
+
+LOG_LINES = 1000
+
+
+@dataclass(frozen=True)
+class Picture:
+    title: str
+    state: str
+    about: str
+    curve: list[Record]
+    diagnosis: Diagnosis
+    new_lines: list[str] = field(default_factory=list)
+    sample: Sample | None = None
+    trouble: str | None = None
+
+
+class Service:
+    """Finds the service anew each time, because a restart may change its port."""
+
+    def __init__(self) -> None:
+        self._offline: Client | None = None
+
+    def __call__(self) -> Client:
+        if not is_service_down():
+            return Client()
+        self._offline = self._offline or client()
+        return self._offline
+
+    @property
+    def trouble(self) -> str | None:
+        return "The service is not running; runs go on after `raytrain up`." if is_service_down() else None
+
+
+class FileSubject:
+    def __init__(self, path: Path) -> None:
+        self._path, self._follower = path, LogFollower(path)
+
+    def look(self) -> Picture:
+        trail, lines = self._follower.look(), self._follower.lines
+        diagnosis, new_lines = diagnose(trail), list(lines)
+        lines.clear()
+        about = f"{trail.format} log" if trail.format else "No line in a known format yet"
+        return Picture(self._path.name, diagnosis.headline, about, trail.records, diagnosis, new_lines)
+
+
+class RunSubject:
+    def __init__(self, run_id: str) -> None:
+        self._id, self._service, self._last_line = run_id, Service(), 0
+        self._own_sample: Sample | None = None
+
+    def look(self) -> Picture:
+        service = self._service()
+        insight, lines = service.insight(self._id), service.last_lines(self._id, LOG_LINES, self._last_line)
+        run, self._last_line = insight.run, lines[-1].id if lines else self._last_line
+        samples = [sample for sample in (self._own_sample, *insight.samples) if sample]
+        return Picture(
+            *(
+                f"{run.name} ({run.id})",
+                f"{run.state}: {run.reason}" if run.reason else run.state,
+                _about(run),
+            ),
+            *(insight.curve, insight.diagnosis),
+            [f"{time.strftime('%H:%M:%S', time.localtime(line.at))} {line.text}" for line in lines],
+            max(samples, key=lambda sample: sample.step, default=None),
+            None if run.state.is_final else self._service.trouble,
+        )
+
+    def pause_or_resume(self) -> str:
+        service = self._service()
+        if service.show(self._id).state is State.PAUSED:
+            service.resume(self._id)
+            return "Resumed."
+        service.pause(self._id)
+        return "It pauses after a checkpoint."
+
+    def restart(self) -> str:
+        self._service().restart(self._id)
+        return "It starts again from its newest checkpoint."
+
+    def sample(self) -> str:
+        """A run that is on no worker is sampled on this machine."""
+        run = self._service().show(self._id)
+        if run.state is State.RUNNING and run.spec["train"]["sample_tokens"]:
+            self._service().ask_for_a_sample(self._id)
+            return "A sample follows the next step."
+        command = [sys.executable, "-m", "raytrain_cli", "sample", "--json", "--", self._id]
+        done = subprocess.run([*command, run.spec["train"]["sample_prompt"]], capture_output=True, text=True)
+        if done.returncode:
+            raise RaytrainError(done.stderr.strip().removeprefix("error: "))
+        answer = json.loads(done.stdout)
+        self._own_sample = Sample(answer["step"], answer["text"])
+        return f"Sampled from the checkpoint of step {answer['step']:,}."
+
+
+def _about(run: RunDetail) -> str:
+    model, train = run.spec["model"], run.spec["train"]
+    shape = f"{model['layers']} × {model['hidden']}, {model['heads']} heads, ffn {model['ffn']}"
+    vocab = f", vocab {model['vocab']:,}" if model.get("vocab") else ""
+    batch = f"batch {train['batch_size']} × {train['seq_len']}"
+    return f"{words.count(run.parameters)} parameters: {shape}{vocab}; {batch}"

@@ -1,0 +1,29 @@
+"""The trail of one of raytrain's own runs."""
+
+from raytrain.diagnose.report import RAYTRAIN
+from raytrain.diagnose.trail import Failure, Trail
+from raytrain.metrics import Record, latest
+from raytrain.runs import DIVERGED, Outcome, RunDetail, State
+
+_FAULTS = (Outcome.LOST, Outcome.OUT_OF_MEMORY, Outcome.DISK_FULL)
+
+
+def trail_of(run: RunDetail, records: list[Record], train_records: int, eval_records: int) -> Trail:
+    """A resumed run's curve is that of an undisturbed one, so all of its attempts are judged as one."""
+    values = latest(records) | {"step": run.step}
+    if run.state is not State.RUNNING:
+        values.pop("seconds_left", None)
+    trail = Trail(RAYTRAIN, records, train_records, eval_records, values, run.step, run.total_steps)
+    trail.end = "finished" if run.state is State.SUCCEEDED else "open"
+    faults = [attempt for attempt in run.history if attempt.outcome in _FAULTS]
+    if run.state is State.FAILED:
+        trail.failure = _failure(run.reason or "")
+    elif faults:
+        trail.survived = Failure("failed", faults[-1].detail or "")
+    return trail
+
+
+def _failure(reason: str) -> Failure:
+    if reason.startswith(DIVERGED):
+        return Failure("loss_nan", reason)
+    return Failure("out_of_memory" if reason.startswith("out of memory") else "failed", reason)

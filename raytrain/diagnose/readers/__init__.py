@@ -1,0 +1,1 @@
+"""One reader for each kind of line. Each tells `Attempts` what it finds."""

@@ -1,0 +1,86 @@
+"""Lines that any trainer may print: starts, tracebacks, kills and notices."""
+
+import re
+
+from raytrain.diagnose.attempts import Attempts
+from raytrain.diagnose.trail import Failure
+
+MAX_CAUSE_CHARS = 160
+MAX_TRACEBACK_LINES = 1000
+_STARTS = (
+    *("Running training", "Loading checkpoint shards", "Loading weights", "nohup: ", "NeoXArgs.from_ymls"),
+    *("> initializing torch distributed", "trainable params:", "Special tokens have been added"),
+)
+_PREFIX = r"(?:\[[^\]]*\]:? ?|\(\w+ pid=\d+[^)]*\) |[\w.-]+: (?=\[rank)| *\d+: )*"  # of a rank or a launcher
+_EXCEPTION = re.compile(_PREFIX + r"((?:\w+\.)*[A-Z]\w*(?:Error|Exception|Interrupt|Exit|Timeout|Found)\b.*)")
+_OUT_OF_MEMORY = re.compile(
+    r"OutOfMemoryError|(?:CUDA|HIP|MPS backend|error:) out of memory|\bMemoryError|can't allocate memory"
+    r"|std::bad_alloc|CUBLAS_STATUS_ALLOC_FAILED|RESOURCE_EXHAUSTED|oom[-_]kill|Out of memory: Kill"
+)
+_KILLED = re.compile(
+    r"(?:^|\d |\]|: )(?:Killed|Terminated|Segmentation fault|Aborted|Bus error)(?=: \d| *$| \(core|  )"
+    r"|CANCELLED AT |Signal \d+ \(SIG|exitcode *: -\d+|exits with return code = -\d+|died with <Signals"
+    r"|Received .*(?:SIGTERM|SIGHUP|death signal)|KeyboardInterrupt"
+)
+_HINTS = (
+    *("emory", "alloc", "ALLOC", "EXHAUSTED", "oom", "Killed", "Terminated", "fault", "Aborted", "Bus "),
+    *("CANCELLED", "ignal", "exit", "Keyboard", "SIG"),
+)
+_PACKING = re.compile(r"(?i)\bpacking\b")
+_PACKING_IS_FINE = re.compile(r"""(?i)packing['"]?\s*[=:]\s*false|implementation['"]?\s*[=:]\s*['"]?flash""")
+_FLASH = re.compile(r"(?i)flash[ _-]?(attention|attn)")
+_THROTTLE = re.compile(r"cpu_throttle\b.*?\bpercent=(\d{1,3})\s")
+
+
+class Signs:
+    def __init__(self, attempts: Attempts) -> None:
+        self._attempts = attempts
+        self._lines_left = 0  # in which an open traceback may still name its exception
+        self._is_chained = self._is_harmless = False
+
+    def read(self, line: str) -> bool:
+        """True if the attempt may be another from here on."""
+        if any(start in line for start in _STARTS):
+            self._attempts.start()
+            return True
+        self._read_notices(line)
+        failure = self._failure_in(line)
+        if failure and not self._is_harmless:
+            self._attempts.fail(failure, self._is_chained)
+        if failure:
+            self._lines_left, self._is_chained, self._is_harmless = 0, False, False
+        return failure is not None
+
+    def _read_notices(self, line: str) -> None:
+        if "acking" in line.lower() and _PACKING.search(line) and _FLASH.search(line):
+            self._attempts.packs_without_flash |= not _PACKING_IS_FINE.search(line)
+        if "cpu_throttle" in line and (throttle := _THROTTLE.search(line)):
+            self._attempts.throttle_percent = int(throttle[1])
+
+    def _failure_in(self, line: str) -> Failure | None:
+        if "Traceback (most recent" in line:
+            self._lines_left = MAX_TRACEBACK_LINES
+            return None
+        self._is_chained |= "above exception" in line
+        self._is_harmless |= "Exception ignored" in line or "--- Logging error" in line
+        if self._lines_left and (exception := _EXCEPTION.match(line.strip())):
+            text = exception[1]
+            if _OUT_OF_MEMORY.search(text):
+                return Failure("out_of_memory", _short(text))
+            return Failure("killed" if _KILLED.search(text) else "traceback", _short(text))
+        if self._lines_left:
+            self._lines_left -= 1
+            return None
+        if not any(hint in line for hint in _HINTS) or "arning" in line:
+            return None
+        if found := _OUT_OF_MEMORY.search(line):
+            return Failure("out_of_memory", _short(line[max(0, line.rfind("]", 0, found.start()) + 1) :]))
+        return Failure("killed", _short(line)) if _KILLED.search(line) else None
+
+    def unfinished_traceback(self) -> bool:
+        return bool(self._lines_left) and not self._is_harmless
+
+
+def _short(text: str) -> str:
+    text = " ".join(text.split()).lstrip(": ")
+    return text if len(text) <= MAX_CAUSE_CHARS else f"{text[: MAX_CAUSE_CHARS - 1]}…"

@@ -1,0 +1,74 @@
+"""From a trail to its diagnosis."""
+
+import math
+from dataclasses import replace
+
+from raytrain.diagnose import course_rules, curve_rules
+from raytrain.diagnose.trail import Trail
+from raytrain.findings import Diagnosis, Finding, Reading, Severity
+from raytrain.metrics import METRICS, Record, in_catalogue_order
+from raytrain.words import plural
+
+RAYTRAIN = "raytrain"
+MAIN = (
+    *("step", "loss", "best_loss", "val_loss", "accuracy", "grad_norm", "lr", "epoch", "tokens"),
+    *("tokens_per_second", "step_ms", "mfu", "seconds_left", "reward", "rewards/accuracies"),
+)
+
+
+def diagnose(trail: Trail) -> Diagnosis:
+    trail = replace(trail, latest=trail.latest | _time_left(trail))
+    found = [finding for rule in (*course_rules.RULES, *curve_rules.RULES) for finding in rule(trail)]
+    findings = sorted(found, key=lambda finding: list(Severity).index(finding.severity))
+    return Diagnosis(
+        headline=_headline(trail, findings),
+        format=trail.format or "unknown",
+        train_records=trail.train_records,
+        eval_records=trail.eval_records,
+        train_loss=trail.latest.get("loss"),
+        eval_loss=trail.latest.get("eval_loss", trail.latest.get("val_loss")),
+        step=trail.step,
+        total_steps=trail.total_steps,
+        readings=_readings(trail),
+        findings=findings,
+    )
+
+
+def _time_left(trail: Trail) -> Record:
+    is_known = "seconds_left" in trail.latest or trail.format == RAYTRAIN
+    if is_known or not (trail.total_steps and (each := trail.latest.get("step_ms"))):
+        return {}
+    return {"seconds_left": (trail.total_steps - (trail.step or 0)) * each / 1000}
+
+
+def _headline(trail: Trail, findings: list[Finding]) -> str:
+    errors, warnings = (sum(each.severity is kind for each in findings) for kind in list(Severity)[:2])
+    counted = [plural(number, noun) for number, noun in ((errors, "error"), (warnings, "warning")) if number]
+    if trail.end == "finished":
+        course = f"Finished at step {trail.step:,}" if trail.step and trail.total_steps else "Finished"
+    elif trail.step:
+        total = f" of {trail.total_steps:,}" if trail.total_steps else ""
+        course = f"{'Failed at' if trail.failure else 'At'} step {trail.step:,}{total}"
+    elif trail.train_records:
+        course = f"{'Failed after' if trail.failure else 'After'} {plural(trail.train_records, 'record')}"
+    else:
+        course = "Failed before its first logged step" if trail.failure else "No step logged yet"
+    loss = trail.latest.get("loss")
+    with_loss = "" if "loss" not in trail.latest else ", loss NaN" if loss is None else f", loss {loss:.4g}"
+    return f"{course}{with_loss}: {' and '.join(counted) or 'nothing wrong found'}."
+
+
+def _readings(trail: Trail) -> list[Reading]:
+    values, is_entropy = dict(trail.latest), trail.objective == "cross-entropy"
+    values.pop("eval_loss", None)
+    if trail.end == "finished" or trail.failure:
+        values.pop("seconds_left", None)
+    readings = []
+    for name in in_catalogue_order(set(values)):
+        metric = METRICS.get(name.partition("/")[0] if trail.format == RAYTRAIN else name)
+        unit = metric.unit if metric and (is_entropy or not name.endswith("loss")) else ""
+        origin = metric.origin if metric and trail.format == RAYTRAIN else "log"
+        readings.append(Reading(name, values[name], unit, origin, name in MAIN))
+    if is_entropy and (loss := values.get("loss")) is not None and 0 < loss < 20:
+        readings.append(Reading("perplexity", math.exp(loss), "", "derived", False))
+    return readings

@@ -1,0 +1,110 @@
+// A new run, with its cost before it is submitted.
+
+import { call, get } from "./api.js";
+import { h, tiles, update } from "./dom.js";
+import * as words from "./words.js";
+
+const PAUSE_MS = 300;
+const KINDS = {
+  builtin: { label: "Python's library, to try things out" },
+  path: { label: "Files on the service's machine", where: "Path", hint: "/data/stories.txt, a folder, a glob or s3://…" },
+  hub: { label: "A dataset on the Hub", where: "Dataset", hint: "roneneldan/TinyStories" },
+};
+
+export function formView() {
+  const fields = {
+    name: h("input", { required: true, maxlength: 100, placeholder: "my-first-run" }),
+    owner: h("input", { required: true, maxlength: 100, value: localStorage.user }),
+    preset: h("select"),
+    kind: h("select", null, Object.entries(KINDS).map(([value, { label }]) => h("option", { value }, label))),
+    where: h("input", { spellcheck: "false", autocapitalize: "off" }),
+    tokens: h("input", { required: true, value: "2M" }),
+  };
+  const [whereLabel, cost] = [h("span"), h("div", { class: "cost", "aria-live": "polite" })];
+  const [where, submit] = [h("label", null, whereLabel, fields.where), h("button", { class: "primary" }, "Submit")];
+  let [timer, asked, requestKey] = [];
+
+  function spec() {
+    const kind = fields.kind.value;
+    return {
+      name: fields.name.value.trim() || "run",
+      model: { preset: fields.preset.value },
+      data: { sources: [{ [kind]: kind === "builtin" ? "python-stdlib" : fields.where.value.trim() }] },
+      train: { tokens: fields.tokens.value.trim() },
+    };
+  }
+
+  function changed() {
+    const kind = KINDS[fields.kind.value];
+    where.hidden = !(fields.where.required = Boolean(kind.where));
+    whereLabel.textContent = kind.where ?? "";
+    fields.where.placeholder = kind.hint ?? "";
+    requestKey = crypto.getRandomValues(new Uint32Array(4)).join("-"); // a second click makes no second run
+    clearTimeout(timer);
+    timer = setTimeout(showCost, PAUSE_MS);
+  }
+
+  async function showCost() {
+    const question = JSON.stringify({ ...spec(), name: "run" });
+    if (question === asked) return;
+    asked = question;
+    const lacksData = !where.hidden && !fields.where.value.trim();
+    update(cost, h("p", { class: "quiet" }, lacksData ? "Name the data to see the cost." : "Working out the cost…"));
+    if (lacksData) return;
+    const shown = await call("POST", "/plan", { spec: JSON.parse(question) }).then(costOf, problemOf);
+    if (question === asked) update(cost, shown);
+  }
+
+  async function onsubmit(event) {
+    event.preventDefault();
+    submit.disabled = true;
+    try {
+      const body = { spec: spec(), owner: fields.owner.value.trim() };
+      const run = await call("POST", "/runs", body, { "Idempotency-Key": requestKey });
+      localStorage.user = body.owner;
+      location.hash = `#/runs/${run.id}`;
+    } catch (error) {
+      asked = null;
+      update(cost, problemOf(error));
+    }
+    submit.disabled = false;
+  }
+
+  const label = (text, field) => h("label", null, h("span", null, text), field);
+  const element = h(
+    "form",
+    { class: "card narrow", oninput: changed, onsubmit },
+    h("h1", null, "New run"),
+    h("div", { class: "pair" }, label("Name", fields.name), label("Author", fields.owner)),
+    h("div", { class: "pair" }, label("Size", fields.preset), label("Token budget", fields.tokens)),
+    label("Data", fields.kind), where, cost, submit,
+  );
+  document.title = "New run · raytrain";
+  where.hidden = true;
+
+  async function refresh() {
+    if (fields.preset.length) return;
+    const sizes = Object.entries(await get("/presets"));
+    update(fields.preset, sizes.map(([value, size]) => h("option", { value }, `${value}, ${words.count(size)} parameters`)));
+    changed();
+  }
+
+  return { element, refresh };
+}
+
+const problemOf = (error) => h("p", { class: "problem", role: "alert" }, error.message);
+
+function costOf(cost) {
+  const [{ epochs }] = cost.sources;
+  const passes = epochs === null ? "" : ` It goes over the data ${Number(epochs.toPrecision(2))} times.`;
+  const untimed = cost.seconds === null ? " The time is known once a run has been measured here." : "";
+  return [
+    tiles([
+      ["Steps", words.whole(cost.steps)],
+      ["Arithmetic", words.flops(cost.flops)],
+      ["Time", cost.seconds === null ? "unknown" : `about ${words.duration(cost.seconds)}`],
+    ]),
+    h("p", { class: "quiet" }, `It needs ${cost.needs}.${passes}${untimed}`),
+    cost.warnings.map((warning) => h("p", { class: "caution" }, warning)),
+  ];
+}

@@ -1,0 +1,112 @@
+// The cluster at a glance.
+
+import { get } from "./api.js";
+import { badge, empty, h, runLink, section, table, tiles, update } from "./dom.js";
+import * as words from "./words.js";
+
+const MAX_WAITING = 100;
+const MAX_ENTRIES = 6;
+
+export function queueView() {
+  const element = h("div");
+  document.title = "raytrain";
+  return { element, refresh: async () => update(element, queue(await get("/status"))) };
+}
+
+function queue(status) {
+  const { totals } = status;
+  return [
+    tiles([
+      ["Training", words.whole(totals.running)],
+      ["Waiting", words.whole(totals.waiting + totals.paused)],
+      ["Finished", words.whole(totals.finished)],
+      ["Tokens trained", words.count(totals.tokens)],
+    ]),
+    section("Workers", workers(status)),
+    section("Waiting", waiting(status)),
+    section("Recent runs", recent(status.recent)),
+    h("div", { class: "pair" }, section("Token cache", cache(status.cache)), section("Storage", storage(status.storage))),
+  ];
+}
+
+function workers({ workers, running, coming }) {
+  const runs = new Map(running.map((run) => [run.id, run]));
+  const cards = workers.map((worker) => {
+    const here = worker.runs.filter((id) => runs.has(id)).map((id) => runs.get(id));
+    const use = worker.device === "cpu" ? `${worker.allocated} of ${worker.capacity} cores` : words.percent(worker.allocated);
+    return h(
+      "article",
+      { class: "card worker" },
+      h("h3", null, worker.device === "cpu" ? "CPU" : `${worker.kind} (${worker.device})`, badge(worker.state)),
+      h("p", { class: "quiet" }, `${worker.host} · ${use} in use`),
+      here.map(runOnWorker),
+    );
+  });
+  const added = coming.map(({ kind, count }) => h("article", { class: "card coming" }, `${count} × ${kind} on the way`));
+  if (cards.length + added.length) return h("div", { class: "cards" }, cards, added);
+  return empty("No worker is up. On a cluster with an autoscaler, a waiting run brings one.");
+}
+
+function runOnWorker(run) {
+  const pace = `${words.count(run.tokens_per_second)} tokens/s · ${words.duration(run.seconds_left)} left`;
+  return h(
+    "div",
+    { class: "on-worker" },
+    h("p", null, runLink(run), h("span", { class: "quiet" }, ` by ${run.owner} · ${words.count(run.parameters)} parameters`)),
+    h("progress", { max: run.total_steps, value: run.step, "aria-label": "Progress" }),
+    h("p", { class: "spread" },
+      h("span", null, `${words.whole(run.step)}/${words.whole(run.total_steps)} · loss ${words.loss(run.loss)}`),
+      h("span", { class: "quiet" }, run.reason ?? (run.tokens_per_second ? pace : ""))),
+  );
+}
+
+function waiting({ queued, paused, totals }) {
+  const runs = [...queued.slice(0, MAX_WAITING), ...paused.slice(0, MAX_WAITING)];
+  const hidden = totals.waiting + totals.paused - runs.length;
+  if (!runs.length) return empty("Nothing is waiting. ", h("a", { href: "#/new" }, "Start a run"), ".");
+  const rows = runs.map((run) => [
+    run.place ?? badge(run.state), runLink(run), run.owner, words.count(run.parameters), words.count(run.total_tokens),
+    words.since(run.queued_at), run.reason, words.fromNow(run.expected_start),
+  ]);
+  return [
+    table(["Place", "Name", "Author", ">Size", ">Tokens", ">Waited", "Reason", "Expected start"], rows),
+    hidden > 0 && h("p", { class: "quiet" }, `And ${words.whole(hidden)} more.`),
+  ];
+}
+
+function recent(runs) {
+  if (!runs.length) return empty("Runs appear here when they end, with their loss and their model.");
+  const hub = (run) => run.hub_url?.startsWith("https://") && h("a", { href: run.hub_url, class: "hub" }, "Hub ↗");
+  const rows = runs.map((run) => [
+    [runLink(run), hub(run)], run.owner, badge(run.state), words.count(run.parameters), words.count(run.tokens),
+    words.loss(run.loss), words.loss(run.val_loss), `${words.since(run.finished_at)} ago`,
+  ]);
+  return table(["Name", "Author", "State", ">Size", ">Tokens", ">Final loss", ">Validation", ">Ended"], rows);
+}
+
+function cache(entries) {
+  if (!entries.length) return empty("It is empty. Each corpus is tokenized once, by the first run that needs it.");
+  const first = entries.toSorted((a, b) => b.in_use - a.in_use || b.used_at - a.used_at).slice(0, MAX_ENTRIES);
+  const rows = first.map((entry) => h(
+    "div",
+    { class: "entry" },
+    h("p", { class: "spread" },
+      h("span", { title: entry.source }, entry.source.split("/").slice(-2).join("/")),
+      h("span", { class: "quiet" }, `${words.count(entry.tokens)} tokens `, badge(entry.state))),
+    entry.state === "building" && h("progress", { max: 100, value: entry.percent, "aria-label": "Tokenized" }),
+    entry.reason && h("p", { class: "problem" }, entry.reason),
+  ));
+  const more = entries.length - first.length;
+  return h("div", { class: "card" }, rows, more > 0 && h("p", { class: "quiet" }, `And ${words.whole(more)} more.`));
+}
+
+function storage({ archive, free_bytes, cache_bytes, cache_budget_bytes }) {
+  return h(
+    "div",
+    { class: "card" },
+    h("p", null, "Durable storage is ", h("b", null, archive ? "on" : "off"), ": ",
+      archive ? `runs are copied to ${archive}.` : "runs are kept on the service's disk alone."),
+    h("p", { class: "quiet" },
+      `${words.size(free_bytes)} is free. The cache holds ${words.size(cache_bytes)} of ${words.size(cache_budget_bytes)}.`),
+  );
+}

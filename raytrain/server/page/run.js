@@ -1,0 +1,148 @@
+// One run: how it is doing, and what can be done with it.
+
+import { call, get, urlWithPass } from "./api.js";
+import { chart } from "./chart.js";
+import { badge, empty, h, section, table, tiles, update } from "./dom.js";
+import * as words from "./words.js";
+
+const LOG_LINES = 500;
+const UNFINISHED = ["preparing", "queued", "running", "paused"];
+
+export function runView(reference) {
+  const path = `/runs/${reference}`;
+  const [top, problem, middle, bottom] = [h("div"), h("p", { class: "problem", role: "alert" }), h("div"), h("div")];
+  const [log, spec, readings] = [h("pre", { class: "card log", tabindex: 0 }), h("pre"), h("div")];
+  const loss = chart("Loss", [["loss", "training"], ["val_loss", "validation"]], 260);
+  const others = [
+    chart("Token accuracy", [["accuracy", ""]], 130),
+    chart("Gradient norm", [["grad_norm", ""]], 130),
+    chart("Learning rate", [["lr", ""]], 130),
+    chart("Tokens/s", [["tokens_per_second", ""]], 130),
+    chart("GPU load", [["gpu_load", ""]], 130),
+    chart("GPU power, W", [["gpu_watts", ""]], 130),
+  ];
+  const folded = (title, content) => h("details", { class: "card" }, h("summary", null, title), content);
+  const element = h(
+    "div", { hidden: true }, top, problem, loss.element, h("div", { class: "charts" }, others.map((each) => each.element)),
+    middle, bottom, section("Log", log), folded("Every metric", readings), folded("Spec", spec),
+  );
+  let lines = [];
+
+  async function refresh() {
+    const [insight, newLines] = await Promise.all([
+      get(`${path}/insight`),
+      get(`${path}/logs?last=${LOG_LINES}&after=${lines.at(-1)?.id ?? 0}`),
+    ]);
+    const { run, curve, diagnosis } = insight;
+    if (element.isConnected) document.title = `${run.name} · raytrain`;
+    element.hidden = false;
+    update(top, heading(run, act), numbers(run, diagnosis), findings(diagnosis, curve));
+    for (const each of [loss, ...others]) each.show(curve);
+    update(middle, section("Samples", samples(insight)));
+    update(bottom, section("Attempts", attempts(run)));
+    update(readings, table(
+      ["Metric", ">Value", "Unit", "Origin"],
+      diagnosis.readings.map((each) => [each.metric, words.number(each.value), each.unit, each.origin]),
+    ));
+    update(spec, asYaml(run.spec));
+    showLog(newLines);
+  }
+
+  function showLog(newLines) {
+    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 20;
+    lines = [...lines, ...newLines.filter((line) => line.id > (lines.at(-1)?.id ?? 0))].slice(-LOG_LINES);
+    if (!isAtEnd) return; // somebody is reading further up
+    update(log, lines.map((line) => `${words.clock(line.at)}  ${line.text}`).join("\n"));
+    log.scrollTop = log.scrollHeight;
+  }
+
+  async function act(action) {
+    problem.textContent = "";
+    try {
+      await (action === "download" ? download(path) : call("POST", `${path}/${action}`));
+      await refresh();
+    } catch (error) {
+      problem.textContent = error.message;
+    }
+  }
+
+  return { element, refresh };
+}
+
+async function download(path) {
+  // A link cannot show why it failed, so the model is first asked for here.
+  const trial = await fetch(await urlWithPass(`${path}/model`));
+  if (!trial.ok) throw new Error((await trial.json()).error);
+  await trial.body.cancel();
+  h("a", { href: await urlWithPass(`${path}/model`), download: true }).click();
+}
+
+function heading(run, act) {
+  const isUnfinished = UNFINISHED.includes(run.state);
+  const button = (label, action, isShown) => h("button", { onclick: () => act(action), hidden: !isShown }, label);
+  const place = run.place ? ` (place ${run.place}, starts ${words.fromNow(run.expected_start)})` : "";
+  return [
+    h("div", { class: "heading" },
+      h("h1", null, h("span", { class: "name" }, run.name), badge(run.state)),
+      h("div", { class: "actions" },
+        button("Pause", "pause", isUnfinished && run.state !== "paused"),
+        button("Resume", "resume", run.state === "paused"),
+        button("Cancel", "cancel", isUnfinished),
+        button("Retry", "retry", ["failed", "cancelled"].includes(run.state)),
+        button("Sample now", "sample", run.state === "running"),
+        button("Download", "download", run.step > 0))),
+    h("p", { class: "quiet" },
+      `${run.id} · by ${run.owner} · ${words.count(run.parameters)} parameters`,
+      run.reason && run.state !== "failed" && ` · ${run.reason}${place}`),
+    h("progress", { max: run.total_steps, value: run.step, "aria-label": "Progress" }),
+  ];
+}
+
+function numbers(run, diagnosis) {
+  const hasLoss = diagnosis.train_records > 0;
+  const time = run.finished_at && run.started_at
+    ? ["Took", words.duration(run.finished_at - run.started_at)] : ["Time left", words.duration(run.seconds_left)];
+  return tiles([
+    ["Step", `${words.whole(run.step)}/${words.whole(run.total_steps)}`],
+    ["Loss", hasLoss && run.loss === null ? "NaN" : words.loss(run.loss)],
+    ["Validation", words.loss(run.val_loss)],
+    ["Tokens", words.count(run.tokens)],
+    ["Tokens/s", words.count(run.tokens_per_second)],
+    time,
+  ]);
+}
+
+function findings(diagnosis, curve) {
+  const items = diagnosis.findings.map((each) => h("li", null, badge(each.severity), h("span", null, each.message)));
+  return [
+    h("ul", { class: "findings", "aria-label": "Findings" }, items),
+    !curve.length && empty("The curves appear with the first step."),
+  ];
+}
+
+function samples({ samples, run }) {
+  if (!samples.length) {
+    return empty(run.spec.train.sample_tokens ? "Text from the model appears here as it trains." : "They are turned off.");
+  }
+  const shown = samples.length > 3 ? [samples[0], samples[1], samples.at(-1)] : samples;
+  return h("div", { class: "cards" }, shown.map(({ step, text }) =>
+    h("figure", { class: "card sample" }, h("figcaption", { class: "quiet" }, `Step ${words.whole(step)}`), h("pre", null, text))));
+}
+
+function attempts({ history }) {
+  if (!history.length) return empty("It has not had a worker yet.");
+  return table([">#", "Started", ">Lasted", ">From step", "Where", "Outcome"], history.map((each) => [
+    each.number, words.moment(each.started_at), words.duration((each.ended_at ?? Date.now() / 1000) - each.started_at),
+    each.first_step === null ? "–" : words.whole(each.first_step),
+    each.workers.map((worker) => `${worker.device} on ${worker.host}`).join(", "),
+    `${each.outcome?.replaceAll("_", " ") ?? "running"}${each.detail ? `: ${each.detail}` : ""}`,
+  ]));
+}
+
+// JSON is YAML too, so only the first two levels are unfolded.
+function asYaml(spec) {
+  const line = ([key, value]) => `${key}: ${JSON.stringify(value)}`;
+  const block = ([key, value]) =>
+    typeof value === "object" ? [`${key}:`, ...Object.entries(value).map(line)].join("\n  ") : line([key, value]);
+  return Object.entries(spec).map(block).join("\n");
+}

@@ -1,0 +1,51 @@
+"""Tells a Slack-style webhook of runs that end. No run ever waits for it."""
+
+import html
+import logging
+import time
+from urllib.request import Request
+
+import msgspec
+
+from raytrain import words
+from raytrain.connection import opener_for
+from raytrain.runs import Run, State
+from raytrain.store import Store
+
+log = logging.getLogger(__name__)
+
+TIMEOUT_SECONDS = 5.0
+RETRY_SECONDS = (5, 60, 600)
+
+
+def send_due_notices(store: Store, now: float) -> None:
+    for notice in store.notices.due(now):
+        url, run = store.cluster.settings().webhook, store.views.get(notice.run)
+        try:
+            if url and run.state.is_final:
+                request = Request(
+                    url, msgspec.json.encode(_message(run)), {"Content-Type": "application/json"}
+                )
+                opener_for(url).open(request, timeout=TIMEOUT_SECONDS).close()
+        except Exception as error:  # whatever it answers
+            log.warning("the webhook was not told of run %s: %s", run.id, error)
+            if notice.tries < len(RETRY_SECONDS):
+                store.notices.put_off(run.id, time.time() + RETRY_SECONDS[notice.tries])
+                continue
+        store.notices.remove(run.id)
+
+
+def _message(run: Run) -> dict[str, object]:
+    if run.state is State.SUCCEEDED:
+        validation = "" if run.val_loss is None else f", validation loss {words.loss(run.val_loss)}"
+        ending = f"succeeded: loss {words.loss(run.loss)}{validation} after {words.count(run.tokens)} tokens"
+    elif run.state is State.CANCELLED:
+        ending = f"was cancelled at step {run.step:,}"
+    else:
+        ending = f"{run.state} at step {run.step:,}: {run.reason}"
+    # Slack reads <...> as a link or a mention, and * or _ as markup.
+    text = html.escape(f"Run {run.id} ({run.name}, by {run.owner}) {ending}", quote=False)
+    about = {
+        name: getattr(run, name) for name in ("id", "name", "owner", "state", "reason", "loss", "val_loss")
+    }
+    return {"text": text, "mrkdwn": False, "run": about}

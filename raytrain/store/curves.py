@@ -1,0 +1,91 @@
+"""A run's metric records: whole, or thinned to what a chart and the diagnosis need."""
+
+import heapq
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from raytrain.database import Database
+from raytrain.metrics import MAX_OUTLIERS, STANDS_OUT, Record
+from raytrain.store.columns import from_json, to_json
+
+_IN_PART = "FROM metrics INDEXED BY metrics_in_brief WHERE run_id = ? AND step >= ? AND step < ?"
+
+
+class Curve(NamedTuple):
+    records: list[Record]
+    train_records: int
+    eval_records: int
+
+
+class Curves:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def add(self, run_id: str, records: Sequence[Record]) -> None:
+        """The best loss is added here, where a resumed run finds that of its earlier attempts."""
+        best, rows = self.last(run_id).get("best_loss") if records else None, []
+        for record in records:
+            loss, norm = from_json(to_json([record.get("loss"), record.get("grad_norm")]))
+            best = loss if best is None or (loss is not None and loss < best) else best
+            text = to_json(record if best is None else record | {"best_loss": best})
+            rows.append((run_id, record["step"], loss, norm, "val_loss" in record, text))
+        self._db.write_many("INSERT OR REPLACE INTO metrics VALUES (?, ?, ?, ?, ?, ?)", rows)
+
+    def drop_after(self, run_id: str, step: int) -> None:
+        self._db.write("DELETE FROM metrics WHERE run_id = ? AND step > ?", run_id, step)
+
+    def as_json(self, run_id: str, after: int = 0) -> str:
+        sql = "SELECT record FROM metrics WHERE run_id = ? AND step > ? ORDER BY step"
+        return f"[{','.join(row[0] for row in self._db.rows(sql, run_id, after))}]"
+
+    def last(self, run_id: str, *, validated: bool = False) -> Record:
+        rows = "INDEXED BY validations WHERE validated AND" if validated else "WHERE"
+        text = self._db.value(
+            f"SELECT record FROM metrics {rows} run_id = ? ORDER BY step DESC LIMIT 1", run_id
+        )
+        record: Record = from_json(text) if text else {}
+        return record
+
+    def thinned(self, run_id: str, points: int) -> Curve:
+        """About that many even records, as many validations, and the last step, spikes and the first NaN."""
+        with self._db.snapshot():
+            sql = (
+                "SELECT step FROM metrics INDEXED BY validations WHERE run_id = ? AND validated ORDER BY step"
+            )
+            validated = [row[0] for row in self._db.rows(sql, run_id)]
+            steps, count = self._telling_steps(run_id, points)
+            steps.update(validated[:: 1 + len(validated) // points], validated[-1:])
+            rows = self._db.rows(
+                "SELECT record FROM metrics WHERE run_id = ? AND step IN (SELECT value FROM json_each(?)) "
+                "ORDER BY step",
+                *(run_id, to_json(sorted(steps))),
+            )
+        return Curve([from_json(row[0]) for row in rows], count, len(validated))
+
+    def _telling_steps(self, run_id: str, points: int) -> tuple[set[int], int]:
+        few = self._db.rows(f"SELECT step {_IN_PART} LIMIT ?", run_id, 0, 2**63 - 1, points + 1)
+        if len(few) <= points:
+            return {row[0] for row in few}, len(few)
+        last = self._db.value("SELECT max(step) FROM metrics WHERE run_id = ?", run_id)
+        width = 2 ** (last // points).bit_length()  # a power of two, so that a growing curve keeps its points
+        columns = ", ".join(f"count({name}), avg({name}), max({name})" for name in STANDS_OUT)
+        steps, count, outliers, first_nans = {last}, 0, [], dict[str, int]()
+        for start in range(0, last + 1, width):
+            part = run_id, start, start + width
+            first, size, *numbers = self._db.rows(f"SELECT min(step), count(*), {columns} {_IN_PART}", *part)[
+                0
+            ]
+            steps.update([first] if size else [])
+            count += size
+            for (name, factor), at in zip(STANDS_OUT.items(), range(0, len(numbers), 3), strict=True):
+                finite, mean, highest = numbers[at : at + 3]
+                if finite < size and name not in first_nans:
+                    first_nans[name] = self._db.value(
+                        f"SELECT min(step) {_IN_PART} AND {name} IS NULL", *part
+                    )
+                # Beside the mean of the others, since in a small part it would lift the mean itself.
+                if finite > 1 and highest > factor * (others := (mean * finite - highest) / (finite - 1)) > 0:
+                    outliers.append((highest / others / factor, name, part))
+        for _, name, part in heapq.nlargest(MAX_OUTLIERS, outliers):
+            steps.add(self._db.value(f"SELECT step, max({name}) {_IN_PART}", *part))
+        return steps | set(first_nans.values()), count

@@ -1,0 +1,114 @@
+"""What the views read: thinned curves, findings, passes and the webhook."""
+
+import json
+import math
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from raytrain.runs import Sample, Slot, State
+from raytrain.server import passes
+from raytrain.server.webhook import RETRY_SECONDS, send_due_notices
+from raytrain.store.attempts import Report
+from tests.support.ray_cluster import free_port
+
+NO_TOKEN = {"Authorization": ""}
+
+
+@pytest.fixture
+def attempt(api, store, values):
+    run = api.post("/runs", json={"spec": values | {"name": "<!channel> & *me*"}}).json()["id"]
+    store.runs.move(run, State.QUEUED, None)
+    return store.attempts.start(run, "worker", [Slot("node", 1)], "here")
+
+
+def test_a_thinned_curve_keeps_its_ends_its_spike_its_nan_and_its_validations(api, store, attempt):
+    records = {step: {"step": step, "loss": 3 - step / 1e5, "grad_norm": 1.0} for step in range(1, 50_001)}
+    records[12_347]["loss"], records[23_457]["grad_norm"], records[34_567]["loss"] = 9.0, 500.0, math.nan
+    records[45_679]["val_loss"] = 2.6
+    store.attempts.report(attempt, Report(1, 50_000, 1, list(records.values())))
+    insight = api.get(f"/runs/{attempt.run}/insight").json()
+    steps, diagnosis = [record["step"] for record in insight["curve"]], insight["diagnosis"]
+    assert 500 < len(steps) < 1100 and steps == sorted(steps)
+    assert {1, 12_347, 23_457, 34_567, 45_679, 50_000} <= set(steps)
+    assert (diagnosis["train_records"], diagnosis["eval_records"], diagnosis["eval_loss"]) == (50_000, 1, 2.6)
+    codes = {finding["code"] for finding in diagnosis["findings"]}
+    assert codes == {"loss_nan", "loss_spike", "gradients_exploding", "loss_falling"}
+
+
+def test_a_resumed_run_forgets_the_best_loss_and_the_samples_of_the_steps_that_it_takes_again(store, attempt):
+    records = [{"step": step, "loss": loss} for step, loss in enumerate([3.0, 2.0, 1.0], start=1)]
+    store.attempts.report(attempt, Report(1, 3, 1, records, samples=[Sample(2, "kept"), Sample(3, "gone")]))
+    store.attempts.begin(attempt, 2)
+    store.attempts.report(attempt, Report(2, 3, 2, [{"step": 3, "loss": 2.5}]))
+    assert store.curves.last(attempt.run)["best_loss"] == 2.0
+    assert store.history.samples(attempt.run) == [Sample(2, "kept")]
+
+
+def test_a_pass_opens_one_path_once_and_not_for_long(api, home, monkeypatch):
+    def issued(path="/token"):
+        return {"pass": api.post("/passes", json={"path": path}).json()["value"]}
+
+    code = issued()
+    assert api.get("/token", params=code, headers=NO_TOKEN).json() == {"value": home.token}
+    refused = [
+        api.get("/token", params=code, headers=NO_TOKEN),
+        api.get("/token", params=issued("/status"), headers=NO_TOKEN),
+        api.patch("/settings", params=issued("/settings"), json={}, headers=NO_TOKEN),
+        api.post("/passes", json={"path": "/token"}, headers=NO_TOKEN),
+    ]
+    monkeypatch.setattr(passes, "SECONDS", 0)
+    refused.append(api.get("/token", params=issued(), headers=NO_TOKEN))
+    assert [answer.status_code for answer in refused] == [401] * 5
+
+
+def test_the_pages_files_need_no_token_and_may_load_nothing_from_outside(api):
+    page = api.get("http://test/", headers=NO_TOKEN)
+    assert "<title>raytrain" in page.text and "default-src 'self'" in page.headers["content-security-policy"]
+    assert api.get("http://test/page/..%2Fguard.py").status_code == 404
+
+
+def test_the_cost_has_a_time_once_a_run_was_measured(api, store, values, attempt):
+    assert api.post("/plan", json={"spec": values}).json()["seconds"] is None
+    store.attempts.report(attempt, Report(1, 1, 1, [{"step": 1, "loss": 1, "tokens_per_second": 128}]))
+    cost = api.post("/plan", json={"spec": values}).json()
+    assert (cost["steps"], cost["tokens"], cost["needs"]) == (20, 2560, "1 core")
+    assert cost["seconds"] == pytest.approx(22, abs=1)
+
+
+@pytest.fixture
+def hook():
+    heard = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            heard.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/hook", heard
+        server.shutdown()
+
+
+def test_the_webhook_hears_once_of_a_run_that_fails_and_its_name_stays_text(api, store, attempt, hook):
+    url, heard = hook
+    assert api.patch("/settings", json={"webhook": url}).json()["webhook"] == url
+    store.runs.move(attempt.run, State.FAILED, "no data")
+    for _ in range(2):
+        send_due_notices(store, math.inf)
+    (message,) = heard
+    assert "(&lt;!channel&gt; &amp; *me*, by anonymous) failed at step 0: no data" in message["text"]
+    assert message["run"]["state"] == "failed"
+
+
+def test_a_dead_webhook_is_tried_a_few_times_and_then_left(api, store, attempt):
+    api.patch("/settings", json={"webhook": f"http://127.0.0.1:{free_port()}"})
+    api.post(f"/runs/{attempt.run}/cancel")
+    for tries in range(len(RETRY_SECONDS) + 1):
+        assert store.notices.due(math.inf) == [(attempt.run, tries)]
+        send_due_notices(store, math.inf)
+    assert not store.notices.due(math.inf)
+    assert api.patch("/settings", json={"webhook": "file:///etc/passwd"}).status_code == 400
