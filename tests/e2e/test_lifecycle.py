@@ -1,5 +1,6 @@
 """Starting, stopping and losing the whole service."""
 
+import asyncio
 import ipaddress
 import json
 import shutil
@@ -11,10 +12,13 @@ import pytest
 from raytrain.runtime.environment import ray_folder
 from raytrain.runtime.processes import is_alive
 from tests.support.ray_cluster import free_port
+from tests.support.screens import drive, until
 from tests.support.service import LONG, Service, eventually
 
 
-def test_racing_submits_start_one_service_and_runs_outlive_down_and_a_kill(tmp_path, service, undisturbed):
+def test_racing_submits_start_one_service_and_runs_outlive_down_and_a_kill(
+    tmp_path, service, undisturbed, monkeypatch
+):
     folder = tmp_path / ("a long folder name " * 8).strip()
     folder.mkdir()
     with Service(folder) as own:
@@ -41,7 +45,14 @@ def test_racing_submits_start_one_service_and_runs_outlive_down_and_a_kill(tmp_p
         )
         assert "raytrain up" in own.cli("wait", run, code=1).stderr
 
-        own.up().reach(run, stopped["step"] + 60)
+        async def watch_through_the_restart(pilot):
+            await until(pilot, "The service is not running")
+            await asyncio.to_thread(own.up)
+            await until(pilot, f"({run})  running")
+
+        monkeypatch.setenv("RAYTRAIN_HOME", str(own.home.root))
+        drive(run, watch_through_the_restart)
+        own.reach(run, stopped["step"] + 60)
         for process in own.processes():
             process.kill()
         assert own.up().result(run) == undisturbed

@@ -1,0 +1,96 @@
+"""`raytrain monitor`, with a real Prometheus."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from urllib.parse import urlencode
+from urllib.request import Request, urlopen
+
+import psutil
+
+from raytrain.runtime.meter import Meter
+from raytrain.store import Store
+from raytrain.store.attempts import AttemptId
+from tests.support import nvml_stand_in
+from tests.support.service import ENDLESS, eventually
+from tests.support.tools import needs
+
+BOARDS = sorted(Path(__file__).parents[2].glob("dashboards/grafana/boards/*.json"))
+NAME = '[red]"x"\n<script>alert(1)</script>'
+# No Grafana server can be installed where the tests run. This one answers with what it was started with.
+GRAFANA_STAND_IN = f"""#!{sys.executable}
+import http.server, json, os
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200), self.end_headers(), self.wfile.write(json.dumps(dict(os.environ)).encode())
+address = os.environ["GF_SERVER_HTTP_ADDR"], int(os.environ["GF_SERVER_HTTP_PORT"])
+http.server.HTTPServer(address, Handler).serve_forever()
+"""
+
+
+def scraped(service):
+    request = Request(
+        f"{service.client.url}/metrics", headers={"Authorization": f"Bearer {service.home.token}"}
+    )
+    return urlopen(request).read().decode()
+
+
+@needs("prometheus")
+def test_every_panel_has_data_from_a_real_run(service, tmp_path, monkeypatch):
+    (tmp_path / "grafana").write_text(GRAFANA_STAND_IN)
+    (tmp_path / "grafana").chmod(0o755)
+    monkeypatch.setitem(service.env, "PATH", f"{tmp_path}:{os.environ['PATH']}")
+    run = service.submit(ENDLESS, f"name={NAME}", "train.log_every=20", "train.eval_every=100")
+    service.reach(run, 1)
+    service.until(service.submit("resources.cpus=2"), lambda waiting: waiting.place)
+    nvml_stand_in.install(monkeypatch)
+    meter, attempts = Meter(0, print), Store(service.home.store_file).attempts
+    variables = {"$run": run, "$__rate_interval": "1m"}
+    targets = [
+        t for path in BOARDS for panel in json.loads(path.read_text())["panels"] for t in panel["targets"]
+    ]
+    silent = {target["expr"] for target in targets} - {'raytrain_run_mfu_ratio{run="$run"}'}  # it needs a GPU
+
+    with service.popen("monitor", "--json") as monitor:
+        try:
+            urls = json.loads("".join(iter(monitor.stdout.readline, "}\n")) + "}")
+
+            def query(expression):
+                for variable, value in variables.items():
+                    expression = expression.replace(variable, value)
+                answer = urlopen(f"{urls['prometheus']}/api/v1/query?{urlencode({'query': expression})}")
+                return json.load(answer)["data"]["result"]
+
+            def all_have_answered():
+                attempts.note_readings(AttemptId(run, 1), 0, meter.read())
+                silent.difference_update([expression for expression in silent if query(expression)])
+                time.sleep(0.3)
+                return not silent
+
+            eventually(all_have_answered)
+            (series,) = query(f'raytrain_run_loss{{run="{run}"}}')
+            assert series["metric"]["name"] == NAME and 0 < float(series["value"][1]) < 6
+            grafana = json.load(urlopen(urls["grafana"]))
+            assert grafana["RAYTRAIN_PROMETHEUS"] == urls["prometheus"]
+            assert Path(grafana["RAYTRAIN_BOARDS"], "run.json").exists()
+            servers = psutil.Process(monitor.pid).children()
+            assert {each.laddr.ip for server in servers for each in server.net_connections()} == {"127.0.0.1"}
+        finally:
+            monitor.terminate()
+            monitor.communicate()
+    assert monitor.returncode == 0 and len(servers) == 2 and not any(each.is_running() for each in servers)
+
+    naming = subprocess.run(
+        ["promtool", "check", "metrics"], input=scraped(service), capture_output=True, text=True
+    )
+    assert naming.returncode == 0, naming.stdout + naming.stderr
+    service.clear()
+    assert run not in scraped(service)
+
+
+def test_without_prometheus_it_says_how_to_get_it(service, monkeypatch):
+    monkeypatch.setitem(service.env, "PATH", "")
+    assert "apt install prometheus" in service.cli("monitor", code=1).stderr

@@ -1,0 +1,98 @@
+"""The web page, in Chromium."""
+
+import re
+import shutil
+import tarfile
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.service import ENDLESS
+from tests.support.tools import needs
+
+pytestmark = needs("chromium")
+SCRIPT, MARKUP = "<script>alert(1)</script>", '[red]"x"\n<img src=x onerror=alert(1)>'
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    # It resolves no name, so that its own background services reach nothing.
+    options = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=options)
+
+
+@pytest.fixture
+def page(browser, service):
+    faults = []
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.on("dialog", faults.append)
+        page.on("request", lambda each: each.url.startswith(service.client.url) or faults.append(each.url))
+        page.goto(service.json("open")["url"])
+        expect(page.get_by_text("Tokens trained")).to_be_visible()
+        yield page
+    assert not faults
+
+
+def test_a_run_goes_from_the_form_to_its_curve_and_its_model(page, service):
+    page.get_by_role("link", name="New run").click()
+    page.get_by_label("Name").fill(SCRIPT)
+    page.get_by_label("Token budget").fill("lots")
+    page.get_by_label("Data").select_option("path")
+    page.get_by_label("Path").fill(str(service.corpus))
+    expect(page.get_by_role("alert")).to_contain_text("train.tokens")
+    page.get_by_label("Token budget").fill("100k")
+    expect(page.locator(".cost")).to_contain_text("Steps25")
+    page.get_by_role("button", name="Submit").click()
+
+    expect(page.locator("h1")).to_have_text(f"{SCRIPT}running")
+    expect(page.locator(".tiles")).to_contain_text(re.compile(r"Step([1-9]|1\d|2[0-4])/25"))
+    expect(page.locator("h1 .badge")).to_have_text("succeeded")
+    run = service.client.show(SCRIPT)
+    page.get_by_role("link", name="Queue").click()
+    expect(page.get_by_role("row").filter(has_text=SCRIPT)).to_contain_text(f"{run.loss:.4f}")
+    page.get_by_role("link", name=SCRIPT).click()
+
+    points = page.get_by_role("img", name="Loss").locator("polyline").first
+    expect(points).to_have_attribute("points", re.compile(r"^(\S+ ){3}\S+$"))
+    heights = [float(point.split(",")[1]) for point in points.get_attribute("points").split()]
+    assert heights == sorted(heights) and run.owner == "alice"  # the loss falls, down the screen
+    expect(page.locator(".log")).to_contain_text("step 25/25")
+    expect(page.locator(".sample")).to_contain_text(["Step 25"])
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download").click()
+    with tarfile.open(download.value.path()) as archive:
+        assert {"model.safetensors", "tokenizer.json"} <= set(archive.getnames())
+
+
+def test_the_queue_refreshes_itself_and_a_run_is_paused_resumed_and_cancelled_on_a_phone(page, service):
+    page.set_viewport_size({"width": 360, "height": 740})
+    running = service.submit(ENDLESS, f"name={MARKUP}", "resources.cpus=2", owner=SCRIPT)
+    expect(page.locator(".worker")).to_contain_text(f"{MARKUP} by {SCRIPT}")
+    service.submit("name=" + "w" * 100)
+    expect(page.get_by_role("row").filter(has_text="w" * 100)).to_contain_text("next in line")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+    page.locator(".worker a").click()
+    for button, state in (("Pause", "paused"), ("Resume", "running"), ("Cancel", "cancelled")):
+        page.get_by_role("button", name=button).click()
+        expect(page.locator("h1 .badge")).to_have_text(state)
+    assert service.client.show(running).state == "cancelled"
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_a_link_signs_in_once_and_the_token_does_too(browser, service):
+    url = service.json("open")["url"]
+    for heading in ("Workers", "Sign in"):
+        page = browser.new_page()
+        page.goto(url)
+        expect(page.get_by_role("heading", name=heading)).to_be_visible()
+        assert "pass=" not in page.url
+    page.get_by_label("Token").fill(service.home.token)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", name="Workers")).to_be_visible()
+    for context in browser.contexts:
+        context.close()
