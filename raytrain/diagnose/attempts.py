@@ -17,6 +17,7 @@ class _Attempt:
         self.is_sure = is_sure  # a mere sign of a start may also come in the middle of a training
         self.trail, self.trained, self.validated = Trail(), Thinned(), Thinned()
         self.has_true_steps = True
+        self.moves_since_failure = 0
 
     @property
     def has_news(self) -> bool:
@@ -47,6 +48,7 @@ class _Attempt:
 
     def survive(self) -> None:
         self.trail.survived, self.trail.failure = self.trail.failure or self.trail.survived, None
+        self.moves_since_failure = 0
 
 
 class Attempts:
@@ -106,7 +108,8 @@ class Attempts:
         elif self._may_rejoin and step:
             self._rejoin()
         active = self._active
-        if step > (active.trail.step or 0):
+        active.moves_since_failure += bool(active.trail.failure) and step > (active.trail.step or 0)
+        if active.moves_since_failure > 1:  # a dying process draws its bar once more, and flushes its dicts
             active.survive()
         active.trail.step, active.trail.total_steps = step, total or active.trail.total_steps
         active.note(values or {})
@@ -123,8 +126,6 @@ class Attempts:
         elif self._judged.is_behind(record) or self._judged.trail.end == "finished":
             self._judge(_Attempt())
         judged, loss = self._judged, record["loss"]
-        if judged.trail.step is None:
-            judged.survive()  # with a bar, this may be buffered output that the dying process flushed
         judged.add(judged.trained, record)
         best = judged.trail.latest.get("best_loss")
         if loss is not None and (best is None or loss < best):

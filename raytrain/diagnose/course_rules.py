@@ -1,5 +1,6 @@
 """Findings about how the training went: failures, an early end, and what slows it."""
 
+import math
 from collections.abc import Iterator
 from statistics import median
 
@@ -51,6 +52,9 @@ def failures(trail: Trail) -> Iterator[Finding]:
 
 
 def early_end(trail: Trail) -> Iterator[Finding]:
+    steps = [step for record in trail.having("loss")[-2:] if (step := record.get("step")) is not None]
+    if len(steps) == 2 and trail.step == steps[1] and 2 * steps[1] - steps[0] > (trail.total_steps or math.inf):
+        return  # no further line was due
     if trail.end == "cut" and not trail.failure and (trail.total_steps or not trail.train_records):
         consequence = "The run is still going, or it was stopped without a word."
         yield Finding("ended_early", WARNING, f"The log ends {_reached(trail)}. {consequence}")

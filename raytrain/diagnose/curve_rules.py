@@ -126,7 +126,7 @@ def overfitting(trail: Trail) -> Iterator[Finding]:
 
 def flat_accuracy(trail: Trail) -> Iterator[Finding]:
     values = [value for _, value in trail.finite("accuracy")]
-    if len(values) >= MIN_RECORDS:
+    if len(values) >= MIN_RECORDS and trail.objective == "cross-entropy":
         first, last, _ = _ends(values)
         if last < 0.95 and last - min(first, values[0]) < 0.005:
             fact = f"Token accuracy stays near {last:.1%}."

@@ -93,4 +93,4 @@ class Trail:
 def where(record: Record) -> str:
     if (step := record.get("step")) is not None:
         return f"step {int(step):,}"
-    return f"epoch {epoch:.3g}" if (epoch := record.get("epoch")) else "an unnumbered step"
+    return "an unnumbered step" if (epoch := record.get("epoch")) is None else f"epoch {epoch:.3g}"

@@ -119,6 +119,9 @@ ATTEMPTS = {
         *(6, {"failed_start"}),
     ),
     "a crash, then a failed import": ([CRASHED, IMPORT], 6, {"out_of_memory", "failed_start"}),
+    "a crash, and the bar's last drawing": ([CRASHED, bar(63, 100)], 6, {"out_of_memory"}),
+    "a crash with no bar, and buffered dicts": ([IMPORT, log_of("Hugging Face Trainer")], 6, {"traceback"}),
+    "no line is due for the last steps": ([logs.nanotron(81, 2.0), logs.nanotron(91, 1.9)], 2, set()),
     "only failed starts": ([START, IMPORT, START, traceback(OUT_OF_MEMORY)], 0, {"out_of_memory"}),
     "each rank's traceback, and the launcher's": (
         [CRASHED, traceback(OUT_OF_MEMORY, "[rank1]: "), traceback("torch.elastic.ChildFailedError: ")],

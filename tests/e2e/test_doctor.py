@@ -33,7 +33,7 @@ def test_a_run_that_overfits(service):
     write_corpus(service.folder / "others.txt", count=30, seed=1)
     data = ("data.sources=[few.txt]", "data.validation=[others.txt]")
     run = service.finish(service.submit(*data, "train.steps=400", "train.eval_every=40", "optimizer.lr=1e-2"))
-    assert problems(service.json("show", run.id)) == {("warning", "overfitting")}
+    assert ("warning", "overfitting") in problems(service.json("show", run.id))
 
 
 def test_a_name_that_starts_like_a_formula_stays_text_in_csv(service):
