@@ -10,13 +10,14 @@ from textual_plotext import PlotextPlot
 from raytrain import words
 from raytrain.metrics import Record
 
-_BARS = "▁▂▃▄▅▆▇█"
+_BARS = "▁▂▃▄▅▆"  # taller ones would run into the line above
 
 
 class LossChart(PlotextPlot):
     def show(self, curve: Sequence[Record]) -> None:
         has_steps = all(record.get("step") is not None for record in curve)
         self.plt.clear_data()
+        self.plt.frame(False)
         ends = []
         for name, colour, marker in (("loss", "cyan", "braille"), ("val_loss", "orange", "dot")):
             points = [
@@ -44,7 +45,7 @@ class LossChart(PlotextPlot):
         )
         whole = sorted({float(round(step)) for step in across})
         self.plt.xticks(whole, [words.count(step) for step in whole])
-        self.plt.yticks(up, [f"{loss:.3g}" for loss in up])
+        self.plt.yticks(up, [f"{loss:.3g} " for loss in up])
 
 
 class Gauge(Widget):
@@ -65,7 +66,7 @@ class Gauge(Widget):
             return Text()
         width, top = max(1, self.size.width - 21), max(self._values) or 1
         shown = self._values[:: -math.ceil(len(self._values) / width)][::-1]
-        bars = "".join(_BARS[round(7 * max(0, value) / top)] for value in shown)
+        bars = "".join(_BARS[round((len(_BARS) - 1) * max(0, value) / top)] for value in shown)
         return Text.assemble(
             (f"{self._label:<9}", "dim"), f"{self._say(self._values[-1]):>11} ", (bars, "cyan")
         )

@@ -1,5 +1,7 @@
 """The workers and the queue. Enter opens a run."""
 
+import textwrap
+
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import VerticalScroll
@@ -94,5 +96,5 @@ def _cells(run: Run) -> list[Text]:
     return [
         *(Text(one_line(name)), Text(one_line(owner)), Text(run.state, STATE_STYLES.get(run.state, ""))),
         *(Text(run_views.steps(run), justify="right"), Text(words.loss(run.loss), justify="right")),
-        Text(words.shortened(one_line(detail), 100), "dim"),
+        Text(textwrap.shorten(one_line(detail), 60, placeholder="…"), "dim"),
     ]

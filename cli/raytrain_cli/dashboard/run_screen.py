@@ -1,7 +1,7 @@
 """One training: its numbers, curves, findings, sample and log."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import ClassVar
 
 from rich.table import Table
@@ -14,6 +14,7 @@ from textual.widgets import Footer, Log, ProgressBar, Static
 from raytrain import words
 from raytrain.errors import RaytrainError
 from raytrain.findings import Diagnosis
+from raytrain.metrics import Record
 from raytrain_cli.dashboard.charts import Gauge, LossChart
 from raytrain_cli.dashboard.live_screen import LiveScreen, in_the_background
 from raytrain_cli.dashboard.subjects import LOG_LINES, FileSubject, Picture, RunSubject
@@ -33,11 +34,6 @@ _NUMBERS: list[tuple[str, str, Callable[[float], str]]] = [
     ("loss", "loss", words.loss),
     ("best loss", "best_loss", words.loss),
     ("val loss", "val_loss", words.loss),
-    ("ms/step", "step_ms", "{:,.1f}".format),
-    *(
-        (f"  {part}", f"{part}_ms", "{:,.1f}".format)
-        for part in ("data", "compute", "optimizer", "checkpoint")
-    ),
     ("TFLOP/s", "tflops", "{:.3g}".format),
     ("TFLOP/s a GPU", "tflops_per_gpu", "{:.3g}".format),
     ("utilisation", "mfu", "{:.1%}".format),
@@ -61,6 +57,7 @@ class RunScreen(LiveScreen[Picture]):
         super().__init__()
         self._subject, self._has_queue_behind = subject, has_queue_behind
         self._held: deque[str] | None = None
+        self._followed_to = 0.0
         self._restart_is_armed = False
 
     def compose(self) -> ComposeResult:
@@ -69,6 +66,7 @@ class RunScreen(LiveScreen[Picture]):
         with Horizontal(id="course"):
             yield ProgressBar(show_eta=False, show_percentage=False)
             yield Static(id="steps")
+        yield Static(id="split")
         with Horizontal(id="top"):
             yield LossChart()
             yield Static(id="numbers")
@@ -104,16 +102,25 @@ class RunScreen(LiveScreen[Picture]):
         self.query_one(LossChart).show(seen.curve)
         for gauge in self.query(Gauge):
             gauge.show(seen.curve)
+        self.query_one("#gauges").display = any(gauge.display for gauge in self.query(Gauge))
         self.query_one("#findings Static", Static).update(findings_table(diagnosis.findings))
         sample = self.query_one("#sample", Static)
         sample.border_title = f"Sample, step {seen.sample.step:,}" if seen.sample else "Sample"
         sample.update(Text(harmless(seen.sample.text)) if seen.sample else Text("None yet. Press s.", "dim"))
         lines = [one_line(line) for line in seen.new_lines]
         if self._held is None:
-            log = self.query_one(Log)
-            log.write_lines(lines, scroll_end=log.is_vertical_scroll_end)
+            self._write(lines)
         else:
             self._held.extend(lines)
+
+    def _write(self, lines: Iterable[str]) -> None:
+        """The log follows its end unless somebody scrolled up. A pane that shrinks scrolls nothing."""
+        log = self.query_one(Log)
+        is_following = log.scroll_y >= min(self._followed_to, log.max_scroll_y)
+        log.write_lines(lines, scroll_end=False)
+        if is_following:
+            log.scroll_to(y=log.max_scroll_y, animate=False, immediate=True)
+        self._followed_to = log.scroll_y if is_following else log.max_scroll_y
 
     def _show_numbers(self, diagnosis: Diagnosis) -> None:
         values = {reading.metric: reading.value for reading in diagnosis.readings}
@@ -124,6 +131,7 @@ class RunScreen(LiveScreen[Picture]):
             if name in values:
                 table.add_row(label, "NaN" if (value := values[name]) is None else say(value))
         self.query_one("#numbers", Static).update(table)
+        self.query_one("#split", Static).update(_split(values))
         step, total, left = diagnosis.step or 0, diagnosis.total_steps, values.get("seconds_left")
         self.query_one(ProgressBar).update(total=total or 1, progress=step if total else 0)
         steps = f"step {step:,}" + (f"/{total:,}" if total else "")
@@ -137,7 +145,8 @@ class RunScreen(LiveScreen[Picture]):
         self._held = deque(maxlen=LOG_LINES) if held is None else None
         log.border_title = "Log, held" if held is None else "Log"
         if held is not None:
-            log.write_lines(held, scroll_end=True)
+            self._followed_to = 0
+            self._write(held)
 
     def action_sample(self) -> None:
         self._do(RunSubject.sample)
@@ -162,3 +171,11 @@ class RunScreen(LiveScreen[Picture]):
 
         if isinstance(self._subject, RunSubject):
             self.run_worker(act(self._subject))
+
+
+def _split(values: Record) -> str:
+    times = {
+        part: values.get(f"{part}_ms") for part in ("step", "data", "compute", "optimizer", "checkpoint")
+    }
+    whole, *parts = [f"{part} {ms:,.1f}" for part, ms in times.items() if ms is not None] or [""]
+    return whole and f"{whole} ms{': ' if parts else ''}{', '.join(parts)}"
