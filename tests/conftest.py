@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -9,6 +10,9 @@ for name in [
     name for name in os.environ if name.startswith(("RAYTRAIN_", "RAY_")) or name.lower().endswith("_proxy")
 ]:
     del os.environ[name]
+
+# A background job ignores Ctrl-C, and would pass that on to the commands under test.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

@@ -17,7 +17,7 @@ _FAILURES = {
         "It did not fail by itself: look at the job's limits, and the machine's memory.",
     ),
     "traceback": ("ended in a traceback", "The steps since its last checkpoint are lost."),
-    "loss_nan": ("failed", "A retry would do the same."),
+    "loss_nan": ("failed", "A retry of the same spec would fail too."),
     "failed": ("failed", "Once the cause is gone, `raytrain retry` goes on from its checkpoint."),
 }
 
@@ -53,7 +53,11 @@ def failures(trail: Trail) -> Iterator[Finding]:
 
 def early_end(trail: Trail) -> Iterator[Finding]:
     steps = [step for record in trail.having("loss")[-2:] if (step := record.get("step")) is not None]
-    if len(steps) == 2 and trail.step == steps[1] and 2 * steps[1] - steps[0] > (trail.total_steps or math.inf):
+    if (
+        len(steps) == 2
+        and trail.step == steps[1]
+        and 2 * steps[1] - steps[0] > (trail.total_steps or math.inf)
+    ):
         return  # no further line was due
     if trail.end == "cut" and not trail.failure and (trail.total_steps or not trail.train_records):
         consequence = "The run is still going, or it was stopped without a word."

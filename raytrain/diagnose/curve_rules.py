@@ -27,6 +27,8 @@ def _noise(values: Sequence[float]) -> float:
 
 
 def not_finite(trail: Trail) -> Iterator[Finding]:
+    if trail.failure and trail.failure.kind == "loss_nan":
+        return  # the failure says it all
     for name, what in (("loss", "The loss"), ("grad_norm", "The gradient")):
         records = trail.having(name)
         if not (bad := [record for record in records if record[name] is None]):

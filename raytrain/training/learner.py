@@ -169,7 +169,7 @@ class Learner:
             flat = hidden.flatten(0, 1), rows[:, 1:].flatten()
             for states, targets in zip(*(each.split(GLANCE_CHUNK_TOKENS) for each in flat), strict=True):
                 log_chances = self.model.get_output_embeddings()(states).log_softmax(1, dtype=torch.float32)
-                is_right = log_chances.gather(1, targets[:, None])[:, 0] == log_chances.amax(1)
+                is_right = log_chances.argmax(1) == targets
                 sums += torch.stack([is_right.sum(), -log_chances.exp().mul_(log_chances).sum()])
         self.model.train()
         return sums / len(flat[1])

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -53,8 +52,6 @@ class Service:
 
     def popen(self, *arguments):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        # A background job ignores Ctrl-C, and would pass that on.
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         return subprocess.Popen(
             [RAYTRAIN, *map(str, arguments)], env=self.env, cwd=self.folder, text=True, **pipes
         )

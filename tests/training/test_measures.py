@@ -26,6 +26,10 @@ def test_accuracy_and_entropy_are_those_of_the_steps_own_weights(bench):
     assert run.records[-1]["accuracy"] > first["accuracy"]
 
 
+def test_a_model_that_prefers_no_token_is_not_always_right(bench):
+    assert bench("model.config.initializer_range=0.0").train().records[0]["accuracy"] < 0.05
+
+
 def test_the_parts_add_up_and_what_was_not_measured_is_absent(bench):
     run = bench("checkpoint.every=10", "train.log_every=5").train()
     for record in run.records:
