@@ -49,7 +49,7 @@ class Work:
         train |= {"micro_batch_size": self.batch_size, "precision": "bf16" if self.bf16 else "fp32"}
         train |= {"compile": True, "fused_loss": True, "cuda_graph": self.on_gpu}
         return {
-            "model": shape,
+            "model": shape | {"config": {"initializer_range": 0.02}},
             "data": {"sources": [{"builtin": "python-stdlib"}], "validation": 0},
             "train": train | {"log_every": LOG_EVERY, "seed": SEED},
             "optimizer": {"lr": LR, "betas": BETAS, "eps": EPS, "weight_decay": WEIGHT_DECAY, "clip": CLIP},

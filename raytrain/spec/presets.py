@@ -14,10 +14,11 @@ class Preset:
     batch_size: int
     lr: float
     interval: int  # steps between validations and between checkpoints
+    init: float = 0.02  # the standard deviation of the first weights
 
 
 PRESETS = {
-    "nano": Preset(4, 128, 4, 384, vocab=4096, seq_len=256, batch_size=16, lr=3e-3, interval=200),
+    "nano": Preset(4, 128, 4, 384, vocab=4096, seq_len=256, batch_size=16, lr=5e-3, interval=200, init=0.05),
     "micro": Preset(6, 384, 6, 1024, vocab=8192, seq_len=512, batch_size=32, lr=1.5e-3, interval=250),
     "mini": Preset(8, 512, 8, 1408, vocab=16384, seq_len=512, batch_size=64, lr=1e-3, interval=500),
     "small": Preset(12, 768, 12, 2048, vocab=32000, seq_len=1024, batch_size=128, lr=6e-4, interval=500),

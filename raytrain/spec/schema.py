@@ -80,7 +80,7 @@ class Schedule(Section):
     kind: Annotated[Literal["cosine"], AnyCase] = "cosine"
     """How the rate falls after the warm-up."""
     warmup: Whole = derived()
-    """Steps over which the rate rises from 0. Default: a tenth of the run, 1,000 at most."""
+    """Steps over which the rate rises from 0. Default: a third of a short run, and 1,000 at most."""
     min_lr: Number = derived()
     """The rate at the end. Default: a tenth of the peak."""
 
@@ -135,7 +135,9 @@ class Spec(Section):
         self._resolve_length()
         self.optimizer.default(lr=preset.lr)
         tenth = float(f"{self.optimizer.lr / 10:.12g}")
-        self.schedule.default(warmup=min(self.train.steps // 10, 1000), min_lr=tenth)
+        warmup = max(min(self.train.steps // 3, 200), min(self.train.steps // 10, 1000))
+        self.schedule.default(warmup=warmup, min_lr=tenth)
+        self.model.config.setdefault("initializer_range", preset.init)
         self.checkpoint.default(every=preset.interval)
         self._resolve_vocabulary()
         self._resolve_stages()

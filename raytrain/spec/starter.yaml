@@ -21,7 +21,7 @@ train:
   batch_size: 16              # sequences in an optimizer step
   # seed: 0
 
-# optimizer: {lr: 3e-3, weight_decay: 0.1, clip: 1.0}
-# schedule: {warmup: 20, min_lr: 3e-4}
+# optimizer: {lr: 5e-3, weight_decay: 0.1, clip: 1.0}
+# schedule: {warmup: 50, min_lr: 5e-4}
 # checkpoint: {every: 200, keep: 2}
 # resources: {workers: 1, gpu: auto}

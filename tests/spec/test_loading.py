@@ -23,7 +23,7 @@ def load(tmp_path):
 
 def test_two_keys_are_enough_and_paths_follow_the_file(load, tmp_path):
     spec = load(MINIMAL)
-    assert (spec.name, spec.model.hidden, spec.schedule.warmup) == ("spec", 128, 10)
+    assert (spec.name, spec.model.hidden, spec.schedule.warmup) == ("spec", 128, 33)
     assert spec.data.sources[0].path == str(tmp_path / "corpus.txt")
 
 
