@@ -40,7 +40,7 @@ class Train(Section):
     micro_batch_size: Annotated[Count | Auto, expect('a whole number above 0, or "auto"')] = "auto"
     """Sequences in one forward pass of one worker."""
     precision: Annotated[Literal["auto", "bf16", "fp32"], AnyCase] = "auto"
-    """Of the forward pass; weights stay fp32. `auto`: bf16 where the hardware has it."""
+    """Of the forward pass; weights stay fp32. `auto`: bf16 where it is faster."""
     compile: Switch = "auto"
     """Use `torch.compile`. `auto`: on the CPU, when the run is long enough to repay it."""
     fused_loss: Switch = "auto"

@@ -46,6 +46,14 @@ def _keep_freed_memory() -> None:
         _glibc.mallopt(_M_TOP_PAD, 2**26)  # as large as a thread's heap, so that an empty one is kept
 
 
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    cpu = torch.cpu.get_capabilities()
+    # Without AMX, Intel's bf16 instructions multiply at half the speed of fp32.
+    return bool(cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "Intel" not in cpu["cpu_name"]))
+
+
 def use_own_stream(device: torch.device) -> None:
     """For this thread from now on. The default stream cannot be captured, and overlaps with no other."""
     if device.type == "cuda" and torch.cuda.current_stream(device) == torch.cuda.default_stream(device):

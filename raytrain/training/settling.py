@@ -3,6 +3,7 @@
 import torch
 
 from raytrain.spec import Spec, cost
+from raytrain.training.devices import has_fast_bf16
 
 COMPILE_ABOVE_CORE_FLOPS = {"bf16": 1e13, "fp32": 3e13}  # about where the gain passes a first compile
 
@@ -12,7 +13,7 @@ def settle(spec: Spec, device: torch.device) -> Spec:
     spec = spec.model_copy(deep=True)
     train, on_cpu = spec.train, device.type == "cpu"
     if train.precision == "auto":
-        train.precision = "bf16" if _has_fast_bf16(device) else "fp32"
+        train.precision = "bf16" if has_fast_bf16(device) else "fp32"
     if train.fused_loss == "auto":
         train.fused_loss = on_cpu
     if train.micro_batch_size == "auto":
@@ -24,9 +25,3 @@ def settle(spec: Spec, device: torch.device) -> Spec:
     if train.cuda_graph == "auto":
         train.cuda_graph = False
     return spec
-
-
-def _has_fast_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())

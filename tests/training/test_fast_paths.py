@@ -87,6 +87,23 @@ def test_compiled_it_follows_the_plain_curve_and_resumes_bit_for_bit(bench):
     assert again.settled.train.compile is True and again.result() == compiled.result()
 
 
+@pytest.mark.parametrize(
+    ("name", "flags", "precision"),
+    [
+        ("Intel Xeon", ["avx512_bf16", "amx_bf16"], "bf16"),
+        ("Intel Xeon", ["avx512_bf16"], "fp32"),
+        ("AMD EPYC", ["avx512_bf16"], "bf16"),
+        ("AMD EPYC", [], "fp32"),
+    ],
+)
+def test_a_cpu_trains_in_bf16_only_where_that_is_faster(name, flags, precision, monkeypatch):
+    monkeypatch.setattr(
+        torch.cpu, "get_capabilities", lambda: dict.fromkeys(flags, True) | {"cpu_name": name}
+    )
+    spec = tiny_spec("unread.txt", overrides=["train.precision=auto"])
+    assert settle(spec, torch.device("cpu")).train.precision == precision
+
+
 def test_attention_without_a_mask_is_still_causal():
     ours, stock = learner_for(None).model, learner_for(None).model
     stock.set_attn_implementation("eager")
