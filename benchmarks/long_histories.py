@@ -23,6 +23,11 @@ from raytrain.status import ClusterView, NodeShape
 from raytrain.store import Store
 
 MB = 10**6
+# Playwright's own waits look only twice a second.
+UNTIL_DRAWN = """async () => {
+    while (!document.querySelector("polyline")) await new Promise(requestAnimationFrame);
+    await new Promise(requestAnimationFrame);
+}"""
 
 
 def loss_at(step: int) -> float:
@@ -82,7 +87,7 @@ def compare_curves(home: Home, points: int) -> None:
         )
         for _ in range(5):
             page, url = browser.new_page(), f"{client.sign_in_url()}&run={run}"
-            drawn.append(timed(lambda: (page.goto(url), page.wait_for_selector("polyline"))))  # noqa: B023
+            drawn.append(timed(lambda: (page.goto(url), page.evaluate(UNTIL_DRAWN))))  # noqa: B023
             page.close()
     thinned, whole = (
         median(timed(lambda: client.insight(run)) for _ in range(5)),
