@@ -29,12 +29,16 @@ def why_compiling_cannot_work(device: torch.device) -> str | None:
     return None
 
 
-def make_room(shape: Hashable) -> None:
+def rehearse_once(shape: Hashable, rehearse: Callable[[], None]) -> None:
+    """A shape whose code is kept needs no rehearsal, which would take as long as a step."""
+    if shape in _shapes:
+        return
     # Past its own limit, Dynamo would fall back to other numbers without a word.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10_000
-    if len(_shapes | {shape}) > MAX_SHAPES:
+    if len(_shapes) >= MAX_SHAPES:
         torch.compiler.reset()
         _shapes.clear()
+    rehearse()
     _shapes.add(shape)
 
 

@@ -52,12 +52,19 @@ class Learner:
 
     def compile(self, batch: NDArray[Any]) -> None:
         """Compiles now rather than in the first step, so that a failure leaves the weights untouched."""
-        with TURN:
-            began, graphs = time.perf_counter(), compiling.graphs_so_far()
-            compiling.make_room((self.model.config.to_json_string(), batch.shape, self.stepping.micro_batch))
-            compiling.compile_parts(self._own_loss)
+
+        def rehearse() -> None:
             for rows in torch.from_numpy(batch).to(self.device).split(self.stepping.micro_batch)[-2:]:
                 self._rehearse(rows)
+
+        with TURN:
+            began, graphs = time.perf_counter(), compiling.graphs_so_far()
+            stepping = self.stepping.micro_batch, self.stepping.bf16, self.stepping.fused_loss
+            place = self.device, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+            compiling.compile_parts(self._own_loss)
+            compiling.rehearse_once(
+                (self.model.config.to_json_string(), batch.shape, stepping, place), rehearse
+            )
             seconds, graphs = round(time.perf_counter() - began, 2), compiling.graphs_so_far() - graphs
             self.compile_cost = {"compile_seconds": seconds, "compilations": graphs}
 

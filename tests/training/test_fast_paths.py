@@ -11,7 +11,7 @@ import torch
 
 from raytrain.data.feed import PADDING
 from raytrain.spec import cost
-from raytrain.training import attention, graphs, losses
+from raytrain.training import attention, compiling, graphs, losses
 from raytrain.training.building import build_learner
 from raytrain.training.devices import claim_device, use_own_stream
 from raytrain.training.settling import settle
@@ -85,6 +85,19 @@ def test_compiled_it_follows_the_plain_curve_and_resumes_bit_for_bit(bench):
     with torch.compiler.set_stance("fail_on_recompile"):  # the process keeps the shape's code
         again = bench("train.compile=true").train(stop_at=7).train()
     assert again.settled.train.compile is True and again.result() == compiled.result()
+
+
+def test_only_a_new_shape_is_rehearsed(monkeypatch):
+    monkeypatch.setattr(compiling, "_shapes", set())
+    monkeypatch.setattr(compiling, "compile_parts", Mock())
+
+    def passes(*overrides):
+        learner, seen = learner_for(None, *overrides), []
+        learner.model.get_input_embeddings().register_forward_hook(lambda *_: seen.append(1))
+        learner.compile(batch_of(1))
+        return len(seen)
+
+    assert [passes(), passes("train.seed=1"), passes("train.precision=bf16")] == [1, 0, 1]
 
 
 @pytest.mark.parametrize(
