@@ -56,6 +56,8 @@ def read_log(path: Path) -> Trail:
     reader = LogReader()
     with _open(path) as file:
         start = file.read(MAX_LINE_CHARS) + file.readline(MAX_LINE_CHARS)
+        if not start:
+            raise BadInput(f"{path} is empty")
         if is_trainer_state(start):
             read_trainer_state(chain([start], iter(partial(file.read, 2**20), "")), reader.attempts)
         else:

@@ -174,12 +174,25 @@ def test_trainer_state(doctor, indent):
 
 
 @pytest.mark.parametrize(
-    "content", [b"", b"Dear diary,\n", b'{"loss": "none"}', random.Random(0).randbytes(10**5)]
+    "content", [b"Dear diary,\n", b'{"loss": "none"}', random.Random(0).randbytes(10**5)]
 )
 def test_a_file_in_no_known_format_says_so(tmp_path, content):
     (tmp_path / "notes").write_bytes(content)
     with pytest.raises(BadInput, match="notes is in no known format"):
         read_log(tmp_path / "notes")
+
+
+def test_an_empty_file_says_so(tmp_path):
+    (tmp_path / "notes").touch()
+    with pytest.raises(BadInput, match="notes is empty"):
+        read_log(tmp_path / "notes")
+
+
+@pytest.mark.parametrize("spell", [int, float, str])
+def test_a_trainer_states_steps_in_any_spelling(doctor, spell):
+    history = [{"loss": 3, "step": spell(10)}]
+    found = doctor(json.dumps({"global_step": spell(15), "log_history": history, "max_steps": spell(40)}))
+    assert (found.step, found.total_steps) == (15, 40)
 
 
 def test_damaged_logs_raise_nothing_but_a_refusal(doctor):

@@ -25,7 +25,7 @@ _DICT = re.compile(r"\{[^{}]*\}")
 _PAIR = re.compile(r"""['"]([^'"]{1,100})['"]: *['"]?(?:np\.\w+\(|tensor\()?([^,'"})]*)""")
 _SET_LOSS = re.compile(r"eval_\w+_loss")
 _TOTAL = re.compile(r"Total optimization steps = ([\d,]{1,15})")
-_STATE_TOTALS = re.compile(r'"(global_step|max_steps)": *(\d{1,12})\s*[,}]')
+_STATE_TOTALS = re.compile(r'"(global_step|max_steps)": *"?(\d{1,12})(?:\.0+)?"?\s*[,}]')
 
 
 class HuggingFace:
