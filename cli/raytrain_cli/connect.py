@@ -1,11 +1,14 @@
 """The client that a command talks through."""
 
 import os
+from functools import cache
 
 from raytrain.client import Client
 from raytrain.errors import ServiceUnreachable
 from raytrain.home import Home
 from raytrain_cli.output import tell
+
+SERVICE_IS_DOWN = "The service is not running; runs go on after `raytrain up`."
 
 
 def is_remote() -> bool:
@@ -31,7 +34,11 @@ def client() -> Client:
     """With the service down, this process serves the home's store to itself: runs outlive the cluster."""
     if not is_service_down():
         return Client()
-    home = Home.default()
+    return _offline_client(Home.default())
+
+
+@cache
+def _offline_client(home: Home) -> Client:
     if not home.store_file.exists():
         raise ServiceUnreachable("the service is not running; `raytrain up` or `raytrain submit` starts it")
     import socket

@@ -10,7 +10,7 @@ import typer
 from raytrain.client import Client
 from raytrain.errors import BadInput, RaytrainError, ServiceUnreachable
 from raytrain.runs import UNFINISHED, Priority, Run, State
-from raytrain_cli.connect import client, is_service_down
+from raytrain_cli.connect import SERVICE_IS_DOWN, client, is_service_down
 from raytrain_cli.options import ByName, ByState, ByUser, Json
 from raytrain_cli.output import one_line, print_json, say, tell
 
@@ -67,7 +67,7 @@ def _apply(
     if not ids:
         tell("No run matches.")
     if is_service_down() and any(run.state is State.PREPARING for run in changed):
-        tell("The service is not running; runs go on after `raytrain up`.")
+        tell(SERVICE_IS_DOWN)
     raise typer.Exit(exit_code)
 
 

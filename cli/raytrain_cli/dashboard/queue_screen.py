@@ -11,9 +11,10 @@ from raytrain import words
 from raytrain.runs import Run, State
 from raytrain.status import Status
 from raytrain_cli import run_views, status_view
+from raytrain_cli.connect import client
 from raytrain_cli.dashboard.live_screen import LiveScreen
 from raytrain_cli.dashboard.run_screen import RunScreen
-from raytrain_cli.dashboard.subjects import RunSubject, Service
+from raytrain_cli.dashboard.subjects import RunSubject, service_trouble
 from raytrain_cli.output import STATE_STYLES, one_line
 
 MAX_WAITING = 200
@@ -22,10 +23,6 @@ _COLUMNS = ("name", "user", "state", "step", "loss", "detail")
 
 class QueueScreen(LiveScreen[Status]):
     AUTO_FOCUS = "DataTable"
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._service = Service()
 
     def compose(self) -> ComposeResult:
         yield Static(id="trouble")
@@ -44,11 +41,11 @@ class QueueScreen(LiveScreen[Status]):
             table.add_column(name, key=name)
 
     def look(self) -> Status:
-        return self._service().status()
+        return client().status()
 
     def show(self, seen: Status) -> None:
         totals = Text(status_view.totals_line(seen.totals), "bold")
-        if trouble := self._service.trouble:
+        if trouble := service_trouble():
             totals.append(f"\n{trouble}", "yellow")
         self.query_one("#totals", Static).update(totals)
         lines = [

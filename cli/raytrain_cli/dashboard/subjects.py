@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from raytrain import words
-from raytrain.client import Client
 from raytrain.diagnose.logs import LogFollower
 from raytrain.diagnose.report import diagnose
 from raytrain.errors import RaytrainError
 from raytrain.findings import Diagnosis
 from raytrain.metrics import Record
 from raytrain.runs import RunDetail, Sample, State
-from raytrain_cli.connect import client, is_service_down
+from raytrain_cli.connect import SERVICE_IS_DOWN, client, is_service_down
 
 LOG_LINES = 1000
 
@@ -32,21 +31,8 @@ class Picture:
     trouble: str | None = None
 
 
-class Service:
-    """Finds the service anew each time, because a restart may change its port."""
-
-    def __init__(self) -> None:
-        self._offline: Client | None = None
-
-    def __call__(self) -> Client:
-        if not is_service_down():
-            return Client()
-        self._offline = self._offline or client()
-        return self._offline
-
-    @property
-    def trouble(self) -> str | None:
-        return "The service is not running; runs go on after `raytrain up`." if is_service_down() else None
+def service_trouble() -> str | None:
+    return SERVICE_IS_DOWN if is_service_down() else None
 
 
 class FileSubject:
@@ -62,12 +48,14 @@ class FileSubject:
 
 
 class RunSubject:
+    """It finds the service anew each time, because a restart may change its port."""
+
     def __init__(self, run_id: str) -> None:
-        self._id, self._service, self._last_line = run_id, Service(), 0
+        self._id, self._last_line = run_id, 0
         self._own_sample: Sample | None = None
 
     def look(self) -> Picture:
-        service = self._service()
+        service = client()
         insight, lines = service.insight(self._id), service.last_lines(self._id, LOG_LINES, self._last_line)
         run, self._last_line = insight.run, lines[-1].id if lines else self._last_line
         samples = [sample for sample in (self._own_sample, *insight.samples) if sample]
@@ -80,11 +68,11 @@ class RunSubject:
             *(insight.curve, insight.diagnosis),
             [f"{time.strftime('%H:%M:%S', time.localtime(line.at))} {line.text}" for line in lines],
             max(samples, key=lambda sample: sample.step, default=None),
-            None if run.state.is_final else self._service.trouble,
+            None if run.state.is_final else service_trouble(),
         )
 
     def pause_or_resume(self) -> str:
-        service = self._service()
+        service = client()
         if service.show(self._id).state is State.PAUSED:
             service.resume(self._id)
             return "Resumed."
@@ -92,14 +80,14 @@ class RunSubject:
         return "It pauses after a checkpoint."
 
     def restart(self) -> str:
-        self._service().restart(self._id)
+        client().restart(self._id)
         return "It starts again from its newest checkpoint."
 
     def sample(self) -> str:
         """A run that is on no worker is sampled on this machine."""
-        run = self._service().show(self._id)
+        run = client().show(self._id)
         if run.state is State.RUNNING and run.spec["train"]["sample_tokens"]:
-            self._service().ask_for_a_sample(self._id)
+            client().ask_for_a_sample(self._id)
             return "A sample follows the next step."
         command = [sys.executable, "-m", "raytrain_cli", "sample", "--json", "--", self._id]
         done = subprocess.run([*command, run.spec["train"]["sample_prompt"]], capture_output=True, text=True)
