@@ -68,8 +68,7 @@ def run_routes(home: Home, store: Store) -> APIRouter:
     def logs(run_id: RunId, after: Position = 0, last: Position | None = None) -> list[LogLine]:
         """Up to 10,000 lines past the line whose id is `after`; with `last`, only so many of the newest."""
         if last is not None:
-            newest = store.history.last_lines(run_id, min(last, MAX_LOG_LINES))
-            return [line for line in newest if line.id > after]
+            return store.history.last_lines(run_id, after, min(last, MAX_LOG_LINES))
         return store.history.lines(run_id, after, MAX_LOG_LINES)
 
     @router.get("/{run}/model", response_class=StreamingResponse)

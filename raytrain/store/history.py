@@ -33,9 +33,9 @@ class History:
         sql = "SELECT id, at, text FROM log_lines WHERE run_id = ? AND id > ? ORDER BY id LIMIT ?"
         return [LogLine(*row) for row in self._db.rows(sql, run_id, after, limit)]
 
-    def last_lines(self, run_id: str, limit: int) -> list[LogLine]:
-        sql = "SELECT id, at, text FROM log_lines WHERE run_id = ? ORDER BY id DESC LIMIT ?"
-        return [LogLine(*row) for row in self._db.rows(sql, run_id, limit)][::-1]
+    def last_lines(self, run_id: str, after: int, limit: int) -> list[LogLine]:
+        sql = "SELECT id, at, text FROM log_lines WHERE run_id = ? AND id > ? ORDER BY id DESC LIMIT ?"
+        return [LogLine(*row) for row in self._db.rows(sql, run_id, after, limit)][::-1]
 
     def add_samples(self, run_id: str, samples: Sequence[Sample]) -> None:
         for sample in samples:
