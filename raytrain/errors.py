@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 Key = tuple[str | int, ...]
 
+DIVERGED = "the run diverged"  # how the reason of such a failed run begins
+
 
 class RaytrainError(Exception):
     """An operation failed. The CLI exits with 1."""

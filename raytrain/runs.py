@@ -22,7 +22,6 @@ class State(StrEnum):
         return self not in UNFINISHED
 
 
-DIVERGED = "the run diverged"  # how the reason of such a failed run begins
 UNFINISHED = (State.PREPARING, State.QUEUED, State.RUNNING, State.PAUSED)
 
 

@@ -114,7 +114,10 @@ class Attempts:
         active.trail.step, active.trail.total_steps = step, total or active.trail.total_steps
         active.note(values or {})
 
-    def expect(self, total: int) -> None:
+    def announce(self, format: str, total: int) -> None:
+        """A start that tells how many steps are to come."""
+        self.start()
+        self.format = format
         self._active.trail.total_steps = total
 
     def train(self, format: str, record: Record) -> None:

@@ -2,8 +2,9 @@
 
 from raytrain.diagnose.report import RAYTRAIN
 from raytrain.diagnose.trail import Failure, Trail
+from raytrain.errors import DIVERGED
 from raytrain.metrics import Record, latest
-from raytrain.runs import DIVERGED, Outcome, RunDetail, State
+from raytrain.runs import Outcome, RunDetail, State
 
 _FAULTS = (Outcome.LOST, Outcome.OUT_OF_MEMORY, Outcome.DISK_FULL)
 

@@ -18,9 +18,10 @@ from raytrain.runtime.cluster_view import describe, shapes_of, workers_of
 from raytrain.runtime.environment import enter_service_process
 from raytrain.runtime.execution import Execution
 from raytrain.runtime.machines import Machine, Machines
-from raytrain.runtime.snapshots import Timing, snapshot_of
+from raytrain.runtime.snapshots import snapshot_of
 from raytrain.scheduling.plan import plan
 from raytrain.scheduling.snapshot import Plan, Wait
+from raytrain.server.timing import Timing
 from raytrain.status import ClusterView, Settings
 from raytrain.store import Store
 from raytrain.store.queue import Scheduled

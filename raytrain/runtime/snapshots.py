@@ -3,30 +3,12 @@
 from collections.abc import Sequence
 
 from raytrain.runs import State
-from raytrain.scheduling.estimates import START_SECONDS, Speeds, Work
+from raytrain.scheduling.estimates import START_SECONDS
 from raytrain.scheduling.snapshot import Node, Policy, Running, Snapshot, User, Waiting
 from raytrain.server.overview import current_accounts
+from raytrain.server.timing import Timing
 from raytrain.store import Store
 from raytrain.store.queue import Scheduled
-
-
-class Timing:
-    """Run times, from a run's own measured speed or else from that of the most similar run."""
-
-    def __init__(self, store: Store) -> None:
-        self.on_workers = {run.id: run for run in store.queue.on_workers()}
-        measured = (*store.queue.recently_measured(), *self.on_workers.values())
-        self._speeds = Speeds(
-            (Work.of(run.flops_per_step, run.demand), run.step_seconds)
-            for run in measured
-            if run.step_seconds
-        )
-
-    def step_seconds(self, run: Scheduled) -> float:
-        return run.step_seconds or self._speeds.step_seconds(Work.of(run.flops_per_step, run.demand))
-
-    def seconds_left(self, run: Scheduled) -> float:
-        return run.steps_left * self.step_seconds(run)
 
 
 def snapshot_of(

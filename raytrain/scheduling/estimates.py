@@ -40,9 +40,11 @@ class Speeds:
         self._measured = dict(measured)
         self.step_seconds = cache(self._step_seconds)
 
+    def measured_like(self, work: Work) -> list[Work]:
+        return [other for other in self._measured if other.on_gpu == work.on_gpu]
+
     def _step_seconds(self, work: Work) -> float:
-        alike = [other for other in self._measured if other.on_gpu == work.on_gpu]
-        if not alike:
+        if not (alike := self.measured_like(work)):
             return work.assumed_seconds
         nearest = min(alike, key=lambda other: abs(math.log(other.flops / work.flops)))
         return self._measured[nearest] * work.assumed_seconds / nearest.assumed_seconds

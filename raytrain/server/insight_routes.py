@@ -10,10 +10,11 @@ from raytrain.data.listing import check_local_files
 from raytrain.diagnose.own_runs import trail_of
 from raytrain.diagnose.report import diagnose
 from raytrain.findings import Diagnosis, Insight
-from raytrain.scheduling.estimates import START_SECONDS, Speeds, Work
+from raytrain.scheduling.estimates import START_SECONDS, Work
 from raytrain.server.admission import shape_of
 from raytrain.server.bodies import Body
 from raytrain.server.control import Control
+from raytrain.server.timing import Timing
 from raytrain.spec import cost, parse_spec
 from raytrain.spec.presets import PRESETS
 from raytrain.store import Store
@@ -74,12 +75,8 @@ def insight_routes(store: Store, control: Control) -> APIRouter:
         data = estimate(spec)
         shape = shape_of(data.spec, control.machines())
         work, steps = Work.of(shape.flops_per_step, shape.demand), shape.total_steps
-        measured = [
-            (Work.of(run.flops_per_step, run.demand), run.step_seconds)
-            for run in (*store.queue.recently_measured(), *store.queue.on_workers())
-            if run.step_seconds and bool(run.demand.gpu) == work.on_gpu
-        ]
-        seconds = START_SECONDS + steps * Speeds(measured).step_seconds(work) if measured else None
+        speeds = Timing(store).speeds
+        seconds = START_SECONDS + steps * speeds.step_seconds(work) if speeds.measured_like(work) else None
         return Cost(
             *(shape.parameters, steps, steps * shape.tokens_per_step, steps * shape.flops_per_step),
             *(str(shape.demand), seconds, data.sources, data.warnings),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from raytrain.database import Database
-from raytrain.metrics import Record
+from raytrain.metrics import Record, latest
 from raytrain.runs import Outcome, Sample, Slot, State, Stop, Worker
 from raytrain.store.columns import from_json, to_json
 from raytrain.store.counters import Counters
@@ -169,10 +169,9 @@ class Attempts:
                 self._history.add_lines(attempt.run, report.lines)
                 self._history.add_samples(attempt.run, report.samples)
                 self._curves.add(attempt.run, report.records)
-                latest = {name: value for record in report.records for name, value in record.items()}
-                latest |= {} if report.step is None else {"step": report.step}
-                for column in latest.keys() & {"step", "loss", "val_loss", "tokens_per_second"}:
-                    self._db.write(f"UPDATE runs SET {column} = ? WHERE id = ?", latest[column], attempt.run)
+                newest = latest(report.records) | ({} if report.step is None else {"step": report.step})
+                for column in newest.keys() & {"step", "loss", "val_loss", "tokens_per_second"}:
+                    self._db.write(f"UPDATE runs SET {column} = ? WHERE id = ?", newest[column], attempt.run)
             if wants_sample := bool(self._get(attempt, "wants_sample")):
                 self._set(attempt, "wants_sample = 0")
             return Orders(self._get(attempt, "stop") is not None, wants_sample)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrain.database import Database
-from raytrain.errors import BadInput, NotFound
-from raytrain.runs import DIVERGED, Demand, Priority, State
+from raytrain.errors import DIVERGED, BadInput, NotFound
+from raytrain.runs import Demand, Priority, State
 from raytrain.store.columns import from_json, to_json
 from raytrain.store.counters import Counters
 from raytrain.store.history import History

@@ -8,7 +8,7 @@ import torch
 
 from raytrain.data.feed import ValidationSet
 from raytrain.data.shards import Ids
-from raytrain.errors import BadInput
+from raytrain.errors import DIVERGED, BadInput
 from raytrain.metrics import Record
 from raytrain.spec import Spec
 from raytrain.training.building import build_learner
@@ -176,6 +176,6 @@ def _fail_if_diverged(learner: Learner, step: int, final: Record) -> None:
     bad_steps = int(learner.bad_steps)
     if bad_steps >= MAX_BAD_STEPS or not all(math.isfinite(value or 0) for value in final.values()):
         raise Diverged(
-            f"the run diverged: its loss or gradient has been NaN or infinite since step "
+            f"{DIVERGED}: its loss or gradient has been NaN or infinite since step "
             f"{step - max(0, bad_steps - 1):,}. Lower optimizer.lr, or lengthen schedule.warmup"
         )

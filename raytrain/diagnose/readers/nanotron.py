@@ -32,9 +32,7 @@ class Nanotron:
                 self._attempts.progress(int(step[1]), int(step[2]))
                 self._attempts.train(FORMAT, record)
         elif "[Start training]" in line and (total := _TOTAL.search(line)):
-            self._attempts.start()
-            self._attempts.expect(int(total[1]))
-            self._attempts.format = FORMAT
+            self._attempts.announce(FORMAT, int(total[1]))
         else:
             return False
         return True

@@ -48,9 +48,7 @@ class NeoX:
         elif "batch" in line and (data := _DATA_TIME.search(line)):
             self._timers = {"data_ms": float(data[1])}
         elif "train_iters ." in line and (total := _TOTAL.search(line)):
-            self._attempts.start()
-            self._attempts.expect(int(total[1]))
-            self._attempts.format = FORMAT
+            self._attempts.announce(FORMAT, int(total[1]))
         else:
             return False
         return True
