@@ -128,7 +128,9 @@ class Config:
 
     def is_on(self, key: str, *off: Any) -> bool:
         """For a feature that raytrain lacks. While it is off, its key is irrelevant."""
-        if self.has(key) and self.get(key, ANY, None) not in ({}, [], *off):
+        value = self.get(key, ANY, None)
+        is_quoted_off = isinstance(value, str) and value.lower() in (str(each).lower() for each in off)
+        if value not in (None, {}, [], *off) and not is_quoted_off:
             return True
         self.ignore(key, NO_EFFECT)
         return False

@@ -122,7 +122,7 @@ def test_a_smaller_difference_is_reported_and_heads_the_spec(neox, lost, key, va
 
 
 def test_a_feature_that_is_off_is_irrelevant(neox, lost):
-    off = {"use_mup": False, "mup_attn_temp": 2, "moe_num_experts": 1, "sliding_window_width": 32}
+    off = {"use_mup": False, "mup_attn_temp": 2, "moe_num_experts": "1", "sliding_window_width": 32}
     assert lost(neox(off, curriculum_learning={"enabled": False, "min": 8}, save="a", load="a")) == {}
 
 

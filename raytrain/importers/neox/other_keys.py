@@ -64,7 +64,7 @@ _IRRELEVANT = {
         master_addr launcher force_multi detect_nvlink_pairs no_ssh_check comment account distributed_backend
         deepspeed deepspeed_mpi deepspeed_slurm deepspeed_jsrun deepscale deepscale_config user_script
         adlr_autoresume* autotuning autotuning_run git_hash config_files do_train do_valid do_test
-        deepspeed_extra_args.ssh_port""",
+        deepspeed_extra_args.ssh_port world_info node_rank enable_each_rank_log""",
     "data loading": """
         data_impl num_workers mmap_warmup use_shared_fs short_seq_prob allow_chopped merge_file
         weight_by_num_documents weighted_sampler_alpha""",
