@@ -1,26 +1,22 @@
 """The HTTP API from Python."""
 
-import filecmp
 import getpass
 import os
 import secrets
-import shutil
-import tarfile
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from http.client import HTTPException
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from urllib.parse import quote
 
 from raytrain.connection import Connection
-from raytrain.errors import BadInput, RaytrainError
+from raytrain.downloads import unpack_into
+from raytrain.errors import BadInput
 from raytrain.findings import Diagnosis, Insight
 from raytrain.metrics import Record
 from raytrain.pacing import pauses
-from raytrain.runs import LogLine, Priority, Run, RunDetail, State
-from raytrain.status import CacheBuild, CacheEntry, Settings, Status, Usage, UserPolicy
+from raytrain.runs import Checkpoints, LogLine, Priority, Run, RunDetail, State
+from raytrain.status import CacheBuild, CacheEntry, Outlook, Settings, Status, Usage, UserPolicy
 
 if TYPE_CHECKING:
     from raytrain.spec import SpecFile
@@ -146,23 +142,34 @@ class Client:
     def set_priority(self, run: str, priority: Priority | str) -> Run:
         return self._call(Run, "POST", self._path(run, "priority"), {"priority": priority})
 
-    def export(self, run: str, folder: str | os.PathLike[str], *, overwrite: bool = False) -> int:
-        """Write the newest checkpoint as a `transformers` folder, and return its step."""
-        target = Path(folder).resolve()
-        if target.exists() and not target.is_dir():
-            raise BadInput(f"{folder} is a file, not a folder")
-        with self._connection.open("GET", self._path(run, "model")) as response:
-            target.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=target, prefix=".export-") as staging:
-                files = _unpack(response, Path(staging))
-                for file in files:
-                    if not overwrite and _differs(target / file.name, file):
-                        raise BadInput(
-                            f"{folder} holds another {file.name}: choose a new folder, or overwrite"
-                        )
-                for file in files:
-                    file.replace(target / file.name)
+    def checkpoints(self, run: str) -> Checkpoints:
+        return self._call(Checkpoints, "GET", self._path(run, "checkpoints"))
+
+    def export(
+        self,
+        run: str,
+        folder: str | os.PathLike[str],
+        *,
+        step: int | Literal["best"] | None = None,
+        adapter: bool = False,
+        overwrite: bool = False,
+    ) -> int:
+        """Write a checkpoint, by default the newest, as a `transformers` folder, and return its step."""
+        with self._connection.open("GET", self._path(run, "model"), step=step, adapter=adapter) as response:
+            unpack_into(response, Path(folder), overwrite=overwrite)
             return int(response.headers["Raytrain-Step"])
+
+    def fetch_files(self, run: str, folder: str | os.PathLike[str]) -> list[Path]:
+        """Its TensorBoard events and profiler traces."""
+        with self._connection.open("GET", self._path(run, "files")) as response:
+            return unpack_into(response, Path(folder), overwrite=True)
+
+    def resolve(self, spec: dict[str, Any]) -> dict[str, Any]:
+        """The spec with what follows from the runs that it names."""
+        return self._call(dict[str, Any], "POST", "/plan/spec", {"spec": spec})
+
+    def outlook(self, spec: dict[str, Any]) -> Outlook:
+        return self._call(Outlook, "POST", "/plan/outlook", {"spec": spec})
 
     def status(self) -> Status:
         return self._call(Status, "GET", "/status")
@@ -218,20 +225,3 @@ def _loaded(spec: SpecSource, overrides: Sequence[str]) -> "SpecFile":
     if overrides:
         raise BadInput("a spec that is loaded already takes no overrides; give them to load_spec")
     return spec
-
-
-def _unpack(stream: Any, folder: Path) -> list[Path]:
-    try:
-        with tarfile.open(fileobj=stream, mode="r|", bufsize=2**20) as archive:
-            for member in archive:
-                content: Any = archive.extractfile(member)
-                with (folder / Path(member.name).name).open("wb") as file:
-                    shutil.copyfileobj(content, file)
-        stream.read()  # raises if the answer was cut short between two files
-    except (tarfile.TarError, HTTPException, ConnectionError) as error:
-        raise RaytrainError(f"the download broke off, so nothing was exported: {error}") from None
-    return sorted(folder.iterdir())
-
-
-def _differs(existing: Path, new: Path) -> bool:
-    return existing.exists() and not filecmp.cmp(existing, new, shallow=False)

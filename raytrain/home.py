@@ -108,11 +108,19 @@ class Home:
         return self.root / "tokenizers"
 
     @property
+    def base_models(self) -> Path:
+        return self.root / "models"
+
+    @property
     def runs(self) -> Path:
         return self.root / "runs"
 
     def checkpoints(self, run_id: str) -> Path:
         return self.runs / run_id / "checkpoints"
+
+    def outputs(self, run_id: str) -> Path:
+        """A run's event files and traces."""
+        return self.runs / run_id / "outputs"
 
     def staging(self, run_id: str, attempt: int | None = None) -> Path:
         """Where an attempt writes checkpoints that are not committed yet."""

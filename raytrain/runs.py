@@ -22,6 +22,7 @@ class State(StrEnum):
         return self not in UNFINISHED
 
 
+FINISHED_WELL = (State.SUCCEEDED, State.STOPPED)
 UNFINISHED = (State.PREPARING, State.QUEUED, State.RUNNING, State.PAUSED)
 
 
@@ -35,6 +36,7 @@ class Outcome(StrEnum):
     """How an attempt ended."""
 
     FINISHED = "finished"
+    STOPPED = "stopped"  # at a limit or by its kill switch
     YIELDED = "yielded"  # it checkpointed and stopped, as it was asked to
     CANCELLED = "cancelled"
     FAILED = "failed"  # the spec or the data is at fault
@@ -50,6 +52,7 @@ class Stop(StrEnum):
     PAUSE = "pause"
     PREEMPT = "preempt"
     SHUTDOWN = "shutdown"
+    END = "end"  # for good
 
 
 class Demand(Struct, frozen=True):
@@ -120,6 +123,12 @@ class Sample:
     text: str
 
 
+@dataclass(frozen=True)
+class Checkpoints:
+    steps: list[int]  # oldest first
+    best: int | None  # the step with the lowest validation loss
+
+
 @dataclass(frozen=True, kw_only=True)
 class Run:
     """Times are seconds since 1970."""
@@ -132,11 +141,12 @@ class Run:
     priority: Priority
     parameters: int
     step: int
-    total_steps: int
+    total_steps: int | None  # None: the run has no end
     tokens: int
-    total_tokens: int
+    total_tokens: int | None
     loss: float | None
     val_loss: float | None
+    test_loss: float | None
     tokens_per_second: float | None
     seconds_left: float | None
     place: int | None

@@ -107,6 +107,18 @@ class Status:
 
 
 @dataclass(frozen=True)
+class Outlook:
+    """What a spec would take."""
+
+    worker_bytes: int  # of memory, for each worker
+    gpu_bytes: int | None  # of the largest GPU; None on the CPU
+    needs: str | None
+    seconds: float | None
+    is_measured: bool  # the time goes by a run on that kind of device, not by an assumed speed
+    troubles: list[str]  # why it cannot run, and what would help
+
+
+@dataclass(frozen=True)
 class UserPolicy:
     weight: float = 1.0
     max_gpus: float | None = None

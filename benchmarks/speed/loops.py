@@ -31,15 +31,17 @@ def bare_loop(work: Work, batches_file: Path) -> Result:
     from raytrain.training import devices
     from raytrain.training.learner import Learner, Stepping
     from raytrain.training.models import build_model
-    from raytrain.training.optimizers import build_adamw
+    from raytrain.training.optimizers import Optimizer, Optimizing
     from raytrain.training.team import Team
 
     batches = np.load(batches_file)
     device = devices.claim_device(0 if work.on_gpu else None, work.cores or torch.get_num_threads(), False)
     devices.use_own_stream(device)
     model = build_model("llama", work.config(), works.SEED).to(device)
-    stepping = Stepping(work.tokens_per_step, work.batch_size, works.CLIP, work.bf16, True, works.SEED)
-    learner = Learner(model, build_adamw(model, works.BETAS, works.EPS, works.WEIGHT_DECAY), stepping, Team())
+    dtype = torch.bfloat16 if work.bf16 else torch.float32
+    stepping = Stepping(work.tokens_per_step, work.batch_size, works.CLIP, dtype, True, works.SEED)
+    optimizer = Optimizer(model, Optimizing(works.BETAS, works.EPS, works.WEIGHT_DECAY), Team())
+    learner = Learner(model, optimizer, stepping, Team())
     learner.compile(batches[0])
     if work.on_gpu:
         learner.capture(batches[0])

@@ -9,7 +9,7 @@ from raytrain import words
 from raytrain.errors import BadInput
 from raytrain.status import Settings, UserPolicy
 from raytrain_cli.connect import client
-from raytrain_cli.options import Json
+from raytrain_cli.options import Json, byte_count
 from raytrain_cli.output import one_line, print_fields, print_json, print_table, say
 
 commands = typer.Typer()
@@ -130,7 +130,7 @@ def settings(
     if devices is not None:
         changes["devices"] = _device_list(devices)
     if cache_budget is not None:
-        changes["cache_budget_bytes"] = _byte_count(cache_budget)
+        changes["cache_budget_bytes"] = byte_count(cache_budget, "--cache-budget")
     current = client().change_settings(**changes) if changes else client().settings()
     if as_json:
         print_json(current)
@@ -155,12 +155,3 @@ def _device_list(text: str) -> list[int] | None:
     if not re.fullmatch(r"\d{1,4}(, ?\d{1,4})*", text):
         raise BadInput(f'--devices takes "all", "none" or numbers such as "0,2", not "{text}"')
     return sorted(set(map(int, text.split(","))))
-
-
-def _byte_count(text: str) -> int:
-    from pydantic import ByteSize, TypeAdapter
-
-    try:
-        return int(TypeAdapter(ByteSize).validate_python(text))
-    except ValueError:
-        raise BadInput(f'--cache-budget takes a size such as 50GB or 500MiB, not "{text}"') from None

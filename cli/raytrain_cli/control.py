@@ -130,7 +130,7 @@ def retry(
     everything: All = False,
     as_json: Json = False,
 ) -> None:
-    """Queue failed or cancelled runs again, from their checkpoints."""
+    """Queue failed, cancelled or stopped runs again, from their checkpoints."""
     _apply(Choice(runs, user, state, name, everything), [State.FAILED], Client.retry, as_json)
 
 

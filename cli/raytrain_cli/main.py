@@ -9,7 +9,19 @@ import typer
 
 from raytrain import __version__
 from raytrain.errors import BadInput, RaytrainError
-from raytrain_cli import admin, cache, control, models, monitor, runs, seeing, service, specs
+from raytrain_cli import (
+    admin,
+    cache,
+    control,
+    importing,
+    models,
+    monitor,
+    planning,
+    runs,
+    seeing,
+    service,
+    specs,
+)
 from raytrain_cli.output import tell
 
 app = typer.Typer(
@@ -19,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for group in (specs, runs, control, models, seeing, monitor, service, admin):
+for group in (specs, planning, importing, runs, control, models, seeing, monitor, service, admin):
     app.add_typer(group.commands)
 app.add_typer(cache.commands, name="cache")
 app.add_typer(admin.user_commands, name="user")

@@ -3,30 +3,39 @@
 import math
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from raytrain.errors import BadInput
+from raytrain.runs import Run
 from raytrain_cli.connect import client
 from raytrain_cli.options import Json, RunName
 from raytrain_cli.output import print_json, say, tell
 
 commands = typer.Typer()
+Step = Annotated[
+    int | None, typer.Option(min=0, max=2**62, help="The checkpoint of this step. Default: the newest.")
+]
+Best = Annotated[bool, typer.Option("--best", help="The checkpoint with the lowest validation loss.")]
 
 
 @commands.command()
 def export(
     run: RunName,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="It is made if it is not there.")],
+    step: Step = None,
+    best: Best = False,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Only LoRA's adapter, for peft.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is in DIR.")] = False,
     as_json: Json = False,
 ) -> None:
     """Write a run's model as a folder that transformers loads."""
     service = client()
     found = service.show(run)
-    step = service.export(found.id, folder, overwrite=overwrite)
-    _note_if_unfinished(step, found.total_steps)
+    at = _checkpoint(step, best)
+    step = service.export(found.id, folder, step=at, adapter=adapter, overwrite=overwrite)
+    _note_if_unfinished(step, found, at)
     if as_json:
         print_json({"id": found.id, "step": step, "path": str(folder.resolve())})
     else:
@@ -40,6 +49,9 @@ def sample(
     tokens: Annotated[int, typer.Option(min=1, max=100_000, help="The most to add.")] = 100,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
     seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="For a repeatable text.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Ask the prompt through the chat template.")] = False,
+    step: Step = None,
+    best: Best = False,
     as_json: Json = False,
 ) -> None:
     """Go on from a prompt with a run's model, on this machine's CPU."""
@@ -48,11 +60,14 @@ def sample(
     service, prompt = client(), prompt.encode(errors="replace").decode()
     found = service.show(run)
     with tempfile.TemporaryDirectory(prefix="raytrain-sample-") as folder:
-        step = service.export(found.id, folder)
+        step = service.export(found.id, folder, step=(at := _checkpoint(step, best)))
         from raytrain.training import sampling
 
-        completion = sampling.sample(Path(folder), prompt, tokens=tokens, temperature=temperature, seed=seed)
-    _note_if_unfinished(step, found.total_steps)
+        completion = sampling.sample(
+            Path(folder), prompt, tokens=tokens, temperature=temperature, seed=seed, chat=chat
+        )
+    text = completion if chat else prompt + completion
+    _note_if_unfinished(step, found, at)
     if as_json:
         print_json(
             {
@@ -60,13 +75,36 @@ def sample(
                 "step": step,
                 "prompt": prompt,
                 "completion": completion,
-                "text": prompt + completion,
+                "text": text,
             }
         )
     else:
-        say(prompt + completion)
+        say(text)
 
 
-def _note_if_unfinished(step: int, total_steps: int) -> None:
-    if step < total_steps:
-        tell(f"note: this is the checkpoint of step {step:,} of {total_steps:,}")
+@commands.command()
+def files(
+    run: RunName,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="It is made if it is not there.")],
+    as_json: Json = False,
+) -> None:
+    """Fetch a run's TensorBoard events and profiler traces."""
+    paths = [str(path) for path in client().fetch_files(run, folder)]
+    if as_json:
+        print_json({"paths": paths})
+    else:
+        say("\n".join(paths))
+
+
+def _checkpoint(step: int | None, best: bool) -> int | Literal["best"] | None:
+    if best and step is not None:
+        raise BadInput("give --step or --best, not both")
+    return "best" if best else step
+
+
+def _note_if_unfinished(step: int, run: Run, at: object) -> None:
+    if at is None and step != run.total_steps:
+        tell(
+            f"note: this is the checkpoint of step {step:,}"
+            + (f" of {run.total_steps:,}" if run.total_steps else "")
+        )

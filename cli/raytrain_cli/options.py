@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from raytrain.errors import BadInput
 from raytrain.runs import State
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
@@ -21,3 +22,12 @@ ByState = Annotated[
 ByName = Annotated[
     str | None, typer.Option("--name", help="Only runs with this name; * and ? are wildcards.")
 ]
+
+
+def byte_count(text: str, option: str) -> int:
+    from pydantic import ByteSize, TypeAdapter
+
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(text))
+    except ValueError:
+        raise BadInput(f'{option} takes a size such as 50GB or 500MiB, not "{text}"') from None

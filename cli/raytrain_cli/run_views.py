@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from raytrain import words
-from raytrain.runs import Run, RunDetail, State
+from raytrain.runs import FINISHED_WELL, Checkpoints, Run, RunDetail, State
 from raytrain_cli.output import one_line, print_fields, print_table, spreadsheet_text
 
 NAME_WIDTH, OWNER_WIDTH = 24, 12
@@ -21,15 +21,18 @@ def who(run: Run) -> list[str]:
 
 
 def steps(run: Run) -> str:
-    return f"{run.step:,}/{run.total_steps:,}"
+    return f"{run.step:,}/{run.total_steps:,}" if run.total_steps else f"{run.step:,}/∞"
 
 
 def outcome(run: Run) -> str:
     title = f"Run {run.id} ({one_line(run.name)})"
-    if run.state is State.SUCCEEDED:
+    if run.state in FINISHED_WELL:
         took = words.duration((run.finished_at or 0) - run.created_at)
         validation = "" if run.val_loss is None else f", validation loss {words.loss(run.val_loss)}"
-        return f"{title} succeeded in {took}: loss {words.loss(run.loss)}{validation}."
+        ending = (
+            f"stopped at step {run.step:,}, because {run.reason}" if run.reason else f"succeeded in {took}"
+        )
+        return f"{title} {ending}: loss {words.loss(run.loss)}{validation}."
     return f"{title} was cancelled." if run.state is State.CANCELLED else f"{title} {run.state}: {run.reason}"
 
 
@@ -59,7 +62,12 @@ def print_runs_as_csv(runs: Sequence[Run]) -> None:
         writer.writerow(spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in cells)
 
 
-def print_run(run: RunDetail) -> None:
+def _listed(checkpoints: Checkpoints) -> str:
+    steps = [f"{step} (best)" if step == checkpoints.best else str(step) for step in checkpoints.steps]
+    return ", ".join(steps if len(steps) <= 20 else [*steps[:10], "…", *steps[-9:]])
+
+
+def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
     workers = "; ".join(f"{worker.device} on {worker.host}, pid {worker.pid}" for worker in run.workers)
     print_fields(
         [
@@ -72,6 +80,8 @@ def print_run(run: RunDetail) -> None:
             ("step", f"{steps(run)} ({words.count(run.tokens)} of {words.count(run.total_tokens)} tokens)"),
             ("loss", None if run.loss is None else words.loss(run.loss)),
             ("val loss", None if run.val_loss is None else words.loss(run.val_loss)),
+            ("test loss", None if run.test_loss is None else words.loss(run.test_loss)),
+            ("checkpoints", _listed(checkpoints)),
             ("speed", f"{run.tokens_per_second:,.0f} tokens/s" if run.tokens_per_second else None),
             ("time left", None if run.seconds_left is None else words.duration(run.seconds_left)),
             ("attempts", str(run.attempts)),

@@ -9,9 +9,9 @@ import typer
 from raytrain import words
 from raytrain.client import Client
 from raytrain.errors import ServiceUnreachable
-from raytrain.findings import Severity
+from raytrain.findings import Diagnosis, Severity
 from raytrain.metrics import in_catalogue_order
-from raytrain.runs import RunDetail, State
+from raytrain.runs import FINISHED_WELL, Checkpoints, RunDetail
 from raytrain_cli import run_views
 from raytrain_cli.connect import client, is_service_down, started_client
 from raytrain_cli.diagnosis_view import print_findings
@@ -48,7 +48,7 @@ def submit(
 
 @commands.command()
 def wait(run: RunName, as_json: Json = False) -> None:
-    """Show a run's progress until it is over. Exits with 0 only if it succeeded."""
+    """Show a run's progress until it is over. Exits with 0 only if it succeeded, or stopped at a limit."""
     service = client()
     current = service.show(run)
     _require_progress(current)
@@ -71,16 +71,16 @@ def _wait_for(service: Client, run: RunDetail, as_json: bool) -> None:
     except ServiceUnreachable:
         _require_progress(run)
         raise
-    findings = service.diagnosis(run.id).findings
+    diagnosis = service.diagnosis(run.id)
     if as_json:
-        print_json(vars(run) | {"findings": findings})
-    elif run.state is State.SUCCEEDED:
+        print_json(_described(run, diagnosis, service.checkpoints(run.id)))
+    elif run.state in FINISHED_WELL:
         say(run_views.outcome(run))
-        for finding in findings:
+        for finding in diagnosis.findings:
             if finding.severity is not Severity.INFO:
                 tell(f"{finding.severity}: {finding.message}")
         say(f'Next: raytrain sample {run.id} "a prompt", or raytrain export {run.id} FOLDER')
-    if run.state is not State.SUCCEEDED:
+    if run.state not in FINISHED_WELL:
         tell(run_views.outcome(run))
         raise typer.Exit(1)
 
@@ -90,12 +90,16 @@ def show(run: RunName, as_json: Json = False) -> None:
     """Show one run, with its history and its findings."""
     service = client()
     found = service.show(run)
-    findings = service.diagnosis(found.id).findings
+    diagnosis, checkpoints = service.diagnosis(found.id), service.checkpoints(found.id)
     if as_json:
-        print_json(vars(found) | {"findings": findings})
+        print_json(_described(found, diagnosis, checkpoints))
     else:
-        run_views.print_run(found)
-        print_findings(findings)
+        run_views.print_run(found, checkpoints)
+        print_findings(diagnosis.findings)
+
+
+def _described(run: RunDetail, diagnosis: Diagnosis, checkpoints: Checkpoints) -> dict[str, object]:
+    return vars(run) | {"checkpoints": checkpoints, "findings": diagnosis.findings}
 
 
 @commands.command()

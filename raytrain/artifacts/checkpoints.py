@@ -2,20 +2,26 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import msgspec
 import xxhash
 
-from raytrain.errors import RaytrainError
-from raytrain.files import sync, write_atomically
+from raytrain.errors import BadInput, RaytrainError
+from raytrain.files import link_or_copy, sync, write_atomically
 
 CHECKPOINT_VERSION = 1
 MANIFEST = "manifest.json"
 
 
 class DamagedCheckpoint(RaytrainError):
+    pass
+
+
+class NoCheckpoint(RaytrainError):
     pass
 
 
@@ -26,29 +32,36 @@ def checksum(file: BinaryIO) -> str:
     return digest.hexdigest()
 
 
-def seal(folder: Path, step: int) -> None:
+def seal(folder: Path, step: int, best_step: int | None = None) -> None:
     """Record the checksum of every file that the trainer wrote."""
     checksums = {}
     for path in sorted(folder.iterdir()):
         with path.open("rb") as file:
             checksums[path.name] = checksum(file)
-    manifest = {"version": CHECKPOINT_VERSION, "step": step, "files": checksums}
+    manifest = {"version": CHECKPOINT_VERSION, "step": step, "best": best_step, "files": checksums}
     write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
 
 
-def checksums_of(folder: Path) -> dict[str, str]:
+class Manifest(msgspec.Struct):
+    version: int
+    files: dict[str, str]  # each one's checksum
+    best: int | None = None  # the step with the lowest validation loss up to this one
+
+
+def manifest_of(folder: Path) -> Manifest:
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        version, checksums = int(manifest["version"]), dict(manifest["files"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        content = (folder / MANIFEST).read_bytes()
+        if (version := msgspec.json.decode(content)["version"]) > CHECKPOINT_VERSION:
+            raise RaytrainError(
+                f"{folder} was written by a newer raytrain (format {version}): upgrade raytrain"
+            )
+        return msgspec.json.decode(content, type=Manifest)
+    except (FileNotFoundError, msgspec.DecodeError, KeyError, TypeError):
         raise DamagedCheckpoint(f"{MANIFEST} is missing or unreadable") from None
-    if version > CHECKPOINT_VERSION:
-        raise RaytrainError(f"{folder} was written by a newer raytrain (format {version}): upgrade raytrain")
-    return checksums
 
 
 def open_verified(folder: Path, name: str) -> BinaryIO:
-    expected = checksums_of(folder).get(name)
+    expected = manifest_of(folder).files.get(name)
     try:
         file = (folder / name).open("rb")
     except FileNotFoundError:
@@ -61,7 +74,7 @@ def open_verified(folder: Path, name: str) -> BinaryIO:
 
 
 def verify(folder: Path) -> None:
-    for name in checksums_of(folder):
+    for name in manifest_of(folder).files:
         open_verified(folder, name).close()
 
 
@@ -95,5 +108,33 @@ class CheckpointFolder:
         shutil.rmtree(trash / str(step), ignore_errors=True)
         self.path(step).rename(trash / str(step))
 
-    def beyond(self, keep: int) -> Iterator[int]:
-        yield from self.steps()[keep:]
+    def beyond(self, keep: int, kept_for_good: Collection[int]) -> list[int]:
+        best = self.best()
+        return [step for step in self.steps()[keep:] if step != best and step not in kept_for_good]
+
+    def best(self) -> int | None:
+        for step in (steps := self.steps()):
+            with suppress(DamagedCheckpoint):
+                return best if (best := manifest_of(self.path(step)).best) in steps else None
+        return None
+
+    def choose(self, at: str | None) -> int:
+        """A step, `best`, or None for the newest."""
+        if not (steps := self.steps()):
+            raise NoCheckpoint("it has no checkpoint")
+        if at == "best":
+            if (best := self.best()) is None:
+                raise NoCheckpoint("it has no best checkpoint: that takes a validation, and checkpoint.best")
+            return best
+        if at is not None and int(at) not in steps:
+            listed = ", ".join(map(str, sorted(steps)[:100]))
+            raise BadInput(f"it has no checkpoint of step {at}; it has {listed}. checkpoint.at keeps others")
+        return steps[0] if at is None else int(at)
+
+    def take_from(self, other: "CheckpointFolder", step: int) -> None:
+        """The files are shared where the disk allows it. None is ever changed in place."""
+        (staged := self._root.with_name("inherited")).mkdir(parents=True)
+        for path in other.path(step).iterdir():
+            link_or_copy(path, staged / path.name)
+        self.flush(staged)
+        self.commit(staged, step)

@@ -1,4 +1,4 @@
-"""A run's newest weights and its tokenizer, as a folder that stock `transformers` loads."""
+"""A run's weights and its tokenizer, as a folder that stock `transformers` loads."""
 
 import os
 import tarfile
@@ -12,6 +12,8 @@ from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, 
 from raytrain.errors import RaytrainError
 
 MODEL_FILES = ("config.json", "generation_config.json", "model.safetensors")
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+BLOCK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -21,35 +23,40 @@ class Export:
     step: int
     files: dict[str, BinaryIO]
 
-    def as_tar(self) -> Iterator[bytes]:
-        with ExitStack() as stack:
-            for file in self.files.values():
-                stack.enter_context(file)
-            for name, file in self.files.items():
-                header, stat = tarfile.TarInfo(name), os.fstat(file.fileno())
-                header.size, header.mtime = stat.st_size, int(stat.st_mtime)
-                yield header.tobuf()
-                while block := file.read(2**20):
-                    yield block
-                yield bytes(-header.size % tarfile.BLOCKSIZE)
-            yield bytes(2 * tarfile.BLOCKSIZE)
+
+def as_tar(files: dict[str, BinaryIO]) -> Iterator[bytes]:
+    """It closes the files. Of one that is still growing, it takes what is there."""
+    with ExitStack() as stack:
+        for file in files.values():
+            stack.enter_context(file)
+        for name, file in files.items():
+            header, stat = tarfile.TarInfo(name), os.fstat(file.fileno())
+            header.size, header.mtime = stat.st_size, int(stat.st_mtime)
+            yield header.tobuf()
+            for offset in range(0, header.size, BLOCK_BYTES):
+                yield file.read(min(BLOCK_BYTES, header.size - offset))
+            yield bytes(-header.size % tarfile.BLOCKSIZE)
+        yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def open_export(checkpoints: CheckpointFolder, tokenizer_files: Sequence[Path]) -> Export | None:
-    """None if there is no checkpoint yet. A damaged one is an error: older weights are another model."""
-    while steps := checkpoints.steps():
+def open_export(
+    checkpoints: CheckpointFolder,
+    tokenizer_files: Sequence[Path],
+    at: str | None = None,
+    adapter: bool = False,
+) -> Export:
+    """A damaged checkpoint is an error: older weights are another model."""
+    while True:
+        step = checkpoints.choose(at)
         with ExitStack() as stack:
             try:
-                folder = checkpoints.path(steps[0])
-                files = {name: stack.enter_context(open_verified(folder, name)) for name in MODEL_FILES}
+                folder, names = checkpoints.path(step), ADAPTER_FILES if adapter else MODEL_FILES
+                files = {name: stack.enter_context(open_verified(folder, name)) for name in names}
             except DamagedCheckpoint as damage:
-                if checkpoints.steps()[:1] != steps[:1]:
+                if checkpoints.choose(at) != step:
                     continue
-                raise RaytrainError(
-                    f"the checkpoint of step {steps[0]:,} is damaged: {damage}. "
-                    "`raytrain retry` makes it again from the one before"
-                ) from None
+                remedy = "" if at else ". `raytrain retry` makes it again from the one before"
+                raise RaytrainError(f"the checkpoint of step {step:,} is damaged: {damage}{remedy}") from None
             files |= {path.name: stack.enter_context(path.open("rb")) for path in tokenizer_files}
             stack.pop_all()
-            return Export(steps[0], files)
-    return None
+            return Export(step, files)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from raytrain.data.cutting import Cut, cut_shards
 from raytrain.data.encoding import encode_text, encode_tokenized
 from raytrain.data.index import CacheIndex
+from raytrain.data.packing import encode_examples
 from raytrain.data.recipes import Recipe
 from raytrain.data.shards import EncodedShard
 from raytrain.data.tasks import Tasks
@@ -74,6 +75,8 @@ class Builder:
             self._commit_oldest()
 
     def _encode(self, cut: Cut) -> Future[EncodedShard]:
+        if self._tokenizer and (length := self._recipe.row_length):
+            return self._tasks.submit(encode_examples, self._tokenizer, cut.pieces, length, not cut.following)
         if self._tokenizer:
             return self._tasks.submit(encode_text, self._tokenizer, cut.pieces)
         done: Future[EncodedShard] = Future()

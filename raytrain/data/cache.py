@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from raytrain.data.base_models import BaseModels
 from raytrain.data.builder import Builder
 from raytrain.data.feed import Layout
 from raytrain.data.index import CacheIndex, EntryRemoved, shard_path
@@ -23,6 +24,7 @@ from raytrain.files import is_disk_full
 log = logging.getLogger(__name__)
 
 MAX_BUILDS = 128
+MAX_AHEAD_TOKENS = 64_000_000
 RETRY_SECONDS = 3.0
 MAX_UNEXPLAINED_FAULTS = 5
 DISK_FULL = "the cache's disk is full: free some space, and the build goes on by itself"
@@ -30,16 +32,22 @@ DISK_FULL = "the cache's disk is full: free some space, and the build goes on by
 
 class TokenCache:
     def __init__(
-        self, root: Path, tokenizers: Path, tasks: Tasks, find_recipe: Callable[[str], Recipe]
+        self,
+        root: Path,
+        tokenizers: Path,
+        base_models: Path,
+        tasks: Tasks,
+        find_recipe: Callable[[str], Recipe],
     ) -> None:
         self.index = CacheIndex(root)
         self.index.remove_strays()
         self._tokenizers, self._tasks, self._find_recipe = TokenizerStore(tokenizers), tasks, find_recipe
-        self.pin = Pinner(self.index, self._tokenizers, tasks).pin
+        self.pin = Pinner(self.index, self._tokenizers, BaseModels(base_models), tasks).pin
         self._lock = threading.Lock()
         self._repairing = threading.Lock()
         self._wanted: dict[str, list[Need]] = {}
         self._met: dict[str, tuple[int, int]] = {}
+        self._beyond: dict[str, int] = {}  # tokens that runs without an end have come to need
         self._builds: dict[str, threading.Thread] = {}
         self._failures: dict[str, str] = {}  # by recipe: another copy of the content may still serve
         self._troubles: dict[str, str] = {}
@@ -54,6 +62,7 @@ class TokenCache:
             released = self._wanted.keys() - wanted.keys()
             self._wanted = dict(wanted)
             self._met = {key: met for key, met in self._met.items() if key in wanted}
+            self._beyond = {key: tokens for key, tokens in self._beyond.items() if key in wanted}
             self._failures = {recipe: why for recipe, why in self._failures.items() if recipe in recipes}
             self._builds = {key: thread for key, thread in self._builds.items() if thread.is_alive()}
             for key in wanted.keys() - self._builds.keys():
@@ -74,6 +83,8 @@ class TokenCache:
         """What the entry has now. Raises the build's error if it will never have that much."""
         with self._lock:
             failures = [self._failures.get(need.recipe) for need in self._wanted.get(key, [])]
+            if failures and tokens > max(need.tokens for need in self._wanted[key]):
+                self._beyond[key] = max(self._beyond.get(key, 0), tokens + min(tokens, MAX_AHEAD_TOKENS))
         layout = self.index.layout(key)
         if failures and all(failures) and not layout.meets(tokens, shards):
             raise DataError(failures[0])
@@ -111,7 +122,8 @@ class TokenCache:
 
     def _target(self, key: str) -> tuple[int, int]:
         needs = self._wanted.get(key, [])
-        return max((n.tokens for n in needs), default=0), max((n.shards for n in needs), default=0)
+        tokens = max([self._beyond.get(key, 0), *(need.tokens for need in needs)])
+        return tokens, max((n.shards for n in needs), default=0)
 
     def _builder(self, recipe: Recipe) -> Builder:
         return Builder(recipe, self.index, self._tokenizers, self._tasks)

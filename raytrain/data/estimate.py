@@ -1,27 +1,29 @@
 """How much a run takes from each source, from samples alone: nothing is cached and no cluster is needed."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 
+from raytrain.data.base_models import Origin
 from raytrain.data.encoding import encode_text
 from raytrain.data.listing import SourceFile, compression_of, list_files
 from raytrain.data.pieces import Piece
 from raytrain.data.plans import mixture_of
-from raytrain.data.readers import parts_of
+from raytrain.data.readers import first_example, parts_of
 from raytrain.data.readers.tokenized import dtype_of
 from raytrain.data.readiness import MAX_QUIET_EPOCHS, repeat_warning
 from raytrain.data.recipes import Corpus, PinnedFile
 from raytrain.data.tokenizers import StoredTokenizer, bytes_tokenizer, load_pretrained, train_bpe
-from raytrain.errors import DataError, SpecError
-from raytrain.spec import Source, Spec
-from raytrain.spec.sources import TrainTokenizer
-from raytrain.spec.values import Conflict
+from raytrain.errors import DataError
+from raytrain.spec import Source, Spec, cost
+from raytrain.spec.configs import adopt
+from raytrain.spec.sources import BYTES_PER_TOKEN, PLACEHOLDER, TrainTokenizer
 
+MAX_MISSING = 3  # sources that get a warning each
 READ_BYTES = 64 * 2**20  # over all sources; the rest is judged by the sizes of the files
 SAMPLE_BYTES = 4 * 2**20
-ASSUMED_BYTES_PER_TOKEN = 4
 ASSUMED_COMPRESSION = 2.5
 
 
@@ -49,15 +51,20 @@ class _Look:
 
 def estimate(spec: Spec) -> DataEstimate:
     spec, warnings = spec.model_copy(deep=True), list[str]()
+    if (base := spec.model.base) and not spec.model.is_known:
+        spec = adopt(spec, Origin(base).config())
     sources = spec.data.sources
     looks = [_look_at(source, len(sources), warnings) for source in sources]
-    tokenizer = _tokenizer(spec, looks)
-    if len(sources) > 1 and sources[0].weight is None:
-        if not all(look.size for look in looks):
-            return DataEstimate(spec, [SourceEstimate(s.name, None, None, None) for s in sources], warnings)
+    if len(warnings) > MAX_MISSING:
+        warnings[MAX_MISSING:] = [f"{len(warnings) - MAX_MISSING:,} more sources cannot be read either"]
+    tokenizer = _tokenizer(spec, looks, warnings)
+    is_weighed_by_size = len(sources) > 1 and sources[0].weight is None
+    if spec.is_endless or (is_weighed_by_size and not all(look.size for look in looks)):
+        return DataEstimate(spec, [SourceEstimate(s.name, None, None, None) for s in sources], warnings)
+    if is_weighed_by_size:
         for source, look in zip(sources, looks, strict=True):
             source.weight = float(look.size or 0)
-    draws, estimates = mixture_of(spec).counts(spec.train.steps * spec.train.batch_size), []
+    draws, estimates = mixture_of(spec).counts(spec.last_step * spec.train.batch_size), []
     for source, look, drawn in zip(sources, looks, draws, strict=True):
         tokens, whole = drawn * spec.train.seq_len, look.tokens or _tokens_in(look, tokenizer)
         available = whole and max(1, round(whole * (1 - spec.data.held_out_share)))
@@ -82,6 +89,8 @@ def _look_at(source: Source, sharing: int, warnings: list[str]) -> _Look:
         return _Look(sum(file.size for file in listing.files), tokens)
     files = tuple(PinnedFile(file.path, file.size, file.stamp, file.format, "") for file in listing.files)
     corpus = Corpus(source.location, files, None, source.column, source.documents, source.separator)
+    if source.examples is not False and first_example(corpus, required=bool(source.examples)):
+        corpus = replace(corpus, examples=True)
     size, sample = 0, []
     for piece in chain.from_iterable(part.pieces() for part in parts_of(corpus)):
         if size < SAMPLE_BYTES // sharing:
@@ -97,27 +106,35 @@ def _text_bytes(file: SourceFile) -> int:
     return int(file.size * (ASSUMED_COMPRESSION if is_packed else 1))
 
 
-def _tokenizer(spec: Spec, looks: list[_Look]) -> StoredTokenizer | None:
+def _tokenizer(spec: Spec, looks: list[_Look], warnings: list[str]) -> StoredTokenizer | None:
     choice = spec.data.tokenizer
     if isinstance(choice, TrainTokenizer):
         texts = [str(piece.content) for look in looks for piece in look.sample]
         return train_bpe(texts, choice.train) if texts else None
     if choice == "bytes":
         return bytes_tokenizer()
-    if choice == "none" or spec.model.vocab is not None:  # then nothing has to be downloaded
+    if choice in ("none", None) or spec.model.vocab is not None:  # then nothing has to be downloaded
+        return None
+    if choice == PLACEHOLDER or (str(choice).startswith("/") and not Path(str(choice)).exists()):
+        warnings.append(_assumed_vocabulary(spec, f"there is no tokenizer at {choice}"))
         return None
     try:
         tokenizer = load_pretrained(str(choice))
         spec.fit_vocabulary(tokenizer.size)
-    except (DataError, Conflict) as error:
-        raise SpecError.at(("data", "tokenizer"), str(error)) from None
+    except DataError as error:
+        warnings.append(_assumed_vocabulary(spec, str(error)))
+        return None
     return tokenizer
+
+
+def _assumed_vocabulary(spec: Spec, cause: str) -> str:
+    return f"{cause}. The figures assume a vocabulary of {cost.vocabulary(spec):,}: model.vocab sets another"
 
 
 def _tokens_in(look: _Look, tokenizer: StoredTokenizer | None) -> int | None:
     if not look.size:
         return None
     if tokenizer is None:
-        return look.size // ASSUMED_BYTES_PER_TOKEN
+        return look.size // BYTES_PER_TOKEN
     encoded = encode_text(tokenizer, look.sample[:: max(1, len(look.sample) // 32)]).info
     return look.size * encoded.train_tokens // encoded.text_bytes

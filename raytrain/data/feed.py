@@ -7,26 +7,23 @@ from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from raytrain.data.order import ORDER_VERSION
 from raytrain.data.permutation import Indices
 from raytrain.data.plans import (
     DataPlan,
-    PlannedSource,
     lookahead_steps,
     mixture_of,
     orders_of,
     validation_bytes_each,
 )
-from raytrain.data.shards import Ids, Rows, Shard, ShardInfo
+from raytrain.data.scoring import ValidationSet, part_of, scored_set, stretches_of
+from raytrain.data.shards import Ids, Shard, ShardInfo
 from raytrain.errors import DataError
 from raytrain.spec import Spec
 
 MAX_MAPPED_SHARDS = 20_000  # Linux allows a process 65,530 mappings
 MAX_LOOKAHEADS = 8
-BYTES_PER_TOKEN = 4  # assumed for tokenized data, whose text is unknown
-PADDING = -100  # the target that cross-entropy ignores
 
 
 @dataclass(frozen=True)
@@ -45,13 +42,6 @@ class ShardSupply(Protocol):
 
     def shard(self, key: str, number: int, info: ShardInfo) -> Shard:
         """The shard, verified and mapped on this node."""
-
-
-@dataclass(frozen=True)
-class ValidationSet:
-    name: str
-    sequences: Ids  # rows of seq_len + 1 ids; the last is filled with PADDING
-    text_bytes: int  # 0 for tokenized data
 
 
 class _Mapped:
@@ -138,7 +128,9 @@ class Feed:
         self._entries = [_Entry(source.key, self._mapped) for source in plan.sources]
         size = spec.train.batch_size
         self._rows = slice(size * rank // workers, size * (rank + 1) // workers)
-        self._id_type = np.uint16 if (spec.model.vocab or 2**32) <= 2**16 else np.uint32
+        self.has_examples = any(each.examples for each in (*plan.sources, *plan.validation, *plan.test))
+        is_narrow = (spec.model.vocab or 2**32) <= 2**16 and not self.has_examples
+        self._id_type = np.uint16 if is_narrow else np.uint32
         self._steps = range(0)
         self._ahead: Ids = np.empty(0)
         self._validation: list[ValidationSet] | None = None
@@ -149,7 +141,7 @@ class Feed:
             # Few at first, since only those are sure to be cached. Later, more of them share each shard.
             first = lookahead_steps(self._spec)
             count = min(2 * len(self._steps), MAX_LOOKAHEADS * first) if step == self._steps.stop else 0
-            self._steps = range(step, min(step + max(first, count), self._spec.train.steps + 1))
+            self._steps = range(step, min(step + max(first, count), self._spec.last_step + 1))
             self._ahead = self._gather(self._steps)
         batch: Ids = self._ahead[step - self._steps.start].astype(np.int64)
         return batch
@@ -174,31 +166,23 @@ class Feed:
 
     def validation(self) -> list[ValidationSet]:
         if self._validation is None:
-            sets = map(self._validation_set, self._plan.validation or self._plan.sources)
-            self._validation = [each for each in sets if len(each.sequences)]
+            self._validation = self._scored(for_test=False)
         return self._validation
 
-    def _validation_set(self, source: PlannedSource) -> ValidationSet:
-        # A leading end token lets the first real token be predicted, and so paid for.
-        chunks = [np.array([] if source.tokenized else [self._plan.eos_id], np.int64)]
-        room, text_bytes = validation_bytes_each(self._spec), 0
-        for shard in _Entry(source.key, self._mapped).leading_shards(source.validation_shards):
-            rows: Rows = shard.train if self._plan.validation else shard.validation
-            sizes = np.diff(rows.offsets) * BYTES_PER_TOKEN if source.tokenized else rows.text_bytes
-            taken = min(len(sizes), int(np.searchsorted(np.cumsum(sizes), room)) + 1)
-            if taken:
-                chunks.append(rows.ids[: rows.offsets[taken]])
-            text_bytes += int(rows.text_bytes[:taken].sum())
-            room -= int(sizes[:taken].sum())
-            if room <= 0:
-                break
-        return ValidationSet(
-            source.name, _sequences(np.concatenate(chunks), self._spec.train.seq_len), text_bytes
-        )
+    def test(self) -> list[ValidationSet]:
+        return self._scored(for_test=True)
 
-
-def _sequences(ids: Ids, seq_len: int) -> Ids:
-    count = -(-max(0, len(ids) - 1) // seq_len)
-    padded = np.full(max(count, 1) * seq_len + 1, PADDING, np.int64)
-    padded[: len(ids)] = ids
-    return sliding_window_view(padded, seq_len + 1)[::seq_len][:count].copy()
+    def _scored(self, *, for_test: bool) -> list[ValidationSet]:
+        spec, own = self._spec, self._plan.test if for_test else self._plan.validation
+        test_part = spec.data.test_share / (spec.data.held_out_share or 1)
+        if not own and test_part == (0 if for_test else 1):
+            return []
+        sources, sets = own or self._plan.sources, []
+        limit = (spec.train.eval_batches or 2**40) * spec.train.batch_size
+        for index, source in enumerate(sources):
+            shards = _Entry(source.key, self._mapped).leading_shards(source.validation_shards)
+            stretches = stretches_of(shard.train if own else shard.validation for shard in shards)
+            rooms = validation_bytes_each(spec, len(sources)), len(range(index, limit, len(sources)))
+            chosen = stretches if own else part_of(stretches, test_part, for_test=for_test)
+            sets.append(scored_set(source, chosen, self.eos_id, spec.train.seq_len, *rooms))
+        return [each for each in sets if each.targets]

@@ -26,7 +26,7 @@ class Holdout:
         is_whole = piece.starts_document and piece.ends_document
         if not self.share:
             yield piece
-        elif is_whole and (self.held or length <= FIRST_AFTER):
+        elif piece.example or (is_whole and (self.held or length <= FIRST_AFTER)):
             yield self._whole_document(piece, length)
         else:
             yield from self._stripes(piece)

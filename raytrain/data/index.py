@@ -38,6 +38,7 @@ MIGRATIONS = [
         file_bytes INTEGER NOT NULL,
         max_id INTEGER NOT NULL,
         checksum TEXT NOT NULL,
+        cut_examples INTEGER NOT NULL,
         PRIMARY KEY (key, number)
     ) WITHOUT ROWID;
     -- Results that are slow to work out: file digests, tokenizer ids, sizes of corpora.
@@ -121,7 +122,7 @@ class CacheIndex:
             if not moved_on:
                 raise EntryRemoved(key)
             self._db.write(
-                "INSERT INTO shards VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                "INSERT INTO shards VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 *(key, cut.number, _encode(cut.start), *astuple(shard.info)),
             )
 

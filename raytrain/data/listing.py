@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from raytrain.errors import DataError, Problem, SpecError, dotted
-from raytrain.spec.sources import Data, Format, Source
+from raytrain.errors import DataError, Key, Problem, SpecError, dotted
+from raytrain.spec import Spec
+from raytrain.spec.sources import PLACEHOLDER, Format, Source
 
 MAX_FILES = 200_000
 
@@ -96,22 +97,22 @@ def list_files(source: Source) -> Listing:
     return listing
 
 
-def check_local_files(data: Data) -> None:
+def check_local_files(spec: Spec) -> None:
     """Refuse a spec whose files are missing. Remote ones are left to the cache, which may wait."""
     problems = []
-    for section, sources in (("sources", data.sources), ("validation", data.validation_sources)):
+    for section, sources in spec.data.sections.items():
         for index, source in enumerate(sources):
             if source.path and not source.path.startswith("s3://"):
-                key = ("data", section, index, "path")
+                key: Key = ("data", section, index, "path")
                 try:
                     list_files(source)
                 except DataError as error:
                     problems.append(Problem(key, f"{dotted(key[:-1])}: {error}"))
-    tokenizer = data.tokenizer
-    if isinstance(tokenizer, str) and tokenizer.startswith("/") and not os.path.lexists(tokenizer):
-        problems.append(
-            Problem(("data", "tokenizer"), f"data.tokenizer: {tokenizer}: no such file or folder")
-        )
+    for key, name in ((("data", "tokenizer"), spec.data.tokenizer), (("model", "from"), spec.model.base)):
+        if isinstance(name, str) and name.startswith("/") and not os.path.lexists(name):
+            problems.append(Problem(key, f"{dotted(key)}: {name}: no such file or folder"))
+        elif name == PLACEHOLDER:
+            problems.append(Problem(key, f"{dotted(key)}: {PLACEHOLDER} has yet to be filled in"))
     if problems:
         raise SpecError(problems)
 

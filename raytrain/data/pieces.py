@@ -6,6 +6,7 @@ documents always give the same tokens.
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,11 +24,33 @@ Fragment = tuple[str, bool]  # some text, and whether a document ends after it
 Content = str | np.ndarray[Any, Any]  # text, or the ids of tokenized data
 
 
+Message = dict[str, str]  # its role and its content
+
+
+class Example(NamedTuple):
+    messages: list[Message]
+    first_answer: int  # the assistant's messages before this one belong to the prompt
+    is_pair: bool  # it came as two texts, a prompt and a completion
+
+
 class Piece(NamedTuple):
     content: Content
     starts_document: bool
     ends_document: bool
     held_out: bool = False
+    example: Example | None = None  # it is never cut, and `content` is only its words
+
+
+def record_pieces(records: Iterable[str | Example]) -> Iterator[Piece]:
+    for is_text, alike in groupby(records, key=lambda record: isinstance(record, str)):
+        if is_text:
+            yield from text_pieces((str(text), True) for text in alike)
+            continue
+        for example in alike:
+            assert isinstance(example, Example)
+            yield Piece(
+                "\n".join(message["content"] for message in example.messages), True, True, False, example
+            )
 
 
 def text_pieces(fragments: Iterable[Fragment]) -> Iterator[Piece]:

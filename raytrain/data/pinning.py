@@ -1,20 +1,23 @@
 """Fixes what a spec's data means now: which bytes, which tokenizer, which weights."""
 
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from raytrain.data.base_models import CONFIG, RUN_PREFIX, BaseModels, Origin, read_object, stored_id
+from raytrain.data.chat import DEFAULT_TEMPLATE
 from raytrain.data.cutting import shards_covering
 from raytrain.data.holdout import Holdout
 from raytrain.data.index import CacheIndex
 from raytrain.data.listing import SourceFile, find, list_files
 from raytrain.data.plans import DataPlan, PlannedSource, validation_bytes_each
-from raytrain.data.readers import all_pieces, tokenized
+from raytrain.data.readers import all_pieces, first_example, tokenized
 from raytrain.data.recipes import Corpus, PinnedFile, Recipe, digest_file, digest_of
 from raytrain.data.tasks import Tasks
 from raytrain.data.tokenizers import (
+    STORED_PREFIX,
     StoredTokenizer,
     TokenizerStore,
     bytes_tokenizer,
@@ -23,6 +26,7 @@ from raytrain.data.tokenizers import (
 )
 from raytrain.errors import DataError
 from raytrain.spec import Source, Spec
+from raytrain.spec.configs import adopt
 from raytrain.spec.sources import TrainTokenizer
 from raytrain.spec.values import Conflict
 
@@ -42,25 +46,32 @@ class Pinned:
 
 
 class Pinner:
-    def __init__(self, index: CacheIndex, tokenizers: TokenizerStore, tasks: Tasks) -> None:
-        self._index, self._tokenizers, self._tasks = index, tokenizers, tasks
+    def __init__(
+        self, index: CacheIndex, tokenizers: TokenizerStore, bases: BaseModels, tasks: Tasks
+    ) -> None:
+        self._index, self._tokenizers, self._bases, self._tasks = index, tokenizers, bases, tasks
         self._locks: WeakValueDictionary[str, threading.Condition] = WeakValueDictionary()
         self._locks_guard = threading.Lock()
 
     def pin(self, spec: Spec, doing: Callable[[str], None] = lambda _: None) -> Pinned:
-        spec, notes = spec.model_copy(deep=True), list[str]()
+        spec, notes, base = spec.model_copy(deep=True), list[str](), None
+        if spec.model.base:
+            doing("fetching the model that it starts from")
+            spec, base = self._base_model(spec, spec.model.base)
         data = spec.data
         doing("reading its sources")
-        training = [self._corpus(source, notes) for source in data.sources]
-        validation = [self._corpus(source, notes) for source in data.validation_sources]
+        training, validation, test = (
+            [self._corpus(source, notes, is_tuning=bool(base)) for source in sources]
+            for sources in data.sections.values()
+        )
         if len(training) > 1 and data.sources[0].weight is None:
             doing("measuring its sources")
             for source, corpus in zip(data.sources, training, strict=True):
                 source.weight = float(self._size(corpus))
 
-        tokenizer = self._tokenizer(spec, training, validation, doing)
-        eos_id = None
+        tokenizer, eos_id = self._tokenizer(spec, base, training, validation + test, doing), None
         if tokenizer:
+            tokenizer = self._with_template(tokenizer, spec, training + validation + test)
             size, eos_id = self._tokenizers.facts(tokenizer)
             try:
                 spec.fit_vocabulary(size)
@@ -70,36 +81,70 @@ class Pinner:
         recipes: list[Recipe] = []
 
         def planned(source: Source, corpus: Corpus, held_out: float, shards: int) -> PlannedSource:
-            recipe = Recipe(corpus, None if corpus.tokenized else tokenizer, held_out)
+            row_length = spec.train.seq_len if corpus.examples else None
+            recipe = Recipe(corpus, None if corpus.tokenized else tokenizer, held_out, row_length)
             recipes.append(recipe)
             self._index.open_entry(recipe.key, corpus, _label(spec, recipe), new_user=True)
             window = source.shuffle_window or (HUB_WINDOW if corpus.hub else FILE_WINDOW)
             window_tokens = None if window == "all" else window
-            return PlannedSource(source.name, recipe.key, recipe.id, window_tokens, shards, corpus.tokenized)
+            kind = corpus.tokenized, corpus.examples
+            return PlannedSource(source.name, recipe.key, recipe.id, window_tokens, shards, *kind)
 
-        share, whole_shards = data.held_out_share, shards_covering(validation_bytes_each(spec))
+        def scored_whole(sources: list[Source], corpora: list[Corpus]) -> tuple[PlannedSource, ...]:
+            shards = shards_covering(validation_bytes_each(spec, len(sources)))
+            return tuple(planned(*pair, 0.0, shards) for pair in zip(sources, corpora, strict=True))
+
+        share = data.held_out_share
         sources = tuple(
             planned(source, corpus, share, _validation_shards(corpus) if share else 0)
             for source, corpus in zip(data.sources, training, strict=True)
         )
-        held_out = tuple(
-            planned(source, corpus, 0.0, whole_shards)
-            for source, corpus in zip(data.validation_sources, validation, strict=True)
-        )
-        return Pinned(spec, DataPlan(tokenizer, eos_id, sources, held_out), recipes, notes)
+        scored = scored_whole(data.validation_sources, validation), scored_whole(data.test_sources, test)
+        return Pinned(spec, DataPlan(tokenizer, eos_id, sources, *scored, base), recipes, notes)
+
+    def _base_model(self, spec: Spec, name: str) -> tuple[Spec, str]:
+        """The weights of a run were put among the base models when this one was submitted."""
+        if name.startswith((RUN_PREFIX, STORED_PREFIX)):
+            if not (config := self._bases.folder(stored_id(name)) / CONFIG).exists():
+                raise DataError(f"model.from: this service no longer has {name}")
+            return adopt(spec, read_object(config)), stored_id(name)
+        origin = Origin.pinned(name)
+        spec.model.base = origin.name
+        spec.data.tokenizer = spec.data.tokenizer or origin.name
+        spec, files = adopt(spec, origin.config()), origin.files()
+        model_id = digest_of(self._digests(files.values()) if origin.is_local else origin.name)
+        with self._lock_of(model_id):
+            self._bases.add(model_id, files, immutable=not origin.is_local)
+        return spec, model_id
+
+    def _lock_of(self, name: str) -> threading.Condition:
+        with self._locks_guard:
+            return self._locks.setdefault(name, threading.Condition())
 
     def _once(self, name: str, work: Callable[[], str], stamp: str = "") -> str:
         """Slow work is done once, also when several runs ask at the same moment."""
-        with self._locks_guard:
-            lock = self._locks.setdefault(name, threading.Condition())
-        with lock:
+        with self._lock_of(name):
             value = self._index.recall(name, stamp)
             if value is None or (name.startswith("tokenizer:") and value not in self._tokenizers):
                 value = work()
                 self._index.remember(name, value, stamp)
             return value
 
-    def _corpus(self, source: Source, notes: list[str]) -> Corpus:
+    def _corpus(self, source: Source, notes: list[str], *, is_tuning: bool) -> Corpus:
+        """A stream's first record costs a download, so it is looked at only where examples are likely."""
+        corpus = self._content(source, notes)
+        if source.examples is None and (is_tuning or not source.hub):
+            return replace(corpus, examples=self._kind_of(corpus, required=False) != "text")
+        return replace(corpus, examples=bool(source.examples and self._kind_of(corpus, required=True)))
+
+    def _kind_of(self, corpus: Corpus, *, required: bool) -> str:
+        def look() -> str:
+            example = first_example(corpus, required=required)
+            return "text" if example is None else "pairs" if example.is_pair else "chats"
+
+        return self._once(f"kind:{replace(corpus, examples=required).key}", look)
+
+    def _content(self, source: Source, notes: list[str]) -> Corpus:
         if source.hub:
             from raytrain.data.readers import hub
 
@@ -142,10 +187,21 @@ class Pinner:
         return size
 
     def _tokenizer(
-        self, spec: Spec, training: list[Corpus], validation: list[Corpus], doing: Callable[[str], None]
+        self,
+        spec: Spec,
+        base: str | None,
+        training: list[Corpus],
+        validation: list[Corpus],
+        doing: Callable[[str], None],
     ) -> str | None:
         choice = spec.data.tokenizer
-        if choice == "none":
+        if choice is None and base and (inherited := self._bases.tokenizer_of(base)):
+            return inherited
+        if isinstance(choice, str) and choice.startswith(STORED_PREFIX):
+            if (stored := choice.removeprefix(STORED_PREFIX)).isalnum() and stored in self._tokenizers:
+                return stored
+            raise DataError(f"data.tokenizer: this service has no {choice}")
+        if choice in ("none", None):
             for corpus in (*training, *validation):
                 if not corpus.tokenized:
                     raise DataError(f"{corpus.location} is text, so data.tokenizer cannot be none")
@@ -165,6 +221,17 @@ class Pinner:
             return self._stored("bytes", bytes_tokenizer)
         doing("loading its tokenizer")
         return self._stored(self._tokenizer_identity(str(choice)), lambda: self._run(load_pretrained, choice))
+
+    def _with_template(self, tokenizer_id: str, spec: Spec, corpora: list[Corpus]) -> str:
+        """The template is stored with the tokenizer, so that an export is prompted as it was trained."""
+        template = spec.data.chat_template
+        has_chats = any(each.examples and self._kind_of(each, required=True) == "chats" for each in corpora)
+        if not (template or has_chats):
+            return tokenizer_id
+        plain = self._tokenizers.get(tokenizer_id)
+        tokenizer = plain.with_chat_template(template or plain.chat_template or DEFAULT_TEMPLATE)
+        self._tokenizers.add(tokenizer)
+        return tokenizer.id
 
     def _run(self, make: Callable[..., StoredTokenizer], *arguments: object) -> StoredTokenizer:
         tokenizer: StoredTokenizer = self._tasks.submit(make, *arguments).result()
@@ -188,8 +255,11 @@ class Pinner:
         paths = (
             sorted(p for p in folder.iterdir() if p.suffix in _TOKENIZER_FILES) if folder.is_dir() else [path]
         )
-        files = filter(None, (find(str(p)) for p in paths))
-        return digest_of([(Path(file.path).name, self._digest(file.path, file.stamp)) for file in files])
+        return digest_of(self._digests(paths))
+
+    def _digests(self, paths: Iterable[Path]) -> list[tuple[str, str]]:
+        files = filter(None, (find(str(path)) for path in paths))
+        return [(Path(file.path).name, self._digest(file.path, file.stamp)) for file in files]
 
 
 def _validation_shards(corpus: Corpus) -> int:

@@ -19,6 +19,7 @@ class PlannedSource:
     window_tokens: int | None
     validation_shards: int  # validation scores text from this many leading shards at most
     tokenized: bool
+    examples: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class DataPlan:
     eos_id: int | None
     sources: tuple[PlannedSource, ...]
     validation: tuple[PlannedSource, ...] = ()  # empty when a share is held out instead
+    test: tuple[PlannedSource, ...] = ()
+    base_model: str | None = None  # its id among the base models
     order_version: int = ORDER_VERSION
 
 
@@ -50,8 +53,9 @@ def mixture_of(spec: Spec) -> Mixture:
 
 
 def orders_of(spec: Spec, plan: DataPlan) -> list[SourceOrder]:
+    seed = spec.train.seed if spec.data.seed is None else spec.data.seed
     return [
-        SourceOrder(spec.train.seed, index, spec.train.seq_len, source.window_tokens)
+        SourceOrder(seed, index, spec.train.seq_len, source.window_tokens)
         for index, source in enumerate(plan.sources)
     ]
 
@@ -61,14 +65,17 @@ def lookahead_steps(spec: Spec) -> int:
     return max(1, min(LOOKAHEAD_SAMPLES // spec.train.batch_size, LOOKAHEAD_TOKENS // spec.tokens_per_step))
 
 
-def validation_bytes_each(spec: Spec) -> int:
-    data = spec.data
-    share = data.validation_bytes // len(data.validation_sources or data.sources)
-    return max(share, min(MIN_VALIDATION_BYTES, data.validation_bytes))
+def validation_bytes_each(spec: Spec, sources: int) -> int:
+    whole = spec.data.validation_bytes
+    return max(whole // max(1, sources), min(MIN_VALIDATION_BYTES, whole))
 
 
 def needs_to_finish(spec: Spec, plan: DataPlan) -> list[Need]:
-    draws = mixture_of(spec).counts(spec.train.steps * spec.train.batch_size)
+    """A run without an end asks for more text as it goes, or a stream would fill the disk."""
+    draws = mixture_of(spec).counts(spec.last_step * spec.train.batch_size)
+    if spec.is_endless:
+        pairs = zip(plan.sources, draws, strict=True)
+        draws = [count if source.tokenized else min(count, 1) for source, count in pairs]
     training = [
         Need(source.key, source.recipe, order.tokens_needed(count), source.validation_shards)
         for source, order, count in zip(plan.sources, orders_of(spec, plan), draws, strict=True)
@@ -83,16 +90,18 @@ def needs_to_start(spec: Spec, plan: DataPlan, step: int = 0) -> list[Need]:
     source which is too short fails the run now. Tokenized data is needed in full, so that all of
     its ids are checked against the vocabulary first.
     """
-    soon = min(spec.train.steps, step + lookahead_steps(spec))
+    soon = min(spec.last_step, step + lookahead_steps(spec))
     draws = mixture_of(spec).counts(soon * spec.train.batch_size)
     needs = []
     for source, order, count, whole in zip(
         plan.sources, orders_of(spec, plan), draws, needs_to_finish(spec, plan), strict=False
     ):
-        tokens = min(whole.tokens, max(order.tokens_needed(count), spec.train.seq_len + 1))
+        tokens = max(order.tokens_needed(count), min(whole.tokens, spec.train.seq_len + 1))
         needs.append(whole if source.tokenized else Need(source.key, source.recipe, tokens, 0))
     return needs + _validation_needs(plan)
 
 
 def _validation_needs(plan: DataPlan) -> list[Need]:
-    return [Need(source.key, source.recipe, 0, source.validation_shards) for source in plan.validation]
+    return [
+        Need(source.key, source.recipe, 0, source.validation_shards) for source in plan.validation + plan.test
+    ]

@@ -1,12 +1,14 @@
 """Whether a run's tokens are ready, and whether they can be trained on."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 from raytrain.data.cache import TokenCache
 from raytrain.data.order import UNBOUNDED, samples_in
 from raytrain.data.plans import DataPlan, Need, mixture_of
 from raytrain.errors import DataError
 from raytrain.spec import Spec
+from raytrain.words import plural
 
 MAX_QUIET_EPOCHS = 4
 
@@ -39,10 +41,10 @@ def whole(needs: list[Need]) -> list[Need]:
 def check_trainable(cache: TokenCache, spec: Spec, plan: DataPlan) -> list[str]:
     """Raises what only tokenizing could show. Returns warnings."""
     seq_len, warnings = spec.train.seq_len, []
-    draws = mixture_of(spec).counts(spec.train.steps * spec.train.batch_size) + [0] * len(plan.validation)
-    sources = zip(
-        (*spec.data.sources, *spec.data.validation_sources), plan.sources + plan.validation, strict=True
-    )
+    entries = plan.sources + plan.validation + plan.test
+    draws = mixture_of(spec).counts(spec.last_step * spec.train.batch_size)
+    draws += [0] * (len(entries) - len(draws))
+    sources = zip(chain.from_iterable(spec.data.sections.values()), entries, strict=True)
     held_out = 0
     for (source, planned), drawn in zip(sources, draws, strict=True):
         layout = cache.layout(planned.key)
@@ -54,6 +56,11 @@ def check_trainable(cache: TokenCache, spec: Spec, plan: DataPlan) -> list[str]:
                 f"{source.location} holds the id {max_id:,}, beyond the model's vocabulary of "
                 f"{spec.model.vocab:,}: check data.tokenizer, or raise model.vocab"
             )
+        if cut := sum(shard.cut_examples for shard in layout.shards):
+            cause = f"{plural(cut, 'example')} of {source.name} did not fit train.seq_len = {seq_len:,}"
+            if layout.complete and tokens <= seq_len:
+                raise DataError(f"{cause}, and no answer is left to train on: raise it")
+            warnings.append(f"{cause}: each lost its end, or was left out if that was all of its answer")
         if not layout.complete:
             continue
         if not tokens:
@@ -63,7 +70,11 @@ def check_trainable(cache: TokenCache, spec: Spec, plan: DataPlan) -> list[str]:
                 f"{source.location} is shorter than one sequence: it has {tokens:,} training tokens, and "
                 f"train.seq_len = {seq_len:,} needs {seq_len + 1:,}. Add data, or lower train.seq_len"
             )
-        if drawn and (epochs := drawn / samples_in(tokens, seq_len)) > MAX_QUIET_EPOCHS:
+        if (
+            drawn
+            and not spec.is_endless
+            and (epochs := drawn / samples_in(tokens, seq_len)) > MAX_QUIET_EPOCHS
+        ):
             warnings.append(repeat_warning(source.name, epochs))
     if spec.data.held_out_share and not held_out:
         warnings.append("the data is too short to hold any out, so there is no validation loss")

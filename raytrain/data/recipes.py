@@ -44,6 +44,7 @@ class Corpus:
     column: str | None = None
     documents: str | None = None
     separator: str | None = None
+    examples: bool = False
 
     @property
     def tokenized(self) -> bool:
@@ -53,7 +54,11 @@ class Corpus:
     def plain_bytes(self) -> int | None:
         """About how much text there is, where the sizes of the files tell."""
         packed = (*TOKENIZED, "parquet")
-        if self.hub or any(file.format in packed or compression_of(file.path) for file in self.files):
+        if (
+            self.hub
+            or self.examples
+            or any(file.format in packed or compression_of(file.path) for file in self.files)
+        ):
             return None
         return sum(file.size for file in self.files)
 
@@ -61,7 +66,7 @@ class Corpus:
     def key(self) -> str:
         content = [(file.digest, file.format, file.dtype) for file in self.files]
         division = self.separator, self.documents or "file"
-        return digest_of(content, self.hub, self.column, division)
+        return digest_of(content, self.hub, self.column, division, self.examples)
 
 
 @dataclass(frozen=True)
@@ -69,11 +74,12 @@ class Recipe:
     corpus: Corpus
     tokenizer: str | None  # an id in the tokenizer store; None for tokenized data
     held_out: float
+    row_length: int | None = None  # that examples are packed to
     version: int = CACHE_VERSION
 
     @property
     def key(self) -> str:
-        return digest_of(self.version, self.corpus.key, self.tokenizer, self.held_out)
+        return digest_of(self.version, self.corpus.key, self.tokenizer, self.held_out, self.row_length)
 
     @property
     def id(self) -> str:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import xxhash
 
 from raytrain.data.recipes import CACHE_VERSION
+from raytrain.marks import ID_BITS
 
 Ids = np.ndarray[Any, Any]
 
@@ -22,6 +23,7 @@ class ShardInfo:
     file_bytes: int
     max_id: int
     checksum: str
+    cut_examples: int = 0  # that were longer than a row
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,11 @@ class DamagedShard(Exception):
     """The file is missing, or is not what was written."""
 
 
-def encode_shard(pieces: Sequence[Ids], text_bytes: Sequence[int], held_out: Sequence[bool]) -> EncodedShard:
-    max_id = max((int(ids.max()) for ids in pieces if len(ids)), default=0)
-    dtype = np.dtype(np.uint16 if max_id < 2**16 else np.uint32)
+def encode_shard(
+    pieces: Sequence[Ids], text_bytes: Sequence[int], held_out: Sequence[bool], *, marked: bool = False
+) -> EncodedShard:
+    max_id = max((int((ids & ID_BITS if marked else ids).max()) for ids in pieces if len(ids)), default=0)
+    dtype = np.dtype(np.uint16 if max_id < 2**16 and not marked else np.uint32)
     schema = pa.schema(
         [("tokens", pa.list_(pa.from_numpy_dtype(dtype))), ("text_bytes", pa.int32())],
         metadata={"raytrain.cache_version": str(CACHE_VERSION)},

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -17,8 +17,9 @@ from raytrain.files import sync, write_atomically
 
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>", "[SEP]")
-_FACTS = "raytrain.json"
+_FACTS, _TEMPLATE = "raytrain.json", "chat_template.jinja"
 _FORMAT_VERSION = 1
+STORED_PREFIX = "stored:"  # with an id, in the spec of a run that goes on from another
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,13 @@ class StoredTokenizer:
     @property
     def definition(self) -> str:
         return self.files["tokenizer.json"]
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.files.get(_TEMPLATE)
+
+    def with_chat_template(self, template: str) -> "StoredTokenizer":
+        return replace(self, files=self.files | {_TEMPLATE: template})
 
     @cached_property
     def id(self) -> str:

@@ -4,7 +4,7 @@ from raytrain.diagnose.report import RAYTRAIN
 from raytrain.diagnose.trail import Failure, Trail
 from raytrain.errors import DIVERGED
 from raytrain.metrics import Record, latest
-from raytrain.runs import Outcome, RunDetail, State
+from raytrain.runs import FINISHED_WELL, Outcome, RunDetail, State
 
 _FAULTS = (Outcome.LOST, Outcome.OUT_OF_MEMORY, Outcome.DISK_FULL)
 
@@ -15,7 +15,7 @@ def trail_of(run: RunDetail, records: list[Record], train_records: int, eval_rec
     if run.state is not State.RUNNING:
         values.pop("seconds_left", None)
     trail = Trail(RAYTRAIN, records, train_records, eval_records, values, run.step, run.total_steps)
-    trail.end = "finished" if run.state is State.SUCCEEDED else "open"
+    trail.end = "finished" if run.state in FINISHED_WELL else "open"
     faults = [attempt for attempt in run.history if attempt.outcome in _FAULTS]
     if run.state is State.FAILED:
         trail.failure = _failure(run.reason or "")

@@ -11,12 +11,10 @@ from raytrain.errors import BadInput
 from raytrain.importers.config import COUNT, NO_EFFECT, WHOLE, Config, D, T
 from raytrain.importers.text import printable
 from raytrain.spec.families import FAMILIES
-from raytrain.spec.sources import Data
+from raytrain.spec.sources import BYTES_PER_TOKEN, PLACEHOLDER, Data
 from raytrain.words import plural
 
-PLACEHOLDER = "TODO"
 GPT2_TOKENIZER = "openai-community/gpt2"
-BYTES_PER_TOKEN = 4  # as data.validation_bytes counts tokenized data
 MAX_PROFILED_STEPS = 100
 
 

@@ -7,9 +7,9 @@ from itertools import takewhile
 from typing import Any
 
 from raytrain.importers.config import ANY, NUMBERS, TEXTS, Config
-from raytrain.importers.draft import PLACEHOLDER, Draft
+from raytrain.importers.draft import Draft
 from raytrain.importers.text import brief
-from raytrain.spec.sources import MAX_HELD_OUT, MAX_SOURCES
+from raytrain.spec.sources import MAX_HELD_OUT, MAX_SOURCES, PLACEHOLDER
 from raytrain.words import shortened
 
 NO_DATA = f"{PLACEHOLDER}/data"

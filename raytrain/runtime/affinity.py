@@ -16,7 +16,10 @@ def shape_key(spec: dict[str, Any], slots: Sequence[Slot]) -> str:
 def may_share_a_process(spec: dict[str, Any], slots: Sequence[Slot], attempt_number: int) -> bool:
     """Only a first attempt, so a run that brings a process down is alone from then on.
 
-    A device has one random generator, and graphs that replay side by side would race for it.
+    A device has one random generator, and graphs that replay side by side would race for it. A
+    process has one profiler.
     """
-    has_dropout = any("dropout" in name and value for name, value in spec["model"]["config"].items())
-    return attempt_number == 1 and len(slots) == 1 and 0 < slots[0].share < 1 and not has_dropout
+    model = spec["model"]
+    settings = [*model.items(), *model["config"].items(), *model.get("lora", {}).items()]
+    needs_its_own = "profile" in spec["logging"] or any("drop" in name and value for name, value in settings)
+    return attempt_number == 1 and len(slots) == 1 and 0 < slots[0].share < 1 and not needs_its_own

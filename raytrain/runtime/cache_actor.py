@@ -12,6 +12,7 @@ import ray
 from raytrain.data.cache import TokenCache
 from raytrain.data.encoding import encode_text
 from raytrain.data.feed import Layout
+from raytrain.data.packing import encode_examples
 from raytrain.data.recipes import Recipe
 from raytrain.data.tasks import Tasks
 from raytrain.data.tokenizers import load_pretrained
@@ -33,7 +34,7 @@ class CacheActor:
         enter_service_process(home)
         self._home, self._store, self._node = home, Store(home.store_file), actors.this_node()
         self._tasks = Tasks(self._submit, _task_slots())
-        self._cache = TokenCache(home.cache, home.tokenizers, self._tasks, self._recipe)
+        self._cache = TokenCache(home.cache, home.tokenizers, home.base_models, self._tasks, self._recipe)
         self._preparation = Preparation(self._store, self._cache)
         self._preparation.advance()  # a running run may ask for a repair at once
 
@@ -74,7 +75,7 @@ class CacheActor:
 
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         # Only this node is sure to have the files and credentials that a tokenizer is made from.
-        node = None if function is encode_text else self._node
+        node = None if function in (encode_text, encode_examples) else self._node
         # Loading one imports transformers, whose memory would stay in a tokenizing worker.
         return _as_future(actors.start_task(node, function, *arguments, alone=function is load_pretrained))
 

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from raytrain.artifacts.checkpoints import CheckpointFolder, seal, verify
+from raytrain.artifacts.checkpoints import MANIFEST, seal, verify
 from raytrain.runtime.actors import ServiceActor
 from raytrain.runtime.job import Job
 from raytrain.runtime.recorder import CHUNK_BYTES, staged
@@ -19,18 +19,27 @@ class InPlaceCheckpoints:
         newest = self._recorder.call("newest_checkpoint", self._attempt)
         return self._reach(*newest) if newest else None
 
-    def save(self, step: int, write: Callable[[Path], None]) -> None:
-        self._stage(step, write)
+    def base_model(self) -> Path:
+        return self._reach(*self._recorder.call("base_model", self._attempt))
+
+    def save(self, step: int, write: Callable[[Path], None], best_step: int | None) -> None:
+        def write_sealed(folder: Path) -> None:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            write(folder)
+            seal(folder, step, best_step)
+
+        self._stage(step, write_sealed)
         self._reports.flush()  # a run that resumes here must find its curve up to here
-        self._recorder.call("commit_checkpoint", self._attempt, step, self._job.spec["checkpoint"]["keep"])
+        self._recorder.call("commit_checkpoint", self._attempt, step)
         self._reports.log(f"saved the checkpoint of step {step:,}")
         self._reports.advance()
 
-    def _reach(self, step: int, sizes: dict[str, int]) -> Path:
-        return CheckpointFolder(self._job.home.checkpoints(self._attempt.run)).path(step)
+    def _reach(self, folder: Path, sizes: dict[str, int]) -> Path:
+        return self._job.home.root / folder
 
     def _stage(self, step: int, write: Callable[[Path], None]) -> None:
-        _write_sealed(staged(self._job.home, self._attempt, step), step, write)
+        write(staged(self._job.home, self._attempt, step))
 
 
 class CopiedCheckpoints(InPlaceCheckpoints):
@@ -38,18 +47,19 @@ class CopiedCheckpoints(InPlaceCheckpoints):
         super().__init__(job, recorder, reports)
         self._scratch = scratch
 
-    def _reach(self, step: int, sizes: dict[str, int]) -> Path:
-        self._scratch.mkdir(parents=True, exist_ok=True)
+    def _reach(self, folder: Path, sizes: dict[str, int]) -> Path:
+        (copy := self._scratch / folder.name).mkdir(parents=True, exist_ok=True)
         for name, size in sizes.items():
-            with (self._scratch / name).open("wb") as file:
+            with (copy / name).open("wb") as file:
                 for offset in range(0, size, CHUNK_BYTES):
-                    file.write(self._recorder.call("read_chunk", self._attempt, step, name, offset))
+                    file.write(self._recorder.call("read_chunk", folder / name, offset))
                     self._reports.advance()
-        verify(self._scratch)
-        return self._scratch
+        if MANIFEST in sizes:
+            verify(copy)
+        return copy
 
     def _stage(self, step: int, write: Callable[[Path], None]) -> None:
-        _write_sealed(self._scratch, step, write)
+        write(self._scratch)
         for path in self._scratch.iterdir():
             with path.open("rb") as file:
                 for offset in range(0, max(1, path.stat().st_size), CHUNK_BYTES):
@@ -58,10 +68,3 @@ class CopiedCheckpoints(InPlaceCheckpoints):
                     )
                     self._reports.advance()
         shutil.rmtree(self._scratch)
-
-
-def _write_sealed(folder: Path, step: int, write: Callable[[Path], None]) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    write(folder)
-    seal(folder, step)

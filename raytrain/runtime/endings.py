@@ -5,7 +5,7 @@ import time
 
 from raytrain.errors import SpecError
 from raytrain.home import Home
-from raytrain.runs import Outcome, State
+from raytrain.runs import Outcome, State, Stop
 from raytrain.runtime.job import Ending
 from raytrain.scheduling.retry import verdict_on
 from raytrain.scheduling.usage import accrued, decayed, rate_of
@@ -15,6 +15,7 @@ from raytrain.status import ClusterView
 from raytrain.store import Store
 from raytrain.store.attempts import AttemptId, OpenAttempt
 from raytrain.store.users import Account
+from raytrain.words import plural
 
 
 def end_attempt(home: Home, store: Store, attempt_id: AttemptId, ending: Ending, at: float) -> None:
@@ -33,7 +34,16 @@ def _close(store: Store, attempt: OpenAttempt, ending: Ending, at: float) -> Non
         return
     run_id = attempt.id.run
     if ending.outcome is Outcome.YIELDED:
-        ending = Ending(Outcome.YIELDED, attempt.stop_reason)
+        ending = Ending(Outcome.STOPPED if attempt.stop is Stop.END else Outcome.YIELDED, attempt.stop_reason)
+    elif ending.outcome is Outcome.FINISHED:
+        spec = parse_spec(store.runs.spec(run_id))
+        if spec.last_step != spec.train.steps:
+            limit = (
+                plural(spec.last_step, "step")
+                if spec.last_step == spec.stop.steps
+                else f"{spec.stop.tokens:,} tokens"
+            )
+            ending = Ending(Outcome.STOPPED, f"it reached its limit of {limit}")
     elif ending.outcome is Outcome.OUT_OF_MEMORY:
         ending = _make_room(store, run_id, ending.detail)
     store.attempts.close(attempt.id, *ending, at)

@@ -12,11 +12,13 @@ from typing import Any
 import msgspec
 
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
+from raytrain.data.base_models import BaseModels
 from raytrain.data.plans import DataPlan
 from raytrain.data.tokenizers import TokenizerStore
 from raytrain.home import Home
 from raytrain.metrics import Record
 from raytrain.runs import Worker
+from raytrain.runtime.boards import Boards
 from raytrain.runtime.environment import enter_service_process
 from raytrain.server.webhook import send_due_notices
 from raytrain.store import Store
@@ -25,6 +27,7 @@ from raytrain.store.attempts import AttemptId, Orders, Report
 CHUNK_BYTES = 16 * 2**20
 NOTICE_SECONDS = 1.0
 SETTLED_BY_WORKER = ("precision", "micro_batch_size", "compile", "fused_loss", "cuda_graph")
+Listed = tuple[Path, dict[str, int]]  # a folder within the home, and the sizes of its files
 
 
 def staged(home: Home, attempt: AttemptId, step: int) -> Path:
@@ -35,7 +38,7 @@ class Recorder:
     def __init__(self, home: Home) -> None:
         enter_service_process(home)
         self._home, self._store = home, Store(home.store_file)
-        self._attempts = self._store.attempts
+        self._attempts, self._boards = self._store.attempts, Boards(home, self._store)
         self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def serve(self) -> None:
@@ -61,20 +64,35 @@ class Recorder:
             self._attempts.begin(attempt, step)
 
     def report(self, attempt: AttemptId, report: Report) -> Orders:
-        return self._attempts.report(attempt, report)
+        orders = self._attempts.report(attempt, report)
+        self._boards.add(attempt, report.records)
+        return orders
 
     def note_readings(self, attempt: AttemptId, rank: int, readings: Record) -> None:
         self._attempts.note_readings(attempt, rank, readings)
 
     def tokenizer_definition(self, attempt: AttemptId) -> str | None:
-        name = msgspec.json.decode(self._store.runs.data_plan(attempt.run) or "", type=DataPlan).tokenizer
+        name = self._plan(attempt).tokenizer
         return name and TokenizerStore(self._home.tokenizers).get(name).definition
+
+    def _plan(self, attempt: AttemptId) -> DataPlan:
+        return msgspec.json.decode(self._store.runs.data_plan(attempt.run) or "", type=DataPlan)
 
     def _folder(self, attempt: AttemptId) -> CheckpointFolder:
         return CheckpointFolder(self._home.checkpoints(attempt.run))
 
-    def newest_checkpoint(self, attempt: AttemptId) -> tuple[int, dict[str, int]] | None:
-        """The step and the file sizes of the newest one that is whole."""
+    def base_model(self, attempt: AttemptId) -> Listed:
+        return self._listed(
+            BaseModels(self._home.base_models).folder(self._plan(attempt).base_model or "none")
+        )
+
+    def _listed(self, folder: Path) -> Listed:
+        return folder.relative_to(self._home.root), {
+            file.name: file.stat().st_size for file in folder.iterdir()
+        }
+
+    def newest_checkpoint(self, attempt: AttemptId) -> Listed | None:
+        """The newest one that is whole."""
         folder = self._folder(attempt)
         with self._locks[attempt.run]:
             for step in folder.steps():
@@ -86,23 +104,29 @@ class Recorder:
                         message = f"that of step {step:,} is damaged ({damage}), so an earlier state is used"
                         self._store.history.add_event(attempt.run, "checkpoint", message)
                 else:
-                    return step, {file.name: file.stat().st_size for file in folder.path(step).iterdir()}
+                    return self._listed(folder.path(step))
         return None
 
-    def read_chunk(self, attempt: AttemptId, step: int, name: str, offset: int) -> bytes:
-        with (self._folder(attempt).path(step) / name).open("rb") as file:
+    def read_chunk(self, path: Path, offset: int) -> bytes:
+        with (self._home.root / path).open("rb") as file:
             file.seek(offset)
             return file.read(CHUNK_BYTES)
 
     def write_chunk(self, attempt: AttemptId, step: int, name: str, offset: int, chunk: bytes) -> None:
-        path = staged(self._home, attempt, step) / name
+        self._write(attempt, staged(self._home, attempt, step) / name, offset, chunk)
+
+    def write_output(self, attempt: AttemptId, name: str, offset: int, chunk: bytes) -> None:
+        self._write(attempt, self._home.outputs(attempt.run) / name, offset, chunk)
+
+    def _write(self, attempt: AttemptId, path: Path, offset: int, chunk: bytes) -> None:
         with self._attempts.fenced(attempt, durable=False):
             path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("r+b" if offset else "wb") as file:
             file.seek(offset)
             file.write(chunk)
 
-    def commit_checkpoint(self, attempt: AttemptId, step: int, keep: int) -> None:
+    def commit_checkpoint(self, attempt: AttemptId, step: int) -> None:
+        wanted = self._store.runs.setting(attempt.run, "checkpoint")
         folder, source = self._folder(attempt), staged(self._home, attempt, step)
         trash = self._home.staging(*attempt) / "old"
         with self._locks[attempt.run]:
@@ -115,6 +139,6 @@ class Recorder:
             with self._attempts.fenced(attempt, durable=False):
                 if step not in folder.steps():
                     folder.commit(source, step)
-                for old in folder.beyond(keep):
+                for old in [] if wanted["keep"] == "all" else folder.beyond(wanted["keep"], wanted["at"]):
                     folder.set_aside(old, trash)
             shutil.rmtree(trash, ignore_errors=True)

@@ -2,15 +2,18 @@
 
 import threading
 import time
+from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 from raytrain.metrics import Record
 from raytrain.pacing import pauses
-from raytrain.runs import Sample, Worker
+from raytrain.runs import Sample, Stop, Worker
 from raytrain.runtime.actors import ServiceActor
+from raytrain.runtime.recorder import CHUNK_BYTES
+from raytrain.runtime.wandb_relay import WandbRelay
 from raytrain.spec import Spec
-from raytrain.store.attempts import AttemptId, Report
+from raytrain.store.attempts import AttemptId, Orders, Report
 
 SEND_SECONDS = 0.25
 
@@ -20,6 +23,11 @@ class Silence:
 
     def should_stop(self) -> bool:
         return False
+
+    def is_ending(self) -> bool:
+        return False
+
+    def keep_file(self, path: Path) -> None: ...
 
     def introduce(self, workers: list[Worker]) -> None: ...
 
@@ -60,11 +68,14 @@ class Reports(Silence):
         self._records: list[Record] = []
         self._lines: list[tuple[float, str]] = []
         self._step: int | None = None
-        self._total_steps = self._advances = self._sent = 0
+        self._advances = self._sent = 0
+        self._of_total = ""
+        self._wandb: WandbRelay | None = None
         self._unconfirmed: Report | None = None
         self._samples: list[Sample] = []
         self._readings: Record = {}
-        self._must_stop = self._wants_a_sample = False
+        self._orders = Orders(None, False)
+        self._wants_a_sample = False
         self._failure: Exception | None = None
         self._closed = threading.Event()
 
@@ -76,12 +87,24 @@ class Reports(Silence):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        if self._wandb:
+            self._wandb.finish()
         self._closed.set()
         if not self._failure:
             self.flush()
 
     def should_stop(self) -> bool:
-        return self._must_stop
+        return self._orders.stop is not None
+
+    def is_ending(self) -> bool:
+        return self._orders.stop is Stop.END
+
+    def keep_file(self, path: Path) -> None:
+        with path.open("rb") as file:
+            for offset in range(0, path.stat().st_size, CHUNK_BYTES):
+                self._recorder.call("write_output", self._attempt, path.name, offset, file.read(CHUNK_BYTES))
+                self.advance()
+        self.log(f"wrote {path.name}: `raytrain files {self._attempt.run} DIR` fetches it")
 
     def introduce(self, workers: list[Worker]) -> None:
         self._recorder.call("set_workers", self._attempt, workers)
@@ -92,7 +115,9 @@ class Reports(Silence):
 
     def begin(self, step: int, spec: Spec) -> None:
         train = spec.train
-        self._total_steps = train.steps
+        self._of_total = f"/{train.steps:,}" if train.steps else ""
+        if spec.logging.wandb:
+            self._wandb = WandbRelay(self._attempt.run, spec, self.log)
         self._recorder.call("begin", self._attempt, step, spec.to_json()["train"])
         self.log(
             f"{f'resuming after step {step:,}' if step else 'training'}: {train.precision}, micro-batch "
@@ -108,12 +133,14 @@ class Reports(Silence):
         self._step = step or self._step
 
     def record(self, record: Record) -> None:
-        shown = [name for name in ("loss", "val_loss", "lr", "grad_norm") if name in record]
+        shown = [name for name in ("loss", "val_loss", "test_loss", "lr", "grad_norm") if name in record]
         values = "  ".join(f"{name} {record[name]:.5g}" for name in shown)
         speed = f"{record['tokens_per_second']:,.0f} tokens/s"
-        self.log(f"step {record['step']:,}/{self._total_steps:,}  {values}  {speed}")
+        self.log(f"step {record['step']:,}{self._of_total}  {values}  {speed}")
         with self._buffering:
-            self._records.append(record | self._readings)
+            self._records.append(record := record | self._readings)
+        if self._wandb:
+            self._wandb.add(record)
 
     def note_readings(self, readings: Record) -> None:
         self._readings = readings
@@ -150,9 +177,9 @@ class Reports(Silence):
 
     def _send(self, report: Report) -> None:
         self._unconfirmed = report
-        self._must_stop, wants_a_sample = self._recorder.call("report", self._attempt, report)
+        self._orders = self._recorder.call("report", self._attempt, report)
         with self._buffering:
-            self._wants_a_sample |= wants_a_sample
+            self._wants_a_sample |= self._orders.sample
         self._unconfirmed = None
 
     def _send_regularly(self) -> None:

@@ -17,6 +17,7 @@ from raytrain.runtime.ballast import drop_ballast, keep_ballast
 from raytrain.runtime.cluster_view import describe, shapes_of, workers_of
 from raytrain.runtime.environment import enter_service_process
 from raytrain.runtime.execution import Execution
+from raytrain.runtime.limits import end_runs_at_their_limits
 from raytrain.runtime.machines import Machine, Machines
 from raytrain.runtime.snapshots import snapshot_of
 from raytrain.scheduling.plan import plan
@@ -65,6 +66,7 @@ class Scheduler:
     def _cycle(self) -> None:
         store, execution, settings = self._store, self._execution, self._store.cluster.settings()
         execution.reconcile(settings, self._step_seconds)
+        end_runs_at_their_limits(store, time.time())
         if store.cluster.is_stopping():
             for attempt in store.attempts.open():
                 store.attempts.ask_to_stop(attempt.id.run, Stop.SHUTDOWN, "the service was stopped")

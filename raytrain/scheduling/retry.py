@@ -20,6 +20,8 @@ def verdict_on(outcome: Outcome, detail: str | None, asked: Stop | None, failure
     """A run that is out of memory gets here only if its next attempt has been made smaller."""
     if outcome is Outcome.FINISHED:
         return Verdict(State.SUCCEEDED, None, failures)
+    if outcome is Outcome.STOPPED:
+        return Verdict(State.STOPPED, detail, failures)
     if outcome is Outcome.FAILED:
         return Verdict(State.FAILED, detail, failures)
     if outcome is Outcome.DISK_FULL:

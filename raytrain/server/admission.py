@@ -117,7 +117,7 @@ def _check_gpus_exist(spec: Spec, machines: Sequence[NodeShape], cores: int) -> 
         raise SpecError.at(
             ("model",),
             f"its weights and optimizer state need {cost.state_bytes(spec) / cost.GIB:,.1f} GiB, "
-            f"but the largest GPU has {largest / cost.GIB:,.1f} GiB",
+            f"but the largest GPU has {largest / cost.GIB:,.1f} GiB. `raytrain plan` says what would help",
         )
     if (gpus := sum(machine.count * machine.gpus for machine in roomy)) < resources.workers:
         raise SpecError.at(

@@ -32,7 +32,7 @@ def cache_routes(store: Store, index: CacheIndex) -> APIRouter:
     def start_build(body: BuildRequest) -> CacheBuild:
         """Tokenize what the spec trains on or, with `whole`, its sources to their ends."""
         spec = parse_spec(body.spec)
-        check_local_files(spec.data)
+        check_local_files(spec)
         return store.tokens.build(store.tokens.add_build(spec.to_json(), body.whole))
 
     @router.get("/builds/{build}")

@@ -1,5 +1,6 @@
 """What users do to runs. Each change is one transaction; the actors follow the store."""
 
+import os
 from typing import Any
 
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
@@ -8,9 +9,11 @@ from raytrain.errors import BadInput, RaytrainError, ServiceUnreachable
 from raytrain.home import Home
 from raytrain.runs import Priority, State, Stop
 from raytrain.server.admission import shape_of
+from raytrain.server.lineage import Lineage
 from raytrain.spec import parse_spec
 from raytrain.status import NodeShape
 from raytrain.store import Store
+from raytrain.store.runs import Request
 
 
 class WrongState(RaytrainError):
@@ -20,6 +23,7 @@ class WrongState(RaytrainError):
 class Control:
     def __init__(self, home: Home, store: Store) -> None:
         self._home, self._store, self._runs = home, store, store.runs
+        self.lineage = Lineage(home, store)
 
     def machines(self) -> list[NodeShape]:
         if (view := self._store.cluster.view()) is None:
@@ -28,11 +32,17 @@ class Control:
 
     def submit(self, values: Any, owner: str, request_key: str | None) -> str:
         spec = parse_spec(values)
-        if earlier := self._runs.made_by(request_key, spec.to_json()):
+        request = Request.of(request_key, spec.to_json()) if request_key else None
+        if earlier := self._runs.made_by(request):
             return earlier
-        check_local_files(spec.data)
+        spec = self.lineage.resolved(spec)
+        check_local_files(spec)
+        self.lineage.check_whole(spec)
         shape = shape_of(spec, self.machines(), settle=False)
-        return self._runs.create(spec.to_json(), shape, owner, request_key)
+        with self._store.transaction():
+            if not (run_id := self._runs.made_by(request)):
+                self.lineage.inherit(run_id := self._runs.create(spec.to_json(), shape, owner, request), spec)
+        return run_id
 
     def cancel(self, run_id: str) -> None:
         """A run that is over already stays as it is."""
@@ -66,7 +76,11 @@ class Control:
         with self._store.transaction():
             state = self._runs.state(run_id)
             if not state.is_final or (state is State.SUCCEEDED and not is_damaged):
-                raise WrongState(f"run {run_id} is {state}; only a failed or cancelled run can be retried")
+                raise WrongState(
+                    f"run {run_id} is {state}; only a failed, cancelled or stopped run can be retried"
+                )
+            if (switch := self._runs.setting(run_id, "stop.file")) and os.path.lexists(switch):
+                raise WrongState(f"run {run_id} would stop at once: remove its kill switch, {switch}")
             if not self._store.views.get(run_id).attempts:
                 self._store.tokens.unpin(run_id)
             self._prepare_again(run_id, "retried")
@@ -114,7 +128,7 @@ class Control:
         self._store.history.add_event(run_id, "workers", f"set to {workers}")
 
     def _lacks_its_model(self, run_id: str) -> bool:
-        last_step = self._store.views.get(run_id).total_steps
+        last_step = self._store.views.get(run_id).step
         try:
             verify(CheckpointFolder(self._home.checkpoints(run_id)).path(last_step))
         except DamagedCheckpoint:

@@ -9,14 +9,16 @@ from raytrain.data.estimate import SourceEstimate, estimate
 from raytrain.data.listing import check_local_files
 from raytrain.diagnose.own_runs import trail_of
 from raytrain.diagnose.report import diagnose
+from raytrain.errors import BadInput
 from raytrain.findings import Diagnosis, Insight
-from raytrain.scheduling.estimates import START_SECONDS, Work
 from raytrain.server.admission import shape_of
 from raytrain.server.bodies import Body
 from raytrain.server.control import Control
+from raytrain.server.outlook import outlook
 from raytrain.server.timing import Timing
 from raytrain.spec import cost, parse_spec
 from raytrain.spec.presets import PRESETS
+from raytrain.status import Outlook
 from raytrain.store import Store
 from raytrain.store.columns import to_json
 
@@ -30,9 +32,9 @@ class Draft(Body):
 @dataclass(frozen=True)
 class Cost:
     parameters: int
-    steps: int
-    tokens: int
-    flops: float
+    steps: int | None
+    tokens: int | None
+    flops: float | None
     needs: str
     seconds: float | None  # once a run has been measured on that kind of device
     sources: list[SourceEstimate]
@@ -70,16 +72,28 @@ def insight_routes(store: Store, control: Control) -> APIRouter:
     @router.post("/plan")
     def plan(body: Draft) -> Cost:
         """What the spec would cost on this cluster. Nothing is queued."""
-        spec = parse_spec(body.spec)
-        check_local_files(spec.data)
+        spec = control.lineage.resolved(parse_spec(body.spec))
+        check_local_files(spec)
         data = estimate(spec)
-        shape = shape_of(data.spec, control.machines())
-        work, steps = Work.of(shape.flops_per_step, shape.demand), shape.total_steps
-        speeds = Timing(store).speeds
-        seconds = START_SECONDS + steps * speeds.step_seconds(work) if speeds.measured_like(work) else None
+        shape, steps = shape_of(data.spec, control.machines()), data.spec.train.steps
+        ahead = outlook(data.spec, control.machines(), Timing(store).speeds)
         return Cost(
-            *(shape.parameters, steps, steps * shape.tokens_per_step, steps * shape.flops_per_step),
-            *(str(shape.demand), seconds, data.sources, data.warnings),
+            *(shape.parameters, steps, data.spec.total_tokens, steps and steps * shape.flops_per_step),
+            *(str(shape.demand), ahead.seconds if ahead.is_measured else None),
+            *(data.sources, data.warnings + ahead.troubles),
         )
+
+    @router.post("/plan/outlook")
+    def plan_outlook(body: Draft) -> Outlook:
+        """Its memory and time on this cluster, from a spec whose model is known. No file is read."""
+        spec = parse_spec(body.spec)
+        if not spec.model.is_known:
+            raise BadInput("the shape of model.from is not known yet")
+        return outlook(spec, control.machines(), Timing(store).speeds)
+
+    @router.post("/plan/spec")
+    def plan_spec(body: Draft) -> dict[str, Any]:
+        """The spec with what follows from the runs that it names."""
+        return control.lineage.resolved(parse_spec(body.spec)).to_json()
 
     return router

@@ -1,18 +1,19 @@
 """/api/v1/runs."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, BinaryIO, Literal
 
 import msgspec
 from fastapi import APIRouter, Depends, Header, Query, Response
 from fastapi.responses import StreamingResponse
 
-from raytrain.artifacts.checkpoints import CheckpointFolder
-from raytrain.artifacts.export import open_export
+from raytrain.artifacts.checkpoints import CheckpointFolder, NoCheckpoint
+from raytrain.artifacts.export import as_tar, open_export
 from raytrain.data.plans import DataPlan
 from raytrain.data.tokenizers import TokenizerStore
+from raytrain.errors import BadInput
 from raytrain.home import Home
 from raytrain.metrics import Record
-from raytrain.runs import LogLine, Priority, Run, RunDetail, State
+from raytrain.runs import Checkpoints, LogLine, Priority, Run, RunDetail, State
 from raytrain.server.bodies import Body, Position, UserName
 from raytrain.server.control import Control, WrongState
 from raytrain.spec.values import Count
@@ -71,18 +72,34 @@ def run_routes(home: Home, store: Store) -> APIRouter:
             return store.history.last_lines(run_id, after, min(last, MAX_LOG_LINES))
         return store.history.lines(run_id, after, MAX_LOG_LINES)
 
+    @router.get("/{run}/checkpoints")
+    def checkpoints(run_id: RunId) -> Checkpoints:
+        folder = CheckpointFolder(home.checkpoints(run_id))
+        return Checkpoints(folder.steps()[::-1], folder.best())
+
     @router.get("/{run}/model", response_class=StreamingResponse)
-    def model(run_id: RunId) -> StreamingResponse:
-        """The newest checkpoint's weights and the tokenizer, as a tar file."""
+    def model(
+        run_id: RunId, step: Position | Literal["best"] | None = None, adapter: bool = False
+    ) -> Response:
+        """The weights and the tokenizer, as a tar file: of the newest checkpoint, or of that `step`."""
+        if adapter and not store.runs.setting(run_id, "model.lora"):
+            raise BadInput(f"run {run_id} has no adapter, because its spec has no model.lora")
         plan = store.runs.data_plan(run_id)
         tokenizer = plan and msgspec.json.decode(plan, type=DataPlan).tokenizer
         tokenizer_files = TokenizerStore(home.tokenizers).files(tokenizer) if tokenizer else []
-        export = open_export(CheckpointFolder(home.checkpoints(run_id)), tokenizer_files)
-        if export is None:
-            raise WrongState(f"run {run_id} has no checkpoint; its state is {store.runs.state(run_id)}")
-        name = f'attachment; filename="{run_id}-step-{export.step}.tar"'
-        headers = {"Raytrain-Step": str(export.step), "Content-Disposition": name}
-        return StreamingResponse(export.as_tar(), headers=headers, media_type="application/x-tar")
+        at = None if step is None else str(step)
+        try:
+            export = open_export(CheckpointFolder(home.checkpoints(run_id)), tokenizer_files, at, adapter)
+        except (NoCheckpoint, BadInput) as error:
+            raise type(error)(f"run {run_id} is {store.runs.state(run_id)}, and {error}") from None
+        return _download(export.files, f"{run_id}-step-{export.step}", {"Raytrain-Step": str(export.step)})
+
+    @router.get("/{run}/files", response_class=StreamingResponse)
+    def files(run_id: RunId) -> Response:
+        """Its TensorBoard events and profiler traces, as a tar file."""
+        if not (paths := sorted(home.outputs(run_id).glob("*"))):
+            raise WrongState(f"run {run_id} has no files: logging.tensorboard and logging.profile make them")
+        return _download({path.name: path.open("rb") for path in paths}, f"{run_id}-files", {})
 
     @router.post("/{run}/cancel")
     def cancel(run_id: RunId) -> Run:
@@ -133,3 +150,8 @@ def run_routes(home: Home, store: Store) -> APIRouter:
         return views.detail(resolve(run))
 
     return router
+
+
+def _download(files: dict[str, BinaryIO], name: str, headers: dict[str, str]) -> Response:
+    headers = headers | {"Content-Disposition": f'attachment; filename="{name}.tar"'}
+    return StreamingResponse(as_tar(files), headers=headers, media_type="application/x-tar")

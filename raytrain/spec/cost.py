@@ -1,7 +1,10 @@
 """What a spec costs, by arithmetic alone: nothing here builds a model."""
 
 import math
+from itertools import chain
 
+from raytrain.errors import SpecError
+from raytrain.spec.model import Model
 from raytrain.spec.schema import Spec
 
 GIB = 2**30
@@ -16,41 +19,115 @@ GPU_CHUNK_LOGITS = 2**27  # that the fused loss holds at once
 
 def vocabulary(spec: Spec) -> int:
     """A Hub tokenizer's size is unknown until it is loaded; until then, assume the preset's."""
-    return spec.model.vocab or spec.model.defaults.vocab
+    return spec.model.vocab or spec.model.padded(spec.model.defaults.vocab)
+
+
+def _linear_layers(model: Model) -> dict[str, list[tuple[int, int, bool]]]:
+    """Those of one block, by transformers' names: inputs, outputs, and whether there is a bias."""
+    hidden, ffn, config = model.hidden, model.ffn, model.config
+    queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
+    if model.kind.learns_positions:
+        return {
+            "c_attn": [(hidden, queries + 2 * keys, True)],
+            "c_fc": [(hidden, ffn, True)],
+            "c_proj": [(queries, hidden, True), (ffn, hidden, True)],
+        }
+    biased = bool(config.get("attention_bias", model.family == "gpt_neox"))
+    if model.family == "gpt_neox":
+        return {
+            "query_key_value": [(hidden, 3 * hidden, biased)],
+            "dense": [(hidden, hidden, biased)],
+            "dense_h_to_4h": [(hidden, ffn, True)],
+            "dense_4h_to_h": [(ffn, hidden, True)],
+        }
+    biased_in, biased_ffn = biased or model.family == "qwen2", bool(config.get("mlp_bias"))
+    return {
+        "q_proj": [(hidden, queries, biased_in)],
+        "k_proj": [(hidden, keys, biased_in)],
+        "v_proj": [(hidden, keys, biased_in)],
+        "o_proj": [(queries, hidden, biased)],
+        "gate_proj": [(hidden, ffn, biased_ffn)],
+        "up_proj": [(hidden, ffn, biased_ffn)],
+        "down_proj": [(ffn, hidden, biased_ffn)],
+    }
+
+
+def lora_targets(model: Model) -> list[str]:
+    """Raises if the spec names a layer that the family lacks."""
+    known = list(_linear_layers(model))
+    targets = (model.lora and model.lora.targets) or known
+    if unknown := [name for name in targets if name not in known]:
+        raise SpecError.at(
+            ("model", "lora", "targets"), f'{model.family} has no "{unknown[0]}"; it has {", ".join(known)}'
+        )
+    return targets
+
+
+def non_embedding_parameters(spec: Spec) -> int:
+    model = spec.model
+    if not model.is_known:
+        return 0
+    layers = chain.from_iterable(_linear_layers(model).values())
+    norm = model.hidden * (1 if model.kind.is_gated else 2)
+    block = sum((inputs + bias) * outputs for inputs, outputs, bias in layers) + 2 * norm
+    return model.layers * (block + 2 * model.head_dim * (model.family == "qwen3")) + norm
 
 
 def parameters(spec: Spec) -> int:
     model = spec.model
-    queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
-    block = model.hidden * (2 * queries + 2 * keys + 3 * model.ffn + 2)
-    if model.config.get("attention_bias"):
-        block += queries + 2 * keys + model.hidden
-    if model.config.get("mlp_bias"):
-        block += 2 * model.ffn + model.hidden
-    embeddings = vocabulary(spec) * model.hidden * (1 if model.tied else 2)
-    return model.layers * block + model.hidden + embeddings
+    positions = model.config.get("n_positions", spec.train.seq_len) if model.kind.learns_positions else 0
+    assert isinstance(positions, int)
+    return non_embedding_parameters(spec) + model.hidden * (vocabulary(spec) * (2 - model.tied) + positions)
+
+
+def trained_parameters(spec: Spec) -> int:
+    model = spec.model
+    if not (model.lora and model.is_known):
+        return parameters(spec)
+    layers = _linear_layers(model)
+    widths = (inputs + outputs for name in set(lora_targets(model)) for inputs, outputs, _ in layers[name])
+    return model.layers * model.lora.rank * sum(widths)
 
 
 def flops_per_step(spec: Spec) -> float:
     """Forward and backward: 6 per weight and token, plus attention (the PaLM paper's count)."""
     model = spec.model
-    lookup_only = 0 if model.tied else vocabulary(spec) * model.hidden
+    if not model.is_known:
+        return 0.0
+    multiplied = non_embedding_parameters(spec) + vocabulary(spec) * model.hidden
     attention = 12 * model.layers * model.heads * model.head_dim * spec.train.seq_len
-    return float(6 * (parameters(spec) - lookup_only) + attention) * spec.tokens_per_step
+    passes = 4 if model.lora else 6  # frozen weights get no gradient
+    return float(passes * multiplied + attention) * spec.tokens_per_step
+
+
+def _moment_bytes(spec: Spec) -> int:
+    """AdamW has two moments for each weight, and Muon one."""
+    trained = trained_parameters(spec)
+    under_muon = min(trained, non_embedding_parameters(spec)) if spec.optimizer.name == "muon" else 0
+    return 8 * trained - 4 * under_muon
 
 
 def state_bytes(spec: Spec) -> int:
-    """fp32 weights, gradients and two Adam moments, and a bf16 copy of the weights."""
-    return 18 * parameters(spec)
+    """On each worker: fp32 weights and a 16-bit copy, gradients, and the optimizer's moments."""
+    sharing = spec.resources.workers if spec.optimizer.shard else 1
+    return 6 * parameters(spec) + 4 * trained_parameters(spec) + _moment_bytes(spec) // sharing
+
+
+def checkpoint_bytes(spec: Spec) -> int:
+    return (
+        4 * parameters(spec) + _moment_bytes(spec) + (4 * trained_parameters(spec) if spec.model.lora else 0)
+    )
 
 
 def sequence_bytes(spec: Spec) -> int:
     """The activations and logits that one sequence holds until its backward pass."""
     model = spec.model
     width = 4 if spec.train.precision == "fp32" else 2
-    block = 16 * model.hidden + width * (9 * model.hidden + 4 * model.ffn)
+    block = 16 * model.hidden + width * (9 * model.hidden + (4 if model.kind.is_gated else 3) * model.ffn)
+    recomputed = spec.train.activation_checkpointing
+    blocks = block + 4 * model.hidden * model.layers if recomputed else block * model.layers
     logits = 0 if spec.train.fused_loss is True else vocabulary(spec)
-    return spec.train.seq_len * (model.layers * block + BYTES_PER_LOGIT * logits)
+    return max(1, spec.train.seq_len * (blocks + BYTES_PER_LOGIT * logits))
 
 
 def _fixed_gpu_bytes(spec: Spec) -> int:

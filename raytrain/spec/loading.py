@@ -137,15 +137,24 @@ def _anchor_paths(spec: Spec, folder: Path, origins: Origins) -> None:
         matching = (base for base in bases if _matches_something(base, str(given)))
         return os.path.normpath(next(matching, folder).resolve() / given)
 
-    for section, sources in (("sources", spec.data.sources), ("validation", spec.data.validation_sources)):
+    for section, sources in spec.data.sections.items():
         for index, source in enumerate(sources):
             if source.path and "://" not in source.path:
                 source.path = anchored(source.path, ("data", section, index, "path"))
-    tokenizer = spec.data.tokenizer
-    if isinstance(tokenizer, str) and tokenizer not in ("bytes", "none"):
-        local = anchored(tokenizer, ("data", "tokenizer"))
-        if os.path.lexists(local) or tokenizer.startswith((".", "~")) or tokenizer.endswith((".json", "/")):
-            spec.data.tokenizer = local
+
+    def anchored_if_local(name: str, key: Key) -> str:
+        local = anchored(name, key)
+        is_path = os.path.lexists(local) or name.startswith((".", "~")) or name.endswith((".json", "/"))
+        return local if is_path else name
+
+    if isinstance(spec.data.tokenizer, str) and spec.data.tokenizer not in ("bytes", "none"):
+        spec.data.tokenizer = anchored_if_local(spec.data.tokenizer, ("data", "tokenizer"))
+    if spec.model.base:
+        spec.model.base = anchored_if_local(spec.model.base, ("model", "from"))
+    if spec.stop.file:
+        spec.stop.file = anchored(spec.stop.file, ("stop", "file"))
+    if isinstance(spec.logging.tensorboard, str):
+        spec.logging.tensorboard = anchored(spec.logging.tensorboard, ("logging", "tensorboard"))
 
 
 def _matches_something(base: Path, pattern: str) -> bool:

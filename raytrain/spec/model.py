@@ -1,48 +1,53 @@
 """The `model` section."""
 
 import difflib
-from typing import Annotated, Literal, Self
+import math
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from raytrain.spec.presets import PRESETS, Preset, nearest_preset
-from raytrain.spec.values import AnyCase, Conflict, Count, Section, derived, describe
+from raytrain.spec.families import FAMILIES, Family, FamilyName
+from raytrain.spec.presets import FINE_TUNING, LORA_TUNING, PRESETS, Defaults, nearest_preset
+from raytrain.spec.values import (
+    AnyCase,
+    Conflict,
+    Count,
+    Number,
+    Section,
+    Share,
+    Text,
+    derived,
+    describe,
+    expect,
+)
 
-# The CLI checks a spec without importing transformers, so Llama's settings are listed here.
-# A test holds the list against the installed LlamaConfig.
-SHAPE_FIELDS = {
-    "num_hidden_layers": "layers",
-    "hidden_size": "hidden",
-    "num_attention_heads": "heads",
-    "num_key_value_heads": "kv_heads",
-    "intermediate_size": "ffn",
-    "vocab_size": "vocab",
-}
-CONFIG_FIELDS: dict[str, tuple[type, ...]] = {
-    "attention_bias": (bool,),
-    "attention_dropout": (float, int),
-    "bos_token_id": (int, type(None)),
-    "eos_token_id": (int, list, type(None)),
-    "head_dim": (int,),
-    "hidden_act": (str,),
-    "initializer_range": (float,),
-    "max_position_embeddings": (int,),
-    "mlp_bias": (bool,),
-    "pad_token_id": (int, type(None)),
-    "pretraining_tp": (int,),
-    "rms_norm_eps": (float,),
-    "rope_parameters": (dict,),
-    "rope_theta": (float, int),
-    "tie_word_embeddings": (bool,),
-    "use_cache": (bool,),
-}
+SHAPE = ("layers", "hidden", "heads", "kv_heads", "ffn")
 _TYPE_WORDS = {bool: "true or false", float: "a decimal number", int: "a whole number", str: "text"}
+_NamedInit = Annotated[Literal["small_init", "wang_init"], AnyCase]
+
+
+class Lora(Section):
+    rank: Annotated[Count, Field(le=4096)] = 16
+    """The rank of each update."""
+    alpha: Number = derived()
+    """An update is scaled by `alpha / rank`. Default: twice the rank."""
+    dropout: Share = 0.0
+    """On the input of each update."""
+    targets: Annotated[list[Text], Field(min_length=1, max_length=100)] | None = None
+    """The names of the layers to adapt, such as `q_proj`. Default: every linear layer of the blocks."""
+
+    @model_validator(mode="after")
+    def _resolve(self) -> Self:
+        self.default(alpha=2.0 * self.rank)
+        return self
 
 
 class Model(Section):
+    base: Text | None = Field(default=None, alias="from")
+    """A model to fine-tune: a Hub id, a folder, or another run as `RUN`, `RUN@STEP` or `RUN@best`."""
     preset: Annotated[Literal["nano", "micro", "mini", "small", "medium", "large"], AnyCase] | None = None
     """A named size. The keys below change parts of it. Without a preset or a shape: nano."""
-    family: Annotated[Literal["llama"], AnyCase] = "llama"
+    family: Annotated[FamilyName, AnyCase] = "llama"
     """The architecture, from transformers."""
     layers: Count = derived()
     """Transformer blocks."""
@@ -51,25 +56,66 @@ class Model(Section):
     heads: Count = derived()
     """Attention heads. They must divide `hidden`."""
     kv_heads: Count = derived()
-    """Key and value heads. They must divide `heads`. Default: `heads`."""
+    """Key and value heads. They must divide `heads`. Default: `heads`, and 1 for gpt_bigcode."""
     ffn: Count = derived()
-    """The width of the feed-forward layer. Without a preset: about 8/3 of `hidden`."""
+    """The width of the feed-forward layer. Default: about 8/3 of `hidden` if it is gated, or else 4 times."""
     vocab: Count | None = None
     """Rows of the embedding: at least the tokenizer's size, which is the default."""
+    vocab_multiple: Annotated[Count, Field(le=2**16)] | None = None
+    """The rows are padded to a multiple of this."""
+    dropout: Share | None = None
+    """Every dropout of the family. Default: 0, or that of the model that is fine-tuned."""
+    init: Annotated[Number | _NamedInit, expect("a standard deviation, small_init or wang_init")] | None = (
+        None
+    )
+    """The standard deviation of the first weights, or `small_init` or `wang_init`. Default: the preset's."""
+    output_init: (
+        Annotated[
+            Number | _NamedInit | Literal["scaled"],
+            expect("a standard deviation, small_init, wang_init or scaled"),
+        ]
+        | None
+    ) = None
+    """The same for the two layers that end each block. `scaled` is `init / sqrt(2 * layers)`."""
+    lora: Lora | None = None
+    """Train low-rank updates, and leave the weights of `from` as they are."""
     config: dict[str, JsonValue] = Field(default_factory=dict)
     """Any other field of the family's transformers config."""
 
     @model_validator(mode="after")
-    def _complete_shape(self) -> Self:
-        if self.preset is None and "hidden" in self.model_fields_set:
-            heads = max(4, self.hidden // 64) if self.hidden % 64 == 0 else 4
-            self.default(heads=heads, ffn=64 * -(-self.hidden // 24))
-        base = PRESETS[self.preset or "nano"]
-        self.default(layers=base.layers, hidden=base.hidden, heads=base.heads, ffn=base.ffn)
-        self.default(kv_heads=self.heads)
+    def _resolve(self) -> Self:
+        if self.base:
+            for key in ("preset", "init", "output_init", "vocab_multiple"):
+                if getattr(self, key) is not None:
+                    raise Conflict(key, "model.from brings its own shape and weights")
+            if not self.is_known:
+                return self
+        elif self.lora:
+            raise Conflict("lora", "needs a model to adapt: set model.from")
+        else:
+            self._complete_shape()
         self._check_config()
         self._check_heads()
         return self
+
+    @model_serializer(mode="wrap")
+    def _without_the_unknown(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        unknown = () if self.is_known else {"family", *SHAPE} - self.model_fields_set
+        return {key: value for key, value in serialize(self).items() if key not in unknown}
+
+    def _complete_shape(self) -> None:
+        if self.preset is None and "hidden" in self.model_fields_set:
+            heads = max(4, self.hidden // 64) if self.hidden % 64 == 0 else 4
+            self.default(
+                heads=heads, ffn=64 * -(-self.hidden // 24) if self.kind.is_gated else 4 * self.hidden
+            )
+        base = PRESETS[self.preset or "nano"]
+        self.default(layers=base.layers, hidden=base.hidden, heads=base.heads)
+        self.default(ffn=base.ffn if self.kind.is_gated else 4 * self.hidden)
+        self.default(kv_heads=1 if self.family == "gpt_bigcode" else self.heads)
+        self.default(init=self.config.get("initializer_range", self.defaults.init))
+        if self.vocab:
+            self.vocab = self.padded(self.vocab)
 
     def _check_heads(self) -> None:
         if self.hidden % self.heads:
@@ -78,22 +124,48 @@ class Model(Section):
             )
         if self.heads % self.kv_heads:
             raise Conflict("kv_heads", f"{self.kv_heads} does not divide model.heads = {self.heads}")
-        if self.head_dim % 2 or self.head_dim <= 0:
+        if self.kv_heads != self.heads and not self.kind.is_gated:
+            if self.family != "gpt_bigcode":
+                raise Conflict("kv_heads", f"{self.family} has a key and a value for each head")
+            if self.kv_heads != 1:
+                raise Conflict("kv_heads", "gpt_bigcode has 1, or one for each head")
+        if self.head_dim <= 0 or (self.head_dim % 2 and not self.kind.learns_positions):
             raise Conflict(
                 "heads", f"each head would be {self.head_dim} wide, and rotary embeddings need an even width"
             )
 
     def _check_config(self) -> None:
+        fields, own_keys = self.kind.fields, {field: key for key, field in self.kind.shape.items()}
         for name, value in self.config.items():
-            if name in SHAPE_FIELDS:
-                raise Conflict(("config", name), f"set this as model.{SHAPE_FIELDS[name]}")
-            if name not in CONFIG_FIELDS:
-                near = difflib.get_close_matches(name, CONFIG_FIELDS, n=1)
+            if name in own_keys or name == "multi_query":
+                raise Conflict(("config", name), f"set this as model.{own_keys.get(name, 'kv_heads')}")
+            if name not in fields:
+                near = difflib.get_close_matches(name, fields, n=1)
                 hint = f'. Did you mean "{near[0]}"?' if near else ""
                 raise Conflict(("config", name), f"a {self.family} config has no such field{hint}")
-            if type(value) not in CONFIG_FIELDS[name]:
-                wanted = _TYPE_WORDS.get(CONFIG_FIELDS[name][0], "a mapping")
+            if type(value) not in fields[name]:
+                wanted = _TYPE_WORDS.get(fields[name][0], "a mapping")
                 raise Conflict(("config", name), f"expected {wanted}, not {describe(value)}")
+
+    def padded(self, rows: int) -> int:
+        return rows + -rows % (self.vocab_multiple or 1)
+
+    def deviation(self, init: float | str) -> float:
+        """The named ones are GPT-NeoX's: from Nguyen and Salazar (2019), and from GPT-J."""
+        if init == "scaled":
+            return self.deviation(self.init or 0.0) / math.sqrt(2 * self.layers)
+        if init == "small_init":
+            return math.sqrt(2 / (5 * self.hidden))
+        return 2 / self.layers / math.sqrt(self.hidden) if init == "wang_init" else float(init)
+
+    @property
+    def is_known(self) -> bool:
+        """The shape of `from` is not, until its config has been read."""
+        return all(getattr(self, key) for key in SHAPE)
+
+    @property
+    def kind(self) -> Family:
+        return FAMILIES[self.family]
 
     @property
     def head_dim(self) -> int:
@@ -102,8 +174,10 @@ class Model(Section):
 
     @property
     def tied(self) -> bool:
-        return bool(self.config.get("tie_word_embeddings", True))
+        return bool(self.config.get("tie_word_embeddings", self.family != "gpt_neox"))
 
     @property
-    def defaults(self) -> Preset:
+    def defaults(self) -> Defaults:
+        if self.base:
+            return LORA_TUNING if self.lora else FINE_TUNING
         return PRESETS[self.preset] if self.preset else nearest_preset(self.layers, self.hidden)

@@ -1,20 +1,26 @@
 """Named model sizes, each with the training defaults that suit it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 
-@dataclass(frozen=True)
-class Preset:
-    layers: int
-    hidden: int
-    heads: int
-    ffn: int
+@dataclass(frozen=True, kw_only=True)
+class Defaults:
     vocab: int  # of the tokenizer that is trained when the spec names none
     seq_len: int
     batch_size: int
     lr: float
     interval: int  # steps between validations and between checkpoints
     init: float = 0.02  # the standard deviation of the first weights
+    optimizer: Literal["adamw", "muon"] = "adamw"
+
+
+@dataclass(frozen=True)
+class Preset(Defaults):
+    layers: int
+    hidden: int
+    heads: int
+    ffn: int
 
 
 PRESETS = {
@@ -25,9 +31,17 @@ PRESETS = {
     "medium": Preset(24, 1024, 16, 2816, vocab=32000, seq_len=1024, batch_size=256, lr=4e-4, interval=500),
     "large": Preset(22, 2048, 16, 5632, vocab=32000, seq_len=2048, batch_size=256, lr=3e-4, interval=500),
 }
+FINE_TUNING = Defaults(vocab=32000, seq_len=512, batch_size=16, lr=5e-5, interval=100)
+LORA_TUNING = replace(FINE_TUNING, lr=3e-4)
 
 
 def nearest_preset(layers: int, hidden: int) -> Preset:
     """The preset whose weight count is closest, as a ratio, to that of a custom shape."""
     size = layers * hidden**2
-    return min(PRESETS.values(), key=lambda p: max(r := p.layers * p.hidden**2 / size, 1 / r))
+    nearest = min(PRESETS.values(), key=lambda p: max(r := p.layers * p.hidden**2 / size, 1 / r))
+    # Muon is a default only for a shape on which it was measured.
+    return (
+        nearest
+        if (nearest.layers, nearest.hidden) == (layers, hidden)
+        else replace(nearest, optimizer="adamw")
+    )

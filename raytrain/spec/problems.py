@@ -28,6 +28,13 @@ _OTHER_NAMES = {
     "n_embd": "model.hidden",
     "intermediate_size": "model.ffn",
     "size": "model.preset",
+    "base": "model.from",
+    "pretrained": "model.from",
+    "model_name_or_path": "model.from",
+    "gradient_checkpointing": "train.activation_checkpointing",
+    "kill_switch": "stop.file",
+    "warmup_ratio": "schedule.warmup",
+    "zero_stage": "optimizer.shard",
 }
 
 
@@ -87,8 +94,8 @@ def _nearest_key(key: Key) -> str | None:
 def _known_keys(annotation: Any, prefix: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
-            yield (*prefix, name)
-            yield from _known_keys(field.annotation, (*prefix, name))
+            yield (key := (*prefix, field.alias or name))
+            yield from _known_keys(field.annotation, key)
     else:
         for argument in get_args(annotation):
             yield from _known_keys(argument, prefix)

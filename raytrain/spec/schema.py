@@ -4,7 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from raytrain.spec.keeping import Checkpoint, Logging, Stop
 from raytrain.spec.model import Model
+from raytrain.spec.optimizing import Optimizer, Schedule, in_steps
 from raytrain.spec.sources import BYTES_VOCAB, Data, TrainTokenizer
 from raytrain.spec.values import (
     AnyCase,
@@ -14,7 +16,6 @@ from raytrain.spec.values import (
     Name,
     Number,
     Section,
-    Share,
     Text,
     Whole,
     derived,
@@ -28,9 +29,20 @@ MAX_TOKENS = 10**15
 Switch = Annotated[bool | Auto, expect('true, false or "auto"')]
 
 
+class LossScale(Section):
+    initial: Count = 65536
+    """What the loss is multiplied by at first."""
+    window: Count = 1000
+    """It doubles after this many steps without an overflow."""
+    hysteresis: Count = 1
+    """It halves at each overflow from this one on, counted since it last doubled."""
+    minimum: Count = 1
+    """It falls no lower."""
+
+
 class Train(Section):
-    steps: Count = derived()
-    """Optimizer steps. Give this or `tokens`."""
+    steps: Count | None = None
+    """Optimizer steps. Give this or `tokens`; with a constant rate and neither, the run has no end."""
     tokens: Count | None = Field(default=None, exclude=True)
     """The token budget, rounded up to whole steps."""
     seq_len: Count = derived()
@@ -39,8 +51,14 @@ class Train(Section):
     """Sequences in an optimizer step, over all workers. Default: the preset's."""
     micro_batch_size: Annotated[Count | Auto, expect('a whole number above 0, or "auto"')] = "auto"
     """Sequences in one forward pass of one worker."""
-    precision: Annotated[Literal["auto", "bf16", "fp32"], AnyCase] = "auto"
-    """Of the forward pass; weights stay fp32. `auto`: bf16 where it is faster."""
+    precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], AnyCase] = "auto"
+    """Of the forward pass; weights and gradients stay fp32. `auto`: bf16 where it is faster."""
+    loss_scale: LossScale | None = None
+    """How fp16's gradients are kept in range."""
+    activation_checkpointing: bool = False
+    """Compute each block's activations again in the backward pass: far less memory, a third more time."""
+    mask_end_tokens: bool = False
+    """No loss at an end token, where the next document's first token would be guessed."""
     compile: Switch = "auto"
     """Use `torch.compile`. `auto`: on the CPU, when the run is long enough to repay it."""
     fused_loss: Switch = "auto"
@@ -55,41 +73,12 @@ class Train(Section):
     """Steps between metric records. The first and the last step are always logged."""
     eval_every: Count = derived()
     """Steps between validations. Default: the preset's. The last step is always validated."""
+    eval_batches: Count | None = None
+    """The most batches that a validation, or the test, scores."""
     sample_prompt: Annotated[str, Field(max_length=10_000)] = ""
     """The start of the text that is sampled now and then, and at the last step."""
     sample_tokens: Annotated[Whole, Field(le=1000)] = 48
     """The length of those samples; 0 turns them off."""
-
-
-class Optimizer(Section):
-    name: Annotated[Literal["adamw"], AnyCase] = "adamw"
-    """The optimizer."""
-    lr: Number = derived()
-    """The peak learning rate. Default: the preset's."""
-    betas: Annotated[tuple[Share, Share], expect("two numbers from 0 to below 1")] = (0.9, 0.95)
-    """Adam's decay rates."""
-    eps: Number = 1e-8
-    """Adam's epsilon."""
-    weight_decay: Number = 0.1
-    """Applied to matrices, not to norms and biases."""
-    clip: Number = 1.0
-    """The largest gradient norm; 0 turns clipping off."""
-
-
-class Schedule(Section):
-    kind: Annotated[Literal["cosine"], AnyCase] = "cosine"
-    """How the rate falls after the warm-up."""
-    warmup: Whole = derived()
-    """Steps over which the rate rises from 0. Default: a third of a short run, and 1,000 at most."""
-    min_lr: Number = derived()
-    """The rate at the end. Default: a tenth of the peak."""
-
-
-class Checkpoint(Section):
-    every: Count = derived()
-    """Steps between checkpoints. Default: the preset's. The last step is always saved."""
-    keep: Count = 2
-    """How many of the newest are kept."""
 
 
 class Resources(Section):
@@ -120,10 +109,12 @@ class Spec(Section):
     """Default: the name of the spec's file."""
     model: Model = Field(default_factory=Model)
     data: Data
-    train: Train
+    train: Train = Field(default_factory=Train)
     optimizer: Optimizer = Field(default_factory=Optimizer)
     schedule: Schedule = Field(default_factory=Schedule)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    stop: Stop = Field(default_factory=Stop)
+    logging: Logging = Field(default_factory=Logging)
     resources: Resources = Field(default_factory=Resources)
     priority: Annotated[Literal["low", "normal", "high"], AnyCase] = "normal"
     """A higher priority starts first, and may preempt a lower one."""
@@ -132,12 +123,12 @@ class Spec(Section):
     def _resolve(self) -> Self:
         preset = self.model.defaults
         self.train.default(seq_len=preset.seq_len, batch_size=preset.batch_size, eval_every=preset.interval)
+        if self.train.precision == "fp16":
+            self.train.default(loss_scale=LossScale())
         self._resolve_length()
-        self.optimizer.default(lr=preset.lr)
-        tenth = float(f"{self.optimizer.lr / 10:.12g}")
-        warmup = max(min(self.train.steps // 3, 200), min(self.train.steps // 10, 1000))
-        self.schedule.default(warmup=warmup, min_lr=tenth)
-        self.model.config.setdefault("initializer_range", preset.init)
+        self.optimizer.default(name=preset.optimizer, lr=preset.lr)
+        self._resolve_schedule()
+        self._check_context()
         self.checkpoint.default(every=preset.interval)
         self._resolve_vocabulary()
         self._resolve_stages()
@@ -150,24 +141,56 @@ class Spec(Section):
 
     def _resolve_length(self) -> None:
         train = self.train
-        if bool(train.steps) == bool(train.tokens):
+        if train.steps and train.tokens:
             raise Conflict("train", "needs exactly one of train.steps and train.tokens")
+        if not (train.steps or train.tokens) and self.schedule.kind != "constant":
+            raise Conflict(
+                "train", "needs exactly one of train.steps and train.tokens, unless schedule.kind is constant"
+            )
         if train.tokens:
             train.steps, train.tokens = -(-train.tokens // self.tokens_per_step), None
         for key, limit in (("seq_len", MAX_SEQ_LEN), ("batch_size", MAX_BATCH_SIZE)):
             if getattr(train, key) > limit:
                 raise Conflict(("train", key), f"the limit is {limit:,}")
-        if self.total_tokens > MAX_TOKENS:
+        if (self.total_tokens or 0) > MAX_TOKENS:
             raise Conflict(("train", "steps"), f"a run trains on {MAX_TOKENS:,} tokens at most")
+
+    def _resolve_schedule(self) -> None:
+        schedule, steps = self.schedule, self.train.steps
+        length = steps or 600
+        warmup = max(min(length // 3, 200), min(length // 10, 1000))
+        schedule.default(warmup=warmup, min_lr=float(f"{self.optimizer.lr / 10:.12g}"))
+        if not steps and isinstance(schedule.warmup, float):
+            raise Conflict(("schedule", "warmup"), "a run without an end needs its warm-up in steps")
+        schedule.warmup = in_steps(schedule.warmup, length)
+
+    def _check_context(self) -> None:
+        positions = self.model.config.get("n_positions")
+        if isinstance(positions, int) and positions < self.train.seq_len:
+            raise Conflict(("train", "seq_len"), f"the model has only {positions:,} positions")
 
     def _resolve_vocabulary(self) -> None:
         data, model = self.data, self.model
+        if data.tokenizer is None and (model.base or self.checkpoint.start):
+            return
         if data.tokenizer is None:
             size = min(model.vocab or model.defaults.vocab, 2**20)
             data.tokenizer = TrainTokenizer(train=max(size, BYTES_VOCAB))
-        if data.tokenizer == "none" and model.vocab is None:
+        if data.tokenizer == "none" and model.vocab is None and not model.base:
             raise Conflict(("data", "tokenizer"), "without a tokenizer, model.vocab must be given")
-        if isinstance(data.tokenizer, TrainTokenizer):
+        knows_end = (
+            data.tokenizer != "none" or model.base or isinstance(model.config.get("eos_token_id"), int)
+        )
+        if self.train.mask_end_tokens and not knows_end:
+            raise Conflict(
+                ("train", "mask_end_tokens"), "without a tokenizer, it needs model.config.eos_token_id"
+            )
+        if model.base:
+            if isinstance(data.tokenizer, TrainTokenizer):
+                raise Conflict(
+                    ("data", "tokenizer"), "a new tokenizer would not fit the weights of model.from"
+                )
+        elif isinstance(data.tokenizer, TrainTokenizer):
             self.fit_vocabulary(data.tokenizer.train)
         elif data.tokenizer == "bytes":
             self.fit_vocabulary(BYTES_VOCAB)
@@ -183,7 +206,7 @@ class Spec(Section):
     def fit_vocabulary(self, tokenizer_size: int) -> None:
         """Give the model a row for each of the tokenizer's ids."""
         if self.model.vocab is None:
-            self.model.vocab = tokenizer_size
+            self.model.vocab = self.model.padded(tokenizer_size)
         elif self.model.vocab < tokenizer_size:
             raise Conflict(
                 ("model", "vocab"), f"{self.model.vocab:,} is less than the tokenizer's {tokenizer_size:,}"
@@ -194,8 +217,18 @@ class Spec(Section):
         return self.train.batch_size * self.train.seq_len
 
     @property
-    def total_tokens(self) -> int:
-        return self.train.steps * self.tokens_per_step
+    def total_tokens(self) -> int | None:
+        return self.train.steps and self.train.steps * self.tokens_per_step
+
+    @property
+    def last_step(self) -> int:
+        """The last that is trained, unless a kill switch or the clock stops the run sooner."""
+        by_tokens = -(-(self.stop.tokens or MAX_TOKENS) // self.tokens_per_step)
+        return min(filter(None, (self.train.steps, self.stop.steps, by_tokens)))
+
+    @property
+    def is_endless(self) -> bool:
+        return not (self.train.steps or self.stop.steps or self.stop.tokens)
 
     def to_json(self) -> dict[str, Any]:
         """Plain values that validate to the same spec."""

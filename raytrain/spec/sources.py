@@ -9,6 +9,9 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 from raytrain.spec.values import AnyCase, Conflict, Count, Name, Number, Section, Share, Text, Whole, expect
 
 MAX_SOURCES = 1000
+MAX_HELD_OUT = 0.9
+BYTES_PER_TOKEN = 4  # assumed where the text is unknown
+PLACEHOLDER = "TODO"  # for what an imported config does not give
 BYTES_VOCAB = 257  # every byte, and the end token
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "megatron", "datatrove"]
@@ -31,6 +34,9 @@ class Source(Section):
     """Its share of the samples, relative to the others. Default: its size in bytes."""
     column: Text | None = None
     """The field that holds the text. Default: `text`, `content` or the only string column."""
+    examples: bool | None = None
+    """Its records are chats, or prompts with completions. Default: as its first record shows; on the Hub,
+    only when fine-tuning."""
     format: Annotated[Format, AnyCase] | None = None
     """Default: by each file's extension."""
     documents: Annotated[Literal["file", "line", "blank_line"], AnyCase] | None = None
@@ -109,6 +115,9 @@ def _by_form(form: type) -> Discriminator:
     return Discriminator(lambda value: "<nested>" if isinstance(value, form | Section) else "<plain>")
 
 
+_HeldOut = Annotated[Annotated[Share, Tag("<plain>")] | Annotated[Sources, Tag("<nested>")], _by_form(list)]
+
+
 class Data(Section):
     sources: Sources
     """What to train on. A plain string is a path."""
@@ -119,23 +128,29 @@ class Data(Section):
         | None
     ) = None
     """A Hub id, a folder, a tokenizer.json, `bytes`, `{train: N}`, or `none` for tokenized data.
-    Default: `{train: N}`, with `model.vocab` or the preset's size."""
-    validation: Annotated[
-        Annotated[Share, Tag("<plain>")] | Annotated[Sources, Tag("<nested>")], _by_form(list)
-    ] = 0.02
+    Default: that of `model.from`, or else `{train: N}` with `model.vocab` or the preset's size."""
+    chat_template: Annotated[str, Field(min_length=1, max_length=100_000)] | None = None
+    """A Jinja template that takes the place of the tokenizer's."""
+    validation: _HeldOut = 0.02
     """The share of each source that is held out, or a list of sources."""
+    test: _HeldOut = 0.0
+    """The same, for what is scored once, at the end."""
     validation_bytes: Count = 1_000_000
     """About the most text that one validation scores, over all sources."""
+    seed: Whole | None = None
+    """Decides the order of the data. Default: `train.seed`."""
     stages: list[Stage] = Field(default_factory=list, max_length=1000)
     """Later mixtures, in order."""
 
     @model_validator(mode="after")
     def _check_mixture(self) -> Self:
-        _name_sources(self.sources, "sources")
-        _name_sources(self.validation_sources, "validation")
+        for section, sources in self.sections.items():
+            _name_sources(sources, section)
         self._check_weights()
-        if self.held_out_share > 0.5:
-            raise Conflict("validation", "half of the data at most can be held out")
+        if self.held_out_share > MAX_HELD_OUT:
+            raise Conflict(
+                "validation", f"{MAX_HELD_OUT:.0%} of the data at most can be held out, with the test"
+            )
         names = [source.name for source in self.sources]
         for index, stage in enumerate(self.stages):
             for name in stage.weights.keys() - set(names):
@@ -161,8 +176,22 @@ class Data(Section):
         return self.validation if isinstance(self.validation, list) else []
 
     @property
+    def test_sources(self) -> list[Source]:
+        return self.test if isinstance(self.test, list) else []
+
+    @property
+    def sections(self) -> dict[str, list[Source]]:
+        """All sources, by the key that lists them."""
+        return {"sources": self.sources, "validation": self.validation_sources, "test": self.test_sources}
+
+    @property
+    def test_share(self) -> float:
+        return 0.0 if isinstance(self.test, list) else self.test
+
+    @property
     def held_out_share(self) -> float:
-        return 0.0 if isinstance(self.validation, list) else self.validation
+        """For validation and the test together."""
+        return (0.0 if isinstance(self.validation, list) else self.validation) + self.test_share
 
 
 def _name_sources(sources: list[Source], section: str) -> None:

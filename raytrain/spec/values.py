@@ -1,5 +1,6 @@
 """The kinds of value that a spec holds, each with the words that an error uses for it."""
 
+import math
 import re
 from decimal import Decimal
 from typing import Annotated, Any, Literal
@@ -24,19 +25,24 @@ MAX_NAME_LENGTH = 200
 
 _COUNT = r"^([0-9][0-9_]{0,24}(?:\.[0-9]{1,15})?(?:[eE]\+?[0-9]{1,2})?) ?([kKmMbBtT]?)$"
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([smhd])"
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class Section(BaseModel):
     """A mapping in a spec. A key that is left blank counts as not given."""
 
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, defer_build=True)
+    model_config = ConfigDict(
+        extra="forbid", use_attribute_docstrings=True, defer_build=True, serialize_by_alias=True
+    )
 
     @model_validator(mode="before")
     @classmethod
     def _drop_blank_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        return {key: value for key, value in given.items() if value is not None or key not in known}
 
     def default(self, **values: Any) -> None:
         """Set each key that the spec does not give."""
@@ -92,6 +98,25 @@ def _expand_count(value: Any) -> Any:
     return _not_a_boolean(value)
 
 
+def _steps_or_share(value: Any) -> Any:
+    """A whole number is steps, also as `2e3`. A share is below 1, or has a percent sign."""
+    if isinstance(value, str) and (
+        match := re.fullmatch(r"([0-9]{1,3}(?:\.[0-9]{1,15})?) ?%", value.strip())
+    ):
+        return float(Decimal(match[1]) / 100)
+    value = _expand_count(value)
+    is_whole = isinstance(value, float | Decimal) and math.isfinite(value) and value == int(value)
+    return int(value) if is_whole else float(value) if isinstance(value, Decimal) else value
+
+
+def _expand_duration(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(
+        f"(?:{_DURATION_PART} ?){{1,4}}", text := value.strip().lower()
+    ):
+        return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_DURATION_PART, text))
+    return _not_a_boolean(value)
+
+
 def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
@@ -127,6 +152,18 @@ Number = Annotated[
 ]
 Share = Annotated[
     float, Field(ge=0, lt=1), BeforeValidator(_not_a_boolean), expect("a number from 0 to below 1")
+]
+Stretch = Annotated[
+    Annotated[int, Field(strict=True, ge=0, le=MAX_COUNT)] | Annotated[float, Field(strict=True, ge=0, le=1)],
+    BeforeValidator(_steps_or_share),
+    expect("a number of steps, or a share such as 0.01 or 1%"),
+    WithJsonSchema({"anyOf": [{"type": "number", "minimum": 0}, {"type": "string"}]}),
+]
+Duration = Annotated[
+    float,
+    Field(gt=0, allow_inf_nan=False),
+    BeforeValidator(_expand_duration, json_schema_input_type=float | str),
+    expect("seconds, or a time such as 90m, 12h or 2d"),
 ]
 Text = Annotated[
     str,

@@ -36,7 +36,7 @@ class Report:
 
 
 class Orders(NamedTuple):
-    stop: bool  # after a checkpoint
+    stop: Stop | None  # after a checkpoint
     sample: bool
 
 
@@ -156,8 +156,8 @@ class Attempts:
             self._history.drop_samples_after(attempt.run, step)
             last, validated = self._curves.last(attempt.run), self._curves.last(attempt.run, validated=True)
             self._db.write(
-                "UPDATE runs SET step = ?, loss = ?, val_loss = ? WHERE id = ?",
-                *(step, last.get("loss"), validated.get("val_loss"), attempt.run),
+                "UPDATE runs SET step = ?, loss = ?, val_loss = ?, test_loss = ? WHERE id = ?",
+                *(step, last.get("loss"), validated.get("val_loss"), last.get("test_loss"), attempt.run),
             )
             self.set_doing(attempt, None)
 
@@ -170,11 +170,12 @@ class Attempts:
                 self._history.add_samples(attempt.run, report.samples)
                 self._curves.add(attempt.run, report.records)
                 newest = latest(report.records) | ({} if report.step is None else {"step": report.step})
-                for column in newest.keys() & {"step", "loss", "val_loss", "tokens_per_second"}:
+                for column in newest.keys() & {"step", "loss", "val_loss", "test_loss", "tokens_per_second"}:
                     self._db.write(f"UPDATE runs SET {column} = ? WHERE id = ?", newest[column], attempt.run)
             if wants_sample := bool(self._get(attempt, "wants_sample")):
                 self._set(attempt, "wants_sample = 0")
-            return Orders(self._get(attempt, "stop") is not None, wants_sample)
+            stop = self._get(attempt, "stop")
+            return Orders(Stop(str(stop)) if stop else None, wants_sample)
 
     def note_readings(self, attempt: AttemptId, rank: int, readings: Record) -> None:
         with self.fenced(attempt, durable=False):
@@ -196,6 +197,14 @@ class Attempts:
                 *(stop, reason, run_id, stop),
             ):
                 self._runs.set_reason(run_id, State.RUNNING, f"writing a checkpoint: {reason}")
+
+    def seconds_since_last_end(self, run_id: str, now: float) -> float:
+        """On workers. A run that was stopped and retried has its time anew."""
+        sql = (
+            "SELECT total(coalesce(ended_at, ?) - started_at) FROM attempts WHERE run_id = ? AND number > "
+            "(SELECT coalesce(max(number), 0) FROM attempts WHERE run_id = ? AND outcome = 'stopped')"
+        )
+        return float(self._db.value(sql, now, run_id, run_id))
 
     def undo_pause(self, run_id: str) -> None:
         """The worker may have heard already, so it still stops; but the run then queues again."""

@@ -34,6 +34,11 @@ class Curves:
     def drop_after(self, run_id: str, step: int) -> None:
         self._db.write("DELETE FROM metrics WHERE run_id = ? AND step > ?", run_id, step)
 
+    def copy(self, source: str, target: str, last_step: int) -> None:
+        columns = "step, loss, grad_norm, validated, record"
+        sql = f"INSERT INTO metrics SELECT ?, {columns} FROM metrics WHERE run_id = ? AND step <= ?"
+        self._db.write(sql, target, source, last_step)
+
     def as_json(self, run_id: str, after: int = 0) -> str:
         sql = "SELECT record FROM metrics WHERE run_id = ? AND step > ? ORDER BY step"
         return f"[{','.join(row[0] for row in self._db.rows(sql, run_id, after))}]"

@@ -8,6 +8,8 @@ from raytrain.database import Database
 from raytrain.runs import Demand, Priority, State
 from raytrain.store.columns import from_json
 
+ENDLESS_STEPS = 10**8  # what is taken to be left of a run without an end
+
 
 class Scheduled(NamedTuple):
     id: str
@@ -36,8 +38,8 @@ class Queue:
 
     def _select(self, condition: str, *values: object) -> list[Scheduled]:
         rows = self._db.rows(
-            "SELECT id, owner, priority, demand, total_steps - step, flops_per_step, "
-            "tokens_per_step / tokens_per_second, parameters, queued_at, not_before "
+            f"SELECT id, owner, priority, demand, coalesce(total_steps - step, {ENDLESS_STEPS}), "
+            "flops_per_step, tokens_per_step / tokens_per_second, parameters, queued_at, not_before "
             f"FROM runs WHERE {condition}",
             *values,
         )

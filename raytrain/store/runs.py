@@ -1,9 +1,11 @@
 """Making runs, finding them and changing their state."""
 
+import hashlib
+import json
 import secrets
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from raytrain.database import Database
 from raytrain.errors import DIVERGED, BadInput, NotFound
@@ -20,7 +22,7 @@ class Shape:
 
     spec: dict[str, Any]
     parameters: int
-    total_steps: int
+    total_steps: int | None
     tokens_per_step: int
     flops_per_step: float
     demand: Demand
@@ -31,6 +33,17 @@ class Shape:
         return to_json(self.spec), *numbers, to_json(self.demand)
 
 
+class Request(NamedTuple):
+    """Submits with the same key make one run."""
+
+    key: str
+    digest: str
+
+    @classmethod
+    def of(cls, key: str, spec: dict[str, Any]) -> "Request":
+        return cls(key, hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest())
+
+
 _SHAPE_COLUMNS = "spec, parameters, total_steps, tokens_per_step, flops_per_step, demand"
 
 
@@ -38,17 +51,17 @@ class Runs:
     def __init__(self, db: Database, history: History, counters: Counters, notices: Notices) -> None:
         self._db, self._history, self._counters, self._notices = db, history, counters, notices
 
-    def create(self, submitted: dict[str, Any], shape: Shape, owner: str, request_key: str | None) -> str:
+    def create(self, submitted: dict[str, Any], shape: Shape, owner: str, request: Request | None) -> str:
         with self._db.transaction():
-            if earlier := self.made_by(request_key, submitted):
+            if earlier := self.made_by(request):
                 return earlier
             run_id, now = self._new_id(), time.time()
             self._db.write(
-                "INSERT INTO runs (id, request_key, name, owner, state, reason, priority, created_at, "
-                f"queued_at, submitted, {_SHAPE_COLUMNS}) VALUES ({', '.join('?' * 16)})",
+                "INSERT INTO runs (id, request_key, request_digest, name, owner, state, reason, priority, "
+                f"created_at, queued_at, submitted, {_SHAPE_COLUMNS}) VALUES ({', '.join('?' * 17)})",
                 *(
                     run_id,
-                    request_key,
+                    *(request or (None, None)),
                     submitted["name"],
                     owner,
                     State.PREPARING,
@@ -59,10 +72,12 @@ class Runs:
             self._history.add_event(run_id, "submitted", f"by {owner}")
             return run_id
 
-    def made_by(self, request_key: str | None, submitted: dict[str, Any]) -> str | None:
+    def made_by(self, request: Request | None) -> str | None:
         """The run of an earlier request with this key: a retried submit makes no second run."""
-        for row in self._db.rows("SELECT id, submitted FROM runs WHERE request_key = ?", request_key):
-            if from_json(row["submitted"]) != submitted:
+        for row in self._db.rows(
+            "SELECT id, request_digest FROM runs WHERE request_key = ?", request and request.key
+        ):
+            if request and row["request_digest"] != request.digest:
                 raise BadInput(f"this request key made run {row['id']}, which has another spec")
             return str(row["id"])
         return None
@@ -101,6 +116,11 @@ class Runs:
     def spec(self, run_id: str) -> Any:
         return from_json(self._column(run_id, "spec"))
 
+    def setting(self, run_id: str, key: str) -> Any:
+        """One value of its spec, by a dotted key."""
+        # With two paths the answer is a JSON list, in which true is not 1.
+        return from_json(self._column(run_id, f"json_extract(spec, '$.{key}', '$.{key}')"))[0]
+
     def submitted_spec(self, run_id: str) -> Any:
         return from_json(self._column(run_id, "submitted"))
 
@@ -118,6 +138,9 @@ class Runs:
 
     def set_spec(self, run_id: str, spec: dict[str, Any]) -> None:
         self._db.write("UPDATE runs SET spec = ? WHERE id = ?", to_json(spec), run_id)
+
+    def set_step(self, run_id: str, step: int) -> None:
+        self._db.write("UPDATE runs SET step = ? WHERE id = ?", step, run_id)
 
     def set_priority(self, run_id: str, priority: Priority) -> None:
         with self._db.transaction():

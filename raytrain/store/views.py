@@ -12,7 +12,7 @@ from raytrain.store.history import History
 
 _SELECT = """
     SELECT id, name, owner, state, runs.reason, priority, parameters, step, total_steps, tokens_per_step,
-        loss, val_loss, tokens_per_second, attempts, created_at, runs.started_at, finished_at,
+        loss, val_loss, test_loss, tokens_per_second, attempts, created_at, runs.started_at, finished_at,
         queued_at, hub_url, place, waits.reason AS wait_reason, expected_start, workers
     FROM runs
     LEFT JOIN waits ON waits.run_id = id AND state = 'queued'
@@ -21,6 +21,7 @@ _SELECT = """
 _COPIED = (
     *("id", "name", "owner", "parameters", "step", "total_steps", "loss", "val_loss", "tokens_per_second"),
     *(
+        "test_loss",
         "attempts",
         "place",
         "expected_start",
@@ -35,7 +36,10 @@ _COPIED = (
 
 def _fields(row: sqlite3.Row) -> dict[str, Any]:
     state, speed = State(row["state"]), row["tokens_per_second"]
-    tokens, total_tokens = row["step"] * row["tokens_per_step"], row["total_steps"] * row["tokens_per_step"]
+    tokens, total_tokens = (
+        row["step"] * row["tokens_per_step"],
+        row["total_steps"] and row["total_steps"] * row["tokens_per_step"],
+    )
     shows_workers = row["workers"] and (state is State.RUNNING or state.is_final)
     return {name: row[name] for name in _COPIED} | {
         "state": state,
@@ -43,7 +47,9 @@ def _fields(row: sqlite3.Row) -> dict[str, Any]:
         "priority": Priority(row["priority"]),
         "tokens": tokens,
         "total_tokens": total_tokens,
-        "seconds_left": (total_tokens - tokens) / speed if speed and state is State.RUNNING else None,
+        "seconds_left": (total_tokens - tokens) / speed
+        if speed and total_tokens and state is State.RUNNING
+        else None,
         "workers": from_json(row["workers"], type=list[Worker]) if shows_workers else [],
     }
 

@@ -1,6 +1,7 @@
 """Tokens from a model, one at a time. It draws from a generator of its own, never from the training's."""
 
 from collections.abc import Iterator, Sequence
+from inspect import signature
 from typing import Any
 
 import torch
@@ -17,14 +18,18 @@ def next_ids(
     generator.manual_seed(generator.seed() if seed is None else seed)
     ids = list(prompt) or [eos_id]
     first_new, context, cache = len(ids), model.config.max_position_embeddings, None
+    cache_name = (
+        "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+    )  # by version
     while True:
         # Small models know only the positions that they trained on, so the window slides.
         unseen = ids[-1:]
         if cache is None or cache.get_seq_length() >= context:
             unseen, cache = ids[-context if cache is None else -(context + 1) // 2 :], DynamicCache()
         with torch.no_grad():
-            # By position, because the name of the cache's argument differs among versions of transformers.
-            output = model(torch.tensor([unseen], device=model.device), None, None, cache, logits_to_keep=1)
+            output = model(
+                torch.tensor([unseen], device=model.device), logits_to_keep=1, **{cache_name: cache}
+            )
         logits = output.logits[0, -1, :vocab].float().cpu()
         if len(ids) == first_new:
             logits[eos_id] = -torch.inf

@@ -8,7 +8,7 @@ import hashlib
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,10 +16,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from raytrain.marks import ID_BITS, NOT_A_TARGET
 from raytrain.training import compiling
 from raytrain.training.devices import TURN
 from raytrain.training.graphs import GraphedUpdate
+from raytrain.training.loss_scaling import LossScale, Scaling
 from raytrain.training.losses import FusedLoss, PlainLoss
+from raytrain.training.optimizers import Optimizer
+from raytrain.training.rows import IGNORED, inputs_of, targets_of
 from raytrain.training.team import Team
 
 GLANCE_TOKENS, GLANCE_CHUNK_TOKENS = 1024, 256
@@ -30,23 +34,28 @@ class Stepping:
     tokens: int  # in a step, over all workers
     micro_batch: int
     clip: float
-    bf16: bool
+    dtype: torch.dtype  # of the forward pass
     fused_loss: bool
     seed: int
+    packed: bool = False  # rows may hold several examples, and tokens that are no targets
+    masked_id: int | None = None  # what follows this token is no target
+    scaling: Scaling | None = None
 
 
 class Learner:
-    def __init__(
-        self, model: PreTrainedModel, optimizer: torch.optim.Optimizer, stepping: Stepping, team: Team
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, optimizer: Optimizer, stepping: Stepping, team: Team) -> None:
         self.model, self.optimizer, self.stepping, self._team = model.train(), optimizer, stepping, team
         self.device = model.device
         self.bad_steps = torch.zeros((), device=self.device)  # in a row, with a gradient that is not finite
         self.optimizer_seconds: float | None = None  # in the last step that was timed
         self.compile_cost: dict[str, float] = {}
         self._is_rehearsal = torch.zeros((), device=self.device)
-        self._parameters = list(model.parameters())
-        self._own_loss = (FusedLoss if stepping.fused_loss else PlainLoss)(model)
+        self.loss_scale = LossScale(stepping.scaling, self.device) if stepping.scaling else None
+        self._targets = torch.tensor(
+            float(stepping.tokens), device=self.device
+        )  # of the step, on all workers
+        self._parameters = list(optimizer.trained.values())
+        self._own_loss = (FusedLoss if stepping.fused_loss else PlainLoss)(model, stepping.packed)
         self._loss: nn.Module = self._own_loss
         self._graphed: GraphedUpdate | None = None
 
@@ -59,11 +68,12 @@ class Learner:
 
         with TURN:
             began, graphs = time.perf_counter(), compiling.graphs_so_far()
-            stepping = self.stepping.micro_batch, self.stepping.bf16, self.stepping.fused_loss
+            stepping = replace(self.stepping, tokens=0, clip=0, seed=0), self.model.is_gradient_checkpointing
+            weights = tuple(weight.shape for weight in self._parameters)
             place = self.device, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
             compiling.compile_parts(self._own_loss)
             compiling.rehearse_once(
-                (self.model.config.to_json_string(), batch.shape, stepping, place), rehearse
+                (self.model.config.to_json_string(), weights, batch.shape, stepping, place), rehearse
             )
             seconds, graphs = round(time.perf_counter() - began, 2), compiling.graphs_so_far() - graphs
             self.compile_cost = {"compile_seconds": seconds, "compilations": graphs}
@@ -81,13 +91,14 @@ class Learner:
     def capture(self, batch: NDArray[Any]) -> None:
         """Every later step replays one CUDA graph. The steps that this takes change no state."""
         with TURN:
-            for group in self.optimizer.param_groups:
+            for group in self.optimizer.groups:
                 group.update(lr=torch.zeros((), device=self.device), capturable=self.device.type == "cuda")
-            bad_steps = self.bad_steps.clone()
+            counters = [self.bad_steps, *([self.loss_scale.state] if self.loss_scale else [])]
+            before = [counter.clone() for counter in counters]
             self._is_rehearsal.fill_(1)
             self._graphed = GraphedUpdate(self._update, torch.tensor(batch, device=self.device))
             self._is_rehearsal.zero_()
-            self.bad_steps.copy_(bad_steps)
+            torch._foreach_copy_(counters, before)
 
     def _rehearse(self, rows: Tensor) -> None:
         try:
@@ -99,32 +110,45 @@ class Learner:
 
     def _autocast(self) -> AbstractContextManager[Any]:
         # Casts that were cached before a capture would be stale in every replay.
-        return torch.autocast(self.device.type, torch.bfloat16, self.stepping.bf16, cache_enabled=False)
+        is_mixed = self.stepping.dtype != torch.float32
+        dtype = self.stepping.dtype if is_mixed else None
+        return torch.autocast(self.device.type, dtype, is_mixed, cache_enabled=False)
 
     def step(self, step: int, batch: NDArray[Any], lr: float, *, timed: bool = False) -> Tensor:
         """This worker's part of the mean loss, and the gradient's norm. Reading them waits for the device."""
+        if self.stepping.packed or self.stepping.masked_id is not None:
+            batch = self._count_targets(batch)
         with TURN:
             self._seed(step)
             if self._graphed:
-                for group in self.optimizer.param_groups:
+                for group in self.optimizer.groups:
                     group["lr"].fill_(lr)
                 return self._graphed(torch.from_numpy(batch))
-            for group in self.optimizer.param_groups:
+            for group in self.optimizer.groups:
                 group["lr"] = lr
             return self._update(torch.from_numpy(batch).to(self.device, non_blocking=True), timed)
+
+    def _count_targets(self, batch: NDArray[Any]) -> NDArray[Any]:
+        if self.stepping.masked_id is not None:
+            batch = batch.copy()
+            batch[:, 1:][batch[:, :-1] & ID_BITS == self.stepping.masked_id] |= NOT_A_TARGET
+        self._targets.fill_(max(1, self._team.sum([float((batch[:, 1:] < NOT_A_TARGET).sum())])[0]))
+        return batch
 
     def _update(self, batch: Tensor, timed: bool = False) -> Tensor:
         loss = self._accumulate(batch)
         began = self._clock() if timed else None
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        if self.loss_scale:
+            torch._foreach_div_(gradients, self.loss_scale.factor)
         grad_norm = nn.utils.get_total_norm(gradients, foreach=True)
         if self.stepping.clip:
             nn.utils.clip_grads_with_norm_(self._parameters, self.stepping.clip, grad_norm, foreach=True)
-        # The fused optimizer skips the update when this is set, so one bad batch spoils no weights.
-        is_bad = (~grad_norm.isfinite()).float()
-        self.optimizer.found_inf = is_bad.maximum(self._is_rehearsal)  # type: ignore[attr-defined]
-        self.optimizer.step()
+        is_bad = ~grad_norm.isfinite()  # such a step is skipped, so one bad batch spoils no weights
+        self.optimizer.step(skip=is_bad.float().maximum(self._is_rehearsal))
         self.optimizer.zero_grad()
+        if self.loss_scale:
+            is_bad = is_bad & ~self.loss_scale.update(is_bad)
         self.bad_steps.add_(1).mul_(is_bad)
         self.optimizer_seconds = began and self._clock() - began
         return torch.stack([loss, grad_norm])
@@ -138,11 +162,13 @@ class Learner:
         """Every token weighs the same, however the batch is cut into workers and passes."""
         passes = batch.split(self.stepping.micro_batch)
         mean = torch.zeros((), device=self.device)
+        # DDP takes the mean over workers.
+        factor = self._team.size * (self.loss_scale.factor if self.loss_scale else 1)
         for index, rows in enumerate(passes, start=1):
             with self._team.holding_gradients(self._loss) if index < len(passes) else nullcontext():
                 with self._autocast():
-                    part = self._loss(rows.clone()) / self.stepping.tokens
-                (part * self._team.size).backward()  # DDP takes the mean over workers
+                    part = self._loss(rows.clone()) / self._targets
+                (part * factor).backward()
             mean += part.detach()
         return mean
 
@@ -169,14 +195,15 @@ class Learner:
     def glance(self, batch: NDArray[Any]) -> Tensor:
         """Accuracy and entropy on the batch's first rows. A pass of its own leaves the step as it is."""
         count = min(self.stepping.micro_batch, max(1, GLANCE_TOKENS // (batch.shape[1] - 1)))
-        rows, sums = torch.from_numpy(batch[:count]).to(self.device), torch.zeros(2, device=self.device)
+        rows, sums = torch.from_numpy(batch[:count]).to(self.device), torch.zeros(3, device=self.device)
         self.model.eval()
         with TURN, self._autocast():
-            hidden = self.model.base_model(input_ids=rows[:, :-1], use_cache=False).last_hidden_state
-            flat = hidden.flatten(0, 1), rows[:, 1:].flatten()
+            hidden = self.model.base_model(**inputs_of(rows, self.stepping.packed)).last_hidden_state
+            flat = hidden.flatten(0, 1), targets_of(rows)
             for states, targets in zip(*(each.split(GLANCE_CHUNK_TOKENS) for each in flat), strict=True):
                 log_chances = self.model.get_output_embeddings()(states).log_softmax(1, dtype=torch.float32)
-                is_right = log_chances.argmax(1) == targets
-                sums += torch.stack([is_right.sum(), -log_chances.exp().mul_(log_chances).sum()])
+                is_right, counts = log_chances.argmax(1) == targets, targets != IGNORED
+                entropies = -log_chances.exp().mul_(log_chances).sum(1)
+                sums += torch.stack([is_right.sum(), (entropies * counts).sum(), counts.sum()])
         self.model.train()
-        return sums / len(flat[1])
+        return sums[:2] / sums[2].clamp(min=1)

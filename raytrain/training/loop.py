@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from raytrain.data.feed import ValidationSet
+from raytrain.data.scoring import ValidationSet
 from raytrain.data.shards import Ids
 from raytrain.errors import DIVERGED, BadInput
 from raytrain.metrics import Record
@@ -20,15 +20,17 @@ from raytrain.training.samples import Audience, Sampler
 from raytrain.training.saving import Checkpoints, Saver
 from raytrain.training.schedules import learning_rate
 from raytrain.training.settling import settle
-from raytrain.training.state import load_state
+from raytrain.training.state import Best, load_state
 from raytrain.training.team import Team
-from raytrain.training.validation import validate
+from raytrain.training.tracing import TraceKeeper, Tracer
+from raytrain.training.validation import score
 
 MAX_BAD_STEPS = 5
 
 
 class Batches(Protocol):
     eos_id: int | None
+    has_examples: bool
 
     def batch(self, step: int) -> Ids: ...
 
@@ -36,8 +38,10 @@ class Batches(Protocol):
 
     def validation(self) -> list[ValidationSet]: ...
 
+    def test(self) -> list[ValidationSet]: ...
 
-class Reporter(Audience, Protocol):
+
+class Reporter(Audience, TraceKeeper, Protocol):
     def doing(self, activity: str) -> None:
         """Something slow is under way before the first step."""
 
@@ -47,6 +51,9 @@ class Reporter(Audience, Protocol):
     def advance(self, step: int | None = None) -> None: ...
 
     def record(self, record: Record) -> None: ...
+
+    def is_ending(self) -> bool:
+        """The stop that is asked for is for good, so this step is scored as the last."""
 
 
 class Diverged(BadInput):
@@ -62,62 +69,73 @@ def train(
     device: torch.device | None = None,
     team: Team | None = None,
 ) -> bool:
-    """True if the run is finished, False if it stopped on request. Either way its last step is saved."""
+    """True if it reached `spec.last_step`, False if it stopped on request. Either way that step is saved."""
     team, device = team or Team(), device or claim_device(None, torch.get_num_threads(), True)
-    learner, settled, done = _prepare(spec, batches, report, checkpoints, device, team)
-    settings, pace, sampler = (
-        spec.train,
-        Pace(settled, device, done),
-        Sampler(spec, learner, batches.eos_id, report),
-    )
-    if done < settings.steps and team.any(should_stop()):
+    learner, spec, done, best = _prepare(spec, batches, report, checkpoints, device, team)
+    pace, sampler = Pace(spec, device, done or 0), Sampler(spec, learner, batches.eos_id, report)
+    last, extra_saves = spec.last_step, set(spec.checkpoint.at)
+    if (done or 0) < last and team.any(should_stop() and not report.is_ending()):
         return False
-    with Saver(checkpoints) as saver:
-        for step in range(done + 1, settings.steps + 1):
-            is_last = step == settings.steps
-            validates = is_last or step % settings.eval_every == 0
-            logs = validates or step == 1 or step % settings.log_every == 0
+    window = spec.logging.profile if team.is_leader else None
+    with Saver(checkpoints, team, best) as saver, Tracer(window, report) as tracer:
+        if done is None and 0 in extra_saves:
+            saver.save(learner, 0, is_final=False)
+        for step in range((done or 0) + 1, last + 1):
+            validates = step == last or step % spec.train.eval_every == 0
+            logs = validates or step == 1 or step % spec.train.log_every == 0
+            tracer.before(step)
             with pace.timing("data"):
                 batch = batches.batch(step)
             glance = learner.glance(batch) if logs and team.is_leader else None
             numbers = learner.step(step, batch, learning_rate(spec, step), timed=logs)
             report.advance(step)
             saver.raise_if_failed()
-            is_stopping = team.any(should_stop())
-            if logs:
-                record = _record(spec, step, numbers, glance, batches, team)
+            is_stopping, is_ending = map(bool, team.sum([should_stop(), report.is_ending()]))
+            is_last = step == last or is_ending
+            saves = is_last or is_stopping or step % spec.checkpoint.every == 0 or step in extra_saves
+            if logs or is_last:
+                record = _record(spec, step, learner, numbers, glance, batches, team)
                 record |= pace.record(step, learner.optimizer_seconds) | learner.compile_cost
-                if validates:
-                    record |= validate(learner, batches.validation(), team, report.advance)
+                if validates or is_last:
+                    record |= score("val", learner, batches.validation(), team, report.advance)
+                    saves |= spec.checkpoint.best and saver.note_validation(step, record.get("val_loss"))
+                if is_last:
+                    record |= score("test", learner, batches.test(), team, report.advance)
                 report.record(record)
                 _fail_if_diverged(learner, step, record if is_last else {})
                 pace.restart(step)
-            if is_last or is_stopping or step % spec.checkpoint.every == 0:
+            if saves:
                 _fail_if_diverged(learner, step, {})
                 with pace.timing("checkpoint"):
-                    if team.is_leader:
-                        saver.save(learner, step, is_final=is_last or is_stopping)
+                    saver.save(learner, step, is_final=is_last or is_stopping)
             with pace.timing("sample"):
-                sampler.sample_if_due(step)
-            if is_stopping:
-                return is_last
+                sampler.sample_if_due(step, is_last)
+            if is_stopping or is_ending:
+                return step == last
     return True
 
 
 def _prepare(
     spec: Spec, batches: Batches, report: Reporter, checkpoints: Checkpoints, device: torch.device, team: Team
-) -> tuple[Learner, Spec, int]:
+) -> tuple[Learner, Spec, int | None, Best | None]:
+    """With the settled spec, and the step and best validation of the checkpoint, if there is one."""
     spec = team.gather(settle(spec, device))[0]
     if spec.train.cuda_graph and (device.type != "cuda" or team.size > 1):
         report.log("training without a CUDA graph, which is for a single worker on a GPU")
         spec.train.cuda_graph = False
     if spec.train.cuda_graph:
         use_own_stream(device)
-    learner = build_learner(spec, batches.eos_id, device, team)
-    folder = checkpoints.newest()
-    done = load_state(learner, folder) if folder else 0
-    if done < spec.train.steps:
-        batch = batches.batch(done + 1)
+    weights = folder = checkpoints.newest()
+    if spec.model.base and (spec.model.lora or not folder):
+        weights = checkpoints.base_model()
+    learner = build_learner(
+        spec, batches.eos_id, device, team, weights if spec.model.base else None, batches.has_examples
+    )
+    done, best = load_state(learner, folder) if folder else (None, None)
+    if (spec.checkpoint.start or "").endswith(f"@{done}"):
+        best = None  # it was another run's
+    if (done or 0) < spec.last_step:
+        batch = batches.batch((done or 0) + 1)
         if spec.train.compile:
             report.doing("compiling")
             if obstacle := next(filter(None, team.gather(_try_compiling(learner, batch))), None):
@@ -127,8 +145,8 @@ def _prepare(
         learner.join_team(batch)
         if spec.train.cuda_graph:
             _capture(learner, batch)
-    report.begin(done, spec)
-    return learner, spec, done
+    report.begin(done or 0, spec)
+    return learner, spec, done, best
 
 
 def _try_compiling(learner: Learner, batch: Ids) -> str | None:
@@ -155,7 +173,13 @@ def _capture(learner: Learner, batch: Ids) -> None:
 
 
 def _record(
-    spec: Spec, step: int, numbers: torch.Tensor, glance: torch.Tensor | None, batches: Batches, team: Team
+    spec: Spec,
+    step: int,
+    learner: Learner,
+    numbers: torch.Tensor,
+    glance: torch.Tensor | None,
+    batches: Batches,
+    team: Team,
 ) -> Record:
     loss, grad_norm = numbers.tolist()
     record: Record = {
@@ -165,6 +189,10 @@ def _record(
         "grad_norm": grad_norm,
         "tokens": step * spec.tokens_per_step,
     }
+    if learner.loss_scale:
+        record["loss_scale"] = learner.loss_scale.factor.item()
+        if not math.isfinite(grad_norm) and not learner.bad_steps:  # the scale's overflow, not the run's
+            del record["grad_norm"]
     if glance is not None:
         record["accuracy"], record["entropy"] = glance.tolist()
     if (epoch := batches.epoch(step)) is not None:

@@ -1,4 +1,4 @@
-"""The summed cross-entropy of rows of `seq_len + 1` ids. A negative id is padding."""
+"""The summed cross-entropy of rows of `seq_len + 1` marked ids."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,40 +8,44 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
+from raytrain.training.rows import IGNORED, inputs_of, targets_of
+
 CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
 MIN_CHUNK_TOKENS = 256  # every chunk reads the whole output layer and adds to its gradient
 
 
 class PlainLoss(nn.Module):
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, packed: bool) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.packed = model, packed
 
     def forward(self, rows: Tensor) -> Tensor:
-        logits = self.model(input_ids=rows[:, :-1].clamp(min=0), use_cache=False).logits
-        targets = rows[:, 1:].flatten().clamp(min=-1)
-        return functional.cross_entropy(
-            logits.flatten(0, 1).float(), targets, ignore_index=-1, reduction="sum"
-        )
+        logits = self.model(**inputs_of(rows, self.packed)).logits.flatten(0, 1).float()
+        return functional.cross_entropy(logits, targets_of(rows), ignore_index=IGNORED, reduction="sum")
 
 
 class FusedLoss(nn.Module):
     """The output layer and the loss together, a chunk of tokens at a time: never all logits at once."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, packed: bool) -> None:
         super().__init__()
-        self.model, self.score = model, ChunkScore()
+        self.model, self.packed = model, packed
+        self.score = ChunkScore(model.get_output_embeddings().weight.requires_grad)
 
     def forward(self, rows: Tensor) -> Tensor:
-        body = self.model.base_model(input_ids=rows[:, :-1].clamp(min=0), use_cache=False)
+        body = self.model.base_model(**inputs_of(rows, self.packed))
         hidden, weight = body.last_hidden_state.flatten(0, 1), self.model.get_output_embeddings().weight
         kind = rows.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
         with torch.autocast(kind, enabled=False):
-            return _chunked(hidden, weight, rows[:, 1:].flatten(), self.score, dtype)
+            return _chunked(hidden, weight, targets_of(rows), self.score, dtype)
 
 
 class ChunkScore(nn.Module):
+    def __init__(self, trains_weight: bool) -> None:
+        super().__init__()
+        self.trains_weight = trains_weight
+
     def forward(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         """The loss and, in training, its gradients for `hidden` and `weight`."""
         counts, columns = (targets >= 0)[:, None], targets.clamp(min=0)[:, None]
@@ -55,7 +59,10 @@ class ChunkScore(nn.Module):
         else:
             slopes.scatter_(1, columns, slopes.gather(1, columns) - 1)
         slopes = slopes.to(hidden.dtype)
-        return loss, (slopes @ weight) * counts, slopes.T @ (hidden * counts)
+        hidden_grad = (slopes @ weight) * counts
+        return (
+            (loss, hidden_grad, slopes.T @ (hidden * counts)) if self.trains_weight else (loss, hidden_grad)
+        )
 
 
 class _Chunked(torch.autograd.Function):
@@ -68,22 +75,22 @@ class _Chunked(torch.autograd.Function):
         size = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS[hidden.device.type] // len(weight))
         count, cast = -(-len(hidden) // size), weight.detach().to(dtype)
         total, hidden_grads = torch.zeros((), device=hidden.device), []
-        weight_grad = torch.zeros_like(weight) if score.training else None
+        weight_grad = torch.zeros_like(weight) if score.training and score.trains_weight else None
         for rows, wanted in zip(hidden.detach().chunk(count), targets.chunk(count), strict=True):
             # Copies, because compiled code tells views apart by their offsets.
             loss, *gradients = score(rows.to(dtype, copy=True), cast, wanted.clone())
             total += loss
+            hidden_grads += gradients[:1]
             if weight_grad is not None:
-                hidden_grads.append(gradients[0])
                 weight_grad += gradients[1]
-        if weight_grad is not None:
+        if score.training:
             ctx.save_for_backward(torch.cat(hidden_grads).to(hidden.dtype), weight_grad)
         return total
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, weight_grad = ctx.saved_tensors
-        return hidden_grad * factor, weight_grad * factor, None, None, None
+        return hidden_grad * factor, None if weight_grad is None else weight_grad * factor, None, None, None
 
 
 _chunked: Callable[..., Tensor] = _Chunked.apply

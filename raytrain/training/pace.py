@@ -38,7 +38,7 @@ def peak_tflops(gpu_name: str) -> int | None:
 class Pace:
     def __init__(self, spec: Spec, device: torch.device, step: int) -> None:
         self._spec, self._flops = spec, cost.flops_per_step(spec)
-        has_peak = device.type == "cuda" and spec.train.precision == "bf16"
+        has_peak = device.type == "cuda" and spec.train.precision != "fp32"
         self._peak = peak_tflops(torch.cuda.get_device_name(device)) if has_peak else None
         self.restart(step)
 
@@ -68,6 +68,6 @@ class Pace:
             "checkpoint_ms": 1000 * checkpoint,
             "tflops": tflops,
             "mfu": self._peak and tflops / self._peak / spec.resources.workers,
-            "seconds_left": (spec.train.steps - step) * training,
+            "seconds_left": None if spec.is_endless else (spec.last_step - step) * training,
         }
         return {name: rounded(value) for name, value in values.items() if value is not None}

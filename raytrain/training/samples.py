@@ -39,10 +39,8 @@ class Sampler:
         definition = self._audience.tokenizer_definition()
         return Tokenizer.from_str(definition) if definition else None
 
-    def sample_if_due(self, step: int) -> None:
-        is_due = (
-            self._audience.wants_a_sample() or step == self._train.steps or time.monotonic() > self._due_at
-        )
+    def sample_if_due(self, step: int, is_last: bool) -> None:
+        is_due = self._audience.wants_a_sample() or is_last or time.monotonic() > self._due_at
         if not is_due or not self._train.sample_tokens:
             return
         began = time.monotonic()

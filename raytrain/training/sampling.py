@@ -10,13 +10,20 @@ from raytrain.errors import BadInput
 from raytrain.training.generation import next_ids
 
 
-def sample(folder: Path, prompt: str, *, tokens: int, temperature: float, seed: int | None) -> str:
-    """What follows the prompt."""
+def sample(
+    folder: Path, prompt: str, *, tokens: int, temperature: float, seed: int | None, chat: bool = False
+) -> str:
+    """What follows the prompt or, in a chat, answers it."""
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     if not (folder / "tokenizer.json").exists():
         raise BadInput("this run has no tokenizer, so its ids cannot be turned into text")
     tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    if chat and not tokenizer.chat_template:
+        raise BadInput("this run's tokenizer has no chat template")
+    if chat:
+        question = [{"role": "user", "content": prompt}]
+        prompt = str(tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False))
     ids = tokenizer.encode(prompt, add_special_tokens=False)
     new = islice(next_ids(model, ids, len(tokenizer), tokenizer.eos_token_id, temperature, seed), tokens)
     # Decoded with the prompt, because some tokenizers drop a space at the start of a text.

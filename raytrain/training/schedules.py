@@ -1,15 +1,31 @@
 """The learning rate of each step."""
 
 import math
+from collections.abc import Callable
 
 from raytrain.spec import Spec
+
+# What is left of the fall, at a share of the way.
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "linear": lambda progress: 1 - progress,
+    "1-sqrt": lambda progress: 1 - math.sqrt(progress),
+}
 
 
 def learning_rate(spec: Spec, step: int) -> float:
     """A function of the steps done before this one, as in Trainer, GPT-NeoX and nanotron."""
-    done, warmup = step - 1, spec.schedule.warmup
-    peak, floor = spec.optimizer.lr, spec.schedule.min_lr
-    if done < warmup:
-        return peak * done / warmup
-    progress = (done - warmup) / (spec.train.steps - warmup)
-    return floor + (peak - floor) * (1 + math.cos(math.pi * progress)) / 2
+    done, schedule, peak = step - 1, spec.schedule, spec.optimizer.lr
+    if schedule.warmup and done <= schedule.warmup:
+        return peak * done / schedule.warmup
+    start, length = schedule.decay_window(spec.train.steps or 0)
+    if schedule.kind == "constant" or done < start:
+        return peak
+    if done >= start + length:
+        return schedule.min_lr
+    left = _DECAYS[schedule.decay or "linear" if schedule.kind == "wsd" else schedule.kind](
+        (done - start) / length
+    )
+    if schedule.decay_to is None:
+        return schedule.min_lr + (peak - schedule.min_lr) * left
+    return max(schedule.min_lr, schedule.decay_to + (peak - schedule.decay_to) * left)

@@ -5,7 +5,11 @@ import torch
 from raytrain.spec import Spec, cost
 from raytrain.training.devices import has_fast_bf16
 
-COMPILE_ABOVE_CORE_FLOPS = {"bf16": 1e13, "fp32": 3e13}  # about where the gain passes a first compile
+COMPILE_ABOVE_CORE_FLOPS = {
+    "bf16": 1e13,
+    "fp16": 1e13,
+    "fp32": 3e13,
+}  # about where the gain passes a first compile
 
 
 def settle(spec: Spec, device: torch.device) -> Spec:
@@ -15,12 +19,12 @@ def settle(spec: Spec, device: torch.device) -> Spec:
     if train.precision == "auto":
         train.precision = "bf16" if has_fast_bf16(device) else "fp32"
     if train.fused_loss == "auto":
-        train.fused_loss = on_cpu
+        train.fused_loss = on_cpu and train.precision != "fp16"  # the loss scale does not reach inside it
     if train.micro_batch_size == "auto":
         train.micro_batch_size = cost.micro_batch_size(spec, cost.CPU_ACTIVATION_BYTES)
     if train.compile == "auto":
         cores = spec.resources.workers * torch.get_num_threads()
-        work = cost.flops_per_step(spec) * train.steps / cores
+        work = cost.flops_per_step(spec) * spec.last_step / cores
         train.compile = on_cpu and work > COMPILE_ABOVE_CORE_FLOPS[train.precision]
     if train.cuda_graph == "auto":
         train.cuda_graph = False

@@ -7,72 +7,98 @@ the step stands for all three.
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
-from transformers import GenerationConfig, PreTrainedConfig
 
 from raytrain.training.learner import Learner
 
-WEIGHTS, OPTIMIZER, PROGRESS = "model.safetensors", "optimizer.safetensors", "progress.json"
+WEIGHTS, ADAPTER, OPTIMIZER = "model.safetensors", "adapter_model.safetensors", "optimizer.safetensors"
+PROGRESS = "progress.json"
 Tensors = dict[str, torch.Tensor]
+
+
+class Best(NamedTuple):
+    val_loss: float
+    step: int
 
 
 @dataclass(frozen=True)
 class State:
-    weights: Tensors
-    moments: Tensors
-    config: PreTrainedConfig
-    progress: dict[str, int]
+    tensors: dict[str, Tensors]  # by file
+    texts: dict[str, str]
 
     @classmethod
-    def of(cls, learner: Learner, step: int) -> Self:
+    def of(cls, learner: Learner, moments: Tensors, step: int, best: Best | None) -> Self:
         """The learner's own tensors, so the next step changes them."""
-        # named_parameters() lists a tied weight once, under the name that transformers ties from.
-        named = dict(learner.model.named_parameters())
-        moments = {
-            f"{name}/{key}": tensor
-            for name, weight in named.items()
-            for key, tensor in learner.optimizer.state[weight].items()
+        model = learner.model
+        progress = {
+            "step": step,
+            "seed": learner.stepping.seed,
+            "bad_steps": int(learner.bad_steps),
+            "best": best,
         }
-        progress = {"step": step, "seed": learner.stepping.seed, "bad_steps": int(learner.bad_steps)}
+        if learner.loss_scale:
+            progress["loss_scale"] = learner.loss_scale.state.tolist()  # type: ignore[assignment]
+        texts = {
+            "config.json": model.config.to_json_string(),
+            "generation_config.json": model.generation_config.to_json_string(),
+            PROGRESS: json.dumps(progress),
+        }
+        # A tied weight is listed once, under the name that transformers ties from.
+        trained = {name: weight.detach() for name, weight in learner.optimizer.trained.items()}
+        if not _is_adapted(learner):
+            return cls({WEIGHTS: trained, OPTIMIZER: moments}, texts)
+        from raytrain.training import adapters
+
+        adapter = {_adapter_name(name): weight for name, weight in trained.items()}
         return cls(
-            {name: weight.detach() for name, weight in named.items()}, moments, learner.model.config, progress
+            {WEIGHTS: adapters.merged_weights(model), ADAPTER: adapter, OPTIMIZER: moments},
+            texts | {"adapter_config.json": adapters.config_json(model)},
         )
 
     @property
     def size(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self.weights.values(), *self.moments.values()))
+        return sum(tensor.nbytes for tensors in self.tensors.values() for tensor in tensors.values())
 
     def copy(self) -> Self:
         def on_host(tensors: Tensors) -> Tensors:
             return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
-        return replace(self, weights=on_host(self.weights), moments=on_host(self.moments))
+        return replace(self, tensors={file: on_host(tensors) for file, tensors in self.tensors.items()})
 
     def write(self, folder: Path) -> None:
-        save_file(self.weights, folder / WEIGHTS, {"format": "pt"})
-        save_file(self.moments, folder / OPTIMIZER)
-        self.config.to_json_file(folder / "config.json")
-        GenerationConfig.from_model_config(self.config).to_json_file(folder / "generation_config.json")
-        (folder / PROGRESS).write_text(json.dumps(self.progress))
+        for file, tensors in self.tensors.items():
+            save_file(tensors, folder / file, {"format": "pt"})
+        for file, text in self.texts.items():
+            (folder / file).write_text(text, encoding="utf-8")
+
+
+def _is_adapted(learner: Learner) -> bool:
+    return hasattr(learner.model, "peft_config")
+
+
+def _adapter_name(name: str) -> str:
+    """As peft saves it."""
+    return f"base_model.model.{name.replace('.default.', '.')}"
 
 
 @torch.no_grad()
-def load_state(learner: Learner, folder: Path) -> int:
-    """Returns the step."""
-    named = dict(learner.model.named_parameters())
-    with safe_open(folder / WEIGHTS, "pt") as weights:
-        for name, weight in named.items():
-            weight.copy_(weights.get_tensor(name))
+def load_state(learner: Learner, folder: Path) -> tuple[int, Best | None]:
+    """Returns the step, and the best validation up to it."""
+    is_adapted, optimizer = _is_adapted(learner), learner.optimizer
+    with safe_open(folder / (ADAPTER if is_adapted else WEIGHTS), "pt") as weights:
+        for name, weight in optimizer.trained.items():
+            weight.copy_(weights.get_tensor(_adapter_name(name) if is_adapted else name))
     with safe_open(folder / OPTIMIZER, "pt") as moments:
         for full_name in moments.keys():  # noqa: SIM118  (it is no mapping)
             name, _, key = full_name.rpartition("/")
-            learner.optimizer.state[named[name]][key] = moments.get_tensor(full_name).to(
-                learner.device, copy=True
-            )
+            if optimizer.owns(name):
+                optimizer.restore(name, key, moments.get_tensor(full_name))
     progress = json.loads((folder / PROGRESS).read_text())
     learner.bad_steps.fill_(progress["bad_steps"])
-    return int(progress["step"])
+    if learner.loss_scale and "loss_scale" in progress:
+        learner.loss_scale.state.copy_(torch.tensor(progress["loss_scale"]))
+    return int(progress["step"]), progress["best"] and Best(*progress["best"])

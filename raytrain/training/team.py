@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 T = TypeVar("T")
@@ -45,6 +45,13 @@ class Team:
     def gather(self, value: T) -> list[T]:
         return [value]
 
+    def spread(self, owned: list[tuple[Tensor, int]]) -> None:
+        """Each tensor becomes what it is on the rank that owns it."""
+
+    def collect(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The leader gets those of all ranks."""
+        return tensors
+
     def any(self, flag: bool) -> bool:
         return self.sum([float(flag)])[0] > 0
 
@@ -77,3 +84,21 @@ class DistributedTeam(Team):
         gathered: list[Any] = [None] * self.size
         distributed.all_gather_object(gathered, value)
         return gathered
+
+    def spread(self, owned: list[tuple[Tensor, int]]) -> None:
+        for work in [distributed.broadcast(*each, self._gradients, async_op=True) for each in owned]:
+            work.wait()
+
+    def collect(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """One at a time, so that nothing is held twice."""
+        listed = self.gather([(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()])
+        if not self.is_leader:
+            for tensor in tensors.values():
+                distributed.send(tensor.cpu(), 0)
+            return {}
+        collected = dict(tensors)
+        for rank in range(1, self.size):
+            for name, shape, dtype in listed[rank]:
+                collected[name] = torch.empty(shape, dtype=dtype)
+                distributed.recv(collected[name], rank)
+        return collected

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -65,3 +66,15 @@ def test_the_command_loads_nothing_heavy():
     code = "import sys, raytrain_cli.main; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"ray", "torch", "pydantic", "numpy", "pyarrow", "fastapi"}
+
+
+def test_plan_says_what_would_make_a_run_fit(user):
+    spec = Path(__file__).parents[2] / "examples/pythia-1b.yaml"
+    alone = (spec, "resources.workers=1", "train.micro_batch_size=16")
+    planned = user.json("plan", *alone, "--gpu-memory", "27GiB")
+    assert (planned["parameters"], planned["non_embedding_parameters"]) == (1_011_781_632, 805_736_448)
+    assert planned["checkpoint_bytes"] == 12 * planned["parameters"] and not planned["fits"]
+    remedy = planned["warnings"][-1].partition(" would bring")[0].split()
+    assert "train.activation_checkpointing=true" in remedy
+    assert user.json("plan", *alone, *remedy, "--gpu-memory", "27GiB")["fits"]
+    assert "no setting makes it fit" in user.cli("plan", spec, "--gpu-memory", "4GB").stderr

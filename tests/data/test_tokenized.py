@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from raytrain.errors import DataError
-from tests.support.samples import tiny_spec
+from tests.support.samples import tiny_spec, write_megatron
 
 AS_IT_IS = [
     "data.tokenizer=none",
@@ -15,14 +15,6 @@ AS_IT_IS = [
     "train.batch_size=10",
     "train.steps=1",
 ]
-
-
-def write_megatron(prefix, ids, dtype, code):
-    lengths, width = [40, len(ids) - 40], np.dtype(dtype).itemsize
-    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, 2, 3)
-    prefix.with_suffix(".idx").write_bytes(header + struct.pack("<2i2q3q", *lengths, 0, 40 * width, 0, 1, 2))
-    prefix.with_suffix(".bin").write_bytes(np.array(ids, dtype).tobytes())
-    return prefix
 
 
 def write_datatrove(folder, ids, dtype):

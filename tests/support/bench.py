@@ -2,7 +2,6 @@
 
 import math
 
-from raytrain.data.tokenizers import bytes_tokenizer
 from raytrain.training import loop
 from tests.support.samples import tiny_spec, without_clock
 
@@ -17,12 +16,14 @@ class Bench:
             cache.build(tiny_spec(corpus, overrides=overrides)),
         )
         self.records, self.lines, self.saved, self.step = [], [], [], 0
-        self.samples, self.sample_at = {}, ()
+        self.samples, self.sample_at, self.files, self.end_at = {}, (), {}, math.inf
         self.record, self.log, self.doing = self.records.append, self.lines.append, self.lines.append
 
-    def train(self, stop_at=math.inf, device=None):
-        feed = self.cache.feed(self.pinned)
-        self.finished = loop.train(self.pinned.spec, feed, self, lambda: self.step >= stop_at, self, device)
+    def train(self, stop_at=math.inf, device=None, team=None):
+        feed = self.cache.feed(self.pinned, *((team.rank, team.size) if team else ()))
+        self.finished = loop.train(
+            self.pinned.spec, feed, self, lambda: self.step >= stop_at, self, device, team
+        )
         return self
 
     def begin(self, step, spec):
@@ -32,7 +33,16 @@ class Bench:
         self.step = step or self.step
 
     def tokenizer_definition(self):
-        return bytes_tokenizer().definition
+        return self.pinned.plan.tokenizer and self.cache.tokenizers.get(self.pinned.plan.tokenizer).definition
+
+    def is_ending(self):
+        return self.step >= self.end_at
+
+    def keep_file(self, path):
+        self.files[path.name] = path.read_bytes()
+
+    def base_model(self):
+        return self.cache.base_models / self.pinned.plan.base_model
 
     def wants_a_sample(self):
         return self.step in self.sample_at
@@ -43,7 +53,8 @@ class Bench:
     def newest(self):
         return self.folder / str(self.saved[-1]) if self.saved else None
 
-    def save(self, step, write):
+    def save(self, step, write, best_step):
+        self.best_step = best_step
         self.saved.append(step)
         self.newest().mkdir(parents=True)
         write(self.newest())

@@ -11,6 +11,7 @@ from raytrain.data.plans import needs_to_finish
 from raytrain.data.readiness import check_trainable, progress_towards, whole
 from raytrain.data.supply import InPlaceSupply
 from raytrain.data.tasks import Tasks
+from raytrain.data.tokenizers import TokenizerStore
 
 _THREADS = ThreadPoolExecutor(2)
 
@@ -18,7 +19,10 @@ _THREADS = ThreadPoolExecutor(2)
 class LocalCache:
     def __init__(self, folder, submit=_THREADS.submit):
         self.root, self.recipes = folder / "cache", {}
-        self.cache = TokenCache(self.root, folder / "tokenizers", Tasks(submit, 2), self.recipes.__getitem__)
+        self.base_models, self.tokenizers = folder / "models", TokenizerStore(folder / "tokenizers")
+        self.cache = TokenCache(
+            self.root, folder / "tokenizers", self.base_models, Tasks(submit, 2), self.recipes.__getitem__
+        )
         self.index, self.layout, self.repair = self.cache.index, self.cache.layout, self.cache.verified_path
 
     def pin(self, spec):

@@ -1,6 +1,10 @@
 """Seeded text, and a spec small enough to train in seconds."""
 
+import json
 import random
+import struct
+
+import numpy as np
 
 from raytrain.metrics import METRICS
 from raytrain.spec import load_spec
@@ -51,3 +55,30 @@ def tiny_spec(*sources, overrides=()):
 def without_clock(records):
     varying = {name for name, metric in METRICS.items() if metric.origin not in ("trainer", "validation")}
     return [{name: value for name, value in record.items() if name not in varying} for record in records]
+
+
+def chats(count, seed=0):
+    """One or two questions each. An answer repeats its question's last words."""
+    rng = random.Random(seed)
+
+    def exchange():
+        question = " ".join(map(rng.choice, _PARTS))
+        return [
+            {"role": "user", "content": f"{question}?"},
+            {"role": "assistant", "content": f"Yes,{question[-9:]}."},
+        ]
+
+    return [{"messages": exchange() + (exchange() if rng.random() < 0.3 else [])} for _ in range(count)]
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    return path
+
+
+def write_megatron(prefix, ids, dtype, code):
+    lengths, width = [40, len(ids) - 40], np.dtype(dtype).itemsize
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, 2, 3)
+    prefix.with_suffix(".idx").write_bytes(header + struct.pack("<2i2q3q", *lengths, 0, 40 * width, 0, 1, 2))
+    prefix.with_suffix(".bin").write_bytes(np.array(ids, dtype).tobytes())
+    return prefix

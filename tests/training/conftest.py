@@ -1,8 +1,15 @@
 import pytest
+import torch
 
 from tests.support.bench import Bench
 from tests.support.local_cache import LocalCache
 from tests.support.samples import write_corpus
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """Beside other tests, two threads would spend their time waiting for each other."""
+    torch.set_num_threads(1)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from raytrain.data.feed import PADDING
+from raytrain.data.scoring import PADDING
 from raytrain.spec import cost
 from raytrain.training import attention, compiling, graphs, losses
 from raytrain.training.building import build_learner
@@ -39,7 +39,7 @@ def batch_of(step, padded=False):
 
 def loss_and_gradients(learner, batch):
     gradients = []
-    learner.optimizer.register_step_pre_hook(
+    learner.optimizer.parts[0].register_step_pre_hook(
         lambda *_: gradients.extend(parameter.grad.clone() for parameter in learner.model.parameters())
     )
     return [learner.step(1, batch, 0.0)[0], *gradients]

@@ -19,7 +19,7 @@ from tests.support.samples import tiny_spec
 
 def test_the_last_step_is_logged_validated_and_saved(bench):
     run = bench("train.steps=23", "train.log_every=10", "train.eval_every=15", "checkpoint.every=20").train()
-    assert run.finished and run.values("step") == [1, 10, 15, 20, 23] and run.saved == [20, 23]
+    assert run.finished and run.values("step") == [1, 10, 15, 20, 23] and run.saved == [15, 20, 23]
     assert [record["step"] for record in run.records if "val_loss" in record] == [15, 23]
 
 
@@ -73,7 +73,7 @@ def test_stock_transformers_gives_the_trainers_logits(bench, tmp_path):
     )
     for step in range(1, 6):
         learner.step(step, batch, 1e-3)
-    State.of(learner, 5).write(tmp_path)
+    State.of(learner, {}, 5, None).write(tmp_path)
     rows = torch.from_numpy(batch)
     assert torch.equal(
         AutoModelForCausalLM.from_pretrained(tmp_path)(rows).logits, learner.model.eval()(rows).logits

@@ -1,13 +1,15 @@
 """A corpus as documents, whatever its files are."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import pyarrow as pa
 
-from raytrain.data.pieces import Piece, text_pieces
+from raytrain.data.pieces import Example, Piece, record_pieces, text_pieces
 from raytrain.data.readers import tables, text, tokenized
+from raytrain.data.readers.columns import Picker, RecordText
+from raytrain.data.readers.examples import NotExamples, RecordExample
 from raytrain.data.recipes import ChangeGuard, Corpus, PinnedFile
 from raytrain.errors import DataError
 
@@ -24,7 +26,7 @@ def parts_of(corpus: Corpus) -> list[Part]:
     if corpus.hub:
         from raytrain.data.readers import hub
 
-        return [Part(read) for read in hub.part_readers(corpus.hub, corpus.column)]
+        return [Part(read) for read in hub.part_readers(corpus.hub, partial(_picker, corpus))]
     return [Part(partial(_read_file, file, corpus), ChangeGuard(file).check) for file in corpus.files]
 
 
@@ -35,6 +37,22 @@ def all_pieces(corpus: Corpus) -> Iterator[Piece]:
         part.check_unchanged()
 
 
+def first_example(corpus: Corpus, *, required: bool) -> Example | None:
+    """None if the corpus is text."""
+    try:
+        if any(file.format not in tables.READERS for file in corpus.files):
+            raise NotExamples(f"{corpus.location}: examples need a format with records, such as JSON Lines")
+        return next((piece.example for piece in all_pieces(replace(corpus, examples=True))), None)
+    except NotExamples:
+        if required:
+            raise
+        return None
+
+
+def _picker(corpus: Corpus) -> Picker:
+    return RecordExample(corpus.column) if corpus.examples else RecordText(corpus.column)
+
+
 def _read_file(file: PinnedFile, corpus: Corpus) -> Iterator[Piece]:
     try:
         if file.dtype:
@@ -42,7 +60,6 @@ def _read_file(file: PinnedFile, corpus: Corpus) -> Iterator[Piece]:
         elif file.format == "text":
             yield from text_pieces(text.read_text(file.path, corpus.documents, corpus.separator))
         else:
-            documents = tables.READERS[file.format](file.path, corpus.column)
-            yield from text_pieces((document, True) for document in documents)
+            yield from record_pieces(tables.READERS[file.format](file.path, _picker(corpus)))
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"{file.path}: cannot be read as {file.format}: {error}") from None

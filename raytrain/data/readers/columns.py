@@ -1,40 +1,60 @@
 """Which field of a record is its text."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
+from raytrain.data.pieces import Example
 from raytrain.errors import DataError
 
 _OBVIOUS = ("text", "content")
 
 
-def text_column(names: Sequence[str], strings: Sequence[str], wanted: str | None, place: str) -> str:
-    """`strings` are those of `names` that hold text."""
-    if wanted and wanted in names:
-        return wanted
+class Picker(Protocol):
+    """Takes what is trained on out of a source's records."""
+
+    wanted: str | None  # the source's `column`
+
+    def columns(self, names: Sequence[str], strings: Sequence[str], place: str) -> list[str]:
+        """Those that it needs. `strings` are those of `names` that hold text."""
+
+    def __call__(self, record: Any, place: str) -> str | Example: ...
+
+
+def named(wanted: str, names: Sequence[str]) -> str | None:
+    """In any letter case."""
+    alike = (name for name in names if name.strip().lower() == wanted.lower())
+    return wanted if wanted in names else next(alike, None)
+
+
+def _text_column(names: Sequence[str], strings: Sequence[str], wanted: str | None, place: str) -> str:
     for candidate in [wanted] if wanted else _OBVIOUS:
-        matches = [name for name in names if name.strip().lower() == candidate.lower()]
-        if matches:
-            return candidate if candidate in matches else matches[0]
+        if found := named(candidate, names):
+            return found
     if not wanted and len(strings) == 1:
         return strings[0]
     cause = f'no column "{wanted}"' if wanted else "cannot tell which column holds the text"
     listed = ", ".join(name[:60] for name in names[:50]) or "none"
-    raise DataError(f"{place}: {cause}. The columns are: {listed}. Set `column` on the source")
+    raise DataError(
+        f"{place}: {cause}. The columns are: {listed}. Set `column` on the source, or `examples: true`"
+    )
 
 
 class RecordText:
     """Takes the text out of each record, from the column that the first one settles."""
 
     def __init__(self, wanted: str | None) -> None:
-        self._wanted = wanted
+        self.wanted = wanted
         self._column: str | None = None
+
+    def columns(self, names: Sequence[str], strings: Sequence[str], place: str) -> list[str]:
+        self._column = _text_column(names, strings, self.wanted, place)
+        return [self._column]
 
     def __call__(self, record: Any, place: str) -> str:
         if isinstance(record, Mapping):
             if self._column is None:
                 strings = [name for name, value in record.items() if isinstance(value, str)]
-                self._column = text_column(list(record), strings, self._wanted, place)
+                self.columns(list(record), strings, place)
             if self._column not in record:
                 raise DataError(f'{place}: the record has no "{self._column}"')
             record = record[self._column]

@@ -11,8 +11,8 @@ import datasets
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 
-from raytrain.data.pieces import Fragment, Piece, text_pieces
-from raytrain.data.readers.columns import RecordText
+from raytrain.data.pieces import Example, Piece, record_pieces
+from raytrain.data.readers.columns import Picker
 from raytrain.data.recipes import PinnedHub
 from raytrain.errors import DataError
 from raytrain.spec import Source
@@ -34,12 +34,12 @@ def pin(source: Source) -> PinnedHub:
     return PinnedHub(repo, str(info.sha), source.subset, source.split or "train")
 
 
-def part_readers(hub: PinnedHub, column: str | None) -> list[Callable[[], Iterator[Piece]]]:
+def part_readers(hub: PinnedHub, picker: Callable[[], Picker]) -> list[Callable[[], Iterator[Piece]]]:
     dataset = _retrying(hub.repo, partial(_open, hub), RETRY_SECONDS)
 
     def read(index: int) -> Iterator[Piece]:
         part = dataset.shard(dataset.num_shards, index)
-        return text_pieces(_documents(part, column, f"{hub.repo}, file {index + 1}"))
+        return record_pieces(_documents(part, picker(), f"{hub.repo}, file {index + 1}"))
 
     return [partial(read, index) for index in range(dataset.num_shards)]
 
@@ -51,15 +51,14 @@ def _open(hub: PinnedHub) -> Any:
     return dataset.decode(False) if dataset.features else dataset  # pictures beside the text stay bytes
 
 
-def _documents(part: Any, column: str | None, place: str) -> Iterator[Fragment]:
+def _documents(part: Any, pick: Picker, place: str) -> Iterator[str | Example]:
     """After a fault the file is opened again, and the rows already given are passed over."""
-    text_of, given = RecordText(column), 0
-    pauses = iter(RETRY_SECONDS)
+    given, pauses = 0, iter(RETRY_SECONDS)
     while True:
         before = given
         try:
             for record in islice(part, given, None):
-                yield text_of(record, f"{place}: row {given + 1}"), True
+                yield pick(record, f"{place}: row {given + 1}")
                 given += 1
             return
         except Exception as error:

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raytrain.data.listing import compression_of
-from raytrain.data.readers.columns import RecordText, require_text, text_column
+from raytrain.data.pieces import Example
+from raytrain.data.readers.columns import Picker
 from raytrain.data.readers.streams import (
     MAX_RECORD_CHARS,
     numbered_lines,
@@ -22,26 +23,26 @@ from raytrain.data.readers.streams import (
 )
 from raytrain.errors import DataError
 
+Records = Iterator[str | Example]
 BATCH_ROWS = 256
 _NUMBER_OR_BLANK = re.compile(r"\s*([-+]?[\d.,]+([eE][-+]?\d+)?|true|false)?\s*", re.IGNORECASE)
 
 
-def read_json_lines(path: str, column: str | None) -> Iterator[str]:
-    text_of = RecordText(column)
+def read_json_lines(path: str, pick: Picker) -> Records:
     with open_text(path) as file:
         for number, line in numbered_lines(file, path):
             # `cat a.jsonl b.jsonl` leaves b's byte-order mark at the start of a line.
             if line := line.lstrip("\ufeff").strip():
-                yield text_of(_parse_json(line, path, number), f"{path}:{number}")
+                yield pick(_parse_json(line, path, number), f"{path}:{number}")
 
 
-def read_json(path: str, column: str | None) -> Iterator[str]:
+def read_json(path: str, pick: Picker) -> Records:
     """A list of records, bare or under one key; or JSON Lines, which C4 and others call `.json`."""
     with open_text(path) as file:
         lines = (line.strip() for _, line in numbered_lines(file, path) if not line.isspace())
         first, second = next(lines, ""), next(lines, "")
     if not first or (second and first.startswith("{") and first.endswith("}")):
-        yield from read_json_lines(path, column)
+        yield from read_json_lines(path, pick)
         return
     with open_text(path) as file:
         whole = file.read(MAX_RECORD_CHARS + 1)
@@ -50,9 +51,8 @@ def read_json(path: str, column: str | None) -> Iterator[str]:
             f"{path}: a JSON file is {MAX_RECORD_CHARS // 2**20} MiB at most; save it as JSON Lines"
         )
     require_unicode(whole, path, 1)
-    text_of = RecordText(column)
-    for number, record in enumerate(_records_in(_parse_json(whole, path, 1), column), start=1):
-        yield text_of(record, f"{path}: record {number}")
+    for number, record in enumerate(_records_in(_parse_json(whole, path, 1), pick.wanted), start=1):
+        yield pick(record, f"{path}: record {number}")
 
 
 def _records_in(value: object, column: str | None) -> list[object]:
@@ -60,7 +60,7 @@ def _records_in(value: object, column: str | None) -> list[object]:
         for name, inner in value.items():
             if name.lower() in ([column.lower()] if column else ["text", "content"]):
                 return inner if isinstance(inner, list) else [value]
-        lists = [inner for inner in value.values() if isinstance(inner, list)]
+        lists = [inner for name, inner in value.items() if isinstance(inner, list) and name != "messages"]
         return lists[0] if len(lists) == 1 else [value]
     return value if isinstance(value, list) else [value]
 
@@ -75,7 +75,7 @@ def _parse_json(text: str, path: str, first_line: int) -> object:
         raise DataError(f"{path}:{first_line}: not valid JSON: {error}") from None
 
 
-def read_delimited(path: str, column: str | None, *, delimiters: str) -> Iterator[str]:
+def read_delimited(path: str, pick: Picker, *, delimiters: str) -> Records:
     with open_text(path) as file:
         rows = _rows(numbered_lines(file, path), path, delimiters)
         header_line, header = next(rows, (0, []))
@@ -87,11 +87,14 @@ def read_delimited(path: str, column: str | None, *, delimiters: str) -> Iterato
             for i, name in enumerate(header)
             if any(i < len(row) and not _NUMBER_OR_BLANK.fullmatch(row[i]) for _, row in sample)
         ]
-        position = header.index(text_column(header, strings, column, f"{path}:{header_line}"))
+        positions = {
+            name: header.index(name) for name in pick.columns(header, strings, f"{path}:{header_line}")
+        }
+        needed = max(positions.values()) + 1
         for line, row in chain(sample, rows):
-            if len(row) <= position or any(row[len(header) :]):
+            if len(row) < needed or any(row[len(header) :]):
                 raise DataError(f"{path}:{line}: {len(row)} fields, where the header has {len(header)}")
-            yield row[position]
+            yield pick({name: row[position] for name, position in positions.items()}, f"{path}:{line}")
 
 
 def _rows(lines: Iterator[tuple[int, str]], path: str, delimiters: str) -> Iterator[tuple[int, list[str]]]:
@@ -116,16 +119,16 @@ def _rows(lines: Iterator[tuple[int, str]], path: str, delimiters: str) -> Itera
         raise DataError(f"{path}:{begins}: broken quoting: {error}".replace("\t", "\\t")) from None
 
 
-def read_parquet(path: str, column: str | None) -> Iterator[str]:
+def read_parquet(path: str, pick: Picker) -> Records:
     with _open_binary_table(path) as file:
         parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        name = _schema_column(parquet.schema_arrow, column, path)
-        yield from _column_values(
-            parquet.iter_batches(BATCH_ROWS, columns=[name], use_threads=False), name, path
+        names = _picked_columns(parquet.schema_arrow, pick, path)
+        yield from _records(
+            parquet.iter_batches(BATCH_ROWS, columns=names, use_threads=False), names, pick, path
         )
 
 
-def read_arrow(path: str, column: str | None) -> Iterator[str]:
+def read_arrow(path: str, pick: Picker) -> Records:
     """Both of Arrow's layouts: the file format, and the stream format that `datasets` saves."""
     with _open_binary_table(path) as file:
         is_file_format = file.read(6) == b"ARROW1"
@@ -135,7 +138,7 @@ def read_arrow(path: str, column: str | None) -> Iterator[str]:
             batches = (reader.get_batch(i) for i in range(reader.num_record_batches))
         else:
             batches = reader = pa.ipc.open_stream(file)
-        yield from _column_values(batches, _schema_column(reader.schema, column, path), path)
+        yield from _records(batches, _picked_columns(reader.schema, pick, path), pick, path)
 
 
 def _open_binary_table(path: str) -> pa.NativeFile:
@@ -148,28 +151,28 @@ def _open_binary_table(path: str) -> pa.NativeFile:
     return pa.BufferReader(content)
 
 
-def _schema_column(schema: pa.Schema, wanted: str | None, path: str) -> str:
+def _picked_columns(schema: pa.Schema, pick: Picker, path: str) -> list[str]:
     def is_text(kind: pa.DataType) -> bool:
         kind = kind.value_type if pa.types.is_dictionary(kind) else kind
         return kind in (pa.string(), pa.large_string(), pa.string_view())
 
-    return text_column(schema.names, [field.name for field in schema if is_text(field.type)], wanted, path)
+    return pick.columns(schema.names, [field.name for field in schema if is_text(field.type)], path)
 
 
-def _column_values(batches: Iterable[pa.RecordBatch], name: str, path: str) -> Iterator[str]:
+def _records(batches: Iterable[pa.RecordBatch], names: list[str], pick: Picker, path: str) -> Records:
     row = 0
     for batch in batches:
         for start in range(0, batch.num_rows, BATCH_ROWS):
             try:
-                values = batch.column(name).slice(start, BATCH_ROWS).to_pylist()
+                values = batch.select(names).slice(start, BATCH_ROWS).to_pylist()
             except UnicodeDecodeError:
                 raise DataError(f"{path}: rows {row + 1} to {row + BATCH_ROWS}: not UTF-8 text") from None
             for value in values:
                 row += 1
-                yield require_text(value, f"{path}: row {row}")
+                yield pick(value, f"{path}: row {row}")
 
 
-READERS: dict[str, Callable[[str, str | None], Iterator[str]]] = {
+READERS: dict[str, Callable[[str, Picker], Records]] = {
     "jsonl": read_json_lines,
     "json": read_json,
     "csv": partial(read_delimited, delimiters=",;\t|"),

@@ -53,9 +53,9 @@ function runOnWorker(run) {
     "div",
     { class: "on-worker" },
     h("p", null, runLink(run), h("span", { class: "quiet" }, ` by ${run.owner} · ${words.count(run.parameters)} parameters`)),
-    h("progress", { max: run.total_steps, value: run.step, "aria-label": "Progress" }),
+    h("progress", { max: run.total_steps ?? Number.MAX_SAFE_INTEGER, value: run.step, "aria-label": "Progress" }),
     h("p", { class: "spread" },
-      h("span", null, `${words.whole(run.step)}/${words.whole(run.total_steps)} · loss ${words.loss(run.loss)}`),
+      h("span", null, `${words.steps(run)} · loss ${words.loss(run.loss)}`),
       h("span", { class: "quiet" }, run.reason ?? (run.tokens_per_second ? pace : ""))),
   );
 }

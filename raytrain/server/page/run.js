@@ -88,13 +88,13 @@ function heading(run, act) {
         button("Pause", "pause", isUnfinished && run.state !== "paused"),
         button("Resume", "resume", run.state === "paused"),
         button("Cancel", "cancel", isUnfinished),
-        button("Retry", "retry", ["failed", "cancelled"].includes(run.state)),
+        button("Retry", "retry", ["failed", "cancelled", "stopped"].includes(run.state)),
         button("Sample now", "sample", run.state === "running"),
         button("Download", "download", run.step > 0))),
     h("p", { class: "quiet" },
       `${run.id} · by ${run.owner} · ${words.count(run.parameters)} parameters`,
       run.reason && run.state !== "failed" && ` · ${run.reason}${place}`),
-    h("progress", { max: run.total_steps, value: run.step, "aria-label": "Progress" }),
+    h("progress", { max: run.total_steps ?? Number.MAX_SAFE_INTEGER, value: run.step, "aria-label": "Progress" }),
   ];
 }
 
@@ -103,7 +103,7 @@ function numbers(run, diagnosis) {
   const time = run.finished_at && run.started_at
     ? ["Took", words.duration(run.finished_at - run.started_at)] : ["Time left", words.duration(run.seconds_left)];
   return tiles([
-    ["Step", `${words.whole(run.step)}/${words.whole(run.total_steps)}`],
+    ["Step", words.steps(run)],
     ["Loss", hasLoss && run.loss === null ? "NaN" : words.loss(run.loss)],
     ["Validation", words.loss(run.val_loss)],
     ["Tokens", words.count(run.tokens)],

@@ -1,0 +1,121 @@
+"""The models that runs are fine-tuned from. Each is copied once, so that no later change reaches a run."""
+
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raytrain.data.tokenizers import STORED_PREFIX
+from raytrain.errors import DataError
+from raytrain.files import link_or_copy, sync
+
+RUN_PREFIX = "run:"
+CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_TOKENIZER_ID = "tokenizer.id"  # beside the weights of a run
+MAX_CONFIG_BYTES = 16 * 2**20
+
+
+class BaseModels:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def folder(self, model_id: str) -> Path:
+        return self._root / model_id
+
+    def add(
+        self, model_id: str, files: Mapping[str, Path], *, immutable: bool, tokenizer: str | None = None
+    ) -> None:
+        if self.folder(model_id).is_dir():
+            os.utime(self.folder(model_id))
+            return
+        self._root.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._root, prefix=".") as scratch:
+            (staging := Path(scratch, "model")).mkdir()
+            for name, path in files.items():
+                (link_or_copy if immutable else shutil.copyfile)(path.resolve(), staging / name)
+            if tokenizer:
+                (staging / _TOKENIZER_ID).write_text(tokenizer)
+            for path in (*staging.iterdir(), staging):
+                sync(path)
+            if not self.folder(model_id).is_dir():
+                staging.rename(self.folder(model_id))
+            sync(self._root)
+
+    def tokenizer_of(self, model_id: str) -> str | None:
+        path = self.folder(model_id) / _TOKENIZER_ID
+        return path.read_text() if path.exists() else None
+
+
+def stored_id(reference: str) -> str:
+    """From `run:ID@STEP` or `stored:ID`."""
+    return re.sub(r"[^0-9a-z]", "-", reference.removeprefix(STORED_PREFIX))
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A folder, or a repository on the Hub at one commit. Only its config and safetensors are ever read."""
+
+    name: str  # as the resolved spec has it
+
+    @classmethod
+    def pinned(cls, name: str) -> "Origin":
+        if Path(name).is_absolute():
+            return cls(name)
+        return cls(f"{name.partition('@')[0]}@{cls(name).file(CONFIG).parent.name}")
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).is_absolute()
+
+    def file(self, name: str) -> Path:
+        if (path := self._find(name)) is None:
+            hint = "; raytrain loads no pickle, so save it as safetensors" if name == WEIGHTS else ""
+            raise DataError(f"model.from: {self.name} has no {name}{hint}")
+        return path
+
+    def config(self) -> dict[str, Any]:
+        return read_object(self.file(CONFIG))
+
+    def files(self) -> dict[str, Path]:
+        names = [CONFIG, *(["generation_config.json"] if self._find("generation_config.json") else [])]
+        if self._find(WEIGHTS) or not (index := self._find(WEIGHTS_INDEX)):
+            return {name: self.file(name) for name in (*names, WEIGHTS)}
+        places = read_object(index).get("weight_map")
+        shards = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+        if not shards or any("/" in name or not name.endswith(".safetensors") for name in shards):
+            raise DataError(f"model.from: {WEIGHTS_INDEX} must list safetensors files that lie beside it")
+        return {name: self.file(name) for name in (*names, WEIGHTS_INDEX, *shards)}
+
+    def _find(self, name: str) -> Path | None:
+        if self.is_local:
+            return path if (path := Path(self.name, name)).is_file() else None
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+
+        repo, _, revision = self.name.partition("@")
+        try:
+            return Path(hf_hub_download(repo, name, revision=revision or None))
+        except Exception as error:  # the client has a type for each way to fail
+            is_absent = isinstance(error, RemoteEntryNotFoundError)
+            if is_absent or (isinstance(error, LocalEntryNotFoundError) and name == "generation_config.json"):
+                return None
+            cause = " ".join(str(error).split())[:400]
+            raise DataError(
+                f'model.from: "{self.name}" is no folder and no run, and the Hub does not give it: {cause}'
+            ) from None
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        content = file.read(MAX_CONFIG_BYTES)
+    try:
+        if isinstance(value := json.loads(content), dict):
+            return value
+    except (ValueError, RecursionError):
+        pass
+    raise DataError(f"model.from: {path.name} is not a JSON object")

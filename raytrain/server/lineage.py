@@ -1,0 +1,144 @@
+"""Specs that name another run: its weights in `model.from`, or its whole state in `checkpoint.from`.
+
+What a run takes from another is linked into its own keeping at once, so the other may then be removed.
+"""
+
+import re
+from dataclasses import dataclass
+
+import msgspec
+
+from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
+from raytrain.artifacts.export import MODEL_FILES
+from raytrain.data.base_models import RUN_PREFIX, BaseModels, stored_id
+from raytrain.data.plans import DataPlan
+from raytrain.data.tokenizers import STORED_PREFIX
+from raytrain.errors import BadInput, Key, NotFound, RaytrainError, SpecError
+from raytrain.home import Home
+from raytrain.spec import Spec, parse_spec
+from raytrain.spec.configs import adopt, config_of
+from raytrain.spec.model import SHAPE
+from raytrain.store import Store
+
+_MODEL, _CHECKPOINT = ("model", "from"), ("checkpoint", "from")
+
+
+@dataclass(frozen=True)
+class Parent:
+    run: str
+    step: int
+    spec: Spec
+    plan: DataPlan
+
+    def __str__(self) -> str:
+        return f"{RUN_PREFIX}{self.run}@{self.step}"
+
+
+class Lineage:
+    def __init__(self, home: Home, store: Store) -> None:
+        self._home, self._store = home, store
+
+    def resolved(self, spec: Spec) -> Spec:
+        """With each run named by its id and a step, and with what follows from it. Nothing is written."""
+        spec = spec.model_copy(deep=True)
+        if spec.checkpoint.start:
+            return _continuing(spec, self._parent(spec.checkpoint.start, _CHECKPOINT), self._store)
+        if spec.model.base and self._names_a_run(spec.model.base):
+            parent = self._parent(spec.model.base, _MODEL)
+            spec.model.base = str(parent)
+            return adopt(
+                spec, config_of(parent.spec, parent.plan.eos_id) | {"model_type": parent.spec.model.family}
+            )
+        return spec
+
+    def inherit(self, run_id: str, spec: Spec) -> None:
+        """Call it in the transaction that makes the run, with its resolved spec."""
+        if spec.checkpoint.start:
+            parent = self._parent(spec.checkpoint.start, _CHECKPOINT)
+            self._folder(run_id).take_from(self._folder(parent.run), parent.step)
+            self._store.curves.copy(parent.run, run_id, parent.step)
+            self._store.runs.set_step(run_id, parent.step)
+            self._store.history.add_event(
+                run_id, "lineage", f"goes on from step {parent.step:,} of {parent.run}"
+            )
+        elif spec.model.base and spec.model.base.startswith(RUN_PREFIX):
+            parent = self._parent(spec.model.base, _MODEL)
+            files = {name: self._folder(parent.run).path(parent.step) / name for name in MODEL_FILES}
+            BaseModels(self._home.base_models).add(
+                stored_id(spec.model.base), files, immutable=True, tokenizer=parent.plan.tokenizer
+            )
+
+    def check_whole(self, spec: Spec) -> None:
+        """Slow, so it is kept out of the transaction."""
+        key, name = (
+            (_CHECKPOINT, spec.checkpoint.start) if spec.checkpoint.start else (_MODEL, spec.model.base)
+        )
+        if name and name.startswith(RUN_PREFIX):
+            parent = self._parent(name, key)
+            try:
+                verify(self._folder(parent.run).path(parent.step))
+            except DamagedCheckpoint as damage:
+                raise SpecError.at(key, f"that checkpoint is damaged: {damage}") from None
+
+    def _folder(self, run_id: str) -> CheckpointFolder:
+        return CheckpointFolder(self._home.checkpoints(run_id))
+
+    def _names_a_run(self, name: str) -> bool:
+        """Without the prefix, a name with a slash is a folder or a Hub id."""
+        try:
+            return name.startswith(RUN_PREFIX) or (
+                "/" not in name and bool(self._store.runs.resolve(_split(name)[0]))
+            )
+        except NotFound:
+            return False
+
+    def _parent(self, reference: str, key: Key) -> Parent:
+        name, at = _split(reference)
+        try:
+            run_id = self._store.runs.resolve(name)
+            if at is None and not (state := self._store.runs.state(run_id)).is_final:
+                raise BadInput(f"run {run_id} is {state}: wait for it, or name a step as in {name}@200")
+            step = self._folder(run_id).choose(at)
+        except RaytrainError as error:
+            raise SpecError.at(key, str(error)) from None
+        plan = msgspec.json.decode(self._store.runs.data_plan(run_id) or "", type=DataPlan)
+        return Parent(run_id, step, parse_spec(self._store.runs.spec(run_id)), plan)
+
+
+def _split(reference: str) -> tuple[str, str | None]:
+    reference = reference.removeprefix(RUN_PREFIX)
+    match = re.fullmatch(r"(.+)@([0-9]{1,18}|best)", reference, re.DOTALL)
+    return (match[1], match[2]) if match else (reference, None)
+
+
+def _continuing(spec: Spec, parent: Parent, store: Store) -> Spec:
+    theirs, written = parent.spec, parse_spec(store.runs.submitted_spec(parent.run))
+    if parent.step >= spec.last_step:
+        raise SpecError.at(_CHECKPOINT, f"step {parent.step:,} leaves nothing to train: raise train.steps")
+    tokenizer = f"{STORED_PREFIX}{parent.plan.tokenizer}" if parent.plan.tokenizer else "none"
+    if spec.data.tokenizer not in (None, tokenizer, written.data.tokenizer, theirs.data.tokenizer):
+        raise SpecError.at(("data", "tokenizer"), "the checkpoint has another; leave this out to take it")
+    if spec.model.base not in (written.model.base, theirs.model.base):
+        raise SpecError.at(_MODEL, f"the checkpoint was made from {theirs.model.base or 'new weights'}")
+    if spec.model.base:
+        spec = adopt(spec, config_of(theirs, parent.plan.eos_id) | {"model_type": theirs.model.family})
+        spec.model.base = f"{STORED_PREFIX}{parent.plan.base_model}"
+    if spec.model.vocab in (None, written.model.vocab):
+        spec.model.vocab = theirs.model.vocab
+    ours, wanted = _what_weights_depend_on(spec), _what_weights_depend_on(theirs)
+    for key in ours | wanted:
+        if ours.get(key) != wanted.get(key):
+            raise SpecError.at(key, f"the checkpoint has {wanted.get(key, 'none')}, and cannot take a change")
+    spec.data.tokenizer, spec.checkpoint.start = tokenizer, str(parent)
+    return spec
+
+
+def _what_weights_depend_on(spec: Spec) -> dict[Key, object]:
+    model, family = spec.model, spec.model.kind
+    free = {*family.dropout_fields, *family.shape.values(), "initializer_range", "max_position_embeddings"}
+    config = {name: value for name, value in config_of(spec, None).items() if name not in free}
+    values: dict[Key, object] = {("model", key): getattr(model, key) for key in ("family", *SHAPE, "vocab")}
+    values |= {("model", "config", name): value for name, value in config.items()}
+    if model.lora:
+        values |= {("model", "lora", key): getattr(model.lora, key) for key in ("rank", "alpha", "targets")}
+    return values | {("optimizer", "name"): spec.optimizer.name}

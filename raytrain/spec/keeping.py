@@ -1,0 +1,55 @@
+"""The sections about what a run leaves behind, and when it ends early."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from raytrain.spec.values import Count, Duration, Name, Section, Text, Whole, derived, expect
+
+MAX_EXTRA_CHECKPOINTS = 10_000
+
+
+class Checkpoint(Section):
+    every: Count = derived()
+    """Steps between checkpoints. Default: the preset's. The last step is always saved."""
+    keep: Annotated[Count | Literal["all"], expect('a whole number above 0, or "all"')] = 2
+    """How many of the newest are kept, or `all`."""
+    at: list[Whole] = Field(default_factory=list, max_length=MAX_EXTRA_CHECKPOINTS)
+    """Steps whose checkpoints are kept for good. 0 is the model before any training."""
+    best: bool = True
+    """Also keep the checkpoint with the lowest validation loss."""
+    start: Text | None = Field(default=None, alias="from")
+    """Go on from another run's checkpoint, with its optimizer and step: `RUN`, `RUN@STEP` or `RUN@best`."""
+
+
+class Stop(Section):
+    file: Text | None = None
+    """A kill switch: the run stops once this file exists on the service's machine."""
+    time: Duration | None = None
+    """The most time on workers, in seconds or as `90m`, `12h` or `2d`."""
+    steps: Count | None = None
+    """The run stops after this step. Unlike `train.steps`, it leaves the schedule as it is."""
+    tokens: Count | None = None
+    """The same in tokens, rounded up to whole steps."""
+
+
+class Wandb(Section):
+    project: Name = "raytrain"
+    entity: Name | None = None
+    group: Name | None = None
+
+
+class Profile(Section):
+    start: Count = 5
+    """The first step that is traced."""
+    steps: Annotated[Count, Field(le=100)] = 3
+    """How many are traced."""
+
+
+class Logging(Section):
+    tensorboard: Annotated[bool | Text, expect("true, false or a folder")] = False
+    """Write event files: into the run's own folder, or into a folder for each run under this one."""
+    wandb: Wandb | None = None
+    """Send each record to Weights & Biases. It needs the extra `wandb`."""
+    profile: Profile | None = None
+    """Trace some steps with torch's profiler."""

@@ -1,0 +1,73 @@
+"""The `optimizer` and `schedule` sections."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import model_validator
+
+from raytrain.spec.values import AnyCase, Conflict, Number, Section, Share, Stretch, derived, expect
+
+WSD_DECAY_SHARE = 0.1
+
+
+class Optimizer(Section):
+    name: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
+    """`muon` takes the blocks' matrices, and leaves the rest to AdamW. Default: the preset's."""
+    lr: Number = derived()
+    """The peak learning rate. Default: the preset's."""
+    betas: Annotated[tuple[Share, Share], expect("two numbers from 0 to below 1")] = (0.9, 0.95)
+    """Adam's decay rates."""
+    eps: Number = 1e-8
+    """Adam's epsilon."""
+    momentum: Share = 0.95
+    """Muon's."""
+    weight_decay: Number = 0.1
+    """Applied to matrices, not to norms and biases."""
+    clip: Number = 1.0
+    """The largest gradient norm; 0 turns clipping off."""
+    shard: bool = False
+    """Each worker keeps only its part of the optimizer's state (ZeRO-1)."""
+
+
+class Schedule(Section):
+    kind: Annotated[Literal["cosine", "linear", "constant", "wsd"], AnyCase] = "cosine"
+    """How the rate goes on after the warm-up. `wsd` holds it, and decays at the end."""
+    warmup: Stretch = derived()
+    """Steps, or a share of the run, over which the rate rises from 0. Default: a third of a short run,
+    and 1,000 at most."""
+    min_lr: Number = derived()
+    """The rate once the decay is over. Default: a tenth of the peak."""
+    decay: Annotated[Literal["linear", "1-sqrt", "cosine"], AnyCase] | None = None
+    """The form of `wsd`'s decay. Default: `linear`."""
+    decay_start: Stretch | None = None
+    """The step, or the share of the run, at which the decay begins. Default: the warm-up's end; for `wsd`,
+    so that it ends with the run."""
+    decay_steps: Stretch | None = None
+    """Its length in steps, or as a share of the run. Default: the rest of the run; for `wsd`, a tenth."""
+    decay_to: Number | None = None
+    """The rate that the decay aims at, if that is below `min_lr`, where it stops."""
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if self.decay and self.kind != "wsd":
+            raise Conflict("decay", "only the kind wsd takes this")
+        for key in ("decay_start", "decay_steps", "decay_to") if self.kind == "constant" else ():
+            if getattr(self, key) is not None:
+                raise Conflict(key, "a constant rate has no decay")
+        return self
+
+    def decay_window(self, total_steps: int) -> tuple[int, int]:
+        """The steps done when the decay begins, and its length."""
+        start, length = (
+            None if each is None else in_steps(each, total_steps)
+            for each in (self.decay_start, self.decay_steps)
+        )
+        if start is None and self.kind == "wsd":
+            length = round(WSD_DECAY_SHARE * total_steps) if length is None else length
+            start = max(int(self.warmup), total_steps - length)
+            return start, min(length, total_steps - start)
+        start = int(self.warmup) if start is None else start
+        return start, total_steps - start if length is None else length
+
+
+def in_steps(stretch: float, total_steps: int) -> int:
+    return stretch if isinstance(stretch, int) else round(stretch * total_steps)

@@ -1,0 +1,61 @@
+"""Optimizer state that is shared out among real ranks, with no Ray."""
+
+import multiprocessing
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from raytrain.training.team import DistributedTeam, join_group
+from tests.support.bench import Bench
+from tests.support.local_cache import LocalCache
+from tests.support.samples import chats, write_records
+
+RECIPE = (
+    "optimizer.name=muon",
+    "train.seq_len=128",
+    "train.batch_size=5",
+    "train.steps=12",
+    "checkpoint.every=6",
+)
+
+
+def train_as_rank(folder, rank):
+    join_group(f"file://{folder}/rendezvous", rank, 2, "lo", None)
+    team, cache = DistributedTeam(torch.device("cpu")), LocalCache(folder / f"cache-{rank}")
+    torch.set_num_threads(1)
+    for name, shard, resumes in (("whole", False, False), ("sharded", True, False), ("resumed", True, True)):
+        run = Bench(cache, folder / "chats.jsonl", folder / name, (*RECIPE, f"optimizer.shard={shard}"))
+        run.saved = [6] * resumes
+        if resumes and not rank:
+            shutil.copytree(folder / "sharded/6", run.newest())
+        team.gather(None)
+        run.train(team=team)
+
+
+def test_shards_change_no_bit_and_resume_on_any_number_of_workers(tmp_path):
+    source = write_records(tmp_path / "chats.jsonl", chats(200))
+    ranks = [
+        multiprocessing.get_context("spawn").Process(target=train_as_rank, args=(tmp_path, n)) for n in (0, 1)
+    ]
+    try:
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join(200)
+        assert [rank.exitcode for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    for file in ("model.safetensors", "optimizer.safetensors"):
+        assert (
+            len({(tmp_path / name / "12" / file).read_bytes() for name in ("whole", "sharded", "resumed")})
+            == 1
+        )
+    alone = Bench(LocalCache(tmp_path), source, tmp_path / "alone", (*RECIPE, "optimizer.shard=true"))
+    alone.saved = [6]
+    shutil.copytree(tmp_path / "sharded/6", alone.newest())
+    together = load_file(tmp_path / "sharded/12/model.safetensors")
+    for name, weight in load_file(alone.train().newest() / "model.safetensors").items():
+        assert weight.numpy() == pytest.approx(together[name].numpy(), abs=1e-4)
