@@ -1,7 +1,6 @@
 """Named model sizes, each with the training defaults that suit it."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,7 +11,7 @@ class Defaults:
     lr: float
     interval: int  # steps between validations and between checkpoints
     init: float = 0.02  # the standard deviation of the first weights
-    optimizer: Literal["adamw", "muon"] = "adamw"
+    muon_lr: float | None = None  # where Muon was measured to be faster, which makes it the default
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,9 @@ class Preset(Defaults):
 
 
 PRESETS = {
-    "nano": Preset(4, 128, 4, 384, vocab=4096, seq_len=256, batch_size=16, lr=5e-3, interval=200, init=0.05),
+    "nano": Preset(
+        4, 128, 4, 384, vocab=4096, seq_len=256, batch_size=16, lr=5e-3, interval=200, init=0.05, muon_lr=1e-2
+    ),
     "micro": Preset(6, 384, 6, 1024, vocab=8192, seq_len=512, batch_size=32, lr=1.5e-3, interval=250),
     "mini": Preset(8, 512, 8, 1408, vocab=16384, seq_len=512, batch_size=64, lr=1e-3, interval=500),
     "small": Preset(12, 768, 12, 2048, vocab=32000, seq_len=1024, batch_size=128, lr=6e-4, interval=500),
@@ -40,8 +41,4 @@ def nearest_preset(layers: int, hidden: int) -> Preset:
     size = layers * hidden**2
     nearest = min(PRESETS.values(), key=lambda p: max(r := p.layers * p.hidden**2 / size, 1 / r))
     # Muon is a default only for a shape on which it was measured.
-    return (
-        nearest
-        if (nearest.layers, nearest.hidden) == (layers, hidden)
-        else replace(nearest, optimizer="adamw")
-    )
+    return nearest if (nearest.layers, nearest.hidden) == (layers, hidden) else replace(nearest, muon_lr=None)

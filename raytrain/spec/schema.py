@@ -126,7 +126,8 @@ class Spec(Section):
         if self.train.precision == "fp16":
             self.train.default(loss_scale=LossScale())
         self._resolve_length()
-        self.optimizer.default(name=preset.optimizer, lr=preset.lr)
+        self.optimizer.default(name="muon" if preset.muon_lr else "adamw")
+        self.optimizer.default(lr=(self.optimizer.name == "muon" and preset.muon_lr) or preset.lr)
         self._resolve_schedule()
         self._check_context()
         self.checkpoint.default(every=preset.interval)
