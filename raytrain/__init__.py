@@ -2,13 +2,30 @@
 
 from typing import TYPE_CHECKING, Any
 
-from raytrain.errors import BadInput, NotFound, RaytrainError, ServiceUnreachable, SpecError
+from raytrain.errors import (
+    BadInput,
+    Forbidden,
+    NotFound,
+    NotSignedIn,
+    RaytrainError,
+    ServiceUnreachable,
+    SpecError,
+)
 
 if TYPE_CHECKING:
     from raytrain.client import Client
 
 __version__ = "0.1.0"
-__all__ = ["BadInput", "Client", "NotFound", "RaytrainError", "ServiceUnreachable", "SpecError"]
+__all__ = [
+    "BadInput",
+    "Client",
+    "Forbidden",
+    "NotFound",
+    "NotSignedIn",
+    "RaytrainError",
+    "ServiceUnreachable",
+    "SpecError",
+]
 
 
 def __getattr__(name: str) -> Any:

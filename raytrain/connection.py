@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from http.client import HTTPException, HTTPResponse
 from typing import Any, TypeVar
 from urllib.error import HTTPError
@@ -19,7 +19,17 @@ from urllib.request import (
 
 import msgspec
 
-from raytrain.errors import BadInput, NotFound, Problem, RaytrainError, ServiceUnreachable, SpecError
+from raytrain.destination import destination, saved_token
+from raytrain.errors import (
+    BadInput,
+    Forbidden,
+    NotFound,
+    NotSignedIn,
+    Problem,
+    RaytrainError,
+    ServiceUnreachable,
+    SpecError,
+)
 from raytrain.home import Home
 
 T = TypeVar("T")
@@ -35,20 +45,23 @@ class _Refusal(msgspec.Struct):
 
 class Connection:
     def __init__(self, url: str | None, token: str | None) -> None:
-        url, token = url or os.environ.get("RAYTRAIN_URL"), token or os.environ.get("RAYTRAIN_TOKEN")
-        home = Home.default()
-        service = home.running_service()
+        home, token = Home.default(), token or os.environ.get("RAYTRAIN_TOKEN")
+        service, url = home.running_service(), url or ((chosen := destination(home)) and chosen.url)
         if not url:
             if not service:
                 raise ServiceUnreachable("the service is not running; `raytrain up` starts it")
             url, token = service.url, home.token
         self.url = url.rstrip("/")
-        if not token and service and self.url == service.url:  # the home's token goes nowhere else
-            token = home.token
-        self._token = (token or "").strip()
-        if not (self._token.isascii() and self._token.isprintable()):
+        if not token:  # the home's token goes nowhere else
+            token = saved_token(home, self.url) or (
+                home.token if service and self.url == service.url else None
+            )
+        self.token = (token or "").strip()
+        if not (self.token.isascii() and self.token.isprintable()):
             raise BadInput("the token holds characters that no token has")
         self._opener = opener_for(self.url)
+        # Whoever has a home's own token is on its machine, or tunnels to it.
+        self.is_own = home.token_file.exists() and self.token == home.token
 
     def call(
         self,
@@ -74,6 +87,11 @@ class Connection:
                     raise (error if isinstance(error, ServiceUnreachable) else self._silence(error)) from None
                 time.sleep(pause)
 
+    def send_file(self, path: str, blocks: Iterator[bytes], size: int) -> dict[str, str]:
+        headers = {"Content-Type": "application/octet-stream", "Content-Length": str(size)}
+        with self.open("POST", path, blocks, headers) as response:
+            return msgspec.json.decode(response.read(), type=dict[str, str])
+
     def open(
         self,
         method: str,
@@ -85,8 +103,8 @@ class Connection:
         given = {name: value for name, value in query.items() if value is not None}
         request = Request(
             f"{self.url}/api/v1{path}?{urlencode(given, doseq=True, errors='replace')}",
-            None if body is None else msgspec.json.encode(body),
-            {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json", **(headers or {})},
+            body if body is None or isinstance(body, Iterator) else msgspec.json.encode(body),
+            {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json", **(headers or {})},
             method=method,
         )
         try:
@@ -108,7 +126,14 @@ class Connection:
             return kind(f"{self.url} answered {answer.code} {answer.reason}")
         if refusal.problems:
             return SpecError(refusal.problems)
-        kinds = {400: BadInput, 413: BadInput, 404: NotFound, 503: ServiceUnreachable}
+        kinds: dict[int, type[RaytrainError]] = {
+            400: BadInput,
+            401: NotSignedIn,
+            403: Forbidden,
+            404: NotFound,
+            413: BadInput,
+        }
+        kinds |= dict.fromkeys((429, 503), ServiceUnreachable)
         return kinds.get(answer.code, RaytrainError)(refusal.error)
 
 

@@ -2,10 +2,10 @@
 
 import sqlite3
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from filelock import FileLock
 
@@ -23,6 +23,14 @@ class Database:
         if self._version() != len(migrations):
             with FileLock(f"{path}.lock"):
                 self._migrate(migrations)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Once its last connection is closed, the file holds everything."""
+        self._connection.close()
+        del self._local.connection
 
     @property
     def _connection(self) -> sqlite3.Connection:
@@ -83,12 +91,16 @@ class Database:
         with self.transaction():
             return self._connection.execute(sql, values).rowcount
 
-    def write_many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
+    def write_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         with self.transaction():
             self._connection.executemany(sql, rows)
 
     def rows(self, sql: str, *values: Any) -> list[sqlite3.Row]:
         return self._connection.execute(sql, values).fetchall()
+
+    def each(self, sql: str, *values: Any) -> Iterator[sqlite3.Row]:
+        """For more rows than memory should hold."""
+        return self._connection.execute(sql, values)
 
     def value(self, sql: str, *values: Any) -> Any:
         """The first column of the first row, or None."""

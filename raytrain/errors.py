@@ -16,6 +16,22 @@ class ServiceUnreachable(RaytrainError):
     """No service answers."""
 
 
+class NotSignedIn(RaytrainError):
+    """The token is missing, wrong or revoked."""
+
+
+class Forbidden(RaytrainError):
+    """The caller is known, but may not do this."""
+
+
+class Outage(RaytrainError):
+    """The archive cannot be reached, or refuses. Trying again may help."""
+
+
+class Damage(RaytrainError):
+    """A file in the archive is missing, or is not what was written."""
+
+
 class BadInput(RaytrainError):
     """The request is at fault, so trying it again cannot help. The CLI exits with 2."""
 

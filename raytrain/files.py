@@ -35,6 +35,15 @@ def link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
+def size_of(path: Path) -> int:
+    """Of a file, or of all under a folder. What is not there, or goes meanwhile, has none."""
+    total = 0
+    for each in (path, *(Path(folder, name) for folder, _, names in os.walk(path) for name in names)):
+        with suppress(FileNotFoundError):
+            total += 0 if each.is_dir() else each.lstat().st_size
+    return total
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

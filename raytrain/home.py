@@ -41,6 +41,12 @@ class Home:
             if not secret.exists():
                 write_atomically(secret, secrets.token_hex(32).encode(), mode=0o600, replace=False)
 
+    def keep_secret(self, path: Path, secret: str) -> None:
+        """Secrets are files, so that no copy of the store has one."""
+        for folder in (self.root, path.parent):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(path, secret.encode(), mode=0o600)
+
     def last_service(self) -> Service | None:
         try:
             return Service(**json.loads(self.service_file.read_bytes()))
@@ -77,6 +83,30 @@ class Home:
     @property
     def ray_token_file(self) -> Path:
         return self.root / "ray-token"
+
+    @property
+    def login_file(self) -> Path:
+        return self.root / "login.json"
+
+    @property
+    def webhook_file(self) -> Path:
+        return self.root / "secrets" / "webhook"
+
+    def hub_token(self, run_id: str) -> Path:
+        return self.root / "secrets" / f"hub-{run_id}"
+
+    @property
+    def scratch(self) -> Path:
+        """Emptied at each start."""
+        return self.root / "scratch"
+
+    @property
+    def uploads(self) -> Path:
+        return self.root / "uploads" / "files"
+
+    @property
+    def bundles(self) -> Path:
+        return self.root / "uploads" / "named"
 
     @property
     def store_file(self) -> Path:

@@ -158,6 +158,7 @@ class Run:
     started_at: float | None
     finished_at: float | None
     hub_url: str | None = None
+    publishing: str | None = None  # what is under way, or why it failed
 
 
 @dataclass(frozen=True, kw_only=True)

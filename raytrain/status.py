@@ -90,7 +90,11 @@ class Storage:
     free_bytes: int
     cache_bytes: int
     cache_budget_bytes: int
-    archive: str | None = None  # where runs are kept beyond this disk
+    archive: str | None = None  # where runs are kept beyond this disk; None if that is off
+    restored_runs: int = 0
+    pending_runs: int = 0  # whose newest state the archive does not have yet
+    damaged: list[str] = field(default_factory=list)
+    warning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -119,22 +123,10 @@ class Outlook:
 
 
 @dataclass(frozen=True)
-class UserPolicy:
-    weight: float = 1.0
-    max_gpus: float | None = None
-    max_running: int | None = None
-
-
-@dataclass(frozen=True)
-class Usage:
-    user: str
-    policy: UserPolicy
-    fair_share: float  # of the cluster, by weight
-    recent_share: float  # of the decayed usage
-    gpu_hours: float
-    cpu_hours: float
-    running: int
-    waiting: int
+class Removal:
+    run: str | None
+    what: str
+    bytes: int
 
 
 @dataclass(frozen=True)
@@ -146,6 +138,9 @@ class Settings:
     hang_seconds: float = 900.0
     warm_seconds: float = 600.0
     share_processes: bool = False  # runs of one shape on one GPU train in one process, a stream each
-    webhook: str | None = None  # it is told of each run that ends
+    webhook: str | None = None  # the host of the URL that is told of each run that ends
+    public_queue: bool = False  # anyone may see the queue, without a token
+    allowed: list[str] = field(default_factory=list)  # what members' specs may read, besides their uploads
+    keep_days: float = 30.0  # `gc` leaves what is younger
     devices: list[int] | None = None  # the GPUs of the service's own machine that may be used
     drained: list[str] = field(default_factory=list)  # "host" or "host:gpu"

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 # Before anything imports the Hub's client: no test may leave this machine.
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true")
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update(XDG_CONFIG_DIRS="/nonexistent", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 for name in [
     name for name in os.environ if name.startswith(("RAYTRAIN_", "RAY_")) or name.lower().endswith("_proxy")
 ]:

@@ -1,4 +1,4 @@
-"""How the cluster is shared: users' weights and limits, drains, and settings."""
+"""How the cluster is shared: drains and settings."""
 
 import re
 from typing import Annotated
@@ -7,75 +7,12 @@ import typer
 
 from raytrain import words
 from raytrain.errors import BadInput
-from raytrain.status import Settings, UserPolicy
+from raytrain.status import Settings
 from raytrain_cli.connect import client
 from raytrain_cli.options import Json, byte_count
-from raytrain_cli.output import one_line, print_fields, print_json, print_table, say
+from raytrain_cli.output import print_fields, print_json, say
 
 commands = typer.Typer()
-user_commands = typer.Typer(help="Users' weights and limits.", no_args_is_help=True)
-
-
-@commands.command()
-def usage(as_json: Json = False) -> None:
-    """Show each user's fair share, and what they have had."""
-    users = client().usage()
-    if as_json:
-        print_json(users)
-        return
-    print_table(
-        [
-            "~user",
-            ">weight",
-            ">fair share",
-            ">recent use",
-            ">GPU h",
-            ">core h",
-            ">running",
-            ">waiting",
-            "~limits",
-        ],
-        [
-            [
-                *(each.user, f"{each.policy.weight:g}", f"{each.fair_share:.0%}", f"{each.recent_share:.0%}"),
-                *(
-                    f"{each.gpu_hours:,.2f}",
-                    f"{each.cpu_hours:,.2f}",
-                    f"{each.running:,}",
-                    f"{each.waiting:,}",
-                ),
-                _limits(each.policy),
-            ]
-            for each in users
-        ],
-    )
-
-
-def _limits(policy: UserPolicy) -> str:
-    limits = ((policy.max_gpus, "GPU"), (policy.max_running, "run"))
-    return ", ".join(words.plural(limit, noun) for limit, noun in limits if limit is not None) or "none"
-
-
-@user_commands.command("set")
-def set_user(
-    name: Annotated[str, typer.Argument(metavar="USER")],
-    weight: Annotated[
-        float | None, typer.Option(help="Their share, relative to others. It starts at 1.")
-    ] = None,
-    max_gpus: Annotated[float | None, typer.Option(help="The most GPUs that they hold at once.")] = None,
-    max_running: Annotated[int | None, typer.Option(help="The most runs that they have running.")] = None,
-    no_limits: Annotated[bool, typer.Option("--no-limits", help="Lift the limits that they have.")] = False,
-    as_json: Json = False,
-) -> None:
-    """Change a user's weight or limits."""
-    lifted = dict.fromkeys(("max_gpus", "max_running") if no_limits else ())
-    policy = client().set_user(
-        name, **lifted | _given(weight=weight, max_gpus=max_gpus, max_running=max_running)
-    )
-    if as_json:
-        print_json(policy)
-    else:
-        say(f"{one_line(name)}: weight {policy.weight:g}; limits: {_limits(policy)}")
 
 
 def _given(**options: float | None) -> dict[str, float]:
@@ -117,12 +54,32 @@ def settings(
     webhook: Annotated[
         str | None, typer.Option(help='A URL that is told when a run ends, or "none".')
     ] = None,
+    public_queue: Annotated[
+        bool | None, typer.Option(help="Let anyone see the queue, without a token.", show_default=False)
+    ] = None,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(help="Let members' specs use a folder, s3://…, hub:ORG/NAME, hub:ORG/* or wandb."),
+    ] = None,
+    disallow: Annotated[list[str] | None, typer.Option(help="Take one of those back.")] = None,
+    keep_days: Annotated[float | None, typer.Option(help="`gc` leaves what is younger.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show or change the service's settings. They outlive a restart."""
     changes: dict[str, object] = {
-        **_given(min_run_seconds=min_run_seconds, hang_seconds=hang_seconds, warm_seconds=warm_seconds)
+        **_given(
+            min_run_seconds=min_run_seconds,
+            hang_seconds=hang_seconds,
+            warm_seconds=warm_seconds,
+            keep_days=keep_days,
+            public_queue=public_queue,
+        )
     }
+    if allow or disallow:
+        allowed, gone = client().settings().allowed, [each.rstrip("/") or "/" for each in disallow or ()]
+        if unknown := [each for each in gone if each not in allowed]:
+            raise BadInput(f'"{unknown[0]}" is not among what is allowed: {", ".join(allowed) or "nothing"}')
+        changes["allowed"] = [each for each in allowed if each not in gone] + (allow or [])
     if share_processes is not None:
         changes["share_processes"] = share_processes
     if webhook is not None:
@@ -144,6 +101,9 @@ def settings(
             ("warm-seconds", f"{current.warm_seconds:g}"),
             ("share-processes", "yes" if current.share_processes else "no"),
             ("webhook", current.webhook or "none"),
+            ("public-queue", "yes" if current.public_queue else "no"),
+            ("allowed", ", ".join(current.allowed) or "nothing but members' own uploads"),
+            ("keep-days", f"{current.keep_days:g}"),
             ("drained", ", ".join(current.drained)),
         ]
     )

@@ -6,10 +6,11 @@ from typing import Annotated
 import typer
 
 from raytrain import words
-from raytrain.client import POLL_SECONDS, Client
+from raytrain.client import Client
+from raytrain.client.base import POLL_SECONDS
 from raytrain.errors import BadInput, RaytrainError
 from raytrain.status import CacheBuild, CacheEntry
-from raytrain_cli.connect import client, started_client
+from raytrain_cli.connect import client, started_client, upload_progress
 from raytrain_cli.options import Json, Overrides, SpecPath
 from raytrain_cli.output import print_json, say, tell
 from raytrain_cli.runs import INTERRUPTED
@@ -46,8 +47,10 @@ def build(
     """Tokenize a spec's data without training."""
     loaded = checked_spec(spec, overrides)
     service = started_client()
+    with upload_progress() as progress:
+        begun = service.build_cache(loaded, whole=whole, progress=progress)
     try:
-        ended = _follow(service, service.build_cache(loaded, whole=whole))
+        ended = _follow(service, begun)
     except KeyboardInterrupt:
         tell("\nDetached; the build goes on. `raytrain cache ls` shows it, and `raytrain cache rm` ends it.")
         raise typer.Exit(INTERRUPTED) from None

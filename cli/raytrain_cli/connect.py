@@ -1,9 +1,11 @@
 """The client that a command talks through."""
 
-import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from raytrain.client import Client
+from raytrain.destination import destination
 from raytrain.errors import ServiceUnreachable
 from raytrain.home import Home
 from raytrain_cli.output import tell
@@ -12,7 +14,7 @@ SERVICE_IS_DOWN = "The service is not running; runs go on after `raytrain up`."
 
 
 def is_remote() -> bool:
-    return bool(os.environ.get("RAYTRAIN_URL"))
+    return destination(Home.default()) is not None
 
 
 def is_service_down() -> bool:
@@ -30,16 +32,18 @@ def started_client() -> Client:
     return Client()
 
 
-def client() -> Client:
+def client(*, create: bool = False) -> Client:
     """With the service down, this process serves the home's store to itself: runs outlive the cluster."""
     if not is_service_down():
         return Client()
-    return _offline_client(Home.default())
+    return _offline_client(Home.default(), create)
 
 
 @cache
-def _offline_client(home: Home) -> Client:
-    if not home.store_file.exists():
+def _offline_client(home: Home, create: bool) -> Client:
+    if create:
+        home.create()
+    elif not home.store_file.exists():
         raise ServiceUnreachable("the service is not running; `raytrain up` or `raytrain submit` starts it")
     import socket
 
@@ -48,3 +52,14 @@ def _offline_client(home: Home) -> Client:
     listener = socket.create_server(("127.0.0.1", 0))
     serve_in_background(home, listener)
     return Client(f"http://127.0.0.1:{listener.getsockname()[1]}", home.token)
+
+
+@contextmanager
+def upload_progress() -> Iterator[Callable[[str, int, int], None]]:
+    if not is_remote():  # nothing is uploaded, and the bar is slow to import
+        yield lambda *_: None
+        return
+    from raytrain_cli.progress import showing_uploads
+
+    with showing_uploads() as progress:
+        yield progress

@@ -9,6 +9,7 @@ import typer
 
 from raytrain.client import Client
 from raytrain.errors import BadInput, RaytrainError, ServiceUnreachable
+from raytrain.people import Role
 from raytrain.runs import UNFINISHED, Priority, Run, State
 from raytrain_cli.connect import SERVICE_IS_DOWN, client, is_service_down
 from raytrain_cli.options import ByName, ByState, ByUser, Json
@@ -37,7 +38,9 @@ class Choice:
             raise BadInput("either name the runs, or choose them with --user, --state, --name or --all")
         if self.runs:  # all are found first, so that a typing error changes nothing
             return list(dict.fromkeys(service.show(run).id for run in self.runs))
-        found = service.runs(self.states or usual_states, owner=self.user, name=self.name)
+        me = service.identity()
+        owner = me.name if self.user is None and me.role is Role.MEMBER else self.user
+        found = service.runs(self.states or usual_states, owner=owner, name=self.name)
         return [run.id for run in reversed(found)]
 
 
@@ -96,6 +99,19 @@ def pause(
     """Checkpoint runs, and hold them until `resume`."""
     active = (State.PREPARING, State.QUEUED, State.RUNNING)
     _apply(Choice(runs, user, state, name, everything), active, Client.pause, as_json, _once_checkpointed)
+
+
+@commands.command()
+def stop(
+    runs: RunNames = None,
+    user: ByUser = None,
+    state: ByState = None,
+    name: ByName = None,
+    everything: All = False,
+    as_json: Json = False,
+) -> None:
+    """End runs early, with their models: each is scored, saved and `stopped`."""
+    _apply(Choice(runs, user, state, name, everything), UNFINISHED, Client.stop, as_json, _once_checkpointed)
 
 
 def _once_checkpointed(service: Client, runs: list[Run]) -> list[Run]:

@@ -13,6 +13,7 @@ from raytrain_cli import (
     admin,
     cache,
     control,
+    housekeeping,
     importing,
     models,
     monitor,
@@ -21,6 +22,7 @@ from raytrain_cli import (
     seeing,
     service,
     specs,
+    users,
 )
 from raytrain_cli.output import tell
 
@@ -31,10 +33,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for group in (specs, planning, importing, runs, control, models, seeing, monitor, service, admin):
+for group in (
+    specs,
+    planning,
+    importing,
+    runs,
+    control,
+    models,
+    seeing,
+    monitor,
+    service,
+    housekeeping,
+    users,
+    admin,
+):
     app.add_typer(group.commands)
 app.add_typer(cache.commands, name="cache")
-app.add_typer(admin.user_commands, name="user")
+app.add_typer(users.user_commands, name="user")
 
 
 def _show_version(wanted: bool) -> None:

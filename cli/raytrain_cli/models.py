@@ -1,4 +1,4 @@
-"""A run's model: as a folder, and as text."""
+"""A run's model: as a folder, as text, and on the Hub."""
 
 import math
 import tempfile
@@ -80,6 +80,23 @@ def sample(
         )
     else:
         say(text)
+
+
+@commands.command()
+def publish(
+    run: RunName,
+    repo: Annotated[
+        str, typer.Argument(metavar="REPO", help="Such as user/my-model. It is made if need be.")
+    ],
+    private: Annotated[bool, typer.Option("--private", help="Only you can see it.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Put a run's model on the Hugging Face Hub, with a card, under your own Hub token."""
+    published = client().publish(run, repo, private=private)
+    if as_json:
+        print_json(vars(published) | {"url": published.hub_url})
+    else:
+        say(f"Published run {published.id} at {published.hub_url}")
 
 
 @commands.command()

@@ -47,9 +47,7 @@ def monitor(prometheus_port: Port = None, grafana_port: Port = None, as_json: Js
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with FileLock(folder / "lock", timeout=0), ExitStack() as stack:
-            _configure(
-                folder, service.url, os.environ.get("RAYTRAIN_TOKEN", "") if is_remote() else home.token
-            )
+            _configure(folder, service.url, service.token)
             servers = _Servers(folder, stack)
             prometheus = servers.start_prometheus(prometheus_port)
             _announce(

@@ -35,7 +35,7 @@ def plan(
     from raytrain.spec.yaml_text import write_yaml
 
     loaded = load_spec(spec, overrides or ())
-    if not _sizes_its_vocabulary(loaded):
+    if not (_sizes_its_vocabulary(loaded) or is_remote()):
         check_files(loaded)
     with loaded.origins.tracing():
         data = estimate(_with_other_runs(loaded.spec))

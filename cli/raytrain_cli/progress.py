@@ -18,6 +18,7 @@ from raytrain_cli import run_views
 from raytrain_cli.output import one_line, tell
 
 LINE_SECONDS = 5.0
+QUIET_BYTES = 10**8  # checking less takes no time
 
 
 class Moment(NamedTuple):
@@ -53,6 +54,17 @@ class _Lines:
         if moment.phase != self._last.phase or is_due:
             tell(one_line(moment.text))
             self._last, self._at = moment, time.monotonic()
+
+
+@contextmanager
+def showing_uploads() -> Iterator[Callable[[str, int, int], None]]:
+    with showing() as show:
+
+        def progress(doing: str, done: int, total: int) -> None:
+            if total > QUIET_BYTES or doing.startswith("uploading"):
+                show(Moment(doing, f"{doing}: {words.size(done)} of {words.size(total)}", done / total))
+
+        yield progress
 
 
 def follow_run(updates: Iterator[RunDetail]) -> RunDetail:

@@ -84,6 +84,8 @@ def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
             ("checkpoints", _listed(checkpoints)),
             ("speed", f"{run.tokens_per_second:,.0f} tokens/s" if run.tokens_per_second else None),
             ("time left", None if run.seconds_left is None else words.duration(run.seconds_left)),
+            ("hub", run.hub_url),
+            ("publishing", run.publishing),
             ("attempts", str(run.attempts)),
             ("workers", workers),
         ]

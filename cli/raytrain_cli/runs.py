@@ -13,7 +13,7 @@ from raytrain.findings import Diagnosis, Severity
 from raytrain.metrics import in_catalogue_order
 from raytrain.runs import FINISHED_WELL, Checkpoints, RunDetail
 from raytrain_cli import run_views
-from raytrain_cli.connect import client, is_service_down, started_client
+from raytrain_cli.connect import client, is_service_down, started_client, upload_progress
 from raytrain_cli.diagnosis_view import print_findings
 from raytrain_cli.options import ByName, ByState, ByUser, Json, Overrides, RunName, SpecPath
 from raytrain_cli.output import one_line, print_json, say, tell
@@ -29,14 +29,15 @@ def submit(
     overrides: Overrides = None,
     wait: Annotated[bool, typer.Option("--wait", "-w", help="Show its progress until it is over.")] = False,
     user: Annotated[
-        str | None, typer.Option(help="Its owner. Default: RAYTRAIN_USER, or your login.")
+        str | None, typer.Option(help="Its owner. Default: your account, RAYTRAIN_USER or your login.")
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Queue a run. The service is started if none runs."""
     loaded = checked_spec(spec, overrides)
     service = started_client()
-    run = service.submit(loaded, owner=user)
+    with upload_progress() as progress:
+        run = service.submit(loaded, owner=user, progress=progress)
     if wait:
         tell(f"Submitted {run.id} ({one_line(run.name)}). Ctrl-C leaves it running.")
         _wait_for(service, run, as_json)

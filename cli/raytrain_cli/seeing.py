@@ -76,7 +76,7 @@ def open_page(
     import webbrowser
     from urllib.parse import urlencode
 
-    from raytrain.client import default_owner
+    from raytrain.client.base import default_owner
 
     service = started_client()
     wanted = {"user": default_owner()} | ({} if run is None else {"run": service.show(run).id})

@@ -5,19 +5,21 @@ from typing import Annotated
 
 import typer
 
+from raytrain import words
+from raytrain.destination import destination
 from raytrain.errors import BadInput, ServiceUnreachable
 from raytrain.home import Home
-from raytrain_cli.connect import client, is_remote, is_service_down
+from raytrain_cli.connect import client, is_service_down
 from raytrain_cli.options import Json
-from raytrain_cli.output import print_json, say
-from raytrain_cli.status_view import print_status
+from raytrain_cli.output import print_json, say, tell
+from raytrain_cli.status_view import archive_line, archive_warnings, print_status
 
 commands = typer.Typer()
 
 
 def _own_home() -> Home:
-    if is_remote():
-        raise BadInput("RAYTRAIN_URL is set; unset it to start or stop this machine's own service")
+    if chosen := destination(Home.default()):
+        raise BadInput(f"{chosen.origin} points at {chosen.url}, so you have no service of your own")
     return Home.default()
 
 
@@ -35,6 +37,16 @@ def up(
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="The API's port. Default: a free one.")
     ] = None,
+    host: Annotated[
+        str | None, typer.Option(help="The address to listen on. Default: 127.0.0.1, this machine alone.")
+    ] = None,
+    archive: Annotated[
+        str | None,
+        typer.Option(
+            envvar="RAYTRAIN_ARCHIVE",
+            help='A folder or s3:// URL that keeps every run, or "none". Default: as it last was.',
+        ),
+    ] = None,
     autoscaling_config: Annotated[
         Path | None,
         typer.Option(help="Ray's list of the nodes that it may add. Default: that of the autoscaler here."),
@@ -49,7 +61,19 @@ def up(
 
     home = _own_home()
     config = str(autoscaling_config.resolve()) if autoscaling_config else None
-    service, is_new = launcher.start(home, launcher.Options(cpus, gpus, ray_address, port, config))
+    if archive and archive != launcher.NO_ARCHIVE:
+        from raytrain.archive.shelf import normalised
+
+        archive = normalised(archive)
+    service, is_new = launcher.start(
+        home, launcher.Options(cpus, gpus, ray_address, port, config, host, archive)
+    )
+    if host and not host.startswith(("127.", "::1", "localhost")):
+        tell(f"warning: it listens on {host} without TLS, so tokens cross the network in the clear")
+    if service.options["archive"]:
+        storage = client().status().storage
+        for line in (archive_line(storage), *archive_warnings(storage)):
+            tell(line)
     if as_json:
         print_json({"url": service.url, "pid": service.pid, "home": str(home.root), "started": is_new})
     else:
@@ -68,10 +92,17 @@ def down(as_json: Json = False) -> None:
 
     home = _own_home()
     service, was_running = home.last_service(), launcher.stop(home)
+    storage = client().status().storage if service and service.options["archive"] else None
+    left = storage.pending_runs if storage and storage.archive else 0
     if as_json:
-        print_json({"url": service and service.url, "stopped": was_running})
+        print_json({"url": service and service.url, "stopped": was_running, "pending_runs": left})
     else:
         say("The service is stopped." if was_running else "The service is not running.")
+    if storage and storage.archive and (left or storage.warning):
+        what = f"the newest state of {words.plural(left, 'run')}" if left else "the newest accounts"
+        tell(f"warning: the archive lacks {what}. Keep this disk: the next `up` sends it")
+        for line in archive_warnings(storage):
+            tell(line)
 
 
 @commands.command()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from raytrain import words
 from raytrain.runs import Run, State
-from raytrain.status import CacheEntry, Status, Totals, WorkerStatus
+from raytrain.status import CacheEntry, Status, Storage, Totals, WorkerStatus
 from raytrain_cli.output import print_table, say
 from raytrain_cli.run_views import WHO, print_runs, steps, who
 
@@ -43,8 +43,24 @@ def print_status(status: Status) -> None:
         _print_more(len(status.cache) - MAX_ENTRIES, "raytrain cache ls")
     say(
         f"\nThe cache holds {words.size(storage.cache_bytes)} of {words.size(storage.cache_budget_bytes)}; "
-        f"{words.size(storage.free_bytes)} is free in {storage.home}"
+        f"{words.size(storage.free_bytes)} is free in {storage.home or 'its home'}"
     )
+    for line in (archive_line(storage), *archive_warnings(storage)):
+        say(line)
+
+
+def archive_line(storage: Storage) -> str:
+    if not storage.archive:
+        return "The archive is off; `raytrain up --archive URL` turns it on"
+    restored = words.plural(storage.restored_runs, "run")
+    return f"The archive is on, at {storage.archive}: {restored} restored, {storage.pending_runs:,} pending"
+
+
+def archive_warnings(storage: Storage) -> list[str]:
+    damaged = [f"damaged in the archive: {each}" for each in storage.damaged[:MAX_ENTRIES]]
+    more = len(storage.damaged) - MAX_ENTRIES
+    lines = [storage.warning, *damaged, f"and {more:,} more, which --json lists" if more > 0 else None]
+    return [f"warning: {line}" for line in lines if line]
 
 
 def _print_more(hidden: int, command: str) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import tarfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -30,8 +31,9 @@ def as_tar(files: dict[str, BinaryIO]) -> Iterator[bytes]:
         for file in files.values():
             stack.enter_context(file)
         for name, file in files.items():
-            header, stat = tarfile.TarInfo(name), os.fstat(file.fileno())
-            header.size, header.mtime = stat.st_size, int(stat.st_mtime)
+            header = tarfile.TarInfo(name)
+            header.size, header.mtime = file.seek(0, os.SEEK_END), int(time.time())
+            file.seek(0)
             yield header.tobuf()
             for offset in range(0, header.size, BLOCK_BYTES):
                 yield file.read(min(BLOCK_BYTES, header.size - offset))

@@ -51,6 +51,11 @@ class BaseModels:
         return path.read_text() if path.exists() else None
 
 
+def kept_as(name: object) -> str | None:
+    """The id in a spec's `model.from` or `data.tokenizer`, if it names something that the service keeps."""
+    return stored_id(name) if isinstance(name, str) and name.startswith((RUN_PREFIX, STORED_PREFIX)) else None
+
+
 def stored_id(reference: str) -> str:
     """From `run:ID@STEP` or `stored:ID`."""
     return re.sub(r"[^0-9a-z]", "-", reference.removeprefix(STORED_PREFIX))

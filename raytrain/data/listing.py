@@ -4,18 +4,22 @@ import glob
 import os
 import re
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from raytrain.data.confinement import Confinement
 from raytrain.errors import DataError, Key, Problem, SpecError, dotted
 from raytrain.spec import Spec
 from raytrain.spec.sources import PLACEHOLDER, Format, Source
 
 MAX_FILES = 200_000
+Admit = Callable[[str], None]  # raises for a path that may not be read
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 TOKENIZED: tuple[Format, ...] = ("megatron", "datatrove")
 _DATA_FORMATS: dict[str, Format] = {
     ".jsonl": "jsonl",
@@ -77,13 +81,25 @@ class Listing:
         return f"left out {len(self.left_out):,} files that are not its data: {names}{more}"
 
 
-def list_files(source: Source) -> Listing:
+def companions_of(file: SourceFile) -> list[str]:
+    """The file, and those beside it that say how to read it."""
+    others = {
+        "megatron": [f"{file.path[:-4]}.idx"],
+        "datatrove": [f"{file.path}.index", f"{file.path}.metadata"],
+    }
+    return [file.path, *filter(find, others.get(file.format, []))]
+
+
+def list_files(source: Source, confinement: Confinement | None = None) -> Listing:
     if source.builtin:
         return _standard_library()
     path = source.location
     if "://" in path and not path.startswith("s3://"):
         raise DataError(f"{path}: only local paths and s3:// URLs can be read")
     stem = re.sub(r"\.(bin|idx)$", "", path)
+    admit: Admit = partial(confinement.require, place=path) if confinement else lambda _: None
+    for named_file in (path, *filter(os.path.lexists, (f"{stem}.idx", f"{stem}.bin"))):
+        admit(named_file)
     if find(f"{stem}.idx") and (tokens := find(f"{stem}.bin")):
         listing = Listing([SourceFile(*tokens, "megatron")])
     elif find(f"{stem}.idx") or (find(f"{stem}.bin") and not source.format):
@@ -91,21 +107,27 @@ def list_files(source: Source) -> Listing:
     elif named := find(path):
         listing = Listing([SourceFile(*named, source.format or _data_format(path) or "text")])
     else:
-        listing = _choose(source, _expand(path))
+        listing = _choose(source, _expand(path, admit))
+    for file in listing.files if confinement else ():
+        for each in companions_of(file):
+            admit(each)
     if not any(file.size for file in listing.files):
         raise DataError(f"{path}: the source is empty")
     return listing
 
 
-def check_local_files(spec: Spec) -> None:
+def check_local_files(spec: Spec, confinement: Confinement | None = None) -> None:
     """Refuse a spec whose files are missing. Remote ones are left to the cache, which may wait."""
+    if confinement:
+        confinement.check(spec)
+        confinement.require_folders(spec)
     problems = []
     for section, sources in spec.data.sections.items():
         for index, source in enumerate(sources):
             if source.path and not source.path.startswith("s3://"):
                 key: Key = ("data", section, index, "path")
                 try:
-                    list_files(source)
+                    list_files(source, confinement)
                 except DataError as error:
                     problems.append(Problem(key, f"{dotted(key[:-1])}: {error}"))
     for key, name in ((("data", "tokenizer"), spec.data.tokenizer), (("model", "from"), spec.model.base)):
@@ -150,13 +172,13 @@ def _data_format(path: str) -> Format | None:
     return _DATA_FORMATS.get(_extension(path))
 
 
-def _expand(path: str) -> list[Found]:
+def _expand(path: str, admit: Admit) -> list[Found]:
     if path.startswith("s3://"):
         from raytrain.data import s3
 
         candidates = s3.expand(path)
     else:
-        candidates = filter(None, map(find, _expand_local(Path(path))))
+        candidates = filter(None, map(find, _expand_local(Path(path), admit)))
     found: dict[str, Found] = {}
     for file in candidates:
         found[file.path] = file
@@ -168,18 +190,19 @@ def _expand(path: str) -> list[Found]:
     return sorted(found.values())
 
 
-def _expand_local(path: Path) -> Iterator[str]:
+def _expand_local(path: Path, admit: Admit) -> Iterator[str]:
     # The folders that exist are taken literally, so that `[2026]` in their names is no pattern.
     root = next(folder for folder in (path, *path.parents) if folder.is_dir())
     pattern = str(path.relative_to(root))
     for match in glob.iglob(pattern, root_dir=root, recursive=True):  # noqa: PTH207
+        admit(str(root / match))
         if (root / match).is_dir():
-            yield from _walk(root / match)
+            yield from _walk(root / match, admit)
         else:
             yield str(root / match)
 
 
-def _walk(top: Path) -> Iterator[str]:
+def _walk(top: Path, admit: Admit) -> Iterator[str]:
     def refuse(error: OSError) -> None:
         raise DataError(f"{error.filename}: {error.strerror}")
 
@@ -190,7 +213,10 @@ def _walk(top: Path) -> Iterator[str]:
             continue
         visited.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        for name in folders:
+            admit(str(Path(folder, name)))
         for file in (Path(folder, name) for name in names if not name.startswith(".")):
+            admit(str(file))
             if file.is_symlink() and not file.exists():
                 raise DataError(f"{file}: the link leads nowhere")
             yield str(file)

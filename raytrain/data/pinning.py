@@ -8,10 +8,11 @@ from weakref import WeakValueDictionary
 
 from raytrain.data.base_models import CONFIG, RUN_PREFIX, BaseModels, Origin, read_object, stored_id
 from raytrain.data.chat import DEFAULT_TEMPLATE
+from raytrain.data.confinement import Confinement
 from raytrain.data.cutting import shards_covering
 from raytrain.data.holdout import Holdout
 from raytrain.data.index import CacheIndex
-from raytrain.data.listing import SourceFile, find, list_files
+from raytrain.data.listing import TOKENIZER_SUFFIXES, SourceFile, find, list_files
 from raytrain.data.plans import DataPlan, PlannedSource, validation_bytes_each
 from raytrain.data.readers import all_pieces, first_example, tokenized
 from raytrain.data.recipes import Corpus, PinnedFile, Recipe, digest_file, digest_of
@@ -34,7 +35,6 @@ TOKENIZER_SAMPLE_CHARS = 16 * 2**20
 # The first shuffle window in tokens, and the shards that validation draws on: about as much text.
 FILE_WINDOW, FILE_VALIDATION_SHARDS = 32_000_000, 24
 HUB_WINDOW, HUB_VALIDATION_SHARDS = 2_000_000, 8
-_TOKENIZER_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,15 @@ class Pinner:
         self._locks: WeakValueDictionary[str, threading.Condition] = WeakValueDictionary()
         self._locks_guard = threading.Lock()
 
-    def pin(self, spec: Spec, doing: Callable[[str], None] = lambda _: None) -> Pinned:
+    def pin(
+        self,
+        spec: Spec,
+        doing: Callable[[str], None] = lambda _: None,
+        confinement: Confinement | None = None,
+    ) -> Pinned:
+        """Links may have changed since the submit, so a member's paths are checked again."""
+        if confinement:
+            confinement.require_folders(spec)
         spec, notes, base = spec.model_copy(deep=True), list[str](), None
         if spec.model.base:
             doing("fetching the model that it starts from")
@@ -61,7 +69,7 @@ class Pinner:
         data = spec.data
         doing("reading its sources")
         training, validation, test = (
-            [self._corpus(source, notes, is_tuning=bool(base)) for source in sources]
+            [self._corpus(source, notes, confinement, is_tuning=bool(base)) for source in sources]
             for sources in data.sections.values()
         )
         if len(training) > 1 and data.sources[0].weight is None:
@@ -130,9 +138,11 @@ class Pinner:
                 self._index.remember(name, value, stamp)
             return value
 
-    def _corpus(self, source: Source, notes: list[str], *, is_tuning: bool) -> Corpus:
+    def _corpus(
+        self, source: Source, notes: list[str], confinement: Confinement | None, *, is_tuning: bool
+    ) -> Corpus:
         """A stream's first record costs a download, so it is looked at only where examples are likely."""
-        corpus = self._content(source, notes)
+        corpus = self._content(source, notes, confinement)
         if source.examples is None and (is_tuning or not source.hub):
             return replace(corpus, examples=self._kind_of(corpus, required=False) != "text")
         return replace(corpus, examples=bool(source.examples and self._kind_of(corpus, required=True)))
@@ -144,14 +154,14 @@ class Pinner:
 
         return self._once(f"kind:{replace(corpus, examples=required).key}", look)
 
-    def _content(self, source: Source, notes: list[str]) -> Corpus:
+    def _content(self, source: Source, notes: list[str], confinement: Confinement | None) -> Corpus:
         if source.hub:
             from raytrain.data.readers import hub
 
             pinned = hub.pin(source)
             source.revision = pinned.revision
             return Corpus(source.location, hub=pinned, column=source.column)
-        listing = list_files(source)
+        listing = list_files(source, confinement)
         if listing.note:
             notes.append(f"{source.location}: {listing.note}")
         files = tuple(self._file(file, source) for file in listing.files)
@@ -253,7 +263,9 @@ class Pinner:
             raise DataError(f"data.tokenizer: {name}: no such file or folder")
         folder = path.parent if path.name == "tokenizer.json" else path
         paths = (
-            sorted(p for p in folder.iterdir() if p.suffix in _TOKENIZER_FILES) if folder.is_dir() else [path]
+            sorted(p for p in folder.iterdir() if p.suffix in TOKENIZER_SUFFIXES)
+            if folder.is_dir()
+            else [path]
         )
         return digest_of(self._digests(paths))
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from raytrain.data.recipes import digest_of
+from raytrain.data.tokenizer_files import stage_tokenizer
 from raytrain.errors import DataError
 from raytrain.files import sync, write_atomically
 
@@ -139,7 +140,9 @@ def _from_backend(tokenizer: Tokenizer) -> StoredTokenizer:
 def _from_transformers(name: str, revision: str) -> StoredTokenizer:
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(name, revision=revision or None, trust_remote_code=False)
+    with tempfile.TemporaryDirectory() as folder:
+        stage_tokenizer(name, revision, Path(folder))
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise ValueError("it has no vocabulary")
     if tokenizer.eos_token is None:

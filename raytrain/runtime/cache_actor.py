@@ -35,7 +35,7 @@ class CacheActor:
         self._home, self._store, self._node = home, Store(home.store_file), actors.this_node()
         self._tasks = Tasks(self._submit, _task_slots())
         self._cache = TokenCache(home.cache, home.tokenizers, home.base_models, self._tasks, self._recipe)
-        self._preparation = Preparation(self._store, self._cache)
+        self._preparation = Preparation(home, self._store, self._cache)
         self._preparation.advance()  # a running run may ask for a repair at once
 
     def serve(self) -> None:

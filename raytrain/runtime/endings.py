@@ -14,7 +14,6 @@ from raytrain.spec import cost, parse_spec
 from raytrain.status import ClusterView
 from raytrain.store import Store
 from raytrain.store.attempts import AttemptId, OpenAttempt
-from raytrain.store.users import Account
 from raytrain.words import plural
 
 
@@ -58,7 +57,7 @@ def _close(store: Store, attempt: OpenAttempt, ending: Ending, at: float) -> Non
 
 
 def _charge(store: Store, attempt: OpenAttempt, at: float) -> None:
-    account, seconds = store.users.accounts().get(attempt.owner, Account()), max(0.0, at - attempt.started_at)
+    account, seconds = store.users.account(attempt.owner), max(0.0, at - attempt.started_at)
     usage = decayed(account.usage, at - account.usage_at) + accrued(rate_of(attempt.slots), seconds)
     store.users.set_use(attempt.owner, account.plus(usage, max(at, account.usage_at), attempt.slots, seconds))
 

@@ -11,6 +11,7 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -25,6 +26,8 @@ from raytrain.runtime.processes import is_alive, kill_marked, marked
 
 START_SECONDS = 180
 CHECKPOINT_SECONDS = 600  # how long `down` waits for running runs
+ARCHIVE_SECONDS = 600  # and then for the archive
+NO_ARCHIVE = "none"
 MAX_LOG_BYTES = 10 * 2**20
 
 
@@ -35,6 +38,8 @@ class Options:
     ray_address: str | None = None
     port: int | None = None
     autoscaling_config: str | None = None
+    host: str | None = None
+    archive: str | None = None  # None: as it last was
 
 
 def start(home: Home, options: Options | None = None) -> tuple[Service, bool]:
@@ -48,7 +53,7 @@ def start(home: Home, options: Options | None = None) -> tuple[Service, bool]:
         last = _clear_remains(home)
         if options is None:
             options = Options(**last.options) if last and not last.options["ray_address"] else Options()
-        service = _spawn(home, options, last)
+        service = _spawn(home, _with_archive(home, options, last), last)
         try:
             _wait_until_ready(home, service)
         except RaytrainError:
@@ -70,7 +75,7 @@ def stop(home: Home) -> bool:
         for supervisor in [p for p in marked(service.mark) if p.pid == service.pid] if service else ():
             with suppress(psutil.NoSuchProcess):
                 supervisor.terminate()
-            deadline = time.monotonic() + CHECKPOINT_SECONDS + 30
+            deadline = time.monotonic() + CHECKPOINT_SECONDS + ARCHIVE_SECONDS + 30
             while is_alive(supervisor) and time.monotonic() < deadline:
                 time.sleep(0.05)
         _clear_remains(home)
@@ -97,6 +102,16 @@ def _clear_remains(home: Home) -> Service | None:
     return last
 
 
+def _with_archive(home: Home, options: Options, last: Service | None) -> Options:
+    """History comes back before anything serves it."""
+    shutil.rmtree(home.scratch, ignore_errors=True)
+    if wanted := options.archive or (last and last.options["archive"]):
+        from raytrain.archive.restoring import connect
+
+        connect(home, None if wanted == NO_ARCHIVE else wanted)
+    return replace(options, archive=wanted or None)
+
+
 def _require_same(service: Service, options: Options) -> None:
     current = service.options | {"port": urlsplit(service.url).port}
     for name, wanted in asdict(options).items():
@@ -116,11 +131,13 @@ def _spawn(home: Home, options: Options, last: Service | None) -> Service:
     if home.service_log.exists() and home.service_log.stat().st_size > MAX_LOG_BYTES:
         home.service_log.replace(home.service_log.with_suffix(".old.log"))
     with (
-        _listener(options.port, last) as listener,
+        _listener(options.host or "127.0.0.1", options.port, last) as listener,
         home.service_lock.open("a") as lock,
         home.service_log.open("a") as log,
     ):
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        address, port = listener.getsockname()[:2]
+        address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         service = Service(url, 0, mark, str(home.root), asdict(options))
         home.note_service(service)
         fcntl.flock(lock, fcntl.LOCK_EX)  # the supervisor inherits it
@@ -162,16 +179,17 @@ def _check_joinable(options: Options) -> None:
         ) from None
 
 
-def _listener(port: int | None, last: Service | None) -> socket.socket:
-    if port:
-        try:
-            return socket.create_server(("127.0.0.1", port))
-        except OSError as error:
-            raise RaytrainError(f"cannot listen on port {port}: {error.strerror}") from None
-    if last:  # the same port again, so that scrapers and waiting clients find the service
+def _listener(host: str, port: int | None, last: Service | None) -> socket.socket:
+    listen = partial(socket.create_server, family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    if last and not port:  # the same port again, so that scrapers and waiting clients find the service
         with suppress(OSError):
-            return socket.create_server(("127.0.0.1", urlsplit(last.url).port))
-    return socket.create_server(("127.0.0.1", 0))
+            return listen((host, urlsplit(last.url).port))
+    try:
+        return listen((host, port or 0))
+    except OSError as error:
+        raise RaytrainError(
+            f"cannot listen on {f'port {port} of ' * bool(port)}{host}: {error.strerror}"
+        ) from None
 
 
 def _wait_until_ready(home: Home, service: Service) -> None:

@@ -1,20 +1,24 @@
 """Takes each preparing run, and each `cache build`, from its sources to its first tokens."""
 
 import logging
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 from functools import partial
 
 import msgspec
 
+from raytrain.archive.fetching import Fetcher
 from raytrain.data.cache import TokenCache
 from raytrain.data.pinning import Pinned
 from raytrain.data.plans import DataPlan, Need, needs_to_finish, needs_to_start
 from raytrain.data.readiness import check_trainable, progress_towards, whole
-from raytrain.errors import RaytrainError
+from raytrain.errors import Outage, RaytrainError
 from raytrain.files import is_disk_full
+from raytrain.home import Home
 from raytrain.runs import State
 from raytrain.server.admission import shape_of
+from raytrain.server.quotas import Quotas, confinement_of
 from raytrain.spec import Spec, parse_spec
 from raytrain.store import Store
 from raytrain.store.tokens import Order
@@ -22,18 +26,22 @@ from raytrain.store.tokens import Order
 log = logging.getLogger(__name__)
 
 PINNING_THREADS = 16
+OUTAGE_SECONDS = 3.0
+_NOTHING_TO_FETCH: Future[None] = Future()
+_NOTHING_TO_FETCH.set_result(None)
 
 
 @dataclass
 class _Work:
+    fetching: Future[None] | None = None
     pinning: Future[Pinned] | None = None
     pinned: tuple[Spec, DataPlan, list[Need]] | None = None  # with the needs that end the order
     said: str | None = None
 
 
 class Preparation:
-    def __init__(self, store: Store, cache: TokenCache) -> None:
-        self._store, self._cache = store, cache
+    def __init__(self, home: Home, store: Store, cache: TokenCache) -> None:
+        self._home, self._store, self._cache = home, store, cache
         self._threads = ThreadPoolExecutor(PINNING_THREADS)
         self._work: dict[Order, _Work] = {}
 
@@ -56,7 +64,23 @@ class Preparation:
                 self._handle(order, error)
         self._cache.want(Need(*row) for row in self._store.tokens.needs())
 
+    def _fetch(self, order: Order) -> None:
+        while self._store.tokens.is_open(order):
+            try:
+                return Fetcher(self._home, self._store).for_training(order.id)
+            except Outage as outage:
+                self._say(order, f"waiting for its files: {outage}")
+                time.sleep(OUTAGE_SECONDS)
+        return None
+
     def _advance(self, order: Order, work: _Work) -> None:
+        if not work.fetching:
+            work.fetching = _NOTHING_TO_FETCH
+            if order.is_run and self._store.archiving.files(order.id):
+                work.fetching = self._threads.submit(self._fetch, order)
+        if not work.fetching.done():
+            return
+        work.fetching.result()
         if work.pinning:
             if not work.pinning.done():
                 return
@@ -66,7 +90,10 @@ class Preparation:
             values, stored_plan = self._store.tokens.spec_and_plan(order)
             spec = parse_spec(values)
             if stored_plan is None:
-                work.pinning = self._threads.submit(self._cache.pin, spec, partial(self._say, order))
+                confinement = confinement_of(self._home, self._store, order.member)
+                work.pinning = self._threads.submit(
+                    self._cache.pin, spec, partial(self._say, order), confinement
+                )
                 return
             plan = msgspec.json.decode(stored_plan, type=DataPlan)
             self._cache.look_again(needs_to_finish(spec, plan))
@@ -97,12 +124,10 @@ class Preparation:
             if not order.is_run:
                 store.tokens.end_build(order.id, None)
             elif view := store.cluster.view():
-                if not store.views.get(
-                    order.id
-                ).attempts:  # the vocabulary is known now, and with it the size
-                    store.runs.set_shape(
-                        order.id, shape_of(parse_spec(store.runs.spec(order.id)), view.shapes)
-                    )
+                if not (run := store.views.get(order.id)).attempts:  # the vocabulary is known now
+                    shape = shape_of(pinned := parse_spec(store.runs.spec(order.id)), view.shapes)
+                    Quotas(self._home, store, run.owner).check_run(pinned, shape, order.id)
+                    store.runs.set_shape(order.id, shape)
                     for warning in warnings:
                         store.history.add_event(order.id, "warning", warning)
                 store.runs.move(

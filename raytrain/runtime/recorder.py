@@ -45,7 +45,7 @@ class Recorder:
         while True:
             time.sleep(NOTICE_SECONDS)
             with suppress(sqlite3.OperationalError):  # a full disk must not end the actor that runs report to
-                send_due_notices(self._store, time.time())
+                send_due_notices(self._home, self._store, time.time())
 
     def ping(self) -> None:
         """Idle workers call this to learn whether the service is still there."""
@@ -139,6 +139,7 @@ class Recorder:
             with self._attempts.fenced(attempt, durable=False):
                 if step not in folder.steps():
                     folder.commit(source, step)
+                self._store.archiving.note_change(attempt.run)
                 for old in [] if wanted["keep"] == "all" else folder.beyond(wanted["keep"], wanted["at"]):
                     folder.set_aside(old, trash)
             shutil.rmtree(trash, ignore_errors=True)

@@ -1,6 +1,7 @@
 """The service's one lasting process. It is Ray's driver, and keeps the API and the actors alive."""
 
 import logging
+import math
 import signal
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from raytrain.runtime import actors, environment
 from raytrain.runtime.cache_actor import CacheActor
 from raytrain.runtime.endings import end_attempt
 from raytrain.runtime.job import Ending
-from raytrain.runtime.launcher import CHECKPOINT_SECONDS, Options
+from raytrain.runtime.launcher import ARCHIVE_SECONDS, CHECKPOINT_SECONDS, Options
 from raytrain.runtime.leaks import remove_leaks
 from raytrain.runtime.recorder import Recorder
 from raytrain.runtime.scheduler import Scheduler
@@ -48,7 +49,7 @@ class Supervisor:
     def __init__(self, home: Home, listener: int) -> None:
         self._home, self._listener, self._store = home, listener, Store(home.store_file)
         self._stopping = threading.Event()
-        self._api: subprocess.Popen[bytes] | None = None
+        self._programs: dict[str, subprocess.Popen[bytes]] = {}
         self._serving: dict[str, tuple[Any, Any]] = {}  # each actor, and the call that lasts as long as it
         self._started_at: dict[str, float] = {}
 
@@ -84,9 +85,14 @@ class Supervisor:
 
     def _keep_alive(self) -> None:
         self._keep_api()
+        self._keep_courier()
         for name in ACTORS:
             self._keep_actor(name)
         time.sleep(0.25)
+
+    def _keep_courier(self) -> None:
+        if self._store.archiving.state().url or self._store.publications.due(math.inf):
+            self._keep_program("raytrain.server.courier")
 
     def _may_start(self, name: str) -> bool:
         if time.monotonic() < self._started_at.get(name, -RESTART_SECONDS) + RESTART_SECONDS:
@@ -95,16 +101,13 @@ class Supervisor:
         return True
 
     def _keep_api(self) -> None:
-        if (self._api is None or self._api.poll() is not None) and self._may_start("api"):
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                "raytrain.server.serving",
-                str(self._home.root),
-                str(self._listener),
-            ]
-            self._api = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[self._listener])
+        self._keep_program("raytrain.server.serving", self._listener)
+
+    def _keep_program(self, module: str, *descriptors: int) -> None:
+        is_up = module in self._programs and self._programs[module].poll() is None
+        if not is_up and self._may_start(module):
+            command = [sys.executable, "-P", "-m", module, str(self._home.root), *map(str, descriptors)]
+            self._programs[module] = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=descriptors)
 
     def _keep_actor(self, name: str) -> None:
         if name in self._serving and ray.wait([self._serving[name][1]], timeout=0)[0]:
@@ -134,8 +137,20 @@ class Supervisor:
         self._interrupt_open_attempts("the service stopped before its checkpoint was written")
         if view := self._store.cluster.view():
             self._store.cluster.set_view(replace(view, workers=[], coming=[]))
+        self._let_the_archive_catch_up()
         ray.shutdown()
         log.info("stopped")
+
+    def _let_the_archive_catch_up(self) -> None:
+        """Until it has everything, or a try that began from now on has failed."""
+        archiving, since = self._store.archiving, time.time()
+        while (
+            (state := archiving.state()).url and archiving.pending() and time.time() < since + ARCHIVE_SECONDS
+        ):
+            if state.trouble and state.tried_at > since:
+                return
+            self._keep_courier()
+            time.sleep(0.1)
 
     def _interrupt_open_attempts(self, why: str) -> None:
         for attempt in self._store.attempts.open():

@@ -39,6 +39,7 @@ def shape_of(spec: Spec, machines: Sequence[NodeShape], *, settle: bool = True) 
         spec.tokens_per_step,
         cost.flops_per_step(spec),
         _demand(settled, machines),
+        cost.kept_bytes(spec),
     )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from raytrain.spec.values import Name
 
@@ -12,3 +12,6 @@ Position = Annotated[int, Field(ge=0, lt=2**63)]
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+HubToken = Annotated[str, Field(pattern=r"^[!-~]{1,1000}$"), BeforeValidator(lambda text: str(text).strip())]

@@ -5,11 +5,12 @@ from typing import Any
 from fastapi import APIRouter
 
 from raytrain.data.index import CacheIndex
-from raytrain.data.listing import check_local_files
 from raytrain.errors import BadInput, NotFound
+from raytrain.server.access import ADMIN, MEMBER, Who
 from raytrain.server.bodies import Body
-from raytrain.server.control import WrongState
+from raytrain.server.control import Control, WrongState
 from raytrain.server.overview import cache_entries
+from raytrain.server.quotas import OverLimit
 from raytrain.spec import parse_spec
 from raytrain.status import CacheBuild, CacheEntry
 from raytrain.store import Store
@@ -20,26 +21,29 @@ class BuildRequest(Body):
     whole: bool = False
 
 
-def cache_routes(store: Store, index: CacheIndex) -> APIRouter:
+def cache_routes(store: Store, index: CacheIndex, control: Control) -> APIRouter:
     router = APIRouter(prefix="/cache", tags=["cache"])
 
-    @router.get("")
+    @router.get("", **MEMBER)
     def entries() -> list[CacheEntry]:
         """Most recently used first."""
         return cache_entries(store, index)
 
-    @router.post("/builds", status_code=201)
-    def start_build(body: BuildRequest) -> CacheBuild:
+    @router.post("/builds", status_code=201, **MEMBER)
+    def start_build(body: BuildRequest, caller: Who) -> CacheBuild:
         """Tokenize what the spec trains on or, with `whole`, its sources to their ends."""
-        spec = parse_spec(body.spec)
-        check_local_files(spec)
-        return store.tokens.build(store.tokens.add_build(spec.to_json(), body.whole))
+        spec = control.admitted(parse_spec(body.spec), caller)
+        limit = None if caller.is_admin else store.users.account(caller.name or "").policy.max_tokens
+        if limit is not None and (body.whole or spec.last_step * spec.tokens_per_step > limit):
+            raise OverLimit(caller.name or "", "max-tokens", f"{limit:,}", "this build may take more")
+        member = None if caller.is_admin else caller.name
+        return store.tokens.build(store.tokens.add_build(spec.to_json(), body.whole, member))
 
-    @router.get("/builds/{build}")
+    @router.get("/builds/{build}", **MEMBER)
     def build(build: str) -> CacheBuild:
         return store.tokens.build(build)
 
-    @router.delete("/{key}")
+    @router.delete("/{key}", **ADMIN)
     def remove(key: str) -> CacheEntry:
         """`key` may be the start of one. An entry that an unfinished run needs is refused."""
         matches = [entry for entry in cache_entries(store, index) if entry.key.startswith(key)]

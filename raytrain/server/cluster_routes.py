@@ -1,31 +1,23 @@
-"""The routes about the cluster as a whole, its users and its settings."""
+"""The routes about the cluster as a whole, and its settings."""
 
-from dataclasses import replace
 from typing import Annotated
 
 from fastapi import APIRouter
 from pydantic import Field, HttpUrl, PlainSerializer
 
+from raytrain.data.confinement import checked_allowance
 from raytrain.data.index import CacheIndex
 from raytrain.errors import NotFound
 from raytrain.home import Home
 from raytrain.server import overview
-from raytrain.server.bodies import Body, UserName
-from raytrain.spec.values import Whole
-from raytrain.status import ClusterView, Settings, Status, Usage, UserPolicy
+from raytrain.server.access import ADMIN, MEMBER, VIEWER, Who
+from raytrain.server.bodies import Body
+from raytrain.server.housekeeping import Collector
+from raytrain.spec.values import Text, Whole
+from raytrain.status import ClusterView, Removal, Settings, Status
 from raytrain.store import Store
-from raytrain.store.users import Account
 
 Seconds = Annotated[float, Field(ge=0)]
-
-
-class PolicyChange(Body):
-    """A field that is left out stays as it is. A limit of null lifts it."""
-
-    user: UserName
-    weight: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
-    max_gpus: Annotated[float, Field(ge=0)] | None = None
-    max_running: Whole | None = None
 
 
 class SettingsChange(Body):
@@ -38,6 +30,14 @@ class SettingsChange(Body):
     share_processes: bool = Settings.share_processes
     webhook: Annotated[HttpUrl, PlainSerializer(str)] | None = None
     devices: list[Whole] | None = None
+    public_queue: bool = False
+    allowed: list[Text] = Field(default_factory=list, max_length=1000)
+    keep_days: Seconds = Settings.keep_days
+
+
+class Collection(Body):
+    keep_days: Seconds | None = None
+    dry_run: bool = False
 
 
 class Drain(Body):
@@ -49,32 +49,36 @@ class Drain(Body):
 def cluster_routes(home: Home, store: Store, index: CacheIndex) -> APIRouter:
     router = APIRouter(tags=["cluster"])
 
-    @router.get("/status")
-    def status() -> Status:
-        return overview.status(home, store, index)
+    @router.get("/status", **VIEWER)
+    def status(caller: Who) -> Status:
+        return overview.as_seen_by(caller, overview.status(home, store, index))
 
-    @router.get("/usage")
-    def usage() -> list[Usage]:
-        return overview.usage(store)
+    @router.post("/gc", **MEMBER)
+    def collect_garbage(body: Collection, caller: Who) -> list[Removal]:
+        """A member's reaches only what is theirs."""
+        days = store.cluster.settings().keep_days if body.keep_days is None else body.keep_days
+        return Collector(home, store, days, None if caller.is_admin else caller.name).collect(
+            dry_run=body.dry_run
+        )
 
-    @router.patch("/usage")
-    def change_policy(body: PolicyChange) -> UserPolicy:
-        with store.transaction():
-            before = store.users.accounts().get(body.user, Account()).policy
-            policy = replace(before, **body.model_dump(exclude_unset=True, exclude={"user"}))
-            store.users.set_policy(body.user, policy)
-        return policy
-
-    @router.get("/settings")
+    @router.get("/settings", **ADMIN)
     def settings() -> Settings:
         return store.cluster.settings()
 
-    @router.patch("/settings")
+    @router.patch("/settings", **ADMIN)
     def change_settings(body: SettingsChange) -> Settings:
-        store.cluster.change_settings(**body.model_dump(exclude_unset=True))
+        changes = body.model_dump(exclude_unset=True)
+        if "allowed" in changes:
+            changes["allowed"] = sorted(set(map(checked_allowance, body.allowed)))
+        if body.webhook:  # its path is a secret
+            home.keep_secret(home.webhook_file, str(body.webhook))
+            changes["webhook"] = f"{body.webhook.scheme}://{body.webhook.host}/…"
+        elif "webhook" in changes:
+            home.webhook_file.unlink(missing_ok=True)
+        store.cluster.change_settings(**changes)
         return store.cluster.settings()
 
-    @router.post("/drain")
+    @router.post("/drain", **ADMIN)
     def drain(body: Drain) -> Settings:
         """Runs there checkpoint and move, and nothing new starts there."""
         suffix = "" if body.gpu is None else f":{body.gpu}"

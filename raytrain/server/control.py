@@ -1,16 +1,21 @@
 """What users do to runs. Each change is one transaction; the actors follow the store."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
+from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
 from raytrain.data.listing import check_local_files
-from raytrain.errors import BadInput, RaytrainError, ServiceUnreachable
+from raytrain.errors import BadInput, Damage, RaytrainError, ServiceUnreachable, SpecError
 from raytrain.home import Home
 from raytrain.runs import Priority, State, Stop
 from raytrain.server.admission import shape_of
+from raytrain.server.callers import Caller
 from raytrain.server.lineage import Lineage
-from raytrain.spec import parse_spec
+from raytrain.server.publishing import order_publication
+from raytrain.server.quotas import Quotas, confinement_of
+from raytrain.spec import Spec, parse_spec
 from raytrain.status import NodeShape
 from raytrain.store import Store
 from raytrain.store.runs import Request
@@ -30,19 +35,48 @@ class Control:
             raise ServiceUnreachable("the service has not seen its cluster yet; try again in a moment")
         return view.shapes
 
-    def submit(self, values: Any, owner: str, request_key: str | None) -> str:
+    def admitted(self, spec: Spec, caller: Caller) -> Spec:
+        """Resolved, and known to name only what is there and what the caller may use."""
+        spec = self.lineage.resolved(spec, caller)
+        check_local_files(
+            spec, confinement_of(self._home, self._store, None if caller.is_admin else caller.name)
+        )
+        return spec
+
+    def submit(
+        self, values: Any, owner: str, request_key: str | None, caller: Caller, hub_token: str | None
+    ) -> str:
         spec = parse_spec(values)
-        request = Request.of(request_key, spec.to_json()) if request_key else None
+        request = Request.of(f"{owner}/{request_key}", spec.to_json()) if request_key else None
         if earlier := self._runs.made_by(request):
             return earlier
-        spec = self.lineage.resolved(spec)
-        check_local_files(spec)
+        if spec.publish and not hub_token:
+            raise SpecError.at(("publish",), "needs your Hub token, as `hub_token` beside the spec")
+        spec = self.admitted(spec, caller)
         self.lineage.check_whole(spec)
-        shape = shape_of(spec, self.machines(), settle=False)
+        shape, quotas = shape_of(spec, self.machines(), settle=False), Quotas(self._home, self._store, owner)
         with self._store.transaction():
-            if not (run_id := self._runs.made_by(request)):
-                self.lineage.inherit(run_id := self._runs.create(spec.to_json(), shape, owner, request), spec)
+            if earlier := self._runs.made_by(request):
+                return earlier
+            quotas.check_queue()
+            quotas.check_run(spec, shape)
+            run_id = self._runs.create(spec.to_json(), shape, owner, request)
+            if not caller.is_admin:
+                quotas.check_priority(spec.priority)
+                self._runs.confine(run_id)
+            self.lineage.inherit(run_id, spec)
+            if spec.publish and hub_token:
+                order_publication(
+                    self._home, self._store, run_id, spec.publish.repo, spec.publish.private, hub_token
+                )
         return run_id
+
+    def stop(self, run_id: str) -> None:
+        with self._store.transaction():
+            if (state := self._runs.state(run_id)) is State.RUNNING:
+                self._store.attempts.ask_to_stop(run_id, Stop.END, "it was asked to")
+            elif not state.is_final:
+                self._runs.move(run_id, State.STOPPED, "it was asked to")
 
     def cancel(self, run_id: str) -> None:
         """A run that is over already stays as it is."""
@@ -103,7 +137,9 @@ class Control:
                 raise WrongState(f"run {run_id} makes no samples, because train.sample_tokens is 0")
             self._store.attempts.ask_for_a_sample(run_id)
 
-    def set_priority(self, run_id: str, priority: Priority) -> None:
+    def set_priority(self, run_id: str, priority: Priority, caller: Caller) -> None:
+        if not caller.is_admin:
+            self._quotas(run_id).check_priority(priority)
         with self._store.transaction():
             self._unfinished(run_id, "given another priority")
             self._runs.set_priority(run_id, priority)
@@ -113,7 +149,11 @@ class Control:
             raise WrongState(f"run {run_id} is over ({state}), so it cannot be {action}")
         return state
 
+    def _quotas(self, run_id: str) -> Quotas:
+        return Quotas(self._home, self._store, self._store.views.get(run_id).owner)
+
     def _prepare_again(self, run_id: str, why: str) -> None:
+        self._quotas(run_id).check_queue()
         self._runs.set_failures(run_id, 0)
         self._runs.move(run_id, State.PREPARING, "waiting for the token cache", why)
 
@@ -122,15 +162,19 @@ class Control:
         values["resources"] |= {"workers": workers, "cpus": submitted["resources"]["cpus"]}
         is_pinned = self._runs.data_plan(run_id) is not None
         try:
-            self._runs.set_shape(run_id, shape_of(parse_spec(values), self.machines(), settle=is_pinned))
+            shape = shape_of(spec := parse_spec(values), self.machines(), settle=is_pinned)
+            self._quotas(run_id).check_run(spec, shape, run_id)
+            self._runs.set_shape(run_id, shape)
         except BadInput as error:
             raise BadInput(f"run {run_id}: {error}") from None
         self._store.history.add_event(run_id, "workers", f"set to {workers}")
 
     def _lacks_its_model(self, run_id: str) -> bool:
-        last_step = self._store.views.get(run_id).step
+        folder = CheckpointFolder(self._home.checkpoints(run_id)).path(self._store.views.get(run_id).step)
         try:
-            verify(CheckpointFolder(self._home.checkpoints(run_id)).path(last_step))
+            with suppress(Damage):
+                Fetcher(self._home, self._store).under(run_id, folder)
+            verify(folder)
         except DamagedCheckpoint:
             return True
         return False

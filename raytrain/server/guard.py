@@ -1,39 +1,70 @@
-"""Turns a request away, before its body is read, if it lacks the token or is too large."""
+"""Turns a request away before its body is read: from nobody, from another site, too large or too frequent."""
 
-import secrets
+import time
 
-from starlette.datastructures import Headers, QueryParams
+from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from raytrain.server.callers import NOBODY, Caller, Callers
 from raytrain.server.page_routes import PUBLIC_PATHS
 from raytrain.server.passes import Passes
+from raytrain.store import Store
 
 MAX_BODY_BYTES = 2 * 2**20
-OPEN_PATHS = {"/api/v1/health", "/api/v1/openapi.json", *PUBLIC_PATHS}
+LARGER_BODIES = {"/api/v1/uploads": 2**36, "/api/v1/uploads/bundles": 2**25, "/api/v1/uploads/missing": 2**25}
+OPEN_PATHS = {"/api/v1/health", "/api/v1/openapi.json", "/api/v1/session", *PUBLIC_PATHS}
+QUEUE_PATHS = {"/api/v1/status", "/api/v1/runs"}
+REQUESTS_PER_SECOND, BURST = 100, 2000  # of each member, and of all who are nobody together
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, token: str, passes: Passes) -> None:
-        self._app, self._expected, self._passes = app, f"Bearer {token}".encode(), passes
+    def __init__(self, app: ASGIApp, store: Store, callers: Callers, passes: Passes) -> None:
+        self._app, self._store, self._callers, self._passes = app, store, callers, passes
+        self._paid_until: dict[str | None, float] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(scope) if scope["type"] == "http" else None
+        refusal = self._refusal(HTTPConnection(scope)) if scope["type"] == "http" else None
         await (refusal or self._app)(scope, receive, send)
 
-    def _refusal(self, scope: Scope) -> Response | None:
-        headers = Headers(scope=scope)
-        if scope["path"] not in OPEN_PATHS and not self._is_admitted(scope, headers):
-            message = "the token is missing or wrong: it is in the file `token` of the service's home"
-            return JSONResponse({"error": message}, 401, {"WWW-Authenticate": "Bearer"})
+    def _refusal(self, request: HTTPConnection) -> Response | None:
+        path, is_get, headers = request.scope["path"], request.scope["method"] == "GET", request.headers
+        if not is_get and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+            return _refused(403, "another site's page may change nothing here")
+        caller = self._callers.of_request(request)
+        if caller is NOBODY and is_get and (code := request.query_params.get("pass")):
+            caller = self._callers.of_token_id(self._passes.redeem(code, path))
+        request.scope["caller"] = caller
+        if caller is NOBODY and path not in OPEN_PATHS:
+            is_tokenless = headers.get("authorization", "").strip().lower() in ("", "bearer")
+            if not (
+                is_get
+                and is_tokenless
+                and path in QUEUE_PATHS
+                and self._store.cluster.settings().public_queue
+            ):
+                message = (
+                    "the token is missing, wrong or revoked: `raytrain login URL` takes one from the admin"
+                )
+                return _refused(401, message, {"WWW-Authenticate": "Bearer"})
+        if (caller is not NOBODY or path in QUEUE_PATHS) and self._is_too_frequent(caller):
+            return _refused(
+                429, f"a member may make {REQUESTS_PER_SECOND} requests a second", {"Retry-After": "1"}
+            )
         if "transfer-encoding" in headers:
-            return JSONResponse({"error": "a request must state its Content-Length"}, 411)
-        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            return JSONResponse({"error": f"a request is {MAX_BODY_BYTES // 2**20} MiB at most"}, 413)
+            return _refused(411, "a request must state its Content-Length")
+        if int(headers.get("content-length", 0)) > (limit := LARGER_BODIES.get(path, MAX_BODY_BYTES)):
+            return _refused(413, f"this request is {limit // 2**20:,} MiB at most")
         return None
 
-    def _is_admitted(self, scope: Scope, headers: Headers) -> bool:
-        if secrets.compare_digest(headers.get("authorization", "").encode("latin-1"), self._expected):
-            return True
-        code = QueryParams(scope["query_string"]).get("pass", "")
-        return scope["method"] == "GET" and self._passes.redeem(code, scope["path"])
+    def _is_too_frequent(self, caller: Caller) -> bool:
+        now = time.monotonic()
+        paid_until = max(now, self._paid_until.get(caller.name, now)) + 1 / REQUESTS_PER_SECOND
+        if caller.is_admin or paid_until > now + BURST / REQUESTS_PER_SECOND:
+            return not caller.is_admin
+        self._paid_until[caller.name] = paid_until
+        return False
+
+
+def _refused(status: int, message: str, headers: dict[str, str] | None = None) -> Response:
+    return JSONResponse({"error": message}, status, headers)

@@ -1,16 +1,16 @@
 """How a run is doing, and what one would cost."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Depends, Response
+from fastapi import APIRouter, Response
 
 from raytrain.data.estimate import SourceEstimate, estimate
-from raytrain.data.listing import check_local_files
 from raytrain.diagnose.own_runs import trail_of
 from raytrain.diagnose.report import diagnose
 from raytrain.errors import BadInput
 from raytrain.findings import Diagnosis, Insight
+from raytrain.server.access import MEMBER, RunId, Who
 from raytrain.server.admission import shape_of
 from raytrain.server.bodies import Body
 from raytrain.server.control import Control
@@ -44,36 +44,30 @@ class Cost:
 def insight_routes(store: Store, control: Control) -> APIRouter:
     router = APIRouter(tags=["runs"])
 
-    def resolve(run: str) -> str:
-        return store.runs.resolve(run)
-
-    RunId = Annotated[str, Depends(resolve)]
-
     def look_at(run_id: str) -> Insight:
         with store.snapshot():
             run, curve = store.views.detail(run_id), store.curves.thinned(run_id, POINTS)
             return Insight(run, curve.records, diagnose(trail_of(run, *curve)), store.history.samples(run_id))
 
-    @router.get("/runs/{run}/insight", response_model=Insight)
+    @router.get("/runs/{run}/insight", response_model=Insight, **MEMBER)
     def insight(run_id: RunId) -> Response:
         """The run, its curve thinned to about 1,000 records, its diagnosis and its samples."""
         return Response(to_json(look_at(run_id)), media_type="application/json")
 
-    @router.get("/runs/{run}/diagnosis")
+    @router.get("/runs/{run}/diagnosis", **MEMBER)
     def diagnosis(run_id: RunId) -> Diagnosis:
         return look_at(run_id).diagnosis
 
-    @router.get("/presets")
+    @router.get("/presets", **MEMBER)
     def presets() -> dict[str, int]:
         """Each size's parameters."""
         rest = {"data": {"sources": [{"builtin": "python-stdlib"}]}, "train": {"steps": 1}}
         return {name: cost.parameters(parse_spec({"model": {"preset": name}} | rest)) for name in PRESETS}
 
-    @router.post("/plan")
-    def plan(body: Draft) -> Cost:
+    @router.post("/plan", **MEMBER)
+    def plan(body: Draft, caller: Who) -> Cost:
         """What the spec would cost on this cluster. Nothing is queued."""
-        spec = control.lineage.resolved(parse_spec(body.spec))
-        check_local_files(spec)
+        spec = control.admitted(parse_spec(body.spec), caller)
         data = estimate(spec)
         shape, steps = shape_of(data.spec, control.machines()), data.spec.train.steps
         ahead = outlook(data.spec, control.machines(), Timing(store).speeds)
@@ -83,7 +77,7 @@ def insight_routes(store: Store, control: Control) -> APIRouter:
             *(data.sources, data.warnings + ahead.troubles),
         )
 
-    @router.post("/plan/outlook")
+    @router.post("/plan/outlook", **MEMBER)
     def plan_outlook(body: Draft) -> Outlook:
         """Its memory and time on this cluster, from a spec whose model is known. No file is read."""
         spec = parse_spec(body.spec)
@@ -91,9 +85,9 @@ def insight_routes(store: Store, control: Control) -> APIRouter:
             raise BadInput("the shape of model.from is not known yet")
         return outlook(spec, control.machines(), Timing(store).speeds)
 
-    @router.post("/plan/spec")
-    def plan_spec(body: Draft) -> dict[str, Any]:
+    @router.post("/plan/spec", **MEMBER)
+    def plan_spec(body: Draft, caller: Who) -> dict[str, Any]:
         """The spec with what follows from the runs that it names."""
-        return control.lineage.resolved(parse_spec(body.spec)).to_json()
+        return control.lineage.resolved(parse_spec(body.spec), caller).to_json()
 
     return router

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
 from raytrain.artifacts.export import MODEL_FILES
 from raytrain.data.base_models import RUN_PREFIX, BaseModels, stored_id
@@ -15,6 +16,7 @@ from raytrain.data.plans import DataPlan
 from raytrain.data.tokenizers import STORED_PREFIX
 from raytrain.errors import BadInput, Key, NotFound, RaytrainError, SpecError
 from raytrain.home import Home
+from raytrain.server.callers import Caller
 from raytrain.spec import Spec, parse_spec
 from raytrain.spec.configs import adopt, config_of
 from raytrain.spec.model import SHAPE
@@ -38,13 +40,13 @@ class Lineage:
     def __init__(self, home: Home, store: Store) -> None:
         self._home, self._store = home, store
 
-    def resolved(self, spec: Spec) -> Spec:
+    def resolved(self, spec: Spec, caller: Caller) -> Spec:
         """With each run named by its id and a step, and with what follows from it. Nothing is written."""
         spec = spec.model_copy(deep=True)
         if spec.checkpoint.start:
-            return _continuing(spec, self._parent(spec.checkpoint.start, _CHECKPOINT), self._store)
+            return _continuing(spec, self._parent(spec.checkpoint.start, _CHECKPOINT, caller), self._store)
         if spec.model.base and self._names_a_run(spec.model.base):
-            parent = self._parent(spec.model.base, _MODEL)
+            parent = self._parent(spec.model.base, _MODEL, caller)
             spec.model.base = str(parent)
             return adopt(
                 spec, config_of(parent.spec, parent.plan.eos_id) | {"model_type": parent.spec.model.family}
@@ -75,6 +77,8 @@ class Lineage:
         )
         if name and name.startswith(RUN_PREFIX):
             parent = self._parent(name, key)
+            places = self._folder(parent.run).path(parent.step), self._home.tokenizers, self._home.base_models
+            Fetcher(self._home, self._store).under(parent.run, *places)
             try:
                 verify(self._folder(parent.run).path(parent.step))
             except DamagedCheckpoint as damage:
@@ -92,10 +96,12 @@ class Lineage:
         except NotFound:
             return False
 
-    def _parent(self, reference: str, key: Key) -> Parent:
+    def _parent(self, reference: str, key: Key, caller: Caller | None = None) -> Parent:
         name, at = _split(reference)
         try:
-            run_id = self._store.runs.resolve(name)
+            run_id = self._store.runs.resolve(name, caller.name if caller else None)
+            if caller and not caller.owns(owner := self._store.views.get(run_id).owner):
+                raise BadInput(f"run {run_id} belongs to {owner}, and a member may start only from their own")
             if at is None and not (state := self._store.runs.state(run_id)).is_final:
                 raise BadInput(f"run {run_id} is {state}: wait for it, or name a step as in {name}@200")
             step = self._folder(run_id).choose(at)

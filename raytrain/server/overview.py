@@ -3,15 +3,19 @@
 import shutil
 import time
 from collections import defaultdict
+from dataclasses import replace
 
 from raytrain.data.index import CacheIndex, EntrySummary
 from raytrain.data.order import UNBOUNDED
 from raytrain.home import Home
-from raytrain.runs import State
+from raytrain.people import Usage
+from raytrain.runs import Run, State
 from raytrain.scheduling.usage import accrued, decayed, rate_of
-from raytrain.status import CacheEntry, ClusterView, Status, Storage, Usage
+from raytrain.server.callers import NOBODY, Caller
+from raytrain.status import CacheEntry, ClusterView, Status, Storage
 from raytrain.store import Store
 from raytrain.store.users import Account
+from raytrain.words import plural
 
 MAX_LISTED = 1000
 RECENT_RUNS = 10
@@ -29,13 +33,46 @@ def status(home: Home, store: Store, index: CacheIndex) -> Status:
             coming=view.coming,
             totals=store.views.totals(),
             cache=cache,
-            storage=Storage(
-                str(home.root),
-                shutil.disk_usage(home.root).free,
-                sum(entry.bytes for entry in cache),
-                store.cluster.settings().cache_budget_bytes,
-            ),
+            storage=_storage(home, store, sum(entry.bytes for entry in cache)),
         )
+
+
+def _storage(home: Home, store: Store, cache_bytes: int) -> Storage:
+    archive, budget = store.archiving.state(), store.cluster.settings().cache_budget_bytes
+    local = Storage(str(home.root), shutil.disk_usage(home.root).free, cache_bytes, budget)
+    if archive.url:
+        pending = store.archiving.pending_runs()
+        return replace(
+            local,
+            archive=archive.url,
+            restored_runs=archive.restored_runs,
+            pending_runs=pending,
+            damaged=archive.damaged,
+            warning=archive.trouble and f"uploads wait, and are tried again: {archive.trouble}",
+        )
+    runs = sum(store.views.counts().values())
+    accounts = sum(bool(account.role) for account in store.users.accounts().values())
+    lost = f"{plural(runs, 'run')} with their models" + (
+        f", and {plural(accounts, 'account')}" if accounts else ""
+    )
+    return replace(local, warning=f"a restart that wipes this disk would lose {lost}")
+
+
+def for_anyone(runs: list[Run]) -> list[Run]:
+    """A reason may name files."""
+    return [
+        replace(run, reason=run.reason if run.place else None, workers=[], publishing=None) for run in runs
+    ]
+
+
+def as_seen_by(caller: Caller, status: Status) -> Status:
+    if caller is not NOBODY:
+        return status
+    lists = {name: for_anyone(getattr(status, name)) for name in ("running", "queued", "paused", "recent")}
+    storage = replace(
+        status.storage, home="", archive=status.storage.archive and "an archive", damaged=[], warning=None
+    )
+    return replace(status, **lists, cache=[], storage=storage)  # type: ignore[arg-type]
 
 
 def cache_entries(store: Store, index: CacheIndex) -> list[CacheEntry]:

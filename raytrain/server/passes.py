@@ -1,4 +1,4 @@
-"""Passes stand in for the token in a URL, where a browser's history and other programs could read it."""
+"""Passes stand in for a token in a URL, where a browser's history and other programs could read it."""
 
 import secrets
 import time
@@ -8,18 +8,19 @@ MAX_PASSES = 1000
 
 
 class Passes:
-    """Each lets one GET of one path through, for five minutes."""
+    """Each lets one request for one path through, for five minutes."""
 
     def __init__(self) -> None:
-        self._issued: dict[str, tuple[str, float]] = {}
+        self._issued: dict[str, tuple[str, str, float]] = {}
 
-    def issue(self, path: str) -> str:
+    def issue(self, path: str, token_id: str) -> str:
         for old in list(self._issued)[:-MAX_PASSES]:
             self._issued.pop(old, None)
         code = secrets.token_urlsafe(24)
-        self._issued[code] = path, time.monotonic() + SECONDS
+        self._issued[code] = path, token_id, time.monotonic() + SECONDS
         return code
 
-    def redeem(self, code: str, path: str) -> bool:
-        allowed, until = self._issued.pop(code, ("", 0.0))
-        return path == allowed and time.monotonic() < until
+    def redeem(self, code: str, path: str) -> str | None:
+        """The id of the token that it stands for."""
+        allowed, token_id, until = self._issued.pop(code, ("", "", 0.0))
+        return token_id if path == allowed and time.monotonic() < until else None

@@ -9,6 +9,7 @@ import msgspec
 
 from raytrain import words
 from raytrain.connection import opener_for
+from raytrain.home import Home
 from raytrain.runs import Run, State
 from raytrain.store import Store
 
@@ -18,21 +19,21 @@ TIMEOUT_SECONDS = 5.0
 RETRY_SECONDS = (5, 60, 600)
 
 
-def send_due_notices(store: Store, now: float) -> None:
+def send_due_notices(home: Home, store: Store, now: float) -> None:
     for notice in store.notices.due(now):
-        url, run = store.cluster.settings().webhook, store.views.get(notice.run)
         try:
-            if url and run.state.is_final:
+            if store.cluster.settings().webhook and (run := store.views.get(notice.run)).state.is_final:
+                url = home.webhook_file.read_text()
                 request = Request(
                     url, msgspec.json.encode(_message(run)), {"Content-Type": "application/json"}
                 )
                 opener_for(url).open(request, timeout=TIMEOUT_SECONDS).close()
         except Exception as error:  # whatever it answers
-            log.warning("the webhook was not told of run %s: %s", run.id, error)
+            log.warning("the webhook was not told of run %s: %s", notice.run, error)
             if notice.tries < len(RETRY_SECONDS):
-                store.notices.put_off(run.id, time.time() + RETRY_SECONDS[notice.tries])
+                store.notices.put_off(notice.run, time.time() + RETRY_SECONDS[notice.tries])
                 continue
-        store.notices.remove(run.id)
+        store.notices.remove(notice.run)
 
 
 def _message(run: Run) -> dict[str, object]:

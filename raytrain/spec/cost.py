@@ -119,6 +119,13 @@ def checkpoint_bytes(spec: Spec) -> int:
     )
 
 
+def kept_bytes(spec: Spec) -> int:
+    """Of all the checkpoints that a run holds at most."""
+    wanted, regular = spec.checkpoint, -(-spec.last_step // spec.checkpoint.every)
+    count = (regular if wanted.keep == "all" else min(regular, wanted.keep)) + (wanted.best and regular > 1)
+    return min(2**62, checkpoint_bytes(spec) * (count + sum(step < spec.last_step for step in wanted.at)))
+
+
 def sequence_bytes(spec: Spec) -> int:
     """The activations and logits that one sequence holds until its backward pass."""
     model = spec.model

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from raytrain.hub import REPO_PATTERN
 from raytrain.spec.values import Count, Duration, Name, Section, Text, Whole, derived, expect
 
 MAX_EXTRA_CHECKPOINTS = 10_000
@@ -53,3 +54,12 @@ class Logging(Section):
     """Send each record to Weights & Biases. It needs the extra `wandb`."""
     profile: Profile | None = None
     """Trace some steps with torch's profiler."""
+
+
+Repo = Annotated[str, Field(pattern=REPO_PATTERN), expect("the name of a repository, such as user/my-model")]
+
+
+class Publish(Section):
+    repo: Repo
+    """Where on the Hub the model goes once the run is over."""
+    private: bool = False

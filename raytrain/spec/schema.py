@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from raytrain.spec.keeping import Checkpoint, Logging, Stop
+from raytrain.spec.keeping import Checkpoint, Logging, Publish, Stop
 from raytrain.spec.model import Model
 from raytrain.spec.optimizing import Optimizer, Schedule, in_steps
 from raytrain.spec.sources import BYTES_VOCAB, Data, TrainTokenizer
@@ -115,6 +115,7 @@ class Spec(Section):
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     stop: Stop = Field(default_factory=Stop)
     logging: Logging = Field(default_factory=Logging)
+    publish: Publish | None = None
     resources: Resources = Field(default_factory=Resources)
     priority: Annotated[Literal["low", "normal", "high"], AnyCase] = "normal"
     """A higher priority starts first, and may preempt a lower one."""

@@ -1,5 +1,6 @@
 """The `data` section."""
 
+import re
 from collections import Counter
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
@@ -63,6 +64,10 @@ class Source(Section):
             for key in keys:
                 if kind not in kinds and getattr(self, key) is not None:
                     raise Conflict(key, f'only a source with "{kind}" takes this')
+        if re.match(r"\w+://[^/]*[@?:]", self.path or ""):
+            raise Conflict(
+                "path", "a URL takes no password and no options: the service uses its own credentials"
+            )
         if self.documents and self.separator:
             raise Conflict("separator", "give documents or separator, not both")
         return self

@@ -3,16 +3,21 @@
 from pathlib import Path
 
 from raytrain.database import Database
+from raytrain.store.archiving import Archiving
 from raytrain.store.attempts import Attempts
 from raytrain.store.cluster import Cluster
 from raytrain.store.counters import Counters
+from raytrain.store.credentials import Credentials
 from raytrain.store.curves import Curves
+from raytrain.store.extracts import Extracts
 from raytrain.store.history import History
 from raytrain.store.migrations import MIGRATIONS
 from raytrain.store.notices import Notices
+from raytrain.store.publications import Publications
 from raytrain.store.queue import Queue
 from raytrain.store.runs import Runs
 from raytrain.store.tokens import TokenOrders
+from raytrain.store.uploads import Uploads
 from raytrain.store.users import Users
 from raytrain.store.views import RunViews
 
@@ -28,7 +33,9 @@ class Store:
         self.queue = Queue(db)
         self.views = RunViews(db, self.history)
         self.tokens = TokenOrders(db)
-        self.users = Users(db)
+        self.users, self.credentials, self.uploads = Users(db), Credentials(db), Uploads(db)
+        self.archiving, self.extracts = Archiving(db), Extracts(db)
+        self.publications = Publications(db, self.history)
         self.cluster = Cluster(db)
 
     def revision(self) -> int:

@@ -8,8 +8,20 @@ _WAKES = [
     "UPDATE OF state, data ON cache_builds",
     "INSERT ON settings",
     "INSERT ON users",
-    "UPDATE OF weight, max_gpus, max_running ON users",
+    "UPDATE OF policy ON users",
 ]
+# What the archive must hear of, and the entry that it belongs to. Every change of a run makes an event.
+_CHANGES = {
+    "INSERT ON events": "NEW.run_id",
+    "DELETE ON runs": "OLD.id",
+    **dict.fromkeys(
+        (
+            *("INSERT ON users", "UPDATE ON users", "INSERT ON tokens", "DELETE ON tokens"),
+            *("INSERT ON bundles", "DELETE ON bundles", "INSERT ON settings WHEN NEW.name != 'stopping'"),
+        ),
+        "'accounts'",
+    ),
+}
 
 MIGRATIONS = [
     """
@@ -28,6 +40,7 @@ MIGRATIONS = [
         tokens_per_step INTEGER NOT NULL,
         flops_per_step REAL NOT NULL,
         demand TEXT NOT NULL,
+        kept_bytes INTEGER NOT NULL,  -- that its checkpoints will take
         step INTEGER NOT NULL DEFAULT 0,
         loss REAL,
         val_loss REAL,
@@ -41,12 +54,15 @@ MIGRATIONS = [
         started_at REAL,
         finished_at REAL,
         hub_url TEXT,
+        publishing TEXT,
+        confined INTEGER NOT NULL DEFAULT 0,  -- a member submitted it
         data TEXT,  -- the data plan
         spec TEXT NOT NULL,  -- with each auto as it was resolved
         submitted TEXT NOT NULL  -- with each auto as it was written
     );
     CREATE INDEX runs_by_state ON runs (state, step, tokens_per_step);
     CREATE INDEX runs_by_name ON runs (name);
+    CREATE INDEX runs_by_owner ON runs (owner);
     CREATE INDEX runs_by_finish ON runs (finished_at);
 
     CREATE TABLE attempts (
@@ -138,20 +154,63 @@ MIGRATIONS = [
         reason TEXT,
         whole INTEGER NOT NULL,
         data TEXT,
-        spec TEXT NOT NULL
+        spec TEXT NOT NULL,
+        member TEXT  -- who asked for it, unless an admin did
     );
 
     CREATE TABLE users (
         name TEXT PRIMARY KEY,
-        weight REAL NOT NULL DEFAULT 1,
-        max_gpus REAL,
-        max_running INTEGER,
+        role TEXT,  -- NULL: there is no account
+        policy TEXT NOT NULL DEFAULT '{}',
         usage REAL NOT NULL DEFAULT 0,
         usage_at REAL NOT NULL DEFAULT 0,
         gpu_seconds REAL NOT NULL DEFAULT 0,
         cpu_seconds REAL NOT NULL DEFAULT 0,
         last_overdue_start REAL NOT NULL DEFAULT 0
     );
+    CREATE TABLE tokens (
+        id TEXT PRIMARY KEY,
+        user TEXT NOT NULL REFERENCES users,
+        hash TEXT NOT NULL UNIQUE,
+        created_at REAL NOT NULL
+    );
+    CREATE TABLE sessions (hash TEXT PRIMARY KEY, token TEXT NOT NULL, expires_at REAL NOT NULL);
+    CREATE TABLE uploads (
+        owner TEXT NOT NULL,
+        digest TEXT NOT NULL,
+        size INTEGER NOT NULL,
+        at REAL NOT NULL,
+        PRIMARY KEY (owner, digest)
+    );
+    CREATE TABLE bundles (
+        id TEXT PRIMARY KEY,
+        owner TEXT NOT NULL,
+        files TEXT NOT NULL,
+        used_at REAL NOT NULL
+    );
+    CREATE TABLE publications (
+        run_id TEXT PRIMARY KEY REFERENCES runs (id) ON DELETE CASCADE,
+        repo TEXT NOT NULL,
+        private INTEGER NOT NULL,
+        tries INTEGER NOT NULL,
+        not_before REAL NOT NULL
+    );
+
+    CREATE TABLE archived (
+        entry TEXT NOT NULL,  -- a run
+        path TEXT NOT NULL,
+        size INTEGER NOT NULL,
+        sha256 TEXT NOT NULL,
+        stamp TEXT NOT NULL,
+        PRIMARY KEY (entry, path)
+    );
+    CREATE INDEX archived_by_path ON archived (path);
+    CREATE TABLE unarchived (
+        entry TEXT PRIMARY KEY,
+        changes INTEGER NOT NULL DEFAULT 1,
+        not_before REAL NOT NULL DEFAULT 0
+    );
+
     CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
     CREATE TABLE views (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 
@@ -162,5 +221,10 @@ MIGRATIONS = [
     + "".join(
         f"CREATE TRIGGER wake_{n} AFTER {change} BEGIN UPDATE revision SET number = number + 1; END;"
         for n, change in enumerate(_WAKES)
+    )
+    + "".join(
+        f"CREATE TRIGGER archive_{n} AFTER {change} BEGIN INSERT INTO unarchived (entry) VALUES ({entry}) "
+        "ON CONFLICT DO UPDATE SET changes = changes + 1; END;"
+        for n, (change, entry) in enumerate(_CHANGES.items())
     )
 ]

@@ -26,11 +26,12 @@ class Shape:
     tokens_per_step: int
     flops_per_step: float
     demand: Demand
+    kept_bytes: int = 0
 
     @property
     def columns(self) -> tuple[Any, ...]:
         numbers = self.parameters, self.total_steps, self.tokens_per_step, self.flops_per_step
-        return to_json(self.spec), *numbers, to_json(self.demand)
+        return to_json(self.spec), *numbers, to_json(self.demand), self.kept_bytes
 
 
 class Request(NamedTuple):
@@ -44,7 +45,7 @@ class Request(NamedTuple):
         return cls(key, hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest())
 
 
-_SHAPE_COLUMNS = "spec, parameters, total_steps, tokens_per_step, flops_per_step, demand"
+_SHAPE_COLUMNS = "spec, parameters, total_steps, tokens_per_step, flops_per_step, demand, kept_bytes"
 
 
 class Runs:
@@ -58,7 +59,7 @@ class Runs:
             run_id, now = self._new_id(), time.time()
             self._db.write(
                 "INSERT INTO runs (id, request_key, request_digest, name, owner, state, reason, priority, "
-                f"created_at, queued_at, submitted, {_SHAPE_COLUMNS}) VALUES ({', '.join('?' * 17)})",
+                f"created_at, queued_at, submitted, {_SHAPE_COLUMNS}) VALUES ({', '.join('?' * 18)})",
                 *(
                     run_id,
                     *(request or (None, None)),
@@ -84,19 +85,21 @@ class Runs:
 
     def _new_id(self) -> str:
         # A leading letter keeps spreadsheets and YAML from reading an id such as 1234e567 as a number.
-        while self._exists(run_id := secrets.choice("abcdef") + secrets.token_hex(4)[1:]):
+        while self.exists(run_id := secrets.choice("abcdef") + secrets.token_hex(4)[1:]):
             pass
         return run_id
 
-    def _exists(self, run_id: str) -> bool:
+    def exists(self, run_id: str) -> bool:
         return bool(self._db.value("SELECT 1 FROM runs WHERE id = ?", run_id))
 
-    def resolve(self, reference: str) -> str:
-        """An id, a name, or the start of an id. Of several runs with one name, the newest."""
-        if self._exists(reference):
+    def resolve(self, reference: str, asker: str | None = None) -> str:
+        """An id, a name, or the start of an id. Of runs with one name, the newest, and the asker's first."""
+        if self.exists(reference):
             return reference
         if named := self._db.value(
-            "SELECT id FROM runs WHERE name = ? ORDER BY number DESC LIMIT 1", reference
+            "SELECT id FROM runs WHERE name = ? ORDER BY owner IS ? DESC, number DESC LIMIT 1",
+            reference,
+            asker,
         ):
             return str(named)
         sql = "SELECT id FROM runs WHERE id >= ? AND id < ? ORDER BY id LIMIT 6"
@@ -108,7 +111,9 @@ class Runs:
         return str(matches[0])
 
     def _column(self, run_id: str, column: str) -> Any:
-        return self._db.value(f"SELECT {column} FROM runs WHERE id = ?", run_id)
+        for row in self._db.rows(f"SELECT {column} FROM runs WHERE id = ?", run_id):
+            return row[0]
+        raise NotFound(f"run {run_id} has been removed")
 
     def state(self, run_id: str) -> State:
         return State(self._column(run_id, "state"))
@@ -133,11 +138,26 @@ class Runs:
 
     def set_shape(self, run_id: str, shape: Shape) -> None:
         self._db.write(
-            f"UPDATE runs SET ({_SHAPE_COLUMNS}) = (?, ?, ?, ?, ?, ?) WHERE id = ?", *shape.columns, run_id
+            f"UPDATE runs SET ({_SHAPE_COLUMNS}) = (?, ?, ?, ?, ?, ?, ?) WHERE id = ?", *shape.columns, run_id
         )
 
     def set_spec(self, run_id: str, spec: dict[str, Any]) -> None:
         self._db.write("UPDATE runs SET spec = ? WHERE id = ?", to_json(spec), run_id)
+
+    def confine(self, run_id: str) -> None:
+        self._db.write("UPDATE runs SET confined = 1 WHERE id = ?", run_id)
+
+    def base_models(self) -> list[tuple[str | None, str | None]]:
+        """Of each run: the id that its data plan has, and what its spec names."""
+        sql = (
+            "SELECT DISTINCT json_extract(data, '$.base_model'), json_extract(spec, '$.model.from') FROM runs"
+        )
+        return [tuple(row) for row in self._db.rows(sql)]
+
+    def remove(self, run_id: str) -> None:
+        with self._db.transaction():
+            self._db.write("DELETE FROM token_needs WHERE needed_by = ?", run_id)
+            self._db.write("DELETE FROM runs WHERE id = ?", run_id)
 
     def set_step(self, run_id: str, step: int) -> None:
         self._db.write("UPDATE runs SET step = ? WHERE id = ?", step, run_id)

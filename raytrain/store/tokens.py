@@ -22,6 +22,7 @@ class Order:
     whole: bool  # the sources to their ends, however little the spec trains on
     step: int
     since: float
+    member: str | None  # whose limits hold for what it reads
 
 
 class TokenOrders:
@@ -30,10 +31,11 @@ class TokenOrders:
 
     def open_orders(self) -> list[Order]:
         rows = self._db.rows(
-            "SELECT id, 1, 0, step, queued_at FROM runs WHERE state = 'preparing' "
-            "UNION ALL SELECT id, 0, whole, 0, 0 FROM cache_builds WHERE state = 'building' ORDER BY 5"
+            "SELECT id, 1, 0, step, queued_at, iif(confined, owner, NULL) "
+            "FROM runs WHERE state = 'preparing' UNION ALL SELECT id, 0, whole, 0, 0, member "
+            "FROM cache_builds WHERE state = 'building' ORDER BY 5"
         )
-        return [Order(row[0], bool(row[1]), bool(row[2]), row[3], row[4]) for row in rows]
+        return [Order(row[0], bool(row[1]), bool(row[2]), *row[3:]) for row in rows]
 
     def is_open(self, order: Order) -> bool:
         """False also if the run has left `preparing` and come back, perhaps changed, since."""
@@ -100,13 +102,14 @@ class TokenOrders:
     def recipe(self, recipe_id: str) -> str:
         return str(self._db.value("SELECT recipe FROM recipes WHERE id = ?", recipe_id))
 
-    def add_build(self, spec: Mapping[str, Any], whole: bool) -> str:
+    def add_build(self, spec: Mapping[str, Any], whole: bool, member: str | None) -> str:
         build_id = f"build-{secrets.token_hex(6)}"
         self._db.write(
-            "INSERT INTO cache_builds VALUES (?, 'building', NULL, ?, NULL, ?)",
+            "INSERT INTO cache_builds VALUES (?, 'building', NULL, ?, NULL, ?, ?)",
             build_id,
             whole,
             to_json(spec),
+            member,
         )
         return build_id
 

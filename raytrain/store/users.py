@@ -1,16 +1,17 @@
-"""Each user's weight, limits and past use."""
+"""Each user's role, weight, limits and past use. A run's owner needs no account, and then has no role."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from raytrain.database import Database
+from raytrain.people import Role, UserPolicy
 from raytrain.runs import Slot
-from raytrain.status import UserPolicy
-from raytrain.store.columns import UNFINISHED_STATES
+from raytrain.store.columns import UNFINISHED_STATES, from_json, to_json
 
 
 @dataclass(frozen=True)
 class Account:
+    role: Role | None = None
     policy: UserPolicy = field(default_factory=UserPolicy)
     usage: float = 0.0  # decayed GPU-seconds of ended attempts, as of `usage_at`
     usage_at: float = 0.0
@@ -33,29 +34,38 @@ class Users:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def accounts(self) -> dict[str, Account]:
+    def _select(self, condition: str, *values: object) -> dict[str, Account]:
         return {
-            row[0]: Account(UserPolicy(*row[1:4]), *row[4:]) for row in self._db.rows("SELECT * FROM users")
+            row[0]: Account(row[1] and Role(row[1]), from_json(row[2], type=UserPolicy), *row[3:])
+            for row in self._db.rows(f"SELECT * FROM users WHERE {condition} ORDER BY name", *values)
         }
+
+    def accounts(self) -> dict[str, Account]:
+        return self._select("1")
+
+    def account(self, name: str) -> Account:
+        return self._select("name = ?", name).get(name, Account())
 
     def unfinished_runs(self) -> dict[tuple[str, str], int]:
         """Counted by owner and state."""
         sql = f"SELECT owner, state, count(*) FROM runs WHERE state IN {UNFINISHED_STATES} GROUP BY 1, 2"
         return {(row[0], row[1]): row[2] for row in self._db.rows(sql)}
 
+    def kept_bytes(self, name: str) -> dict[str, int | None]:
+        """For each of their runs, what its checkpoints will take; None once it can be measured."""
+        sql = f"SELECT id, iif(state IN {UNFINISHED_STATES}, kept_bytes, NULL) FROM runs WHERE owner = ?"
+        return dict(map(tuple, self._db.rows(sql, name)))
+
     def _update(self, name: str, assignments: str, *values: object) -> None:
         with self._db.transaction():
             self._db.write("INSERT OR IGNORE INTO users (name) VALUES (?)", name)
             self._db.write(f"UPDATE users SET {assignments} WHERE name = ?", *values, name)
 
+    def set_role(self, name: str, role: Role | None) -> None:
+        self._update(name, "role = ?", role)
+
     def set_policy(self, name: str, policy: UserPolicy) -> None:
-        self._update(
-            name,
-            "weight = ?, max_gpus = ?, max_running = ?",
-            policy.weight,
-            policy.max_gpus,
-            policy.max_running,
-        )
+        self._update(name, "policy = ?", to_json(policy))
 
     def set_use(self, name: str, account: Account) -> None:
         values = account.usage, account.usage_at, account.gpu_seconds, account.cpu_seconds

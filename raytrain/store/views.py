@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from raytrain.database import Database
+from raytrain.errors import NotFound
 from raytrain.runs import Attempt, Outcome, Priority, Run, RunDetail, State, Worker
 from raytrain.status import Totals
 from raytrain.store.columns import from_json
@@ -13,7 +14,7 @@ from raytrain.store.history import History
 _SELECT = """
     SELECT id, name, owner, state, runs.reason, priority, parameters, step, total_steps, tokens_per_step,
         loss, val_loss, test_loss, tokens_per_second, attempts, created_at, runs.started_at, finished_at,
-        queued_at, hub_url, place, waits.reason AS wait_reason, expected_start, workers
+        queued_at, hub_url, publishing, place, waits.reason AS wait_reason, expected_start, workers
     FROM runs
     LEFT JOIN waits ON waits.run_id = id AND state = 'queued'
     LEFT JOIN attempts AS last ON last.run_id = id AND last.number = runs.attempts
@@ -30,6 +31,7 @@ _COPIED = (
         "started_at",
         "finished_at",
         "hub_url",
+        "publishing",
     ),
 )
 
@@ -62,10 +64,13 @@ class RunViews:
         return [Run(**_fields(row)) for row in self._db.rows(f"{_SELECT} {clauses}", *values)]
 
     def get(self, run_id: str) -> Run:
-        return self._runs("WHERE id = ?", run_id)[0]
+        for run in self._runs("WHERE id = ?", run_id):
+            return run
+        raise NotFound(f"run {run_id} has been removed")
 
     def detail(self, run_id: str) -> RunDetail:
         with self._db.snapshot():
+            self.get(run_id)
             history = [
                 Attempt(
                     *(row["number"], row["started_at"], row["ended_at"], row["first_step"]),

@@ -2,16 +2,13 @@
 
 import gzip
 import json
-import subprocess
 
 import pytest
-from pyarrow import fs
 
 from raytrain.errors import DataError
 from tests.support.local_cache import LocalCache
-from tests.support.ray_cluster import free_port
+from tests.support.s3_server import S3Server
 from tests.support.samples import documents, tiny_spec
-from tests.support.service import eventually
 from tests.support.tools import needs
 
 pytestmark = needs("weed")
@@ -24,62 +21,10 @@ def put(bucket, name, content):
 
 @pytest.fixture(scope="module")
 def bucket(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("s3"), free_port()
-    identity = {
-        "name": "test",
-        "credentials": [{"accessKey": "key", "secretKey": "secret"}],
-        "actions": ["Admin"],
-    }
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    ports = [
-        f"-{part}.port{kind}={free_port()}"
-        for part in ("master", "volume", "filer")
-        for kind in ("", ".grpc")
-    ]
-    command = [
-        "weed",
-        "server",
-        "-ip=127.0.0.1",
-        "-ip.bind=127.0.0.1",
-        f"-dir={folder}",
-        *ports,
-        "-master.telemetry=false",
-    ]
-    command += [
-        "-s3",
-        f"-s3.port={port}",
-        f"-s3.port.grpc={free_port()}",
-        "-s3.port.iceberg=0",
-        f"-s3.config={folder}/s3.json",
-    ]
-    with (
-        (folder / "log").open("w") as log,
-        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        for name, value in {
-            "ENDPOINT_URL": f"http://127.0.0.1:{port}",
-            "ACCESS_KEY_ID": "key",
-            "SECRET_ACCESS_KEY": "secret",
-            "DEFAULT_REGION": "us-east-1",
-        }.items():
-            patch.setenv(f"AWS_{name}", value)
-        store = fs.S3FileSystem(endpoint_override=f"http://127.0.0.1:{port}", allow_bucket_creation=True)
-
-        def is_up():
-            assert server.poll() is None, (folder / "log").read_text()
-            try:
-                store.create_dir("corpora")
-                put(store, "probe", b"x")
-            except OSError:
-                return False
-            return True
-
-        try:
-            eventually(is_up)
-            yield store
-        finally:
-            server.kill()
+    with S3Server(tmp_path_factory.mktemp("s3"), "corpora") as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in server.env.items():
+            patch.setenv(name, value)
+        yield server.files
 
 
 @pytest.mark.parametrize(

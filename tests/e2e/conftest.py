@@ -1,11 +1,18 @@
 import pytest
 
+from tests.support.hub_uploads import HubForUploads
 from tests.support.service import LONG, Service
 
 
 @pytest.fixture(scope="session")
-def _shared_service(tmp_path_factory):
-    with Service(tmp_path_factory.mktemp("shared")) as service:
+def hub():
+    with HubForUploads() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def _shared_service(tmp_path_factory, hub):
+    with Service(tmp_path_factory.mktemp("shared"), env=hub.env) as service:
         yield service.up("--cpus", 2, "--gpus", 0)
 
 

@@ -7,6 +7,7 @@ import tarfile
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.hub_uploads import TOKEN
 from tests.support.service import ENDLESS
 from tests.support.tools import needs
 
@@ -96,3 +97,40 @@ def test_a_link_signs_in_once_and_the_token_does_too(browser, service):
     expect(page.get_by_role("heading", name="Workers")).to_be_visible()
     for context in browser.contexts:
         context.close()
+
+
+def test_a_member_signs_in_where_they_were_going_starts_a_run_and_publishes_it(browser, service, hub):
+    token, theirs = service.json("user", "add", "cleo")["token"], service.submit(ENDLESS, "name=theirs")
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.goto(f"{service.client.url}/#/new")
+        for attempt in ("wrong", token):
+            page.get_by_label("Token", exact=True).fill(attempt)
+            page.keyboard.press("Enter")
+            expect(page.get_by_text("does not know this token")).to_be_visible(visible=attempt != token)
+        expect(page.get_by_label("Author")).to_have_value("cleo")
+        (cookie,) = context.cookies()
+        assert (
+            cookie["httpOnly"]
+            and cookie["sameSite"] == "Strict"
+            and token not in page.evaluate("JSON.stringify(localStorage)")
+        )
+        page.get_by_label("Name").fill("from-a-browser")
+        page.get_by_label("Token budget").fill("8k")
+        page.get_by_label("Data").select_option("upload")
+        page.get_by_label("File", exact=True).set_input_files(service.corpus)
+        expect(page.locator(".cost")).to_contain_text("Steps2")
+        service.client.cancel(theirs)
+        page.get_by_role("button", name="Submit").click()
+        page.get_by_role("button", name="Publish").click()
+        page.get_by_label("Repository").fill("cleo/first")
+        page.get_by_label("Your Hub token").fill(TOKEN)
+        page.get_by_role("button", name="Upload to the Hub").click()
+        expect(page.get_by_role("link", name="Hub ↗")).to_have_attribute("href", f"{hub.url}/cleo/first")
+        page.locator("#account").get_by_role("link", name="cleo").click()
+        expect(page.locator("tbody tr")).to_contain_text(["from-a-browser"])
+        page.goto(f"{service.client.url}/#/runs/{theirs}")
+        expect(page.locator("h1 .name")).to_have_text("theirs")
+        expect(page.get_by_role("button", name="Retry")).to_be_hidden()
+        page.get_by_role("button", name="Sign out").click()
+        expect(page.get_by_role("heading", name="Sign in")).to_be_visible()

@@ -32,3 +32,32 @@ def api(home, store):
 @pytest.fixture
 def values(tmp_path):
     return tiny_values(write_corpus(tmp_path / "corpus.txt", 10))
+
+
+@pytest.fixture
+def as_user(api):
+    """A client for a new account."""
+
+    def sign_up(name, role="member"):
+        token = api.post("/users", json={"name": name, "role": role}).json()["tokens"][0]["value"]
+        return TestClient(api.app, "http://test/api/v1", headers={"Authorization": f"Bearer {token}"})
+
+    return sign_up
+
+
+@pytest.fixture
+def nobody(api):
+    return TestClient(api.app, "http://test/api/v1")
+
+
+@pytest.fixture
+def upload():
+    """Sends files, by name, and gives their folder."""
+
+    def send(client, files):
+        digests = {
+            name: client.post("/uploads", content=text).json()["sha256"] for name, text in files.items()
+        }
+        return client.post("/uploads/bundles", json={"files": digests}).json()["folder"]
+
+    return send

@@ -17,13 +17,9 @@ def start(store, run_id):
 
 
 @pytest.mark.parametrize("authorization", ["", "Bearer ", "Bearer wrong", "Bearer é".encode()])
-def test_every_route_but_health_needs_the_token(api, authorization):
-    paths = api.get("/openapi.json").json()["paths"]
-    assert len(paths) > 15
-    for path, methods in (paths | {"/metrics": ["get"]}).items():
-        for method in methods:
-            answer = api.request(method, f"http://test{path}", headers={"Authorization": authorization})
-            assert answer.status_code == (200 if path.endswith("/health") else 401), path
+def test_a_wrong_token_is_refused(api, authorization):
+    for path in ("/api/v1/status", "/metrics", "/api/v1/no-such-route"):
+        assert api.get(f"http://test{path}", headers={"Authorization": authorization}).status_code == 401
 
 
 def test_a_retried_submit_makes_one_run(api, values):

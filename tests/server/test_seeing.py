@@ -47,19 +47,19 @@ def test_a_resumed_run_forgets_the_best_loss_and_the_samples_of_the_steps_that_i
 
 
 def test_a_pass_opens_one_path_once_and_not_for_long(api, home, monkeypatch):
-    def issued(path="/token"):
+    def issued(path="/usage"):
         return {"pass": api.post("/passes", json={"path": path}).json()["value"]}
 
     code = issued()
-    assert api.get("/token", params=code, headers=NO_TOKEN).json() == {"value": home.token}
+    assert api.get("/usage", params=code, headers=NO_TOKEN).status_code == 200
     refused = [
-        api.get("/token", params=code, headers=NO_TOKEN),
-        api.get("/token", params=issued("/status"), headers=NO_TOKEN),
+        api.get("/usage", params=code, headers=NO_TOKEN),
+        api.get("/usage", params=issued("/status"), headers=NO_TOKEN),
         api.patch("/settings", params=issued("/settings"), json={}, headers=NO_TOKEN),
-        api.post("/passes", json={"path": "/token"}, headers=NO_TOKEN),
+        api.post("/passes", json={"path": "/usage"}, headers=NO_TOKEN),
     ]
     monkeypatch.setattr(passes, "SECONDS", 0)
-    refused.append(api.get("/token", params=issued(), headers=NO_TOKEN))
+    refused.append(api.get("/usage", params=issued(), headers=NO_TOKEN))
     assert [answer.status_code for answer in refused] == [401] * 5
 
 
@@ -93,22 +93,22 @@ def hook():
         server.shutdown()
 
 
-def test_the_webhook_hears_once_of_a_run_that_fails_and_its_name_stays_text(api, store, attempt, hook):
+def test_the_webhook_hears_once_of_a_run_that_fails_and_its_name_stays_text(api, home, store, attempt, hook):
     url, heard = hook
-    assert api.patch("/settings", json={"webhook": url}).json()["webhook"] == url
+    assert api.patch("/settings", json={"webhook": url}).json()["webhook"] == "http://127.0.0.1/…"
     store.runs.move(attempt.run, State.FAILED, "no data")
     for _ in range(2):
-        send_due_notices(store, math.inf)
+        send_due_notices(home, store, math.inf)
     (message,) = heard
     assert "(&lt;!channel&gt; &amp; *me*, by anonymous) failed at step 0: no data" in message["text"]
     assert message["run"]["state"] == "failed"
 
 
-def test_a_dead_webhook_is_tried_a_few_times_and_then_left(api, store, attempt):
+def test_a_dead_webhook_is_tried_a_few_times_and_then_left(api, home, store, attempt):
     api.patch("/settings", json={"webhook": f"http://127.0.0.1:{free_port()}"})
     api.post(f"/runs/{attempt.run}/cancel")
     for tries in range(len(RETRY_SECONDS) + 1):
         assert store.notices.due(math.inf) == [(attempt.run, tries)]
-        send_due_notices(store, math.inf)
+        send_due_notices(home, store, math.inf)
     assert not store.notices.due(math.inf)
     assert api.patch("/settings", json={"webhook": "file:///etc/passwd"}).status_code == 400

@@ -1,4 +1,4 @@
-// The token stays in this origin's storage. A cookie would also go to every other port of the machine.
+// A session is a cookie that no script can read, and a key that no other site or port can. It takes both.
 
 export class Refusal extends Error {
   constructor(status, message) {
@@ -7,12 +7,17 @@ export class Refusal extends Error {
   }
 }
 
+export const me = { name: null, role: null };
+export const mayChange = (run) => me.role === "admin" || (me.role === "member" && me.name === run.owner);
+
 export async function call(method, path, body, headers = {}) {
+  const isFile = body instanceof Blob;
+  const type = isFile ? "application/octet-stream" : "application/json";
   const response = await fetch(`api/v1${path}`, {
     method,
-    body: body && JSON.stringify(body),
-    headers: { Authorization: `Bearer ${localStorage.token ?? ""}`, "Content-Type": "application/json", ...headers },
-    signal: AbortSignal.timeout(60_000),
+    body: isFile ? body : body && JSON.stringify(body),
+    headers: { "Raytrain-Key": localStorage.sessionKey ?? "", "Content-Type": type, ...headers },
+    signal: isFile ? null : AbortSignal.timeout(60_000),
   });
   const answer = await response.json();
   if (!response.ok) throw new Refusal(response.status, answer.error ?? response.statusText);
@@ -21,10 +26,16 @@ export async function call(method, path, body, headers = {}) {
 
 export const get = (path) => call("GET", path);
 
-export async function signInWith(pass) {
-  localStorage.token = (await get(`/token?${new URLSearchParams({ pass })}`)).value;
+export async function signIn(proof) {
+  localStorage.sessionKey = (await call("POST", "/session", proof)).value;
 }
 
 export async function urlWithPass(path) {
   return `api/v1${path}?pass=${(await call("POST", "/passes", { path })).value}`;
+}
+
+// Returns the file's path on the service.
+export async function upload(file) {
+  const { sha256 } = await call("POST", "/uploads", file);
+  return `${(await call("POST", "/uploads/bundles", { files: { [file.name]: sha256 } })).folder}/${file.name}`;
 }

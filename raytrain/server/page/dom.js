@@ -41,6 +41,10 @@ export const empty = (...children) => h("p", { class: "empty" }, children);
 export const badge = (state) => h("span", { class: `badge ${state}` }, state);
 export const runLink = (run) => h("a", { href: `#/runs/${run.id}`, class: "name" }, run.name);
 
+export const authorLink = (name) => h("a", { href: `#/authors/${encodeURIComponent(name)}`, class: "author" }, name);
+export const hubLink = (run) => /^https?:\/\//.test(run.hub_url) && h("a", { href: run.hub_url, class: "hub" }, "Hub ↗");
+export const labelled = (text, field) => h("label", null, h("span", null, text), field);
+
 export const tiles = (pairs) =>
   h("dl", { class: "tiles" }, pairs.map(([name, value]) => h("div", null, h("dt", null, name), h("dd", null, value))));
 

@@ -1,12 +1,13 @@
 // A new run, with its cost before it is submitted.
 
-import { call, get } from "./api.js";
-import { h, tiles, update } from "./dom.js";
+import { call, get, me, upload } from "./api.js";
+import { h, labelled, tiles, update } from "./dom.js";
 import * as words from "./words.js";
 
 const PAUSE_MS = 300;
 const KINDS = {
   builtin: { label: "Python's library, to try things out" },
+  upload: { label: "A file from this device" },
   path: { label: "Files on the service's machine", where: "Path", hint: "/data/stories.txt, a folder, a glob or s3://…" },
   hub: { label: "A dataset on the Hub", where: "Dataset", hint: "roneneldan/TinyStories" },
 };
@@ -14,22 +15,42 @@ const KINDS = {
 export function formView() {
   const fields = {
     name: h("input", { required: true, maxlength: 100, placeholder: "my-first-run" }),
-    owner: h("input", { required: true, maxlength: 100, value: localStorage.user }),
+    owner: h("input", { required: true, maxlength: 100, value: me.name ?? localStorage.user, readonly: me.role === "member" }),
     preset: h("select"),
     kind: h("select", null, Object.entries(KINDS).map(([value, { label }]) => h("option", { value }, label))),
     where: h("input", { spellcheck: "false", autocapitalize: "off" }),
+    file: h("input", { type: "file", onchange: sendFile }),
     tokens: h("input", { required: true, value: "2M" }),
   };
   const [whereLabel, cost] = [h("span"), h("div", { class: "cost", "aria-live": "polite" })];
   const [where, submit] = [h("label", null, whereLabel, fields.where), h("button", { class: "primary" }, "Submit")];
-  let [timer, asked, requestKey] = [];
+  const file = labelled("File", fields.file);
+  let [timer, asked, requestKey, uploaded] = [];
+
+  async function sendFile() {
+    const [chosen] = fields.file.files;
+    [uploaded, asked] = [];
+    if (!chosen) return changed();
+    clearTimeout(timer);
+    submit.disabled = true;
+    update(cost, h("p", { class: "quiet" }, `Uploading ${words.size(chosen.size)}…`), h("progress"));
+    try {
+      const path = await upload(chosen);
+      if (chosen === fields.file.files[0]) uploaded = path;
+      changed();
+    } catch (error) {
+      update(cost, problemOf(error));
+    }
+    submit.disabled = false;
+  }
 
   function spec() {
-    const kind = fields.kind.value;
+    const where = fields.where.value.trim();
+    const sources = { builtin: { builtin: "python-stdlib" }, upload: { path: uploaded }, path: { path: where }, hub: { hub: where } };
     return {
       name: fields.name.value.trim() || "run",
       model: { preset: fields.preset.value },
-      data: { sources: [{ [kind]: kind === "builtin" ? "python-stdlib" : fields.where.value.trim() }] },
+      data: { sources: [sources[fields.kind.value]] },
       train: { tokens: fields.tokens.value.trim() },
     };
   }
@@ -37,6 +58,7 @@ export function formView() {
   function changed() {
     const kind = KINDS[fields.kind.value];
     where.hidden = !(fields.where.required = Boolean(kind.where));
+    file.hidden = !(fields.file.required = fields.kind.value === "upload");
     whereLabel.textContent = kind.where ?? "";
     fields.where.placeholder = kind.hint ?? "";
     requestKey = crypto.getRandomValues(new Uint32Array(4)).join("-"); // a second click makes no second run
@@ -48,7 +70,7 @@ export function formView() {
     const question = JSON.stringify({ ...spec(), name: "run" });
     if (question === asked) return;
     asked = question;
-    const lacksData = !where.hidden && !fields.where.value.trim();
+    const lacksData = (!where.hidden && !fields.where.value.trim()) || (!file.hidden && !uploaded);
     update(cost, h("p", { class: "quiet" }, lacksData ? "Name the data to see the cost." : "Working out the cost…"));
     if (lacksData) return;
     const shown = await call("POST", "/plan", { spec: JSON.parse(question) }).then(costOf, problemOf);
@@ -70,17 +92,16 @@ export function formView() {
     submit.disabled = false;
   }
 
-  const label = (text, field) => h("label", null, h("span", null, text), field);
   const element = h(
     "form",
     { class: "card narrow", oninput: changed, onsubmit },
     h("h1", null, "New run"),
-    h("div", { class: "pair" }, label("Name", fields.name), label("Author", fields.owner)),
-    h("div", { class: "pair" }, label("Size", fields.preset), label("Token budget", fields.tokens)),
-    label("Data", fields.kind), where, cost, submit,
+    h("div", { class: "pair" }, labelled("Name", fields.name), labelled("Author", fields.owner)),
+    h("div", { class: "pair" }, labelled("Size", fields.preset), labelled("Token budget", fields.tokens)),
+    labelled("Data", fields.kind), where, file, cost, submit,
   );
   document.title = "New run · raytrain";
-  where.hidden = true;
+  where.hidden = file.hidden = true;
 
   async function refresh() {
     if (fields.preset.length) return;

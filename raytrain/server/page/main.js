@@ -1,7 +1,8 @@
 // Chooses the view by the address, and keeps it fresh.
 
-import { signInWith } from "./api.js";
-import { empty, h } from "./dom.js";
+import { call, get, me, signIn } from "./api.js";
+import { authorView } from "./author.js";
+import { authorLink, empty, h, labelled, update } from "./dom.js";
 import { formView } from "./form.js";
 import { queueView } from "./queue.js";
 import { runView } from "./run.js";
@@ -9,6 +10,7 @@ import { runView } from "./run.js";
 const REFRESH_MS = 1500;
 const main = document.querySelector("main");
 const trouble = document.querySelector("#trouble");
+const account = document.querySelector("#account");
 let current;
 
 async function route() {
@@ -16,10 +18,13 @@ async function route() {
   if (link.has("pass")) {
     history.replaceState(null, "", link.has("run") ? `#/runs/${link.get("run")}` : "#/");
     if (link.has("user")) localStorage.user = link.get("user");
-    await signInWith(link.get("pass")).catch(() => {}); // a spent pass leads to the sign-in form
+    await signIn({ code: link.get("pass") }).catch(() => {}); // a spent pass leads to the sign-in form
   }
-  const [, kind, run] = location.hash.split("/");
-  const view = (current = kind === "new" ? formView() : kind === "runs" && run ? runView(run) : queueView());
+  const turn = (current = {});
+  Object.assign(me, await get("/session").catch(() => me));
+  if (turn !== current) return;
+  showAccount();
+  const view = (current = viewOf(...location.hash.split("/").slice(1)));
   main.replaceChildren(view.element);
   scrollTo(0, 0);
   while (view === current) {
@@ -27,6 +32,27 @@ async function route() {
     if (!document.hidden) await refresh(view);
     await new Promise((wake) => setTimeout(wake, Math.max(REFRESH_MS, 10 * Math.min(1000, performance.now() - began))));
   }
+}
+
+function viewOf(kind, name) {
+  if (kind === "new") return formView();
+  if (kind === "runs" && name) return runView(name);
+  if (kind === "authors" && name) return authorView(new URLSearchParams(`name=${name}`).get("name"));
+  return queueView();
+}
+
+function showAccount() {
+  const signOut = () => call("DELETE", "/session").then(route);
+  const button = (label, onclick) => h("button", { onclick }, label);
+  update(account, me.name && authorLink(me.name), me.role ? button("Sign out", signOut) : button("Sign in", askToSignIn));
+}
+
+// The address stays, so signing in leads back to it.
+function askToSignIn() {
+  current = null;
+  me.name = me.role = null;
+  update(account);
+  main.replaceChildren(signInForm());
 }
 
 async function refresh(view) {
@@ -39,25 +65,26 @@ async function refresh(view) {
     trouble.hidden = isLasting;
     trouble.textContent = error.status ? error.message : "The service does not answer. This page goes on trying.";
     if (!isLasting) return;
+    if (error.status === 401) return askToSignIn();
     current = null;
-    main.replaceChildren(error.status === 401 ? signInForm() : empty(error.message));
+    main.replaceChildren(empty(error.message));
   }
 }
 
 function signInForm() {
   const token = h("input", { type: "password", required: true, pattern: "\\s*[!-~]+\\s*", autocomplete: "off" });
+  const problem = h("p", { class: "problem", role: "alert" });
   const onsubmit = (event) => {
     event.preventDefault();
-    localStorage.token = token.value.trim();
-    route();
+    signIn({ token: token.value }).then(route, (error) => (problem.textContent = error.message));
   };
   return h(
     "form",
     { class: "card narrow", onsubmit },
     h("h1", null, "Sign in"),
-    h("p", null, "Run ", h("code", null, "raytrain open"), " in a terminal, or paste the service's token."),
-    localStorage.token && h("p", { class: "problem" }, "The service does not accept the token that this browser has."),
-    h("label", null, "Token", token),
+    h("p", null, "Paste the token that the admin gave you, or run ", h("code", null, "raytrain open"), " in a terminal."),
+    labelled("Token", token),
+    problem,
     h("button", { class: "primary" }, "Sign in"),
   );
 }

@@ -1,7 +1,7 @@
 // The cluster at a glance.
 
 import { get } from "./api.js";
-import { badge, empty, h, runLink, section, table, tiles, update } from "./dom.js";
+import { authorLink, badge, empty, h, hubLink, runLink, section, table, tiles, update } from "./dom.js";
 import * as words from "./words.js";
 
 const MAX_WAITING = 100;
@@ -25,7 +25,7 @@ function queue(status) {
     section("Workers", workers(status)),
     section("Waiting", waiting(status)),
     section("Recent runs", recent(status.recent)),
-    h("div", { class: "pair" }, section("Token cache", cache(status.cache)), section("Storage", storage(status.storage))),
+    status.storage.home && h("div", { class: "pair" }, section("Token cache", cache(status.cache)), section("Storage", storage(status.storage))),
   ];
 }
 
@@ -65,7 +65,7 @@ function waiting({ queued, paused, totals }) {
   const hidden = totals.waiting + totals.paused - runs.length;
   if (!runs.length) return empty("Nothing is waiting. ", h("a", { href: "#/new" }, "Start a run"), ".");
   const rows = runs.map((run) => [
-    run.place ?? badge(run.state), runLink(run), run.owner, words.count(run.parameters), words.count(run.total_tokens),
+    run.place ?? badge(run.state), runLink(run), authorLink(run.owner), words.count(run.parameters), words.count(run.total_tokens),
     words.since(run.queued_at), run.reason, words.fromNow(run.expected_start),
   ]);
   return [
@@ -76,9 +76,8 @@ function waiting({ queued, paused, totals }) {
 
 function recent(runs) {
   if (!runs.length) return empty("Runs appear here when they end, with their loss and their model.");
-  const hub = (run) => run.hub_url?.startsWith("https://") && h("a", { href: run.hub_url, class: "hub" }, "Hub ↗");
   const rows = runs.map((run) => [
-    [runLink(run), hub(run)], run.owner, badge(run.state), words.count(run.parameters), words.count(run.tokens),
+    [runLink(run), hubLink(run)], authorLink(run.owner), badge(run.state), words.count(run.parameters), words.count(run.tokens),
     words.loss(run.loss), words.loss(run.val_loss), `${words.since(run.finished_at)} ago`,
   ]);
   return table(["Name", "Author", "State", ">Size", ">Tokens", ">Final loss", ">Validation", ">Ended"], rows);
@@ -101,12 +100,15 @@ function cache(entries) {
   return h("div", { class: "card" }, rows, more > 0 && h("p", { class: "quiet" }, `And ${words.whole(more)} more.`));
 }
 
-function storage({ archive, free_bytes, cache_bytes, cache_budget_bytes }) {
+function storage({ archive, restored_runs, pending_runs, damaged, warning, free_bytes, cache_bytes, cache_budget_bytes }) {
   return h(
     "div",
     { class: "card" },
     h("p", null, "Durable storage is ", h("b", null, archive ? "on" : "off"), ": ",
       archive ? `runs are copied to ${archive}.` : "runs are kept on the service's disk alone."),
+    archive && h("p", null, `${words.whole(restored_runs)} restored, ${words.whole(pending_runs)} pending.`),
+    warning && h("p", { class: "caution" }, `${warning[0].toUpperCase()}${warning.slice(1)}.`),
+    damaged.slice(0, MAX_ENTRIES).map((each) => h("p", { class: "problem" }, `Damaged: ${each}`)),
     h("p", { class: "quiet" },
       `${words.size(free_bytes)} is free. The cache holds ${words.size(cache_bytes)} of ${words.size(cache_budget_bytes)}.`),
   );

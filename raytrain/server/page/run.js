@@ -1,8 +1,9 @@
 // One run: how it is doing, and what can be done with it.
 
-import { call, get, urlWithPass } from "./api.js";
+import { call, get, mayChange, urlWithPass } from "./api.js";
 import { chart } from "./chart.js";
-import { badge, empty, h, section, table, tiles, update } from "./dom.js";
+import { authorLink, badge, empty, h, hubLink, section, table, tiles, update } from "./dom.js";
+import { publishForm } from "./publish.js";
 import * as words from "./words.js";
 
 const LOG_LINES = 500;
@@ -22,8 +23,9 @@ export function runView(reference) {
     chart("GPU power, W", [["gpu_watts", ""]], 130),
   ];
   const folded = (title, content) => h("details", { class: "card" }, h("summary", null, title), content);
+  const publish = publishForm(path, refresh);
   const element = h(
-    "div", { hidden: true }, top, problem, loss.element, h("div", { class: "charts" }, others.map((each) => each.element)),
+    "div", { hidden: true }, top, publish, problem, loss.element, h("div", { class: "charts" }, others.map((each) => each.element)),
     middle, bottom, section("Log", log), folded("Every metric", readings), folded("Spec", spec),
   );
   let lines = [];
@@ -58,6 +60,7 @@ export function runView(reference) {
 
   async function act(action) {
     problem.textContent = "";
+    if (action === "publish") return void (publish.hidden = !publish.hidden);
     try {
       await (action === "download" ? download(path) : call("POST", `${path}/${action}`));
       await refresh();
@@ -79,7 +82,7 @@ async function download(path) {
 
 function heading(run, act) {
   const isUnfinished = UNFINISHED.includes(run.state);
-  const button = (label, action, isShown) => h("button", { onclick: () => act(action), hidden: !isShown }, label);
+  const button = (label, action, isShown) => h("button", { onclick: () => act(action), hidden: !isShown || !mayChange(run) }, label);
   const place = run.place ? ` (place ${run.place}, starts ${words.fromNow(run.expected_start)})` : "";
   return [
     h("div", { class: "heading" },
@@ -87,12 +90,15 @@ function heading(run, act) {
       h("div", { class: "actions" },
         button("Pause", "pause", isUnfinished && run.state !== "paused"),
         button("Resume", "resume", run.state === "paused"),
+        button("Stop", "stop", isUnfinished && run.step > 0),
         button("Cancel", "cancel", isUnfinished),
         button("Retry", "retry", ["failed", "cancelled", "stopped"].includes(run.state)),
         button("Sample now", "sample", run.state === "running"),
-        button("Download", "download", run.step > 0))),
+        button("Download", "download", run.step > 0),
+        button("Publish", "publish", ["succeeded", "stopped"].includes(run.state)))),
     h("p", { class: "quiet" },
-      `${run.id} · by ${run.owner} · ${words.count(run.parameters)} parameters`,
+      `${run.id} · by `, authorLink(run.owner), ` · ${words.count(run.parameters)} parameters`, hubLink(run),
+      run.publishing && ` · publishing: ${run.publishing}`,
       run.reason && run.state !== "failed" && ` · ${run.reason}${place}`),
     h("progress", { max: run.total_steps ?? Number.MAX_SAFE_INTEGER, value: run.step, "aria-label": "Progress" }),
   ];

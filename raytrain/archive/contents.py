@@ -1,0 +1,62 @@
+"""Which of a home's files belong to a run."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from raytrain.artifacts.checkpoints import MANIFEST, CheckpointFolder, DamagedCheckpoint, manifest_of
+from raytrain.data.base_models import BaseModels, kept_as
+from raytrain.data.plans import DataPlan
+from raytrain.home import Home
+from raytrain.runs import State
+from raytrain.store import Store
+from raytrain.store.columns import to_json
+from raytrain.store.uploads import Bundle
+
+
+def lasting_steps(home: Home, store: Store, run_id: str) -> list[int]:
+    """The newest checkpoint, the best, and those that are kept for good."""
+    folder, wanted = CheckpointFolder(home.checkpoints(run_id)), store.runs.setting(run_id, "checkpoint")
+    passing = set() if wanted["keep"] == "all" else set(folder.beyond(1, wanted["at"]))
+    return [step for step in folder.steps() if step not in passing]
+
+
+def checkpoint_files(folder: Path) -> list[Path]:
+    """By its manifest, since the files themselves may be in the archive alone."""
+    with suppress(DamagedCheckpoint):
+        return [folder / name for name in (*manifest_of(folder).files, MANIFEST)]
+    return []
+
+
+def bundles_of(home: Home, store: Store, run_id: str) -> list[Bundle]:
+    prefix = re.escape(to_json(f"{home.bundles}/")[1:-1])
+    return store.uploads.bundles(
+        re.findall(f"{prefix}([0-9a-f]+)", to_json(store.runs.submitted_spec(run_id)))
+    )
+
+
+def stored_inputs(home: Home, store: Store, run_id: str) -> Iterator[Path]:
+    """The folders of its tokenizer and of the model that it starts from."""
+    if text := store.runs.data_plan(run_id):
+        plan = msgspec.json.decode(text, type=DataPlan)
+        tokenizer, base = plan.tokenizer, plan.base_model
+    else:
+        spec = store.runs.spec(run_id)
+        base = kept_as(spec["model"].get("from"))
+        tokenizer = kept_as(spec["data"].get("tokenizer")) or (
+            base and BaseModels(home.base_models).tokenizer_of(base)
+        )
+    if tokenizer:
+        yield home.tokenizers / tokenizer
+    if base and (store.runs.state(run_id) is not State.SUCCEEDED or store.runs.setting(run_id, "model.lora")):
+        yield home.base_models / base
+
+
+def uploaded_inputs(home: Home, store: Store, run_id: str) -> Iterator[Path]:
+    """Until it has succeeded, a run may have to read them again."""
+    if store.runs.state(run_id) is not State.SUCCEEDED:
+        for bundle in bundles_of(home, store, run_id):
+            yield from (home.uploads / digest for digest in bundle.files.values())

@@ -1,0 +1,95 @@
+"""The archive's format. An entry counts once its `entry-N.json` is there, which is written last."""
+
+import hashlib
+import io
+import re
+import secrets
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+import msgspec
+
+from raytrain.archive.shelf import Shelf
+from raytrain.errors import Damage, RaytrainError
+from raytrain.store.archiving import ACCOUNTS, Stored
+
+ARCHIVE_VERSION = 1
+MARKER = "raytrain-archive.json"
+_ENTRY = re.compile(r"(?:runs/)?([0-9a-z]+)/entry-([0-9]+)\.json")
+_FOLDERS = ("runs", "tokenizers", "models", "uploads", ACCOUNTS)
+
+
+class Marker(msgspec.Struct):
+    version: int
+    id: str = ""  # tells a moved archive from another
+
+
+class Entry(msgspec.Struct):
+    created_at: float
+    home: str  # that paths in its rows begin with
+    rows: str  # the path of its extract of the store
+    files: dict[str, Stored]
+    manifests: dict[str, str]  # each checkpoint's, by path, so that a restore fetches no more
+
+
+class _Sealed(msgspec.Struct):
+    sha256: str
+    entry: msgspec.Raw
+
+
+def folder_of(name: str) -> str:
+    return name if name == ACCOUNTS else f"runs/{name}"
+
+
+def read_marker(shelf: Shelf) -> Marker | None:
+    if not shelf.has(MARKER):
+        return None
+    try:
+        marker = msgspec.json.decode(b"".join(shelf.blocks(MARKER)), type=Marker)
+    except msgspec.DecodeError:
+        return None
+    if marker.version > ARCHIVE_VERSION:
+        raise RaytrainError(
+            f"the archive {shelf.url} was written by a newer raytrain (format {marker.version}). "
+            "It was left untouched: upgrade raytrain"
+        )
+    return marker
+
+
+def write_marker(shelf: Shelf) -> Marker:
+    shelf.put(
+        MARKER, io.BytesIO(msgspec.json.encode(marker := Marker(ARCHIVE_VERSION, secrets.token_hex(8))))
+    )
+    return marker
+
+
+def generations(paths: Iterable[str]) -> dict[str, list[tuple[int, str]]]:
+    """Of each entry, the newest first."""
+    found: dict[str, list[tuple[int, str]]] = {}
+    for match in filter(None, map(_ENTRY.fullmatch, paths)):
+        found.setdefault(match[1], []).append((int(match[2]), match[0]))
+    return {name: sorted(each, reverse=True) for name, each in found.items()}
+
+
+def write_entry(shelf: Shelf, name: str, generation: int, entry: Entry) -> str:
+    body, path = msgspec.json.encode(entry), f"{folder_of(name)}/entry-{generation}.json"
+    shelf.put(
+        path, io.BytesIO(msgspec.json.encode(_Sealed(hashlib.sha256(body).hexdigest(), msgspec.Raw(body))))
+    )
+    return path
+
+
+def read_entry(shelf: Shelf, path: str) -> Entry:
+    try:
+        sealed = msgspec.json.decode(b"".join(shelf.blocks(path)), type=_Sealed)
+        if hashlib.sha256(sealed.entry).hexdigest() != sealed.sha256:
+            raise Damage(f"{path} does not match its checksum")
+        entry = msgspec.json.decode(sealed.entry, type=Entry)
+    except msgspec.DecodeError:
+        raise Damage(f"{path} is unreadable") from None
+    places = [PurePosixPath(each).parts for each in (*entry.files, *entry.manifests)]
+    if entry.rows not in entry.files or any(
+        ".." in parts or not parts or parts[0] not in _FOLDERS for parts in places
+    ):
+        raise Damage(f"{path} names files that no entry has")
+    return entry

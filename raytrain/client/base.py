@@ -1,0 +1,74 @@
+"""What every part of the client builds on."""
+
+import getpass
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+from urllib.parse import quote
+
+from raytrain import hub
+from raytrain.connection import Connection
+from raytrain.errors import BadInput
+from raytrain.people import Identity
+from raytrain.runs import RunDetail
+
+if TYPE_CHECKING:
+    from raytrain.spec import SpecFile
+    from raytrain.uploading import Progress
+
+SpecSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | SpecFile"
+POLL_SECONDS = 0.05
+
+
+class Base:
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        self._connection = Connection(url, token)
+        self._call = self._connection.call
+
+    @property
+    def url(self) -> str:
+        return self._connection.url
+
+    @property
+    def token(self) -> str:
+        return self._connection.token
+
+    def identity(self) -> Identity:
+        return self._call(Identity, "GET", "/session")
+
+    def show(self, run: str) -> RunDetail:
+        return self._call(RunDetail, "GET", "/runs:find", run=run)
+
+    def _path(self, run: str, action: str) -> str:
+        return f"/runs/{self.show(run).id}/{action}"
+
+    def _submission(self, loaded: "SpecFile", owner: str | None, progress: "Progress") -> dict[str, Any]:
+        hub_token = hub.own_token() if loaded.spec.publish else None
+        owner = owner or self.identity().name or default_owner()
+        return {"spec": self._reachable(loaded, progress), "owner": owner, "hub_token": hub_token}
+
+    def _reachable(self, loaded: "SpecFile", progress: "Progress") -> dict[str, Any]:
+        """A remote service is sent the local files that the spec names."""
+        if self._connection.is_own:
+            return loaded.spec.to_json()
+        from raytrain.uploading import with_uploads
+
+        return with_uploads(self._connection, loaded.spec, progress).to_json()
+
+
+def default_owner() -> str:
+    return os.environ.get("RAYTRAIN_USER") or getpass.getuser()
+
+
+def loaded_spec(spec: SpecSource, overrides: Sequence[str]) -> "SpecFile":
+    from raytrain.spec import SpecFile, load_spec  # pydantic is slow to import, and few calls need it
+
+    if not isinstance(spec, SpecFile):
+        return load_spec(spec, overrides)
+    if overrides:
+        raise BadInput("a spec that is loaded already takes no overrides; give them to load_spec")
+    return spec
+
+
+def segment(text: str) -> str:
+    return quote(text.replace("/", "?") or "?", safe="", errors="replace")

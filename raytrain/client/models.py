@@ -1,0 +1,48 @@
+"""What runs have made."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from raytrain import hub
+from raytrain.client.base import Base
+from raytrain.downloads import unpack_into
+from raytrain.runs import Checkpoints, Run
+
+if TYPE_CHECKING:
+    pass
+
+
+class Models(Base):
+    def checkpoints(self, run: str) -> Checkpoints:
+        return self._call(Checkpoints, "GET", self._path(run, "checkpoints"))
+
+    def export(
+        self,
+        run: str,
+        folder: str | os.PathLike[str],
+        *,
+        step: int | Literal["best"] | None = None,
+        adapter: bool = False,
+        overwrite: bool = False,
+    ) -> int:
+        """Write a checkpoint, by default the newest, as a `transformers` folder, and return its step."""
+        with self._connection.open("GET", self._path(run, "model"), step=step, adapter=adapter) as response:
+            unpack_into(response, Path(folder), overwrite=overwrite)
+            return int(response.headers["Raytrain-Step"])
+
+    def fetch_files(self, run: str, folder: str | os.PathLike[str]) -> list[Path]:
+        """Its TensorBoard events and profiler traces."""
+        with self._connection.open("GET", self._path(run, "files")) as response:
+            return unpack_into(response, Path(folder), overwrite=True)
+
+    def publish(self, run: str, repo: str, *, private: bool = False, token: str | None = None) -> Run:
+        """The model passes through this machine, so that the Hub token does not leave it."""
+        hub.check_repo(repo)
+        token, path = token or hub.own_token(), self._path(run, "publication")
+        with tempfile.TemporaryDirectory(prefix="raytrain-publish-") as folder:
+            with self._connection.open("GET", path) as response:
+                unpack_into(response, Path(folder), overwrite=True)
+            url = hub.upload(Path(folder), repo, token, private=private)
+        return self._call(Run, "PUT", path, {"url": url})

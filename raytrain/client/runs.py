@@ -1,0 +1,123 @@
+"""Submitting runs, following them and changing them."""
+
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from raytrain.client.base import POLL_SECONDS, Base, SpecSource, loaded_spec
+from raytrain.findings import Diagnosis, Insight
+from raytrain.metrics import Record
+from raytrain.pacing import pauses
+from raytrain.runs import LogLine, Priority, Run, RunDetail, State
+from raytrain.status import Outlook, Removal
+
+if TYPE_CHECKING:
+    from raytrain.uploading import Progress
+
+
+class Runs(Base):
+    def submit(
+        self,
+        spec: SpecSource,
+        overrides: Sequence[str] = (),
+        *,
+        owner: str | None = None,
+        request_key: str | None = None,
+        progress: "Progress" = lambda *_: None,
+    ) -> RunDetail:
+        """Submits with the same `request_key` make one run. The client's own retries always do."""
+        loaded = loaded_spec(spec, overrides)
+        headers = {"Idempotency-Key": quote(request_key or secrets.token_hex(16))}
+        with loaded.origins.tracing():
+            return self._call(RunDetail, "POST", "/runs", self._submission(loaded, owner, progress), headers)
+
+    def runs(
+        self,
+        states: Sequence[State] = (),
+        *,
+        owner: str | None = None,
+        name: str | None = None,
+        limit: int | None = None,
+    ) -> list[Run]:
+        """Newest first. `name` may hold `*` and `?`."""
+        return self._call(list[Run], "GET", "/runs", state=states, owner=owner, name=name, limit=limit)
+
+    def watch(self, run: str) -> Iterator[RunDetail]:
+        """The run, again and again, until it is over."""
+        yield (current := self.show(run))
+        for pause in pauses(POLL_SECONDS):
+            if current.state.is_final:
+                return
+            time.sleep(pause)
+            yield (current := self.show(current.id))
+
+    def wait(self, run: str, timeout: float | None = None) -> RunDetail:
+        """Returns the run once it is over, whether or not it succeeded."""
+        began = time.monotonic()
+        for current in self.watch(run):
+            if timeout is not None and time.monotonic() - began > timeout and not current.state.is_final:
+                raise TimeoutError(f"run {current.id} is still {current.state} after {timeout:g} s")
+        return current
+
+    def metrics(self, run: str, after_step: int = 0) -> list[Record]:
+        return self._call(list[Any], "GET", self._path(run, "metrics"), after=after_step)
+
+    def diagnosis(self, run: str) -> Diagnosis:
+        return self._call(Diagnosis, "GET", self._path(run, "diagnosis"))
+
+    def insight(self, run: str) -> Insight:
+        return self._call(Insight, "GET", self._path(run, "insight"))
+
+    def last_lines(self, run: str, count: int, after_id: int = 0) -> list[LogLine]:
+        return self._call(list[LogLine], "GET", self._path(run, "logs"), last=count, after=after_id)
+
+    def logs(self, run: str, *, follow: bool = False) -> Iterator[LogLine]:
+        run_id, after = self.show(run).id, 0
+        for pause in pauses(POLL_SECONDS):
+            is_over = not follow or self.show(run_id).state.is_final
+            while lines := self._call(list[LogLine], "GET", f"/runs/{run_id}/logs", after=after):
+                yield from lines
+                after = lines[-1].id
+            if is_over:
+                return
+            time.sleep(pause)
+
+    def cancel(self, run: str) -> Run:
+        return self._call(Run, "POST", self._path(run, "cancel"))
+
+    def stop(self, run: str) -> Run:
+        """It ends as `stopped`. A running run stays running until it is scored and saved."""
+        return self._call(Run, "POST", self._path(run, "stop"))
+
+    def pause(self, run: str) -> Run:
+        """A running run stays running until its checkpoint is written."""
+        return self._call(Run, "POST", self._path(run, "pause"))
+
+    def resume(self, run: str, workers: int | None = None) -> Run:
+        return self._call(Run, "POST", self._path(run, "resume"), {"workers": workers})
+
+    def retry(self, run: str) -> Run:
+        return self._call(Run, "POST", self._path(run, "retry"))
+
+    def restart(self, run: str) -> Run:
+        """From its newest checkpoint, without writing another."""
+        return self._call(Run, "POST", self._path(run, "restart"))
+
+    def ask_for_a_sample(self, run: str) -> Run:
+        """A running run adds one to those of `insight`, after its next step."""
+        return self._call(Run, "POST", self._path(run, "sample"))
+
+    def set_priority(self, run: str, priority: Priority | str) -> Run:
+        return self._call(Run, "POST", self._path(run, "priority"), {"priority": priority})
+
+    def remove(self, run: str, *, dry_run: bool = False) -> Removal:
+        return self._call(Removal, "DELETE", f"/runs/{self.show(run).id}", dry_run=dry_run)
+
+    def resolve(self, spec: dict[str, Any]) -> dict[str, Any]:
+        """The spec with what follows from the runs that it names."""
+        return self._call(dict[str, Any], "POST", "/plan/spec", {"spec": spec})
+
+    def outlook(self, spec: dict[str, Any]) -> Outlook:
+        return self._call(Outlook, "POST", "/plan/outlook", {"spec": spec})

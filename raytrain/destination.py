@@ -1,0 +1,58 @@
+"""Which service a command talks to, where it is not this home's own."""
+
+import json
+import os
+import tomllib
+from pathlib import Path
+from typing import NamedTuple
+
+from raytrain.errors import BadInput
+from raytrain.home import Home
+
+
+class Destination(NamedTuple):
+    url: str
+    origin: str  # what chose it
+
+
+def machine_file() -> Path:
+    import platformdirs
+
+    return platformdirs.site_config_path("raytrain") / "service.toml"
+
+
+def destination(home: Home) -> Destination | None:
+    """The environment comes first, then a login, then the setting for the whole machine."""
+    if url := os.environ.get("RAYTRAIN_URL"):
+        return Destination(url, "RAYTRAIN_URL")
+    if url := _login(home).get("url"):
+        return Destination(url, "`raytrain login`, which `raytrain logout` undoes,")
+    path = machine_file()
+    try:
+        machine = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return None
+    except ValueError as error:
+        raise BadInput(f"{path}: {error}") from None
+    if not isinstance(url := machine.get("url"), str):
+        raise BadInput(f'{path} needs a line such as url = "http://127.0.0.1:8400"')
+    return None if Path(str(machine.get("home", "/"))).resolve() == home.root else Destination(url, str(path))
+
+
+def saved_token(home: Home, url: str) -> str | None:
+    """A token goes only to the service that it was given for."""
+    login = _login(home)
+    return login.get("token") if login.get("url") == url else None
+
+
+def save_login(home: Home, url: str, token: str) -> None:
+    home.keep_secret(home.login_file, json.dumps({"url": url, "token": token}))
+
+
+def _login(home: Home) -> dict[str, str]:
+    try:
+        return dict(json.loads(home.login_file.read_bytes()))
+    except FileNotFoundError:
+        return {}
+    except (ValueError, TypeError):
+        raise BadInput(f"{home.login_file} is damaged: `raytrain logout` removes it") from None

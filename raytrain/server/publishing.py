@@ -1,0 +1,45 @@
+"""Publishing by the service, for the page's button and for a spec's `publish`. It never fails a run."""
+
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+from raytrain import hub
+from raytrain.errors import BadInput
+from raytrain.home import Home
+from raytrain.server.models import open_publication
+from raytrain.store import Store
+from raytrain.store.publications import Publication
+
+RETRY_SECONDS = (5, 60, 600)
+
+
+def order_publication(home: Home, store: Store, run_id: str, repo: str, private: bool, token: str) -> None:
+    home.keep_secret(home.hub_token(run_id), token)
+    store.publications.add(run_id, repo, private)
+
+
+def publish_all_that_are_due(home: Home, store: Store, now: float) -> None:
+    for order in store.publications.due(now):
+        try:
+            store.publications.note_published(order.run, _upload(home, store, order))
+        except Exception as error:
+            if order.tries < len(RETRY_SECONDS) and not isinstance(error, BadInput | hub.HubRefusal):
+                store.publications.put_off(order.run, time.time() + RETRY_SECONDS[order.tries], str(error))
+                continue
+            store.publications.give_up(order.run, str(error))
+        home.hub_token(order.run).unlink(missing_ok=True)
+
+
+def _upload(home: Home, store: Store, order: Publication) -> str:
+    if not home.hub_token(order.run).exists():
+        raise BadInput("the service no longer has the Hub token, which is never archived")
+    home.scratch.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=home.scratch) as scratch:
+        for name, source in open_publication(home, store, order.run).files.items():
+            with source, Path(scratch, name).open("wb") as target:
+                shutil.copyfileobj(source, target)
+        return hub.upload(
+            Path(scratch), order.repo, home.hub_token(order.run).read_text(), private=order.private
+        )

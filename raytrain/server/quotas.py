@@ -1,0 +1,76 @@
+"""Holds a user's runs to the limits that the admin set. Each refusal names its limit."""
+
+from raytrain import words
+from raytrain.data.confinement import Confinement
+from raytrain.errors import BadInput
+from raytrain.files import size_of
+from raytrain.home import Home
+from raytrain.runs import Priority, State
+from raytrain.spec import Spec
+from raytrain.store import Store
+from raytrain.store.runs import Shape
+
+
+def confinement_of(home: Home, store: Store, member: str | None) -> Confinement | None:
+    if member is None:
+        return None
+    bundles = [home.bundles / name for name in store.uploads.bundle_ids(member)]
+    return Confinement(store.cluster.settings().allowed, bundles, home.root)
+
+
+class OverLimit(BadInput):
+    def __init__(self, owner: str, option: str, limit: str, instead: str) -> None:
+        super().__init__(f"{owner}'s limit {option} is {limit}, and {instead}")
+
+
+class Quotas:
+    def __init__(self, home: Home, store: Store, owner: str) -> None:
+        self._home, self._store, self._owner = home, store, owner
+        self._policy = store.users.account(owner).policy
+
+    def check_run(self, spec: Spec, shape: Shape, run_id: str | None = None) -> None:
+        policy, owner = self._policy, self._owner
+        if policy.max_parameters is not None and shape.parameters > policy.max_parameters:
+            raise OverLimit(
+                owner, "max-parameters", f"{policy.max_parameters:,}", f"the model has {shape.parameters:,}"
+            )
+        if (
+            policy.max_tokens is not None
+            and (tokens := spec.last_step * spec.tokens_per_step) > policy.max_tokens
+        ):
+            instead = "the run has no end" if spec.is_endless else f"the run takes {tokens:,}"
+            raise OverLimit(owner, "max-tokens", f"{policy.max_tokens:,}", instead)
+        if (
+            policy.max_gpus is not None
+            and (gpus := shape.demand.workers * shape.demand.gpu) > policy.max_gpus
+        ):
+            raise OverLimit(owner, "max-gpus", f"{policy.max_gpus:g}", f"the run needs {gpus:g}")
+        self.check_storage(shape.kept_bytes, "the run's checkpoints", run_id)
+
+    def check_priority(self, priority: str) -> None:
+        levels, limit = list(Priority), self._policy.max_priority
+        if limit and levels.index(Priority(priority)) > levels.index(limit):
+            raise OverLimit(self._owner, "max-priority", limit, f"{priority} is above it")
+
+    def check_queue(self, more: int = 1) -> None:
+        if (limit := self._policy.max_queued) is not None:
+            counts = self._store.users.unfinished_runs()
+            waiting = sum(counts.get((self._owner, state), 0) for state in (State.PREPARING, State.QUEUED))
+            if waiting + more > limit:
+                raise OverLimit(
+                    self._owner, "max-queued", f"{limit:,}", f"this would make {waiting + more:,} wait"
+                )
+
+    def check_storage(self, more: int, what: str, but_run: str | None = None) -> None:
+        if (limit := self._policy.max_storage_bytes) is None:
+            return
+        used = sum(self._store.uploads.files(self._owner).values()) + sum(
+            size_of(self._home.runs / run_id) if expected is None else expected
+            for run_id, expected in self._store.users.kept_bytes(self._owner).items()
+            if run_id != but_run
+        )
+        if used + more > limit:
+            instead = (
+                f"{what} would add {words.size(more)} to {words.size(used)}. `raytrain rm` and `gc` free some"
+            )
+            raise OverLimit(self._owner, "max-storage", words.size(limit), instead)

@@ -1,0 +1,97 @@
+"""Sends the local files that a spec names to a remote service, and points the spec at the copies."""
+
+import hashlib
+import os
+import socket
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from raytrain.connection import Connection
+from raytrain.data.listing import TOKENIZER_SUFFIXES, companions_of, list_files
+from raytrain.errors import DataError, RaytrainError
+from raytrain.people import Identity
+from raytrain.spec import Spec
+
+Progress = Callable[[str, int, int], None]  # what is being done, and the bytes done of those in all
+BLOCK_BYTES = 2**20
+
+
+def with_uploads(connection: Connection, spec: Spec, progress: Progress) -> Spec:
+    """A path that is not here is left for the service to find."""
+    spec, me = spec.model_copy(deep=True), connection.call(Identity, "GET", "/session")
+    shared = [Path(each) for each in me.allowed if each.startswith("/") and me.host == socket.gethostname()]
+    sender = _Sender(connection, progress)
+
+    def is_own(path: object) -> bool:
+        return (
+            isinstance(path, str) and path.startswith("/") and not any(map(Path(path).is_relative_to, shared))
+        )
+
+    for sources in spec.data.sections.values():
+        for source in (each for each in sources if is_own(each.path)):
+            path = Path(source.location)
+            try:
+                files = [Path(name) for file in list_files(source).files for name in companions_of(file)]
+            except DataError:
+                if os.path.lexists(path):
+                    raise
+                continue
+            source.path = sender.send(path, files)
+    if is_own(name := spec.data.tokenizer) and (path := Path(str(name))).exists():
+        folder = path.parent if path.name == "tokenizer.json" else path
+        spec.data.tokenizer = sender.send(
+            path, _beside(folder, TOKENIZER_SUFFIXES) if folder.is_dir() else [path]
+        )
+    if is_own(spec.model.base) and (path := Path(str(spec.model.base))).is_dir():
+        spec.model.base = sender.send(path, _beside(path, (*TOKENIZER_SUFFIXES, ".safetensors")))
+    return spec
+
+
+def _beside(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    def is_wanted(path: Path) -> bool:
+        is_weights = path.suffix != ".safetensors" or path.name.startswith("model")
+        return path.suffix in suffixes and is_weights and path.is_file()
+
+    if not (files := sorted(filter(is_wanted, folder.iterdir()))):
+        raise DataError(f"{folder} holds no model and no tokenizer")
+    return files
+
+
+class _Sender:
+    def __init__(self, connection: Connection, progress: Progress) -> None:
+        self._connection, self._progress = connection, progress
+        self._done = self._total = 0
+
+    def send(self, named: Path, files: list[Path]) -> str:
+        """Returns what stands for `named` on the service. It may be a folder or a pattern."""
+        root = Path(os.path.commonpath([named.parent, *(file.parent for file in files)]))
+        sizes = {file: file.stat().st_size for file in files}
+        self._done, self._total = 0, sum(sizes.values())
+        digests = {file: self._digest(file, f"checking {named.name}") for file in files}
+        by_digest = {digest: file for file, digest in digests.items()}
+        offer = {"sizes": {digest: sizes[file] for digest, file in by_digest.items()}}
+        missing = self._connection.call(list[str], "POST", "/uploads/missing", offer)
+        self._done, self._total = 0, sum(sizes[by_digest[digest]] for digest in missing)
+        for digest in missing:
+            file = by_digest[digest]
+            blocks = self._blocks(file, f"uploading {named.name}", sizes[file])
+            if self._connection.send_file("/uploads", blocks, sizes[file])["sha256"] != digest:
+                raise RaytrainError(f"{file} changed while it was uploaded; submit again")
+        names = {str(file.relative_to(root)): digest for file, digest in digests.items()}
+        folder = self._connection.call(dict[str, str], "POST", "/uploads/bundles", {"files": names})["folder"]
+        return str(Path(folder, named.relative_to(root)))
+
+    def _digest(self, file: Path, doing: str) -> str:
+        digest = hashlib.sha256()
+        for block in self._blocks(file, doing, file.stat().st_size):
+            digest.update(block)
+        return digest.hexdigest()
+
+    def _blocks(self, path: Path, doing: str, size: int) -> Iterator[bytes]:
+        with path.open("rb") as file:
+            while size:
+                if not (block := file.read(min(size, BLOCK_BYTES))):
+                    raise RaytrainError(f"{path} changed while it was read; submit again")
+                size, self._done = size - len(block), self._done + len(block)
+                self._progress(doing, self._done, self._total)
+                yield block

@@ -1,0 +1,64 @@
+"""A service whose disk is lost, with its archive in a real S3 server."""
+
+import shutil
+
+from pyarrow import fs
+
+from raytrain.runtime.processes import kill_marked
+from tests.support.s3_server import S3Server
+from tests.support.service import LONG, Service, eventually
+from tests.support.tools import needs
+
+pytestmark = needs("weed")
+UP = ("--cpus", 2, "--gpus", 0, "--archive", "s3://lab/raytrain")
+LARGE = ("model={layers: 4, hidden: 512}", "train.steps=2", "train.sample_tokens=0", "data.validation=0")
+
+
+def test_nothing_is_lost_to_an_outage_in_mid_upload_or_with_the_home(tmp_path, undisturbed):
+    with S3Server(tmp_path / "s3", "lab") as s3, Service(tmp_path, env=s3.env) as service:
+        token = service.json("user", "add", "ann")["token"]
+        service.up(*UP)
+        results = {(first := service.submit()): service.result(first)}
+
+        def storage():
+            return service.client.status().storage
+
+        def archived(run):
+            found = s3.files.get_file_info(fs.FileSelector(f"lab/raytrain/runs/{run}", True, True))
+            return [info.base_name for info in found if info.is_file]
+
+        large = service.submit(*LARGE)
+        eventually(lambda: "model.safetensors" in archived(large))
+        s3.kill()
+        results[large] = service.result(large)
+        assert "cannot be used" in eventually(lambda: storage().warning) and storage().pending_runs == 1
+        s3.start()
+        eventually(lambda: not storage().pending_runs and not storage().warning)
+
+        running = service.submit(*LONG)
+        eventually(
+            lambda: (
+                "manifest.json" in archived(running) and sum("entry" in name for name in archived(running))
+            )
+        )
+        service.client.pause(running)
+        service.until(running, lambda run: run.state == "paused")
+        eventually(lambda: not storage().pending_runs)
+        service.client.resume(running)
+        service.until(running, lambda run: run.state == "running" and not storage().pending_runs)
+        kill_marked(service.home.last_service().mark)
+        shutil.rmtree(service.home.root)
+
+        service.up(*UP)
+        assert storage().restored_runs == 3 and not storage().damaged
+        assert {run: service.result(run) for run in results} == results
+        assert (
+            service.result(running) == undisturbed and service.client.show(running).history[-1].first_step > 0
+        )
+        assert type(service.client)(service.client.url, token).identity().name == "ann"
+        assert "s3cr3t" not in service.home.service_log.read_text()
+
+        eventually(lambda: not storage().pending_runs)
+        s3.kill()
+        service.finish(service.submit())
+        assert "the archive lacks the newest state of 1 run" in service.cli("down").stderr
