@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from http.client import HTTPException, HTTPResponse
 from typing import Any, TypeVar
 from urllib.error import HTTPError
@@ -31,6 +32,7 @@ from raytrain.errors import (
     SpecError,
 )
 from raytrain.home import Home
+from raytrain.people import Identity
 
 T = TypeVar("T")
 
@@ -62,6 +64,10 @@ class Connection:
         self._opener = opener_for(self.url)
         # Whoever has a home's own token is on its machine, or tunnels to it.
         self.is_own = home.token_file.exists() and self.token == home.token
+
+    @cached_property
+    def identity(self) -> Identity:
+        return self.call(Identity, "GET", "/session")
 
     def call(
         self,

@@ -138,6 +138,10 @@ class Home:
         return self.root / "tokenizers"
 
     @property
+    def code(self) -> Path:
+        return self.root / "code"
+
+    @property
     def base_models(self) -> Path:
         return self.root / "models"
 

@@ -157,6 +157,9 @@ class Run:
     queued_at: float
     started_at: float | None
     finished_at: float | None
+    sweep: str | None = None
+    parent: str | None = None  # the run whose checkpoint it goes on from
+    parent_step: int | None = None
     hub_url: str | None = None
     publishing: str | None = None  # what is under way, or why it failed
 

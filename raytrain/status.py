@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from raytrain.runs import Run
+from raytrain.sweeps import SweepSummary
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ class Status:
     totals: Totals
     cache: list[CacheEntry]
     storage: Storage
+    sweeps: list[SweepSummary] = field(default_factory=list)  # the newest
 
 
 @dataclass(frozen=True)

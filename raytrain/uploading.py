@@ -5,22 +5,23 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
+from raytrain.artifacts.code import code_files
 from raytrain.connection import Connection
 from raytrain.data.listing import TOKENIZER_SUFFIXES, companions_of, list_files
 from raytrain.errors import DataError, RaytrainError
-from raytrain.people import Identity
 from raytrain.spec import Spec
 
 Progress = Callable[[str, int, int], None]  # what is being done, and the bytes done of those in all
 BLOCK_BYTES = 2**20
 
 
-def with_uploads(connection: Connection, spec: Spec, progress: Progress) -> Spec:
-    """A path that is not here is left for the service to find."""
-    spec, me = spec.model_copy(deep=True), connection.call(Identity, "GET", "/session")
+def with_uploads(connection: Connection, spec: Spec, progress: Progress, sent: dict[Any, str]) -> Spec:
+    """A path that is not here is left for the service to find. `sent` remembers what was sent."""
+    spec, me = spec.model_copy(deep=True), connection.identity
     shared = [Path(each) for each in me.allowed if each.startswith("/") and me.host == socket.gethostname()]
-    sender = _Sender(connection, progress)
+    sender = _Sender(connection, progress, sent)
 
     def is_own(path: object) -> bool:
         return (
@@ -44,6 +45,10 @@ def with_uploads(connection: Connection, spec: Spec, progress: Progress) -> Spec
         )
     if is_own(spec.model.base) and (path := Path(str(spec.model.base))).is_dir():
         spec.model.base = sender.send(path, _beside(path, (*TOKENIZER_SUFFIXES, ".safetensors")))
+    for part in spec.factories.values():
+        file, _, function = str(part.factory).rpartition(":")
+        if is_own(file) and Path(file).is_file():
+            part.factory = f"{sender.send(Path(file), code_files(Path(file).parent))}:{function}"
     return spec
 
 
@@ -58,12 +63,17 @@ def _beside(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
 
 
 class _Sender:
-    def __init__(self, connection: Connection, progress: Progress) -> None:
-        self._connection, self._progress = connection, progress
+    def __init__(self, connection: Connection, progress: Progress, sent: dict[Any, str]) -> None:
+        self._connection, self._progress, self._sent = connection, progress, sent
         self._done = self._total = 0
 
     def send(self, named: Path, files: list[Path]) -> str:
         """Returns what stands for `named` on the service. It may be a folder or a pattern."""
+        if (key := (named, *files)) not in self._sent:
+            self._sent[key] = self._send(named, files)
+        return self._sent[key]
+
+    def _send(self, named: Path, files: list[Path]) -> str:
         root = Path(os.path.commonpath([named.parent, *(file.parent for file in files)]))
         sizes = {file: file.stat().st_size for file in files}
         self._done, self._total = 0, sum(sizes.values())

@@ -12,8 +12,7 @@ from raytrain.errors import BadInput, RaytrainError
 from raytrain.status import CacheBuild, CacheEntry
 from raytrain_cli.connect import client, started_client, upload_progress
 from raytrain_cli.options import Json, Overrides, SpecPath
-from raytrain_cli.output import print_json, say, tell
-from raytrain_cli.runs import INTERRUPTED
+from raytrain_cli.output import INTERRUPTED, print_json, say, tell
 from raytrain_cli.specs import checked_spec
 from raytrain_cli.status_view import print_cache
 

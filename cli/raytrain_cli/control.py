@@ -19,7 +19,8 @@ commands = typer.Typer()
 PAUSE_WAIT_SECONDS = 60
 
 RunNames = Annotated[
-    list[str] | None, typer.Argument(metavar="[RUN]...", help="Ids, starts of ids, or names.")
+    list[str] | None,
+    typer.Argument(metavar="[RUN]...", help="Ids, starts of ids, or names, of runs or sweeps."),
 ]
 All = Annotated[bool, typer.Option("--all", help="Every run that this can be done to.")]
 
@@ -37,7 +38,15 @@ class Choice:
         if bool(self.runs) == is_filter:
             raise BadInput("either name the runs, or choose them with --user, --state, --name or --all")
         if self.runs:  # all are found first, so that a typing error changes nothing
-            return list(dict.fromkeys(service.show(run).id for run in self.runs))
+            ids = []
+            for name in self.runs:
+                sweep = service.find_sweep(name)
+                ids += (
+                    [run.id for run in sweep.runs if run.state in usual_states]
+                    if sweep
+                    else [service.show(name).id]
+                )
+            return list(dict.fromkeys(ids))
         me = service.identity()
         owner = me.name if self.user is None and me.role is Role.MEMBER else self.user
         found = service.runs(self.states or usual_states, owner=owner, name=self.name)

@@ -12,6 +12,7 @@ from raytrain.errors import BadInput, RaytrainError
 from raytrain_cli import (
     admin,
     cache,
+    comparing,
     control,
     housekeeping,
     importing,
@@ -22,6 +23,7 @@ from raytrain_cli import (
     seeing,
     service,
     specs,
+    sweeping,
     users,
 )
 from raytrain_cli.output import tell
@@ -34,18 +36,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for group in (
-    specs,
-    planning,
-    importing,
-    runs,
-    control,
-    models,
-    seeing,
-    monitor,
-    service,
-    housekeeping,
-    users,
-    admin,
+    *(specs, planning, importing, runs, control, models, sweeping, comparing),
+    *(seeing, monitor, service, housekeeping, users, admin),
 ):
     app.add_typer(group.commands)
 app.add_typer(cache.commands, name="cache")

@@ -61,6 +61,8 @@ def sample(
     found = service.show(run)
     with tempfile.TemporaryDirectory(prefix="raytrain-sample-") as folder:
         step = service.export(found.id, folder, step=(at := _checkpoint(step, best)))
+        if "factory" in found.spec["model"]:
+            tell(f"note: this runs the model's own code, which {found.owner} submitted")
         from raytrain.training import sampling
 
         completion = sampling.sample(

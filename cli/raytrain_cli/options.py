@@ -15,6 +15,10 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the spec, as in train.steps=50."),
 ]
+Wait = Annotated[bool, typer.Option("--wait", "-w", help="Show its progress until it is over.")]
+Owner = Annotated[
+    str | None, typer.Option("--user", help="Its owner. Default: your account, RAYTRAIN_USER or your login.")
+]
 ByUser = Annotated[str | None, typer.Option("--user", help="Only this user's runs.")]
 ByState = Annotated[
     list[State] | None, typer.Option("--state", help="Only runs in this state. May be repeated.")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+INTERRUPTED = 130  # the exit code after Ctrl-C
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 STATE_STYLES = {
     **dict.fromkeys(("succeeded", "ready"), "green"),

@@ -76,6 +76,8 @@ def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
             ("place", f"{run.place:,} in the queue" if run.place else None),
             ("expected start", words.from_now(run.expected_start) if run.expected_start else None),
             ("user", f"{run.owner}, at {run.priority} priority"),
+            ("sweep", run.sweep),
+            ("parent", run.parent and f"{run.parent}, at step {run.parent_step:,}"),
             ("model", f"{words.count(run.parameters)} parameters"),
             ("step", f"{steps(run)} ({words.count(run.tokens)} of {words.count(run.total_tokens)} tokens)"),
             ("loss", None if run.loss is None else words.loss(run.loss)),

@@ -12,25 +12,22 @@ from raytrain.errors import ServiceUnreachable
 from raytrain.findings import Diagnosis, Severity
 from raytrain.metrics import in_catalogue_order
 from raytrain.runs import FINISHED_WELL, Checkpoints, RunDetail
-from raytrain_cli import run_views
+from raytrain_cli import run_views, sweep_views
 from raytrain_cli.connect import client, is_service_down, started_client, upload_progress
 from raytrain_cli.diagnosis_view import print_findings
-from raytrain_cli.options import ByName, ByState, ByUser, Json, Overrides, RunName, SpecPath
-from raytrain_cli.output import one_line, print_json, say, tell
+from raytrain_cli.options import ByName, ByState, ByUser, Json, Overrides, Owner, RunName, SpecPath, Wait
+from raytrain_cli.output import INTERRUPTED, one_line, print_json, say, tell
 from raytrain_cli.specs import checked_spec
 
 commands = typer.Typer()
-INTERRUPTED = 130
 
 
 @commands.command()
 def submit(
     spec: SpecPath,
     overrides: Overrides = None,
-    wait: Annotated[bool, typer.Option("--wait", "-w", help="Show its progress until it is over.")] = False,
-    user: Annotated[
-        str | None, typer.Option(help="Its owner. Default: your account, RAYTRAIN_USER or your login.")
-    ] = None,
+    wait: Wait = False,
+    user: Owner = None,
     as_json: Json = False,
 ) -> None:
     """Queue a run. The service is started if none runs."""
@@ -38,6 +35,10 @@ def submit(
     service = started_client()
     with upload_progress() as progress:
         run = service.submit(loaded, owner=user, progress=progress)
+    announce(service, run, wait, as_json)
+
+
+def announce(service: Client, run: RunDetail, wait: bool, as_json: bool) -> None:
     if wait:
         tell(f"Submitted {run.id} ({one_line(run.name)}). Ctrl-C leaves it running.")
         _wait_for(service, run, as_json)
@@ -51,6 +52,9 @@ def submit(
 def wait(run: RunName, as_json: Json = False) -> None:
     """Show a run's progress until it is over. Exits with 0 only if it succeeded, or stopped at a limit."""
     service = client()
+    if sweep := service.find_sweep(run):
+        sweep_views.wait_for(service, sweep, as_json)
+        return
     current = service.show(run)
     _require_progress(current)
     _wait_for(service, current, as_json)
@@ -88,8 +92,11 @@ def _wait_for(service: Client, run: RunDetail, as_json: bool) -> None:
 
 @commands.command()
 def show(run: RunName, as_json: Json = False) -> None:
-    """Show one run, with its history and its findings."""
+    """Show one run, with its history and its findings, or one sweep."""
     service = client()
+    if sweep := service.find_sweep(run):
+        (print_json if as_json else sweep_views.print_sweep)(sweep)
+        return
     found = service.show(run)
     diagnosis, checkpoints = service.diagnosis(found.id), service.checkpoints(found.id)
     if as_json:

@@ -1,6 +1,7 @@
 """`doctor`, `watch` and `open`."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,8 @@ import typer
 
 from raytrain.errors import BadInput, NotFound, ServiceUnreachable
 from raytrain.findings import Severity
+from raytrain.sweeps import Sweep
+from raytrain_cli import sweep_views
 from raytrain_cli.connect import client, is_service_down, started_client
 from raytrain_cli.diagnosis_view import print_diagnosis
 from raytrain_cli.options import Json
@@ -30,6 +33,12 @@ def _file_or_run(given: str) -> Path | str:
         if is_service_down():
             raise NotFound(f'there is no file "{given}", and there are no runs yet') from None
         raise
+
+
+def _sweep_named(name: str) -> Sweep | None:
+    with suppress(ServiceUnreachable):
+        return client().find_sweep(name)
+    return None
 
 
 @commands.command()
@@ -56,6 +65,9 @@ def doctor(
 @commands.command()
 def watch(subject: Annotated[str | None, typer.Argument(metavar="[RUN|FILE]", help=_HELP)] = None) -> None:
     """A live dashboard of the queue, of one run, or of a log as it grows."""
+    if subject and not Path(subject[:250]).exists() and (sweep := _sweep_named(subject)):
+        sweep_views.wait_for(client(), sweep, as_json=False)
+        return
     found = None if subject is None else _file_or_run(subject)
     if found is None:
         client().status()
@@ -79,7 +91,9 @@ def open_page(
     from raytrain.client.base import default_owner
 
     service = started_client()
-    wanted = {"user": default_owner()} | ({} if run is None else {"run": service.show(run).id})
+    wanted = {"user": default_owner()}
+    if run is not None:
+        wanted |= {"sweep": sweep.id} if (sweep := service.find_sweep(run)) else {"run": service.show(run).id}
     url = f"{service.sign_in_url()}&{urlencode(wanted)}"
     if as_json:
         print_json({"url": url})

@@ -7,6 +7,7 @@ from raytrain.runs import Run, State
 from raytrain.status import CacheEntry, Status, Storage, Totals, WorkerStatus
 from raytrain_cli.output import print_table, say
 from raytrain_cli.run_views import WHO, print_runs, steps, who
+from raytrain_cli.sweep_views import print_sweeps
 
 MAX_WAITING, MAX_ENTRIES = 20, 8
 
@@ -38,6 +39,8 @@ def print_status(status: Status) -> None:
         _print_more(totals.waiting + totals.paused - len(waiting), "raytrain ls")
     if status.recent:
         print_runs(status.recent, "Recent")
+    if status.sweeps:
+        print_sweeps(status.sweeps, "Sweeps")
     if status.cache:
         print_cache(status.cache[:MAX_ENTRIES], "Token cache")
         _print_more(len(status.cache) - MAX_ENTRIES, "raytrain cache ls")

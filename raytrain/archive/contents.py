@@ -39,7 +39,7 @@ def bundles_of(home: Home, store: Store, run_id: str) -> list[Bundle]:
 
 
 def stored_inputs(home: Home, store: Store, run_id: str) -> Iterator[Path]:
-    """The folders of its tokenizer and of the model that it starts from."""
+    """The folders of its code, of its tokenizer and of the model that it starts from."""
     if text := store.runs.data_plan(run_id):
         plan = msgspec.json.decode(text, type=DataPlan)
         tokenizer, base = plan.tokenizer, plan.base_model
@@ -49,6 +49,8 @@ def stored_inputs(home: Home, store: Store, run_id: str) -> Iterator[Path]:
         tokenizer = kept_as(spec["data"].get("tokenizer")) or (
             base and BaseModels(home.base_models).tokenizer_of(base)
         )
+    if code := store.runs.setting(run_id, "code"):
+        yield home.code / code
     if tokenizer:
         yield home.tokenizers / tokenizer
     if base and (store.runs.state(run_id) is not State.SUCCEEDED or store.runs.setting(run_id, "model.lora")):

@@ -1,6 +1,7 @@
 """A run's checkpoint folders. One counts only once it is sealed and renamed into place."""
 
 import json
+import math
 import shutil
 from collections.abc import Collection
 from contextlib import suppress
@@ -112,8 +113,8 @@ class CheckpointFolder:
         best = self.best()
         return [step for step in self.steps()[keep:] if step != best and step not in kept_for_good]
 
-    def best(self) -> int | None:
-        for step in (steps := self.steps()):
+    def best(self, up_to: float = math.inf) -> int | None:
+        for step in (steps := [step for step in self.steps() if step <= up_to]):
             with suppress(DamagedCheckpoint):
                 return best if (best := manifest_of(self.path(step)).best) in steps else None
         return None
@@ -133,7 +134,10 @@ class CheckpointFolder:
 
     def take_from(self, other: "CheckpointFolder", step: int) -> None:
         """The files are shared where the disk allows it. None is ever changed in place."""
-        (staged := self._root.with_name("inherited")).mkdir(parents=True)
+        if self.path(step).exists():
+            return
+        shutil.rmtree(staged := self._root.with_name("inherited"), ignore_errors=True)
+        staged.mkdir(parents=True)
         for path in other.path(step).iterdir():
             link_or_copy(path, staged / path.name)
         self.flush(staged)

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, open_verified
+from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, manifest_of, open_verified
 from raytrain.errors import RaytrainError
 
 MODEL_FILES = ("config.json", "generation_config.json", "model.safetensors")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+OWN_MODEL_FILES = {"factory.json"}
 BLOCK_BYTES = 2**20
 
 
@@ -52,7 +53,9 @@ def open_export(
         step = checkpoints.choose(at)
         with ExitStack() as stack:
             try:
-                folder, names = checkpoints.path(step), ADAPTER_FILES if adapter else MODEL_FILES
+                folder = checkpoints.path(step)
+                names: tuple[str, ...] = ADAPTER_FILES if adapter else MODEL_FILES
+                names += tuple(OWN_MODEL_FILES & manifest_of(folder).files.keys())
                 files = {name: stack.enter_context(open_verified(folder, name)) for name in names}
             except DamagedCheckpoint as damage:
                 if checkpoints.choose(at) != step:

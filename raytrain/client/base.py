@@ -34,7 +34,7 @@ class Base:
         return self._connection.token
 
     def identity(self) -> Identity:
-        return self._call(Identity, "GET", "/session")
+        return self._connection.identity
 
     def show(self, run: str) -> RunDetail:
         return self._call(RunDetail, "GET", "/runs:find", run=run)
@@ -47,13 +47,15 @@ class Base:
         owner = owner or self.identity().name or default_owner()
         return {"spec": self._reachable(loaded, progress), "owner": owner, "hub_token": hub_token}
 
-    def _reachable(self, loaded: "SpecFile", progress: "Progress") -> dict[str, Any]:
+    def _reachable(
+        self, loaded: "SpecFile", progress: "Progress", sent: dict[Any, str] | None = None
+    ) -> dict[str, Any]:
         """A remote service is sent the local files that the spec names."""
         if self._connection.is_own:
             return loaded.spec.to_json()
         from raytrain.uploading import with_uploads
 
-        return with_uploads(self._connection, loaded.spec, progress).to_json()
+        return with_uploads(self._connection, loaded.spec, progress, {} if sent is None else sent).to_json()
 
 
 def default_owner() -> str:

@@ -95,7 +95,7 @@ class Pinner:
             self._index.open_entry(recipe.key, corpus, _label(spec, recipe), new_user=True)
             window = source.shuffle_window or (HUB_WINDOW if corpus.hub else FILE_WINDOW)
             window_tokens = None if window == "all" else window
-            kind = corpus.tokenized, corpus.examples
+            kind = corpus.tokenized, corpus.examples, corpus.key
             return PlannedSource(source.name, recipe.key, recipe.id, window_tokens, shards, *kind)
 
         def scored_whole(sources: list[Source], corpora: list[Corpus]) -> tuple[PlannedSource, ...]:

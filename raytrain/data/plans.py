@@ -20,6 +20,7 @@ class PlannedSource:
     validation_shards: int  # validation scores text from this many leading shards at most
     tokenized: bool
     examples: bool = False
+    corpus: str = ""  # the same for the same text, whatever the tokenizer
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def _remote(target: Any, **options: Any) -> Any:
     return ray.remote(num_cpus=0, **options)(target)
 
 
-def start(kind: type, name: str, node: str, *arguments: Any, detached: bool = False) -> Any:
+def start(kind: type, name: str, node: str, *arguments: Any, detached: bool = False, **more: Any) -> Any:
     """It reserves nothing in Ray: cores and GPUs are counted in the scheduler's own ledger."""
     lifetime = "detached" if detached else None
     options = {
@@ -47,7 +47,7 @@ def start(kind: type, name: str, node: str, *arguments: Any, detached: bool = Fa
         "max_concurrency": THREADS,
         "scheduling_strategy": _on(node),
     }
-    return _remote(kind).options(**options).remote(*arguments)
+    return _remote(kind).options(**options, **more).remote(*arguments)
 
 
 def _raytrain_task(function: Callable[..., Any], *arguments: Any) -> Any:

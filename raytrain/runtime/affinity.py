@@ -21,5 +21,9 @@ def may_share_a_process(spec: dict[str, Any], slots: Sequence[Slot], attempt_num
     """
     model = spec["model"]
     settings = [*model.items(), *model["config"].items(), *model.get("lora", {}).items()]
-    needs_its_own = "profile" in spec["logging"] or any("drop" in name and value for name, value in settings)
+    needs_its_own = (
+        "code" in spec
+        or "profile" in spec["logging"]
+        or any("drop" in name and value for name, value in settings)
+    )
     return attempt_number == 1 and len(slots) == 1 and 0 < slots[0].share < 1 and not needs_its_own

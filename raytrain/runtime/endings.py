@@ -32,6 +32,11 @@ def _close(store: Store, attempt: OpenAttempt, ending: Ending, at: float) -> Non
         store.attempts.close(attempt.id, Outcome.CANCELLED, None, at)
         return
     run_id = attempt.id.run
+    if ending.outcome is Outcome.FINISHED and (rung := store.sweeps.rung_of(run_id)):
+        if attempt.stop is not Stop.END:
+            _hold_at_rung(store, attempt, rung, at)
+            return
+        ending = Ending(Outcome.YIELDED)
     if ending.outcome is Outcome.YIELDED:
         ending = Ending(Outcome.STOPPED if attempt.stop is Stop.END else Outcome.YIELDED, attempt.stop_reason)
     elif ending.outcome is Outcome.FINISHED:
@@ -54,6 +59,13 @@ def _close(store: Store, attempt: OpenAttempt, ending: Ending, at: float) -> Non
         f"{store.views.get(run_id).total_steps:,} steps done" if verdict.state is State.SUCCEEDED else None
     )
     store.runs.move(run_id, verdict.state, verdict.reason, event)
+
+
+def _hold_at_rung(store: Store, attempt: OpenAttempt, rung: int, at: float) -> None:
+    reason = f"at step {rung:,}, it waits for the rest of its sweep"
+    store.attempts.close(attempt.id, Outcome.YIELDED, reason, at)
+    store.sweeps.hold(attempt.id.run)
+    store.runs.move(attempt.id.run, State.PAUSED if attempt.stop is Stop.PAUSE else State.PREPARING, reason)
 
 
 def _charge(store: Store, attempt: OpenAttempt, at: float) -> None:

@@ -14,6 +14,7 @@ from raytrain.runtime.affinity import may_share_a_process, shape_key
 from raytrain.runtime.endings import end_attempt
 from raytrain.runtime.job import Ending, Job
 from raytrain.runtime.leaks import group_mark, remove_leaks
+from raytrain.runtime.own_workers import runtime_env_of
 from raytrain.runtime.pool import PooledWorker, WarmPool
 from raytrain.runtime.worker import MAX_SHARING
 from raytrain.scheduling.snapshot import Start
@@ -50,7 +51,10 @@ class Execution:
         spec, number = self._store.runs.spec(start.run), self._store.views.get(start.run).attempts + 1
         shape = shape_key(spec, start.slots)
         host = self._host_for(shape, start.slots[0]) if self._shares(spec, start.slots, number) else None
-        worker = host or self.pool.take(start.slots, shape)
+        if "code" in spec:
+            worker = self.pool.for_own_code(start.slots[0], self._runtime_env(spec["code"]))
+        else:
+            worker = host or self.pool.take(start.slots, shape)
         try:
             if attempt := self._store.attempts.start(
                 start.run, worker.name, start.slots, where, start.borrowed_from, start.was_overdue
@@ -58,6 +62,12 @@ class Execution:
                 self._hand_over(self._store.attempts.open(attempt.run)[0], worker)
         finally:
             self._put_back_if_idle(worker)
+
+    def _runtime_env(self, code: str) -> dict[str, Any]:
+        try:
+            return runtime_env_of(self._home, code)
+        except OSError:  # the run then fails, since it cannot import its factory
+            return {"env_vars": {"RAYTRAIN_MISSING_CODE": code}}
 
     def _shares(self, spec: dict[str, Any], slots: Sequence[Slot], attempt_number: int) -> bool:
         return self._store.cluster.settings().share_processes and may_share_a_process(
@@ -82,6 +92,10 @@ class Execution:
     def _hand_over(self, attempt: OpenAttempt, worker: PooledWorker) -> None:
         runs, run_id = self._store.runs, attempt.id.run
         spec = runs.spec(run_id)
+        spec["checkpoint"]["at"] += self._store.sweeps.awaited_steps(run_id)
+        if rung := self._store.sweeps.rung_of(run_id):
+            spec["stop"]["steps"] = rung
+        worker.has_run_code = "code" in spec
         job = Job(
             *(attempt.id, spec, runs.data_plan(run_id) or "", attempt.slots),
             *(self._home, self._home_node, self._store.cluster.settings().cache_budget_bytes),

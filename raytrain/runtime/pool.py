@@ -26,6 +26,7 @@ class PooledWorker:
     gpu: int | None = None  # it keeps a CUDA context there
     pid: int | None = None
     shapes: set[str] = field(default_factory=set)  # that it has trained, and may hold compiled code for
+    has_run_code: bool = False  # of a spec, so no other run may have it
     idle_since: float = field(default_factory=time.monotonic)
 
 
@@ -44,7 +45,15 @@ class WarmPool:
         worker.gpu = gpu
         return worker
 
+    def for_own_code(self, slot: Slot, runtime_env: dict[str, Any]) -> PooledWorker:
+        worker = self._new(slot.node, slot.device if slot.gpu_bytes else None, runtime_env=runtime_env)
+        worker.has_run_code = True
+        return worker
+
     def put_back(self, worker: PooledWorker) -> None:
+        if worker.has_run_code:
+            ray.kill(worker.actor)
+            return
         worker.idle_since = time.monotonic()
         self.idle.append(worker)
 
@@ -71,9 +80,9 @@ class WarmPool:
         alive = set(ray.util.list_named_actors())
         self.idle = [worker for worker in self.idle if worker.name in alive]
 
-    def _new(self, node: str, gpu: int | None) -> PooledWorker:
+    def _new(self, node: str, gpu: int | None, **options: Any) -> PooledWorker:
         name = f"{TRAINER_PREFIX}{secrets.token_hex(6)}"
-        return PooledWorker(name, actors.start(Trainer, name, node, detached=True), node, gpu)
+        return PooledWorker(name, actors.start(Trainer, name, node, detached=True, **options), node, gpu)
 
     def _end(self, worker: PooledWorker) -> None:
         self.idle.remove(worker)

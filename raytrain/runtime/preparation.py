@@ -119,7 +119,7 @@ class Preparation:
     def _finish(self, order: Order, spec: Spec, plan: DataPlan) -> None:
         store, warnings = self._store, check_trainable(self._cache, spec, plan)
         with store.transaction():
-            if not store.tokens.is_open(order):
+            if not store.tokens.is_open(order) or store.sweeps.is_waiting(order.id):
                 return
             if not order.is_run:
                 store.tokens.end_build(order.id, None)

@@ -26,6 +26,7 @@ from raytrain.runtime.checkpointing import CopiedCheckpoints, InPlaceCheckpoints
 from raytrain.runtime.environment import node_folder
 from raytrain.runtime.job import Ending, Job
 from raytrain.runtime.meter import Meter
+from raytrain.runtime.own_workers import place_in_own_code
 from raytrain.runtime.reporting import Reports, Silence
 from raytrain.spec import cost, parse_spec
 from raytrain.store.attempts import StaleAttempt
@@ -63,7 +64,9 @@ def run_rank(job: Job, slot: Slot, rank: int) -> Ending:
                     reports.log(traceback.format_exc())
                 raise
     except Exception as error:
-        return ending_of(error)
+        ending, place = ending_of(error), "code" in job.spec and place_in_own_code(error)
+        is_its_fault = place and ending.outcome in (Outcome.FAILED, Outcome.LOST)
+        return Ending(Outcome.FAILED, f"{place}: {ending.detail}") if is_its_fault else ending
 
 
 def _train(job: Job, slot: Slot, recorder: actors.ServiceActor, reports: Silence) -> bool:

@@ -56,11 +56,13 @@ class Recorder:
     def set_doing(self, attempt: AttemptId, doing: str | None) -> None:
         self._attempts.set_doing(attempt, doing)
 
-    def begin(self, attempt: AttemptId, step: int, train: dict[str, Any]) -> None:
+    def begin(self, attempt: AttemptId, step: int, train: dict[str, Any], parameters: int) -> None:
         with self._attempts.fenced(attempt):
             spec = self._store.runs.spec(attempt.run)
             spec["train"] |= {key: train[key] for key in SETTLED_BY_WORKER}
             self._store.runs.set_spec(attempt.run, spec)
+            if "factory" in spec["model"]:  # until now its size was a guess
+                self._store.runs.set_parameters(attempt.run, parameters)
             self._attempts.begin(attempt, step)
 
     def report(self, attempt: AttemptId, report: Report) -> Orders:
@@ -140,6 +142,7 @@ class Recorder:
                 if step not in folder.steps():
                     folder.commit(source, step)
                 self._store.archiving.note_change(attempt.run)
-                for old in [] if wanted["keep"] == "all" else folder.beyond(wanted["keep"], wanted["at"]):
+                kept = {*wanted["at"], *self._store.sweeps.awaited_steps(attempt.run)}
+                for old in [] if wanted["keep"] == "all" else folder.beyond(wanted["keep"], kept):
                     folder.set_aside(old, trash)
             shutil.rmtree(trash, ignore_errors=True)

@@ -33,7 +33,7 @@ class Silence:
 
     def doing(self, activity: str | None) -> None: ...
 
-    def begin(self, step: int, spec: Spec) -> None: ...
+    def begin(self, step: int, spec: Spec, parameters: int) -> None: ...
 
     def advance(self, step: int | None = None) -> None: ...
 
@@ -113,12 +113,12 @@ class Reports(Silence):
         self.advance()
         self._recorder.call("set_doing", self._attempt, activity)
 
-    def begin(self, step: int, spec: Spec) -> None:
+    def begin(self, step: int, spec: Spec, parameters: int) -> None:
         train = spec.train
         self._of_total = f"/{train.steps:,}" if train.steps else ""
         if spec.logging.wandb:
             self._wandb = WandbRelay(self._attempt.run, spec, self.log)
-        self._recorder.call("begin", self._attempt, step, spec.to_json()["train"])
+        self._recorder.call("begin", self._attempt, step, spec.to_json()["train"], parameters)
         self.log(
             f"{f'resuming after step {step:,}' if step else 'training'}: {train.precision}, micro-batch "
             f"{train.micro_batch_size}, {'compiled' if train.compile else 'uncompiled'}"

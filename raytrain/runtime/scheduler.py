@@ -20,6 +20,7 @@ from raytrain.runtime.execution import Execution
 from raytrain.runtime.limits import end_runs_at_their_limits
 from raytrain.runtime.machines import Machine, Machines
 from raytrain.runtime.snapshots import snapshot_of
+from raytrain.runtime.sweep_chores import advance_sweeps
 from raytrain.scheduling.plan import plan
 from raytrain.scheduling.snapshot import Plan, Wait
 from raytrain.server.timing import Timing
@@ -67,6 +68,7 @@ class Scheduler:
         store, execution, settings = self._store, self._execution, self._store.cluster.settings()
         execution.reconcile(settings, self._step_seconds)
         end_runs_at_their_limits(store, time.time())
+        advance_sweeps(self._home, store)
         if store.cluster.is_stopping():
             for attempt in store.attempts.open():
                 store.attempts.ask_to_stop(attempt.id.run, Stop.SHUTDOWN, "the service was stopped")

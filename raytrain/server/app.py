@@ -25,6 +25,7 @@ from raytrain.server.access import ANYONE
 from raytrain.server.cache_routes import cache_routes
 from raytrain.server.callers import Callers
 from raytrain.server.cluster_routes import cluster_routes
+from raytrain.server.compare_routes import compare_routes
 from raytrain.server.control import Control
 from raytrain.server.guard import Guard
 from raytrain.server.insight_routes import insight_routes
@@ -34,6 +35,8 @@ from raytrain.server.passes import Passes
 from raytrain.server.prometheus import StoreCollector
 from raytrain.server.run_routes import run_routes
 from raytrain.server.session_routes import session_routes
+from raytrain.server.sweep_routes import sweep_routes
+from raytrain.server.sweeping import Sweeping
 from raytrain.server.upload_routes import upload_routes
 from raytrain.server.user_routes import user_routes
 from raytrain.store import Store
@@ -74,6 +77,7 @@ def create_app(home: Home) -> FastAPI:
             cache_routes(store, index, control),
             cluster_routes(home, store, index),
         ),
+        *(sweep_routes(store, Sweeping(home, store, control)), compare_routes(store)),
         *(user_routes(store), session_routes(store, callers, passes, PREFIX)),
     ):
         app.include_router(router, prefix=PREFIX)

@@ -12,13 +12,14 @@ from raytrain.home import Home
 from raytrain.runs import Priority, State, Stop
 from raytrain.server.admission import shape_of
 from raytrain.server.callers import Caller
+from raytrain.server.factories import take_code
 from raytrain.server.lineage import Lineage
 from raytrain.server.publishing import order_publication
 from raytrain.server.quotas import Quotas, confinement_of
 from raytrain.spec import Spec, parse_spec
 from raytrain.status import NodeShape
 from raytrain.store import Store
-from raytrain.store.runs import Request
+from raytrain.store.runs import Request, Shape
 
 
 class WrongState(RaytrainError):
@@ -37,10 +38,10 @@ class Control:
 
     def admitted(self, spec: Spec, caller: Caller) -> Spec:
         """Resolved, and known to name only what is there and what the caller may use."""
+        confinement = confinement_of(self._home, self._store, None if caller.is_admin else caller.name)
+        take_code(self._home, self._store, spec, caller, confinement)
         spec = self.lineage.resolved(spec, caller)
-        check_local_files(
-            spec, confinement_of(self._home, self._store, None if caller.is_admin else caller.name)
-        )
+        check_local_files(spec, confinement)
         return spec
 
     def submit(
@@ -60,15 +61,21 @@ class Control:
                 return earlier
             quotas.check_queue()
             quotas.check_run(spec, shape)
-            run_id = self._runs.create(spec.to_json(), shape, owner, request)
             if not caller.is_admin:
                 quotas.check_priority(spec.priority)
-                self._runs.confine(run_id)
-            self.lineage.inherit(run_id, spec)
+            run_id = self.create(spec, shape, owner, caller, request)
             if spec.publish and hub_token:
                 order_publication(
                     self._home, self._store, run_id, spec.publish.repo, spec.publish.private, hub_token
                 )
+        return run_id
+
+    def create(self, spec: Spec, shape: Shape, owner: str, caller: Caller, request: Request | None) -> str:
+        """From a spec that is admitted. Call it in a transaction."""
+        run_id = self._runs.create(spec.to_json(), shape, owner, request)
+        if not caller.is_admin:
+            self._runs.confine(run_id)
+        self.lineage.inherit(run_id, spec)
         return run_id
 
     def stop(self, run_id: str) -> None:

@@ -12,7 +12,9 @@ from raytrain.server.passes import Passes
 from raytrain.store import Store
 
 MAX_BODY_BYTES = 2 * 2**20
-LARGER_BODIES = {"/api/v1/uploads": 2**36, "/api/v1/uploads/bundles": 2**25, "/api/v1/uploads/missing": 2**25}
+LARGER_BODIES = {"/api/v1/uploads": 2**36} | {
+    f"/api/v1/{path}": 2**25 for path in ("uploads/bundles", "uploads/missing", "sweeps", "sweeps/plan")
+}
 OPEN_PATHS = {"/api/v1/health", "/api/v1/openapi.json", "/api/v1/session", *PUBLIC_PATHS}
 QUEUE_PATHS = {"/api/v1/status", "/api/v1/runs"}
 REQUESTS_PER_SECOND, BURST = 100, 2000  # of each member, and of all who are nobody together

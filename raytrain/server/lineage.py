@@ -17,9 +17,10 @@ from raytrain.data.tokenizers import STORED_PREFIX
 from raytrain.errors import BadInput, Key, NotFound, RaytrainError, SpecError
 from raytrain.home import Home
 from raytrain.server.callers import Caller
-from raytrain.spec import Spec, parse_spec
+from raytrain.spec import Data, Spec, parse_spec
 from raytrain.spec.configs import adopt, config_of
 from raytrain.spec.model import SHAPE
+from raytrain.spec.sources import Stage
 from raytrain.store import Store
 
 _MODEL, _CHECKPOINT = ("model", "from"), ("checkpoint", "from")
@@ -47,6 +48,10 @@ class Lineage:
             return _continuing(spec, self._parent(spec.checkpoint.start, _CHECKPOINT, caller), self._store)
         if spec.model.base and self._names_a_run(spec.model.base):
             parent = self._parent(spec.model.base, _MODEL, caller)
+            if parent.spec.model.factory:
+                raise SpecError.at(
+                    _MODEL, f"run {parent.run} has a model of its own code: `raytrain fork` it"
+                )
             spec.model.base = str(parent)
             return adopt(
                 spec, config_of(parent.spec, parent.plan.eos_id) | {"model_type": parent.spec.model.family}
@@ -59,7 +64,7 @@ class Lineage:
             parent = self._parent(spec.checkpoint.start, _CHECKPOINT)
             self._folder(run_id).take_from(self._folder(parent.run), parent.step)
             self._store.curves.copy(parent.run, run_id, parent.step)
-            self._store.runs.set_step(run_id, parent.step)
+            self._store.runs.set_parent(run_id, parent.run, parent.step)
             self._store.history.add_event(
                 run_id, "lineage", f"goes on from step {parent.step:,} of {parent.run}"
             )
@@ -135,8 +140,38 @@ def _continuing(spec: Spec, parent: Parent, store: Store) -> Spec:
     for key in ours | wanted:
         if ours.get(key) != wanted.get(key):
             raise SpecError.at(key, f"the checkpoint has {wanted.get(key, 'none')}, and cannot take a change")
+    for name in ("batch_size", "seq_len"):
+        if getattr(spec.train, name) != (had := getattr(theirs.train, name)):
+            raise SpecError.at(
+                ("train", name), f"the checkpoint has {had:,}, and its place in the data goes by that"
+            )
+    if spec.train.precision == "auto":
+        spec.train.precision = theirs.train.precision
     spec.data.tokenizer, spec.checkpoint.start = tokenizer, str(parent)
-    return spec
+    _change_mixture_from_now_on(spec.data, theirs.data, parent.step)
+    return parse_spec(spec.to_json())
+
+
+def _change_mixture_from_now_on(data: Data, theirs: Data, step: int) -> None:
+    """Each source then goes on from where the parent left it, and repeats nothing."""
+    old, new = theirs.sources, data.sources
+    if [source.name for source in new[: len(old)]] != [source.name for source in old] or new[
+        0
+    ].weight is None:
+        return
+    before, wanted = (_weights_after(each, step) for each in (theirs, data))
+    if data.stages == theirs.stages and [each.weight for each in new] != [each.weight for each in old]:
+        wanted = {source.name: source.weight or 0.0 for source in new}
+    later = [stage for stage in data.stages if (stage.step or 0) > step]
+    earlier = [stage for stage in theirs.stages if (stage.step or 0) < step + (wanted == before)]
+    data.stages = [*earlier, *([] if wanted == before else [Stage(step=step, weights=wanted)]), *later]
+    for index, source in enumerate(new):
+        source.weight = (1.0 if old[index].weight is None else old[index].weight) if index < len(old) else 0.0
+
+
+def _weights_after(data: Data, step: int) -> dict[str, float]:
+    first = {source.name: 1.0 if source.weight is None else source.weight for source in data.sources}
+    return [first, *(stage.weights for stage in data.stages if (stage.step or 0) <= step)][-1]
 
 
 def _what_weights_depend_on(spec: Spec) -> dict[Key, object]:
@@ -147,4 +182,6 @@ def _what_weights_depend_on(spec: Spec) -> dict[Key, object]:
     values |= {("model", "config", name): value for name, value in config.items()}
     if model.lora:
         values |= {("model", "lora", key): getattr(model.lora, key) for key in ("rank", "alpha", "targets")}
+    for name in ("model", "optimizer"):
+        values[name, "factory"] = getattr(spec, name).factory
     return values | {("optimizer", "name"): spec.optimizer.name}

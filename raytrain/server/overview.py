@@ -9,16 +9,18 @@ from raytrain.data.index import CacheIndex, EntrySummary
 from raytrain.data.order import UNBOUNDED
 from raytrain.home import Home
 from raytrain.people import Usage
-from raytrain.runs import Run, State
+from raytrain.runs import FINISHED_WELL, Run, State
 from raytrain.scheduling.usage import accrued, decayed, rate_of
 from raytrain.server.callers import NOBODY, Caller
 from raytrain.status import CacheEntry, ClusterView, Status, Storage
 from raytrain.store import Store
+from raytrain.store.sweeps import SweepRow
 from raytrain.store.users import Account
+from raytrain.sweeps import SweepSummary
 from raytrain.words import plural
 
 MAX_LISTED = 1000
-RECENT_RUNS = 10
+RECENT_RUNS, RECENT_SWEEPS = 10, 5
 
 
 def status(home: Home, store: Store, index: CacheIndex) -> Status:
@@ -31,10 +33,22 @@ def status(home: Home, store: Store, index: CacheIndex) -> Status:
             recent=store.views.recent(RECENT_RUNS),
             workers=view.workers,
             coming=view.coming,
+            sweeps=[summary_of(store, row) for row in store.sweeps.newest(RECENT_SWEEPS)],
             totals=store.views.totals(),
             cache=cache,
             storage=_storage(home, store, sum(entry.bytes for entry in cache)),
         )
+
+
+def summary_of(store: Store, row: SweepRow) -> SweepSummary:
+    counts = store.sweeps.counts(row.id)
+    order = (State.RUNNING, State.QUEUED, State.PAUSED, State.PREPARING, State.CANCELLED, *FINISHED_WELL)
+    state = next((state for state in order if state in counts), State.FAILED)
+    if state is State.STOPPED or (
+        state is State.CANCELLED and counts.get(State.SUCCEEDED, 0) > counts[state]
+    ):
+        state = State.SUCCEEDED
+    return SweepSummary(**row._asdict(), state=state, counts=counts)
 
 
 def _storage(home: Home, store: Store, cache_bytes: int) -> Storage:

@@ -4,13 +4,12 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Response
 
-from raytrain.errors import Forbidden
 from raytrain.home import Home
 from raytrain.metrics import Record
 from raytrain.runs import LogLine, Priority, Run, RunDetail, State
 from raytrain.server.access import MEMBER, OWNER, VIEWER, RunId, Who
-from raytrain.server.bodies import Body, HubToken, Position, UserName
-from raytrain.server.callers import NOBODY, Caller
+from raytrain.server.bodies import Body, HubToken, Owned, Position
+from raytrain.server.callers import NOBODY
 from raytrain.server.control import Control
 from raytrain.server.housekeeping import remove_run
 from raytrain.server.overview import for_anyone
@@ -21,15 +20,9 @@ from raytrain.store import Store
 MAX_LOG_LINES = 10_000
 
 
-class Submission(Body):
+class Submission(Owned):
     spec: dict[str, Any]
-    owner: UserName | None = None  # only an admin may name another
     hub_token: HubToken | None = None  # for the spec's `publish`
-
-    def owner_for(self, caller: Caller) -> str:
-        if not caller.owns(owner := self.owner or caller.name or "anonymous"):
-            raise Forbidden(f"you are {caller.name}: only admins may submit for another user")
-        return owner
 
 
 class Resumption(Body):
@@ -68,6 +61,11 @@ def run_routes(home: Home, store: Store, control: Control) -> APIRouter:
     def metrics(run_id: RunId, after: Position = 0) -> Response:
         """Every logged step past `after`."""
         return Response(store.curves.as_json(run_id, after), media_type="application/json")
+
+    @router.get("/{run}/spec", **MEMBER)
+    def submitted_spec(run_id: RunId) -> dict[str, Any]:
+        """As it was submitted: with its defaults, and with each `auto` unsettled."""
+        return dict(store.runs.submitted_spec(run_id))
 
     @router.get("/{run}/logs", **MEMBER)
     def logs(run_id: RunId, after: Position = 0, last: Position | None = None) -> list[LogLine]:

@@ -36,7 +36,7 @@ class Origins:
                 if overridden[: len(key)] == key:
                     return f'override "{text}"'
         line = next((self.lines[prefix] for prefix in prefixes if prefix in self.lines), 1)
-        return f"{self.file}:{line}"
+        return f"{self.file}:{line}" if self.file else ""
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -85,7 +85,9 @@ def load_spec(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Seq
     if isinstance(source, Mapping):
         values, origins, folder = dict(source), Origins("spec"), Path.cwd()
     else:
-        values, origins = _read(Path(source))
+        values, origins = read_mapping(
+            Path(source), "data.sources and train.steps. `raytrain init` writes one"
+        )
         folder = Path(source).absolute().parent
         if values.get("name") is None:
             values["name"] = Path(source).stem[:MAX_NAME_LENGTH]
@@ -102,7 +104,7 @@ def load_spec(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Seq
     return SpecFile(spec, origins, values)
 
 
-def _read(path: Path) -> tuple[dict[str, Any], Origins]:
+def read_mapping(path: Path, needs: str) -> tuple[dict[str, Any], Origins]:
     def refuse(message: str, line: int | None = 1) -> SpecError:
         return SpecError([Problem((), message, f"{path}:{line}" if line else str(path))])
 
@@ -121,7 +123,7 @@ def _read(path: Path) -> tuple[dict[str, Any], Origins]:
     except YamlError as error:
         raise refuse(str(error), error.line) from None
     if values is None:
-        raise refuse("the spec is empty: it needs data.sources and train.steps. `raytrain init` writes one")
+        raise refuse(f"the file is empty: it needs {needs}")
     if not isinstance(values, dict):
         raise refuse("expected keys and values, such as `train: {steps: 100}`")
     return values, Origins(str(path), lines)
@@ -151,6 +153,10 @@ def _anchor_paths(spec: Spec, folder: Path, origins: Origins) -> None:
         spec.data.tokenizer = anchored_if_local(spec.data.tokenizer, ("data", "tokenizer"))
     if spec.model.base:
         spec.model.base = anchored_if_local(spec.model.base, ("model", "from"))
+    if not spec.code or any(key[-1] == "factory" for key in origins.overrides):
+        for name, part in spec.factories.items():
+            file, _, function = str(part.factory).rpartition(":")
+            part.factory = f"{anchored(file, (name, 'factory'))}:{function}"
     if spec.stop.file:
         spec.stop.file = anchored(spec.stop.file, ("stop", "file"))
     if isinstance(spec.logging.tensorboard, str):

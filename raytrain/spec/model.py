@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, SerializerFunctionWrapHandler, model_serializer, model_validator
 
+from raytrain.spec.factories import Buildable
 from raytrain.spec.families import FAMILIES, Family, FamilyName
 from raytrain.spec.presets import FINE_TUNING, LORA_TUNING, PRESETS, Defaults, nearest_preset
 from raytrain.spec.values import (
@@ -42,7 +43,7 @@ class Lora(Section):
         return self
 
 
-class Model(Section):
+class Model(Buildable):
     base: Text | None = Field(default=None, alias="from")
     """A model to fine-tune: a Hub id, a folder, or another run as `RUN`, `RUN@STEP` or `RUN@best`."""
     preset: Annotated[Literal["nano", "micro", "mini", "small", "medium", "large"], AnyCase] | None = None

@@ -4,12 +4,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
+from raytrain.spec.factories import Buildable
 from raytrain.spec.values import AnyCase, Conflict, Number, Section, Share, Stretch, derived, expect
 
 WSD_DECAY_SHARE = 0.1
 
 
-class Optimizer(Section):
+class Optimizer(Buildable):
     name: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
     """`muon` takes the blocks' matrices, and leaves the rest to AdamW. Default: the preset's."""
     lr: Number = derived()

@@ -7,7 +7,7 @@ from raytrain.spec.yaml_text import YamlError, read_yaml
 
 # Setting one of a pair drops the other, so that `train.steps=20` shortens any spec.
 _ALTERNATIVES: dict[Key, str] = {("train", "steps"): "tokens", ("train", "tokens"): "steps"}
-_TEXT_KEYS = ("name", "separator", "revision", "column", "from", "chat_template")
+TEXT_KEYS = ("name", "separator", "revision", "column", "from", "chat_template")
 
 
 def parse_override(override: str) -> tuple[Key, Any]:
@@ -18,7 +18,7 @@ def parse_override(override: str) -> tuple[Key, Any]:
             [Problem((), "expected key=value, such as train.steps=100", f'override "{override}"')]
         )
     key = tuple(int(part) if part.isdecimal() else part for part in parts)
-    if key[-1] in _TEXT_KEYS and text:
+    if key[-1] in TEXT_KEYS and text:
         return key, text
     try:
         return key, read_yaml(text)[0]

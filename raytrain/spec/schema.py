@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from raytrain.spec.factories import Buildable
 from raytrain.spec.keeping import Checkpoint, Logging, Publish, Stop
 from raytrain.spec.model import Model
 from raytrain.spec.optimizing import Optimizer, Schedule, in_steps
@@ -111,6 +112,7 @@ class Spec(Section):
     data: Data
     train: Train = Field(default_factory=Train)
     optimizer: Optimizer = Field(default_factory=Optimizer)
+    loss: Buildable | None = None
     schedule: Schedule = Field(default_factory=Schedule)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     stop: Stop = Field(default_factory=Stop)
@@ -119,6 +121,8 @@ class Spec(Section):
     resources: Resources = Field(default_factory=Resources)
     priority: Annotated[Literal["low", "normal", "high"], AnyCase] = "normal"
     """A higher priority starts first, and may preempt a lower one."""
+    code: Annotated[str, Field(pattern="^[0-9a-f]{24}$")] | None = None
+    """The hash of the factories' folder, which the service fills in."""
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
@@ -127,10 +131,11 @@ class Spec(Section):
         if self.train.precision == "fp16":
             self.train.default(loss_scale=LossScale())
         self._resolve_length()
-        self.optimizer.default(name="muon" if preset.muon_lr else "adamw")
+        self.optimizer.default(name="muon" if preset.muon_lr and not self.factories else "adamw")
         self.optimizer.default(lr=(self.optimizer.name == "muon" and preset.muon_lr) or preset.lr)
         self._resolve_schedule()
         self._check_context()
+        self._check_factories()
         self.checkpoint.default(every=preset.interval)
         self._resolve_vocabulary()
         self._resolve_stages()
@@ -165,6 +170,21 @@ class Spec(Section):
         if not steps and isinstance(schedule.warmup, float):
             raise Conflict(("schedule", "warmup"), "a run without an end needs its warm-up in steps")
         schedule.warmup = in_steps(schedule.warmup, length)
+
+    def _check_factories(self) -> None:
+        for name in ("model", "optimizer", "loss"):
+            if (part := getattr(self, name)) and part.options and not part.factory:
+                raise Conflict((name, "options"), f"they are for a factory, and there is no {name}.factory")
+        train, model = self.train, self.model
+        ruled_out = {
+            ("train", "cuda_graph"): self.factories and train.cuda_graph is True,
+            ("train", "fused_loss"): self.factories.keys() - {"optimizer"} and train.fused_loss is True,
+            ("train", "activation_checkpointing"): model.factory and train.activation_checkpointing,
+            ("model", "from"): model.factory and model.base,
+            ("optimizer", "shard"): self.optimizer.factory and self.optimizer.shard,
+        }
+        for key in filter(ruled_out.get, ruled_out):
+            raise Conflict(key, "does not go with the spec's own factory")
 
     def _check_context(self) -> None:
         positions = self.model.config.get("n_positions")
@@ -213,6 +233,12 @@ class Spec(Section):
             raise Conflict(
                 ("model", "vocab"), f"{self.model.vocab:,} is less than the tokenizer's {tokenizer_size:,}"
             )
+
+    @property
+    def factories(self) -> dict[str, Buildable]:
+        """The sections that name one."""
+        parts = {"model": self.model, "optimizer": self.optimizer, "loss": self.loss}
+        return {name: part for name, part in parts.items() if part and part.factory}
 
     @property
     def tokens_per_step(self) -> int:

@@ -98,6 +98,12 @@ def _expand_count(value: Any) -> Any:
     return _not_a_boolean(value)
 
 
+def as_count(value: Any) -> Any:
+    """`20M` as a number. Anything else stays as it is."""
+    count = _expand_count(value) if isinstance(value, str) else value
+    return value if not isinstance(count, Decimal) else int(count) if count == int(count) else float(count)
+
+
 def _steps_or_share(value: Any) -> Any:
     """A whole number is steps, also as `2e3`. A share is below 1, or has a percent sign."""
     if isinstance(value, str) and (

@@ -16,6 +16,7 @@ from raytrain.store.notices import Notices
 from raytrain.store.publications import Publications
 from raytrain.store.queue import Queue
 from raytrain.store.runs import Runs
+from raytrain.store.sweeps import Sweeps
 from raytrain.store.tokens import TokenOrders
 from raytrain.store.uploads import Uploads
 from raytrain.store.users import Users
@@ -30,6 +31,7 @@ class Store:
         self.counters, self.notices = Counters(db), Notices(db)
         self.runs = Runs(db, self.history, self.counters, self.notices)
         self.attempts = Attempts(db, self.runs, self.history, self.curves, self.counters)
+        self.sweeps = Sweeps(db)
         self.queue = Queue(db)
         self.views = RunViews(db, self.history)
         self.tokens = TokenOrders(db)

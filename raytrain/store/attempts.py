@@ -206,6 +206,19 @@ class Attempts:
         )
         return float(self._db.value(sql, now, run_id, run_id))
 
+    def own_steps(self, run_id: str) -> int:
+        """Those that it took itself, rather than inherited."""
+        sql = "SELECT step - min(first_step) FROM attempts JOIN runs ON id = run_id WHERE run_id = ?"
+        return max(0, self._db.value(sql, run_id) or 0)
+
+    def time_of(self, run_id: str, now: float) -> tuple[float, float]:
+        """Seconds on workers, and seconds of whole GPUs."""
+        sql = "SELECT coalesce(ended_at, ?) - started_at, slots FROM attempts WHERE run_id = ?"
+        spans = [(row[0], from_json(row[1], type=list[Slot])) for row in self._db.rows(sql, now, run_id)]
+        return sum(span for span, _ in spans), sum(
+            span * slot.share for span, slots in spans for slot in slots
+        )
+
     def undo_pause(self, run_id: str) -> None:
         """The worker may have heard already, so it still stops; but the run then queues again."""
         self._db.write(

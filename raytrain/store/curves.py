@@ -36,7 +36,9 @@ class Curves:
 
     def copy(self, source: str, target: str, last_step: int) -> None:
         columns = "step, loss, grad_norm, validated, record"
-        sql = f"INSERT INTO metrics SELECT ?, {columns} FROM metrics WHERE run_id = ? AND step <= ?"
+        sql = (
+            f"INSERT OR REPLACE INTO metrics SELECT ?, {columns} FROM metrics WHERE run_id = ? AND step <= ?"
+        )
         self._db.write(sql, target, source, last_step)
 
     def as_json(self, run_id: str, after: int = 0) -> str:

@@ -9,6 +9,7 @@ from raytrain.store.migrations import MIGRATIONS
 
 # Each table's rows, parents first.
 _OF_A_RUN = {
+    "sweeps": "id IN (SELECT sweep FROM runs WHERE id = ?)",
     "runs": "id = ?",
     **dict.fromkeys(("attempts", "events", "log_lines", "metrics", "samples", "publications"), "run_id = ?"),
     "recipes": "id IN (SELECT recipe FROM token_needs WHERE needed_by = ?)",

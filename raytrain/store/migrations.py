@@ -2,7 +2,7 @@
 
 _WAKES = [
     "INSERT ON runs",
-    "UPDATE OF state, priority, data ON runs",
+    "UPDATE OF state, priority, data, awaits ON runs",
     "UPDATE OF ended_at, stop ON attempts",
     "INSERT ON cache_builds",
     "UPDATE OF state, data ON cache_builds",
@@ -25,6 +25,15 @@ _CHANGES = {
 
 MIGRATIONS = [
     """
+    CREATE TABLE sweeps (
+        id TEXT PRIMARY KEY,
+        name TEXT NOT NULL,
+        owner TEXT NOT NULL,
+        created_at REAL NOT NULL,
+        halving INTEGER NOT NULL,
+        request_key TEXT UNIQUE,
+        request_digest TEXT
+    );
     CREATE TABLE runs (
         number INTEGER PRIMARY KEY AUTOINCREMENT,
         id TEXT NOT NULL UNIQUE,
@@ -55,6 +64,12 @@ MIGRATIONS = [
         finished_at REAL,
         hub_url TEXT,
         publishing TEXT,
+        sweep TEXT REFERENCES sweeps,
+        overrides TEXT,  -- what its sweep varied
+        parent TEXT,  -- the run that it goes on from, which may have been removed
+        parent_step INTEGER,
+        rung INTEGER,  -- the step at which halving next judges it
+        awaits TEXT,  -- 'parent' or 'rung'
         confined INTEGER NOT NULL DEFAULT 0,  -- a member submitted it
         data TEXT,  -- the data plan
         spec TEXT NOT NULL,  -- with each auto as it was resolved
@@ -63,6 +78,9 @@ MIGRATIONS = [
     CREATE INDEX runs_by_state ON runs (state, step, tokens_per_step);
     CREATE INDEX runs_by_name ON runs (name);
     CREATE INDEX runs_by_owner ON runs (owner);
+    CREATE INDEX runs_by_sweep ON runs (sweep, state) WHERE sweep NOT NULL;
+    CREATE INDEX branches ON runs (parent) WHERE awaits = 'parent';
+    CREATE INDEX racing ON runs (sweep) WHERE rung NOT NULL;
     CREATE INDEX runs_by_finish ON runs (finished_at);
 
     CREATE TABLE attempts (

@@ -70,7 +70,9 @@ class Queue:
         return int(self._db.value(sql))
 
     def is_anything_preparing(self) -> bool:
-        return bool(self._db.value("SELECT 1 FROM runs WHERE state = ? LIMIT 1", State.PREPARING))
+        return bool(
+            self._db.value("SELECT 1 FROM runs WHERE state = ? AND awaits IS NULL LIMIT 1", State.PREPARING)
+        )
 
     def set_waits(self, waits: Sequence[tuple[str, int, str, float | None]]) -> None:
         with self._db.transaction(durable=False):

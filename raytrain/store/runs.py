@@ -157,10 +157,17 @@ class Runs:
     def remove(self, run_id: str) -> None:
         with self._db.transaction():
             self._db.write("DELETE FROM token_needs WHERE needed_by = ?", run_id)
+            sweep = self._column(run_id, "sweep")
             self._db.write("DELETE FROM runs WHERE id = ?", run_id)
+            is_empty = "NOT EXISTS (SELECT 1 FROM runs WHERE sweep = sweeps.id)"
+            self._db.write(f"DELETE FROM sweeps WHERE id = ? AND {is_empty}", sweep)
 
-    def set_step(self, run_id: str, step: int) -> None:
-        self._db.write("UPDATE runs SET step = ? WHERE id = ?", step, run_id)
+    def set_parent(self, run_id: str, parent: str, step: int) -> None:
+        sql = "UPDATE runs SET parent = ?, parent_step = ?, step = ? WHERE id = ?"
+        self._db.write(sql, parent, step, step, run_id)
+
+    def set_parameters(self, run_id: str, parameters: int) -> None:
+        self._db.write("UPDATE runs SET parameters = ? WHERE id = ?", parameters, run_id)
 
     def set_priority(self, run_id: str, priority: Priority) -> None:
         with self._db.transaction():
@@ -198,6 +205,9 @@ class Runs:
             self._db.write("DELETE FROM waits WHERE run_id = ?", run_id)
             self._history.add_event(run_id, state.value, event or reason or "")
             if state.is_final:
+                self._db.write(
+                    "UPDATE runs SET rung = NULL, awaits = nullif(awaits, 'rung') WHERE id = ?", run_id
+                )
                 self._counters.add(f"state:{state}")
                 self._counters.add("diverged", (reason or "").startswith(DIVERGED))
                 self._notices.add(run_id)

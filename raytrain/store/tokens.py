@@ -32,7 +32,8 @@ class TokenOrders:
     def open_orders(self) -> list[Order]:
         rows = self._db.rows(
             "SELECT id, 1, 0, step, queued_at, iif(confined, owner, NULL) "
-            "FROM runs WHERE state = 'preparing' UNION ALL SELECT id, 0, whole, 0, 0, member "
+            "FROM runs WHERE state = 'preparing' AND (awaits IS NULL OR data IS NULL) "
+            "UNION ALL SELECT id, 0, whole, 0, 0, member "
             "FROM cache_builds WHERE state = 'building' ORDER BY 5"
         )
         return [Order(row[0], bool(row[1]), bool(row[2]), *row[3:]) for row in rows]

@@ -14,7 +14,8 @@ from raytrain.store.history import History
 _SELECT = """
     SELECT id, name, owner, state, runs.reason, priority, parameters, step, total_steps, tokens_per_step,
         loss, val_loss, test_loss, tokens_per_second, attempts, created_at, runs.started_at, finished_at,
-        queued_at, hub_url, publishing, place, waits.reason AS wait_reason, expected_start, workers
+        queued_at, hub_url, publishing, sweep, parent, parent_step,
+        place, waits.reason AS wait_reason, expected_start, workers
     FROM runs
     LEFT JOIN waits ON waits.run_id = id AND state = 'queued'
     LEFT JOIN attempts AS last ON last.run_id = id AND last.number = runs.attempts
@@ -31,6 +32,9 @@ _COPIED = (
         "started_at",
         "finished_at",
         "hub_url",
+        "sweep",
+        "parent",
+        "parent_step",
         "publishing",
     ),
 )
@@ -92,6 +96,7 @@ class RunViews:
         owner: str | None = None,
         name: str | None = None,
         limit: int | None = None,
+        sweep: str | None = None,
     ) -> list[Run]:
         """Newest first. A name matches itself, or as a pattern with `*` and `?`."""
         conditions: list[str] = ["1"]
@@ -102,6 +107,9 @@ class RunViews:
         if owner is not None:
             conditions.append("owner = ?")
             values.append(owner)
+        if sweep is not None:
+            conditions.append("sweep = ?")
+            values.append(sweep)
         if name is not None:
             conditions.append("name GLOB ?")
             values.append(name.replace("[", "[[]"))

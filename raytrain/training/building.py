@@ -1,6 +1,7 @@
 """From a spec to a learner."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -11,8 +12,11 @@ from raytrain.spec.configs import config_of
 from raytrain.training.devices import TURN
 from raytrain.training.learner import Learner, Stepping
 from raytrain.training.loss_scaling import Scaling
+from raytrain.training.losses import PlainLoss
 from raytrain.training.models import build_model, load_model
 from raytrain.training.optimizers import Optimizer, Optimizing
+from raytrain.training.own_code import OwnLoss, OwnModel, call_factory
+from raytrain.training.own_optimizer import OwnOptimizer
 from raytrain.training.team import Team
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -46,11 +50,21 @@ def build_learner(
         muon_dtype=torch.bfloat16 if train.precision == "bf16" else torch.float32,
         shard=settings.shard,
     )
-    return Learner(model, Optimizer(model, optimizing, team), stepping, team)
+    if settings.factory:
+        built = call_factory(settings.factory, settings.options, getattr(model, "inner", model))
+        optimizer: Optimizer = OwnOptimizer(model, built)
+    else:
+        optimizer = Optimizer(model, optimizing, team)
+    criterion = spec.loss and spec.loss.factory and call_factory(spec.loss.factory, spec.loss.options)
+    loss = OwnLoss(PlainLoss(model, packed), packed, criterion) if criterion else None
+    return Learner(model, optimizer, stepping, team, loss)
 
 
-def _model(spec: Spec, eos_id: int | None, weights: Path | None) -> PreTrainedModel:
+def _model(spec: Spec, eos_id: int | None, weights: Path | None) -> Any:
     wanted, config = spec.model, config_of(spec, eos_id)
+    if wanted.factory:
+        torch.default_generator.manual_seed(spec.train.seed)
+        return OwnModel(wanted.family, config, wanted.factory, wanted.options)
     if weights:
         model = load_model(wanted.family, config, weights)
     else:

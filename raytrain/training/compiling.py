@@ -13,6 +13,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from raytrain.training.losses import ChunkScore
+from raytrain.training.own_code import OwnModel
 
 MAX_SHAPES = 8  # that a process keeps compiled code for
 _shapes: set[Hashable] = set()
@@ -57,7 +58,10 @@ def undo(root: nn.Module) -> None:
 
 
 def _parts(root: nn.Module) -> Iterator[nn.Module]:
-    return (part for part in root.modules() if isinstance(part, GradientCheckpointingLayer | ChunkScore))
+    own = [part.inner for part in root.modules() if isinstance(part, OwnModel)]
+    return iter(
+        own or [part for part in root.modules() if isinstance(part, GradientCheckpointingLayer | ChunkScore)]
+    )
 
 
 def _compiled_for_training(part: nn.Module) -> Callable[..., Any]:

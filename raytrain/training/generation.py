@@ -8,6 +8,7 @@ import torch
 from transformers import DynamicCache
 
 TOP_K = 50
+_CACHES = ("cache", "past_key_values")
 
 
 def next_ids(
@@ -17,26 +18,40 @@ def next_ids(
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else seed)
     ids = list(prompt) or [eos_id]
-    first_new, context, cache = len(ids), model.config.max_position_embeddings, None
-    cache_name = (
-        "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
-    )  # by version
+    first_new, predict = len(ids), _Predictor(model)
     while True:
-        # Small models know only the positions that they trained on, so the window slides.
-        unseen = ids[-1:]
-        if cache is None or cache.get_seq_length() >= context:
-            unseen, cache = ids[-context if cache is None else -(context + 1) // 2 :], DynamicCache()
-        with torch.no_grad():
-            output = model(
-                torch.tensor([unseen], device=model.device), logits_to_keep=1, **{cache_name: cache}
-            )
-        logits = output.logits[0, -1, :vocab].float().cpu()
+        logits = predict(ids)[:vocab].float().cpu()
         if len(ids) == first_new:
             logits[eos_id] = -torch.inf
         ids.append(_choose(logits, temperature, generator))
         if ids[-1] == eos_id:
             return
         yield ids[-1]
+
+
+class _Predictor:
+    """The logits after some ids, which grow by one from call to call."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._context = model, model.config.max_position_embeddings
+        # Its name differs among versions of transformers, and a model of the spec's own has none.
+        self._cache_names = [name for name in signature(model.forward).parameters if name in _CACHES][:1]
+        self._cache: DynamicCache | None = None
+
+    @torch.no_grad()
+    def __call__(self, ids: list[int]) -> torch.Tensor:
+        # Small models know only the positions that they trained on, so the window slides.
+        unseen, context, more = ids[-self._context :], self._context, dict[str, Any]()
+        for name in self._cache_names:
+            if self._cache is None:
+                self._cache = DynamicCache()
+            elif self._cache.get_seq_length() >= context:
+                unseen, self._cache = ids[-(context + 1) // 2 :], DynamicCache()
+            else:
+                unseen = ids[-1:]
+            more = {name: self._cache, "logits_to_keep": 1}
+        logits: torch.Tensor = self._model(torch.tensor([unseen], device=self._model.device), **more).logits
+        return logits[0, -1]
 
 
 def _choose(logits: torch.Tensor, temperature: float, generator: torch.Generator) -> int:

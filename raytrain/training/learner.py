@@ -43,7 +43,9 @@ class Stepping:
 
 
 class Learner:
-    def __init__(self, model: PreTrainedModel, optimizer: Optimizer, stepping: Stepping, team: Team) -> None:
+    def __init__(
+        self, model: Any, optimizer: Optimizer, stepping: Stepping, team: Team, loss: nn.Module | None = None
+    ) -> None:
         self.model, self.optimizer, self.stepping, self._team = model.train(), optimizer, stepping, team
         self.device = model.device
         self.bad_steps = torch.zeros((), device=self.device)  # in a row, with a gradient that is not finite
@@ -55,7 +57,7 @@ class Learner:
             float(stepping.tokens), device=self.device
         )  # of the step, on all workers
         self._parameters = list(optimizer.trained.values())
-        self._own_loss = (FusedLoss if stepping.fused_loss else PlainLoss)(model, stepping.packed)
+        self._own_loss = loss or (FusedLoss if stepping.fused_loss else PlainLoss)(model, stepping.packed)
         self._loss: nn.Module = self._own_loss
         self._graphed: GraphedUpdate | None = None
 
@@ -101,12 +103,15 @@ class Learner:
             torch._foreach_copy_(counters, before)
 
     def _rehearse(self, rows: Tensor) -> None:
+        buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
         try:
             with self._autocast():
                 total = self._loss(rows.clone())
             total.backward()
         finally:
             self.optimizer.zero_grad()
+            for buffer, before in buffers.items():
+                buffer.data.copy_(before)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         # Casts that were cached before a capture would be stale in every replay.
@@ -124,8 +129,7 @@ class Learner:
                 for group in self.optimizer.groups:
                     group["lr"].fill_(lr)
                 return self._graphed(torch.from_numpy(batch))
-            for group in self.optimizer.groups:
-                group["lr"] = lr
+            self.optimizer.set_rate(lr)
             return self._update(torch.from_numpy(batch).to(self.device, non_blocking=True), timed)
 
     def _count_targets(self, batch: NDArray[Any]) -> NDArray[Any]:
@@ -198,10 +202,14 @@ class Learner:
         rows, sums = torch.from_numpy(batch[:count]).to(self.device), torch.zeros(3, device=self.device)
         self.model.eval()
         with TURN, self._autocast():
-            hidden = self.model.base_model(**inputs_of(rows, self.stepping.packed)).last_hidden_state
+            inputs, is_stock = inputs_of(rows, self.stepping.packed), isinstance(self.model, PreTrainedModel)
+            hidden = (
+                self.model.base_model(**inputs).last_hidden_state if is_stock else self.model(**inputs).logits
+            )
+            output = self.model.get_output_embeddings() if is_stock else nn.Identity()
             flat = hidden.flatten(0, 1), targets_of(rows)
             for states, targets in zip(*(each.split(GLANCE_CHUNK_TOKENS) for each in flat), strict=True):
-                log_chances = self.model.get_output_embeddings()(states).log_softmax(1, dtype=torch.float32)
+                log_chances = output(states).log_softmax(1, dtype=torch.float32)
                 is_right, counts = log_chances.argmax(1) == targets, targets != IGNORED
                 entropies = -log_chances.exp().mul_(log_chances).sum(1)
                 sums += torch.stack([is_right.sum(), (entropies * counts).sum(), counts.sum()])

@@ -45,7 +45,7 @@ class Reporter(Audience, TraceKeeper, Protocol):
     def doing(self, activity: str) -> None:
         """Something slow is under way before the first step."""
 
-    def begin(self, step: int, spec: Spec) -> None:
+    def begin(self, step: int, spec: Spec, parameters: int) -> None:
         """Training goes on from this step, with every `auto` of the spec settled."""
 
     def advance(self, step: int | None = None) -> None: ...
@@ -145,7 +145,7 @@ def _prepare(
         learner.join_team(batch)
         if spec.train.cuda_graph:
             _capture(learner, batch)
-    report.begin(done or 0, spec)
+    report.begin(done or 0, spec, sum(weight.numel() for weight in learner.model.parameters()))
     return learner, spec, done, best
 
 

@@ -21,16 +21,24 @@ class Optimizing:
     shard: bool = False
 
 
+def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By the names that an export has. A tied weight is listed once, under the name that it is tied from."""
+    return dict(getattr(model, "inner", model).named_parameters())
+
+
 class Optimizer:
     """Each step brings its own learning rate. With shards, only its owner updates a weight (ZeRO-1)."""
 
-    def __init__(self, model: PreTrainedModel, settings: Optimizing, team: Team) -> None:
-        self.trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    def __init__(self, model: Any, settings: Optimizing, team: Team) -> None:
+        self.trained = {name: weight for name, weight in named_weights(model).items() if weight.requires_grad}
         self._team, self._is_sharded = team, settings.shard and team.size > 1
         self._owners = _owners(self.trained, team.size) if self._is_sharded else {}
         own = [weight for name, weight in self.trained.items() if self.owns(name)]
         tables = {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)}
-        tables.add(model.get_output_embeddings().weight)
+        if isinstance(model, PreTrainedModel):
+            tables.add(model.get_output_embeddings().weight)
+        else:
+            tables |= {weight for weight in own if model.config.vocab_size in weight.shape}
         self.parts: list[torch.optim.Optimizer] = []
         under_muon = [weight for weight in own if weight.ndim == 2 and weight not in tables]
         if settings.muon_momentum is not None and under_muon:
@@ -52,6 +60,10 @@ class Optimizer:
 
     def owns(self, name: str) -> bool:
         return self._owners.get(name, self._team.rank) == self._team.rank
+
+    def set_rate(self, lr: float) -> None:
+        for group in self.groups:
+            group["lr"] = lr
 
     def step(self, skip: Tensor) -> None:
         for part in self.parts:

@@ -18,13 +18,15 @@ def settle(spec: Spec, device: torch.device) -> Spec:
     train, on_cpu = spec.train, device.type == "cpu"
     if train.precision == "auto":
         train.precision = "bf16" if has_fast_bf16(device) else "fp32"
+    if spec.factories:  # nobody knows whether the fast paths suit it
+        train.fused_loss, train.compile = train.fused_loss is True, train.compile is True
     if train.fused_loss == "auto":
         train.fused_loss = on_cpu and train.precision != "fp16"  # the loss scale does not reach inside it
     if train.micro_batch_size == "auto":
         train.micro_batch_size = cost.micro_batch_size(spec, cost.CPU_ACTIVATION_BYTES)
     if train.compile == "auto":
         cores = spec.resources.workers * torch.get_num_threads()
-        work = cost.flops_per_step(spec) * spec.last_step / cores
+        work = cost.flops_per_step(spec) * (train.steps or spec.last_step) / cores
         train.compile = on_cpu and work > COMPILE_ABOVE_CORE_FLOPS[train.precision]
     if train.cuda_graph == "auto":
         train.cuda_graph = False

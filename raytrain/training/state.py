@@ -5,6 +5,7 @@ the step stands for all three.
 """
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -14,6 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from raytrain.training.learner import Learner
+from raytrain.training.own_code import RECIPE_FILE, OwnModel
 
 WEIGHTS, ADAPTER, OPTIMIZER = "model.safetensors", "adapter_model.safetensors", "optimizer.safetensors"
 PROGRESS = "progress.json"
@@ -42,13 +44,16 @@ class State:
         }
         if learner.loss_scale:
             progress["loss_scale"] = learner.loss_scale.state.tolist()  # type: ignore[assignment]
-        texts = {
-            "config.json": model.config.to_json_string(),
-            "generation_config.json": model.generation_config.to_json_string(),
-            PROGRESS: json.dumps(progress),
-        }
-        # A tied weight is listed once, under the name that transformers ties from.
-        trained = {name: weight.detach() for name, weight in learner.optimizer.trained.items()}
+        if isinstance(model, OwnModel):
+            texts = {
+                "config.json": model.config_text,
+                "generation_config.json": "{}",
+                RECIPE_FILE: model.recipe,
+            }
+        else:
+            texts = {"config.json": model.config.to_json_string()}
+            texts["generation_config.json"] = model.generation_config.to_json_string()
+        texts[PROGRESS], trained = json.dumps(progress), _changing(learner)
         if not _is_adapted(learner):
             return cls({WEIGHTS: trained, OPTIMIZER: moments}, texts)
         from raytrain.training import adapters
@@ -71,9 +76,24 @@ class State:
 
     def write(self, folder: Path) -> None:
         for file, tensors in self.tensors.items():
-            save_file(tensors, folder / file, {"format": "pt"})
+            save_file(
+                {name: each.contiguous() for name, each in tensors.items()}, folder / file, {"format": "pt"}
+            )
         for file, text in self.texts.items():
             (folder / file).write_text(text, encoding="utf-8")
+
+
+def _changing(learner: Learner) -> Tensors:
+    """What training may change. In a model of the spec's own, that is its buffers too."""
+    if isinstance(learner.model, OwnModel):
+        inner = learner.model.inner
+        return {name: each.detach() for name, each in (*inner.named_parameters(), *_kept_buffers(inner))}
+    return {name: weight.detach() for name, weight in learner.optimizer.trained.items()}
+
+
+def _kept_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    persistent = module.state_dict().keys()
+    return ((name, buffer) for name, buffer in module.named_buffers() if name in persistent)
 
 
 def _is_adapted(learner: Learner) -> bool:
@@ -90,7 +110,7 @@ def load_state(learner: Learner, folder: Path) -> tuple[int, Best | None]:
     """Returns the step, and the best validation up to it."""
     is_adapted, optimizer = _is_adapted(learner), learner.optimizer
     with safe_open(folder / (ADAPTER if is_adapted else WEIGHTS), "pt") as weights:
-        for name, weight in optimizer.trained.items():
+        for name, weight in _changing(learner).items():
             weight.copy_(weights.get_tensor(_adapter_name(name) if is_adapted else name))
     with safe_open(folder / OPTIMIZER, "pt") as moments:
         for full_name in moments.keys():  # noqa: SIM118  (it is no mapping)

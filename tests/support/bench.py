@@ -26,7 +26,7 @@ class Bench:
         )
         return self
 
-    def begin(self, step, spec):
+    def begin(self, step, spec, parameters):
         self.step, self.settled = step, spec
 
     def advance(self, step=None):

@@ -2,6 +2,7 @@
 
 import { call, get, me, signIn } from "./api.js";
 import { authorView } from "./author.js";
+import { compareView } from "./compare.js";
 import { authorLink, empty, h, labelled, update } from "./dom.js";
 import { formView } from "./form.js";
 import { queueView } from "./queue.js";
@@ -16,7 +17,7 @@ let current;
 async function route() {
   const link = new URLSearchParams(location.hash.slice(1));
   if (link.has("pass")) {
-    history.replaceState(null, "", link.has("run") ? `#/runs/${link.get("run")}` : "#/");
+    history.replaceState(null, "", link.has("run") ? `#/runs/${link.get("run")}` : link.has("sweep") ? `#/compare/${link.get("sweep")}` : "#/");
     if (link.has("user")) localStorage.user = link.get("user");
     await signIn({ code: link.get("pass") }).catch(() => {}); // a spent pass leads to the sign-in form
   }
@@ -37,6 +38,7 @@ async function route() {
 function viewOf(kind, name) {
   if (kind === "new") return formView();
   if (kind === "runs" && name) return runView(name);
+  if (kind === "compare" && name) return compareView(name.split(","));
   if (kind === "authors" && name) return authorView(new URLSearchParams(`name=${name}`).get("name"));
   return queueView();
 }

@@ -24,6 +24,7 @@ function queue(status) {
     ]),
     section("Workers", workers(status)),
     section("Waiting", waiting(status)),
+    status.sweeps.length > 0 && section("Sweeps", sweeps(status.sweeps)),
     section("Recent runs", recent(status.recent)),
     status.storage.home && h("div", { class: "pair" }, section("Token cache", cache(status.cache)), section("Storage", storage(status.storage))),
   ];
@@ -81,6 +82,14 @@ function recent(runs) {
     words.loss(run.loss), words.loss(run.val_loss), `${words.since(run.finished_at)} ago`,
   ]);
   return table(["Name", "Author", "State", ">Size", ">Tokens", ">Final loss", ">Validation", ">Ended"], rows);
+}
+
+function sweeps(all) {
+  const rows = all.map((sweep) => [
+    h("a", { href: `#/compare/${sweep.id}`, class: "name" }, sweep.name), authorLink(sweep.owner), badge(sweep.state),
+    Object.entries(sweep.counts).map(([state, count]) => `${count} ${state}`).join(", "), `${words.since(sweep.created_at)} ago`,
+  ]);
+  return table(["Name", "Author", "State", "Members", ">Submitted"], rows);
 }
 
 function cache(entries) {

@@ -98,6 +98,8 @@ function heading(run, act) {
         button("Publish", "publish", ["succeeded", "stopped"].includes(run.state)))),
     h("p", { class: "quiet" },
       `${run.id} · by `, authorLink(run.owner), ` · ${words.count(run.parameters)} parameters`, hubLink(run),
+      run.sweep && [" · ", h("a", { href: `#/compare/${run.sweep}` }, "its sweep")],
+      run.parent && [` · from step ${words.whole(run.parent_step)} of `, h("a", { href: `#/runs/${run.parent}` }, run.parent)],
       run.publishing && ` · publishing: ${run.publishing}`,
       run.reason && run.state !== "failed" && ` · ${run.reason}${place}`),
     h("progress", { max: run.total_steps ?? Number.MAX_SAFE_INTEGER, value: run.step, "aria-label": "Progress" }),

@@ -1,0 +1,17 @@
+"""Successive halving: after each quarter of their steps, the worse half of the settings stop."""
+
+from collections.abc import Sequence
+
+from raytrain.experiments.ranking import Entrant, measure_of, ranked
+
+QUARTERS = (1, 2, 3)
+
+
+def next_rung(last_step: int, done: int) -> int | None:
+    return next((rung for quarter in QUARTERS if done < (rung := last_step * quarter // 4)), None)
+
+
+def winners_of(entrants: Sequence[Entrant]) -> list[list[Entrant]]:
+    """The seeds of one setting go on or stop together."""
+    groups = ranked(entrants, measure_of(entrants))
+    return groups[: (len(groups) + 1) // 2]

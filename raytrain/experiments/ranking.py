@@ -1,0 +1,82 @@
+"""Which runs can be held against each other, by which measure, and in what order they come."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Literal
+
+from raytrain.errors import BadInput
+from raytrain.runs import State
+
+Measure = Literal["val_loss", "val_bpb"]
+
+
+class Incomparable(BadInput):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entrant:
+    """A run, as an experiment sees it."""
+
+    id: str
+    name: str
+    state: State
+    settings: dict[str, Any]  # what can change its result, by dotted key, without the seeds
+    seed: tuple[int, int]  # of the weights, and of the data's order
+    overrides: dict[str, Any]  # what its sweep varied
+    is_complete: bool  # it reached its own end
+    has_diverged: bool
+    val_loss: float | None  # at its last validation
+    val_bpb: float | None
+    validation: str | None  # equal for runs that are scored on the same text
+    tokenizer: str | None
+    parameters: int
+    non_embedding_parameters: int
+    tokens: int  # trained so far
+    flops: float
+    seconds: float  # on workers
+    gpu_hours: float
+
+
+def measure_of(entrants: Sequence[Entrant]) -> Measure:
+    """Bits per byte where the tokenizers differ, since a loss is for each token."""
+    scored = [each for each in entrants if each.val_loss is not None]
+    for other in scored:
+        if other.validation != scored[0].validation:
+            raise Incomparable(f"{scored[0].id} and {other.id} were scored on different validation data")
+    if len({each.tokenizer for each in scored}) <= 1:
+        return "val_loss"
+    if any(each.val_bpb is None for each in scored):
+        raise Incomparable("their tokenizers differ, and tokenized data has no bits per byte")
+    return "val_bpb"
+
+
+def score_of(entrant: Entrant, measure: Measure) -> float:
+    """Lower is better. A run that diverged, or has no validation yet, is last."""
+    value: float | None = getattr(entrant, measure)
+    return math.inf if value is None or entrant.has_diverged else value
+
+
+def by_settings(entrants: Sequence[Entrant]) -> list[list[Entrant]]:
+    """Runs that differ only in their seeds go together."""
+    groups: dict[str, list[Entrant]] = {}
+    for entrant in entrants:
+        groups.setdefault(repr(sorted(entrant.settings.items())), []).append(entrant)
+    return list(groups.values())
+
+
+def counted(group: Sequence[Entrant]) -> list[Entrant]:
+    """Those that speak for their settings. A seed that was cancelled or cut short does not."""
+    return [each for each in group if each.is_complete or each.has_diverged] or list(group)
+
+
+def ranked(entrants: Sequence[Entrant], measure: Measure) -> list[list[Entrant]]:
+    """By the mean over seeds. Settings that reached their end come before those that did not."""
+
+    def place(group: list[Entrant]) -> tuple[bool, bool, float]:
+        mean = fmean(score_of(each, measure) for each in counted(group))
+        return math.isinf(mean), not any(each.is_complete for each in group), mean
+
+    return sorted(by_settings(entrants), key=place)

@@ -1,0 +1,174 @@
+"""Sweeps: taking one in as a whole, and saying how it stands."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from raytrain.errors import BadInput, Problem, SpecError
+from raytrain.experiments.halving import next_rung
+from raytrain.experiments.ranking import Entrant, Incomparable, counted, measure_of, ranked, score_of
+from raytrain.experiments.searching import label_of
+from raytrain.experiments.trunks import Trunk, plan_trunks
+from raytrain.home import Home
+from raytrain.server.admission import shape_of
+from raytrain.server.callers import Caller
+from raytrain.server.control import Control
+from raytrain.server.entrants import entrants_of
+from raytrain.server.outlook import outlook
+from raytrain.server.overview import summary_of
+from raytrain.server.quotas import Quotas
+from raytrain.server.timing import Timing
+from raytrain.spec import Spec, cost, parse_spec
+from raytrain.store import Store
+from raytrain.store.runs import Request, Shape
+from raytrain.sweeps import Best, Member, Sweep, SweepCost
+
+
+class Candidate(NamedTuple):
+    overrides: dict[str, Any]
+    spec: Spec
+    shape: Shape
+    trunk: Trunk | None
+
+
+class Sweeping:
+    def __init__(self, home: Home, store: Store, control: Control) -> None:
+        self._home, self._store, self._control = home, store, control
+
+    def candidates(
+        self, members: Sequence[tuple[dict[str, Any], Any]], halving: bool, owner: str, caller: Caller
+    ) -> list[Candidate]:
+        """Every member is checked, against the owner's limits too."""
+        quotas, machines, checked = Quotas(self._home, self._store, owner), self._control.machines(), []
+        for overrides, values in members:
+            try:
+                spec = self._control.admitted(parse_spec(values), caller)
+                _check_member(spec, halving)
+                self._control.lineage.check_whole(spec)
+                checked.append((overrides, spec, shape_of(spec, machines, settle=False)))
+            except SpecError as error:
+                problems = [
+                    Problem(p.key, f"{p.message} (for {label_of(overrides)})") for p in error.problems
+                ]
+                raise SpecError(problems) from None
+        specs = [spec for _, spec, _ in checked]
+        if halving:
+            _require_one_validation(specs)
+        quotas.check_queue(len(checked))
+        quotas.check_storage(sum(shape.kept_bytes for *_, shape in checked), "the sweep's checkpoints")
+        for _, spec, shape in checked:
+            quotas.check_run(spec, replace(shape, kept_bytes=0))
+            if not caller.is_admin:
+                quotas.check_priority(spec.priority)
+        trunks = [None] * len(specs) if halving else plan_trunks(specs)
+        return [Candidate(*each, trunk) for each, trunk in zip(checked, trunks, strict=True)]
+
+    def cost_of(self, candidates: Sequence[Candidate]) -> SweepCost:
+        shared = [each.trunk.steps if each.trunk else 0 for each in candidates]
+        lengths = [
+            (each.spec, each.spec.last_step - done) for each, done in zip(candidates, shared, strict=True)
+        ]
+        machines, speeds = self._control.machines(), Timing(self._store).speeds
+        ahead = [
+            (outlook(spec, machines, speeds), steps / spec.last_step)
+            for spec, steps in lengths
+            if spec.model.is_known
+        ]
+        is_timed = len(ahead) == len(lengths) and all(each.is_measured for each, _ in ahead)
+        return _cost(lengths, sum((each.seconds or 0) * share for each, share in ahead) if is_timed else None)
+
+    def submit(
+        self,
+        name: str,
+        candidates: Sequence[Candidate],
+        halving: bool,
+        owner: str,
+        caller: Caller,
+        request: Request | None,
+    ) -> str:
+        sweeps = self._store.sweeps
+        with self._store.transaction():
+            if earlier := sweeps.made_by(request):
+                return earlier
+            Quotas(self._home, self._store, owner).check_queue(len(candidates))
+            sweep_id = sweeps.create(name, owner, halving, request)
+            ids = [self._control.create(each.spec, each.shape, owner, caller, None) for each in candidates]
+            for run_id, each in zip(ids, candidates, strict=True):
+                sweeps.add_member(sweep_id, run_id, each.overrides)
+                if each.trunk:
+                    sweeps.wait_for(run_id, ids[each.trunk.carrier], each.trunk.steps)
+                elif halving:
+                    sweeps.release(run_id, next_rung(each.spec.last_step, self._store.views.get(run_id).step))
+        return sweep_id
+
+    def described(self, sweep_id: str) -> Sweep:
+        store = self._store
+        with store.snapshot():
+            summary, entrants = (
+                summary_of(store, store.sweeps.get(sweep_id)),
+                entrants_of(store, store.sweeps.members(sweep_id)),
+            )
+            runs = {run.id: run for run in store.views.search(sweep=sweep_id)}
+            lengths = [
+                (parse_spec(store.runs.spec(run.id)), store.attempts.own_steps(run.id))
+                for run in runs.values()
+            ]
+        try:
+            groups, note = ranked(entrants, measure := measure_of(entrants)), None
+            best = _best(sorted(counted(groups[0]), key=lambda each: score_of(each, measure)), groups[0])
+        except Incomparable as refusal:
+            groups, note, best = [entrants], f"the members cannot be ranked: {refusal}", None
+        members = [
+            Member(**vars(runs[each.id]), overrides=each.overrides) for group in groups for each in group
+        ]
+        note = note or (None if best else "no member has a validation loss")
+        return Sweep(
+            **vars(summary),
+            runs=members,
+            best=best,
+            note=note,
+            cost=_cost(lengths, sum(e.seconds for e in entrants)),
+        )
+
+
+def _best(ordered: list[Entrant], group: list[Entrant]) -> Best | None:
+    losses = [each.val_loss for each in ordered if each.val_loss is not None and not each.has_diverged]
+    if not losses:
+        return None
+    first = ordered[0]
+    overrides = {
+        key: value for key, value in first.overrides.items() if key not in ("train.seed", "data.seed")
+    }
+    return Best(first.id, first.name, overrides, fmean(losses), [each.id for each in group])
+
+
+def _cost(lengths: Sequence[tuple[Spec, int]], seconds: float | None) -> SweepCost:
+    return SweepCost(
+        runs=len(lengths),
+        steps=sum(steps for _, steps in lengths),
+        steps_alone=sum(spec.last_step for spec, _ in lengths),
+        tokens=sum(steps * spec.tokens_per_step for spec, steps in lengths),
+        flops=sum(steps * cost.flops_per_step(spec) for spec, steps in lengths),
+        flops_alone=sum(spec.last_step * cost.flops_per_step(spec) for spec, _ in lengths),
+        seconds=seconds,
+    )
+
+
+def _check_member(spec: Spec, halving: bool) -> None:
+    if spec.is_endless:
+        raise SpecError.at(("train",), "a member of a sweep needs an end: train.steps, or stop.steps")
+    if spec.publish:
+        raise SpecError.at(("publish",), "a sweep publishes nothing: publish its best run afterwards")
+    if halving and not spec.data.validation:
+        raise SpecError.at(("data", "validation"), "halving goes by the validation loss")
+
+
+def _require_one_validation(specs: Sequence[Spec]) -> None:
+    def scored(spec: Spec) -> object:
+        sources = spec.data.validation_sources or spec.data.sources
+        share = None if spec.data.validation_sources else spec.data.validation
+        return share, [source.model_dump(exclude={"weight", "name", "shuffle_window"}) for source in sources]
+
+    if any(scored(spec) != scored(specs[0]) for spec in specs):
+        raise BadInput("halving needs the same validation data for all members: list it in data.validation")

@@ -1,0 +1,83 @@
+"""The spec's own factories, with no Ray."""
+
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from raytrain.errors import BadInput
+
+CODE = """
+import torch, transformers
+from torch import nn
+
+class Normed(nn.Module):
+    def __init__(self, vocab):
+        super().__init__()
+        self.table, self.norm, self.out = nn.Embedding(vocab, 16), nn.BatchNorm1d(16), nn.Linear(16, vocab)
+
+    def forward(self, ids):
+        return self.out(self.norm(self.table(ids).transpose(1, 2)).transpose(1, 2))
+
+class Counting(torch.optim.Optimizer):
+    def step(self):
+        for group in self.param_groups:
+            group["boost"] = group.get("boost", 1.0) * 1.1
+            for weight in group["params"]:
+                count = self.state[weight]["count"] = self.state[weight].get("count", 0) + 1
+                weight.data -= group["lr"] * group["boost"] / count * weight.grad.sign()
+
+normed = lambda config: Normed(config.vocab_size)
+narrow = lambda config: Normed(300)
+stock = lambda config: transformers.MistralForCausalLM(
+    transformers.MistralConfig(vocab_size=config.vocab_size, hidden_size=32, num_hidden_layers=1,
+                               intermediate_size=8, num_attention_heads=2, num_key_value_heads=2))
+counting = lambda model: Counting(model.parameters(), {})
+doubled = lambda: lambda logits, targets: 2 * nn.functional.cross_entropy(logits, targets, reduction="none")
+mean = lambda: nn.functional.cross_entropy
+"""
+
+
+@pytest.fixture(autouse=True)
+def _code(tmp_path, monkeypatch):
+    (tmp_path / "theirs.py").write_text(CODE)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield
+    sys.modules.pop("theirs", None)
+
+
+def test_buffers_and_an_optimizers_plain_values_are_resumed(bench):
+    changes = ("model.factory=theirs.py:normed", "optimizer.factory=theirs.py:counting")
+    assert bench(*changes).train(stop_at=7).train().result() == bench(*changes).train().result()
+
+
+def test_a_transformers_model_exports_as_itself_and_another_as_no_stock_model(bench):
+    assert (
+        AutoModelForCausalLM.from_pretrained(
+            bench("model.factory=theirs.py:stock").train().newest()
+        ).config.model_type
+        == "mistral"
+    )
+    with pytest.raises(ValueError, match="model_type"):
+        AutoModelForCausalLM.from_pretrained(bench("model.factory=theirs.py:normed").train().newest())
+
+
+def test_an_own_loss_is_trained_on_and_validation_stays_the_cross_entropy(bench):
+    own, plain = (bench("optimizer.lr=0", *more).train() for more in (["loss.factory=theirs.py:doubled"], []))
+    assert torch.allclose(torch.tensor(own.values("loss")), 2 * torch.tensor(plain.values("loss")))
+    assert own.records[-1]["val_loss"] == pytest.approx(plain.records[-1]["val_loss"])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("model.factory=theirs.py:absent", "has no function absent"),
+        ("model.factory=theirs.py:narrow", r"gave \(4, 32, 300\), not logits of \(4, 32, 257\)"),
+        ("loss.factory=theirs.py:mean", "one value for each token"),
+        ("model.factory=theirs", "expected FILE.py:FUNCTION"),
+    ],
+)
+def test_a_factory_that_gives_the_wrong_thing_is_named(bench, change, message):
+    with pytest.raises(BadInput, match=message):
+        bench(change).train()
