@@ -54,9 +54,7 @@ def print_sweep(sweep: Sweep) -> None:
     elif sweep.state.is_final:
         say(f"There is no best: {sweep.note}")
     if sweep.state is State.SUCCEEDED and (cost := sweep.cost).steps < cost.steps_alone:
-        say(
-            f"It took {cost.steps:,} of {cost.steps_alone:,} steps, and saved {cost.saved:.0%} of the compute."
-        )
+        say(f"It took {cost.steps:,} of {cost.steps_alone:,} steps, saving {cost.saved:.0%} of the compute.")
     if best:
         say(f"Whether that is more than noise: raytrain compare {sweep.id}")
 

@@ -70,6 +70,6 @@ def test_compose_accepts_its_file():
     assert not complaints("docker-compose", "--file", CLUSTER / "compose.yaml", "config", "--quiet")
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/**/*.yaml")), ids=lambda path: path.name)
 def test_an_example_is_a_valid_spec(path):
     assert load_spec(path).spec.name == path.stem

@@ -40,7 +40,7 @@ from raytrain.runtime.actors import ServiceActor
 from raytrain.store.attempts import *
 late = AttemptId({run!r}, 1)
 report = Report(10**6, 5, 0, [dict(step=5, loss=0.0)])
-for call in (("report", late, report), ("commit_checkpoint", late, 5, 1)):
+for call in (("report", late, report), ("commit_checkpoint", late, 5)):
     try:
         ServiceActor("recorder").call(*call)
     except StaleAttempt:
