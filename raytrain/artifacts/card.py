@@ -1,18 +1,15 @@
-"""A run's model card, with its curve as a picture."""
+"""A run's model card."""
 
 import html
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from raytrain import words
-from raytrain.metrics import Record
 from raytrain.runs import RunDetail
 from raytrain.spec.yaml_text import write_yaml
 
 CURVE_FILE = "loss.svg"
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
-_WIDTH, _HEIGHT, _MARGIN = 640, 320, 48
 
 
 def model_card(run: RunDetail, step: int) -> str:
@@ -73,41 +70,3 @@ def shareable(spec: dict[str, Any]) -> dict[str, Any]:
 
 def _as_text(text: str) -> str:
     return re.sub(r"([\\`*_\[\]|#!~$])", r"\\\1", html.escape(" ".join(text.split()), quote=False))
-
-
-def curve_picture(records: Sequence[Record]) -> str:
-    lines = {
-        (label, colour): [
-            (record["step"] or 0, loss) for record in records if (loss := record.get(name)) is not None
-        ]
-        for name, label, colour in (("loss", "training", "#2563eb"), ("val_loss", "validation", "#d97706"))
-    }
-    steps, losses = (
-        zip(*(point for line in lines.values() for point in line), strict=True)
-        if any(lines.values())
-        else ((0,), (0,))
-    )
-    last, low, span = max(steps) or 1, min(losses), max(losses) - min(losses) or 1
-
-    def place(step: float, loss: float) -> tuple[float, float]:
-        x, y = step / last, 1 - (loss - low) / span
-        return round(_MARGIN + x * (_WIDTH - 2 * _MARGIN), 1), round(
-            _MARGIN / 2 + y * (_HEIGHT - 1.5 * _MARGIN), 1
-        )
-
-    parts = ['<rect width="100%" height="100%" fill="#fff"/>']
-    for share in (0, 0.25, 0.5, 0.75, 1):
-        x, y = place(share * last, low + share * span)
-        parts.append(f'<path d="M{_MARGIN} {y}H{_WIDTH - _MARGIN}" stroke="#ddd"/>')
-        parts.append(f'<text x="{_MARGIN - 6}" y="{y + 4}" text-anchor="end">{low + share * span:.2f}</text>')
-        parts.append(f'<text x="{x}" y="{_HEIGHT - 26}" text-anchor="middle">{share * last:,.0f}</text>')
-    parts.append(f'<text x="{_WIDTH / 2}" y="{_HEIGHT - 8}" text-anchor="middle">step</text>')
-    for row, ((label, colour), line) in enumerate(item for item in lines.items() if item[1]):
-        points = [place(*point) for point in line]
-        path = " ".join(f"{x},{y}" for x, y in points)
-        parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.6"/>')
-        parts.append('<circle cx="{}" cy="{}" r="3" fill="{}"/>'.format(*points[-1], colour))
-        legend = f'x="{_WIDTH - _MARGIN}" y="{42 + 16 * row}" text-anchor="end" fill="{colour}"'
-        parts.append(f"<text {legend}>{label}</text>")
-    size = f'width="{_WIDTH}" height="{_HEIGHT}" font-family="sans-serif" font-size="12"'
-    return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>\n' + "\n".join(parts) + "\n</svg>\n"

@@ -8,7 +8,8 @@ import msgspec
 
 from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder, NoCheckpoint
-from raytrain.artifacts.export import ADAPTER_FILES, MODEL_FILES, Export, open_export
+from raytrain.artifacts.code import CODE_FILE
+from raytrain.artifacts.export import ADAPTER_FILES, MODEL_FILES, OWN_MODEL_FILES, Export, open_export
 from raytrain.data.plans import DataPlan
 from raytrain.data.tokenizers import TokenizerStore
 from raytrain.errors import BadInput
@@ -28,17 +29,20 @@ def open_model(home: Home, store: Store, run_id: str, at: str | None = None, ada
     except (NoCheckpoint, BadInput) as error:
         raise type(error)(f"run {run_id} is {store.runs.state(run_id)}, and {error}") from None
     fetcher.files(folder / name for name in (ADAPTER_FILES if adapter else MODEL_FILES))
-    fetcher.under(run_id, home.tokenizers)
+    fetcher.files(folder / name for name in OWN_MODEL_FILES)
+    fetcher.under(run_id, home.tokenizers, home.code)
     plan = store.runs.data_plan(run_id)
     tokenizer = plan and msgspec.json.decode(plan, type=DataPlan).tokenizer
-    return open_export(
-        checkpoints, TokenizerStore(home.tokenizers).files(tokenizer) if tokenizer else [], at, adapter
-    )
+    beside = TokenizerStore(home.tokenizers).files(tokenizer) if tokenizer else []
+    if store.runs.setting(run_id, "model.factory"):
+        beside.append(home.code / store.runs.setting(run_id, "code") / CODE_FILE)
+    return open_export(checkpoints, beside, at, adapter)
 
 
 def open_publication(home: Home, store: Store, run_id: str) -> Export:
     """The model, with its card and its curve as TensorBoard events."""
     from raytrain.artifacts import card, events
+    from raytrain.experiments.pictures import curve_picture
 
     export, run = open_model(home, store, run_id), store.views.detail(run_id)
     records = [each for each in from_json(store.curves.as_json(run_id)) if each["step"] <= export.step]
@@ -50,7 +54,7 @@ def open_publication(home: Home, store: Store, run_id: str) -> Export:
     at = run.finished_at or time.time()
     more = {
         "README.md": card.model_card(run, export.step).encode(),
-        card.CURVE_FILE: card.curve_picture(thinned).encode(),
+        card.CURVE_FILE: curve_picture(thinned, "svg"),
         events.file_name(run.created_at, run_id, 0): events.beginning(0, at) + events.events_of(records, at),
     }
     files: dict[str, BinaryIO] = {name: io.BytesIO(content) for name, content in more.items()}

@@ -9,16 +9,18 @@ const [LEFT, RIGHT, TOP, BOTTOM] = [52, 14, 8, 22];
 export function chart(title, series, height) {
   const [picture, legend] = [svg("svg", { height, role: "img", "aria-label": title }), h("span", { class: "legend" })];
   const element = h("figure", { class: "card", hidden: true }, h("figcaption", null, h("b", null, title), legend), picture);
-  let [lines, pointer] = [[], null];
+  let [lines, pointer, ceiling] = [[], null, Infinity];
+  let place = (step) => `step ${words.whole(step)}`;
 
   function draw() {
     const [all, width] = [lines.flatMap((line) => line.points), picture.clientWidth];
     if (!all.length || !width) return;
     const x = scale(all.map(([step]) => step), LEFT, width - RIGHT, Math.max(2, width / 110), 1);
-    const y = scale(all.map(([, value]) => value), height - BOTTOM, TOP, height / 50, 0);
+    const y = scale(all.map(([, value]) => Math.min(value, ceiling)), height - BOTTOM, TOP, height / 50, 0);
+    const level = (value) => y.at(Math.min(value, ceiling));
     const nearest = (points) => pointer === null ? points.at(-1)
       : points.reduce((a, b) => (Math.abs(x.at(b[0]) - pointer) < Math.abs(x.at(a[0]) - pointer) ? b : a));
-    const dot = ([step, value], r) => svg("circle", { cx: x.at(step), cy: y.at(value), r });
+    const dot = ([step, value], r) => svg("circle", { cx: x.at(step), cy: level(value), r });
     const label = (value) => (Math.abs(value) >= 1e4 && Math.abs(value) < 1e15 ? words.count(value) : words.number(value));
     update(
       picture,
@@ -30,7 +32,7 @@ export function chart(title, series, height) {
       lines.map(({ kind, points }) => svg(
         "g",
         { class: kind },
-        svg("polyline", { points: points.map(([step, value]) => `${x.at(step)},${y.at(value)}`).join(" ") }),
+        svg("polyline", { points: points.map(([step, value]) => `${x.at(step)},${level(value)}`).join(" ") }),
         points.length < 25 && points.map((point) => dot(point, 2.5)),
         dot(nearest(points), 4),
       )),
@@ -38,7 +40,7 @@ export function chart(title, series, height) {
     update(
       legend,
       lines.map(({ kind, name, points }) => h("span", { class: kind }, `${name} ${words.number(nearest(points)[1])}`)),
-      h("span", { class: "quiet" }, `step ${words.whole(nearest(lines[0].points)[0])}`),
+      h("span", { class: "quiet" }, place(nearest(lines[0].points)[0])),
     );
   }
 
@@ -53,6 +55,15 @@ export function chart(title, series, height) {
       const pointsOf = (metric) => curve.filter((each) => each[metric] != null).map((each) => [each.step, each[metric]]);
       lines = series
         .map(([metric, name], index) => ({ kind: `series-${index}`, name, points: pointsOf(metric) }))
+        .filter((line) => line.points.length);
+      element.hidden = !lines.length;
+      draw();
+    },
+    // One metric of several runs, against tokens. What is above `top` runs along the upper edge.
+    overlay(curves, top) {
+      [ceiling, place] = [top, (tokens) => `${words.count(tokens)} tokens`];
+      lines = curves
+        .map(({ points }, index) => ({ kind: `series-${index}`, name: `#${index + 1}`, points }))
         .filter((line) => line.points.length);
       element.hidden = !lines.length;
       draw();

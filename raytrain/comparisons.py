@@ -1,0 +1,135 @@
+"""What a comparison of runs, and a scaling fit, say."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+MAX_RUNS = 1000
+CONFIDENCE = 0.95
+MEASURE_NAMES = {"loss": "training loss", "val_loss": "validation loss", "val_bpb": "bits per byte"}
+
+VerdictKind = Literal["better", "within_noise", "one_seed", "no_contest", "refused"]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gap:
+    """How much higher a row's score is than the best row's."""
+
+    value: float
+    low: float | None = None  # None where the noise is unknown
+    high: float | None = None
+    method: Literal["paired", "welch"] | None = None
+
+    @property
+    def is_real(self) -> bool:
+        return self.low is not None and self.low > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """Runs that differ only in their seeds."""
+
+    label: str
+    runs: list[str]
+    settings: dict[str, Any]  # only those in which the rows differ
+    state: str  # `diverged`, or that of its runs
+    seeds: int
+    score: float | None  # the mean over seeds
+    gap: Gap | None
+    tokens: int  # of one run
+    seconds: float  # of all its runs, as are the GPU-hours
+    gpu_hours: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: VerdictKind
+    message: str
+    best: str | None = None  # the label of the row with the lowest score, even if that may be luck
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    points: list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """One metric against tokens. Its lines are those of the first rows, in their order."""
+
+    metric: str
+    title: str
+    lines: list[Line]
+    ceiling: float  # where to cut the axis, so that a curve that blew up does not flatten the others
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    measure: str
+    keys: list[str]  # of the settings that differ
+    rows: list[Row]  # best first, unless the verdict is `refused`
+    verdict: Verdict
+    notes: list[str]
+    overlays: list[Overlay] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Point:
+    runs: list[str]
+    parameters: int
+    tokens: int
+    loss: float  # the mean over seeds
+    fitted: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Law:
+    """L = E + A / N^alpha + B / D^beta, for N parameters and D tokens."""
+
+    E: Estimate
+    A: Estimate
+    alpha: Estimate
+    B: Estimate
+    beta: Estimate
+    scatter: float  # of the points around it, as a share of the loss
+
+    def loss(self, parameters: float, tokens: float) -> float:
+        by_size, by_tokens = parameters**-self.alpha.value, tokens**-self.beta.value
+        return float(self.E.value + self.A.value * by_size + self.B.value * by_tokens)
+
+    def __str__(self) -> str:
+        by_size, by_tokens = f"N^{self.alpha.value:.3f}", f"D^{self.beta.value:.3f}"
+        return f"L = {self.E.value:.4g} + {self.A.value:.4g} / {by_size} + {self.B.value:.4g} / {by_tokens}"
+
+
+@dataclass(frozen=True)
+class Prediction:
+    parameters: int
+    tokens: int
+    loss: Estimate  # of one new run, so its interval includes that run's own noise
+
+
+@dataclass(frozen=True)
+class Optimum:
+    compute: float  # FLOPs, counted as 6 N D
+    parameters: Estimate
+    tokens: Estimate
+    loss: Estimate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit:
+    measure: str
+    points: list[Point]
+    law: Law | None = None
+    refusal: str | None = None  # why there is no law
+    prediction: Prediction | None = None
+    optimum: Optimum | None = None
+    notes: list[str] = field(default_factory=list)

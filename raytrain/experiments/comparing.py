@@ -1,0 +1,157 @@
+"""Runs side by side: the settings that differ, the scores, the curves and the verdict."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+from raytrain import words
+from raytrain.comparisons import MEASURE_NAMES, Comparison, Line, Overlay, Row, Verdict
+from raytrain.experiments.ranking import Entrant, Incomparable, Measure, by_settings, counted, measure_of
+from raytrain.experiments.verdicts import Scores, gaps_to_first, scores_of, verdict_on
+from raytrain.metrics import Record
+
+MAX_LINES = 8  # as many as colours tell apart
+MAX_LABEL = 60
+BLOWN_UP = 4  # times the best row's highest loss
+_SEEDS = ("train.seed", "data.seed")
+_SHAPE = ("model.layers", "model.hidden", "model.heads", "model.kv_heads", "model.ffn", "model.init")
+
+Group = Sequence[Entrant]
+
+
+def compare(
+    entrants: Sequence[Entrant], curve_of: Callable[[str], Sequence[Record]], *, is_one_sweep: bool = False
+) -> Comparison:
+    groups: Sequence[Group] = by_settings(entrants)
+    try:
+        measure, refusal = measure_of(entrants), None
+    except Incomparable as error:
+        measure, refusal = "val_loss", Verdict("refused", f"These runs cannot be ranked: {error}.")
+    else:
+        groups = sorted(groups, key=lambda group: _place(group, measure))
+    settings = _differences([group[0] for group in groups], is_one_sweep)
+    scores = [scores_of(group, measure) for group in groups]
+    rows = list(map(_row, groups, _labels(groups, settings), settings, scores))
+    finishers = 0 if refusal else sum(not any(_place(group, measure)[:2]) for group in groups)
+    for index, gap in enumerate(gaps_to_first(scores[:finishers]), start=1):
+        rows[index] = replace(rows[index], gap=gap)
+    return Comparison(
+        measure=measure,
+        keys=list(settings[0]) if settings else [],
+        rows=rows,
+        verdict=refusal or verdict_on(rows[:finishers], measure),
+        notes=_notes(entrants, rows, measure, finishers),
+        overlays=_overlays(groups[:MAX_LINES], rows, measure, curve_of),
+    )
+
+
+def _place(group: Group, measure: Measure) -> tuple[bool, bool, float]:
+    """The order of `ranked`, but for a seed that was run twice, which counts once."""
+    mean = fmean(scores_of(group, measure).values())
+    return math.isinf(mean), not any(each.is_complete for each in group), mean
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return (
+        "-" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    )
+
+
+def _differences(firsts: Sequence[Entrant], is_one_sweep: bool) -> list[dict[str, Any]]:
+    """For each, the settings that differ, less those that follow from a sweep's overrides or a preset."""
+
+    def varying(tables: Sequence[dict[str, Any]]) -> list[str]:
+        keys = dict.fromkeys(key for table in tables for key in table if key not in _SEEDS)
+        return [key for key in keys if len({repr(table.get(key)) for table in tables}) > 1]
+
+    def variants(tables: Sequence[dict[str, Any]], *keys: str) -> int:
+        return len({repr([table.get(key) for key in keys]) for table in tables})
+
+    tables = [each.overrides for each in firsts]
+    keys = varying(tables)
+    if not is_one_sweep or variants(tables, *keys) < len(tables):
+        tables = [each.settings for each in firsts]
+        keys, presets = varying(tables), variants(tables, "model.preset")
+        if all(table.get("model.preset") for table in tables):
+            keys = [k for k in keys if k not in _SHAPE or variants(tables, "model.preset", k) > presets]
+    return [{key: table.get(key) for key in keys} for table in tables]
+
+
+def _labels(groups: Sequence[Group], settings: Sequence[dict[str, Any]]) -> list[str]:
+    """The settings where they are short, or else the names, with an id where those are the same."""
+    labels = [" ".join(f"{key}={as_text(value)}" for key, value in each.items()) for each in settings]
+    if not all(0 < len(label) <= MAX_LABEL for label in labels):
+        labels = [words.shortened(group[0].name, MAX_LABEL) for group in groups]
+    uses = Counter(labels)
+    return [
+        f"{label} ({group[0].id})" if uses[label] > 1 else label
+        for label, group in zip(labels, groups, strict=True)
+    ]
+
+
+def _row(group: Group, label: str, settings: dict[str, Any], scores: Scores) -> Row:
+    speakers, mean = counted(group), fmean(scores.values())
+    states = "/".join(dict.fromkeys(each.state.value for each in speakers))
+    return Row(
+        label=label,
+        runs=[each.id for each in group],
+        settings=settings,
+        state="diverged" if any(each.has_diverged for each in group) else states,
+        seeds=len(scores),
+        score=mean if math.isfinite(mean) else None,
+        gap=None,
+        tokens=max(each.tokens for each in speakers),
+        seconds=sum(each.seconds for each in group),
+        gpu_hours=sum(each.gpu_hours for each in group),
+    )
+
+
+def _notes(entrants: Sequence[Entrant], rows: Sequence[Row], measure: Measure, finishers: int) -> list[str]:
+    notes = []
+    if measure == "val_bpb":
+        notes.append("The tokenizers differ, so the score is bits per byte.")
+    if diverged := sum(each.has_diverged for each in entrants):
+        notes.append(f"{words.plural(diverged, 'run')} diverged. A setting with such a run ranks last.")
+    if short := sum(not (each.is_complete or each.has_diverged) for each in entrants):
+        notes.append(f"The verdict leaves out {words.plural(short, 'run')}, unfinished or ended early.")
+    if finishers > 2 and any(row.gap and row.gap.method for row in rows):
+        notes.append(f"The intervals are widened for picking the best of {finishers}.")
+    if len(rows) > MAX_LINES:
+        notes.append(f"The curves are those of the first {MAX_LINES} rows of {len(rows)}.")
+    return notes
+
+
+def _overlays(
+    groups: Sequence[Group],
+    rows: Sequence[Row],
+    measure: Measure,
+    curve_of: Callable[[str], Sequence[Record]],
+) -> list[Overlay]:
+    curves = []
+    for group in groups:
+        furthest = max(each.tokens for each in counted(group))
+        curves.append([curve_of(each.id) for each in counted(group) if each.tokens == furthest])
+    overlays = []
+    # A training loss is for each token, so it cannot be overlaid across tokenizers.
+    for metric in (measure,) if measure == "val_bpb" else (measure, "loss"):
+        lines = [Line(row.label, _mean_curve(each, metric)) for row, each in zip(rows, curves, strict=False)]
+        if peaks := [max(value for _, value in line.points) for line in lines if line.points]:
+            ceiling = 1.02 * max(peak for peak in peaks if peak <= BLOWN_UP * abs(peaks[0]))
+            overlays.append(Overlay(metric, MEASURE_NAMES[metric].capitalize(), lines, ceiling))
+    return overlays
+
+
+def _mean_curve(curves: Sequence[Sequence[Record]], metric: str) -> list[tuple[float, float]]:
+    """Only where every seed has a value, since a mean over fewer would jump."""
+    seeds = [
+        {each.get("tokens") or 0: value for each in curve if (value := each.get(metric)) is not None}
+        for curve in curves
+    ]
+    shared = [tokens for tokens in seeds[0] if all(tokens in seed for seed in seeds)]
+    return [(tokens, fmean(seed[tokens] for seed in seeds)) for tokens in shared]

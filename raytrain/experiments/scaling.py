@@ -1,0 +1,190 @@
+"""From a ladder of runs to a scaling law, what it predicts, and whether to believe it."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import correlation, fmean, geometric_mean, variance
+
+import numpy as np
+
+from raytrain import words
+from raytrain.comparisons import CONFIDENCE, Estimate, Fit, Law, Optimum, Point, Prediction
+from raytrain.experiments import power_law
+from raytrain.experiments.power_law import Array
+from raytrain.experiments.ranking import Entrant, Incomparable, Measure, by_settings, measure_of
+from raytrain.experiments.verdicts import scores_of
+
+FLOPS_PER_PARAMETER_AND_TOKEN = 6
+MIN_LEVELS = 3  # of sizes, and of budgets: two points fit any exponent
+MIN_POINTS = power_law.UNKNOWNS + 2
+MAX_CORRELATION = 0.95
+MAX_SCATTER = 0.1
+MAX_WIDTH = 0.4  # of the interval one doubling beyond the ladder, as a share of the loss
+FAR = 10  # times beyond the ladder
+
+
+def fit(
+    entrants: Sequence[Entrant], target: tuple[int, int] | None = None, compute: float | None = None
+) -> Fit:
+    """`target` is the parameters and tokens of a run to predict, and `compute` is in FLOPs."""
+    ended = [each for each in entrants if each.is_complete and not each.has_diverged]
+    try:
+        measure = measure_of(ended)
+    except Incomparable as error:
+        return Fit(measure="val_loss", points=[], refusal=str(error))
+    usable = [each for each in ended if each.tokens and 0 < (getattr(each, measure) or 0) < math.inf]
+    points, seed_variance = _points(usable, measure)
+    notes = []
+    if unusable := len(entrants) - len(usable):
+        notes.append(f"Left out {words.plural(unusable, 'run')}: unfinished, diverged or never validated.")
+    if len(usable) > sum(len(point.runs) for point in points):
+        notes.append("Where several settings have one size and budget, the best of them is used.")
+    bare = Fit(measure=measure, points=points, notes=notes)
+    if refusal := _flaw_of_the_ladder(points):
+        return replace(bare, refusal=refusal)
+    surface = _Surface.through(points, seed_variance)
+    if refusal := _flaw_of_the_fit(surface, points):
+        return replace(bare, refusal=refusal)
+    law = surface.law()
+    fitted = replace(
+        bare,
+        points=[replace(point, fitted=law.loss(point.parameters, point.tokens)) for point in points],
+        law=law,
+        prediction=Prediction(*target, surface.loss(*target)) if target else None,
+        optimum=surface.optimum(compute) if compute else None,
+    )
+    return replace(fitted, notes=notes + _cautions(fitted, law))
+
+
+def _points(entrants: Sequence[Entrant], measure: Measure) -> tuple[list[Point], float]:
+    """Also the variance of a run's log loss that taking means over seeds hides."""
+    best: dict[tuple[int, int], Point] = {}
+    hidden = []
+    for group in by_settings(entrants):
+        for tokens in {each.tokens for each in group}:  # runs without an end stop where they are told
+            runs = [each for each in group if each.tokens == tokens]
+            scores, place = list(scores_of(runs, measure).values()), (runs[0].parameters, tokens)
+            point = Point(runs=[r.id for r in runs], parameters=place[0], tokens=tokens, loss=fmean(scores))
+            best[place] = min(best.get(place, point), point, key=lambda each: each.loss)
+            hidden.append(variance(map(math.log, scores)) * (1 - 1 / len(scores)) if scores[1:] else 0)
+    return [best[place] for place in sorted(best)], fmean(hidden or [0])
+
+
+def _levels(values: Iterable[int]) -> int:
+    """Values within a tenth of each other, such as one budget in two batch sizes, are one level."""
+    count, last = 0, 0
+    for value in sorted(values):
+        if value > 1.1 * last:
+            count, last = count + 1, value
+    return count
+
+
+def _flaw_of_the_ladder(points: Sequence[Point]) -> str | None:
+    sizes, budgets = [point.parameters for point in points], [point.tokens for point in points]
+    if min(_levels(sizes), _levels(budgets)) < MIN_LEVELS or len(points) < MIN_POINTS:
+        return (
+            f"it takes {MIN_LEVELS} sizes, {MIN_LEVELS} token budgets and {MIN_POINTS} points; the runs that "
+            f"reached their end have {_levels(sizes)}, {_levels(budgets)} and {len(points)}"
+        )
+    if abs(correlation(list(map(math.log, sizes)), list(map(math.log, budgets)))) > MAX_CORRELATION:
+        return (
+            "sizes and budgets move together, so their effects cannot be told apart; "
+            "train each size on several budgets"
+        )
+    return None
+
+
+@dataclass(frozen=True)
+class _Surface:
+    """A solution, with the units in which it was found."""
+
+    solution: power_law.Solution
+    size_unit: float
+    token_unit: float
+    loss_unit: float
+    luck: Array  # for each resample, what a new run's own noise multiplies its loss by
+
+    @classmethod
+    def through(cls, points: Sequence[Point], seed_variance: float) -> "_Surface":
+        columns = np.array([(each.parameters, each.tokens, each.loss) for each in points], float).T
+        size, tokens, loss = map(geometric_mean, columns)
+        rng = np.random.default_rng(0)
+        solution = power_law.solve(columns[0] / size, columns[1] / tokens, columns[2] / loss, rng)
+        noise = np.sqrt(solution.scatters**2 + seed_variance).clip(max=5)
+        return cls(solution, size, tokens, loss, np.exp(noise * rng.standard_normal(len(noise))))
+
+    @property
+    def _laws(self) -> Array:
+        return np.vstack([self.solution.law, self.solution.resampled])
+
+    def law(self) -> Law:
+        floor, a, alpha, b, beta = self._laws.T
+        return Law(
+            E=_estimate(floor * self.loss_unit),
+            A=_estimate(a * self.loss_unit * self.size_unit**alpha),
+            alpha=_estimate(alpha),
+            B=_estimate(b * self.loss_unit * self.token_unit**beta),
+            beta=_estimate(beta),
+            scatter=self.solution.scatter,
+        )
+
+    def loss(self, parameters: float, tokens: float) -> Estimate:
+        losses = power_law.losses(self._laws, parameters / self.size_unit, tokens / self.token_unit)[:, 0]
+        return _estimate(losses * self.loss_unit * np.append(1, self.luck))
+
+    def optimum(self, compute: float) -> Optimum:
+        product = compute / FLOPS_PER_PARAMETER_AND_TOKEN
+        sizes = power_law.best_sizes(self._laws, product / self.size_unit / self.token_unit) * self.size_unit
+        size, tokens = _estimate(sizes), _estimate(product / sizes)
+        return Optimum(compute, size, tokens, self.loss(size.value, tokens.value))
+
+
+def _estimate(values: Array) -> Estimate:
+    """The first is that of the fit, and the rest are those of its resamples."""
+    low, high = np.quantile(values[1:], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    return Estimate(float(values[0]), float(min(low, values[0])), float(max(high, values[0])))
+
+
+def _flaw_of_the_fit(surface: _Surface, points: Sequence[Point]) -> str | None:
+    sizes, budgets = [point.parameters for point in points], [point.tokens for point in points]
+    scatter, largest = surface.solution.scatter, surface.loss(max(sizes), max(budgets)).value
+    for cause, corner in (("size", (min(sizes), max(budgets))), ("tokens", (max(sizes), min(budgets)))):
+        if math.log(surface.loss(*corner).value / largest) < max(2.5 * scatter, 1e-3):
+            return (
+                f"the loss does not fall with {cause} by more than the points scatter ({scatter:.1%}); "
+                "widen the ladder, train longer, or tune each size's learning rate"
+            )
+    beyond = surface.loss(2 * max(sizes), 2 * max(budgets))
+    if scatter > MAX_SCATTER or beyond.high - beyond.low > MAX_WIDTH * beyond.value:
+        return (
+            f"they scatter by {scatter:.1%}, so at twice the largest size and budget the loss could be "
+            f"anything from {beyond.low:.3g} to {beyond.high:.3g}; add points or seeds"
+        )
+    return None
+
+
+def _cautions(fitted: Fit, law: Law) -> list[str]:
+    notes = [
+        f"The points hardly pin down {name}: trust predictions only near them."
+        for name, exponent in (("alpha", law.alpha), ("beta", law.beta))
+        if exponent.high > 4 * exponent.low or exponent.high >= power_law.MAX_EXPONENT
+    ]
+    notes += [
+        f"Run {point.runs[0]} lies {point.loss / point.fitted - 1:+.1%} off the law, so it counts less."
+        for point in fitted.points
+        if point.fitted and abs(math.log(point.loss / point.fitted)) > max(3 * law.scatter, 0.01)
+    ]
+    places: dict[str, tuple[float, float]] = {}
+    if fitted.prediction:
+        places["predicted run"] = fitted.prediction.parameters, fitted.prediction.tokens
+    if fitted.optimum:
+        places["best size for that compute"] = fitted.optimum.parameters.value, fitted.optimum.tokens.value
+    ladder = [point.parameters for point in fitted.points], [point.tokens for point in fitted.points]
+    for name, place in places.items():
+        reach = max(max(x / max(seen), min(seen) / x) for x, seen in zip(place, ladder, strict=True))
+        if reach > FAR:
+            notes.append(
+                f"The {name} is {words.number(float(f'{reach:.2g}'))} times beyond the ladder. "
+                "Its interval assumes that the law holds that far, which these runs cannot show."
+            )
+    return notes

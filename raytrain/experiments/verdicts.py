@@ -1,0 +1,86 @@
+"""Whether a difference between settings is more than the luck of their seeds."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean, variance
+
+from raytrain import words
+from raytrain.comparisons import CONFIDENCE, MEASURE_NAMES, Gap, Row, Verdict
+from raytrain.experiments.ranking import Entrant, Measure, counted, score_of
+
+Scores = Mapping[tuple[int, int], float]  # by seed
+
+
+def scores_of(group: Sequence[Entrant], measure: Measure) -> Scores:
+    """A seed that was run twice is one sample."""
+    repeats: dict[tuple[int, int], list[float]] = {}
+    for entrant in counted(group):
+        repeats.setdefault(entrant.seed, []).append(score_of(entrant, measure))
+    return {seed: fmean(scores) for seed, scores in repeats.items()}
+
+
+def gaps_to_first(contenders: Sequence[Scores]) -> list[Gap]:
+    """The intervals hold all at once.
+
+    The first was picked for its score, so any pair could have been the one that is tested:
+    the error rate is shared among all pairs (Bonferroni).
+    """
+    pairs = math.comb(len(contenders), 2)
+    return [_gap(contenders[0], other, (1 - CONFIDENCE) / pairs) for other in contenders[1:]]
+
+
+def _gap(best: Scores, other: Scores, error_rate: float) -> Gap:
+    sides = list(best.values()), list(other.values())
+    difference = fmean(sides[1]) - fmean(sides[0])
+    # Seeds that all give the same score say no more about the noise than one does.
+    if min(map(len, sides)) < 2 or all(len(set(side)) == 1 for side in sides):
+        return Gap(value=difference)
+    paired = [other[seed] - best[seed] for seed in best if seed in other]
+    # The shared seeds speak for all only if they are most of them, and agree on the order.
+    if 2 * len(paired) > max(map(len, sides)) and (mean := fmean(paired)) >= 0:
+        margin = _margin(variance(paired) / len(paired), len(paired) - 1, error_rate)
+        return Gap(value=mean, low=mean - margin, high=mean + margin, method="paired")
+    parts = [variance(side) / len(side) for side in sides]
+    freedom = 1 / sum((part / sum(parts)) ** 2 / (len(s) - 1) for part, s in zip(parts, sides, strict=True))
+    margin = _margin(sum(parts), freedom, error_rate)
+    return Gap(value=difference, low=difference - margin, high=difference + margin, method="welch")
+
+
+def _margin(variance_of_mean: float, freedom: float, error_rate: float) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, 1 - error_rate / 2)) * math.sqrt(variance_of_mean)
+
+
+def verdict_on(contenders: Sequence[Row], measure: Measure) -> Verdict:
+    """They are the rows that reached their end, best first."""
+    if not contenders:
+        return Verdict("no_contest", "No run has reached its end with a validation score.")
+    best, rivals = contenders[0], [(row, row.gap) for row in contenders[1:] if row.gap]
+    if not rivals:
+        message = f"Only {best.label} reached its end, so there is nothing to hold it against."
+        return Verdict("no_contest", message, best.label)
+    open_cases = [(row, gap) for row, gap in rivals if not gap.is_real]
+    rival, gap = (open_cases or rivals)[0]
+    lead = f"{gap.value:.4f} in {MEASURE_NAMES[measure]}"
+    if not open_cases:
+        message = f"{best.label} is better than {rival.label} by {lead} ({_interval(gap)})."
+        rest = f" It also beats the {words.plural(len(rivals) - 1, 'other')}." if len(rivals) > 1 else ""
+        return Verdict("better", message + rest, best.label)
+    beaten = len(rivals) - len(open_cases)
+    rest = f" It does beat {beaten} of the {len(rivals)} others." if beaten else ""
+    leads = f"{best.label} leads {rival.label} by {lead}"
+    if gap.method:
+        return Verdict(
+            "within_noise", f"{leads}, which is within noise ({_interval(gap)}).{rest}", best.label
+        )
+    if min(best.seeds, rival.seeds) > 1:
+        doubt = "every seed gave the same score, so the noise is unknown."
+    else:
+        doubt = "one seed cannot tell that from noise. Run 3 or more of each, as `sweep --seeds 3` does."
+    return Verdict("one_seed", f"{leads}, but {doubt}{rest}", best.label)
+
+
+def _interval(gap: Gap) -> str:
+    method = "paired by seed" if gap.method == "paired" else "Welch"
+    return f"{CONFIDENCE:.0%} interval {gap.low:.4f} to {gap.high:.4f}, {method}"

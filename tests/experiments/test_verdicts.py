@@ -1,0 +1,144 @@
+import random
+from dataclasses import replace
+
+import pytest
+from scipy import stats
+
+from raytrain.experiments.comparing import compare
+from raytrain.experiments.ranking import Entrant
+from raytrain.runs import State
+
+
+def run(lr, seed, loss, **changes):
+    entrant = Entrant(
+        id=f"{lr}-{seed}",
+        name="tiny",
+        state=State.SUCCEEDED,
+        seed=(seed, seed),
+        settings={"lr": lr, "same": 1},
+        overrides={},
+        is_complete=True,
+        has_diverged=False,
+        val_loss=loss,
+        val_bpb=loss and loss / 2,
+        validation="text",
+        tokenizer="bytes",
+        parameters=1,
+        non_embedding_parameters=1,
+        tokens=1,
+        flops=1,
+        seconds=1,
+        gpu_hours=0,
+    )
+    return replace(entrant, **changes)
+
+
+def runs(lr, losses, first_seed=0, **changes):
+    return [run(lr, seed, loss, **changes) for seed, loss in enumerate(losses, first_seed)]
+
+
+def compared(entrants, **options):
+    return compare(entrants, lambda _: [], **options)
+
+
+def share_called_different(settings, seeds, is_paired, effect=0.0, trials=600):
+    """Each run has noise of 0.01, and each seed adds as much luck to all its runs."""
+    rng, called = random.Random(0), 0
+    for _ in range(trials):
+        luck = [rng.gauss(0, 0.01) for _ in range(settings * seeds)]
+        entrants = [
+            run(lr, seed, 3 - effect * (lr == 0) + luck[seed] + rng.gauss(0, 0.01))
+            for lr in range(settings)
+            for seed in (range(seeds) if is_paired else range(lr * seeds, (lr + 1) * seeds))
+        ]
+        comparison = compared(entrants)
+        if effect:
+            called += (comparison.verdict.kind, comparison.verdict.best) == ("better", "lr=0")
+        else:
+            called += any(row.gap.is_real for row in comparison.rows[1:])
+    return called / trials
+
+
+@pytest.mark.parametrize("is_paired", [True, False])
+def test_two_identical_settings_are_called_different_one_time_in_twenty(is_paired):
+    assert 0.03 < share_called_different(2, 5, is_paired, trials=1500) < 0.065
+
+
+@pytest.mark.parametrize("is_paired", [True, False])
+def test_picking_the_best_of_many_does_not_raise_the_error_rate(is_paired):
+    assert share_called_different(8, 3, is_paired, trials=400) < 0.05
+
+
+def test_a_real_effect_is_found_and_more_often_with_shared_seeds():
+    paired, apart = (share_called_different(2, 5, each, effect=0.03, trials=300) for each in (True, False))
+    assert paired > 0.9 and paired > apart > 0.7
+
+
+def test_the_intervals_are_scipys():
+    low, high = [3.0, 3.2, 3.1, 3.05], [3.3, 3.45, 3.5, 3.31]
+    for first_seed, method, test in (
+        (0, "paired", stats.ttest_rel(high, low)),
+        (10, "welch", stats.ttest_ind(high, low, equal_var=False)),
+    ):
+        gap = compared(runs(2, high, first_seed) + runs(1, low)).rows[1].gap
+        assert gap.method == method and (gap.low, gap.high) == pytest.approx(test.confidence_interval())
+
+
+DIVERGED = {"state": State.FAILED, "is_complete": False, "has_diverged": True}
+HALVED = {"state": State.STOPPED, "is_complete": False}
+
+
+@pytest.mark.parametrize(
+    ("entrants", "kind", "best"),
+    [
+        pytest.param(runs(1, [3]) + runs(2, [4, 4.1]), "one_seed", "lr=1", id="one seed"),
+        pytest.param(runs(1, [3]) + runs(1, [3.01]) + runs(2, [4, 4.1]), "one_seed", "lr=1", id="a repeat"),
+        pytest.param(runs(1, [3, 3]) + runs(2, [4, 4]), "one_seed", "lr=1", id="seeds change nothing"),
+        pytest.param(runs(1, [3, 4]) + runs(2, [3, 4]), "within_noise", "lr=1", id="the same scores"),
+        pytest.param(runs(1, [3.5, 4.5]) + runs(2, [3, 4]), "better", "lr=2", id="a constant gap"),
+        pytest.param(runs(1, [1, 1.1], **HALVED) + runs(2, [3]), "no_contest", "lr=2", id="halved away"),
+        pytest.param(
+            [run(1, 0, 1), run(1, 1, 1, **DIVERGED), run(2, 0, 3), run(3, 0, 4)],
+            *("one_seed", "lr=2"),
+            id="one seed diverged",
+        ),
+        pytest.param(runs(1, [None]) + runs(2, [None]), "no_contest", None, id="never validated"),
+        pytest.param(runs(1, [3]) + runs(2, [4], validation="other"), "refused", None, id="other data"),
+        pytest.param(
+            runs(1, [3]) + runs(2, [4], tokenizer="bpe", val_bpb=1), "one_seed", "lr=2", id="bits per byte"
+        ),
+    ],
+)
+def test_verdict(entrants, kind, best):
+    verdict = compared(entrants).verdict
+    assert (verdict.kind, verdict.best) == (kind, best)
+
+
+def test_the_best_is_not_called_better_while_a_noisy_rival_may_match_it():
+    entrants = runs(1, [3, 3.01, 3.02]) + runs(2, [3.2, 3.211, 3.219]) + runs(3, [2.5, 3.5, 4.5])
+    verdict = compared(entrants).verdict
+    assert (
+        verdict.kind == "within_noise" and "leads lr=3" in verdict.message and "1 of the 2" in verdict.message
+    )
+
+
+def test_settings_that_follow_from_an_override_or_a_preset_are_not_shown():
+    entrants = [
+        run(
+            n,
+            0,
+            n,
+            settings={"model.preset": name, "model.layers": n, "lr": n},
+            overrides={"model.preset": name},
+        )
+        for n, name in ((4, "nano"), (6, "micro"))
+    ]
+    assert compared(entrants, is_one_sweep=True).keys == ["model.preset"]
+    assert compared(entrants).keys == ["model.preset", "lr"]
+
+
+def test_curves_are_means_over_seeds_of_the_first_rows_and_a_blow_up_does_not_set_the_axis():
+    entrants = runs(0, [1, 2]) + [run(lr, 0, lr + 1) for lr in range(1, 12)]
+    losses = {each.id: each.val_loss for each in entrants} | {"7-0": 1e9}
+    (overlay,) = compare(entrants, lambda run_id: [{"tokens": 5, "loss": losses[run_id]}]).overlays
+    assert len(overlay.lines) == 8 and overlay.lines[0].points == [(5, 1.5)] and overlay.ceiling < 10
