@@ -20,6 +20,7 @@ MIN_POINTS = power_law.UNKNOWNS + 2
 MAX_CORRELATION = 0.95
 MAX_SCATTER = 0.1
 MAX_WIDTH = 0.4  # of the interval one doubling beyond the ladder, as a share of the loss
+NOTABLE_MISS = 0.02
 FAR = 10  # times beyond the ladder
 
 
@@ -53,7 +54,7 @@ def fit(
         prediction=Prediction(*target, surface.loss(*target)) if target else None,
         optimum=surface.optimum(compute) if compute else None,
     )
-    return replace(fitted, notes=notes + _cautions(fitted, law))
+    return replace(fitted, notes=notes + _cautions(fitted, law) + _trial(points, seed_variance))
 
 
 def _points(entrants: Sequence[Entrant], measure: Measure) -> tuple[list[Point], float]:
@@ -161,6 +162,21 @@ def _flaw_of_the_fit(surface: _Surface, points: Sequence[Point]) -> str | None:
             f"anything from {beyond.low:.3g} to {beyond.high:.3g}; add points or seeds"
         )
     return None
+
+
+def _trial(points: Sequence[Point], seed_variance: float) -> list[str]:
+    """The intervals take the law's form on trust. This tries it, on the ladder's own top."""
+    top = max(points, key=lambda each: each.parameters * each.tokens)
+    below = [each for each in points if each.parameters < top.parameters and each.tokens < top.tokens]
+    if _flaw_of_the_ladder(below):
+        return []
+    miss = _Surface.through(below, seed_variance).loss(top.parameters, top.tokens).value / top.loss - 1
+    if abs(miss) < NOTABLE_MISS:
+        return []
+    return [
+        f"Fitted without the largest size and budget, the law is {miss:+.1%} off the largest run. "
+        "Expect a greater miss further out, whatever the interval says."
+    ]
 
 
 def _cautions(fitted: Fit, law: Law) -> list[str]:

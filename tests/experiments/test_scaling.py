@@ -74,6 +74,11 @@ def test_only_the_best_finished_setting_of_each_point_counts_and_the_answer_repe
     assert fitted.law == fit(entrants).law and "Left out 1 run" in fitted.notes[0]
 
 
+def test_a_ladder_that_bends_away_from_the_law_is_told_so():
+    fitted = fit(grid(4, noise=0.001, law=lambda n, d: max(chinchilla(n, d), chinchilla(1e7, 3e8))))
+    assert "off the largest run" in fitted.notes[-1]
+
+
 def test_a_far_prediction_is_wider_and_comes_with_a_warning():
     near, far = (fit(grid(4), (int(3e7 * reach), int(6e8 * reach))) for reach in (2, 100))
     widths = [each.prediction.loss.high - each.prediction.loss.low for each in (near, far)]
