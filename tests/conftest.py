@@ -12,6 +12,9 @@ for name in [
 ]:
     del os.environ[name]
 
+# Or each of the hundreds of processes that the tests start would compile raytrain anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 # A background job ignores Ctrl-C, and would pass that on to the commands under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

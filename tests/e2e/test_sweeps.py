@@ -45,7 +45,7 @@ def test_four_budgets_share_a_trunk_and_each_equals_itself_trained_alone(service
         service.client.sweep(service.spec, [*common, "train.steps=50,100,200,400"]).id
     )
     assert (sweep.cost.steps, sweep.cost.steps_alone) == (435, 750)  # 8.7 units of 50, not 15
-    assert "saved 42% of the compute" in service.cli("show", sweep.id).stdout
+    assert "saving 42% of the compute" in service.cli("show", sweep.id).stdout
     alone = {run.id: service.submit(*common, f"train.steps={run.total_steps}") for run in sweep.runs}
     for run in sorted(sweep.runs, key=lambda run: -run.total_steps):
         assert service.result(run.id) == service.result(alone[run.id])

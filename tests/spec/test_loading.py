@@ -54,7 +54,7 @@ def test_counts_may_be_abbreviated_and_round_up_to_whole_steps(load, count):
         (MINIMAL + "\tseed: 1\n", ":5: .*tab"),
         (MINIMAL + "resources: {gpu: 2}\n", ":5: .*set resources.workers"),
         (MINIMAL + "name: !!python/object/apply:os.getcwd []\n", ":5: "),
-        ("# nothing\n", ":1: the spec is empty"),
+        ("# nothing\n", ":1: the file is empty"),
         ("- a\n", ":1: expected keys and values"),
         ("train: {steps: 1}\n", "data.sources is required"),
         ("name: café".encode("latin-1"), ":1: not UTF-8"),
