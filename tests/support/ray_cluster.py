@@ -40,7 +40,7 @@ def free_port():
 
 
 class RayCluster:
-    def __init__(self):
+    def __init__(self, env=None):
         self.folder, self._mark = Path(tempfile.mkdtemp(prefix="rt-", dir="/tmp")), secrets.token_hex(16)
         self.address = f"127.0.0.1:{free_port()}"
         (self.folder / "ray_bootstrap_config.yaml").write_text(
@@ -53,7 +53,7 @@ class RayCluster:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_TMPDIR": str(self.folder),
         }
-        self._env = os.environ | self.driver_env | NO_REAL_GPUS
+        self._env = os.environ | self.driver_env | NO_REAL_GPUS | (env or {})
         self._env |= {
             "HOME": str(self.folder),
             MARK: self._mark,

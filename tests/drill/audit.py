@@ -1,0 +1,66 @@
+"""What must hold after a drill. Each function yields what does not."""
+
+import json
+import sys
+import time
+
+from raytrain.runtime.processes import marked
+
+SETTLE_SECONDS = 45
+_WORKERS = ("ray::Trainer", "RayTrainWorker", "TrainController", "SynchronizationActor")
+_LIST_WHAT_LIVES = """
+import json, sys, ray
+ray.init(sys.argv[1], log_to_driver=False)
+actors = [a["ActorClassName"] for a in ray._private.state.actors().values() if a["State"] != "DEAD"]
+groups = [key for key, group in ray.util.placement_group_table().items() if group["state"] != "REMOVED"]
+print(json.dumps([*(f"the actor {name}" for name in actors), *(f"placement group {key}" for key in groups)]))
+"""
+
+
+def once_settled(check, *arguments):
+    """Clearing up takes the service a few seconds."""
+    deadline = time.monotonic() + SETTLE_SECONDS
+    while (found := list(check(*arguments))) and time.monotonic() < deadline:
+        time.sleep(0.5)
+    return found
+
+
+def wrong_runs(site, ledger):
+    stored = {run.id for run in site.admin.runs()}
+    yield from (f"run {run} was accepted, and is gone" for run in ledger.entries.keys() - stored)
+    yield from (f"run {run} was never submitted" for run in stored - ledger.entries.keys())
+    for run_id in stored & ledger.entries.keys():
+        run, entry = site.admin.show(run_id), ledger.entries[run_id]
+        outcomes = [attempt.outcome for attempt in run.history]
+        if run.state != entry.state:
+            yield f"{run.name} is {run.state} ({run.reason}), and should be {entry.state}"
+        elif None in outcomes or outcomes.count("finished") != (run.state == "succeeded"):
+            yield f"{run.name} did not end once: {outcomes}"
+        elif run.state == "succeeded":
+            pairs = zip(
+                ("curve", "model"), site.service.result(run_id), ledger.references[entry.recipe], strict=True
+            )
+            yield from (
+                f"{run.name} has another {what}" for what, own, undisturbed in pairs if own != undisturbed
+            )
+
+
+def left_workers(site):
+    yield from (f"a process is left: {title}" for title in _WORKERS for _ in site.cluster.processes(title))
+
+
+def left_files(site):
+    home = site.service.home
+    found = [*home.scratch.glob("*"), *home.runs.glob("*/staging/*"), *home.root.rglob(".*")]
+    found += [
+        path for path in site.temporary.iterdir() if path.name.startswith((".raytrain", "raytrain", "tmp"))
+    ]
+    for cache in map(site.node_cache, site.nodes):
+        found += [*cache.glob("checkpoints/*"), *cache.glob("shards/.*")]
+    yield from (f"a temporary file is left: {path.relative_to(site.folder)}" for path in found)
+
+
+def left_after_down(site):
+    yield from (f"process {process.pid} is left" for mark in site.marks for process in marked(mark))
+    living = json.loads(site.cluster.run(sys.executable, "-c", _LIST_WHAT_LIVES, site.cluster.address))
+    yield from (f"{each} is left" for each in living)

@@ -1,0 +1,107 @@
+"""One drill, from an empty folder to the list of what went wrong."""
+
+import random
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from tests.drill import audit
+from tests.drill.faults import Faults
+from tests.drill.ledger import Ledger, patiently
+from tests.drill.site import USERS, Site
+
+BACKLOG = 6  # users go on submitting, so that faults hit submits too
+STALL_SECONDS = 240
+DISK_BYTES, DISK_BYTES_A_RUN = 64 * 2**20, 2**20
+
+
+@dataclass
+class Findings:
+    faults: Counter = field(default_factory=Counter)
+    outcomes: Counter = field(default_factory=Counter)
+    states: Counter = field(default_factory=Counter)
+    problems: list = field(default_factory=list)
+
+
+class Drill:
+    def __init__(self, site, seed, say):
+        self._site, self._rng, self._say = site, random.Random(seed), say
+        self._ledger, self._findings = Ledger(site), Findings()
+        self._faults = Faults(site, self._ledger, random.Random(self._rng.random()))
+        self._submits, self._submitter = [], ThreadPoolExecutor(1)
+        self._progress, self._progressed_at = None, time.monotonic()
+
+    def run(self, runs, rounds):
+        """Each round has every fault once, in a drawn order. The runs are spread evenly among them."""
+        self._ledger.train_references()
+        names = list(self._faults.by_name)
+        faults = [name for _ in range(rounds) for name in self._rng.sample(names, len(names))]
+        for number, fault in enumerate(faults, 1):
+            while len(self._submits) < runs * number / len(faults):
+                self._submit()
+            self._wait(lambda: len(self._ledger.unfinished()) <= BACKLOG)
+            self._strike(fault)
+        self._wait(lambda: all(each.done() for each in self._submits) and not self._ledger.unfinished())
+        for submit in self._submits:
+            submit.result()
+        return self._audited()
+
+    def _submit(self, recipe=None):
+        rng, name = self._rng, f"run-{len(self._submits)}"
+        recipe, priority = recipe or rng.choice(("adamw", "muon", "bpe")), rng.choice(("low", "normal"))
+        self._submits.append(
+            self._submitter.submit(self._ledger.submit, name, recipe, rng.choice(USERS), priority)
+        )
+
+    def _strike(self, fault):
+        needs_a_gang = fault in self._faults.for_a_gang
+
+        def hit():
+            recipes = {
+                entry.recipe
+                for run in self._ledger.unfinished()
+                if (entry := self._ledger.entries.get(run.id))
+            }
+            if not ("gang" in recipes if needs_a_gang else recipes) and self._submits[-1].done():
+                self._submit("gang" if needs_a_gang else None)
+            return self._faults.by_name[fault]()
+
+        time.sleep(self._rng.uniform(0, 1.5))
+        self._say(f"{fault}: {self._wait(hit)}")
+        self._findings.faults[fault] += 1
+
+    def _wait(self, condition):
+        """Meanwhile users resume what is paused, by them or by a full disk."""
+        while not (result := condition()):
+            unfinished = self._ledger.unfinished()
+            for run in (run for run in unfinished if run.state == "paused"):
+                patiently(lambda run=run: self._ledger.owner_of(run).resume(run.id))
+            if (progress := [(run.id, run.step) for run in unfinished]) != self._progress:
+                self._progress, self._progressed_at = progress, time.monotonic()
+            stalled = [f"{run.name} is {run.state}: {run.reason}" for run in unfinished]
+            assert time.monotonic() < self._progressed_at + STALL_SECONDS, f"nothing moves: {stalled}"
+            time.sleep(0.2)
+        return result
+
+    def _audited(self):
+        site, findings = self._site, self._findings
+        for run in (site.admin.show(run.id) for run in site.admin.runs()):
+            findings.states[str(run.state)] += 1
+            findings.outcomes.update(str(attempt.outcome) for attempt in run.history)
+        findings.problems += audit.wrong_runs(site, self._ledger)
+        self._wait(lambda: not site.admin.status().storage.pending_runs)
+        site.admin.change_settings(warm_seconds=0)
+        findings.problems += audit.once_settled(audit.left_workers, site)
+        findings.problems += audit.once_settled(audit.left_files, site)
+        site.service.cli("down")
+        findings.problems += audit.once_settled(audit.left_after_down, site)
+        site.lose_the_home()
+        site.up()
+        findings.problems += (f"from the archive, {each}" for each in audit.wrong_runs(site, self._ledger))
+        return findings
+
+
+def drill(folder, seed, runs, rounds, say=print):
+    with Site(folder, DISK_BYTES + runs * DISK_BYTES_A_RUN) as site:
+        return Drill(site, seed, say).run(runs, rounds)

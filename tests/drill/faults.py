@@ -1,0 +1,138 @@
+"""What goes wrong. Each fault says what it hit, or None if there was nothing to hit yet."""
+
+import errno
+import time
+from contextlib import suppress
+from functools import partial
+
+import psutil
+
+from raytrain import RaytrainError
+from raytrain.runtime.processes import kill_marked
+from tests.drill.ledger import patiently
+from tests.drill.site import NODES
+
+ACTORS = {"scheduler": "ray::Scheduler", "recorder": "ray::Recorder", "token cache": "ray::CacheActor"}
+PROGRAMS = {"API": "raytrain.server.serving", "courier": "raytrain.server.courier"}
+
+
+def kill(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    return len(processes)
+
+
+class Faults:
+    def __init__(self, site, ledger, rng):
+        self._site, self._ledger, self._rng = site, ledger, rng
+        self._own_runs = 0
+        self.by_name = {
+            "kill a worker": partial(self._signal_a_worker, psutil.Process.kill),
+            "freeze a worker": partial(self._signal_a_worker, psutil.Process.suspend),
+            "kill a rank": self._kill_a_rank,
+            "kill a gang's leader": self._kill_a_leader,
+            "kill a node": self._kill_a_node,
+            **{f"kill the {name}": partial(self._kill_an_actor, title) for name, title in ACTORS.items()},
+            **{f"kill the {name}": partial(self._kill_a_program, title) for name, title in PROGRAMS.items()},
+            "kill the service": self._kill_the_service,
+            "stop the archive": self._stop_the_archive,
+            "fill the disk": self._fill_the_disk,
+            "pause": self._pause,
+            "preempt": self._preempt,
+            "cancel": self._cancel,
+            "cancel and retry": self._cancel_and_retry,
+        }
+        self.for_a_gang = {"kill a rank", "kill a gang's leader"}
+
+    def _victim(self, workers=None):
+        """A run that has taken a step in its present attempt."""
+        candidates = []
+        for run in patiently(lambda: self._site.admin.runs(["running"])):
+            run = patiently(partial(self._site.admin.show, run.id))
+            last = run.history[-1]
+            is_under_way = not last.outcome and last.first_step is not None and run.step > last.first_step
+            if is_under_way and run.id in self._ledger.entries and workers in (None, len(run.workers)):
+                candidates.append(run)
+        return self._rng.choice(candidates) if candidates else None
+
+    def _signal_a_worker(self, send, workers=None):
+        with suppress(psutil.NoSuchProcess):
+            if run := self._victim(workers):
+                send(psutil.Process(self._rng.choice(run.workers).pid))
+                return f"{run.name} at step {run.step}"
+        return None
+
+    def _kill_a_rank(self):
+        return self._signal_a_worker(psutil.Process.kill, workers=2)
+
+    def _kill_a_leader(self):
+        run = self._victim(workers=2)
+        return run and kill(self._site.cluster.processes("ray::Trainer")) and run.name
+
+    def _kill_a_node(self):
+        name = self._rng.choice(NODES)
+        while kill(self._site.processes_on(name)):
+            time.sleep(0.1)
+        self._site.start_node(name)
+        return name
+
+    def _kill_an_actor(self, title):
+        return kill(self._site.cluster.processes(title)) and title
+
+    def _kill_a_program(self, title):
+        return kill(self._site.service.processes(title)) and title
+
+    def _kill_the_service(self):
+        kill_marked(self._site.marks[-1])
+        self._site.up()
+        return "it is up again"
+
+    def _stop_the_archive(self):
+        self._site.s3.kill()
+        time.sleep(seconds := self._rng.uniform(1, 6))
+        self._site.s3.start()
+        return f"for {seconds:.1f} s"
+
+    def _fill_the_disk(self):
+        """It stays full, whatever the service frees."""
+        path, seconds = self._site.disk / "filler", self._rng.uniform(1, 5)
+        with path.open("wb", buffering=0) as filler:
+            until = None
+            while until is None or time.monotonic() < until:
+                try:
+                    filler.write(bytes(2**22))
+                except OSError as error:
+                    assert error.errno == errno.ENOSPC
+                    until = until or time.monotonic() + seconds
+                    time.sleep(0.5)
+        path.unlink()
+        return f"for {seconds:.1f} s"
+
+    def _pause(self):
+        try:
+            run = self._victim()
+            return run and patiently(lambda: self._ledger.owner_of(run).pause(run.id)).name
+        except RaytrainError as error:
+            assert "is over" in str(error)
+            return None
+
+    def _preempt(self):
+        if not self._victim():
+            return None
+        self._own_runs += 1
+        return self._ledger.submit(f"urgent-{self._own_runs}", "muon", "a", "high")
+
+    def _cancel(self):
+        run = self._victim()
+        if run and patiently(lambda: self._ledger.owner_of(run).cancel(run.id)).state == "cancelled":
+            self._ledger.entries[run.id].state = "cancelled"
+            return run.id
+        return None
+
+    def _cancel_and_retry(self):
+        if run_id := self._cancel():
+            entry = self._ledger.entries[run_id]
+            patiently(lambda: self._site.members[entry.user].retry(run_id))
+            entry.state = "succeeded"
+        return run_id

@@ -1,0 +1,89 @@
+"""What the drill runs on: Ray nodes, a service whose home is on a small disk, and an S3 archive."""
+
+import shutil
+import subprocess
+from contextlib import ExitStack, suppress
+
+import psutil
+
+from raytrain import Client
+from raytrain.runtime.processes import kill_marked
+from tests.support.ray_cluster import RayCluster
+from tests.support.s3_server import S3Server
+from tests.support.service import Service, eventually
+
+USERS = ("a", "b", "c")
+NODES = ("first", "second")  # besides the head, on which nothing trains
+HANG_SECONDS = 15
+
+
+class Site(ExitStack):
+    def __init__(self, folder, disk_bytes):
+        super().__init__()
+        self.folder, self.disk, self.temporary = folder, folder / "disk", folder / "tmp"
+        self._disk_bytes = disk_bytes
+        self.marks, self.nodes = [], {}
+
+    def __enter__(self):
+        try:
+            self._build()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def _build(self):
+        self.disk.mkdir(), self.temporary.mkdir()
+        subprocess.run(
+            ["mount", "-t", "tmpfs", "-o", f"size={self._disk_bytes}", "tmpfs", self.disk], check=True
+        )
+        self.callback(subprocess.run, ["umount", "--lazy", self.disk])
+        self.s3 = self.enter_context(S3Server(self.folder / "s3", "drill"))
+        env = self.s3.env | {"TMPDIR": str(self.temporary)}
+        self.cluster = self.enter_context(RayCluster(env))
+        self.cluster.start_head(cpus=0)
+        self.service = Service(self.folder, self.disk / "home", self.cluster.driver_env | env)
+        self.callback(self._keep_the_home)
+        self.callback(lambda: [kill_marked(mark) for mark in self.marks])
+        self.up()
+        for name in NODES:
+            self.start_node(name)
+        self.admin.change_settings(min_run_seconds=0, hang_seconds=HANG_SECONDS)
+        self.members = {name: self._member(name) for name in USERS}
+        eventually(
+            lambda: {worker.node for worker in self.admin.status().workers} == set(self.nodes.values())
+        )
+
+    def _member(self, name):
+        token = self.admin.add_user(name).tokens[0].value
+        self.admin.set_user(name, max_priority="high")
+        return Client(self.admin.url, token)
+
+    def up(self):
+        self.service.up("--ray-address", self.cluster.address, "--archive", "s3://drill/raytrain")
+        self.admin = self.service.client
+        self.marks.append(self.service.home.last_service().mark)
+
+    def _keep_the_home(self):
+        """For finding out what went wrong."""
+        if not (copy := self.folder / "home").exists():
+            shutil.copytree(self.service.home.root, copy)
+
+    def lose_the_home(self):
+        self._keep_the_home()
+        shutil.rmtree(self.service.home.root)
+
+    def node_cache(self, name):
+        return self.folder / name
+
+    def start_node(self, name):
+        """A node that comes back has a new id and its old disk."""
+        self.nodes[name] = self.cluster.add_node(1, self.node_cache(name))
+
+    def processes_on(self, name):
+        found = []
+        for process in self.cluster.processes(""):
+            with suppress(psutil.Error):
+                if process.environ().get("RAYTRAIN_NODE_CACHE") == str(self.node_cache(name)):
+                    found.append(process)
+        return found
