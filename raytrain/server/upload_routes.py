@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Annotated
@@ -19,12 +18,13 @@ from raytrain.data.recipes import digest_of
 from raytrain.errors import BadInput, RaytrainError
 from raytrain.files import sync
 from raytrain.home import Home
+from raytrain.scratch import scratch_folder
 from raytrain.server.access import MEMBER, Who
 from raytrain.server.bodies import Body
 from raytrain.server.quotas import Quotas
 from raytrain.store import Store
 
-SPARE_BYTES = 2**28  # of the disk, that no upload may take from running runs
+SPARE_BYTES = 2**28  # that no upload may take from running runs; of a small disk, a tenth
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
@@ -55,8 +55,9 @@ def upload_routes(home: Home, store: Store) -> APIRouter:
 
     def check_room(owner: str, size: int) -> None:
         Quotas(home, store, owner).check_storage(size, "the upload")
-        if size > (free := shutil.disk_usage(home.root).free) - SPARE_BYTES:
-            raise RaytrainError(f"the service's disk has only {words.size(free)} free")
+        disk = shutil.disk_usage(home.root)
+        if size and size > disk.free - min(SPARE_BYTES, disk.total // 10):
+            raise RaytrainError(f"the service's disk is too full for that: {words.size(disk.free)} are free")
 
     @router.post("/missing", **MEMBER)
     def missing(body: Offer, caller: Who) -> list[str]:
@@ -70,8 +71,7 @@ def upload_routes(home: Home, store: Store) -> APIRouter:
         """The body is one file's content."""
         owner, digest = caller.name or "", hashlib.sha256()
         await run_in_threadpool(check_room, owner, int(request.headers.get("content-length", 0)))
-        home.scratch.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=home.scratch) as scratch:
+        with scratch_folder(home.scratch) as scratch:
             with (partial := Path(scratch, "upload")).open("wb") as file:
                 try:
                     async for block in request.stream():
