@@ -21,7 +21,7 @@ from raytrain.status import ComingNodes, NodeShape
 
 log = logging.getLogger(__name__)
 
-REPEAT_SECONDS = 2.0  # Ray keeps one request for the whole cluster, and Ray Train overwrites it
+REPEAT_SECONDS = 2.0  # Ray keeps one request for the whole cluster, and other jobs may overwrite it
 REREAD_SECONDS = 30.0  # `ray up` rewrites the config
 LOOK_SECONDS = 1.0
 

@@ -10,6 +10,7 @@ import ray
 import ray.train
 from ray.train.backend import BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
+from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 
 from raytrain.runs import Outcome
 from raytrain.runtime import actors
@@ -22,6 +23,16 @@ class OwnRendezvous(BackendConfig):
     """Sets nothing up. Train's own would listen on every interface, even for ranks on one machine."""
 
     backend: str = "gloo"
+
+
+class AlreadyPlaced(FixedScalingPolicy):
+    """Asks for no nodes. Train's own would start an actor that never ends, and overrules our request."""
+
+    def _send_resource_request(self) -> None: ...
+
+    def _maybe_send_resource_request(self) -> None: ...
+
+    def _cancel_resource_request(self) -> None: ...
 
 
 def run_gang_rank(config: dict[str, Any]) -> None:
