@@ -6,12 +6,14 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from raytrain.scratch import scratch_name
+
 
 def write_atomically(
     path: Path, content: bytes | memoryview, *, mode: int = 0o666, replace: bool = True
 ) -> None:
     """With `replace=False` the first of several racing writers wins."""
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    partial = path.with_name(scratch_name())
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(content)

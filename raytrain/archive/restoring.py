@@ -2,7 +2,6 @@
 
 import gzip
 import shutil
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from raytrain.archive.shelf import Shelf, stamp_of
 from raytrain.errors import BadInput, Damage, Outage, RaytrainError
 from raytrain.home import Home
 from raytrain.runs import Outcome, State
+from raytrain.scratch import scratch_folder
 from raytrain.store import Store
 from raytrain.store.archiving import ACCOUNTS
 
@@ -61,8 +61,7 @@ def _restore(home: Home, store: Store, shelf: Shelf) -> list[str]:
         if (name == ACCOUNTS and not store.archiving.state().url)
         or not (name == ACCOUNTS or store.runs.exists(name) or store.archiving.is_pending(name))
     }
-    home.scratch.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=home.scratch) as scratch, ThreadPoolExecutor(THREADS) as threads:
+    with scratch_folder(home.scratch) as scratch, ThreadPoolExecutor(THREADS) as threads:
 
         def fetch(name: str) -> Entry | None:
             """The newest that is whole. One that broke off leaves the one before it."""
@@ -81,7 +80,7 @@ def _restore(home: Home, store: Store, shelf: Shelf) -> list[str]:
         }
         for name, entry in sorted(entries.items(), key=lambda item: item[1].created_at):
             try:
-                _take_in(home, store, name, entry, Path(scratch))
+                _take_in(home, store, name, entry, scratch)
             except RaytrainError as error:
                 damaged.append(f"{name} was not restored: {error}")
                 continue

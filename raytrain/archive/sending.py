@@ -15,6 +15,7 @@ from raytrain.artifacts.checkpoints import MANIFEST, CheckpointFolder, open_veri
 from raytrain.errors import Outage
 from raytrain.files import link_or_copy
 from raytrain.home import Home
+from raytrain.scratch import scratch_folder
 from raytrain.store import Store
 from raytrain.store.archiving import ACCOUNTS, Stored
 
@@ -51,9 +52,8 @@ class Sender:
     def _try(self, name: str, changes: int) -> str | None:
         began = time.monotonic()
         try:
-            self._home.scratch.mkdir(exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._home.scratch) as scratch:
-                self._send(name, Path(scratch))
+            with scratch_folder(self._home.scratch) as scratch:
+                self._send(name, scratch)
         except Outage:
             raise
         except Exception as error:  # one bad entry must not hold up the others

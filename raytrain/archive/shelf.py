@@ -1,7 +1,6 @@
 """The archive's files. Their paths are those that they have in a home."""
 
 import hashlib
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ from pyarrow import fs
 
 from raytrain.errors import BadInput, Damage, Outage
 from raytrain.files import sync
+from raytrain.scratch import scratch_name
 from raytrain.store.archiving import Stored
 
 BLOCK_BYTES = 2**22
@@ -99,7 +99,7 @@ class Shelf:
     def get(self, path: str, stored: Stored, target: Path) -> None:
         """The target appears whole and checked, or not at all."""
         target.parent.mkdir(parents=True, exist_ok=True)
-        partial, digest = target.with_name(f".{os.urandom(8).hex()}.partial"), hashlib.sha256()
+        partial, digest = target.with_name(scratch_name()), hashlib.sha256()
         try:
             with partial.open("wb") as file:
                 for block in self.blocks(path):

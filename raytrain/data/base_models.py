@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 from raytrain.data.tokenizers import STORED_PREFIX
 from raytrain.errors import DataError
 from raytrain.files import link_or_copy, sync
+from raytrain.scratch import scratch_folder
 
 RUN_PREFIX = "run:"
 CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
@@ -33,9 +33,7 @@ class BaseModels:
         if self.folder(model_id).is_dir():
             os.utime(self.folder(model_id))
             return
-        self._root.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self._root, prefix=".") as scratch:
-            (staging := Path(scratch, "model")).mkdir()
+        with scratch_folder(self._root) as staging:
             for name, path in files.items():
                 (link_or_copy if immutable else shutil.copyfile)(path.resolve(), staging / name)
             if tokenizer:

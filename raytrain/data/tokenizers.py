@@ -2,8 +2,6 @@
 
 import json
 import os
-import shutil
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -15,6 +13,7 @@ from raytrain.data.recipes import digest_of
 from raytrain.data.tokenizer_files import stage_tokenizer
 from raytrain.errors import DataError
 from raytrain.files import sync, write_atomically
+from raytrain.scratch import scratch_folder
 
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>", "[SEP]")
@@ -55,16 +54,14 @@ class TokenizerStore:
     def add(self, tokenizer: StoredTokenizer) -> None:
         if tokenizer.id in self:
             return
-        self._root.mkdir(parents=True, exist_ok=True)
-        staging = Path(tempfile.mkdtemp(dir=self._root, prefix="."))
         facts = json.dumps({"version": _FORMAT_VERSION, "size": tokenizer.size, "eos_id": tokenizer.eos_id})
         try:
-            for name, text in {**tokenizer.files, _FACTS: facts}.items():
-                write_atomically(staging / name, text.encode())
-            staging.rename(self._root / tokenizer.id)
+            with scratch_folder(self._root) as staging:
+                for name, text in {**tokenizer.files, _FACTS: facts}.items():
+                    write_atomically(staging / name, text.encode())
+                staging.rename(self._root / tokenizer.id)
             sync(self._root)
         except OSError:
-            shutil.rmtree(staging, ignore_errors=True)
             if tokenizer.id not in self:
                 raise
 
@@ -140,14 +137,14 @@ def _from_backend(tokenizer: Tokenizer) -> StoredTokenizer:
 def _from_transformers(name: str, revision: str) -> StoredTokenizer:
     from transformers import AutoTokenizer
 
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         stage_tokenizer(name, revision, Path(folder))
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise ValueError("it has no vocabulary")
     if tokenizer.eos_token is None:
         tokenizer.add_special_tokens({"eos_token": tokenizer.sep_token or END_OF_TEXT})
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         tokenizer.save_pretrained(folder)
         wanted = (path for path in Path(folder).iterdir() if path.suffix in (".json", ".jinja"))
         files = {path.name: path.read_text(encoding="utf-8") for path in wanted}

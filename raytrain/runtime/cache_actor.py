@@ -22,6 +22,7 @@ from raytrain.runtime import actors
 from raytrain.runtime.ballast import drop_ballast
 from raytrain.runtime.environment import enter_service_process
 from raytrain.runtime.preparation import Preparation
+from raytrain.scratch import clear_abandoned
 from raytrain.store import Store
 
 POLL_SECONDS, BUSY_POLL_SECONDS = 0.05, 0.02
@@ -35,6 +36,7 @@ class CacheActor:
         self._home, self._store, self._node = home, Store(home.store_file), actors.this_node()
         self._tasks = Tasks(self._submit, _task_slots())
         self._cache = TokenCache(home.cache, home.tokenizers, home.base_models, self._tasks, self._recipe)
+        clear_abandoned(*home.cache.glob("**/"))  # shards that an earlier actor was writing
         self._preparation = Preparation(home, self._store, self._cache)
         self._preparation.advance()  # a running run may ask for a repair at once
 

@@ -14,6 +14,7 @@ from raytrain.runtime.affinity import may_share_a_process, shape_key
 from raytrain.runtime.endings import end_attempt
 from raytrain.runtime.job import Ending, Job
 from raytrain.runtime.leaks import group_mark, remove_leaks
+from raytrain.runtime.litter import Litter
 from raytrain.runtime.own_workers import runtime_env_of
 from raytrain.runtime.pool import PooledWorker, WarmPool
 from raytrain.runtime.worker import MAX_SHARING
@@ -40,7 +41,7 @@ class _Watched:
 class Execution:
     def __init__(self, home: Home, store: Store, home_node: str) -> None:
         self._home, self._store, self._home_node = home, store, home_node
-        self.pool = WarmPool(home_node)
+        self.pool, self.litter = WarmPool(home_node), Litter(home, home_node)
         self._watched: dict[AttemptId, _Watched] = {}
 
     @property
@@ -177,6 +178,8 @@ class Execution:
             )
         if watched and not keep_worker:
             ray.kill(watched.worker.actor)
+        if not keep_worker:
+            self.litter.note_a_death_on([slot.node for slot in attempt.slots])
         end_attempt(self._home, self._store, attempt.id, ending, time.time())
         self._watched.pop(attempt.id, None)
         if watched and keep_worker:

@@ -1,7 +1,6 @@
 """Several workers, under Ray Train's TorchTrainer."""
 
 import os
-import tempfile
 from typing import Any
 
 import ray
@@ -11,8 +10,9 @@ from ray.train.v2.api.config import ScalingConfig
 
 from raytrain.runs import Outcome
 from raytrain.runtime.actors import cause_of_death
-from raytrain.runtime.gang_rank import OwnRendezvous, run_gang_rank
+from raytrain.runtime.gang_rank import AlreadyPlaced, OwnRendezvous, run_gang_rank
 from raytrain.runtime.job import Ending, Job
+from raytrain.scratch import scratch_folder
 
 _TRAIN_SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
@@ -28,6 +28,10 @@ class _Trainer(TorchTrainer):
         callbacks = super()._create_default_callbacks()  # type: ignore[misc]
         return [each for each in callbacks if type(each).__name__ != "PlacementGroupCleanerCallback"]
 
+    def _initialize_and_run_controller(self, **parts: Any) -> Any:
+        parts["scaling_policy"] = AlreadyPlaced(self.scaling_config)
+        return super()._initialize_and_run_controller(**parts)  # type: ignore[misc]
+
 
 def lead_gang(job: Job, rank_endings: list[Ending]) -> Ending:
     """The ranks add to `rank_endings` as they end, through this actor."""
@@ -37,17 +41,17 @@ def lead_gang(job: Job, rank_endings: list[Ending]) -> Ending:
         resources_per_worker={"CPU": 0, "memory": job.group_mark},
         label_selector=[{"ray.io/node-id": slot.node} for slot in job.slots],
     )
-    with tempfile.TemporaryDirectory(prefix="raytrain-gang-") as folder:
+    with scratch_folder() as folder:
         trainer = _Trainer(
             run_gang_rank,
             train_loop_config={
                 "job": job,
                 "leader": ray.get_runtime_context().current_actor,
-                "folder": folder,
+                "folder": str(folder),
             },
             torch_config=OwnRendezvous(),  # type: ignore[arg-type]
             scaling_config=scaling,
-            run_config=ray.train.RunConfig(name=job.attempt.run, storage_path=folder),
+            run_config=ray.train.RunConfig(name=job.attempt.run, storage_path=str(folder)),
         )
         cause = "a worker ended without a word"
         try:

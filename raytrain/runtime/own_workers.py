@@ -1,7 +1,6 @@
 """How a run's own code gets to its worker, and how its errors come back."""
 
 import shutil
-import tempfile
 import traceback
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,15 @@ from ray._private.runtime_env.working_dir import upload_working_dir_if_needed
 
 from raytrain.artifacts.code import CODE_FILE
 from raytrain.home import Home
+from raytrain.scratch import scratch_folder
 
 
 def runtime_env_of(home: Home, code: str) -> dict[str, Any]:
     """Ray takes a local folder only from a job, so for an actor it is put into Ray's store first."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         shutil.unpack_archive(home.code / code / CODE_FILE, folder := Path(scratch, "code"))
         wanted = {"working_dir": str(folder)}
-        return dict(upload_working_dir_if_needed(wanted, include_gitignore=False, scratch_dir=scratch))
+        return dict(upload_working_dir_if_needed(wanted, include_gitignore=False, scratch_dir=str(scratch)))
 
 
 def place_in_own_code(error: BaseException) -> str | None:

@@ -1,15 +1,12 @@
 """One process's part of an attempt: joins the training loop to the service."""
 
 import os
-import shutil
 import socket
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 import msgspec
-import psutil
 from ray.exceptions import RayError
 
 from raytrain.artifacts.checkpoints import DamagedCheckpoint
@@ -28,6 +25,7 @@ from raytrain.runtime.job import Ending, Job
 from raytrain.runtime.meter import Meter
 from raytrain.runtime.own_workers import place_in_own_code
 from raytrain.runtime.reporting import Reports, Silence
+from raytrain.scratch import scratch_folder
 from raytrain.spec import cost, parse_spec
 from raytrain.store.attempts import StaleAttempt
 from raytrain.training import devices
@@ -106,21 +104,8 @@ def _storage(
         )
         return
     supply = CopyingSupply(_CacheAccess(), node_folder() / "shards", waiting, job.cache_budget_bytes)
-    scratch = _scratch_folder() / f"{job.attempt.run}-{job.attempt.number}"
-    try:
-        yield supply, CopiedCheckpoints(job, recorder, reports, scratch)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _scratch_folder() -> Path:
-    """This process's own. Those that killed workers left behind go now."""
-    root = node_folder() / "checkpoints" / socket.gethostname()
-    with suppress(FileNotFoundError):
-        for folder in root.iterdir():
-            if folder.name.isdecimal() and not psutil.pid_exists(int(folder.name)):
-                shutil.rmtree(folder, ignore_errors=True)
-    return root / str(os.getpid())
+    with scratch_folder(node_folder() / "checkpoints") as scratch:
+        yield supply, CopiedCheckpoints(job, recorder, reports, scratch / "copy")
 
 
 def ending_of(error: Exception) -> Ending:

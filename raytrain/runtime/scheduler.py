@@ -126,6 +126,7 @@ class Scheduler:
         if time.monotonic() > self._chores_at + CHORE_SECONDS:
             self._chores_at = time.monotonic()
             execution.remove_leaks(self._store.attempts.open())
+            execution.litter.clear([each.node.id for each in machines if each.total_cpus or each.total_gpus])
             keep_ballast(self._home)
         # Loading torch takes seconds, which pass while the first run's tokens are made.
         trains_here = any(m.node.id == self._node and (m.total_cpus or m.allowed) for m in machines)

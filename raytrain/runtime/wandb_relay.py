@@ -1,12 +1,12 @@
 """Sends a run's records to Weights & Biases, from a thread that the run never waits for long."""
 
 import os
-import tempfile
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
 from raytrain.metrics import Record
+from raytrain.scratch import scratch_folder
 from raytrain.spec import Spec
 
 FINISH_SECONDS = 30.0
@@ -34,7 +34,7 @@ class WandbRelay:
             import wandb
 
             with (
-                tempfile.TemporaryDirectory(prefix="raytrain-wandb-", ignore_cleanup_errors=True) as scratch,
+                scratch_folder() as scratch,
                 wandb.init(
                     **dict(spec.logging.wandb or ()),
                     id=f"raytrain-{run_id}",

@@ -150,7 +150,6 @@ class Collector:
                 for path in home.base_models.glob("*")
                 if path.name not in used
             ),
-            *((path, "a temporary file") for path in home.scratch.glob("*")),
             *((path, "what is left of a removed run") for path in home.runs.glob("*") if self._is_husk(path)),
         ]
         for path, what in candidates:

@@ -1,13 +1,13 @@
 """Publishing by the service, for the page's button and for a spec's `publish`. It never fails a run."""
 
 import shutil
-import tempfile
 import time
 from pathlib import Path
 
 from raytrain import hub
 from raytrain.errors import BadInput
 from raytrain.home import Home
+from raytrain.scratch import scratch_folder
 from raytrain.server.models import open_publication
 from raytrain.store import Store
 from raytrain.store.publications import Publication
@@ -35,8 +35,7 @@ def publish_all_that_are_due(home: Home, store: Store, now: float) -> None:
 def _upload(home: Home, store: Store, order: Publication) -> str:
     if not home.hub_token(order.run).exists():
         raise BadInput("the service no longer has the Hub token, which is never archived")
-    home.scratch.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=home.scratch) as scratch:
+    with scratch_folder(home.scratch) as scratch:
         for name, source in open_publication(home, store, order.run).files.items():
             with source, Path(scratch, name).open("wb") as target:
                 shutil.copyfileobj(source, target)

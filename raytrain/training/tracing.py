@@ -1,6 +1,5 @@
 """Profiles a window of steps. Nothing that goes wrong here fails the run."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Protocol, Self
 
 from torch import profiler
 
+from raytrain.scratch import scratch_folder
 from raytrain.spec.keeping import Profile
 
 
@@ -44,7 +44,7 @@ class Tracer:
     def _finish(self) -> None:
         profile, self._profile = self._profile, None
         if profile:
-            with self._harmlessly(), tempfile.TemporaryDirectory() as folder:
+            with self._harmlessly(), scratch_folder() as folder:
                 profile.stop()
                 profile.export_chrome_trace(str(path := Path(folder, f"step-{self._first}.pt.trace.json")))
                 self._keeper.keep_file(path)

@@ -23,6 +23,7 @@ ENDLESS = "train.steps=10M"
 # Long enough to be hit by a fault in the middle, and with dropout, so that the random state matters.
 LONG = (
     "train.steps=900",
+    "optimizer.name=adamw",
     "train.eval_every=300",
     "checkpoint.every=50",
     "model.config.attention_dropout=0.1",
