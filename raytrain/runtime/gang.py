@@ -10,7 +10,7 @@ from ray.train.v2.api.config import ScalingConfig
 
 from raytrain.runs import Outcome
 from raytrain.runtime.actors import cause_of_death
-from raytrain.runtime.gang_rank import AlreadyPlaced, OwnRendezvous, run_gang_rank
+from raytrain.runtime.gang_rank import AlreadyPlaced, EndOfController, OwnRendezvous, run_gang_rank
 from raytrain.runtime.job import Ending, Job
 from raytrain.scratch import scratch_folder
 
@@ -29,7 +29,8 @@ class _Trainer(TorchTrainer):
         return [each for each in callbacks if type(each).__name__ != "PlacementGroupCleanerCallback"]
 
     def _initialize_and_run_controller(self, **parts: Any) -> Any:
-        parts["scaling_policy"] = AlreadyPlaced(self.scaling_config)
+        parts["scaling_policy"] = AlreadyPlaced(self.scaling_config)  # type: ignore[arg-type]
+        parts["callbacks"].append(EndOfController())
         return super()._initialize_and_run_controller(**parts)  # type: ignore[misc]
 
 

@@ -1,6 +1,7 @@
 """What Ray Train runs in each rank. Its controller imports this too, so torch is imported late."""
 
 import ipaddress
+import signal
 import socket
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +11,15 @@ import ray
 import ray.train
 from ray.train.backend import BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
+from ray.train.v2._internal.execution.callback import ControllerCallback
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 
 from raytrain.runs import Outcome
 from raytrain.runtime import actors
 from raytrain.runtime.job import Job
 from raytrain.runtime.worker import load_torch, prepare_for_torch
+
+CONTROLLER_EXIT_SECONDS = 5
 
 
 @dataclass
@@ -33,6 +37,13 @@ class AlreadyPlaced(FixedScalingPolicy):
     def _maybe_send_resource_request(self) -> None: ...
 
     def _cancel_resource_request(self) -> None: ...
+
+
+class EndOfController(ControllerCallback):
+    """Its process sometimes stays for good once its work is done. An alarm ends it in any state."""
+
+    def after_controller_finish(self, result: Any) -> None:
+        signal.alarm(CONTROLLER_EXIT_SECONDS)
 
 
 def run_gang_rank(config: dict[str, Any]) -> None:

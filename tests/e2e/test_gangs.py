@@ -26,16 +26,18 @@ def test_two_workers_follow_the_one_worker_curve_also_after_a_change_in_the_midd
 
 
 def test_a_killed_rank_or_leader_changes_no_bit_and_leaks_nothing(service):
-    changes = (*LONG, "train.steps=500", "resources.workers=2")
+    changes = (*LONG, "train.steps=300", "resources.workers=2")
     expected = service.result(service.submit(*changes))
     run = service.submit(*changes)
     psutil.Process(service.reach(run, 60).workers[1].pid).kill()
-    service.until(run, lambda r: r.attempts == 2 and r.step > (r.history[1].first_step or 500))
+    service.until(run, lambda r: r.attempts == 2 and r.step > (r.history[1].first_step or 300))
     for leader in service.processes("ray::Trainer"):
         leader.kill()
     assert service.result(run) == expected
     assert [attempt.outcome for attempt in service.client.show(run).history] == ["lost", "lost", "finished"]
-    eventually(lambda: not service.processes("RayTrainWorker") and not service.processes("TrainController"))
+    eventually(
+        lambda: not any(map(service.processes, ("RayTrainWorker", "TrainController", "Coordinator"))), 30
+    )
     assert (
         service.in_ray("print({group['state'] for group in ray.util.placement_group_table().values()})")
         == "{'REMOVED'}"

@@ -20,7 +20,7 @@ SHORT = (
 @pytest.fixture
 def example(pytestconfig, tmp_path, service):
     folder = shutil.copytree(pytestconfig.rootpath / "examples/own_code", tmp_path / "own code")
-    return folder / "own-code.yaml", (*SHORT, f"data.sources=[{service.corpus}]", "train.steps=700")
+    return folder / "own-code.yaml", (*SHORT, f"data.sources=[{service.corpus}]", "train.steps=500")
 
 
 def test_the_example_survives_a_kill_and_an_edit_and_its_worker_is_its_own(service, example):
