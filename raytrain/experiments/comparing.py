@@ -10,8 +10,16 @@ from typing import Any
 
 from raytrain import words
 from raytrain.comparisons import MEASURE_NAMES, Comparison, Line, Overlay, Row, Verdict
-from raytrain.experiments.ranking import Entrant, Incomparable, Measure, by_settings, counted, measure_of
-from raytrain.experiments.verdicts import Scores, gaps_to_first, scores_of, verdict_on
+from raytrain.experiments.ranking import (
+    Entrant,
+    Incomparable,
+    Measure,
+    by_settings,
+    counted,
+    measure_of,
+    scores_of,
+)
+from raytrain.experiments.verdicts import Scores, gaps_to_first, verdict_on
 from raytrain.metrics import Record
 
 MAX_LINES = 8  # as many as colours tell apart

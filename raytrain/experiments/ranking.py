@@ -72,11 +72,19 @@ def counted(group: Sequence[Entrant]) -> list[Entrant]:
     return [each for each in group if each.is_complete or each.has_diverged] or list(group)
 
 
+def scores_of(group: Sequence[Entrant], measure: Measure) -> dict[tuple[int, int], float]:
+    """A seed that was run twice is one sample."""
+    repeats: dict[tuple[int, int], list[float]] = {}
+    for entrant in counted(group):
+        repeats.setdefault(entrant.seed, []).append(score_of(entrant, measure))
+    return {seed: fmean(scores) for seed, scores in repeats.items()}
+
+
 def ranked(entrants: Sequence[Entrant], measure: Measure) -> list[list[Entrant]]:
     """By the mean over seeds. Settings that reached their end come before those that did not."""
 
     def place(group: list[Entrant]) -> tuple[bool, bool, float]:
-        mean = fmean(score_of(each, measure) for each in counted(group))
+        mean = fmean(scores_of(group, measure).values())
         return math.isinf(mean), not any(each.is_complete for each in group), mean
 
     return sorted(by_settings(entrants), key=place)

@@ -11,8 +11,7 @@ from raytrain import words
 from raytrain.comparisons import CONFIDENCE, Estimate, Fit, Law, Optimum, Point, Prediction
 from raytrain.experiments import power_law
 from raytrain.experiments.power_law import Array
-from raytrain.experiments.ranking import Entrant, Incomparable, Measure, by_settings, measure_of
-from raytrain.experiments.verdicts import scores_of
+from raytrain.experiments.ranking import Entrant, Incomparable, Measure, by_settings, measure_of, scores_of
 
 FLOPS_PER_PARAMETER_AND_TOKEN = 6
 MIN_LEVELS = 3  # of sizes, and of budgets: two points fit any exponent

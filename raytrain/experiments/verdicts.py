@@ -6,17 +6,9 @@ from statistics import fmean, variance
 
 from raytrain import words
 from raytrain.comparisons import CONFIDENCE, MEASURE_NAMES, Gap, Row, Verdict
-from raytrain.experiments.ranking import Entrant, Measure, counted, score_of
+from raytrain.experiments.ranking import Measure
 
 Scores = Mapping[tuple[int, int], float]  # by seed
-
-
-def scores_of(group: Sequence[Entrant], measure: Measure) -> Scores:
-    """A seed that was run twice is one sample."""
-    repeats: dict[tuple[int, int], list[float]] = {}
-    for entrant in counted(group):
-        repeats.setdefault(entrant.seed, []).append(score_of(entrant, measure))
-    return {seed: fmean(scores) for seed, scores in repeats.items()}
 
 
 def gaps_to_first(contenders: Sequence[Scores]) -> list[Gap]:
