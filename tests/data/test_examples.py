@@ -139,3 +139,13 @@ def test_a_failing_template_and_a_source_without_examples_are_named(tmp_path):
         examples_in(
             tmp_path, {"path": str(write_records(tmp_path / "t.jsonl", [{"text": "a"}])), "examples": True}
         )
+
+
+def test_a_role_counts_whatever_its_case_and_spaces_but_must_be_there(tmp_path):
+    messages = turns("a", "b", "c", "d")
+    messages[1]["role"] = " Assistant "
+    path = write_records(tmp_path / "c.jsonl", [{"messages": messages}])
+    assert [learnt for _, learnt in examples_in(tmp_path, path)[0]] == ["b$d$"]
+    messages[1]["role"] = " "
+    with pytest.raises(DataError, match="message 2 has no role"):
+        examples_in(tmp_path, write_records(tmp_path / "d.jsonl", [{"messages": messages}]))

@@ -75,5 +75,7 @@ def _messages(value: Any, place: str) -> list[Message]:
             require_text(message.get(name, message.get(other)), f"{place}: the {name} of message {number}")
             for name, other in (("role", "from"), ("content", "value"))
         )
-        messages.append({"role": _ROLES.get(role.lower(), role.lower()), "content": content})
+        if not (role := role.strip().lower()):
+            raise DataError(f"{place}: message {number} has no role")
+        messages.append({"role": _ROLES.get(role, role), "content": content})
     return messages
