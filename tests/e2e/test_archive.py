@@ -28,7 +28,7 @@ def test_nothing_is_lost_to_an_outage_in_mid_upload_or_with_the_home(tmp_path, u
             return [info.base_name for info in found if info.is_file]
 
         large = service.submit(*LARGE)
-        eventually(lambda: "model.safetensors" in archived(large))
+        eventually(lambda: "model.safetensors" in archived(large), pause=0.02)
         s3.kill()
         results[large] = service.result(large)
         assert "cannot be used" in eventually(lambda: storage().warning) and storage().pending_runs == 1

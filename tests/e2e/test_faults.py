@@ -60,7 +60,7 @@ def test_a_kill_in_mid_checkpoint(service, undisturbed):
         assert not service.client.show(run).state.is_final
         for folder in (folder for _ in range(500) for folder in staging.glob("step-*")):
             worker.suspend()
-            eventually(lambda: worker.status() == psutil.STATUS_STOPPED)
+            eventually(lambda: worker.status() == psutil.STATUS_STOPPED, pause=0.01)
             if folder.exists() and not (folder / "manifest.json").exists():
                 worker.kill()
                 assert service.result(run) == undisturbed
@@ -159,7 +159,7 @@ def test_killing_the_cache_actor_in_mid_build_changes_no_batch(service):
 
     run = service.submit(*changes)
     (actor,) = service.processes("ray::CacheActor")
-    eventually(lambda: (found := entry()) and found.shards >= 2)
+    eventually(lambda: (found := entry()) and found.shards >= 2, pause=0.02)
     actor.kill()
     assert entry().state == "building"
     interrupted = service.result(run)

@@ -30,11 +30,12 @@ LONG = (
 )
 
 
-def eventually(condition, seconds=150):
+def eventually(condition, seconds=150, pause=0.15):
+    """Asking more often takes the cores from Ray's workers, which run at a low priority."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.03)
+        time.sleep(pause)
     return result
 
 
