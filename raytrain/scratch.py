@@ -9,7 +9,8 @@ from pathlib import Path
 
 
 def _host_prefix() -> str:
-    return f".raytrain@{os.uname().nodename}@"
+    """Containers may share a name and a folder, and still not see each other's processes."""
+    return f".raytrain@{os.uname().nodename}@{Path('/proc/self/ns/pid').stat().st_ino}@"
 
 
 def scratch_name() -> str:
