@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from filelock import FileLock
 
-from raytrain.errors import RaytrainError
+from raytrain.errors import NewerFormat, RaytrainError
 
 BUSY_SECONDS = 60
 
@@ -20,7 +20,7 @@ class Database:
     def __init__(self, path: Path, migrations: Sequence[str]) -> None:
         self.path = path
         self._local = threading.local()
-        if self._version() != len(migrations):
+        if self._version(len(migrations)) != len(migrations):
             with FileLock(f"{path}.lock"):
                 self._migrate(migrations)
 
@@ -42,16 +42,17 @@ class Database:
         connection: sqlite3.Connection = self._local.connection
         return connection
 
-    def _version(self) -> int:
-        return int(self.value("PRAGMA user_version"))
+    def _version(self, newest: int) -> int:
+        try:
+            version = int(self.value("PRAGMA user_version"))
+        except sqlite3.DatabaseError as error:
+            raise RaytrainError(f"{self.path} cannot be opened: {error}") from None
+        if version > newest:
+            raise NewerFormat(self.path, version, newest)
+        return version
 
     def _migrate(self, migrations: Sequence[str]) -> None:
-        version = self._version()
-        if version > len(migrations):
-            raise RaytrainError(
-                f"{self.path} was written by a newer raytrain (format {version}; this one reads up to "
-                f"{len(migrations)}). It was left untouched: upgrade raytrain."
-            )
+        version = self._version(len(migrations))
         self._connection.execute("PRAGMA journal_mode = WAL")
         for number, script in enumerate(migrations[version:], start=version + 1):
             try:

@@ -3,21 +3,21 @@
 import filecmp
 import shutil
 import tarfile
-import tempfile
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
 from raytrain.errors import BadInput, RaytrainError
+from raytrain.scratch import clear_abandoned, scratch_folder
 
 
 def unpack_into(stream: Any, folder: Path, *, overwrite: bool) -> list[Path]:
     target = folder.resolve()
     if target.exists() and not target.is_dir():
         raise BadInput(f"{folder} is a file, not a folder")
-    target.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target, prefix=".export-") as staging:
-        files = _unpack(stream, Path(staging))
+    clear_abandoned(target)
+    with scratch_folder(target) as staging:
+        files = _unpack(stream, staging)
         for file in files:
             if not overwrite and _differs(target / file.name, file):
                 raise BadInput(f"{folder} holds another {file.name}: choose a new folder, or overwrite")

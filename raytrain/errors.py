@@ -32,6 +32,17 @@ class Damage(RaytrainError):
     """A file in the archive is missing, or is not what was written."""
 
 
+class NewerFormat(RaytrainError):
+    """What a later raytrain stored. This one neither reads nor changes it."""
+
+    def __str__(self) -> str:
+        what, version, newest = self.args
+        return (
+            f"{what} was written by a newer raytrain (format {version}; this one reads up to {newest}). "
+            "It was left untouched: upgrade raytrain"
+        )
+
+
 class BadInput(RaytrainError):
     """The request is at fault, so trying it again cannot help. The CLI exits with 2."""
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 def _host_prefix() -> str:
     """Containers may share a name and a folder, and still not see each other's processes."""
-    return f".raytrain@{os.uname().nodename}@{Path('/proc/self/ns/pid').stat().st_ino}@"
+    namespace = Path("/proc/self/ns/pid")  # a member's laptop may have none
+    return f".raytrain@{os.uname().nodename}@{namespace.stat().st_ino if namespace.exists() else 0}@"
 
 
 def scratch_name() -> str:
@@ -31,9 +32,11 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
 
 def clear_abandoned(*folders: Path) -> None:
     """Removes what this machine's dead processes left directly in these folders."""
+    import psutil  # slow to import, and every command loads this module
+
     prefix = _host_prefix()
     for path in (path for folder in folders for path in folder.glob(f"{prefix}*")):
         pid = path.name.removeprefix(prefix).partition("-")[0]
-        if pid.isdecimal() and not Path("/proc", pid).exists():
+        if pid.isdecimal() and not psutil.pid_exists(int(pid)):
             with suppress(OSError):  # it is another user's, or has just gone
                 shutil.rmtree(path) if path.is_dir() else path.unlink()

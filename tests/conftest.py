@@ -29,6 +29,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--requests", type=int, default=2, help="Good and bad requests that each route is sent.")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_node_cache(tmp_path_factory):
     os.environ["RAYTRAIN_NODE_CACHE"] = str(tmp_path_factory.mktemp("node"))

@@ -1,7 +1,6 @@
 """A run's model: as a folder, as text, and on the Hub."""
 
 import math
-import tempfile
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,6 +8,7 @@ import typer
 
 from raytrain.errors import BadInput
 from raytrain.runs import Run
+from raytrain.scratch import scratch_folder
 from raytrain_cli.connect import client
 from raytrain_cli.options import Json, RunName
 from raytrain_cli.output import print_json, say, tell
@@ -59,14 +59,14 @@ def sample(
         raise BadInput("--temperature must be a number")
     service, prompt = client(), prompt.encode(errors="replace").decode()
     found = service.show(run)
-    with tempfile.TemporaryDirectory(prefix="raytrain-sample-") as folder:
+    with scratch_folder() as folder:
         step = service.export(found.id, folder, step=(at := _checkpoint(step, best)))
         if "factory" in found.spec["model"]:
             tell(f"note: this runs the model's own code, which {found.owner} submitted")
         from raytrain.training import sampling
 
         completion = sampling.sample(
-            Path(folder), prompt, tokens=tokens, temperature=temperature, seed=seed, chat=chat
+            folder, prompt, tokens=tokens, temperature=temperature, seed=seed, chat=chat
         )
     text = completion if chat else prompt + completion
     _note_if_unfinished(step, found, at)

@@ -12,7 +12,7 @@ from raytrain.home import Home
 from raytrain_cli.connect import client, is_service_down
 from raytrain_cli.options import Json
 from raytrain_cli.output import print_json, say, tell
-from raytrain_cli.status_view import archive_line, archive_warnings, print_status
+from raytrain_cli.status_view import MAX_WAITING, archive_line, archive_warnings, print_status
 
 commands = typer.Typer()
 
@@ -108,6 +108,6 @@ def down(as_json: Json = False) -> None:
 @commands.command()
 def status(as_json: Json = False) -> None:
     """Show the workers, the queue, recent runs and the cache."""
-    (print_json if as_json else print_status)(client().status())
+    (print_json if as_json else print_status)(client().status(None if as_json else MAX_WAITING))
     if is_service_down():
         raise ServiceUnreachable("the service is not running; `raytrain up` starts it")

@@ -30,7 +30,7 @@ def print_status(status: Status) -> None:
     if status.running:
         rows = [[*who(run), steps(run), words.loss(run.loss), pace_of(run)] for run in status.running]
         print_table([*WHO, ">step", ">loss", "~pace"], rows, "Running")
-    if waiting := [*status.queued[:MAX_WAITING], *status.paused[:MAX_WAITING]]:
+    if waiting := [*status.queued, *status.paused]:
         rows = [
             [str(run.place or "-"), *who(run), words.from_now(run.expected_start), _why(run)]
             for run in waiting

@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 import msgspec
 
 from raytrain.archive.shelf import Shelf
-from raytrain.errors import Damage, RaytrainError
+from raytrain.errors import Damage, NewerFormat
 from raytrain.store.archiving import ACCOUNTS, Stored
 
 ARCHIVE_VERSION = 1
@@ -49,10 +49,7 @@ def read_marker(shelf: Shelf) -> Marker | None:
     except msgspec.DecodeError:
         return None
     if marker.version > ARCHIVE_VERSION:
-        raise RaytrainError(
-            f"the archive {shelf.url} was written by a newer raytrain (format {marker.version}). "
-            "It was left untouched: upgrade raytrain"
-        )
+        raise NewerFormat(f"the archive {shelf.url}", marker.version, ARCHIVE_VERSION)
     return marker
 
 

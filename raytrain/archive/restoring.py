@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from raytrain.archive.entries import MARKER, Entry, generations, read_entry, read_marker, write_marker
+from raytrain.archive.entries import Entry, generations, read_entry, read_marker, write_marker
 from raytrain.archive.shelf import Shelf, stamp_of
 from raytrain.errors import BadInput, Damage, Outage, RaytrainError
 from raytrain.home import Home
@@ -28,7 +28,7 @@ def connect(home: Home, url: str | None) -> None:
         _join(home, store, url)
     else:
         with suppress(Outage):  # the home has all that a start needs
-            if state.damaged or not Shelf(url).has(MARKER):
+            if state.damaged or not read_marker(Shelf(url)):
                 _join(home, store, url)
 
 

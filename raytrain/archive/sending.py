@@ -9,10 +9,10 @@ import time
 from pathlib import Path
 
 from raytrain.archive import contents
-from raytrain.archive.entries import MARKER, Entry, folder_of, generations, write_entry
+from raytrain.archive.entries import MARKER, Entry, folder_of, generations, read_marker, write_entry
 from raytrain.archive.shelf import Shelf, stamp_of
 from raytrain.artifacts.checkpoints import MANIFEST, CheckpointFolder, open_verified
-from raytrain.errors import Outage
+from raytrain.errors import NewerFormat, Outage
 from raytrain.files import link_or_copy
 from raytrain.home import Home
 from raytrain.scratch import scratch_folder
@@ -40,12 +40,12 @@ class Sender:
         began, trouble = time.time(), None
         due = self._archiving.due(math.inf if self._store.cluster.is_stopping() else began)
         try:
-            if due and not self._shelf.has(MARKER):  # as when a share is not mounted
+            if due and not read_marker(self._shelf):  # as when a share is not mounted
                 raise Outage(f"the archive {self._url} is gone: it has no {MARKER}")
             for name, changes in due:
                 trouble = self._try(name, changes) or trouble
-        except Outage as outage:
-            trouble = str(outage)
+        except (Outage, NewerFormat) as error:
+            trouble = str(error)
         if due:
             self._archiving.change_state(trouble=trouble, tried_at=began)
 

@@ -11,7 +11,7 @@ from typing import BinaryIO
 import msgspec
 import xxhash
 
-from raytrain.errors import BadInput, RaytrainError
+from raytrain.errors import BadInput, NewerFormat, RaytrainError
 from raytrain.files import link_or_copy, sync, write_atomically
 
 CHECKPOINT_VERSION = 1
@@ -53,9 +53,7 @@ def manifest_of(folder: Path) -> Manifest:
     try:
         content = (folder / MANIFEST).read_bytes()
         if (version := msgspec.json.decode(content)["version"]) > CHECKPOINT_VERSION:
-            raise RaytrainError(
-                f"{folder} was written by a newer raytrain (format {version}): upgrade raytrain"
-            )
+            raise NewerFormat(folder, version, CHECKPOINT_VERSION)
         return msgspec.json.decode(content, type=Manifest)
     except (FileNotFoundError, msgspec.DecodeError, KeyError, TypeError):
         raise DamagedCheckpoint(f"{MANIFEST} is missing or unreadable") from None

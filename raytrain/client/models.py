@@ -1,17 +1,14 @@
 """What runs have made."""
 
 import os
-import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from raytrain import hub
 from raytrain.client.base import Base
 from raytrain.downloads import unpack_into
 from raytrain.runs import Checkpoints, Run
-
-if TYPE_CHECKING:
-    pass
+from raytrain.scratch import scratch_folder
 
 
 class Models(Base):
@@ -41,8 +38,8 @@ class Models(Base):
         """The model passes through this machine, so that the Hub token does not leave it."""
         hub.check_repo(repo)
         token, path = token or hub.own_token(), self._path(run, "publication")
-        with tempfile.TemporaryDirectory(prefix="raytrain-publish-") as folder:
+        with scratch_folder() as folder:
             with self._connection.open("GET", path) as response:
-                unpack_into(response, Path(folder), overwrite=True)
-            url = hub.upload(Path(folder), repo, token, private=private)
+                unpack_into(response, folder, overwrite=True)
+            url = hub.upload(folder, repo, token, private=private)
         return self._call(Run, "PUT", path, {"url": url})

@@ -14,8 +14,9 @@ if TYPE_CHECKING:
 
 
 class Service(Base):
-    def status(self) -> Status:
-        return self._call(Status, "GET", "/status")
+    def status(self, limit: int | None = None) -> Status:
+        """It lists that many waiting runs, and as many paused ones: 1,000 by default. `totals` counts all."""
+        return self._call(Status, "GET", "/status", limit=limit)
 
     def sign_in_url(self) -> str:
         """It signs one browser in, within five minutes."""
@@ -69,7 +70,7 @@ class Service(Base):
 
     def set_user(self, user: str, **changes: object) -> UserPolicy:
         """Takes `role`, and the fields of `UserPolicy`. A limit of None lifts it."""
-        return self._call(UserPolicy, "PATCH", "/users", {"user": user, **changes})
+        return self._call(UserPolicy, "PATCH", f"/users/{quote(user, safe='', errors='replace')}", changes)
 
     def remove_user(self, name: str) -> User:
         return self._call(User, "DELETE", _of_user(name))

@@ -50,6 +50,7 @@ def start(home: Home, options: Options | None = None) -> tuple[Service, bool]:
             _require_same(service, options or Options())
             _wait_until_ready(home, service)
             return service, False
+        _open_databases(home)
         last = _clear_remains(home)
         if options is None:
             options = Options(**last.options) if last and not last.options["ray_address"] else Options()
@@ -92,6 +93,14 @@ def stay_with(home: Home) -> None:
         stop(home)
     else:
         raise RaytrainError(f"the service ended. Its log is {home.service_log}")
+
+
+def _open_databases(home: Home) -> None:
+    """One that is damaged or too new is refused here, before anything else in the home is touched."""
+    from raytrain.data.index import CacheIndex
+    from raytrain.store import Store
+
+    Store(home.store_file), CacheIndex(home.cache)
 
 
 def _clear_remains(home: Home) -> Service | None:

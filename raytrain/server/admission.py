@@ -14,6 +14,7 @@ from raytrain.spec import Spec, cost
 from raytrain.status import NodeShape
 from raytrain.store.runs import Shape
 
+MAX_PARAMETERS = 10**12
 MAX_AUTO_CORES = 8  # small models gain little from more
 ASSUMED_GPU_BYTES = 24 * cost.GIB  # for logical GPUs, and for machines that have not started yet
 USABLE_GPU_MEMORY = 0.9
@@ -31,6 +32,8 @@ def fitted(spec: Spec, machines: Sequence[NodeShape]) -> Spec:
 
 def shape_of(spec: Spec, machines: Sequence[NodeShape], *, settle: bool = True) -> Shape:
     """Without `settle` the stored spec keeps each `auto`, for when the vocabulary is still unknown."""
+    if cost.parameters(spec) > MAX_PARAMETERS:
+        raise SpecError.at(("model",), f"a model has {MAX_PARAMETERS:,} parameters at most")
     settled = fitted(spec, machines)
     return Shape(
         (settled if settle else spec).to_json(),

@@ -1,27 +1,20 @@
 """Puts the routes together, and turns errors into answers."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from starlette.exceptions import HTTPException
 
 from raytrain import __version__
 from raytrain.data.index import CacheIndex
 from raytrain.errors import (
-    BadInput,
-    Forbidden,
-    NotFound,
-    NotSignedIn,
     RaytrainError,
-    ServiceUnreachable,
-    SpecError,
-    dotted,
 )
-from raytrain.files import is_disk_full
 from raytrain.home import Home
 from raytrain.server.access import ANYONE
+from raytrain.server.answers import Refusal, error_answer
 from raytrain.server.cache_routes import cache_routes
 from raytrain.server.callers import Callers
 from raytrain.server.cluster_routes import cluster_routes
@@ -42,14 +35,6 @@ from raytrain.server.user_routes import user_routes
 from raytrain.store import Store
 
 PREFIX = "/api/v1"
-_STATUS_CODES = (
-    (NotFound, 404),
-    (NotSignedIn, 401),
-    (Forbidden, 403),
-    (BadInput, 400),
-    (ServiceUnreachable, 503),
-    (RaytrainError, 409),
-)
 
 
 @dataclass(frozen=True)
@@ -67,18 +52,21 @@ def create_app(home: Home) -> FastAPI:
         openapi_url=f"{PREFIX}/openapi.json",
         docs_url=None,
         redoc_url=None,
+        responses={"default": {"model": Refusal, "description": "An error"}},
     )
     passes, callers, control = Passes(), Callers(home, store), Control(home, store)
     app.state.store = store
     for router in (
-        *(run_routes(home, store, control), model_routes(home, store), insight_routes(store, control)),
-        *(
-            upload_routes(home, store),
-            cache_routes(store, index, control),
-            cluster_routes(home, store, index),
-        ),
-        *(sweep_routes(store, Sweeping(home, store, control)), compare_routes(store)),
-        *(user_routes(store), session_routes(store, callers, passes, PREFIX)),
+        run_routes(home, store, control),
+        model_routes(home, store),
+        insight_routes(store, control),
+        sweep_routes(store, Sweeping(home, store, control)),
+        compare_routes(store),
+        upload_routes(home, store),
+        cache_routes(store, index, control),
+        cluster_routes(home, store, index),
+        user_routes(store),
+        session_routes(store, callers, passes, PREFIX),
     ):
         app.include_router(router, prefix=PREFIX)
     app.include_router(file_routes())
@@ -93,25 +81,7 @@ def create_app(home: Home) -> FastAPI:
     def metrics() -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
-    for kind in (RaytrainError, RequestValidationError, Exception):
-        app.add_exception_handler(kind, _answer)
+    for kind in (RaytrainError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, error_answer)
     app.add_middleware(Guard, store=store, callers=callers, passes=passes)
     return app
-
-
-def _answer(_: Request, error: Exception) -> Response:
-    if isinstance(error, RequestValidationError):
-        causes = (
-            f"{dotted(each['loc'][1:] or each['loc'])}: {each['msg'].removeprefix('Value error, ')}"
-            for each in error.errors()
-        )
-        error = BadInput("; ".join(causes))
-    message = str(error).encode(errors="replace").decode()
-    if isinstance(error, SpecError):
-        return JSONResponse({"error": message, "problems": [asdict(each) for each in error.problems]}, 400)
-    for kind, code in _STATUS_CODES:
-        if isinstance(error, kind):
-            return JSONResponse({"error": message}, code)
-    if is_disk_full(error):
-        return JSONResponse({"error": "the service's disk is full, so nothing was changed"}, 507)
-    return JSONResponse({"error": f"the service failed: {type(error).__name__}: {message}"}, 500)

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query, Response
 from pydantic import Field, HttpUrl, PlainSerializer
 
 from raytrain.data.confinement import checked_allowance
@@ -11,12 +11,14 @@ from raytrain.errors import NotFound
 from raytrain.home import Home
 from raytrain.server import overview
 from raytrain.server.access import ADMIN, MEMBER, VIEWER, Who
+from raytrain.server.answers import json_answer
 from raytrain.server.bodies import Body
 from raytrain.server.housekeeping import Collector
 from raytrain.spec.values import Text, Whole
 from raytrain.status import ClusterView, Removal, Settings, Status
 from raytrain.store import Store
 
+MAX_LISTED = 1000
 Seconds = Annotated[float, Field(ge=0)]
 
 
@@ -49,9 +51,10 @@ class Drain(Body):
 def cluster_routes(home: Home, store: Store, index: CacheIndex) -> APIRouter:
     router = APIRouter(tags=["cluster"])
 
-    @router.get("/status", **VIEWER)
-    def status(caller: Who) -> Status:
-        return overview.as_seen_by(caller, overview.status(home, store, index))
+    @router.get("/status", response_model=Status, **VIEWER)
+    def status(caller: Who, limit: Annotated[int, Query(ge=0, le=MAX_LISTED)] = MAX_LISTED) -> Response:
+        """It lists `limit` waiting runs, and as many paused ones. `totals` counts all."""
+        return json_answer(overview.as_seen_by(caller, overview.status(home, store, index, limit)))
 
     @router.post("/gc", **MEMBER)
     def collect_garbage(body: Collection, caller: Who) -> list[Removal]:

@@ -3,9 +3,10 @@
 import time
 
 from starlette.requests import HTTPConnection
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from raytrain.server.answers import refusal
 from raytrain.server.callers import NOBODY, Caller, Callers
 from raytrain.server.page_routes import PUBLIC_PATHS
 from raytrain.server.passes import Passes
@@ -26,13 +27,13 @@ class Guard:
         self._paid_until: dict[str | None, float] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(HTTPConnection(scope)) if scope["type"] == "http" else None
-        await (refusal or self._app)(scope, receive, send)
+        refused = self._refusal(HTTPConnection(scope)) if scope["type"] == "http" else None
+        await (refused or self._app)(scope, receive, send)
 
     def _refusal(self, request: HTTPConnection) -> Response | None:
         path, is_get, headers = request.scope["path"], request.scope["method"] == "GET", request.headers
         if not is_get and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
-            return _refused(403, "another site's page may change nothing here")
+            return refusal(403, "another site's page may change nothing here")
         caller = self._callers.of_request(request)
         if caller is NOBODY and is_get and (code := request.query_params.get("pass")):
             caller = self._callers.of_token_id(self._passes.redeem(code, path))
@@ -48,15 +49,15 @@ class Guard:
                 message = (
                     "the token is missing, wrong or revoked: `raytrain login URL` takes one from the admin"
                 )
-                return _refused(401, message, {"WWW-Authenticate": "Bearer"})
+                return refusal(401, message, {"WWW-Authenticate": "Bearer"})
         if (caller is not NOBODY or path in QUEUE_PATHS) and self._is_too_frequent(caller):
-            return _refused(
+            return refusal(
                 429, f"a member may make {REQUESTS_PER_SECOND} requests a second", {"Retry-After": "1"}
             )
         if "transfer-encoding" in headers:
-            return _refused(411, "a request must state its Content-Length")
+            return refusal(411, "a request must state its Content-Length")
         if int(headers.get("content-length", 0)) > (limit := LARGER_BODIES.get(path, MAX_BODY_BYTES)):
-            return _refused(413, f"this request is {limit // 2**20:,} MiB at most")
+            return refusal(413, f"this request is {limit // 2**20:,} MiB at most")
         return None
 
     def _is_too_frequent(self, caller: Caller) -> bool:
@@ -66,7 +67,3 @@ class Guard:
             return not caller.is_admin
         self._paid_until[caller.name] = paid_until
         return False
-
-
-def _refused(status: int, message: str, headers: dict[str, str] | None = None) -> Response:
-    return JSONResponse({"error": message}, status, headers)

@@ -12,6 +12,7 @@ from raytrain.errors import BadInput
 from raytrain.findings import Diagnosis, Insight
 from raytrain.server.access import MEMBER, RunId, Who
 from raytrain.server.admission import shape_of
+from raytrain.server.answers import json_answer
 from raytrain.server.bodies import Body
 from raytrain.server.control import Control
 from raytrain.server.outlook import outlook
@@ -20,7 +21,6 @@ from raytrain.spec import cost, parse_spec
 from raytrain.spec.presets import PRESETS
 from raytrain.status import Outlook
 from raytrain.store import Store
-from raytrain.store.columns import to_json
 
 POINTS = 1000  # the diagnosis always reads as many, so that every view has the same findings
 
@@ -52,7 +52,7 @@ def insight_routes(store: Store, control: Control) -> APIRouter:
     @router.get("/runs/{run}/insight", response_model=Insight, **MEMBER)
     def insight(run_id: RunId) -> Response:
         """The run, its curve thinned to about 1,000 records, its diagnosis and its samples."""
-        return Response(to_json(look_at(run_id)), media_type="application/json")
+        return json_answer(look_at(run_id))
 
     @router.get("/runs/{run}/diagnosis", **MEMBER)
     def diagnosis(run_id: RunId) -> Diagnosis:

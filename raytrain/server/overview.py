@@ -19,17 +19,16 @@ from raytrain.store.users import Account
 from raytrain.sweeps import SweepSummary
 from raytrain.words import plural
 
-MAX_LISTED = 1000
 RECENT_RUNS, RECENT_SWEEPS = 10, 5
 
 
-def status(home: Home, store: Store, index: CacheIndex) -> Status:
+def status(home: Home, store: Store, index: CacheIndex, limit: int) -> Status:
     with store.snapshot():
         view, cache = store.cluster.view() or ClusterView(), cache_entries(store, index)
         return Status(
             running=store.views.search([State.RUNNING])[::-1],
-            queued=store.views.waiting(MAX_LISTED),
-            paused=store.views.search([State.PAUSED], limit=MAX_LISTED),
+            queued=store.views.waiting(limit),
+            paused=store.views.search([State.PAUSED], limit=limit),
             recent=store.views.recent(RECENT_RUNS),
             workers=view.workers,
             coming=view.coming,

@@ -8,12 +8,13 @@ from raytrain.home import Home
 from raytrain.metrics import Record
 from raytrain.runs import LogLine, Priority, Run, RunDetail, State
 from raytrain.server.access import MEMBER, OWNER, VIEWER, RunId, Who
+from raytrain.server.answers import json_answer
 from raytrain.server.bodies import Body, HubToken, Owned, Position
 from raytrain.server.callers import NOBODY
 from raytrain.server.control import Control
 from raytrain.server.housekeeping import remove_run
 from raytrain.server.overview import for_anyone
-from raytrain.spec.values import Count
+from raytrain.spec.values import MAX_NAME_LENGTH, Count
 from raytrain.status import Removal
 from raytrain.store import Store
 
@@ -45,17 +46,17 @@ def run_routes(home: Home, store: Store, control: Control) -> APIRouter:
             control.submit(body.spec, body.owner_for(caller), idempotency_key, caller, body.hub_token)
         )
 
-    @router.get("", **VIEWER)
+    @router.get("", response_model=list[Run], **VIEWER)
     def search(
         caller: Who,
         state: Annotated[list[State] | None, Query()] = None,
         owner: str | None = None,
-        name: str | None = None,
+        name: Annotated[str | None, Query(max_length=2 * MAX_NAME_LENGTH)] = None,
         limit: Position | None = None,
-    ) -> list[Run]:
+    ) -> Response:
         """Newest first. `name` may hold `*` and `?`."""
         runs = views.search(state or (), owner, name, limit)
-        return for_anyone(runs) if caller is NOBODY else runs
+        return json_answer(for_anyone(runs) if caller is NOBODY else runs)
 
     @router.get("/{run}/metrics", response_model=list[Record], **MEMBER)
     def metrics(run_id: RunId, after: Position = 0) -> Response:

@@ -3,13 +3,14 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from raytrain.experiments.searching import MAX_MEMBERS
 from raytrain.server.access import MEMBER, Who
 from raytrain.server.bodies import Body, Owned, Position
 from raytrain.server.overview import summary_of
 from raytrain.server.sweeping import Candidate, Sweeping
+from raytrain.spec.loading import as_unicode
 from raytrain.spec.values import Name
 from raytrain.store import Store
 from raytrain.store.runs import Request
@@ -17,7 +18,7 @@ from raytrain.sweeps import Sweep, SweepCost, SweepSummary
 
 
 class NewMember(Body):
-    overrides: dict[str, Any]  # what tells it from the others
+    overrides: Annotated[dict[str, Any], AfterValidator(as_unicode)]  # what tells it from the others
     spec: dict[str, Any]
 
 
@@ -57,8 +58,9 @@ def sweep_routes(store: Store, sweeping: Sweeping) -> APIRouter:
         with store.snapshot():
             return [summary_of(store, row) for row in store.sweeps.newest(limit)]
 
+    @router.get("/{sweep}", **MEMBER)
     @router.get(":find", **MEMBER)
-    def find_sweep(sweep: str, caller: Who) -> Sweep:
+    def show_sweep(sweep: str, caller: Who) -> Sweep:
         """`sweep` is an id, the start of one, or a name that no run has."""
         return sweeping.described(store.sweeps.resolve(sweep, caller.name))
 

@@ -31,7 +31,6 @@ class NewUser(Body):
 class UserChange(Body):
     """A field that is left out stays as it is. A limit of null lifts it."""
 
-    user: UserName
     role: Role = Role.MEMBER
     weight: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
     max_gpus: Annotated[float, Field(ge=0)] | None = None
@@ -73,14 +72,14 @@ def user_routes(store: Store) -> APIRouter:
                 users.set_policy(body.name, replace(account.policy, max_priority=Priority.NORMAL))
             return replace(user_named(body.name), tokens=[credentials.issue(body.name)])
 
-    @router.patch("/users", **ADMIN)
-    def change(body: UserChange) -> UserPolicy:
-        """An owner without an account has a weight and limits too."""
+    @router.patch("/users/{user:path}", **ADMIN)
+    def change(user: UserName, body: UserChange) -> UserPolicy:
+        """An owner without an account has a weight and limits too, and any name."""
         with store.transaction():
             if "role" in body.model_fields_set:
-                users.set_role(user_named(body.user).name, body.role)
-            changes = body.model_dump(exclude_unset=True, exclude={"user", "role"})
-            users.set_policy(body.user, policy := replace(users.account(body.user).policy, **changes))
+                users.set_role(user_named(user).name, body.role)
+            changes = body.model_dump(exclude_unset=True, exclude={"role"})
+            users.set_policy(user, policy := replace(users.account(user).policy, **changes))
         return policy
 
     @router.delete("/users/{user}", **ADMIN)

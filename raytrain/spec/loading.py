@@ -58,22 +58,22 @@ class SpecFile:
 
 def parse_spec(values: Any) -> Spec:
     try:
-        return Spec.model_validate(_as_unicode(values, ()))
+        return Spec.model_validate(as_unicode(values))
     except ValidationError as error:
         raise SpecError(problems_of(error)) from None
 
 
-def _as_unicode(value: Any, key: Key) -> Any:
+def as_unicode(value: Any, key: Key = ()) -> Any:
     """Joins the two escapes in which JSON writes an emoji. Half of such a pair is no text."""
     if len(key) > MAX_DEPTH:
         raise SpecError.at(key[:2], "is nested too deeply")
     if isinstance(value, dict):
-        names = [_as_unicode(name, key) for name in value]
+        names = [as_unicode(name, key) for name in value]
         return {
-            name: _as_unicode(inner, (*key, name)) for name, inner in zip(names, value.values(), strict=True)
+            name: as_unicode(inner, (*key, name)) for name, inner in zip(names, value.values(), strict=True)
         }
     if isinstance(value, list):
-        return [_as_unicode(inner, (*key, index)) for index, inner in enumerate(value)]
+        return [as_unicode(inner, (*key, index)) for index, inner in enumerate(value)]
     try:
         return value.encode("utf-16", "surrogatepass").decode("utf-16") if isinstance(value, str) else value
     except UnicodeDecodeError:

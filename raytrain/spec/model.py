@@ -10,6 +10,7 @@ from raytrain.spec.factories import Buildable
 from raytrain.spec.families import FAMILIES, Family, FamilyName
 from raytrain.spec.presets import FINE_TUNING, LORA_TUNING, PRESETS, Defaults, nearest_preset
 from raytrain.spec.values import (
+    MAX_COUNT,
     AnyCase,
     Conflict,
     Count,
@@ -147,6 +148,8 @@ class Model(Buildable):
             if type(value) not in fields[name]:
                 wanted = _TYPE_WORDS.get(fields[name][0], "a mapping")
                 raise Conflict(("config", name), f"expected {wanted}, not {describe(value)}")
+            if isinstance(value, int | float) and not abs(value) <= MAX_COUNT:
+                raise Conflict(("config", name), f"expected a number up to {MAX_COUNT:,}")
 
     def padded(self, rows: int) -> int:
         return rows + -rows % (self.vocab_multiple or 1)

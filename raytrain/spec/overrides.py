@@ -3,7 +3,7 @@
 from typing import Any
 
 from raytrain.errors import Key, Problem, SpecError, dotted
-from raytrain.spec.yaml_text import YamlError, read_yaml
+from raytrain.spec.yaml_text import MAX_DEPTH, YamlError, read_yaml
 
 # Setting one of a pair drops the other, so that `train.steps=20` shortens any spec.
 _ALTERNATIVES: dict[Key, str] = {("train", "steps"): "tokens", ("train", "tokens"): "steps"}
@@ -17,7 +17,11 @@ def parse_override(override: str) -> tuple[Key, Any]:
         raise SpecError(
             [Problem((), "expected key=value, such as train.steps=100", f'override "{override}"')]
         )
-    key = tuple(int(part) if part.isdecimal() else part for part in parts)
+    if len(parts) > MAX_DEPTH:
+        raise SpecError(
+            [Problem((), f"nested deeper than {MAX_DEPTH} levels", f'override "{override[:60]}"')]
+        )
+    key = tuple(int(part) if part.isdecimal() and len(part) < 10 else part for part in parts)
     if key[-1] in TEXT_KEYS and text:
         return key, text
     try:

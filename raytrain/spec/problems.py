@@ -1,13 +1,12 @@
 """Pydantic's errors in the words of a spec's author."""
 
 import difflib
-from collections.abc import Iterator
-from typing import Any, get_args
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from raytrain.errors import Key, Problem, dotted
+from raytrain.spec.keys import keys_of
 from raytrain.spec.schema import Spec
 from raytrain.spec.values import Conflict, describe
 
@@ -79,7 +78,7 @@ def _problem(details: ErrorDetails) -> Problem:
 def _nearest_key(key: Key) -> str | None:
     name = str(key[-1]).lower().replace("-", "_")
     section = tuple(part for part in key[:-1] if isinstance(part, str))
-    known = list(_known_keys(Spec, ()))
+    known = list(keys_of(Spec))
     siblings = [path[-1] for path in known if path[:-1] == section]
     if name in _OTHER_NAMES:
         return _OTHER_NAMES[name]
@@ -89,13 +88,3 @@ def _nearest_key(key: Key) -> str | None:
                 return dotted(path) if "." not in name else ": {".join(path) + ": ..." + "}" * (len(path) - 1)
     near = difflib.get_close_matches(name, siblings, n=1, cutoff=0.5)
     return dotted((*key[:-1], near[0])) if near else None
-
-
-def _known_keys(annotation: Any, prefix: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        for name, field in annotation.model_fields.items():
-            yield (key := (*prefix, field.alias or name))
-            yield from _known_keys(field.annotation, key)
-    else:
-        for argument in get_args(annotation):
-            yield from _known_keys(argument, prefix)

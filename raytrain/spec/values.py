@@ -82,7 +82,7 @@ def describe(value: Any) -> str:
     if isinstance(value, list):
         return "a list" if value else "an empty list"
     if isinstance(value, str):
-        return f'"{value[:60]}"'
+        return f'"{value[:60]}"'.encode(errors="replace").decode()
     return "nothing" if value is None else str(value).lower()[:60]
 
 

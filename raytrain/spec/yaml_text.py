@@ -10,7 +10,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from raytrain.errors import Key, dotted
 
-MAX_VALUES = 100_000  # counted after aliases are expanded
+MAX_VALUES, MAX_CHARS = 100_000, 2 * 2**20  # counted after aliases are expanded
 MAX_DEPTH = 20
 
 
@@ -57,8 +57,9 @@ def write_yaml(values: Any) -> str:
     return stream.getvalue()
 
 
-def _record_lines(node: Node, key: Key, lines: dict[Key, int]) -> None:
-    line = node.start_mark.line + 1
+def _record_lines(node: Node, key: Key, lines: dict[Key, int]) -> int:
+    """Returns the characters of the text under the node."""
+    line, chars = node.start_mark.line + 1, 0
     if len(key) > MAX_DEPTH:
         raise YamlError(line, f"nested deeper than {MAX_DEPTH} levels")
     if len(lines) > MAX_VALUES:
@@ -66,7 +67,7 @@ def _record_lines(node: Node, key: Key, lines: dict[Key, int]) -> None:
     if isinstance(node, SequenceNode):
         for index, item in enumerate(node.value):
             lines[(*key, index)] = item.start_mark.line + 1
-            _record_lines(item, (*key, index), lines)
+            chars += _record_lines(item, (*key, index), lines)
     elif isinstance(node, MappingNode):
         for name, value in node.value:
             line = name.start_mark.line + 1
@@ -76,7 +77,12 @@ def _record_lines(node: Node, key: Key, lines: dict[Key, int]) -> None:
             if child in lines:
                 raise YamlError(line, f'repeated key "{dotted(child)}": it is also on line {lines[child]}')
             lines[child] = line
-            _record_lines(value, child, lines)
+            chars += len(name.value) + _record_lines(value, child, lines)
+    else:
+        chars = len(node.value)
+    if chars > MAX_CHARS:
+        raise YamlError(line, f"more than {MAX_CHARS // 2**20} MiB of text once aliases are expanded")
+    return chars
 
 
 def _syntax_error(error: MarkedYAMLError, text: str) -> YamlError:

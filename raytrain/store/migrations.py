@@ -156,6 +156,7 @@ MIGRATIONS = [
         reason TEXT NOT NULL,
         expected_start REAL
     ) WITHOUT ROWID;
+    CREATE INDEX waits_in_order ON waits (place);
 
     CREATE TABLE recipes (id TEXT PRIMARY KEY, recipe TEXT NOT NULL);
     CREATE TABLE token_needs (

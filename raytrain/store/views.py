@@ -114,11 +114,19 @@ class RunViews:
             conditions.append("name GLOB ?")
             values.append(name.replace("[", "[[]"))
         where = " AND ".join(conditions)
-        return self._runs(f"WHERE {where} ORDER BY runs.number DESC LIMIT ?", *values, limit or -1)
+        return self._runs(
+            f"WHERE {where} ORDER BY runs.number DESC LIMIT ?", *values, -1 if limit is None else limit
+        )
 
     def waiting(self, limit: int) -> list[Run]:
-        order = "state = 'preparing', place IS NULL, place, runs.number"
-        return self._runs(f"WHERE state IN ('queued', 'preparing') ORDER BY {order} LIMIT ?", limit)
+        """Those with a place in its order, then those without one yet, then those that are preparing."""
+        with self._db.snapshot():
+            placed = "id IN (SELECT run_id FROM waits ORDER BY place LIMIT ?) AND +state = 'queued'"
+            runs = self._runs(f"WHERE {placed} ORDER BY place", limit)
+            for state in (State.QUEUED, State.PREPARING):
+                unplaced = "WHERE state = ? AND place IS NULL ORDER BY runs.number LIMIT ?"
+                runs += self._runs(unplaced, state, limit - len(runs)) if len(runs) < limit else []
+            return runs
 
     def recent(self, limit: int) -> list[Run]:
         return self._runs("WHERE finished_at IS NOT NULL ORDER BY finished_at DESC LIMIT ?", limit)

@@ -135,7 +135,7 @@ def test_a_refusal_names_the_limit(api, store, as_user, limit, change, named):
     store.cluster.set_view(ClusterView(shapes=[NodeShape(4, 2, "A100", 2**35, 1)]))
     ann = as_user("ann")
     run = ann.post("/runs", json={"spec": BUILTIN}).json()["id"]
-    api.patch("/users", json={"user": "ann", **limit})
+    api.patch("/users/ann", json=limit)
     assert named in ann.post("/runs", json={"spec": BUILTIN | change}).json()["error"]
     assert "max-priority" in ann.post(f"/runs/{run}/priority", json={"priority": "high"}).json()["error"]
     assert len(api.get("/runs").json()) == 1

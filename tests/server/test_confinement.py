@@ -154,7 +154,7 @@ def test_a_bundle_takes_only_plain_names(as_user, names):
 
 def test_an_upload_past_the_storage_limit_is_refused_and_leaves_nothing(api, home, as_user):
     ann = as_user("ann")
-    api.patch("/users", json={"user": "ann", "max_storage_bytes": 1000})
+    api.patch("/users/ann", json={"max_storage_bytes": 1000})
     assert [ann.post("/uploads", content=text * 600).status_code for text in (b"a", b"b")] == [201, 400]
     assert len(list(home.uploads.iterdir())) == 1 and not list(home.scratch.iterdir())
 

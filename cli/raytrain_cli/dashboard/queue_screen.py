@@ -41,7 +41,7 @@ class QueueScreen(LiveScreen[Status]):
             table.add_column(name, key=name)
 
     def look(self) -> Status:
-        return client().status()
+        return client().status(MAX_WAITING)
 
     def show(self, seen: Status) -> None:
         totals = Text(status_view.totals_line(seen.totals), "bold")
@@ -62,7 +62,7 @@ class QueueScreen(LiveScreen[Status]):
             if entry.state == "building"
         ]
         self.query_one("#workers Static", Static).update(Text("\n").join(lines) or Text("None is up.", "dim"))
-        self._show_runs([*seen.running, *seen.queued[:MAX_WAITING], *seen.paused[:MAX_WAITING], *seen.recent])
+        self._show_runs([*seen.running, *seen.queued, *seen.paused, *seen.recent])
 
     def _show_runs(self, runs: list[Run]) -> None:
         table: DataTable[Text] = self.query_one(DataTable)

@@ -10,7 +10,7 @@ const MAX_ENTRIES = 6;
 export function queueView() {
   const element = h("div");
   document.title = "raytrain";
-  return { element, refresh: async () => update(element, queue(await get("/status"))) };
+  return { element, refresh: async () => update(element, queue(await get(`/status?limit=${MAX_WAITING}`))) };
 }
 
 function queue(status) {
@@ -62,7 +62,7 @@ function runOnWorker(run) {
 }
 
 function waiting({ queued, paused, totals }) {
-  const runs = [...queued.slice(0, MAX_WAITING), ...paused.slice(0, MAX_WAITING)];
+  const runs = [...queued, ...paused];
   const hidden = totals.waiting + totals.paused - runs.length;
   if (!runs.length) return empty("Nothing is waiting. ", h("a", { href: "#/new" }, "Start a run"), ".");
   const rows = runs.map((run) => [

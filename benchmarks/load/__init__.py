@@ -1,0 +1,1 @@
+"""The service under a long queue, and over many runs."""
