@@ -1,8 +1,12 @@
 """An example as text, through the tokenizer's template, with the places of its answers."""
 
 import json
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from os.path import commonprefix
+from types import FrameType
 from typing import Any
 
 from raytrain.data.pieces import Example, Message
@@ -15,6 +19,7 @@ DEFAULT_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
+MAX_TEMPLATE_SECONDS, MAX_RENDERED_CHARS = 5, 5_000_000  # for one chat
 Span = tuple[int, int]
 
 
@@ -59,16 +64,41 @@ class Renderer:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         try:
-            rendered = render_jinja_template(
-                [list(messages)],
-                chat_template=self._template or DEFAULT_TEMPLATE,
-                add_generation_prompt=invites_answer,
-                **self._special,
-            )
+            with _template_limits():
+                rendered = render_jinja_template(
+                    [list(messages)],
+                    chat_template=self._template or DEFAULT_TEMPLATE,
+                    add_generation_prompt=invites_answer,
+                    **self._special,
+                )
         except Exception as error:  # a template can raise anything
             start = messages[0]["content"][:60]
             raise DataError(f'the chat template fails on the chat that begins "{start}": {error}') from None
         return str(rendered[0][0])
+
+
+@contextmanager
+def _template_limits() -> Iterator[None]:
+    """Jinja's sandbox has none, and a signal reaches only the main thread. So the template is traced."""
+    began, steps, chars = time.thread_time(), 0, 0
+
+    def on_step(frame: FrameType, event: str, value: object) -> Any:
+        nonlocal steps, chars
+        steps += 1
+        if steps % 256 == 0 and time.thread_time() - began > MAX_TEMPLATE_SECONDS:
+            raise DataError(f"it runs for more than {MAX_TEMPLATE_SECONDS} seconds")
+        if isinstance(value, str) and frame.f_code.co_name == "root":  # which yields the output
+            chars += len(value)
+            if chars > MAX_RENDERED_CHARS:
+                raise DataError(f"it writes more than {MAX_RENDERED_CHARS:,} characters")
+        return on_step
+
+    previous = sys.gettrace()
+    sys.settrace(lambda frame, *_: on_step if frame.f_code.co_filename == "<template>" else None)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)
 
 
 def _shared_length(first: str, second: str) -> int:

@@ -7,11 +7,20 @@ from functools import partial
 import pyarrow as pa
 
 from raytrain.data.pieces import Example, Piece, record_pieces, text_pieces
-from raytrain.data.readers import tables, text, tokenized
-from raytrain.data.readers.columns import Picker, RecordText
+from raytrain.data.readers import columnar, tables, text, tokenized
+from raytrain.data.readers.columns import Picker, Records, RecordText
 from raytrain.data.readers.examples import NotExamples, RecordExample
 from raytrain.data.recipes import ChangeGuard, Corpus, PinnedFile
 from raytrain.errors import DataError
+
+_RECORD_READERS: dict[str, Callable[[str, Picker], Records]] = {
+    "jsonl": tables.read_json_lines,
+    "json": tables.read_json,
+    "csv": partial(tables.read_delimited, delimiters=",;\t|"),
+    "tsv": partial(tables.read_delimited, delimiters="\t"),
+    "parquet": columnar.read_parquet,
+    "arrow": columnar.read_arrow,
+}
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,7 @@ def all_pieces(corpus: Corpus) -> Iterator[Piece]:
 def first_example(corpus: Corpus, *, required: bool) -> Example | None:
     """None if the corpus is text."""
     try:
-        if any(file.format not in tables.READERS for file in corpus.files):
+        if any(file.format not in _RECORD_READERS for file in corpus.files):
             raise NotExamples(f"{corpus.location}: examples need a format with records, such as JSON Lines")
         return next((piece.example for piece in all_pieces(replace(corpus, examples=True))), None)
     except NotExamples:
@@ -60,6 +69,6 @@ def _read_file(file: PinnedFile, corpus: Corpus) -> Iterator[Piece]:
         elif file.format == "text":
             yield from text_pieces(text.read_text(file.path, corpus.documents, corpus.separator))
         else:
-            yield from record_pieces(tables.READERS[file.format](file.path, _picker(corpus)))
+            yield from record_pieces(_RECORD_READERS[file.format](file.path, _picker(corpus)))
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"{file.path}: cannot be read as {file.format}: {error}") from None

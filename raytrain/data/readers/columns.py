@@ -1,11 +1,13 @@
 """Which field of a record is its text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from raytrain.data.pieces import Example
+from raytrain.data.readers.limits import require_small_record
 from raytrain.errors import DataError
 
+Records = Iterator[str | Example]
 _OBVIOUS = ("text", "content")
 
 
@@ -64,6 +66,7 @@ class RecordText:
 def require_text(value: Any, place: str) -> str:
     if not isinstance(value, str):
         raise DataError(f"{place}: expected text, not {'null' if value is None else type(value).__name__}")
+    require_small_record(place, len(value))
     if not value.isascii():
         try:
             value.encode()

@@ -5,6 +5,7 @@ from typing import Any
 
 from raytrain.data.pieces import Example, Message
 from raytrain.data.readers.columns import named, require_text
+from raytrain.data.readers.limits import MAX_EXAMPLE_CHARS, MAX_MESSAGES
 from raytrain.errors import DataError
 
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
@@ -24,7 +25,8 @@ class RecordExample:
         self._fields: list[str] = []
 
     def columns(self, names: Sequence[str], strings: Sequence[str], place: str) -> list[str]:
-        chats = [name for name in names if name not in strings]
+        texts = set(strings)
+        chats = [name for name in names if name not in texts]
         options = [[self.wanted]] if self.wanted else [*([name] for name in _CHAT_FIELDS), *_PAIRS]
         for option in options:
             found = [named(name, chats if len(option) == 1 else names) for name in option]
@@ -38,6 +40,16 @@ class RecordExample:
         )
 
     def __call__(self, record: Any, place: str) -> Example:
+        example = self._example(record, place)
+        chars = sum(len(text) for message in example.messages for text in message.values())
+        if chars > MAX_EXAMPLE_CHARS or len(example.messages) > MAX_MESSAGES:
+            raise DataError(
+                f"{place}: an example has {MAX_EXAMPLE_CHARS:,} characters and {MAX_MESSAGES:,} messages "
+                f"at most, and this has {chars:,} and {len(example.messages):,}"
+            )
+        return example
+
+    def _example(self, record: Any, place: str) -> Example:
         if not isinstance(record, Mapping):
             raise (DataError if self._fields else NotExamples)(f"{place}: expected a record with an example")
         if not self._fields:

@@ -7,9 +7,8 @@ from typing import TextIO
 import pyarrow as pa
 
 from raytrain.data.listing import compression_of
+from raytrain.data.readers.limits import MAX_RECORD_CHARS, require_small_record
 from raytrain.errors import DataError
-
-MAX_RECORD_CHARS = 128 * 2**20
 
 
 def open_seekable(path: str) -> pa.NativeFile:
@@ -46,6 +45,6 @@ def require_unicode(text: str, path: str, first_line: int) -> None:
 def numbered_lines(file: TextIO, path: str) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), start=1):
         if len(line) > MAX_RECORD_CHARS:
-            raise DataError(f"{path}:{number}: a record is {MAX_RECORD_CHARS // 2**20} MiB at most")
+            require_small_record(f"{path}:{number}", len(line))
         require_unicode(line, path, number)
         yield number, line

@@ -1,31 +1,20 @@
-"""Formats with records. JSON and CSV go through Python's parsers, whose errors have a line."""
+"""JSON and CSV files. They go through Python's parsers, whose errors have a line."""
 
 import csv
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from itertools import chain, islice
+from collections.abc import Iterator
+from itertools import chain
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from raytrain.data.listing import compression_of
-from raytrain.data.pieces import Example
-from raytrain.data.readers.columns import Picker
-from raytrain.data.readers.streams import (
-    MAX_RECORD_CHARS,
-    numbered_lines,
-    open_bytes,
-    open_seekable,
-    open_text,
-    require_unicode,
-)
+from raytrain.data.readers.columns import Picker, Records
+from raytrain.data.readers.limits import MAX_RECORD_CHARS, MAX_RECORD_VALUES, require_small_record
+from raytrain.data.readers.streams import numbered_lines, open_text, require_unicode
 from raytrain.errors import DataError
 
-Records = Iterator[str | Example]
-BATCH_ROWS = 256
-_NUMBER_OR_BLANK = re.compile(r"\s*([-+]?[\d.,]+([eE][-+]?\d+)?|true|false)?\s*", re.IGNORECASE)
+Row = tuple[int, list[str]]  # the line on which it begins, and its fields
+SAMPLE_ROWS, SAMPLE_CHARS = 100, 2**22  # that show which columns hold text
+_HEADER_CHARS = 2**16  # that show the delimiter
+_NUMBER_OR_BLANK = re.compile(r"\s*+([-+]?[\d.,]+([eE][-+]?\d+)?|true|false)?\s*", re.IGNORECASE)
 
 
 def read_json_lines(path: str, pick: Picker) -> Records:
@@ -66,6 +55,11 @@ def _records_in(value: object, column: str | None) -> list[object]:
 
 
 def _parse_json(text: str, path: str, first_line: int) -> object:
+    if len(text) > MAX_RECORD_VALUES and sum(map(text.count, ",:[{")) > MAX_RECORD_VALUES:
+        raise DataError(
+            f"{path}:{first_line}: a JSON text has {MAX_RECORD_VALUES:,} commas, colons and brackets "
+            "at most; save it as JSON Lines, with a document on each line"
+        )
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -81,12 +75,9 @@ def read_delimited(path: str, pick: Picker, *, delimiters: str) -> Records:
         header_line, header = next(rows, (0, []))
         if not header:
             return
-        sample = list(islice(rows, 100))
-        strings = [
-            name
-            for i, name in enumerate(header)
-            if any(i < len(row) and not _NUMBER_OR_BLANK.fullmatch(row[i]) for _, row in sample)
-        ]
+        sample = list(_sample(rows))
+        wordy = {i for _, row in sample for i, cell in enumerate(row) if not _NUMBER_OR_BLANK.fullmatch(cell)}
+        strings = [name for i, name in enumerate(header) if i in wordy]
         positions = {
             name: header.index(name) for name in pick.columns(header, strings, f"{path}:{header_line}")
         }
@@ -97,86 +88,41 @@ def read_delimited(path: str, pick: Picker, *, delimiters: str) -> Records:
             yield pick({name: row[position] for name, position in positions.items()}, f"{path}:{line}")
 
 
-def _rows(lines: Iterator[tuple[int, str]], path: str, delimiters: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with the line on which it begins."""
+def _sample(rows: Iterator[Row]) -> Iterator[Row]:
+    chars = 0
+    for count, row in enumerate(rows, start=1):
+        yield row
+        chars += len(row[1]) + sum(map(len, row[1]))
+        if count == SAMPLE_ROWS or chars > SAMPLE_CHARS:
+            return
+
+
+def _rows(lines: Iterator[tuple[int, str]], path: str, delimiters: str) -> Iterator[Row]:
+    """Those that are not blank."""
     offset, first = next(((n - 1, line) for n, line in lines if line.strip()), (0, ""))
     if excel_hint := re.fullmatch(r"sep=(.)\n", first):
         delimiter, first = excel_hint[1], "\n"
     else:
-        delimiter = max(delimiters, key=re.sub(r'"[^"]*"', "", first).count)
+        delimiter = max(delimiters, key=re.sub(r'"[^"]*"', "", first[:_HEADER_CHARS]).count)
     csv.field_size_limit(MAX_RECORD_CHARS)
     # Only the header can tell whether a space after a delimiter is layout, or the start of a text.
     is_padded = first.count(f"{delimiter} ") == first.count(delimiter) > 0
-    text = chain([first], (line for _, line in lines))
-    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=is_padded, strict=True)
-    begins = offset + 1
+    begins, chars, fields = offset + 1, 0, 0
+
+    def measured() -> Iterator[str]:
+        """With quoted line breaks, a row may span any number of lines."""
+        nonlocal chars, fields
+        for line in chain([first], (line for _, line in lines)):
+            chars, fields = chars + len(line), fields + line.count(delimiter)
+            if chars > MAX_RECORD_CHARS or fields > MAX_RECORD_VALUES:
+                require_small_record(f"{path}:{begins}", chars, fields)
+            yield line
+
+    reader = csv.reader(measured(), delimiter=delimiter, skipinitialspace=is_padded, strict=True)
     try:
         for row in reader:
             if any(field.strip() for field in row):
                 yield begins, row
-            begins = offset + reader.line_num + 1
+            begins, chars, fields = offset + reader.line_num + 1, 0, 0
     except csv.Error as error:
         raise DataError(f"{path}:{begins}: broken quoting: {error}".replace("\t", "\\t")) from None
-
-
-def read_parquet(path: str, pick: Picker) -> Records:
-    with _open_binary_table(path) as file:
-        parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        names = _picked_columns(parquet.schema_arrow, pick, path)
-        yield from _records(
-            parquet.iter_batches(BATCH_ROWS, columns=names, use_threads=False), names, pick, path
-        )
-
-
-def read_arrow(path: str, pick: Picker) -> Records:
-    """Both of Arrow's layouts: the file format, and the stream format that `datasets` saves."""
-    with _open_binary_table(path) as file:
-        is_file_format = file.read(6) == b"ARROW1"
-        file.seek(0)
-        if is_file_format:
-            reader = pa.ipc.open_file(file)
-            batches = (reader.get_batch(i) for i in range(reader.num_record_batches))
-        else:
-            batches = reader = pa.ipc.open_stream(file)
-        yield from _records(batches, _picked_columns(reader.schema, pick, path), pick, path)
-
-
-def _open_binary_table(path: str) -> pa.NativeFile:
-    if not compression_of(path):
-        return open_seekable(path)
-    with open_bytes(path) as stream:
-        content = stream.read(MAX_RECORD_CHARS + 1)
-    if len(content) > MAX_RECORD_CHARS:
-        raise DataError(f"{path}: too large to read while compressed as a whole; decompress it first")
-    return pa.BufferReader(content)
-
-
-def _picked_columns(schema: pa.Schema, pick: Picker, path: str) -> list[str]:
-    def is_text(kind: pa.DataType) -> bool:
-        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-        return kind in (pa.string(), pa.large_string(), pa.string_view())
-
-    return pick.columns(schema.names, [field.name for field in schema if is_text(field.type)], path)
-
-
-def _records(batches: Iterable[pa.RecordBatch], names: list[str], pick: Picker, path: str) -> Records:
-    row = 0
-    for batch in batches:
-        for start in range(0, batch.num_rows, BATCH_ROWS):
-            try:
-                values = batch.select(names).slice(start, BATCH_ROWS).to_pylist()
-            except UnicodeDecodeError:
-                raise DataError(f"{path}: rows {row + 1} to {row + BATCH_ROWS}: not UTF-8 text") from None
-            for value in values:
-                row += 1
-                yield pick(value, f"{path}: row {row}")
-
-
-READERS: dict[str, Callable[[str, Picker], Records]] = {
-    "jsonl": read_json_lines,
-    "json": read_json,
-    "csv": partial(read_delimited, delimiters=",;\t|"),
-    "tsv": partial(read_delimited, delimiters="\t"),
-    "parquet": read_parquet,
-    "arrow": read_arrow,
-}
