@@ -36,6 +36,11 @@ def log_of(kind, losses=LOSSES):
     return "".join(KINDS[kind](step, loss) for step, loss in enumerate(losses, start=1))
 
 
+def test_a_traceback_is_read_behind_any_number_of_prefixes(doctor):
+    diagnosis = doctor(traceback("ValueError: no", prefix="[node] 1: " * 100))
+    assert "(ValueError: no)" in diagnosis.findings[0].message
+
+
 @pytest.mark.parametrize("path", sorted(SHARED.glob("logs/*")), ids=lambda path: path.name)
 def test_a_real_log_gives_its_known_values(path):
     expected, trail = json.loads((SHARED / "expected.json").read_text())[f"logs/{path.name}"], read_log(path)

@@ -32,7 +32,7 @@ class Ane:
         elif '{"type"' in line and (found := _JSON.search(line)):
             try:
                 record = record_of(json.loads(_NOT_FINITE.sub(r':"\1"', found[0])).items(), _NAMES)
-            except ValueError:
+            except (ValueError, RecursionError):
                 return False
             (self._step if found[1] == "step" else self._attempts.note)(record)
         elif self._attempts.format != FORMAT and "=== ANE" not in line:

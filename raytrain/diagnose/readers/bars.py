@@ -7,7 +7,7 @@ from raytrain.metrics import Record
 
 _BAR = re.compile(
     r"\d%\|[^|]*\| *(\d{1,12})/(\d{1,12}) \[([\d:]{4,12})<([\d:]{4,12}|\?),"
-    r" *(\d+\.?\d*|\?)(it/s|s/it)[^\]]*\](\x1b?\[A)?"
+    r" *(\d{1,12}(?:\.\d{0,12})?|\?)(it/s|s/it)[^\]]*\](\x1b?\[A)?"
 )
 _TITLE = re.compile(r"(\w[^:|\]}]*): +\d{0,2}$")
 _TRAINING_TITLE = re.compile(r"(?i)(train(ing)?|steps?|training steps)")

@@ -101,7 +101,7 @@ def read_trainer_state(chunks: Iterable[str], attempts: Attempts) -> None:
         for found in _DICT.finditer(text):
             try:
                 record, end = record_of(json.loads(found[0]).items(), _NAMES), found.end()
-            except ValueError:
+            except (ValueError, RecursionError):
                 continue
             _tell(attempts, _kind_of(record), record)
         rest = text[end:][-(2**16) :]

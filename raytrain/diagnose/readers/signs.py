@@ -11,7 +11,8 @@ _STARTS = (
     *("Running training", "Loading checkpoint shards", "Loading weights", "nohup: ", "NeoXArgs.from_ymls"),
     *("> initializing torch distributed", "trainable params:", "Special tokens have been added"),
 )
-_PREFIX = r"(?:\[[^\]]*\]:? ?|\(\w+ pid=\d+[^)]*\) |[\w.-]+: (?=\[rank)| *\d+: )*"  # of a rank or a launcher
+# Of a rank or a launcher. Never given back, since its parts can be divided in exponentially many ways.
+_PREFIX = r"(?>\[[^\]]*\]:? ?|\(\w+ pid=\d[^)]*\) |[\w.-]+: (?=\[rank)| *\d+: )*"
 _EXCEPTION = re.compile(_PREFIX + r"((?:\w+\.)*[A-Z]\w*(?:Error|Exception|Interrupt|Exit|Timeout|Found)\b.*)")
 _OUT_OF_MEMORY = re.compile(
     r"OutOfMemoryError|(?:CUDA|HIP|MPS backend|error:) out of memory|\bMemoryError|can't allocate memory"
