@@ -62,3 +62,8 @@ def moment(at: float) -> str:
 def shortened(text: str, width: int) -> str:
     """The end is kept too, because names in a series and paths differ there."""
     return text if len(text) <= width else f"{text[: width // 3]}…{text[width // 3 + 1 - width :]}"
+
+
+def storable(text: str) -> str:
+    """Python reads a name that is not UTF-8 as text that cannot be written again."""
+    return text.encode(errors="replace").decode()

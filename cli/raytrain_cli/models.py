@@ -9,6 +9,7 @@ import typer
 from raytrain.errors import BadInput
 from raytrain.runs import Run
 from raytrain.scratch import scratch_folder
+from raytrain.words import storable
 from raytrain_cli.connect import client
 from raytrain_cli.options import Json, RunName
 from raytrain_cli.output import print_json, say, tell
@@ -57,7 +58,7 @@ def sample(
     """Go on from a prompt with a run's model, on this machine's CPU."""
     if math.isnan(temperature):
         raise BadInput("--temperature must be a number")
-    service, prompt = client(), prompt.encode(errors="replace").decode()
+    service, prompt = client(), storable(prompt)
     found = service.show(run)
     with scratch_folder() as folder:
         step = service.export(found.id, folder, step=(at := _checkpoint(step, best)))

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrain.runtime.environment import restore_user_home
@@ -95,7 +95,7 @@ class ServiceActor:
                 return ray.get(getattr(handle, method).remote(*arguments))
             except RayTaskError as error:
                 raise own_error(error) from None
-            except (RayActorError, ValueError):  # it died, or the new one has no name yet
+            except (RayActorError, OutOfMemoryError, ValueError):  # it died, or the new one has no name yet
                 self._handle = None
                 if time.monotonic() > deadline:
                     raise ConnectionError(

@@ -54,6 +54,11 @@ class Autoscaler:
         if now > self._looked_at + LOOK_SECONDS:
             self._looked_at, self.coming = now, self._nodes_coming()
 
+    def withdraw(self) -> None:
+        """A request lasts until the next. Without a config none was made, and another job's may stand."""
+        if self._config:
+            request_resources(bundles=[])
+
     def _whole_nodes(self, demand: Sequence[Bundle], machines: Sequence[Machine]) -> list[dict[str, float]]:
         """In whole nodes, Ray's packing cannot differ from ours."""
         up = [

@@ -14,12 +14,13 @@ from raytrain.spec import cost, parse_spec
 from raytrain.status import ClusterView
 from raytrain.store import Store
 from raytrain.store.attempts import AttemptId, OpenAttempt
-from raytrain.words import plural
+from raytrain.words import plural, storable
 
 
 def end_attempt(home: Home, store: Store, attempt_id: AttemptId, ending: Ending, at: float) -> None:
     # First, because on a full disk this makes the room for the rest.
     shutil.rmtree(home.staging(*attempt_id), ignore_errors=True)
+    ending = ending._replace(detail=ending.detail and storable(ending.detail))
     with store.transaction():
         for attempt in store.attempts.open(attempt_id.run):
             if attempt.id == attempt_id:

@@ -4,9 +4,13 @@ import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import psutil
 import pynvml
+
+_NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
 
 @dataclass(frozen=True)
@@ -26,14 +30,17 @@ class GpuReading:
         return min(self.used_bytes, max(before, self.used_bytes - our_limit))
 
 
-def read_gpus() -> list[GpuReading]:
-    """In the order in which a worker's torch numbers them. Empty without a driver."""
+def read_gpus(count: int) -> list[GpuReading | str]:
+    """In the order in which a worker's torch numbers them, with the cause for each that cannot be read.
+
+    `count` is Ray's. Without a driver the list is empty: the GPUs are logical.
+    """
     try:
+        # NVML is left open: on a GPU that nothing else uses, each new start would wake the driver.
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return []
-    # NVML is left open: on a GPU that nothing else uses, each new start would wake the driver.
-    return [_reading(handle) for handle in _visible()]
+        return [_reading(find) for find in _visible()]
+    except pynvml.NVMLError as error:
+        return [] if error.value in _NO_DRIVER else [str(error)] * count
 
 
 def read_sensors(index: int) -> dict[str, float]:
@@ -50,33 +57,57 @@ def read_sensors(index: int) -> dict[str, float]:
     values = {}
     with suppress(pynvml.NVMLError, IndexError):
         pynvml.nvmlInit()
-        handle = _visible()[index]
+        handle = _visible()[index]()
         for name, read in sensors.items():
             with suppress(pynvml.NVMLError):
                 values[name] = float(read(handle))
     return values
 
 
-def _visible() -> list[Any]:
-    handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+def _visible() -> list[Callable[[], Any]]:
+    """What finds each one's handle. That fails for a GPU that is lost, and for it alone."""
+    every = [
+        partial(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(pynvml.nvmlDeviceGetCount())
+    ]
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return handles
-    visible = []
+        return list(every)
+    visible: list[Callable[[], Any]] = []
     for name in map(str.strip, listed.split(",")):
-        matching = [
-            handle
-            for index, handle in enumerate(handles)
-            if name == str(index)
-            or (name.startswith("GPU-") and pynvml.nvmlDeviceGetUUID(handle).startswith(name))
-        ]
-        if not matching:
+        if name.startswith("MIG-"):
+            visible.append(partial(pynvml.nvmlDeviceGetHandleByUUID, name))
+        elif named := [
+            find for index, find in enumerate(every) if name == str(index) or _has_uuid(find, name)
+        ]:
+            visible.append(named[0])
+        else:
             break  # as CUDA does
-        visible.append(matching[0])
     return visible
 
 
-def _reading(handle: Any) -> GpuReading:
-    memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
-    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-    used_by = {process.pid: process.usedGpuMemory for process in processes if process.usedGpuMemory}
-    return GpuReading(pynvml.nvmlDeviceGetName(handle), memory.total - memory.reserved, memory.used, used_by)
+def _has_uuid(find: Callable[[], Any], start: str) -> bool:
+    with suppress(pynvml.NVMLError):
+        return start.startswith("GPU-") and bool(pynvml.nvmlDeviceGetUUID(find()).startswith(start))
+    return False
+
+
+def _reading(find: Callable[[], Any]) -> GpuReading | str:
+    try:
+        handle, used_by = find(), {}
+        with suppress(pynvml.NVMLError):  # WSL and some containers list no processes
+            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            used_by = {process.pid: process.usedGpuMemory for process in processes if process.usedGpuMemory}
+        return GpuReading(pynvml.nvmlDeviceGetName(handle), *_memory(handle), used_by)
+    except pynvml.NVMLError as error:
+        return str(error)
+
+
+def _memory(handle: Any) -> tuple[int, int]:
+    """Its size and the part in use."""
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
+            raise
+        system = psutil.virtual_memory()  # such a GPU shares the machine's
+        return system.total, system.total - system.available
+    return memory.total - memory.reserved, memory.used

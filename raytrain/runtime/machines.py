@@ -48,9 +48,9 @@ class Machines:
     ) -> list[Machine]:
         alive = {entry["NodeID"]: entry for entry in ray.nodes() if entry["Alive"]}
         self._gpus = {
-            node: self._gpus.get(node) or NodeGpus(node, node == self._home_node)
+            node: self._gpus.get(node) or NodeGpus(node, int(count), node == self._home_node)
             for node, entry in alive.items()
-            if entry["Resources"].get("GPU")
+            if (count := entry["Resources"].get("GPU"))
         }
         for node, gpus in self._gpus.items():
             gpus.update(*_our_use(node, attempts, idle), gpus_wanted)
@@ -75,7 +75,10 @@ class Machines:
             return any(f"{name}{suffix}" in settings.drained for name in (host, node))
 
         # A device that is not chosen counts as drained, so that the runs which are on it move.
-        seen = tuple(replace(d, drained=d.index not in chosen or is_drained(f":{d.index}")) for d in devices)
+        seen = tuple(
+            replace(d, drained=d.drained or d.index not in chosen or is_drained(f":{d.index}"))
+            for d in devices
+        )
         # raytrain reserves nothing in Ray, so what is reserved there belongs to other jobs.
         free_cpus = math.ceil((available or resources).get("CPU", 0))
         is_unknown = gpus is not None and (gpus.devices is None or (gpus_wanted and not gpus.is_fresh))

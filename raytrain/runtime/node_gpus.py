@@ -5,6 +5,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -20,8 +21,9 @@ STALE_SECONDS = 20.0
 
 
 class NodeGpus:
-    def __init__(self, node: str, is_here: bool) -> None:
-        self._node, self._is_here = node, is_here
+    def __init__(self, node: str, count: int, is_here: bool) -> None:
+        self._node, self._count, self._is_here = node, count, is_here
+        self._last_read: dict[int, Device] = {}
         self.devices: list[Device] | None = None  # None until they are read; empty if they are logical
         self._read_at = self._asked_at = -math.inf
         self._answer: Any = None
@@ -46,7 +48,7 @@ class NodeGpus:
             self._take(readings)
             self._our_pids, self._our_limits = set(our_pids), our_limits.copy()
 
-    def _read(self, is_wanted: bool) -> list[GpuReading] | None:
+    def _read(self, is_wanted: bool) -> list[GpuReading | str] | None:
         """Another node is asked only while a run waits, because any task keeps it from being let go."""
         if self._answer is not None:
             if not ray.wait([self._answer], timeout=0)[0]:
@@ -57,18 +59,21 @@ class NodeGpus:
             return None
         if self._is_here:
             self._asked_at = time.monotonic()
-            return read_gpus()
+            return read_gpus(self._count)
         if is_wanted or self.devices is None:
-            self._asked_at, self._answer = time.monotonic(), actors.start_task(self._node, read_gpus)
+            self._asked_at = time.monotonic()
+            self._answer = actors.start_task(self._node, read_gpus, self._count)
         return None
 
-    def _take(self, readings: Sequence[GpuReading]) -> None:
-        before = {device.index: device.foreign_bytes for device in self.devices or ()}
-        self._read_at = time.monotonic()
-        self.devices = [
-            Device(
-                *(index, reading.name, reading.memory_bytes),
-                reading.foreign_bytes(self._our_pids, self._our_limits[index], before.get(index, 0)),
-            )
-            for index, reading in enumerate(readings)
-        ]
+    def _take(self, readings: Sequence[GpuReading | str]) -> None:
+        # GPUs that were real never become logical, or their runs would train on the CPU.
+        readings = readings or ["its driver is gone"] * len(self.devices or ())
+        self._read_at, self.devices = time.monotonic(), [self._device(*each) for each in enumerate(readings)]
+
+    def _device(self, index: int, reading: GpuReading | str) -> Device:
+        before = self._last_read.get(index, Device(index))
+        if isinstance(reading, str):
+            return replace(before, kind=f"{before.kind} (unreadable: {reading})", drained=True)
+        foreign = reading.foreign_bytes(self._our_pids, self._our_limits[index], before.foreign_bytes)
+        self._last_read[index] = Device(index, reading.name, reading.memory_bytes, foreign)
+        return self._last_read[index]

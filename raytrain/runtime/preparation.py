@@ -22,6 +22,7 @@ from raytrain.server.quotas import Quotas, confinement_of
 from raytrain.spec import Spec, parse_spec
 from raytrain.store import Store
 from raytrain.store.tokens import Order
+from raytrain.words import storable
 
 log = logging.getLogger(__name__)
 
@@ -151,9 +152,9 @@ class Preparation:
             if not self._store.tokens.is_open(order):
                 return
             if order.is_run:
-                self._store.runs.move(order.id, State.FAILED, cause.encode(errors="replace").decode())
+                self._store.runs.move(order.id, State.FAILED, storable(cause))
             else:
-                self._store.tokens.end_build(order.id, cause.encode(errors="replace").decode())
+                self._store.tokens.end_build(order.id, storable(cause))
 
 
 def _all_needs(order: Order, spec: Spec, plan: DataPlan) -> list[Need]:

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.autoscaler.sdk import request_resources
 
 from raytrain.home import Home
 from raytrain.runs import Outcome
 from raytrain.runtime import actors, environment
+from raytrain.runtime.autoscaler import Autoscaler
 from raytrain.runtime.cache_actor import CacheActor
 from raytrain.runtime.endings import end_attempt
 from raytrain.runtime.job import Ending
@@ -63,9 +63,16 @@ class Supervisor:
             signal.signal(number, lambda *_: self._stopping.set())
         remove_leaks(self._home)
         log.info("started")
-        while not self._stopping.is_set():
-            self._keep_alive()
-        self._wind_down()
+        try:
+            while not self._stopping.is_set():
+                self._keep_alive()
+            self._wind_down()
+        finally:
+            self._end_actors()
+            Autoscaler(options.autoscaling_config).withdraw()
+        self._let_the_archive_catch_up()
+        ray.shutdown()
+        log.info("stopped")
 
     def _connect(self, options: Options, mark: str) -> None:
         embedded: dict[str, Any] = {
@@ -130,16 +137,15 @@ class Supervisor:
         deadline = time.monotonic() + CHECKPOINT_SECONDS
         while self._store.attempts.open() and time.monotonic() < deadline:
             self._keep_alive()
-        for actor, _ in self._serving.values():
-            ray.kill(actor)
-        remove_leaks(self._home)
-        request_resources(bundles=[])
+        self._end_actors()
         self._interrupt_open_attempts("the service stopped before its checkpoint was written")
         if view := self._store.cluster.view():
             self._store.cluster.set_view(replace(view, workers=[], coming=[]))
-        self._let_the_archive_catch_up()
-        ray.shutdown()
-        log.info("stopped")
+
+    def _end_actors(self) -> None:
+        while self._serving:
+            ray.kill(self._serving.popitem()[1][0])
+        remove_leaks(self._home)
 
     def _let_the_archive_catch_up(self) -> None:
         """Until it has everything, or a try that began from now on has failed."""

@@ -20,6 +20,7 @@ from raytrain.errors import (
 from raytrain.files import is_disk_full
 from raytrain.spec.problems import MAX_PROBLEMS
 from raytrain.store.columns import to_json
+from raytrain.words import storable
 
 _STATUS_CODES = (
     (NotFound, 404),
@@ -43,7 +44,7 @@ def json_answer(value: object, status: int = 200, headers: dict[str, str] | None
 
 
 def refusal(status: int, message: str, headers: dict[str, str] | None = None) -> Response:
-    return json_answer(Refusal(message.encode(errors="replace").decode()), status, headers)
+    return json_answer(Refusal(storable(message)), status, headers)
 
 
 def error_answer(request: Request, error: Exception) -> Response:

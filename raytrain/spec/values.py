@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from raytrain.errors import Key
+from raytrain.words import storable
 
 MAX_COUNT = 10**15
 MAX_NAME_LENGTH = 200
@@ -82,7 +83,7 @@ def describe(value: Any) -> str:
     if isinstance(value, list):
         return "a list" if value else "an empty list"
     if isinstance(value, str):
-        return f'"{value[:60]}"'.encode(errors="replace").decode()
+        return storable(f'"{value[:60]}"')
     return "nothing" if value is None else str(value).lower()[:60]
 
 

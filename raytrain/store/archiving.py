@@ -44,8 +44,8 @@ class Archiving:
             self._db.write("INSERT OR REPLACE INTO views VALUES ('archive', ?)", to_json(state))
 
     def note_change(self, entry: str) -> None:
-        sql = "INSERT INTO unarchived (entry) VALUES (?) ON CONFLICT DO UPDATE SET changes = changes + 1"
-        self._db.write(sql, entry)
+        sql = "INSERT INTO unarchived (entry) VALUES (?) ON CONFLICT (entry) DO UPDATE"
+        self._db.write(f"{sql} SET changes = changes + 1", entry)
 
     def due(self, now: float) -> list[tuple[str, int]]:
         """Each entry, with a count of its changes."""

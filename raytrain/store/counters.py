@@ -8,8 +8,8 @@ class Counters:
         self._db = db
 
     def add(self, name: str, amount: float = 1) -> None:
-        sql = "INSERT INTO counters VALUES (?, ?) ON CONFLICT DO UPDATE SET value = value + excluded.value"
-        self._db.write(sql, name, amount)
+        sql = "INSERT INTO counters VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = value + ?"
+        self._db.write(sql, name, amount, amount)
 
     def all(self) -> dict[str, float]:
         return dict(map(tuple, self._db.rows("SELECT name, value FROM counters")))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from raytrain.database import Database
 from raytrain.runs import Event, LogLine, Sample
+from raytrain.words import storable
 
 MAX_LINE_CHARS = 10_000
 KEPT_SAMPLES = 20
@@ -16,7 +17,7 @@ class History:
 
     def add_event(self, run_id: str, kind: str, message: str) -> None:
         """Events are in the log too, so that the log tells the whole story."""
-        now, message = time.time(), message[:MAX_LINE_CHARS]
+        now, message = time.time(), storable(message[:MAX_LINE_CHARS])
         with self._db.transaction():
             self._db.write("INSERT INTO events VALUES (NULL, ?, ?, ?, ?)", run_id, now, kind, message)
             self.add_lines(run_id, [(now, f"{kind}: {message}")])
@@ -26,7 +27,7 @@ class History:
         return [Event(*row) for row in rows]
 
     def add_lines(self, run_id: str, lines: Sequence[tuple[float, str]]) -> None:
-        rows = [(run_id, at, text[:MAX_LINE_CHARS].encode(errors="replace").decode()) for at, text in lines]
+        rows = [(run_id, at, storable(text[:MAX_LINE_CHARS])) for at, text in lines]
         self._db.write_many("INSERT INTO log_lines VALUES (NULL, ?, ?, ?)", rows)
 
     def lines(self, run_id: str, after: int = 0, limit: int = -1) -> list[LogLine]:

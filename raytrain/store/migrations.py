@@ -243,7 +243,7 @@ MIGRATIONS = [
     )
     + "".join(
         f"CREATE TRIGGER archive_{n} AFTER {change} BEGIN INSERT INTO unarchived (entry) VALUES ({entry}) "
-        "ON CONFLICT DO UPDATE SET changes = changes + 1; END;"
+        "ON CONFLICT (entry) DO UPDATE SET changes = changes + 1; END;"
         for n, (change, entry) in enumerate(_CHANGES.items())
     )
 ]

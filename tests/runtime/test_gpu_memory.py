@@ -3,6 +3,7 @@
 from collections import Counter
 from types import SimpleNamespace
 
+import psutil
 import pynvml
 import pytest
 
@@ -31,15 +32,14 @@ def test_what_other_programs_hold(used_by, our_limit, before, foreign):
     assert GpuReading("A", 100, 10, used_by).foreign_bytes([7], our_limit, before) == foreign
 
 
-@pytest.mark.parametrize(
-    ("visible", "names"),
-    [("2,0", ["card 2", "card 0"]), ("GPU-1", ["card 1"]), ("0,9,1", ["card 0"]), ("", [])],
-)
-def test_gpus_are_numbered_as_cuda_numbers_them(monkeypatch, visible, names):
+@pytest.fixture
+def nvml(monkeypatch):
+    """Three cards. It gives a function that makes one of NVML's calls fail, for one card or for all."""
     answers = {
         "Init": lambda: None,
         "DeviceGetCount": lambda: 3,
         "DeviceGetHandleByIndex": int,
+        "DeviceGetHandleByUUID": str,
         "DeviceGetUUID": "GPU-{}abc".format,
         "DeviceGetName": "card {}".format,
         "DeviceGetMemoryInfo": lambda _, version: SimpleNamespace(total=100, reserved=5, used=10),
@@ -47,17 +47,62 @@ def test_gpus_are_numbered_as_cuda_numbers_them(monkeypatch, visible, names):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", answer)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(node_gpus, "READING_SECONDS", 0)
+
+    def fail(name, error, card=None):
+        def answer(*arguments, **options):
+            if error and card in (None, *arguments):
+                raise pynvml.NVMLError(getattr(pynvml, f"NVML_ERROR_{error}"))
+            return answers[name](*arguments, **options)
+
+        monkeypatch.setattr(pynvml, f"nvml{name}", answer)
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("visible", "cards"), [("2,0", [2, 0]), ("GPU-1", [1]), ("0,9,1", [0]), ("", []), ("MIG-a", ["MIG-a"])]
+)
+def test_gpus_are_numbered_as_cuda_numbers_them(nvml, monkeypatch, visible, cards):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert read_gpus() == [GpuReading(name, 95, 10, {}) for name in names]
+    assert read_gpus(len(cards)) == [GpuReading(f"card {card}", 95, 10, {}) for card in cards]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "card", "drained"),
+    [
+        ("DeviceGetHandleByIndex", "GPU_IS_LOST", 1, [False, True, False]),
+        ("DeviceGetMemoryInfo", "NO_PERMISSION", 0, [True, False, False]),
+        ("DeviceGetComputeRunningProcesses", "NOT_SUPPORTED", None, [False] * 3),
+        ("Init", "LIB_RM_VERSION_MISMATCH", None, [True] * 3),
+        ("Init", "DRIVER_NOT_LOADED", None, [True] * 3),
+    ],
+)
+def test_a_gpu_that_cannot_be_read_is_drained_until_it_can_and_never_logical(
+    nvml, call, error, card, drained
+):
+    gpus, seen = node_gpus.NodeGpus("node", 3, is_here=True), []
+    for fault in (None, error, None):
+        nvml(call, fault, card)
+        gpus.update([], Counter(), is_wanted=True)
+        seen.append(gpus.devices)
+    assert [device.drained for device in seen[1]] == ["unreadable" in d.kind for d in seen[1]] == drained
+    assert seen[0] == seen[2] and {device.memory_bytes for device in seen[1]} == {95}
+
+
+def test_a_gpu_without_memory_of_its_own_has_the_machines(nvml):
+    nvml("DeviceGetMemoryInfo", "NOT_SUPPORTED")
+    assert read_gpus(3)[0].memory_bytes == psutil.virtual_memory().total
 
 
 def test_memory_that_an_ended_run_has_not_freed_yet_is_not_taken_for_another_programs(monkeypatch):
     monkeypatch.setattr(node_gpus, "READING_SECONDS", 0)
-    gpus, foreign = node_gpus.NodeGpus("node", is_here=True), []
+    gpus, foreign = node_gpus.NodeGpus("node", 1, is_here=True), []
     # As in a container. Another program holds 10 throughout; two runs start, and one ends.
     for used, our_limit in ((10, 0), (70, 80), (70, 40), (40, 40), (95, 40)):
         monkeypatch.setattr(
-            node_gpus, "read_gpus", lambda used=used: [GpuReading("A", 100, used, {900: used})]
+            node_gpus, "read_gpus", lambda _, used=used: [GpuReading("A", 100, used, {900: used})]
         )
         gpus.update([7], Counter({0: our_limit}), is_wanted=True)
         foreign.append(gpus.devices[0].foreign_bytes)
@@ -73,7 +118,7 @@ def test_out_of_memory_widens_the_share_then_cuts_the_micro_batch_then_fails(tmp
     while attempt := store.attempts.start(run, "worker", [Slot("node", 0, 0, 1)], "here"):
         train = store.runs.spec(run)["train"]
         tried.append((store.runs.demand(run).gpu, train["micro_batch_size"], train["batch_size"]))
-        end_attempt(home, store, attempt, Ending(Outcome.OUT_OF_MEMORY, "no room"), 0)
+        end_attempt(home, store, attempt, Ending(Outcome.OUT_OF_MEMORY, "no room for caf\udce9"), 0)
     assert tried == [
         (1 / 16, 4, 4),
         (1 / 8, 4, 4),
@@ -84,3 +129,6 @@ def test_out_of_memory_widens_the_share_then_cuts_the_micro_batch_then_fails(tmp
         (1, 1, 4),
     ]
     assert "even with one sequence" in store.views.get(run).reason
+    assert store.views.get(run).reason.endswith(
+        "caf?"
+    )  # text that is not Unicode must not stop the scheduler
