@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test lint docs
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -28,3 +28,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	$(BIN)/python -m tests.manual.references
+	$(BIN)/python -m tests.release.surface

@@ -41,12 +41,24 @@ def settings(
     devices: Annotated[
         str | None, typer.Option(help='The GPUs of the service\'s machine to use: "0,2", "all" or "none".')
     ] = None,
-    cache_budget: Annotated[str | None, typer.Option(help="The token cache's disk, such as 50GB.")] = None,
-    min_run_seconds: Annotated[float | None, typer.Option(help="No run is preempted sooner.")] = None,
-    hang_seconds: Annotated[
-        float | None, typer.Option(help="A run without progress this long restarts.")
+    cache_budget: Annotated[
+        str | None,
+        typer.Option(
+            help=f"The token cache's disk on each node. At first: {words.size(Settings.cache_budget_bytes)}."
+        ),
     ] = None,
-    warm_seconds: Annotated[float | None, typer.Option(help="An idle worker is kept this long.")] = None,
+    min_run_seconds: Annotated[
+        float | None,
+        typer.Option(help=f"No run is preempted sooner. At first: {Settings.min_run_seconds:g}."),
+    ] = None,
+    hang_seconds: Annotated[
+        float | None,
+        typer.Option(help=f"A run without progress this long restarts. At first: {Settings.hang_seconds:g}."),
+    ] = None,
+    warm_seconds: Annotated[
+        float | None,
+        typer.Option(help=f"An idle worker is kept this long. At first: {Settings.warm_seconds:g}."),
+    ] = None,
     share_processes: Annotated[
         bool | None,
         typer.Option(help="Train runs of one shape on one GPU in one process.", show_default=False),
@@ -62,7 +74,9 @@ def settings(
         typer.Option(help="Let members' specs use a folder, s3://…, hub:ORG/NAME, hub:ORG/* or wandb."),
     ] = None,
     disallow: Annotated[list[str] | None, typer.Option(help="Take one of those back.")] = None,
-    keep_days: Annotated[float | None, typer.Option(help="`gc` leaves what is younger.")] = None,
+    keep_days: Annotated[
+        float | None, typer.Option(help=f"`gc` leaves what is younger. At first: {Settings.keep_days:g}.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show or change the service's settings. They outlive a restart."""

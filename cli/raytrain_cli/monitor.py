@@ -29,7 +29,7 @@ GET_PROMETHEUS = (
     "`apt install prometheus`, `conda install -c conda-forge prometheus`, or see prometheus.io/download"
 )
 GET_GRAFANA = "see grafana.com/grafana/download, or run both with cluster/compose.yaml"
-Port = Annotated[int | None, typer.Option(min=1, max=65535, help="Default: a free one.")]
+Port = Annotated[int | None, typer.Option(min=1, max=65535, help="Its port. Default: a free one.")]
 
 
 @commands.command()

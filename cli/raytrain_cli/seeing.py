@@ -81,7 +81,7 @@ def watch(subject: Annotated[str | None, typer.Argument(metavar="[RUN|FILE]", he
 @commands.command("open")
 def open_page(
     run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Go straight to this run.")] = None,
-    browser: Annotated[bool, typer.Option(help="Without it, the link is only printed.")] = True,
+    browser: Annotated[bool, typer.Option(help="--no-browser only prints the link.")] = True,
     as_json: Json = False,
 ) -> None:
     """Open the web page in a browser, signed in. The service is started if none runs."""

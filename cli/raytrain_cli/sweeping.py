@@ -86,8 +86,11 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 @commands.command()
-def sweeps(limit: Annotated[int, typer.Option(min=1, max=10**6)] = 100, as_json: Json = False) -> None:
-    """List sweeps, newest first. show, wait, cancel, pause, resume, stop, rm and compare take their ids."""
+def sweeps(
+    limit: Annotated[int, typer.Option(min=1, max=10**6, help="Only the newest.")] = 100,
+    as_json: Json = False,
+) -> None:
+    """List sweeps, newest first. Most commands that take a run take a sweep too."""
     found = client().sweeps(limit)
     if as_json:
         print_json(found)

@@ -189,7 +189,7 @@ def set_user(
     max_running: Annotated[int | None, typer.Option(help="The most runs that they have running.")] = None,
     max_queued: Annotated[int | None, typer.Option(help="The most runs that they have waiting.")] = None,
     max_priority: Annotated[
-        Priority | None, typer.Option(help="Their highest.", case_sensitive=False)
+        Priority | None, typer.Option(help="Their highest priority.", case_sensitive=False)
     ] = None,
     max_parameters: Annotated[str | None, typer.Option(help="Their largest model, such as 150M.")] = None,
     max_tokens: Annotated[str | None, typer.Option(help="Their longest run, such as 2B.")] = None,
@@ -197,7 +197,7 @@ def set_user(
         str | None, typer.Option(help="For their uploads and checkpoints, such as 20GB.")
     ] = None,
     no_limits: Annotated[bool, typer.Option("--no-limits", help="Lift the limits that they have.")] = False,
-    role: Annotated[Role | None, typer.Option(case_sensitive=False)] = None,
+    role: Annotated[Role | None, typer.Option(help="member or admin.", case_sensitive=False)] = None,
     may_run_code: Annotated[
         bool | None,
         typer.Option(

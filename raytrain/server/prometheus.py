@@ -61,8 +61,12 @@ class StoreCollector(Collector):
         yield _family("runs", "Runs in each state", ["state"], (([s], n) for s, n in counts.items()))
         yield _single("queue_length", "Runs that wait for a worker", counts[State.QUEUED])
         waiting = self._store.queue.waiting_for_gpus()
-        yield _single("queue_gpu_length", "Those of them that wait for a GPU", waiting)
-        yield _single("queue_longest_wait_seconds", "Of those that wait now", since and time.time() - since)
+        yield _single("queue_gpu_length", "Runs that wait for a GPU", waiting)
+        yield _single(
+            "queue_longest_wait_seconds",
+            "The longest wait of a run that waits now",
+            since and time.time() - since,
+        )
 
     def _counters(self) -> Iterator[Family]:
         counted = self._store.counters.all()
@@ -71,7 +75,7 @@ class StoreCollector(Collector):
             return [([value], counted.get(f"{label}:{value}", 0)) for value in values]
 
         waits = int(counted.get("starts", 0)), counted.get("waited_seconds", 0)
-        yield SummaryMetricFamily("raytrain_queue_wait_seconds", "From joining the queue to a start", *waits)
+        yield SummaryMetricFamily("raytrain_queue_wait_seconds", "The wait for a first start", *waits)
         yield _family("attempts_total", "Attempts that ended", ["outcome"], by("outcome", Outcome))
         ended = by("state", (state for state in State if state.is_final))
         yield _family("runs_ended_total", "Runs that ended", ["state"], ended)
@@ -84,7 +88,7 @@ class StoreCollector(Collector):
         usable = ((names, 0 if each.state == "drained" else each.capacity) for names, each in places)
         yield _family("worker_capacity", "Cores, or 1 for a GPU; 0 if it is drained", labels, usable)
         held = ((names, each.allocated) for names, each in places)
-        yield _family("worker_allocated", "The part of that which runs hold", labels, held)
+        yield _family("worker_allocated", "The capacity that runs hold", labels, held)
         nodes = [(["up"], len({each.node for each in view.workers}))]
         nodes.append((["coming"], sum(each.count for each in view.coming)))
         yield _family("nodes", "Nodes that can train, and those that are being added", ["state"], nodes)
@@ -107,16 +111,18 @@ class StoreCollector(Collector):
         entries, disk = cache_entries(self._store, self._index), shutil.disk_usage(self._home.root)
         yield _single("cache_bytes", "The size of the token cache", sum(entry.bytes for entry in entries))
         yield _single(
-            "cache_budget_bytes", "What it may take", self._store.cluster.settings().cache_budget_bytes
+            "cache_budget_bytes",
+            "What the token cache may take",
+            self._store.cluster.settings().cache_budget_bytes,
         )
         yield _single("disk_free_bytes", "Free on the disk of the service's home", disk.free)
         yield _single("disk_size_bytes", "The size of that disk", disk.total)
         newest = sorted(entries, key=lambda entry: (entry.in_use, entry.used_at))[-MAX_CACHE_ENTRIES:]
         for name, meaning, values in (
             ("tokens", "Tokens in a cache entry", [entry.tokens for entry in newest]),
-            ("size_bytes", "Its size", [entry.bytes for entry in newest]),
-            ("progress_ratio", "Of what runs need from it", [e.percent and e.percent / 100 for e in newest]),
-            ("hits_total", "Runs that found it in the cache", [entry.hits for entry in newest]),
+            ("size_bytes", "The size of a cache entry", [entry.bytes for entry in newest]),
+            ("progress_ratio", "Its part of what runs need", [e.percent and e.percent / 100 for e in newest]),
+            ("hits_total", "Runs that found an entry in the cache", [entry.hits for entry in newest]),
             ("transfers_total", "Shards that went to other nodes", [entry.transfers for entry in newest]),
         ):
             rows = zip(([entry.key[:8], entry.source] for entry in newest), values, strict=True)

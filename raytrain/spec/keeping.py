@@ -12,7 +12,7 @@ MAX_EXTRA_CHECKPOINTS = 10_000
 
 class Checkpoint(Section):
     every: Count = derived()
-    """Steps between checkpoints. Default: the preset's. The last step is always saved."""
+    """Steps between checkpoints. The last step is always saved. Default: the preset's interval."""
     keep: Annotated[Count | Literal["all"], expect('a whole number above 0, or "all"')] = 2
     """How many of the newest are kept, or `all`."""
     at: list[Whole] = Field(default_factory=list, max_length=MAX_EXTRA_CHECKPOINTS)
@@ -36,8 +36,11 @@ class Stop(Section):
 
 class Wandb(Section):
     project: Name = "raytrain"
+    """The project that the run goes to."""
     entity: Name | None = None
+    """Its user or team. Default: that of the key."""
     group: Name | None = None
+    """The group that the run joins there."""
 
 
 class Profile(Section):
@@ -49,11 +52,11 @@ class Profile(Section):
 
 class Logging(Section):
     tensorboard: Annotated[bool | Text, expect("true, false or a folder")] = False
-    """Write event files: into the run's own folder, or into a folder for each run under this one."""
+    """`true` writes event files into the run's own folder; a path, into `PATH/RUN_ID` on the service."""
     wandb: Wandb | None = None
     """Send each record to Weights & Biases. It needs the extra `wandb`."""
     profile: Profile | None = None
-    """Trace some steps with torch's profiler."""
+    """Trace some steps with torch's profiler, for Perfetto or `chrome://tracing`."""
 
 
 Repo = Annotated[str, Field(pattern=REPO_PATTERN), expect("the name of a repository, such as user/my-model")]
@@ -63,3 +66,4 @@ class Publish(Section):
     repo: Repo
     """Where on the Hub the model goes once the run is over."""
     private: bool = False
+    """Only you can see it."""

@@ -34,7 +34,7 @@ class Lora(Section):
     alpha: Number = derived()
     """An update is scaled by `alpha / rank`. Default: twice the rank."""
     dropout: Share = 0.0
-    """On the input of each update."""
+    """Dropout on the input of each update."""
     targets: Annotated[list[Text], Field(min_length=1, max_length=100)] | None = None
     """The names of the layers to adapt, such as `q_proj`. Default: every linear layer of the blocks."""
 
@@ -48,15 +48,15 @@ class Model(Buildable):
     base: Text | None = Field(default=None, alias="from")
     """A model to fine-tune: a Hub id, a folder, or another run as `RUN`, `RUN@STEP` or `RUN@best`."""
     preset: Annotated[Literal["nano", "micro", "mini", "small", "medium", "large"], AnyCase] | None = None
-    """A named size. The keys below change parts of it. Without a preset or a shape: nano."""
+    """A named size. The keys below change parts of it. Default: `nano`."""
     family: Annotated[FamilyName, AnyCase] = "llama"
     """The architecture, from transformers."""
     layers: Count = derived()
-    """Transformer blocks."""
+    """Transformer blocks. Default: the preset's."""
     hidden: Count = derived()
-    """The width of the residual stream."""
+    """The width of the residual stream. Default: the preset's."""
     heads: Count = derived()
-    """Attention heads. They must divide `hidden`."""
+    """Attention heads. They must divide `hidden`. Default: the preset's."""
     kv_heads: Count = derived()
     """Key and value heads. They must divide `heads`. Default: `heads`, and 1 for gpt_bigcode."""
     ffn: Count = derived()
@@ -82,7 +82,7 @@ class Model(Buildable):
     lora: Lora | None = None
     """Train low-rank updates, and leave the weights of `from` as they are."""
     config: dict[str, JsonValue] = Field(default_factory=dict)
-    """Any other field of the family's transformers config."""
+    """Other fields of the family's transformers config, such as `rope_theta` or `tie_word_embeddings`."""
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:

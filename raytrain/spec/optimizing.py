@@ -12,15 +12,15 @@ WSD_DECAY_SHARE = 0.1
 
 class Optimizer(Buildable):
     name: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
-    """`muon` takes the blocks' matrices, and leaves the rest to AdamW. Default: the preset's."""
+    """`adamw`, or `muon` for the blocks' matrices. Default: `adamw`; `muon` for `nano`'s shape."""
     lr: Number = derived()
-    """The peak learning rate. Default: the preset's."""
+    """The peak learning rate. Default: the preset's; 1e-2 for `nano` with Muon."""
     betas: Annotated[tuple[Share, Share], expect("two numbers from 0 to below 1")] = (0.9, 0.95)
     """Adam's decay rates."""
     eps: Number = 1e-8
     """Adam's epsilon."""
     momentum: Share = 0.95
-    """Muon's."""
+    """Muon's momentum."""
     weight_decay: Number = 0.1
     """Applied to matrices, not to norms and biases."""
     clip: Number = 1.0
@@ -31,14 +31,14 @@ class Optimizer(Buildable):
 
 class Schedule(Section):
     kind: Annotated[Literal["cosine", "linear", "constant", "wsd"], AnyCase] = "cosine"
-    """How the rate goes on after the warm-up. `wsd` holds it, and decays at the end."""
+    """`cosine`, `linear`, `constant`, or `wsd`, which holds the rate and decays at the end."""
     warmup: Stretch = derived()
-    """Steps, or a share of the run, over which the rate rises from 0. Default: a third of a short run,
-    and 1,000 at most."""
+    """Steps, or a share of the run, over which the rate rises from 0. Default: a third of the run up to
+    200, or a tenth up to 1,000 if that is more."""
     min_lr: Number = derived()
     """The rate once the decay is over. Default: a tenth of the peak."""
     decay: Annotated[Literal["linear", "1-sqrt", "cosine"], AnyCase] | None = None
-    """The form of `wsd`'s decay. Default: `linear`."""
+    """The form of `wsd`'s decay: `linear`, `1-sqrt` or `cosine`. Default: `linear`."""
     decay_start: Stretch | None = None
     """The step, or the share of the run, at which the decay begins. Default: the warm-up's end; for `wsd`,
     so that it ends with the run."""

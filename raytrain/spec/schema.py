@@ -51,11 +51,11 @@ class Train(Section):
     batch_size: Count = derived()
     """Sequences in an optimizer step, over all workers. Default: the preset's."""
     micro_batch_size: Annotated[Count | Auto, expect('a whole number above 0, or "auto"')] = "auto"
-    """Sequences in one forward pass of one worker."""
+    """Sequences in one forward pass of one worker. `auto`: as many as fit."""
     precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], AnyCase] = "auto"
-    """Of the forward pass; weights and gradients stay fp32. `auto`: bf16 where it is faster."""
+    """`bf16`, `fp16` or `fp32`, for the forward pass. `auto`: bf16 where it is faster."""
     loss_scale: LossScale | None = None
-    """How fp16's gradients are kept in range."""
+    """How fp16's gradients are kept in range. A step that overflows is skipped."""
     activation_checkpointing: bool = False
     """Compute each block's activations again in the backward pass: far less memory, a third more time."""
     mask_end_tokens: bool = False
@@ -73,9 +73,9 @@ class Train(Section):
     log_every: Count = 10
     """Steps between metric records. The first and the last step are always logged."""
     eval_every: Count = derived()
-    """Steps between validations. Default: the preset's. The last step is always validated."""
+    """Steps between validations. The last step is always validated. Default: the preset's interval."""
     eval_batches: Count | None = None
-    """The most batches that a validation, or the test, scores."""
+    """The most batches that a validation, or the test, scores. The sources share them evenly."""
     sample_prompt: Annotated[str, Field(max_length=10_000)] = ""
     """The start of the text that is sampled now and then, and at the last step."""
     sample_tokens: Annotated[Whole, Field(le=1000)] = 48
@@ -86,7 +86,7 @@ class Resources(Section):
     workers: Count = 1
     """Processes that train together, each on its slice of the batch."""
     gpu: Annotated[Number | Auto, expect('0, a share such as 0.25, 1 or "auto"')] = "auto"
-    """The share of one GPU for each worker. `auto`: what the run needs, or 0 without GPUs."""
+    """Each worker's share of one GPU, from 0 to 1. `auto`: what the run needs, or 0 without GPUs."""
     gpu_type: Text | None = None
     """Use only GPUs whose name contains this, such as `A100`."""
     cpus: Annotated[Whole | Auto, expect('a whole number or "auto"')] = "auto"
@@ -107,7 +107,7 @@ class Spec(Section):
     """One training run."""
 
     name: Name = "run"
-    """Default: the name of the spec's file."""
+    """Commands take it in place of an id, and mean the newest run that has it. Default: the file's name."""
     model: Model = Field(default_factory=Model)
     data: Data
     train: Train = Field(default_factory=Train)
@@ -120,7 +120,7 @@ class Spec(Section):
     publish: Publish | None = None
     resources: Resources = Field(default_factory=Resources)
     priority: Annotated[Literal["low", "normal", "high"], AnyCase] = "normal"
-    """A higher priority starts first, and may preempt a lower one."""
+    """`low`, `normal` or `high`. A higher one starts first, and may preempt a lower one."""
     code: Annotated[str, Field(pattern="^[0-9a-f]{24}$")] | None = None
     """The hash of the factories' folder, which the service fills in."""
 

@@ -39,9 +39,10 @@ class Source(Section):
     """Its records are chats, or prompts with completions. Default: as its first record shows; on the Hub,
     only when fine-tuning."""
     format: Annotated[Format, AnyCase] | None = None
-    """Default: by each file's extension."""
+    """`text`, `jsonl`, `json`, `csv`, `tsv`, `parquet`, `arrow`, `megatron` or `datatrove`. Default: by each
+    file's extension."""
     documents: Annotated[Literal["file", "line", "blank_line"], AnyCase] | None = None
-    """What one document of a text file is. Default: the whole file."""
+    """What one document of a text file is: `file`, `line` or `blank_line`. Default: `file`."""
     separator: Text | None = None
     """Or: the text between two documents of a text file, such as `<|endoftext|>`."""
     token_bytes: Literal[2, 4] | None = None
@@ -139,7 +140,7 @@ class Data(Section):
     validation: _HeldOut = 0.02
     """The share of each source that is held out, or a list of sources."""
     test: _HeldOut = 0.0
-    """The same, for what is scored once, at the end."""
+    """The same, for what is scored once, at the end. The two shares are 0.9 at most together."""
     validation_bytes: Count = 1_000_000
     """About the most text that one validation scores, over all sources."""
     seed: Whole | None = None

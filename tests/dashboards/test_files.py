@@ -12,7 +12,6 @@ import pytest
 from grafana_foundation_sdk.cog.plugins import register_default_plugins
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from raytrain.metrics import METRICS
 from tests.support.tools import needs
 
 ROOT = Path(__file__).parents[2]
@@ -73,10 +72,3 @@ def test_a_dashboard_follows_grafanas_schema(path):
         spoilt = board | {"panels": [board["panels"][0] | wrong]}
         with pytest.raises(AssertionError):
             check(spoilt, Dashboard.from_json(spoilt))
-
-
-def test_the_manual_names_every_metric_and_its_series():
-    manual = (ROOT / "docs/metrics.md").read_text()
-    assert not [
-        name for name, each in METRICS.items() if f"`{name}`" not in manual or each.series not in manual
-    ]

@@ -1,0 +1,40 @@
+"""The commands and the Prometheus families, read from the code."""
+
+import tempfile
+from pathlib import Path
+
+import typer
+
+from raytrain.data.index import CacheIndex
+from raytrain.home import Home
+from raytrain.server.prometheus import StoreCollector
+from raytrain.store import Store
+from raytrain_cli.main import app
+
+
+def commands():
+    """By their names, such as `cache ls`."""
+    found = {}
+    for name, command in typer.main.get_command(app).commands.items():
+        inner = getattr(command, "commands", {"": command})
+        found |= {f"{name} {word}".strip(): each for word, each in inner.items()}
+    return found
+
+
+def arguments_of(command):
+    return [each for each in command.params if each.param_type_name == "argument"]
+
+
+def options_of(command):
+    return [each for each in command.params if each.param_type_name == "option"]
+
+
+def families():
+    """Each one's name, type, labels and help."""
+    with tempfile.TemporaryDirectory() as folder:
+        home = Home(Path(folder))
+        collected = StoreCollector(home, Store(home.store_file), CacheIndex(home.cache)).collect()
+        return [
+            (each.name + "_total" * (each.type == "counter"), each.type, each._labelnames, each.documentation)
+            for each in collected
+        ]
