@@ -6,6 +6,15 @@ from pathlib import Path
 from raytrain.errors import BadInput, RaytrainError
 
 REPO_PATTERN = r"^([A-Za-z0-9][A-Za-z0-9._-]{0,95}/)?[A-Za-z0-9_][A-Za-z0-9._-]{0,95}$"
+TIMEOUT_SECONDS = 120.0  # of silence. The Hub may take a minute over a commit
+_REFUSALS = (400, 401, 402, 403, 404, 413)
+
+
+def limit_waiting() -> None:
+    """The client waits for ever in most calls. Those that have a `timeout` of their own need it given."""
+    from huggingface_hub import get_session
+
+    get_session().timeout = TIMEOUT_SECONDS
 
 
 def own_token() -> str:
@@ -17,7 +26,7 @@ def own_token() -> str:
 
 
 def check_repo(repo: str) -> None:
-    if not re.fullmatch(REPO_PATTERN, repo):
+    if not re.fullmatch(REPO_PATTERN, repo) or re.search(r"--|\.\.|[.-](/|$)|\.git$", repo):
         raise BadInput(f'"{repo}" is not the name of a repository, such as user/my-model')
 
 
@@ -27,8 +36,10 @@ def upload(folder: Path, repo: str, token: str, *, private: bool) -> str:
 
     hub = HfApi(token=token)
     try:
+        check_repo(repo)
+        limit_waiting()
         page = hub.create_repo(repo, private=private or None, exist_ok=True)
-        if private and not hub.model_info(page.repo_id).private:
+        if private and not hub.model_info(page.repo_id, timeout=TIMEOUT_SECONDS).private:
             raise BadInput(
                 f"{page.repo_id} exists and is public: make it private on the Hub, or choose another name"
             )
@@ -38,7 +49,7 @@ def upload(folder: Path, repo: str, token: str, *, private: bool) -> str:
         raise
     except Exception as error:  # the client has a type for each way to fail
         cause = " ".join(str(error).replace(token, "[token]").split())[:400]
-        is_refusal = getattr(getattr(error, "response", None), "status_code", 0) in (400, 401, 403, 404)
+        is_refusal = getattr(getattr(error, "response", None), "status_code", 0) in _REFUSALS
         raise (HubRefusal if is_refusal else RaytrainError)(f"the Hub did not take {repo}: {cause}") from None
     return str(page)
 

@@ -5,6 +5,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from raytrain.hub import limit_waiting
+
 _VOCABULARIES = ("tokenizer.json", "*vocab*.json", "*vocab*.txt", "merges.txt", "*.model", "*.tiktoken")
 _COPIED = (*_VOCABULARIES, "added_tokens.json", "chat_template.jinja")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
@@ -15,6 +17,7 @@ def stage_tokenizer(name: str, revision: str, target: Path) -> None:
     if not (source := Path(name)).is_absolute():
         from huggingface_hub import snapshot_download
 
+        limit_waiting()
         patterns = [*_COPIED, *_SETTINGS]
         source = Path(
             snapshot_download(name, revision=revision or None, allow_patterns=patterns, ignore_patterns="*/*")

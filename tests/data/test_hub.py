@@ -2,6 +2,7 @@
 
 import io
 import json
+import socket
 import time
 from functools import partial
 
@@ -9,10 +10,11 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from huggingface_hub import HfFileSystem, HfFileSystemFile, constants
+from huggingface_hub import HfFileSystem, HfFileSystemFile, close_session, constants
 
+from raytrain import hub as publishing
 from raytrain.data.readers import hub as hub_reader
-from raytrain.errors import DataError
+from raytrain.errors import BadInput, DataError, RaytrainError
 from tests.support.hub_stand_in import REPO, HubStandIn
 from tests.support.local_cache import LocalCache
 from tests.support.samples import documents, tiny_spec
@@ -94,7 +96,27 @@ def test_dropped_connections_and_429s_lose_and_repeat_no_document(hub, cache, tm
     assert entry.tokens == sum(len(text.encode()) + 1 for text in documents(3000))
 
 
-def test_subset_split_and_column(hub, cache, tmp_path):
+def test_a_hub_that_never_answers_is_given_up_on(hub, cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub_reader, "PIN_TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr(publishing, "TIMEOUT_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        with pytest.raises(DataError, match="timed out"):
+            cache.pin(tiny_spec({"hub": REPO}))
+        with pytest.raises(RaytrainError, match="timed out"):
+            publishing.upload(tmp_path, "me/model", "hf_token", private=True)
+    close_session()
+
+
+@pytest.mark.parametrize("repo", ["me/a--b", "me/a..b", "me/a.", "me-/a", "me/a.git"])
+def test_a_name_that_the_hub_forbids_is_refused_for_good(repo, tmp_path):
+    with pytest.raises(BadInput, match="is not the name of a repository"):
+        publishing.upload(tmp_path, repo, "hf_token", private=True)
+
+
+def test_subset_split_and_column_come_from_the_hub_and_not_from_a_folder(hub, cache, tmp_path, monkeypatch):
+    (tmp_path / REPO).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
     assert streamed(cache, subset="extra", split="test", column="story") == as_a_file(PARTS[2], tmp_path)
 
 

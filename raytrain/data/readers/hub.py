@@ -15,6 +15,7 @@ from raytrain.data.pieces import Example, Piece, record_pieces
 from raytrain.data.readers.columns import Picker
 from raytrain.data.recipes import PinnedHub
 from raytrain.errors import DataError
+from raytrain.hub import limit_waiting
 from raytrain.spec import Source
 
 T = TypeVar("T")
@@ -24,13 +25,15 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 60, 60, 60, 60, 60)
 # A user is waiting to hear whether the dataset exists.
 PIN_RETRY_SECONDS = RETRY_SECONDS[:5]
+PIN_TIMEOUT_SECONDS = 30.0
 
 datasets.disable_progress_bars()
 
 
 def pin(source: Source) -> PinnedHub:
     repo = source.location
-    info = _retrying(repo, lambda: HfApi().dataset_info(repo, revision=source.revision), PIN_RETRY_SECONDS)
+    ask = partial(HfApi().dataset_info, repo, revision=source.revision, timeout=PIN_TIMEOUT_SECONDS)
+    info = _retrying(repo, ask, PIN_RETRY_SECONDS)
     return PinnedHub(repo, str(info.sha), source.subset, source.split or "train")
 
 
@@ -45,8 +48,10 @@ def part_readers(hub: PinnedHub, picker: Callable[[], Picker]) -> list[Callable[
 
 
 def _open(hub: PinnedHub) -> Any:
+    limit_waiting()
+    # By its bare name, a folder of that name in the working directory would be read instead.
     dataset = datasets.load_dataset(
-        hub.repo, hub.subset, split=hub.split, revision=hub.revision, streaming=True
+        f"hf://datasets/{hub.repo}", hub.subset, split=hub.split, revision=hub.revision, streaming=True
     )
     return dataset.decode(False) if dataset.features else dataset  # pictures beside the text stay bytes
 
