@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from pyarrow import fs
 
@@ -41,9 +41,10 @@ class Shelf:
     def __init__(self, url: str) -> None:
         self.url, self._is_local = url, not url.startswith("s3://")
         with self._reaching():
-            self._fs, self._root = (
-                (fs.LocalFileSystem(), url) if self._is_local else fs.FileSystem.from_uri(url)
-            )
+            if self._is_local:
+                self._fs, self._root = fs.LocalFileSystem(), url
+            else:  # Arrow takes no spaces or accents in a URL, though keys may have them
+                self._fs, self._root = fs.FileSystem.from_uri(quote(url, safe=":/?&=%+"))
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:

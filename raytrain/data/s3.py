@@ -70,4 +70,5 @@ def _matches(parts: list[str], pattern: list[str]) -> bool:
         return True
     if pattern[0] == "**":
         return any(_matches(parts[skip:], pattern[1:]) for skip in range(len(parts)))
-    return bool(parts) and fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+    is_alike = parts and (parts[0] == pattern[0] or fnmatchcase(parts[0], pattern[0]))  # as in `notes [2026]`
+    return bool(is_alike) and _matches(parts[1:], pattern[1:])

@@ -1,10 +1,12 @@
 """Sources in a real S3 server, SeaweedFS."""
 
 import gzip
+import io
 import json
 
 import pytest
 
+from raytrain.archive.shelf import Shelf
 from raytrain.errors import DataError
 from tests.support.local_cache import LocalCache
 from tests.support.s3_server import S3Server
@@ -49,6 +51,13 @@ def test_only_a_changed_object_makes_a_new_entry(bucket, cache):
         put(bucket, "one.txt", content)
         keys.append(cache.build(tiny_spec("s3://corpora/one.txt")).plan.sources[0].key)
     assert keys[0] == keys[1] != keys[2]
+
+
+def test_a_prefix_may_have_spaces_accents_and_brackets(bucket, cache):
+    url = "s3://corpora/my notés [2026]"
+    Shelf(url).put("a b.txt", io.BytesIO(b"a" * 500))
+    bucket.create_dir("corpora/my notés [2026]/empty")
+    assert [file.path for file in cache.pin(tiny_spec(url)).recipes[0].corpus.files] == [f"{url}/a b.txt"]
 
 
 def test_a_missing_object_is_named(bucket, cache):
