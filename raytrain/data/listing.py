@@ -100,11 +100,14 @@ def list_files(source: Source, confinement: Confinement | None = None) -> Listin
     admit: Admit = partial(confinement.require, place=path) if confinement else lambda _: None
     for named_file in (path, *filter(os.path.lexists, (f"{stem}.idx", f"{stem}.bin"))):
         admit(named_file)
-    if find(f"{stem}.idx") and (tokens := find(f"{stem}.bin")):
+    # A named file comes first: without the right to list a bucket, asking for an absent key is an error.
+    named = find(path)
+    may_be_pair = stem != path or not named
+    if may_be_pair and find(f"{stem}.idx") and (tokens := find(f"{stem}.bin")):
         listing = Listing([SourceFile(*tokens, "megatron")])
-    elif find(f"{stem}.idx") or (find(f"{stem}.bin") and not source.format):
+    elif may_be_pair and (find(f"{stem}.idx") or (find(f"{stem}.bin") and not source.format)):
         raise DataError(f"{stem}: tokenized data needs both the .bin and the .idx file")
-    elif named := find(path):
+    elif named:
         listing = Listing([SourceFile(*named, source.format or _data_format(path) or "text")])
     else:
         listing = _choose(source, _expand(path, admit))

@@ -9,8 +9,14 @@ import re
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from raytrain.data.listing import list_files
+from raytrain.data.readers import all_pieces
+from raytrain.data.recipes import Corpus, PinnedFile
 from raytrain.errors import DataError
+from raytrain.spec import Source
 from tests.support.local_cache import LocalCache
 from tests.support.samples import documents, tiny_spec
 
@@ -54,6 +60,8 @@ SAVED = {
     "excel.csv": (BOM + delimited(";").replace(b";\nhe", b";\r\nhe") + b";\r\n", {}),
     "padded.csv": (re.sub(rb"(?m)^(\d+|id),", rb"\1, ", delimited(",")), {}),
     "named.tsv": (delimited("\t", ("text", "story")), {"column": "story"}),
+    "commas.tsv": (delimited(","), {}),
+    "commas in a name.TSV": (delimited("\t", ("id, or 0, or 1", "text")), {}),
     "table.parquet": (arrow(lambda sink: pq.write_table(TABLE, sink, row_group_size=9)), {}),
     "file.arrow": (ipc(pa.ipc.new_file), {}),
     "stream.arrow": (ipc(pa.ipc.new_stream), {}),
@@ -91,6 +99,18 @@ def test_a_folder_or_glob_of_files_is_a_document_each(pattern, cache, tmp_path, 
     assert pattern or "cover.png" in cache.pin(spec).notes[0]
 
 
+def test_a_tsv_of_one_column_keeps_its_commas(cache, tmp_path):
+    (tmp_path / "one.tsv").write_text("text\na,b;c\n")
+    pinned = cache.build(tiny_spec(tmp_path / "one.tsv", overrides=["train.seq_len=5", "data.validation=0"]))
+    assert cache.batches(pinned)[0, 0].tolist() == [*b"a,b;c", 256]
+
+
+def test_an_index_beside_a_named_file_does_not_make_it_tokenized_data(cache, tmp_path, expected):
+    (tmp_path / "a.jsonl").write_bytes(json_lines())
+    (tmp_path / "a.jsonl.idx").write_bytes(b"offsets")
+    assert cache.everything(tiny_spec(tmp_path / "a.jsonl")) == expected
+
+
 def test_documents_are_packed_with_an_end_token(cache, tmp_path):
     (tmp_path / "lines.txt").write_text("ab\n\ncd\n")
     source = {"path": str(tmp_path / "lines.txt"), "documents": "line"}
@@ -110,14 +130,35 @@ def test_documents_are_packed_with_an_end_token(cache, tmp_path):
         ("a.txt", b"", "a.txt: the source is empty"),
         ("a.txt", b"\n \n", "a.txt: the source is empty"),
         ("a.txt", b"too short", "a.txt is shorter than one sequence"),
-        ("a.csv", b"id,text\n1,x\n2,y,z\n", "a.csv:3: 3 fields"),
+        ("a.csv", b"id,text\n1,x\n2,y,z\n", "a.csv:3: 3 fields, where the header on line 1 has 2"),
+        ("a.csv", b"Report,,\n,,\nid,url,text\n1,x,y\n", "a.csv:1, taken as the header: cannot tell"),
+        ("a.jsonl", b'[\n{"text": "x"}\n]', "a.jsonl:1: this is a JSON list"),
         ("a.csv", b'id,text\n1,"x\n2,y\n', "a.csv:2: broken quoting"),
         ("a.jsonl.gz", gzip.compress(json_lines(), mtime=0)[:-40], "a.jsonl.gz: cannot be read"),
         ("a.parquet", b"PAR1 and no more", "a.parquet: cannot be read"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_a_broken_source_names_its_file_and_line(name, content, message, cache, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(DataError, match=message):
         cache.build(tiny_spec(tmp_path / name))
+
+
+@given(
+    name=st.sampled_from(sorted(SAVED)),
+    changes=st.lists(
+        st.tuples(st.integers(-600, 300), st.sampled_from(b'\0\1\n\t",[]{}\\\x7f\xff')), max_size=3
+    ),
+)
+def test_any_damage_gives_documents_or_a_refusal(tmp_path_factory, name, changes):
+    path, content = tmp_path_factory.getbasetemp() / name, bytearray(SAVED[name][0])
+    for place, byte in changes:
+        content[place] = byte
+    path.write_bytes(content)
+    (file,) = list_files(Source(path=str(path))).files
+    corpus = Corpus(name, (PinnedFile(file.path, file.size, file.stamp, file.format, ""),))
+    try:
+        assert all(piece.content.encode() for piece in all_pieces(corpus))
+    except DataError as refusal:
+        assert name in str(refusal)

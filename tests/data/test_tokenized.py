@@ -4,8 +4,14 @@ import struct
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from raytrain.data.listing import list_files
+from raytrain.data.readers.tokenized import dtype_of, read_ids
+from raytrain.data.recipes import PinnedFile
 from raytrain.errors import DataError
+from raytrain.spec import Source
 from tests.support.samples import tiny_spec, write_megatron
 
 AS_IT_IS = [
@@ -61,3 +67,22 @@ def test_a_damaged_pair_is_refused(suffix, change, message, cache, tmp_path):
     file.write_bytes(change(file.read_bytes()))
     with pytest.raises(DataError, match=message):
         cache.build(tiny_spec(tmp_path / "data", overrides=[*AS_IT_IS, "model.vocab=100"]))
+
+
+@given(
+    name=st.sampled_from(["data.idx", "data.bin", "0.ds", "0.ds.index"]),
+    start=st.integers(0, 80),
+    dropped=st.sampled_from([0, 1, 1, 8, 999]),
+    added=st.binary(max_size=1) | st.binary(min_size=8, max_size=8),
+)
+def test_any_damage_gives_every_byte_as_ids_or_a_refusal(tmp_path_factory, name, start, dropped, added):
+    folder = write_datatrove(tmp_path_factory.mktemp("damaged") / "data", range(50), "<u2")
+    write_megatron(folder / "data", range(50), "<i4", 4)
+    content = (folder / name).read_bytes()
+    (folder / name).write_bytes(content[:start] + added + content[start + dropped :])
+    try:
+        for file in list_files(Source(path=str(folder))).files:
+            pinned = PinnedFile(file.path, file.size, file.stamp, file.format, "", dtype_of(file, None))
+            assert sum(np.asarray(piece.content).nbytes for piece in read_ids(pinned)) == file.size
+    except DataError as refusal:
+        assert str(folder) in str(refusal)

@@ -16,8 +16,8 @@ from raytrain.errors import DataError
 _RECORD_READERS: dict[str, Callable[[str, Picker], Records]] = {
     "jsonl": tables.read_json_lines,
     "json": tables.read_json,
-    "csv": partial(tables.read_delimited, delimiters=",;\t|"),
-    "tsv": partial(tables.read_delimited, delimiters="\t"),
+    "csv": tables.read_delimited,
+    "tsv": partial(tables.read_delimited, prefers_tabs=True),
     "parquet": columnar.read_parquet,
     "arrow": columnar.read_arrow,
 }
@@ -70,5 +70,5 @@ def _read_file(file: PinnedFile, corpus: Corpus) -> Iterator[Piece]:
             yield from text_pieces(text.read_text(file.path, corpus.documents, corpus.separator))
         else:
             yield from record_pieces(_RECORD_READERS[file.format](file.path, _picker(corpus)))
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
         raise DataError(f"{file.path}: cannot be read as {file.format}: {error}") from None

@@ -51,7 +51,14 @@ def read_arrow(path: str, pick: Picker) -> Records:
             batches = (reader.get_batch(i) for i in range(reader.num_record_batches))
         else:
             batches = reader = pa.ipc.open_stream(checked, options=options)
-        yield from _records(batches, _picked_columns(reader.schema, pick, path), pick, path)
+        names = _picked_columns(reader.schema, pick, path)
+        yield from _records((_validated(batch.select(names)) for batch in batches), names, pick, path)
+
+
+def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Arrow trusts a file's offsets, so a damaged one would crash the process."""
+    batch.validate(full=True)
+    return batch
 
 
 class _CheckedArrowFile(io.RawIOBase):

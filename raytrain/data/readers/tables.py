@@ -22,6 +22,10 @@ def read_json_lines(path: str, pick: Picker) -> Records:
         for number, line in numbered_lines(file, path):
             # `cat a.jsonl b.jsonl` leaves b's byte-order mark at the start of a line.
             if line := line.lstrip("\ufeff").strip():
+                if line == "[":
+                    raise DataError(
+                        f"{path}:{number}: this is a JSON list, not JSON Lines; set `format: json`"
+                    )
                 yield pick(_parse_json(line, path, number), f"{path}:{number}")
 
 
@@ -69,22 +73,22 @@ def _parse_json(text: str, path: str, first_line: int) -> object:
         raise DataError(f"{path}:{first_line}: not valid JSON: {error}") from None
 
 
-def read_delimited(path: str, pick: Picker, *, delimiters: str) -> Records:
+def read_delimited(path: str, pick: Picker, *, prefers_tabs: bool = False) -> Records:
     with open_text(path) as file:
-        rows = _rows(numbered_lines(file, path), path, delimiters)
+        rows = _rows(numbered_lines(file, path), path, prefers_tabs)
         header_line, header = next(rows, (0, []))
         if not header:
             return
         sample = list(_sample(rows))
         wordy = {i for _, row in sample for i, cell in enumerate(row) if not _NUMBER_OR_BLANK.fullmatch(cell)}
         strings = [name for i, name in enumerate(header) if i in wordy]
-        positions = {
-            name: header.index(name) for name in pick.columns(header, strings, f"{path}:{header_line}")
-        }
+        names = pick.columns(header, strings, f"{path}:{header_line}, taken as the header")
+        positions = {name: header.index(name) for name in names}
         needed = max(positions.values()) + 1
         for line, row in chain(sample, rows):
             if len(row) < needed or any(row[len(header) :]):
-                raise DataError(f"{path}:{line}: {len(row)} fields, where the header has {len(header)}")
+                expected = f"the header on line {header_line} has {len(header)}"
+                raise DataError(f"{path}:{line}: {len(row)} fields, where {expected}")
             yield pick({name: row[position] for name, position in positions.items()}, f"{path}:{line}")
 
 
@@ -97,13 +101,19 @@ def _sample(rows: Iterator[Row]) -> Iterator[Row]:
             return
 
 
-def _rows(lines: Iterator[tuple[int, str]], path: str, delimiters: str) -> Iterator[Row]:
+def _delimiter_of(header: str, prefers_tabs: bool) -> str:
+    unquoted = re.sub(r'"[^"]*"', "", header[:_HEADER_CHARS])
+    commonest = max(",;\t|", key=unquoted.count)
+    return "\t" if prefers_tabs and ("\t" in unquoted or commonest not in unquoted) else commonest
+
+
+def _rows(lines: Iterator[tuple[int, str]], path: str, prefers_tabs: bool) -> Iterator[Row]:
     """Those that are not blank."""
     offset, first = next(((n - 1, line) for n, line in lines if line.strip()), (0, ""))
     if excel_hint := re.fullmatch(r"sep=(.)\n", first):
         delimiter, first = excel_hint[1], "\n"
     else:
-        delimiter = max(delimiters, key=re.sub(r'"[^"]*"', "", first[:_HEADER_CHARS]).count)
+        delimiter = _delimiter_of(first, prefers_tabs)
     csv.field_size_limit(MAX_RECORD_CHARS)
     # Only the header can tell whether a space after a delimiter is layout, or the start of a text.
     is_padded = first.count(f"{delimiter} ") == first.count(delimiter) > 0
