@@ -21,7 +21,7 @@ def _ends(values: Sequence[float]) -> tuple[float, float, int]:
 
 def _noise(values: Sequence[float]) -> float:
     """The standard deviation of a value's logarithm around its trend. A few outliers do not move it."""
-    changes = [math.log(b / a) for a, b in pairwise(values) if a > 0 and b > 0]
+    changes = [math.log(b) - math.log(a) for a, b in pairwise(values) if a > 0 and b > 0]
     centre = median(changes) if changes else 0
     return 1.05 * median(abs(change - centre) for change in changes) if changes else 0
 

@@ -44,7 +44,10 @@ def axis_of(key: str, given: Any) -> Axis:
     values = _listed(given) if isinstance(given, str) else given if isinstance(given, list) else [given]
     if not values:
         raise BadInput(f"{key} has no value")
-    distinct = {json.dumps(typed := as_count(value), sort_keys=True): typed for value in values}
+    try:
+        distinct = {json.dumps(typed := as_count(value), sort_keys=True): typed for value in values}
+    except TypeError:
+        raise BadInput(f"{key}: a value is a number, text, a list, or a mapping with text for keys") from None
     return list(distinct.values())
 
 
@@ -60,7 +63,7 @@ def _range(key: str, kind: str, *ends: str) -> Range:
         low, high = (float(as_count(end)) for end in ends)
     except ValueError:
         low = high = math.nan
-    is_sound = math.isfinite(low + high) and low < high and (kind != "log" or low > 0)
+    is_sound = math.isfinite(high - low) and low < high and (kind != "log" or low > 0)
     if not is_sound or (kind == "int" and math.ceil(low) > high):
         raise BadInput(
             f"{key}: a range is {kind}:LOW:HIGH, with LOW below HIGH{' and above 0' * (kind == 'log')}"

@@ -1,9 +1,12 @@
 """From a sweep's words to its members."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from raytrain.client.experiments import members_of
 from raytrain.errors import BadInput
+from raytrain.experiments import searching
 from tests.support.samples import tiny_values
 
 
@@ -58,3 +61,22 @@ def test_ranges_are_drawn_by_their_kind_and_by_the_seed():
 def test_a_bad_sweep_is_refused_with_its_cause(vary, message):
     with pytest.raises(BadInput, match=message):
         members(*vary)
+
+
+WORDS = [*",,:[]{}'*& ", "1", "-2", ".5", "1e308", "-1e308", "1e999", "2k", ".nan", "a", "1: 2", "a: 2"]
+TAGS = ["!!set {a}", "!!binary YQ==", "!!omap ", "]: [", "]\n--- [", "] #"]
+TEXTS = st.lists(st.sampled_from(WORDS + TAGS), max_size=5).map("".join)
+RANGES = st.tuples(st.sampled_from(["log", "int", "Uniform"]), *[st.sampled_from(WORDS[-11:])] * 2).map(
+    ":".join
+)
+
+
+@given(text=TEXTS | RANGES | st.text(max_size=9))
+def test_any_axis_gives_points_or_a_refusal(text):
+    try:
+        axes = {"a.b": searching.axis_of("a.b", text)}
+    except BadInput as refusal:
+        assert "a.b" in str(refusal)
+    else:
+        drawn = searching.points_of(axes, budget=3, seeds=1, search_seed=0)
+        assert 1 <= len({(searching.label_of(each), *searching.as_overrides(each)) for each in drawn}) <= 3

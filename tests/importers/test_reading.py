@@ -116,6 +116,37 @@ def test_any_value_gives_a_refusal_or_a_spec_that_both_yaml_versions_read_alike(
             assert parse_spec(read_yaml(result.text)[0]) == result.spec
 
 
+MARKS = [
+    *"\n\t\0:,-?[]{}\"'#|>%\\",
+    "&a ",
+    "*a",
+    "<<: ",
+    "!!int ",
+    "!!float ",
+    "---\n",
+    "\\ud800",
+    "=",
+    "1e999",
+]
+
+
+@given(
+    text=st.sampled_from([JSON, yaml.safe_dump(SMALL), f"train.py --megatron_config {BASE64} --rank 0"]),
+    changes=st.lists(
+        st.tuples(st.integers(0, 160), st.sampled_from(MARKS) | st.text(max_size=2)), max_size=4
+    ),
+)
+def test_any_damage_to_the_text_gives_a_spec_or_a_refusal(imported, text, changes):
+    for place, mark in changes:
+        text = text[:place] + mark + text[place:]
+    try:
+        result = imported(text)
+    except BadInput as error:
+        assert str(error).replace("\n", "").isprintable()
+    else:
+        assert parse_spec(read_yaml(result.text)[0]) == result.spec
+
+
 def test_the_command_prints_a_spec_that_plans_and_reports_beside_it(tmp_path):
     user = Service(tmp_path)
     (user.folder / "in.yml").write_text(json.dumps(SMALL | {"batch_size": 4, "odd": 1}))

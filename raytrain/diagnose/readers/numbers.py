@@ -1,6 +1,5 @@
 """Numbers as logs write them."""
 
-import math
 import re
 from collections.abc import Iterable, Mapping
 
@@ -8,6 +7,7 @@ from raytrain.metrics import Record
 
 _SUFFIXES = {"K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9, "T": 1e12, "P": 1e15, "TFLOPS": 1e12, "GFLOPS": 1e9}
 _SCALED = re.compile(r"(.*\d)([A-Z]+)")
+_AS_GOOD_AS_INFINITE = 1e100  # below it, sums and products cannot overflow
 Names = Mapping[str, str | tuple[str, float]]  # a log's name for a metric, to ours and a factor
 
 
@@ -21,7 +21,7 @@ def record_of(pairs: Iterable[tuple[str, object]], names: Names) -> Record:
             continue
         ours = names.get(name, name)
         name, factor = (ours, 1.0) if isinstance(ours, str) else ours
-        record[name] = value * factor if math.isfinite(value) else None
+        record[name] = value * factor if abs(value) < _AS_GOOD_AS_INFINITE else None
     return record
 
 
