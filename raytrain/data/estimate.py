@@ -8,7 +8,8 @@ import numpy as np
 
 from raytrain.data.base_models import Origin
 from raytrain.data.encoding import encode_text
-from raytrain.data.listing import SourceFile, compression_of, list_files
+from raytrain.data.file_names import compression_of
+from raytrain.data.listing import SourceFile, list_files
 from raytrain.data.pieces import Piece
 from raytrain.data.plans import mixture_of
 from raytrain.data.readers import first_example, parts_of

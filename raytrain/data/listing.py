@@ -11,6 +11,14 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from raytrain.data.confinement import Confinement
+from raytrain.data.file_names import (
+    TOKENIZED,
+    data_format,
+    describes_a_dataset,
+    is_code,
+    is_text,
+    is_token_index,
+)
 from raytrain.errors import DataError, Key, Problem, SpecError, dotted
 from raytrain.spec import Spec
 from raytrain.spec.sources import PLACEHOLDER, Format, Source
@@ -18,32 +26,7 @@ from raytrain.spec.sources import PLACEHOLDER, Format, Source
 MAX_FILES = 200_000
 Admit = Callable[[str], None]  # raises for a path that may not be read
 
-COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
-TOKENIZED: tuple[Format, ...] = ("megatron", "datatrove")
-_DATA_FORMATS: dict[str, Format] = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".tab": "tsv",
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".arrow": "arrow",
-    ".feather": "arrow",
-    ".ds": "datatrove",
-}
-_PROSE = r"|\.(txt|text|raw|md|markdown|mdx|rst|tex|org|adoc|html?|xml|srt|log|train|valid|test|tokens)"
-_CODE = (
-    r"\.(py|pyi|c|h|cc|cpp|hpp|cu|rs|go|java|kt|scala|cs|js|jsx|ts|tsx|css|rb|php|pl|lua|r|jl|hs|ml|"
-    r"swift|sh|sql|ya?ml|toml|lean|zig|exs?|erl|clj|lisp|f90|dart|vue|asm|v)"
-)
-# Files that describe a dataset rather than hold it.
-_COMPANION = re.compile(
-    r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json|state\.json|_success|_(common_)?metadata",
-    re.IGNORECASE,
-)
 _STDLIB_LEFT_OUT = re.compile(
     r"(^|/)(site-packages|dist-packages|tests?|idlelib|lib2to3|encodings|pydoc_data|config-[^/]*)/|_sysconfigdata"
 )
@@ -108,7 +91,7 @@ def list_files(source: Source, confinement: Confinement | None = None) -> Listin
     elif may_be_pair and (find(f"{stem}.idx") or (find(f"{stem}.bin") and not source.format)):
         raise DataError(f"{stem}: tokenized data needs both the .bin and the .idx file")
     elif named:
-        listing = Listing([SourceFile(*named, source.format or _data_format(path) or "text")])
+        listing = Listing([SourceFile(*named, source.format or data_format(path) or "text")])
     else:
         listing = _choose(source, _expand(path, admit))
     for file in listing.files if confinement else ():
@@ -160,19 +143,6 @@ def find(path: str) -> Found | None:
         raise DataError(f"{path}: permission denied")
     # ctime catches an edit whose author put the old mtime back, as `rsync -t` and `cp -p` do.
     return Found(path, stat.st_size, f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}:{stat.st_ino}")
-
-
-def compression_of(path: str) -> str | None:
-    return COMPRESSIONS.get(PurePosixPath(path).suffix.lower())
-
-
-def _extension(path: str) -> str:
-    name = PurePosixPath(path.lower())
-    return PurePosixPath(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
-
-
-def _data_format(path: str) -> Format | None:
-    return _DATA_FORMATS.get(_extension(path))
 
 
 def _expand(path: str, admit: Admit) -> list[Found]:
@@ -229,33 +199,33 @@ def _choose(source: Source, found: list[Found]) -> Listing:
     """A folder holds more than its data. Keep the files of the kind that it is evidently about."""
     paths = {file.path for file in found}
     named_by_glob = re.search(r"[*?][^/]*\.\w+$", source.location) is not None
-    is_code = any(re.fullmatch(_CODE, _extension(path)) for path in paths)
+    has_code = any(map(is_code, paths))
 
     def format_of(path: str) -> Format | None:
         if path.endswith(".bin") and find(f"{path[:-4]}.idx"):
             return "megatron"
-        if re.search(r"\.(idx|ds\.\w+)$", path):
+        if is_token_index(path):
             return None
         if source.format and source.format not in TOKENIZED:
             return source.format
-        if kind := _data_format(path):
+        if kind := data_format(path):
             return kind
-        return "text" if named_by_glob or re.fullmatch(f"{_PROSE}|{_CODE}", _extension(path)) else None
+        return "text" if named_by_glob or is_text(path) else None
 
     files = [SourceFile(*file, kind) for file in found if (kind := format_of(file.path))]
     if tokenized := [file for file in files if file.format in TOKENIZED]:
         files = tokenized
     elif not named_by_glob:
-        proper = [file for file in files if not _COMPANION.fullmatch(PurePosixPath(file.path).name)]
+        proper = [file for file in files if not describes_a_dataset(file.path)]
         tables = [file for file in proper if file.format != "text"]
-        if is_code and 2 * len(tables) < len(proper):
+        if has_code and 2 * len(tables) < len(proper):
             files = [file for file in files if file.format == "text"]  # package.json is no corpus
         elif tables:
             files = proper
     if not files:
         raise DataError(f"{source.location}: no file there has a known format; set `format` on the source")
     unused = paths - {file.path for file in files}
-    return Listing(files, sorted(path for path in unused if not re.search(r"\.(idx|ds\.\w+)$", path)))
+    return Listing(files, sorted(path for path in unused if not is_token_index(path)))
 
 
 def _standard_library() -> Listing:

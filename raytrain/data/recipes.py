@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from raytrain.data.listing import TOKENIZED, compression_of, find
+from raytrain.data.file_names import TOKENIZED, compression_of
+from raytrain.data.listing import find
 from raytrain.errors import DataError
 from raytrain.spec.sources import Format
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raytrain.data.listing import compression_of
+from raytrain.data.file_names import compression_of
 from raytrain.data.readers.columns import Picker, Records
 from raytrain.data.readers.limits import MAX_EXPANSION, MAX_RECORD_CHARS, require_small_record
 from raytrain.data.readers.streams import open_bytes, open_seekable

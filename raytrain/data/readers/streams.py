@@ -6,7 +6,7 @@ from typing import TextIO
 
 import pyarrow as pa
 
-from raytrain.data.listing import compression_of
+from raytrain.data.file_names import compression_of
 from raytrain.data.readers.limits import MAX_RECORD_CHARS, require_small_record
 from raytrain.errors import DataError
 
