@@ -14,12 +14,15 @@ from raytrain.experiments.ranking import (
     Entrant,
     Incomparable,
     Measure,
+    Scores,
     by_settings,
     counted,
     measure_of,
+    place_of,
+    ranked,
     scores_of,
 )
-from raytrain.experiments.verdicts import Scores, gaps_to_first, verdict_on
+from raytrain.experiments.verdicts import gaps_to_first, verdict_on
 from raytrain.metrics import Record
 
 MAX_LINES = 8  # as many as colours tell apart
@@ -40,11 +43,11 @@ def compare(
     except Incomparable as error:
         measure, refusal = "val_loss", Verdict("refused", f"These runs cannot be ranked: {error}.")
     else:
-        groups = sorted(groups, key=lambda group: _place(group, measure))
+        groups = ranked(entrants, measure)
     settings = _differences([group[0] for group in groups], is_one_sweep)
     scores = [scores_of(group, measure) for group in groups]
     rows = list(map(_row, groups, _labels(groups, settings), settings, scores))
-    finishers = 0 if refusal else sum(not any(_place(group, measure)[:2]) for group in groups)
+    finishers = 0 if refusal else sum(not any(place_of(group, measure)[:2]) for group in groups)
     for index, gap in enumerate(gaps_to_first(scores[:finishers]), start=1):
         rows[index] = replace(rows[index], gap=gap)
     return Comparison(
@@ -55,12 +58,6 @@ def compare(
         notes=_notes(entrants, rows, measure, finishers),
         overlays=_overlays(groups[:MAX_LINES], rows, measure, curve_of),
     )
-
-
-def _place(group: Group, measure: Measure) -> tuple[bool, bool, float]:
-    """The order of `ranked`, but for a seed that was run twice, which counts once."""
-    mean = fmean(scores_of(group, measure).values())
-    return math.isinf(mean), not any(each.is_complete for each in group), mean
 
 
 def as_text(value: Any) -> str:

@@ -1,7 +1,7 @@
 """Fitting L = E + A / N^alpha + B / D^beta: a Huber loss on log L (Hoffmann et al., 2022), and a bootstrap.
 
-A law is a row (E, A, alpha, B, beta). Many are fitted at once, since one call of scipy's solver for
-each resample would take seconds. N, D and L should be scaled to lie around 1.
+A law is a row (E, A, alpha, B, beta). Many are fitted at once, since a call of scipy's least_squares
+for each resample takes 20 times as long. N, D and L should be scaled to lie around 1.
 """
 
 from dataclasses import dataclass

@@ -1,7 +1,7 @@
 """Which runs can be held against each other, by which measure, and in what order they come."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal
@@ -10,6 +10,7 @@ from raytrain.errors import BadInput
 from raytrain.runs import State
 
 Measure = Literal["val_loss", "val_bpb"]
+Scores = Mapping[tuple[int, int], float]  # by seed
 
 
 class Incomparable(BadInput):
@@ -72,7 +73,7 @@ def counted(group: Sequence[Entrant]) -> list[Entrant]:
     return [each for each in group if each.is_complete or each.has_diverged] or list(group)
 
 
-def scores_of(group: Sequence[Entrant], measure: Measure) -> dict[tuple[int, int], float]:
+def scores_of(group: Sequence[Entrant], measure: Measure) -> Scores:
     """A seed that was run twice is one sample."""
     repeats: dict[tuple[int, int], list[float]] = {}
     for entrant in counted(group):
@@ -80,11 +81,11 @@ def scores_of(group: Sequence[Entrant], measure: Measure) -> dict[tuple[int, int
     return {seed: fmean(scores) for seed, scores in repeats.items()}
 
 
-def ranked(entrants: Sequence[Entrant], measure: Measure) -> list[list[Entrant]]:
+def place_of(group: Sequence[Entrant], measure: Measure) -> tuple[bool, bool, float]:
     """By the mean over seeds. Settings that reached their end come before those that did not."""
+    mean = fmean(scores_of(group, measure).values())
+    return math.isinf(mean), not any(each.is_complete for each in group), mean
 
-    def place(group: list[Entrant]) -> tuple[bool, bool, float]:
-        mean = fmean(scores_of(group, measure).values())
-        return math.isinf(mean), not any(each.is_complete for each in group), mean
 
-    return sorted(by_settings(entrants), key=place)
+def ranked(entrants: Sequence[Entrant], measure: Measure) -> list[list[Entrant]]:
+    return sorted(by_settings(entrants), key=lambda group: place_of(group, measure))

@@ -1,14 +1,12 @@
 """Whether a difference between settings is more than the luck of their seeds."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean, variance
 
 from raytrain import words
 from raytrain.comparisons import CONFIDENCE, MEASURE_NAMES, Gap, Row, Verdict
-from raytrain.experiments.ranking import Measure
-
-Scores = Mapping[tuple[int, int], float]  # by seed
+from raytrain.experiments.ranking import Measure, Scores
 
 
 def gaps_to_first(contenders: Sequence[Scores]) -> list[Gap]:
