@@ -53,9 +53,7 @@ class Learner:
         self.compile_cost: dict[str, float] = {}
         self._is_rehearsal = torch.zeros((), device=self.device)
         self.loss_scale = LossScale(stepping.scaling, self.device) if stepping.scaling else None
-        self._targets = torch.tensor(
-            float(stepping.tokens), device=self.device
-        )  # of the step, on all workers
+        self._targets = torch.tensor(float(stepping.tokens), device=self.device)  # of a step, on all workers
         self._parameters = list(optimizer.trained.values())
         self._own_loss = loss or (FusedLoss if stepping.fused_loss else PlainLoss)(model, stepping.packed)
         self._loss: nn.Module = self._own_loss

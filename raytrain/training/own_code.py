@@ -69,9 +69,8 @@ def load_own_model(folder: Path) -> OwnModel:
     """From an export. This runs its code."""
     sys.path.insert(0, str(folder / "code.zip"))
     model = OwnModel(**json.loads((folder / RECIPE_FILE).read_bytes()))
-    model.inner.load_state_dict(
-        load_file(folder / "model.safetensors"), strict=False
-    )  # a tied weight is there once
+    # Not strict, since a tied weight is there once.
+    model.inner.load_state_dict(load_file(folder / "model.safetensors"), strict=False)
     return model.eval()
 
 

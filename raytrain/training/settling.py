@@ -5,11 +5,8 @@ import torch
 from raytrain.spec import Spec, cost
 from raytrain.training.devices import has_fast_bf16
 
-COMPILE_ABOVE_CORE_FLOPS = {
-    "bf16": 1e13,
-    "fp16": 1e13,
-    "fp32": 3e13,
-}  # about where the gain passes a first compile
+# About where the gain passes the cost of a first compile.
+COMPILE_ABOVE_CORE_FLOPS = {"bf16": 1e13, "fp16": 1e13, "fp32": 3e13}
 
 
 def settle(spec: Spec, device: torch.device) -> Spec:
