@@ -77,7 +77,7 @@ MIGRATIONS = [
     );
     CREATE INDEX runs_by_state ON runs (state, step, tokens_per_step);
     CREATE INDEX runs_by_name ON runs (name);
-    CREATE INDEX runs_by_owner ON runs (owner);
+    CREATE INDEX runs_by_owner ON runs (owner, state);
     CREATE INDEX runs_by_sweep ON runs (sweep, state) WHERE sweep NOT NULL;
     CREATE INDEX branches ON runs (parent) WHERE awaits = 'parent';
     CREATE INDEX racing ON runs (sweep) WHERE rung NOT NULL;
@@ -164,9 +164,11 @@ MIGRATIONS = [
         key TEXT NOT NULL,
         recipe TEXT NOT NULL REFERENCES recipes,
         tokens INTEGER NOT NULL,
-        shards INTEGER NOT NULL
+        shards INTEGER NOT NULL,
+        is_open INTEGER NOT NULL DEFAULT 1  -- until that is over; kept here so that no run has to be read
     );
     CREATE INDEX token_needs_by_user ON token_needs (needed_by);
+    CREATE INDEX open_needs ON token_needs (is_open, key, recipe, tokens, shards);
     CREATE TABLE cache_builds (
         id TEXT PRIMARY KEY,
         state TEXT NOT NULL,
@@ -176,6 +178,12 @@ MIGRATIONS = [
         spec TEXT NOT NULL,
         member TEXT  -- who asked for it, unless an admin did
     );
+    CREATE TRIGGER needs_follow_their_run AFTER UPDATE OF finished_at ON runs BEGIN
+        UPDATE token_needs SET is_open = NEW.finished_at IS NULL WHERE needed_by = NEW.id;
+    END;
+    CREATE TRIGGER needs_follow_their_build AFTER UPDATE OF state ON cache_builds BEGIN
+        UPDATE token_needs SET is_open = NEW.state = 'building' WHERE needed_by = NEW.id;
+    END;
 
     CREATE TABLE users (
         name TEXT PRIMARY KEY,

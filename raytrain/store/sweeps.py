@@ -9,6 +9,8 @@ from raytrain.errors import BadInput, NotFound
 from raytrain.store.columns import UNFINISHED_STATES, from_json, to_json
 from raytrain.store.runs import Request
 
+_BRANCHES = f"FROM runs INDEXED BY branches WHERE awaits = 'parent' AND state IN {UNFINISHED_STATES}"
+
 
 class SweepRow(NamedTuple):
     id: str
@@ -92,12 +94,11 @@ class Sweeps:
 
     def branches(self) -> list[Branch]:
         """Those that wait, with their data pinned."""
-        sql = "SELECT id, sweep, parent, parent_step FROM runs WHERE awaits = 'parent' AND data NOT NULL"
-        return [Branch(*row) for row in self._db.rows(f"{sql} AND state IN {UNFINISHED_STATES}")]
+        sql = f"SELECT id, sweep, parent, parent_step {_BRANCHES} AND data NOT NULL ORDER BY number"
+        return [Branch(*row) for row in self._db.rows(sql)]
 
     def awaited_steps(self, parent: str) -> list[int]:
-        sql = "SELECT parent_step FROM runs WHERE awaits = 'parent' AND parent = ?"
-        return [row[0] for row in self._db.rows(f"{sql} AND state IN {UNFINISHED_STATES}", parent)]
+        return [row[0] for row in self._db.rows(f"SELECT parent_step {_BRANCHES} AND parent = ?", parent)]
 
     def is_waiting(self, run_id: str) -> bool:
         return bool(self._db.value("SELECT awaits NOT NULL FROM runs WHERE id = ?", run_id))
@@ -116,7 +117,7 @@ class Sweeps:
     def full_rungs(self) -> dict[str, list[str]]:
         """The members of each sweep in which all that are still in the race have reached their rung."""
         rows = self._db.rows(
-            "SELECT sweep, json_group_array(id) FROM runs WHERE rung NOT NULL "
+            "SELECT sweep, json_group_array(id) FROM runs INDEXED BY racing WHERE rung NOT NULL "
             f"AND state IN {UNFINISHED_STATES} GROUP BY sweep HAVING min(awaits IS 'rung')"
         )
         return {row[0]: from_json(row[1]) for row in rows}

@@ -8,7 +8,7 @@ from typing import Any
 from raytrain.database import Database
 from raytrain.errors import NotFound
 from raytrain.status import CacheBuild
-from raytrain.store.columns import UNFINISHED_STATES, from_json, to_json
+from raytrain.store.columns import from_json, to_json
 
 NeedRow = tuple[str, str, int, int]  # key, recipe id, tokens, shards
 
@@ -70,7 +70,7 @@ class TokenOrders:
                 [(name, to_json(r)) for name, r in recipes.items()],
             )
             self._db.write_many(
-                "INSERT INTO token_needs VALUES (?, ?, ?, ?, ?)", [(order.id, *n) for n in needs]
+                "INSERT INTO token_needs VALUES (?, ?, ?, ?, ?, 1)", [(order.id, *n) for n in needs]
             )
 
     def unpin(self, run_id: str) -> None:
@@ -86,18 +86,11 @@ class TokenOrders:
 
     def needs(self) -> list[NeedRow]:
         """Of all unfinished runs and builds."""
-        rows = self._db.rows(
-            "SELECT key, recipe, max(tokens), max(shards) FROM token_needs WHERE needed_by IN "
-            f"(SELECT id FROM runs WHERE state IN {UNFINISHED_STATES} "
-            "UNION ALL SELECT id FROM cache_builds WHERE state = 'building') GROUP BY key, recipe"
-        )
-        return [tuple(row) for row in rows]
+        sql = "SELECT key, recipe, max(tokens), max(shards) FROM token_needs WHERE is_open = 1 GROUP BY 1, 2"
+        return [tuple(row) for row in self._db.rows(sql)]
 
     def runs_needing(self, key: str) -> list[str]:
-        sql = (
-            "SELECT DISTINCT id FROM runs JOIN token_needs ON needed_by = id "
-            f"WHERE state IN {UNFINISHED_STATES} AND key = ?"
-        )
+        sql = "SELECT DISTINCT id FROM token_needs JOIN runs ON needed_by = id WHERE is_open = 1 AND key = ?"
         return [row[0] for row in self._db.rows(sql, key)]
 
     def recipe(self, recipe_id: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from raytrain.database import Database
 from raytrain.people import Role, UserPolicy
-from raytrain.runs import Slot
+from raytrain.runs import Slot, State
 from raytrain.store.columns import UNFINISHED_STATES, from_json, to_json
 
 
@@ -48,8 +48,8 @@ class Users:
 
     def unfinished_runs(self) -> dict[tuple[str, str], int]:
         """Counted by owner and state."""
-        sql = f"SELECT owner, state, count(*) FROM runs WHERE state IN {UNFINISHED_STATES} GROUP BY 1, 2"
-        return {(row[0], row[1]): row[2] for row in self._db.rows(sql)}
+        sql = "SELECT owner, state, count(*) FROM runs GROUP BY 1, 2"
+        return {(owner, state): n for owner, state, n in self._db.rows(sql) if not State(state).is_final}
 
     def kept_bytes(self, name: str) -> dict[str, int | None]:
         """For each of their runs, what its checkpoints will take; None once it can be measured."""
