@@ -33,6 +33,7 @@ from raytrain.errors import (
 )
 from raytrain.home import Home
 from raytrain.people import Identity
+from raytrain.request_sizes import excess_of
 
 T = TypeVar("T")
 
@@ -107,9 +108,12 @@ class Connection:
         **query: Any,
     ) -> HTTPResponse:
         given = {name: value for name, value in query.items() if value is not None}
+        content = body if body is None or isinstance(body, Iterator) else msgspec.json.encode(body)
+        if isinstance(content, bytes) and (excess := excess_of(path, len(content))):
+            raise BadInput(excess)
         request = Request(
             f"{self.url}/api/v1{path}?{urlencode(given, doseq=True, errors='replace')}",
-            body if body is None or isinstance(body, Iterator) else msgspec.json.encode(body),
+            content,
             {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json", **(headers or {})},
             method=method,
         )

@@ -11,6 +11,7 @@ from raytrain.artifacts.code import code_files
 from raytrain.connection import Connection
 from raytrain.data.listing import TOKENIZER_SUFFIXES, companions_of, list_files
 from raytrain.errors import DataError, RaytrainError
+from raytrain.request_sizes import MAX_UPLOAD_BYTES
 from raytrain.spec import Spec
 
 Progress = Callable[[str, int, int], None]  # what is being done, and the bytes done of those in all
@@ -76,6 +77,10 @@ class _Sender:
     def _send(self, named: Path, files: list[Path]) -> str:
         root = Path(os.path.commonpath([named.parent, *(file.parent for file in files)]))
         sizes = {file: file.stat().st_size for file in files}
+        for file in (file for file in files if sizes[file] > MAX_UPLOAD_BYTES):
+            raise DataError(
+                f"{file} is larger than the {MAX_UPLOAD_BYTES // 2**30} GiB of one upload: split it"
+            )
         self._done, self._total = 0, sum(sizes.values())
         digests = {file: self._digest(file, f"checking {named.name}") for file in files}
         by_digest = {digest: file for file, digest in digests.items()}

@@ -72,7 +72,7 @@ def _follow(service: Client, build: CacheBuild) -> CacheBuild:
             done = sum(entry.tokens for entry in entries) / target if target else None
             show(Moment(text.split(":")[0], text if done is None else f"{text} ({done:.0%})", done))
             time.sleep(POLL_SECONDS)
-            build = service.cache_build(build.id)
+            build = service.show_cache_build(build.id)
     return build
 
 

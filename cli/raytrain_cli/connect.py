@@ -41,10 +41,9 @@ def client(*, create: bool = False) -> Client:
 
 @cache
 def _offline_client(home: Home, create: bool) -> Client:
-    if create:
-        home.create()
-    elif not home.store_file.exists():
+    if not (create or home.store_file.exists()):
         raise ServiceUnreachable("the service is not running; `raytrain up` or `raytrain submit` starts it")
+    home.create()  # a backup may lack the secrets
     import socket
 
     from raytrain.server.serving import serve_in_background

@@ -170,7 +170,7 @@ def token(
         else:
             say(new.value or "")
         return
-    user = service.user(name) if revoke is None else service.revoke_token(name, revoke)
+    user = service.show_user(name) if revoke is None else service.revoke_token(name, revoke)
     if as_json:
         print_json(user)
     elif user.tokens:

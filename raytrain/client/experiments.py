@@ -59,10 +59,10 @@ class Experiments(Base):
     def show_sweep(self, sweep: str) -> Sweep:
         return self._call(Sweep, "GET", "/sweeps:find", sweep=sweep)
 
-    def find_sweep(self, reference: str) -> Sweep | None:
+    def find_sweep(self, sweep: str) -> Sweep | None:
         """None if it names a run, or nothing."""
         try:
-            return self.show_sweep(reference)
+            return self.show_sweep(sweep)
         except NotFound:
             return None
 

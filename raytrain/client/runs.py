@@ -70,7 +70,7 @@ class Runs(Base):
     def insight(self, run: str) -> Insight:
         return self._call(Insight, "GET", self._path(run, "insight"))
 
-    def last_lines(self, run: str, count: int, after_id: int = 0) -> list[LogLine]:
+    def last_log_lines(self, run: str, count: int, after_id: int = 0) -> list[LogLine]:
         return self._call(list[LogLine], "GET", self._path(run, "logs"), last=count, after=after_id)
 
     def logs(self, run: str, *, follow: bool = False) -> Iterator[LogLine]:

@@ -44,7 +44,7 @@ class Service(Base):
                 {"spec": self._reachable(loaded, progress), "whole": whole},
             )
 
-    def cache_build(self, build_id: str) -> CacheBuild:
+    def show_cache_build(self, build_id: str) -> CacheBuild:
         return self._call(CacheBuild, "GET", f"/cache/builds/{quote(build_id, safe='')}")
 
     def remove_cache_entry(self, key: str) -> CacheEntry:
@@ -61,19 +61,19 @@ class Service(Base):
     def users(self) -> list[User]:
         return self._call(list[User], "GET", "/users")
 
-    def user(self, name: str) -> User:
-        return self._call(User, "GET", _of_user(name))
+    def show_user(self, user: str) -> User:
+        return self._call(User, "GET", _of_user(user))
 
-    def add_user(self, name: str, role: Role = Role.MEMBER) -> User:
+    def add_user(self, user: str, role: Role = Role.MEMBER) -> User:
         """Its one token has its value, which is never shown again."""
-        return self._call(User, "POST", "/users", {"name": name, "role": role})
+        return self._call(User, "POST", "/users", {"name": user, "role": role})
 
     def set_user(self, user: str, **changes: object) -> UserPolicy:
         """Takes `role`, and the fields of `UserPolicy`. A limit of None lifts it."""
         return self._call(UserPolicy, "PATCH", f"/users/{quote(user, safe='', errors='replace')}", changes)
 
-    def remove_user(self, name: str) -> User:
-        return self._call(User, "DELETE", _of_user(name))
+    def remove_user(self, user: str) -> User:
+        return self._call(User, "DELETE", _of_user(user))
 
     def issue_token(self, user: str) -> Token:
         return self._call(Token, "POST", f"{_of_user(user)}/tokens")

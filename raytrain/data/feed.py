@@ -19,7 +19,7 @@ from raytrain.data.plans import (
 )
 from raytrain.data.scoring import ValidationSet, part_of, scored_set, stretches_of
 from raytrain.data.shards import Ids, Shard, ShardInfo
-from raytrain.errors import DataError
+from raytrain.errors import NewerFormat
 from raytrain.spec import Spec
 
 MAX_MAPPED_SHARDS = 20_000  # Linux allows a process 65,530 mappings
@@ -120,8 +120,8 @@ class Feed:
     def __init__(
         self, spec: Spec, plan: DataPlan, supply: ShardSupply, rank: int = 0, workers: int = 1
     ) -> None:
-        if plan.order_version != ORDER_VERSION:
-            raise DataError(f"the run's data order has version {plan.order_version}: upgrade raytrain")
+        if plan.order_version > ORDER_VERSION:
+            raise NewerFormat("the run's order of samples", plan.order_version, ORDER_VERSION)
         self._spec, self._plan, self.eos_id = spec, plan, plan.eos_id
         self._mixture, self._orders = mixture_of(spec), orders_of(spec, plan)
         self._mapped = _Mapped(supply)

@@ -91,7 +91,7 @@ class CacheIndex:
         self._db.write(
             "INSERT INTO entries (key, source, tokenizer, source_bytes, next_shard_at, used_at) "
             "VALUES (?, ?, ?, ?, ?, ?) "
-            "ON CONFLICT DO UPDATE SET used_at = excluded.used_at, hits = hits + ?",
+            "ON CONFLICT (key) DO UPDATE SET used_at = excluded.used_at, hits = hits + ?",
             *(key, corpus.location, tokenizer, corpus.plain_bytes, _encode(Cursor()), time.time(), new_user),
         )
 

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from raytrain.data.recipes import digest_of
 from raytrain.data.tokenizer_files import stage_tokenizer
-from raytrain.errors import DataError
+from raytrain.errors import DataError, NewerFormat
 from raytrain.files import sync, write_atomically
 from raytrain.scratch import scratch_folder
 
@@ -66,11 +66,14 @@ class TokenizerStore:
                 raise
 
     def files(self, tokenizer_id: str) -> list[Path]:
+        self.facts(tokenizer_id)  # refuses a newer format
         return sorted(path for path in (self._root / tokenizer_id).iterdir() if path.name != _FACTS)
 
     def facts(self, tokenizer_id: str) -> tuple[int, int]:
         """Its size and its end token."""
         facts = json.loads((self._root / tokenizer_id / _FACTS).read_bytes())
+        if facts["version"] > _FORMAT_VERSION:
+            raise NewerFormat(self._root / tokenizer_id, facts["version"], _FORMAT_VERSION)
         return facts["size"], facts["eos_id"]
 
     def get(self, tokenizer_id: str) -> StoredTokenizer:

@@ -6,16 +6,13 @@ from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from raytrain.request_sizes import excess_of
 from raytrain.server.answers import refusal
 from raytrain.server.callers import NOBODY, Caller, Callers
 from raytrain.server.page_routes import PUBLIC_PATHS
 from raytrain.server.passes import Passes
 from raytrain.store import Store
 
-MAX_BODY_BYTES = 2 * 2**20
-LARGER_BODIES = {"/api/v1/uploads": 2**36} | {
-    f"/api/v1/{path}": 2**25 for path in ("uploads/bundles", "uploads/missing", "sweeps", "sweeps/plan")
-}
 OPEN_PATHS = {"/api/v1/health", "/api/v1/openapi.json", "/api/v1/session", *PUBLIC_PATHS}
 QUEUE_PATHS = {"/api/v1/status", "/api/v1/runs"}
 REQUESTS_PER_SECOND, BURST = 100, 2000  # of each member, and of all who are nobody together
@@ -56,8 +53,8 @@ class Guard:
             )
         if "transfer-encoding" in headers:
             return refusal(411, "a request must state its Content-Length")
-        if int(headers.get("content-length", 0)) > (limit := LARGER_BODIES.get(path, MAX_BODY_BYTES)):
-            return refusal(413, f"this request is {limit // 2**20:,} MiB at most")
+        if excess := excess_of(path.removeprefix("/api/v1"), int(headers.get("content-length", 0))):
+            return refusal(413, excess)
         return None
 
     def _is_too_frequent(self, caller: Caller) -> bool:

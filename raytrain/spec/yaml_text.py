@@ -43,7 +43,7 @@ def read_yaml(text: str) -> tuple[Any, dict[Key, int]]:
         raise YamlError(1, f"nested deeper than {MAX_DEPTH} levels") from None
     except YamlError:
         raise
-    except (YAMLError, ValueError, KeyError, AssertionError) as error:
+    except (YAMLError, ValueError, LookupError, AssertionError) as error:
         raise YamlError(1, f"not valid YAML: {str(error).splitlines()[0]}") from None
 
 

@@ -1,4 +1,4 @@
-"""The fault drill: python -m tests.drill --seed 1 --runs 200 --rounds 3. It needs root, and SeaweedFS."""
+"""The fault drill: python -m tests.drill --seed 1 --runs 200 --rounds 3. It needs SeaweedFS."""
 
 import shutil
 import tempfile

@@ -12,7 +12,7 @@ from tests.drill.ledger import Ledger, patiently
 from tests.drill.site import USERS, Site
 
 BACKLOG = 6  # users go on submitting, so that faults hit submits too
-STALL_SECONDS = 240
+HANG_SECONDS, STALL_SECONDS = 15, 240
 DISK_BYTES, DISK_BYTES_A_RUN = 64 * 2**20, 2**20
 
 
@@ -35,7 +35,11 @@ class Drill:
     def run(self, runs, rounds):
         """Each round has every fault once, in a drawn order. The runs are spread evenly among them."""
         self._ledger.train_references()
+        self._site.admin.change_settings(hang_seconds=HANG_SECONDS)
         names = list(self._faults.by_name)
+        if not self._site.disk.is_mount():
+            self._say("the disk is not filled: mounting a small one needs root")
+            names.remove("fill the disk")
         faults = [name for _ in range(rounds) for name in self._rng.sample(names, len(names))]
         for number, fault in enumerate(faults, 1):
             while len(self._submits) < runs * number / len(faults):

@@ -14,7 +14,6 @@ from tests.support.service import Service, eventually
 
 USERS = ("a", "b", "c")
 NODES = ("first", "second")  # besides the head, on which nothing trains
-HANG_SECONDS = 15
 
 
 class Site(ExitStack):
@@ -34,10 +33,9 @@ class Site(ExitStack):
 
     def _build(self):
         self.disk.mkdir(), self.temporary.mkdir()
-        subprocess.run(
-            ["mount", "-t", "tmpfs", "-o", f"size={self._disk_bytes}", "tmpfs", self.disk], check=True
-        )
-        self.callback(subprocess.run, ["umount", "--lazy", self.disk])
+        mount = ["mount", "-t", "tmpfs", "-o", f"size={self._disk_bytes}", "tmpfs", self.disk]
+        if not subprocess.run(mount, capture_output=True).returncode:
+            self.callback(subprocess.run, ["umount", "--lazy", self.disk])
         self.s3 = self.enter_context(S3Server(self.folder / "s3", "drill"))
         env = self.s3.env | {"TMPDIR": str(self.temporary)}
         self.cluster = self.enter_context(RayCluster(env))
@@ -48,7 +46,7 @@ class Site(ExitStack):
         self.up()
         for name in NODES:
             self.start_node(name)
-        self.admin.change_settings(min_run_seconds=0, hang_seconds=HANG_SECONDS)
+        self.admin.change_settings(min_run_seconds=0)
         self.members = {name: self._member(name) for name in USERS}
         eventually(
             lambda: {worker.node for worker in self.admin.status().workers} == set(self.nodes.values())

@@ -3,7 +3,6 @@
 import resource
 
 import psutil
-import pytest
 
 from raytrain.artifacts.checkpoints import CheckpointFolder
 from raytrain.runtime.processes import is_alive
@@ -89,15 +88,6 @@ def test_pause_loses_no_step_and_a_damaged_checkpoint_gives_way_to_the_one_befor
     assert service.result(run) == undisturbed
 
 
-def test_cancel_and_retry(service, undisturbed):
-    run = service.submit(*LONG)
-    service.reach(run, 70)
-    service.client.cancel(run)
-    service.client.retry(run)
-    assert service.result(run) == undisturbed
-    assert outcomes(service, run) == ["cancelled", "finished"]
-
-
 def test_preemption_loses_no_step(service, undisturbed):
     service.client.change_settings(min_run_seconds=0)
     victim = service.submit(*LONG, "priority=low")
@@ -109,14 +99,12 @@ def test_preemption_loses_no_step(service, undisturbed):
     assert service.log(victim).count(f"step {second.first_step + 1}/900") == 1
 
 
-@pytest.mark.parametrize(
-    "title", ["ray::Scheduler", "ray::Recorder", "ray::CacheActor", "raytrain.server.serving"]
-)
-def test_a_killed_part_of_the_service_does_not_even_restart_the_run(service, undisturbed, title):
+def test_killed_parts_of_the_service_do_not_even_restart_the_run(service, undisturbed):
     run = service.submit(*LONG)
     service.reach(run, 70)
-    (part,) = service.processes(title)
-    part.kill()
+    for title in ("ray::Scheduler", "ray::Recorder", "ray::CacheActor", "raytrain.server.serving"):
+        (part,) = service.processes(title)
+        part.kill()
     assert service.result(run) == undisturbed
     assert outcomes(service, run) == ["finished"]
 

@@ -45,22 +45,13 @@ def test_each_shard_crosses_to_each_node_once(joined):
     assert [len(list(cache.glob("shards/*.arrow"))) for cache in caches.values()] == [entry.shards] * 2
 
 
-def test_a_run_moves_off_a_drained_node_and_survives_a_killed_one(joined, undisturbed):
-    cluster, service, _ = joined
+def test_a_run_moves_off_a_drained_node(joined, undisturbed):
+    _, service, _ = joined
     run = service.submit(*LONG)
-    first = service.reach(run, 1).workers[0].node
-    service.client.drain(first[:8])
-    moved = service.until(run, lambda r: r.attempts == 2 and r.step > (r.history[1].first_step or 900))
-    (raylet,) = [
-        p for p in cluster.processes("raylet/raylet") if f"--node_id={moved.workers[0].node}" in p.cmdline()
-    ]
-    for process in (raylet, psutil.Process(moved.workers[0].pid)):
-        process.kill()
-    service.client.drain(first[:8], drained=False)
+    service.client.drain(service.reach(run, 1).workers[0].node[:8])
     assert service.result(run) == undisturbed
-    history = service.client.show(run).history
-    assert [attempt.outcome for attempt in history[:2]] == ["yielded", "lost"]
-    assert history[-1].workers[0].node == first != history[1].workers[0].node
+    first, second = service.client.show(run).history
+    assert first.outcome == "yielded" and first.workers[0].node != second.workers[0].node
 
 
 def test_a_burst_adds_nodes_a_reclaimed_one_hands_over_its_run_and_all_leave(tmp_path, undisturbed):

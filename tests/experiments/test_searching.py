@@ -64,7 +64,7 @@ def test_a_bad_sweep_is_refused_with_its_cause(vary, message):
 
 
 WORDS = [*",,:[]{}'*& ", "1", "-2", ".5", "1e308", "-1e308", "1e999", "2k", ".nan", "a", "1: 2", "a: 2"]
-TAGS = ["!!set {a}", "!!binary YQ==", "!!omap ", "]: [", "]\n--- [", "] #"]
+TAGS = ["!!int ", "!!set {a}", "!!binary YQ==", "!!omap ", "]: [", "]\n--- [", "] #"]
 TEXTS = st.lists(st.sampled_from(WORDS + TAGS), max_size=5).map("".join)
 RANGES = st.tuples(st.sampled_from(["log", "int", "Uniform"]), *[st.sampled_from(WORDS[-11:])] * 2).map(
     ":".join

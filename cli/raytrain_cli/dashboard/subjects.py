@@ -56,7 +56,10 @@ class RunSubject:
 
     def look(self) -> Picture:
         service = client()
-        insight, lines = service.insight(self._id), service.last_lines(self._id, LOG_LINES, self._last_line)
+        insight, lines = (
+            service.insight(self._id),
+            service.last_log_lines(self._id, LOG_LINES, self._last_line),
+        )
         run, self._last_line = insight.run, lines[-1].id if lines else self._last_line
         samples = [sample for sample in (self._own_sample, *insight.samples) if sample]
         return Picture(
