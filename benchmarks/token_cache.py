@@ -19,7 +19,6 @@ from pathlib import Path
 from statistics import median
 
 import datasets
-import msgspec
 import psutil
 import torch
 from transformers import AutoTokenizer
@@ -88,7 +87,7 @@ def build(client: Client, corpus: Path, tokenizer: str) -> tuple[str, int, float
     began, order = time.perf_counter(), client.build_cache(spec, whole=True)
     while order.state == "building":
         time.sleep(0.2)
-        order = client.cache_build(order.id)
+        order = client.show_cache_build(order.id)
     seconds = time.perf_counter() - began
     assert order.state == "ready", order.reason
     return order.id, sum(entry.tokens for entry in client.cache() if entry.key in order.keys), seconds
@@ -117,9 +116,7 @@ def feed_seconds(home: Home, build_id: str) -> float:
     index = CacheIndex(home.cache)
     access = argparse.Namespace(layout=lambda key, *_: index.layout(key))
     began = time.perf_counter()
-    feed = Feed(
-        parse_spec(values), msgspec.json.decode(plan, type=DataPlan), InPlaceSupply(access, home.cache, print)
-    )
+    feed = Feed(parse_spec(values), DataPlan.from_json(plan), InPlaceSupply(access, home.cache, print))
     for step in range(1, STEPS + 1):
         torch.from_numpy(feed.batch(step))
     return time.perf_counter() - began

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
-import msgspec
 import numpy as np
 
 from benchmarks.speed.works import Result, Work, speed_of
@@ -54,7 +53,7 @@ class Service:
         supply = InPlaceSupply(
             SimpleNamespace(layout=lambda key, *_: index.layout(key)), self.home.cache, print
         )
-        feed = Feed(parse_spec(run.spec), msgspec.json.decode(plan, type=DataPlan), supply)
+        feed = Feed(parse_spec(run.spec), DataPlan.from_json(plan), supply)
         np.save(path, [feed.batch(step) for step in range(1, work.steps + 1)])
 
     def _logged_at(self, run_id: str) -> dict[int, float]:

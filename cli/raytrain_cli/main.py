@@ -22,6 +22,7 @@ from raytrain_cli import (
     runs,
     seeing,
     service,
+    signing_in,
     specs,
     sweeping,
     users,
@@ -37,7 +38,7 @@ app = typer.Typer(
 )
 for group in (
     *(specs, planning, importing, runs, control, models, sweeping, comparing),
-    *(seeing, monitor, service, housekeeping, users, admin),
+    *(seeing, monitor, service, housekeeping, signing_in, users, admin),
 ):
     app.add_typer(group.commands)
 app.add_typer(cache.commands, name="cache")

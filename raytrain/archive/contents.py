@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from raytrain.artifacts.checkpoints import MANIFEST, CheckpointFolder, DamagedCheckpoint, manifest_of
 from raytrain.data.base_models import BaseModels, kept_as
 from raytrain.data.plans import DataPlan
@@ -41,7 +39,7 @@ def bundles_of(home: Home, store: Store, run_id: str) -> list[Bundle]:
 def stored_inputs(home: Home, store: Store, run_id: str) -> Iterator[Path]:
     """The folders of its code, of its tokenizer and of the model that it starts from."""
     if text := store.runs.data_plan(run_id):
-        plan = msgspec.json.decode(text, type=DataPlan)
+        plan = DataPlan.from_json(text)
         tokenizer, base = plan.tokenizer, plan.base_model
     else:
         spec = store.runs.spec(run_id)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import msgspec
+
 from raytrain.data.mixture import Mixture
 from raytrain.data.order import ORDER_VERSION, SourceOrder
 from raytrain.spec import Spec
@@ -32,6 +34,10 @@ class DataPlan:
     test: tuple[PlannedSource, ...] = ()
     base_model: str | None = None  # its id among the base models
     order_version: int = ORDER_VERSION
+
+    @classmethod
+    def from_json(cls, text: str | None) -> "DataPlan":
+        return msgspec.json.decode(text or "", type=cls)
 
 
 @dataclass(frozen=True)

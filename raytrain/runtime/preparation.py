@@ -6,8 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 from functools import partial
 
-import msgspec
-
 from raytrain.archive.fetching import Fetcher
 from raytrain.data.cache import TokenCache
 from raytrain.data.pinning import Pinned
@@ -96,7 +94,7 @@ class Preparation:
                     self._cache.pin, spec, partial(self._say, order), confinement
                 )
                 return
-            plan = msgspec.json.decode(stored_plan, type=DataPlan)
+            plan = DataPlan.from_json(stored_plan)
             self._cache.look_again(needs_to_finish(spec, plan))
             needs = needs_to_start(spec, plan, order.step) if order.is_run else _all_needs(order, spec, plan)
             work.pinned = spec, plan, needs

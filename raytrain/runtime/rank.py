@@ -6,7 +6,6 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import msgspec
 from ray.exceptions import RayError
 
 from raytrain.artifacts.checkpoints import DamagedCheckpoint
@@ -68,7 +67,7 @@ def run_rank(job: Job, slot: Slot, rank: int) -> Ending:
 
 
 def _train(job: Job, slot: Slot, recorder: actors.ServiceActor, reports: Silence) -> bool:
-    spec, plan = parse_spec(job.spec), msgspec.json.decode(job.data_plan, type=DataPlan)
+    spec, plan = parse_spec(job.spec), DataPlan.from_json(job.data_plan)
     gpu = slot.device if slot.gpu_bytes else None
     device = devices.claim_device(gpu, slot.cpus, spec.train.deterministic)
     team = DistributedTeam(device) if len(job.slots) > 1 else Team()

@@ -9,8 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
 from raytrain.data.base_models import BaseModels
 from raytrain.data.plans import DataPlan
@@ -78,7 +76,7 @@ class Recorder:
         return name and TokenizerStore(self._home.tokenizers).get(name).definition
 
     def _plan(self, attempt: AttemptId) -> DataPlan:
-        return msgspec.json.decode(self._store.runs.data_plan(attempt.run) or "", type=DataPlan)
+        return DataPlan.from_json(self._store.runs.data_plan(attempt.run))
 
     def _folder(self, attempt: AttemptId) -> CheckpointFolder:
         return CheckpointFolder(self._home.checkpoints(attempt.run))

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from raytrain.runs import State
 from raytrain.scheduling.estimates import START_SECONDS
 from raytrain.scheduling.snapshot import Node, Policy, Running, Snapshot, User, Waiting
-from raytrain.server.overview import current_accounts
 from raytrain.server.timing import Timing
+from raytrain.server.usage import current_accounts
 from raytrain.store import Store
 from raytrain.store.queue import Scheduled
 

@@ -8,8 +8,8 @@ from raytrain.data.index import CacheIndex
 from raytrain.errors import BadInput, NotFound
 from raytrain.server.access import ADMIN, MEMBER, Who
 from raytrain.server.bodies import Body
+from raytrain.server.cache_view import cache_entries
 from raytrain.server.control import Control, WrongState
-from raytrain.server.overview import cache_entries
 from raytrain.server.quotas import OverLimit
 from raytrain.spec import parse_spec
 from raytrain.status import CacheBuild, CacheEntry

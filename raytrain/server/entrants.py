@@ -4,8 +4,6 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import msgspec
-
 from raytrain.data.plans import DataPlan
 from raytrain.data.recipes import digest_of
 from raytrain.errors import DIVERGED, NotFound
@@ -16,18 +14,9 @@ from raytrain.store import Store
 
 _SEEDS = ("train.seed", "data.seed")
 _CHANGE_NO_RESULT = (
-    *(
-        "name",
-        "priority",
-        "publish",
-        "logging",
-        "resources",
-        "stop.file",
-        "train.log_every",
-        "train.eval_every",
-    ),
-    *("train.sample_prompt", "train.sample_tokens", "checkpoint.every", "checkpoint.keep", "checkpoint.at"),
-    "checkpoint.best",
+    *("name", "priority", "publish", "logging", "resources", "stop.file"),
+    *("train.log_every", "train.eval_every", "train.sample_prompt", "train.sample_tokens"),
+    *("checkpoint.every", "checkpoint.keep", "checkpoint.at", "checkpoint.best"),
 )
 
 
@@ -50,7 +39,7 @@ def entrants_of(store: Store, run_ids: Sequence[str]) -> list[Entrant]:
 def _entrant(store: Store, run_id: str) -> Entrant:
     run, spec = store.views.get(run_id), parse_spec(store.runs.spec(run_id))
     text, last = store.runs.data_plan(run_id), store.curves.last(run_id, validated=True)
-    plan = msgspec.json.decode(text, type=DataPlan) if text else None
+    plan = DataPlan.from_json(text) if text else None
     seconds, gpu_seconds = store.attempts.time_of(run_id, time.time())
     written = _flat(store.runs.submitted_spec(run_id), "")
     return Entrant(

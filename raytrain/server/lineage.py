@@ -4,37 +4,19 @@ What a run takes from another is linked into its own keeping at once, so the oth
 """
 
 import re
-from dataclasses import dataclass
-
-import msgspec
 
 from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
 from raytrain.artifacts.export import MODEL_FILES
 from raytrain.data.base_models import RUN_PREFIX, BaseModels, stored_id
 from raytrain.data.plans import DataPlan
-from raytrain.data.tokenizers import STORED_PREFIX
 from raytrain.errors import BadInput, Key, NotFound, RaytrainError, SpecError
 from raytrain.home import Home
 from raytrain.server.callers import Caller
-from raytrain.spec import Data, Spec, parse_spec
+from raytrain.server.continuing import CHECKPOINT_KEY, MODEL_KEY, Parent, continuing
+from raytrain.spec import Spec, parse_spec
 from raytrain.spec.configs import adopt, config_of
-from raytrain.spec.model import SHAPE
-from raytrain.spec.sources import Stage
 from raytrain.store import Store
-
-_MODEL, _CHECKPOINT = ("model", "from"), ("checkpoint", "from")
-
-
-@dataclass(frozen=True)
-class Parent:
-    run: str
-    step: int
-    spec: Spec
-    plan: DataPlan
-
-    def __str__(self) -> str:
-        return f"{RUN_PREFIX}{self.run}@{self.step}"
 
 
 class Lineage:
@@ -45,12 +27,13 @@ class Lineage:
         """With each run named by its id and a step, and with what follows from it. Nothing is written."""
         spec = spec.model_copy(deep=True)
         if spec.checkpoint.start:
-            return _continuing(spec, self._parent(spec.checkpoint.start, _CHECKPOINT, caller), self._store)
+            parent = self._parent(spec.checkpoint.start, CHECKPOINT_KEY, caller)
+            return continuing(spec, parent, parse_spec(self._store.runs.submitted_spec(parent.run)))
         if spec.model.base and self._names_a_run(spec.model.base):
-            parent = self._parent(spec.model.base, _MODEL, caller)
+            parent = self._parent(spec.model.base, MODEL_KEY, caller)
             if parent.spec.model.factory:
                 raise SpecError.at(
-                    _MODEL, f"run {parent.run} has a model of its own code: `raytrain fork` it"
+                    MODEL_KEY, f"run {parent.run} has a model of its own code: `raytrain fork` it"
                 )
             spec.model.base = str(parent)
             return adopt(
@@ -61,7 +44,7 @@ class Lineage:
     def inherit(self, run_id: str, spec: Spec) -> None:
         """Call it in the transaction that makes the run, with its resolved spec."""
         if spec.checkpoint.start:
-            parent = self._parent(spec.checkpoint.start, _CHECKPOINT)
+            parent = self._parent(spec.checkpoint.start, CHECKPOINT_KEY)
             self._folder(run_id).take_from(self._folder(parent.run), parent.step)
             self._store.curves.copy(parent.run, run_id, parent.step)
             self._store.runs.set_parent(run_id, parent.run, parent.step)
@@ -69,7 +52,7 @@ class Lineage:
                 run_id, "lineage", f"goes on from step {parent.step:,} of {parent.run}"
             )
         elif spec.model.base and spec.model.base.startswith(RUN_PREFIX):
-            parent = self._parent(spec.model.base, _MODEL)
+            parent = self._parent(spec.model.base, MODEL_KEY)
             files = {name: self._folder(parent.run).path(parent.step) / name for name in MODEL_FILES}
             BaseModels(self._home.base_models).add(
                 stored_id(spec.model.base), files, immutable=True, tokenizer=parent.plan.tokenizer
@@ -78,7 +61,7 @@ class Lineage:
     def check_whole(self, spec: Spec) -> None:
         """Slow, so it is kept out of the transaction."""
         key, name = (
-            (_CHECKPOINT, spec.checkpoint.start) if spec.checkpoint.start else (_MODEL, spec.model.base)
+            (CHECKPOINT_KEY, spec.checkpoint.start) if spec.checkpoint.start else (MODEL_KEY, spec.model.base)
         )
         if name and name.startswith(RUN_PREFIX):
             parent = self._parent(name, key)
@@ -112,7 +95,7 @@ class Lineage:
             step = self._folder(run_id).choose(at)
         except RaytrainError as error:
             raise SpecError.at(key, str(error)) from None
-        plan = msgspec.json.decode(self._store.runs.data_plan(run_id) or "", type=DataPlan)
+        plan = DataPlan.from_json(self._store.runs.data_plan(run_id))
         return Parent(run_id, step, parse_spec(self._store.runs.spec(run_id)), plan)
 
 
@@ -120,68 +103,3 @@ def _split(reference: str) -> tuple[str, str | None]:
     reference = reference.removeprefix(RUN_PREFIX)
     match = re.fullmatch(r"(.+)@([0-9]{1,18}|best)", reference, re.DOTALL)
     return (match[1], match[2]) if match else (reference, None)
-
-
-def _continuing(spec: Spec, parent: Parent, store: Store) -> Spec:
-    theirs, written = parent.spec, parse_spec(store.runs.submitted_spec(parent.run))
-    if parent.step >= spec.last_step:
-        raise SpecError.at(_CHECKPOINT, f"step {parent.step:,} leaves nothing to train: raise train.steps")
-    tokenizer = f"{STORED_PREFIX}{parent.plan.tokenizer}" if parent.plan.tokenizer else "none"
-    if spec.data.tokenizer not in (None, tokenizer, written.data.tokenizer, theirs.data.tokenizer):
-        raise SpecError.at(("data", "tokenizer"), "the checkpoint has another; leave this out to take it")
-    if spec.model.base not in (written.model.base, theirs.model.base):
-        raise SpecError.at(_MODEL, f"the checkpoint was made from {theirs.model.base or 'new weights'}")
-    if spec.model.base:
-        spec = adopt(spec, config_of(theirs, parent.plan.eos_id) | {"model_type": theirs.model.family})
-        spec.model.base = f"{STORED_PREFIX}{parent.plan.base_model}"
-    if spec.model.vocab in (None, written.model.vocab):
-        spec.model.vocab = theirs.model.vocab
-    ours, wanted = _what_weights_depend_on(spec), _what_weights_depend_on(theirs)
-    for key in ours | wanted:
-        if ours.get(key) != wanted.get(key):
-            raise SpecError.at(key, f"the checkpoint has {wanted.get(key, 'none')}, and cannot take a change")
-    for name in ("batch_size", "seq_len"):
-        if getattr(spec.train, name) != (had := getattr(theirs.train, name)):
-            raise SpecError.at(
-                ("train", name), f"the checkpoint has {had:,}, and its place in the data goes by that"
-            )
-    if spec.train.precision == "auto":
-        spec.train.precision = theirs.train.precision
-    spec.data.tokenizer, spec.checkpoint.start = tokenizer, str(parent)
-    _change_mixture_from_now_on(spec.data, theirs.data, parent.step)
-    return parse_spec(spec.to_json())
-
-
-def _change_mixture_from_now_on(data: Data, theirs: Data, step: int) -> None:
-    """Each source then goes on from where the parent left it, and repeats nothing."""
-    old, new = theirs.sources, data.sources
-    if [source.name for source in new[: len(old)]] != [source.name for source in old] or new[
-        0
-    ].weight is None:
-        return
-    before, wanted = (_weights_after(each, step) for each in (theirs, data))
-    if data.stages == theirs.stages and [each.weight for each in new] != [each.weight for each in old]:
-        wanted = {source.name: source.weight or 0.0 for source in new}
-    later = [stage for stage in data.stages if (stage.step or 0) > step]
-    earlier = [stage for stage in theirs.stages if (stage.step or 0) < step + (wanted == before)]
-    data.stages = [*earlier, *([] if wanted == before else [Stage(step=step, weights=wanted)]), *later]
-    for index, source in enumerate(new):
-        source.weight = (1.0 if old[index].weight is None else old[index].weight) if index < len(old) else 0.0
-
-
-def _weights_after(data: Data, step: int) -> dict[str, float]:
-    first = {source.name: 1.0 if source.weight is None else source.weight for source in data.sources}
-    return [first, *(stage.weights for stage in data.stages if (stage.step or 0) <= step)][-1]
-
-
-def _what_weights_depend_on(spec: Spec) -> dict[Key, object]:
-    model, family = spec.model, spec.model.kind
-    free = {*family.dropout_fields, *family.shape.values(), "initializer_range", "max_position_embeddings"}
-    config = {name: value for name, value in config_of(spec, None).items() if name not in free}
-    values: dict[Key, object] = {("model", key): getattr(model, key) for key in ("family", *SHAPE, "vocab")}
-    values |= {("model", "config", name): value for name, value in config.items()}
-    if model.lora:
-        values |= {("model", "lora", key): getattr(model.lora, key) for key in ("rank", "alpha", "targets")}
-    for name in ("model", "optimizer"):
-        values[name, "factory"] = getattr(spec, name).factory
-    return values | {("optimizer", "name"): spec.optimizer.name}

@@ -4,8 +4,6 @@ import io
 import time
 from typing import BinaryIO
 
-import msgspec
-
 from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder, NoCheckpoint
 from raytrain.artifacts.code import CODE_FILE
@@ -32,7 +30,7 @@ def open_model(home: Home, store: Store, run_id: str, at: str | None = None, ada
     fetcher.files(folder / name for name in OWN_MODEL_FILES)
     fetcher.under(run_id, home.tokenizers, home.code)
     plan = store.runs.data_plan(run_id)
-    tokenizer = plan and msgspec.json.decode(plan, type=DataPlan).tokenizer
+    tokenizer = plan and DataPlan.from_json(plan).tokenizer
     beside = TokenizerStore(home.tokenizers).files(tokenizer) if tokenizer else []
     if store.runs.setting(run_id, "model.factory"):
         beside.append(home.code / store.runs.setting(run_id, "code") / CODE_FILE)

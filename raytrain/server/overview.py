@@ -1,21 +1,16 @@
-"""The cluster, the cache and the users at a glance."""
+"""The service at a glance, for `status` and the page."""
 
 import shutil
-import time
-from collections import defaultdict
 from dataclasses import replace
 
-from raytrain.data.index import CacheIndex, EntrySummary
-from raytrain.data.order import UNBOUNDED
+from raytrain.data.index import CacheIndex
 from raytrain.home import Home
-from raytrain.people import Usage
 from raytrain.runs import FINISHED_WELL, Run, State
-from raytrain.scheduling.usage import accrued, decayed, rate_of
+from raytrain.server.cache_view import cache_entries
 from raytrain.server.callers import NOBODY, Caller
-from raytrain.status import CacheEntry, ClusterView, Status, Storage
+from raytrain.status import ClusterView, Status, Storage
 from raytrain.store import Store
 from raytrain.store.sweeps import SweepRow
-from raytrain.store.users import Account
 from raytrain.sweeps import SweepSummary
 from raytrain.words import plural
 
@@ -86,77 +81,3 @@ def as_seen_by(caller: Caller, status: Status) -> Status:
         status.storage, home="", archive=status.storage.archive and "an archive", damaged=[], warning=None
     )
     return replace(status, **lists, cache=[], storage=storage)  # type: ignore[arg-type]
-
-
-def cache_entries(store: Store, index: CacheIndex) -> list[CacheEntry]:
-    wanted: dict[str, tuple[int, int]] = {}
-    for key, _, tokens, shards in store.tokens.needs():
-        before = wanted.get(key, (0, 0))
-        wanted[key] = max(tokens, before[0]), max(shards, before[1])
-    return [_cache_entry(entry, wanted.get(entry.key)) for entry in index.summaries()]
-
-
-def _cache_entry(entry: EntrySummary, wanted: tuple[int, int] | None) -> CacheEntry:
-    tokens, shards = wanted or (0, 0)
-    is_met = entry.complete or (entry.tokens >= tokens and entry.shards >= shards)
-    target: int | None = entry.tokens
-    if not is_met:
-        # A small source ends long before the tokens that were asked of it.
-        known = [n for n in (max(tokens, entry.tokens), entry.expected_tokens) if n and n < UNBOUNDED // 2]
-        target = min(known, default=None)
-    return CacheEntry(
-        key=entry.key,
-        source=entry.source,
-        tokenizer=entry.tokenizer,
-        state="ready"
-        if entry.complete
-        else "failed"
-        if entry.trouble
-        else "partial"
-        if is_met
-        else "building",
-        reason=entry.trouble,
-        tokens=entry.tokens,
-        target=target,
-        percent=100.0 if is_met else target and min(99.9, round(100 * entry.tokens / target, 1)),
-        bytes=entry.file_bytes,
-        shards=entry.shards,
-        shards_built=entry.shards_built,
-        hits=entry.hits,
-        transfers=entry.transfers,
-        in_use=wanted is not None,
-        used_at=entry.used_at,
-    )
-
-
-def current_accounts(store: Store, now: float) -> dict[str, Account]:
-    """Each user's use up to now, open attempts included."""
-    accounts = defaultdict(Account, store.users.accounts())
-    for name, account in accounts.items():
-        accounts[name] = account.plus(decayed(account.usage, now - account.usage_at), now)
-    for attempt in store.attempts.open():
-        account, seconds = accounts[attempt.owner], max(0.0, now - attempt.started_at)
-        usage = account.usage + accrued(rate_of(attempt.slots), seconds)
-        accounts[attempt.owner] = account.plus(usage, now, attempt.slots, seconds)
-    return accounts
-
-
-def usage(store: Store) -> list[Usage]:
-    with store.snapshot():
-        accounts, counts = current_accounts(store, time.time()), store.users.unfinished_runs()
-    accounts = {owner: Account() for owner, _ in counts} | accounts
-    weights = sum(account.policy.weight for account in accounts.values())
-    used = sum(account.usage for account in accounts.values())
-    return [
-        Usage(
-            name,
-            account.policy,
-            fair_share=account.policy.weight / weights,
-            recent_share=account.usage / used if used else 0.0,
-            gpu_hours=account.gpu_seconds / 3600,
-            cpu_hours=account.cpu_seconds / 3600,
-            running=counts.get((name, State.RUNNING), 0),
-            waiting=counts.get((name, State.QUEUED), 0) + counts.get((name, State.PREPARING), 0),
-        )
-        for name, account in sorted(accounts.items())
-    ]

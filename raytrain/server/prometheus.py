@@ -14,7 +14,7 @@ from raytrain.data.index import CacheIndex
 from raytrain.home import Home
 from raytrain.metrics import OF_A_RUN, OF_A_WORKER, Metric, Record
 from raytrain.runs import Outcome, State
-from raytrain.server.overview import cache_entries
+from raytrain.server.cache_view import cache_entries
 from raytrain.status import ClusterView
 from raytrain.store import Store
 

@@ -9,9 +9,9 @@ from pydantic import Field
 from raytrain.errors import BadInput, NotFound
 from raytrain.people import Role, Token, Usage, User, UserPolicy
 from raytrain.runs import Priority
-from raytrain.server import overview
 from raytrain.server.access import ADMIN, MEMBER, SELF
 from raytrain.server.bodies import Body, UserName
+from raytrain.server.usage import usage_of_all
 from raytrain.spec.values import Whole, expect
 from raytrain.store import Store
 
@@ -53,7 +53,7 @@ def user_routes(store: Store) -> APIRouter:
 
     @router.get("/usage", **MEMBER)
     def usage() -> list[Usage]:
-        return overview.usage(store)
+        return usage_of_all(store)
 
     @router.get("/users", **ADMIN)
     def accounts() -> list[User]:

@@ -21,22 +21,9 @@ _SELECT = """
     LEFT JOIN attempts AS last ON last.run_id = id AND last.number = runs.attempts
 """
 _COPIED = (
-    *("id", "name", "owner", "parameters", "step", "total_steps", "loss", "val_loss", "tokens_per_second"),
-    *(
-        "test_loss",
-        "attempts",
-        "place",
-        "expected_start",
-        "created_at",
-        "queued_at",
-        "started_at",
-        "finished_at",
-        "hub_url",
-        "sweep",
-        "parent",
-        "parent_step",
-        "publishing",
-    ),
+    *("id", "name", "owner", "parameters", "step", "total_steps", "attempts", "place", "expected_start"),
+    *("loss", "val_loss", "test_loss", "tokens_per_second", "sweep", "parent", "parent_step"),
+    *("created_at", "queued_at", "started_at", "finished_at", "hub_url", "publishing"),
 )
 
 

@@ -60,7 +60,8 @@ def _spec():
 
 def _commands():
     for name, command in commands().items():
-        yield f"command {name} requires {[each.metavar or each.opts[0] for each in command.params if each.required]}"
+        required = [each.metavar or each.opts[0] for each in command.params if each.required]
+        yield f"command {name} requires {required}"
         yield from (
             f"command {name} argument {n} is {a.metavar.strip('[].')}"
             for n, a in enumerate(arguments_of(command), 1)
