@@ -1,11 +1,11 @@
 """The sections about what a run leaves behind, and when it ends early."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
 from raytrain.hub import REPO_PATTERN
-from raytrain.spec.values import Count, Duration, Name, Section, Text, Whole, derived, expect
+from raytrain.spec.values import All, Count, Duration, Name, Section, Text, Whole, derived, expect
 
 MAX_EXTRA_CHECKPOINTS = 10_000
 
@@ -13,7 +13,7 @@ MAX_EXTRA_CHECKPOINTS = 10_000
 class Checkpoint(Section):
     every: Count = derived()
     """Steps between checkpoints. The last step is always saved. Default: the preset's interval."""
-    keep: Annotated[Count | Literal["all"], expect('a whole number above 0, or "all"')] = 2
+    keep: Annotated[Count | All, expect('a whole number above 0, or "all"')] = 2
     """How many of the newest are kept, or `all`."""
     at: list[Whole] = Field(default_factory=list, max_length=MAX_EXTRA_CHECKPOINTS)
     """Steps whose checkpoints are kept for good. 0 is the model before any training."""

@@ -7,7 +7,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from raytrain.spec.values import AnyCase, Conflict, Count, Name, Number, Section, Share, Text, Whole, expect
+from raytrain.spec.values import (
+    All,
+    AnyCase,
+    Conflict,
+    Count,
+    Name,
+    Number,
+    Section,
+    Share,
+    Text,
+    Whole,
+    expect,
+)
 
 MAX_SOURCES = 1000
 MAX_HELD_OUT = 0.9
@@ -27,7 +39,7 @@ class Source(Section):
     """A file, folder, glob, `s3://` URL, or the prefix of a `.bin`/`.idx` pair."""
     hub: Text | None = None
     """A dataset on the Hugging Face Hub. It is streamed, only as far as runs need."""
-    builtin: Literal["python-stdlib"] | None = None
+    builtin: Annotated[Literal["python-stdlib"], AnyCase] | None = None
     """`python-stdlib`: the interpreter's own library files."""
     name: Name = Field(default_factory=str)
     """What metrics and stages call this source. Default: the last part of its path."""
@@ -53,7 +65,7 @@ class Source(Section):
     """The Hub dataset's split. Default: `train`."""
     revision: Text | None = None
     """The Hub dataset's branch, tag or commit. The resolved spec holds the commit."""
-    shuffle_window: Annotated[Count | Literal["all"], expect('a number of tokens, or "all"')] | None = None
+    shuffle_window: Annotated[Count | All, expect('a number of tokens, or "all"')] | None = None
     """Tokens in the first epoch's first shuffle window, or `all`. Default: 32M; on the Hub 2M."""
 
     @model_validator(mode="after")
@@ -150,6 +162,8 @@ class Data(Section):
 
     @model_validator(mode="after")
     def _check_mixture(self) -> Self:
+        if isinstance(self.tokenizer, str) and self.tokenizer.lower() in ("bytes", "none"):
+            self.tokenizer = self.tokenizer.lower()
         for section, sources in self.sections.items():
             _name_sources(sources, section)
         self._check_weights()

@@ -105,12 +105,15 @@ def as_count(value: Any) -> Any:
     return value if not isinstance(count, Decimal) else int(count) if count == int(count) else float(count)
 
 
+def _expand_percent(value: Any) -> Any:
+    match = isinstance(value, str) and re.fullmatch(r"([0-9]{1,3}(?:\.[0-9]{1,15})?) ?%", value.strip())
+    return float(Decimal(match[1]) / 100) if match else _not_a_boolean(value)
+
+
 def _steps_or_share(value: Any) -> Any:
     """A whole number is steps, also as `2e3`. A share is below 1, or has a percent sign."""
-    if isinstance(value, str) and (
-        match := re.fullmatch(r"([0-9]{1,3}(?:\.[0-9]{1,15})?) ?%", value.strip())
-    ):
-        return float(Decimal(match[1]) / 100)
+    if isinstance(value, str) and "%" in value:
+        return _expand_percent(value)
     value = _expand_count(value)
     is_whole = isinstance(value, float | Decimal) and math.isfinite(value) and value == int(value)
     return int(value) if is_whole else float(value) if isinstance(value, Decimal) else value
@@ -125,7 +128,7 @@ def _expand_duration(value: Any) -> Any:
 
 
 def _lower(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 def _number_as_text(value: Any) -> Any:
@@ -140,6 +143,7 @@ def _count_schema(minimum: int) -> WithJsonSchema:
 
 AnyCase = BeforeValidator(_lower)
 Auto = Annotated[Literal["auto"], AnyCase]
+All = Annotated[Literal["all"], AnyCase]
 Whole = Annotated[
     int,
     Field(ge=0, le=MAX_COUNT),
@@ -158,7 +162,10 @@ Number = Annotated[
     float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_boolean), expect("a number, 0 or more")
 ]
 Share = Annotated[
-    float, Field(ge=0, lt=1), BeforeValidator(_not_a_boolean), expect("a number from 0 to below 1")
+    float,
+    Field(ge=0, lt=1),
+    BeforeValidator(_expand_percent, json_schema_input_type=float | str),
+    expect("a number from 0 to below 1"),
 ]
 Stretch = Annotated[
     Annotated[int, Field(strict=True, ge=0, le=MAX_COUNT)] | Annotated[float, Field(strict=True, ge=0, le=1)],

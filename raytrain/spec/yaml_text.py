@@ -90,5 +90,8 @@ def _syntax_error(error: MarkedYAMLError, text: str) -> YamlError:
     line = mark.line + 1 if mark else 1
     if "\t" in "".join(text.split("\n")[line - 1 : line]):
         return YamlError(line, "a tab is not allowed here: YAML is indented with spaces")
+    for number, content in list(enumerate(text.split("\n"), 1))[max(0, line - 2) : line]:
+        if "\xa0" in content:  # it often shows only on the next line
+            return YamlError(number, "a no-break space, as copied from a web page: use a plain space")
     cause = ", ".join(part for part in (error.context, error.problem) if part)
     return YamlError(line, f"not valid YAML: {cause}")

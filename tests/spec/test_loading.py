@@ -72,6 +72,17 @@ def test_a_bad_spec_names_its_line_and_cause(load, text, message):
         load(text)
 
 
+def test_words_in_any_case_and_shares_in_percent_mean_the_same(load):
+    typed = ("data.tokenizer=Bytes", "checkpoint.keep=ALL", "data.validation=5%", "model.preset=' Nano '")
+    plain = ("data.tokenizer=bytes", "checkpoint.keep=all", "data.validation=0.05", "model.preset=nano")
+    assert load(MINIMAL, *typed) == load(MINIMAL, *plain)
+
+
+def test_a_no_break_space_is_named_with_its_line(load):
+    with pytest.raises(SpecError, match=":2: a no-break space"):
+        load("name: a\nmodel:\xa0\n  preset: nano\n")
+
+
 def test_a_spec_saved_as_json_keeps_its_emoji(load):
     assert load(json.dumps(read_yaml(MINIMAL)[0] | {"name": "run 🙂"})).name == "run 🙂"
 
