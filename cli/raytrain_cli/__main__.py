@@ -1,3 +1,18 @@
-from raytrain_cli.main import main
+"""Where the command starts."""
 
-main()
+import gc
+
+
+def main() -> None:
+    # Most of a command's life is imports, and looking for garbage among them would take a sixth of it.
+    gc.set_threshold(100_000)
+    from raytrain_cli.main import run
+
+    try:
+        run()
+    finally:
+        gc.freeze()
+
+
+if __name__ == "__main__":
+    main()

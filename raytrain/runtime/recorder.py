@@ -4,10 +4,10 @@ import shutil
 import sqlite3
 import threading
 import time
-from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
 from raytrain.data.base_models import BaseModels
@@ -37,7 +37,8 @@ class Recorder:
         enter_service_process(home)
         self._home, self._store = home, Store(home.store_file)
         self._attempts, self._boards = self._store.attempts, Boards(home, self._store)
-        self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+        self._making_a_lock = threading.Lock()
 
     def serve(self) -> None:
         while True:
@@ -78,6 +79,11 @@ class Recorder:
     def _plan(self, attempt: AttemptId) -> DataPlan:
         return DataPlan.from_json(self._store.runs.data_plan(attempt.run))
 
+    def _lock_of(self, run_id: str) -> threading.Lock:
+        """Over the run's checkpoints. It lasts only while it is used."""
+        with self._making_a_lock:
+            return self._locks.setdefault(run_id, threading.Lock())
+
     def _folder(self, attempt: AttemptId) -> CheckpointFolder:
         return CheckpointFolder(self._home.checkpoints(attempt.run))
 
@@ -94,7 +100,7 @@ class Recorder:
     def newest_checkpoint(self, attempt: AttemptId) -> Listed | None:
         """The newest one that is whole."""
         folder = self._folder(attempt)
-        with self._locks[attempt.run]:
+        with self._lock_of(attempt.run):
             for step in folder.steps():
                 try:
                     verify(folder.path(step))
@@ -129,7 +135,7 @@ class Recorder:
         wanted = self._store.runs.setting(attempt.run, "checkpoint")
         folder, source = self._folder(attempt), staged(self._home, attempt, step)
         trash = self._home.staging(*attempt) / "old"
-        with self._locks[attempt.run]:
+        with self._lock_of(attempt.run):
             # This durable write also puts the curve on disk, before the checkpoint that follows it.
             with self._attempts.fenced(attempt):
                 self._store.runs.set_failures(attempt.run, 0)

@@ -11,6 +11,7 @@ from raytrain.spec.schema import Spec
 from raytrain.spec.values import Conflict, describe
 
 MAX_PROBLEMS = 20
+_TAGS = ("<plain>", "<nested>", "[key]")  # in an error's location, these are no keys
 
 # What other trainers call our keys, where the spelling is too far off for difflib.
 _OTHER_NAMES = {
@@ -44,10 +45,11 @@ def problems_of(error: ValidationError) -> list[Problem]:
 
 
 def _problem(details: ErrorDetails) -> Problem:
-    key: Key = tuple(part for part in details["loc"] if part not in ("<plain>", "<nested>", "[key]"))
+    key: Key = tuple(part for part in details["loc"] if part not in _TAGS)
     context, given = details.get("ctx", {}), details["input"]
     match details["type"]:
         case "extra_forbidden" | "invalid_key":
+            key += details["loc"][-1:] if details["loc"][-1] in _TAGS else ()  # the author wrote that
             nearest = _nearest_key(key)
             hint = f' Did you mean "{nearest}"?' if nearest else ""
             return Problem(key, f'unknown key "{dotted(key)}".{hint}')

@@ -78,6 +78,11 @@ def test_words_in_any_case_and_shares_in_percent_mean_the_same(load):
     assert load(MINIMAL, *typed) == load(MINIMAL, *plain)
 
 
+def test_a_key_that_looks_like_pydantics_own_is_unknown(load):
+    with pytest.raises(SpecError, match='unknown key "<plain>"'):
+        load(MINIMAL, "<plain>=1")
+
+
 def test_a_no_break_space_is_named_with_its_line(load):
     with pytest.raises(SpecError, match=":2: a no-break space"):
         load("name: a\nmodel:\xa0\n  preset: nano\n")
