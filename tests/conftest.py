@@ -12,6 +12,8 @@ for name in [
 ]:
     del os.environ[name]
 
+# Tests run side by side, and a thread that spins while it waits takes a core from the others.
+os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
 # Or each of the hundreds of processes that the tests start would compile raytrain anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 

@@ -40,7 +40,7 @@ class Drill:
         if not self._site.disk.is_mount():
             self._say("the disk is not filled: mounting a small one needs root")
             names.remove("fill the disk")
-        faults = [name for _ in range(rounds) for name in self._rng.sample(names, len(names))]
+        faults = [name for _ in range(rounds) for name in self._round(names)]
         for number, fault in enumerate(faults, 1):
             while len(self._submits) < runs * number / len(faults):
                 self._submit()
@@ -50,6 +50,12 @@ class Drill:
         for submit in self._submits:
             submit.result()
         return self._audited()
+
+    def _round(self, names):
+        """A gang is slow to start, so its faults come together, and one run can take them all."""
+        order = self._rng.sample(names, len(names))
+        first = min(map(order.index, self._faults.for_a_gang))
+        return sorted(order, key=lambda name: first if name in self._faults.for_a_gang else order.index(name))
 
     def _submit(self, recipe=None):
         rng, name = self._rng, f"run-{len(self._submits)}"
@@ -85,7 +91,7 @@ class Drill:
                 self._progress, self._progressed_at = progress, time.monotonic()
             stalled = [f"{run.name} is {run.state}: {run.reason}" for run in unfinished]
             assert time.monotonic() < self._progressed_at + STALL_SECONDS, f"nothing moves: {stalled}"
-            time.sleep(0.2)
+            time.sleep(0.3)
         return result
 
     def _audited(self):

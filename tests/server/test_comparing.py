@@ -14,7 +14,7 @@ from raytrain.server import compare_routes
 from raytrain.spec import load_spec
 from raytrain.store.attempts import Report
 from raytrain_cli.connect import client
-from raytrain_cli.main import main
+from raytrain_cli.main import run as main
 from tests.support.homes import start
 
 HOSTILE = "_$\\bad{$ [red]<b>\x1b[2J 模型"
