@@ -9,7 +9,7 @@ import psutil
 
 from raytrain import RaytrainError
 from raytrain.runtime.processes import kill_marked
-from tests.drill.ledger import patiently
+from tests.drill.ledger import CHECKPOINT_STEPS, patiently
 from tests.drill.site import NODES
 
 ACTORS = {"scheduler": "ray::Scheduler", "recorder": "ray::Recorder", "token cache": "ray::CacheActor"}
@@ -26,7 +26,7 @@ def kill(processes):
 class Faults:
     def __init__(self, site, ledger, rng):
         self._site, self._ledger, self._rng = site, ledger, rng
-        self._own_runs = 0
+        self._own_runs, self._hit = 0, set()
         self.by_name = {
             "kill a worker": partial(self._signal_a_worker, psutil.Process.kill),
             "freeze a worker": partial(self._signal_a_worker, psutil.Process.suspend),
@@ -46,15 +46,21 @@ class Faults:
         self.for_a_gang = {"kill a rank", "kill a gang's leader"}
 
     def _victim(self, workers=None):
-        """A run that has taken a step in its present attempt."""
+        """A run that has taken a step in an attempt that no fault has hit. A gang has a checkpoint too."""
         candidates = []
         for run in patiently(lambda: self._site.admin.runs(["running"])):
             run = patiently(partial(self._site.admin.show, run.id))
             last = run.history[-1]
             is_under_way = not last.outcome and last.first_step is not None and run.step > last.first_step
-            if is_under_way and run.id in self._ledger.entries and workers in (None, len(run.workers)):
+            is_fresh = run.id in self._ledger.entries and (run.id, run.attempts) not in self._hit
+            is_wanted = workers is None or (workers == len(run.workers) and run.step > CHECKPOINT_STEPS + 5)
+            if is_under_way and is_fresh and is_wanted:
                 candidates.append(run)
-        return self._rng.choice(candidates) if candidates else None
+        if not candidates:
+            return None
+        victim = self._rng.choice(candidates)
+        self._hit.add((victim.id, victim.attempts))
+        return victim
 
     def _signal_a_worker(self, send, workers=None):
         with suppress(psutil.NoSuchProcess):
@@ -68,7 +74,7 @@ class Faults:
 
     def _kill_a_leader(self):
         run = self._victim(workers=2)
-        return run and kill(self._site.cluster.processes("ray::Trainer")) and run.name
+        return run and kill(self._site.cluster.processes("ray::Trainer")) and f"{run.name} at step {run.step}"
 
     def _kill_a_node(self):
         name = self._rng.choice(NODES)

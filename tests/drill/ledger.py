@@ -5,7 +5,12 @@ from dataclasses import dataclass
 
 from raytrain import RaytrainError, ServiceUnreachable
 
-_COMMON = ("train.eval_every=100", "checkpoint.every=40", "model.config.attention_dropout=0.1")
+CHECKPOINT_STEPS = 40
+_COMMON = (
+    "train.eval_every=100",
+    f"checkpoint.every={CHECKPOINT_STEPS}",
+    "model.config.attention_dropout=0.1",
+)
 RECIPES = {
     "adamw": ("train.steps=300", "optimizer.name=adamw"),
     "muon": ("train.steps=200", "optimizer.name=muon", "train.seed=1"),
