@@ -99,7 +99,7 @@ def _time_the_command(site: Site) -> list[float]:
 
 
 def _time_the_page(site: Site) -> list[float]:
-    """A reload in a browser that is signed in, until the queue is drawn."""
+    """A reload in a browser that is signed in and has the page's files, until the queue is drawn."""
     with sync_playwright() as playwright:
         options = ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=options).new_page()
@@ -113,7 +113,8 @@ def _measure(runs: int, rows: int, members: int) -> dict[str, float]:
         holder = site.admin.submit(site.spec, ["train.steps=1B", "train.log_every=100", "priority=high"]).id
         next(run for run in site.admin.watch(holder) if run.step)
         curves, crowd = _write_curves(site, rows), Crowd(site, members)
-        figures = {"s to submit all": timed(partial(crowd.submit, runs))}
+        figures = {"ms, raytrain status, no load": 1000 * median(_time_the_command(site))}
+        figures["s to submit all"] = timed(partial(crowd.submit, runs))
         figures["s until all are queued"] = figures["s to submit all"] + timed(
             crowd.wait_until_all_are_queued
         )

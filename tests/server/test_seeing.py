@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -9,6 +10,7 @@ import pytest
 
 from raytrain.runs import Sample, Slot, State
 from raytrain.server import passes
+from raytrain.server.page_routes import FOLDER
 from raytrain.server.webhook import RETRY_SECONDS, send_due_notices
 from raytrain.store.attempts import Report
 from tests.support.ray_cluster import free_port
@@ -66,7 +68,15 @@ def test_a_pass_opens_one_path_once_and_not_for_long(api, home, monkeypatch):
 def test_the_pages_files_need_no_token_and_may_load_nothing_from_outside(api):
     page = api.get("http://test/", headers=NO_TOKEN)
     assert "<title>raytrain" in page.text and "default-src 'self'" in page.headers["content-security-policy"]
-    assert api.get("http://test/page/..%2Fguard.py").status_code == 404
+    assert api.get(f"http://test/{FOLDER}/..%2Fguard.py").status_code == 404
+
+
+def test_a_browser_keeps_the_pages_files_but_asks_each_time_which_they_are(api):
+    page = api.get("http://test/")
+    links = re.findall(r'"(page/[0-9a-f]{12}/.+?)"', page.text)
+    files = [api.get(f"http://test/{link}", headers=NO_TOKEN) for link in links]
+    assert page.headers["cache-control"] == "no-cache" and len(links) == page.text.count("page/") > 0
+    assert all(file.status_code == 200 and "immutable" in file.headers["cache-control"] for file in files)
 
 
 def test_the_cost_has_a_time_once_a_run_was_measured(api, store, values, attempt):
