@@ -60,7 +60,7 @@ def _storage(home: Home, store: Store, cache_bytes: int) -> Storage:
         )
     runs = sum(store.views.counts().values())
     accounts = sum(bool(account.role) for account in store.users.accounts().values())
-    lost = f"{plural(runs, 'run')} with their models" + (
+    lost = f"{plural(runs, 'run')} with {'its model' if runs == 1 else 'their models'}" + (
         f", and {plural(accounts, 'account')}" if accounts else ""
     )
     return replace(local, warning=f"a restart that wipes this disk would lose {lost}")
