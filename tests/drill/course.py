@@ -32,11 +32,11 @@ class Drill:
         self._submits, self._submitter = [], ThreadPoolExecutor(1)
         self._progress, self._progressed_at = None, time.monotonic()
 
-    def run(self, runs, rounds):
+    def run(self, runs, rounds, without):
         """Each round has every fault once, in a drawn order. The runs are spread evenly among them."""
         self._ledger.train_references()
         self._site.admin.change_settings(hang_seconds=HANG_SECONDS)
-        names = list(self._faults.by_name)
+        names = [name for name in self._faults.by_name if name not in without]
         if not self._site.disk.is_mount():
             self._say("the disk is not filled: mounting a small one needs root")
             names.remove("fill the disk")
@@ -112,6 +112,6 @@ class Drill:
         return findings
 
 
-def drill(folder, seed, runs, rounds, say=print):
+def drill(folder, seed, runs, rounds, say=print, without=()):
     with Site(folder, DISK_BYTES + runs * DISK_BYTES_A_RUN) as site:
-        return Drill(site, seed, say).run(runs, rounds)
+        return Drill(site, seed, say).run(runs, rounds, without)

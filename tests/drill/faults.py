@@ -33,6 +33,7 @@ class Faults:
             "kill a rank": self._kill_a_rank,
             "kill a gang's leader": self._kill_a_leader,
             "kill a node": self._kill_a_node,
+            "kill the head": self._kill_the_head,
             **{f"kill the {name}": partial(self._kill_an_actor, title) for name, title in ACTORS.items()},
             **{f"kill the {name}": partial(self._kill_a_program, title) for name, title in PROGRAMS.items()},
             "kill the service": self._kill_the_service,
@@ -77,11 +78,26 @@ class Faults:
         return run and kill(self._site.cluster.processes("ray::Trainer")) and f"{run.name} at step {run.step}"
 
     def _kill_a_node(self):
-        name = self._rng.choice(NODES)
-        while kill(self._site.processes_on(name)):
-            time.sleep(0.1)
+        self._kill_all_on(name := self._rng.choice(NODES))
         self._site.start_node(name)
         return name
+
+    def _kill_the_head(self):
+        """The workers outlive it for a while. Then all starts again, in the order of Ray's launcher."""
+        if not (run := self._victim()):
+            return None
+        self._kill_all_on("head")
+        self._site.service.cli("down")
+        self._site.start_head()
+        self._site.up()
+        for name in NODES:
+            self._kill_all_on(name)
+            self._site.start_node(name)
+        return f"while {run.name} was at step {run.step}"
+
+    def _kill_all_on(self, node):
+        while kill(self._site.processes_on(node)):
+            time.sleep(0.1)
 
     def _kill_an_actor(self, title):
         return kill(self._site.cluster.processes(title)) and title

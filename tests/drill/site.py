@@ -39,7 +39,7 @@ class Site(ExitStack):
         self.s3 = self.enter_context(S3Server(self.folder / "s3", "drill"))
         env = self.s3.env | {"TMPDIR": str(self.temporary)}
         self.cluster = self.enter_context(RayCluster(env))
-        self.cluster.start_head(cpus=0)
+        self.start_head()
         self.service = Service(self.folder, self.disk / "home", self.cluster.driver_env | env)
         self.callback(self._keep_the_home)
         self.callback(lambda: [kill_marked(mark) for mark in self.marks])
@@ -73,6 +73,9 @@ class Site(ExitStack):
 
     def node_cache(self, name):
         return self.folder / name
+
+    def start_head(self):
+        self.cluster.start_head(cpus=0, env={"RAYTRAIN_NODE_CACHE": str(self.node_cache("head"))})
 
     def start_node(self, name):
         """A node that comes back has a new id and its old disk."""
