@@ -1,5 +1,6 @@
 """torch.compile, one part at a time. A model's blocks are alike, so they share one piece of code."""
 
+import hashlib
 import os
 import shutil
 import sysconfig
@@ -47,7 +48,18 @@ def graphs_so_far() -> int:
     return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
+def keep_code_by_processor() -> None:
+    """torch's cache ignores the processor, and loops that were made for AVX-512 give garbage with AVX2."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    processor = sorted(torch.cpu.get_capabilities().items()), torch.backends.cpu.get_cpu_capability()
+    folder, name = Path(cache_dir()), f"cpu-{hashlib.sha256(repr(processor).encode()).hexdigest()[:12]}"
+    if folder.name != name:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / name)
+
+
 def compile_parts(root: nn.Module) -> None:
+    keep_code_by_processor()
     for part in _parts(root):
         part.forward = _compiled_for_training(part)
 

@@ -1,8 +1,10 @@
 """Each fast path gives the plain path's loss and gradients."""
 
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
@@ -85,6 +87,18 @@ def test_compiled_it_follows_the_plain_curve_and_resumes_bit_for_bit(bench):
     with torch.compiler.set_stance("fail_on_recompile"):  # the process keeps the shape's code
         again = bench("train.compile=true").train(stop_at=7).train()
     assert again.settled.train.compile is True and again.result() == compiled.result()
+
+
+def test_code_for_one_processor_is_never_found_by_another(tmp_path, monkeypatch):
+    def folder_on(**capabilities):
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+        for _ in range(2):
+            compiling.compile_parts(torch.nn.Identity())
+        return Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])
+
+    wide, narrow = folder_on(avx512_f=True), folder_on(avx512_f=False)
+    assert narrow != wide == folder_on(avx512_f=True) and wide.parent == narrow.parent == tmp_path
 
 
 def test_only_a_new_shape_is_rehearsed(monkeypatch):
