@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt $(PIP_FLAGS)
 
-.PHONY: install quickstart test lint docs
+.PHONY: install quickstart test test-long lint docs
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -21,7 +21,10 @@ quickstart: .venv/installed
 	@$(BIN)/python examples/quickstart.py
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not long"
+
+test-long: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m long
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import resource
 
 import psutil
+import pytest
 
 from raytrain.artifacts.checkpoints import CheckpointFolder
 from raytrain.runtime.processes import is_alive
@@ -52,6 +53,7 @@ for call in (("report", late, report), ("commit_checkpoint", late, 5)):
     assert outcomes(service, run) == ["lost", "finished"]
 
 
+@pytest.mark.long
 def test_a_kill_in_mid_checkpoint(service, undisturbed):
     run = service.submit(*LONG, "checkpoint.every=10")
     worker, staging = worker_of(service.reach(run, 30)), service.home.staging(run, 1)
@@ -88,6 +90,7 @@ def test_pause_loses_no_step_and_a_damaged_checkpoint_gives_way_to_the_one_befor
     assert service.result(run) == undisturbed
 
 
+@pytest.mark.long
 def test_preemption_loses_no_step(service, undisturbed):
     service.client.change_settings(min_run_seconds=0)
     victim = service.submit(*LONG, "priority=low")
@@ -99,6 +102,7 @@ def test_preemption_loses_no_step(service, undisturbed):
     assert service.log(victim).count(f"step {second.first_step + 1}/900") == 1
 
 
+@pytest.mark.long
 def test_killed_parts_of_the_service_do_not_even_restart_the_run(service, undisturbed):
     run = service.submit(*LONG)
     service.reach(run, 70)
@@ -109,6 +113,7 @@ def test_killed_parts_of_the_service_do_not_even_restart_the_run(service, undist
     assert outcomes(service, run) == ["finished"]
 
 
+@pytest.mark.long
 def test_the_watchdog_ends_a_hung_step(service, undisturbed):
     run = service.submit(*LONG)
     worker = worker_of(service.reach(run, 70))

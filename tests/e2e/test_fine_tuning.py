@@ -51,7 +51,7 @@ def test_a_run_is_fine_tuned_on_chats_and_needs_its_parent_no_more(service, tmp_
 @pytest.mark.skipif(
     not is_cached and not os.environ.get("CI"), reason=f"{DISTILGPT2} is not in the Hub's cache"
 )
-@pytest.mark.parametrize("lora", ["lora: null", "lora: {rank: 8}"])
+@pytest.mark.parametrize("lora", [pytest.param("lora: null", marks=pytest.mark.long), "lora: {rank: 8}"])
 def test_distilgpt2_learns(service, tmp_path, lora):
     changes = (
         f"model={{from: {DISTILGPT2}, {lora}}}",

@@ -16,6 +16,7 @@ from tests.support.screens import drive, until
 from tests.support.service import LONG, Service, eventually
 
 
+@pytest.mark.long
 def test_racing_submits_start_one_service_and_runs_outlive_down_and_a_kill(
     tmp_path, service, undisturbed, monkeypatch
 ):
@@ -61,6 +62,7 @@ def test_racing_submits_start_one_service_and_runs_outlive_down_and_a_kill(
         assert history[1].first_step == stopped["step"]
 
 
+@pytest.mark.long
 def test_a_full_disk_pauses_the_run_and_keeps_its_checkpoint(tmp_path, undisturbed):
     disk = tmp_path / "disk"
     disk.mkdir()

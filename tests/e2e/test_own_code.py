@@ -23,6 +23,7 @@ def example(pytestconfig, tmp_path, service):
     return folder / "own-code.yaml", (*SHORT, f"data.sources=[{service.corpus}]", "train.steps=500")
 
 
+@pytest.mark.long
 def test_the_example_survives_a_kill_and_an_edit_and_its_worker_is_its_own(service, example):
     undisturbed, run = (service.client.submit(*example).id for _ in range(2))
     source = example[0].with_name("my_model.py")
