@@ -77,9 +77,9 @@ class _Sender:
     def _send(self, named: Path, files: list[Path]) -> str:
         root = Path(os.path.commonpath([named.parent, *(file.parent for file in files)]))
         sizes = {file: file.stat().st_size for file in files}
-        for file in (file for file in files if sizes[file] > MAX_UPLOAD_BYTES):
+        if large := [file for file in files if sizes[file] > MAX_UPLOAD_BYTES]:
             raise DataError(
-                f"{file} is larger than the {MAX_UPLOAD_BYTES // 2**30} GiB of one upload: split it"
+                f"{large[0]} is larger than the {MAX_UPLOAD_BYTES // 2**30} GiB of one upload: split it"
             )
         self._done, self._total = 0, sum(sizes.values())
         digests = {file: self._digest(file, f"checking {named.name}") for file in files}

@@ -9,9 +9,7 @@ from starlette.exceptions import HTTPException
 
 from raytrain import __version__
 from raytrain.data.index import CacheIndex
-from raytrain.errors import (
-    RaytrainError,
-)
+from raytrain.errors import RaytrainError
 from raytrain.home import Home
 from raytrain.server.access import ANYONE
 from raytrain.server.answers import Refusal, error_answer
