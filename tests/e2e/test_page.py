@@ -54,8 +54,9 @@ def test_a_run_goes_from_the_form_to_its_curve_and_its_model(page, service):
     expect(page.locator("h1 .badge")).to_have_text("succeeded")
     run = service.client.show(SCRIPT)
     page.get_by_role("link", name="Queue").click()
-    expect(page.get_by_role("row").filter(has_text=SCRIPT)).to_contain_text(f"{run.loss:.4f}")
-    page.get_by_role("link", name=SCRIPT).click()
+    link = page.get_by_role("link", name=SCRIPT, exact=True)  # other tests' runs are listed too
+    expect(page.get_by_role("row").filter(has=link)).to_contain_text(f"{run.loss:.4f}")
+    link.click()
 
     points = page.get_by_role("img", name="Loss").locator("polyline").first
     expect(points).to_have_attribute("points", re.compile(r"^(\S+ ){3}\S+$"))

@@ -150,13 +150,17 @@ def test_test_sources_are_scored_and_the_batch_limit_holds_over_all_sources(benc
 
 def test_listed_steps_and_each_best_validation_are_saved(bench):
     changes = ("checkpoint.at=[0, 1, 4, 999]", "train.eval_every=5", "train.steps=40")
-    run = bench(*changes, "schedule={kind: constant, warmup: 40}", "optimizer.lr=1").train(stop_at=33).train()
-    losses = {record["step"]: record["val_loss"] for record in run.records if "val_loss" in record}
+    changes += ("schedule={kind: constant, warmup: 40}", "optimizer.lr=1")
+    whole = bench(*changes).train()
+    losses = {record["step"]: record["val_loss"] for record in whole.records if "val_loss" in record}
     records = [
         step for step, loss in losses.items() if loss == min(v for s, v in losses.items() if s <= step)
     ]
-    assert run.best_step == min(losses, key=losses.get) < 33
-    assert run.saved == sorted({0, 1, 4, 33, 40, *records})
+    # The run stops just before a worse loss, to remember its best. Where that is depends on the processor.
+    stop = min(losses.keys() - records) - 2
+    run = bench(*changes).train(stop_at=stop).train()
+    assert run.best_step == min(losses, key=losses.get)
+    assert run.saved == sorted({0, 1, 4, stop, 40, *records})
 
 
 def test_a_limit_on_tokens_cuts_the_run_short_and_leaves_its_schedule(bench):
