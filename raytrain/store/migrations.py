@@ -1,30 +1,6 @@
-"""The store's format. Item n takes it from version n to n + 1; a released item never changes."""
+"""The store's format. Migration n takes it from version n - 1 to n, and never changes once released."""
 
-_WAKES = [
-    "INSERT ON runs",
-    "UPDATE OF state, priority, data, awaits ON runs",
-    "UPDATE OF ended_at, stop ON attempts",
-    "INSERT ON cache_builds",
-    "UPDATE OF state, data ON cache_builds",
-    "INSERT ON settings",
-    "INSERT ON users",
-    "UPDATE OF policy ON users",
-]
-# What the archive must hear of, and the entry that it belongs to. Every change of a run makes an event.
-_CHANGES = {
-    "INSERT ON events": "NEW.run_id",
-    "DELETE ON runs": "OLD.id",
-    **dict.fromkeys(
-        (
-            *("INSERT ON users", "UPDATE ON users", "INSERT ON tokens", "DELETE ON tokens"),
-            *("INSERT ON bundles", "DELETE ON bundles", "INSERT ON settings WHEN NEW.name != 'stopping'"),
-        ),
-        "'accounts'",
-    ),
-}
-
-MIGRATIONS = [
-    """
+_VERSION_1 = """
     CREATE TABLE sweeps (
         id TEXT PRIMARY KEY,
         name TEXT NOT NULL,
@@ -244,14 +220,68 @@ MIGRATIONS = [
     -- The actors poll this one number to learn that there is something to do.
     CREATE TABLE revision (number INTEGER NOT NULL);
     INSERT INTO revision VALUES (0);
-    """
-    + "".join(
-        f"CREATE TRIGGER wake_{n} AFTER {change} BEGIN UPDATE revision SET number = number + 1; END;"
-        for n, change in enumerate(_WAKES)
-    )
-    + "".join(
-        f"CREATE TRIGGER archive_{n} AFTER {change} BEGIN INSERT INTO unarchived (entry) VALUES ({entry}) "
-        "ON CONFLICT (entry) DO UPDATE SET changes = changes + 1; END;"
-        for n, (change, entry) in enumerate(_CHANGES.items())
-    )
-]
+    CREATE TRIGGER wake_0 AFTER INSERT ON runs BEGIN
+        UPDATE revision SET number = number + 1;
+    END;
+    CREATE TRIGGER wake_1 AFTER UPDATE OF state, priority, data, awaits ON runs BEGIN
+        UPDATE revision SET number = number + 1;
+    END;
+    CREATE TRIGGER wake_2 AFTER UPDATE OF ended_at, stop ON attempts BEGIN
+        UPDATE revision SET number = number + 1;
+    END;
+    CREATE TRIGGER wake_3 AFTER INSERT ON cache_builds BEGIN
+        UPDATE revision SET number = number + 1;
+    END;
+    CREATE TRIGGER wake_4 AFTER UPDATE OF state, data ON cache_builds BEGIN
+        UPDATE revision SET number = number + 1;
+    END;
+    CREATE TRIGGER wake_5 AFTER INSERT ON settings BEGIN
+        UPDATE revision SET number = number + 1;
+    END;
+    CREATE TRIGGER wake_6 AFTER INSERT ON users BEGIN
+        UPDATE revision SET number = number + 1;
+    END;
+    CREATE TRIGGER wake_7 AFTER UPDATE OF policy ON users BEGIN
+        UPDATE revision SET number = number + 1;
+    END;
+
+    -- What the archive must hear of. Every change of a run makes an event.
+    CREATE TRIGGER archive_0 AFTER INSERT ON events BEGIN
+        INSERT INTO unarchived (entry) VALUES (NEW.run_id)
+        ON CONFLICT (entry) DO UPDATE SET changes = changes + 1;
+    END;
+    CREATE TRIGGER archive_1 AFTER DELETE ON runs BEGIN
+        INSERT INTO unarchived (entry) VALUES (OLD.id)
+        ON CONFLICT (entry) DO UPDATE SET changes = changes + 1;
+    END;
+    CREATE TRIGGER archive_2 AFTER INSERT ON users BEGIN
+        INSERT INTO unarchived (entry) VALUES ('accounts')
+        ON CONFLICT (entry) DO UPDATE SET changes = changes + 1;
+    END;
+    CREATE TRIGGER archive_3 AFTER UPDATE ON users BEGIN
+        INSERT INTO unarchived (entry) VALUES ('accounts')
+        ON CONFLICT (entry) DO UPDATE SET changes = changes + 1;
+    END;
+    CREATE TRIGGER archive_4 AFTER INSERT ON tokens BEGIN
+        INSERT INTO unarchived (entry) VALUES ('accounts')
+        ON CONFLICT (entry) DO UPDATE SET changes = changes + 1;
+    END;
+    CREATE TRIGGER archive_5 AFTER DELETE ON tokens BEGIN
+        INSERT INTO unarchived (entry) VALUES ('accounts')
+        ON CONFLICT (entry) DO UPDATE SET changes = changes + 1;
+    END;
+    CREATE TRIGGER archive_6 AFTER INSERT ON bundles BEGIN
+        INSERT INTO unarchived (entry) VALUES ('accounts')
+        ON CONFLICT (entry) DO UPDATE SET changes = changes + 1;
+    END;
+    CREATE TRIGGER archive_7 AFTER DELETE ON bundles BEGIN
+        INSERT INTO unarchived (entry) VALUES ('accounts')
+        ON CONFLICT (entry) DO UPDATE SET changes = changes + 1;
+    END;
+    CREATE TRIGGER archive_8 AFTER INSERT ON settings WHEN NEW.name != 'stopping' BEGIN
+        INSERT INTO unarchived (entry) VALUES ('accounts')
+        ON CONFLICT (entry) DO UPDATE SET changes = changes + 1;
+    END;
+"""
+
+MIGRATIONS = [_VERSION_1]

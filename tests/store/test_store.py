@@ -1,5 +1,6 @@
 import json
 import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -8,7 +9,9 @@ from raytrain.errors import RaytrainError
 from raytrain.runs import Demand, Outcome, Slot, State
 from raytrain.store import Store
 from raytrain.store.attempts import Report, StaleAttempt
+from raytrain.store.migrations import MIGRATIONS
 from raytrain.store.runs import Shape
+from tests.release.stored import RELEASES, unpacked
 
 
 @pytest.fixture
@@ -66,3 +69,16 @@ def test_migrations_apply_in_order_and_a_failed_one_changes_nothing(tmp_path):
     assert Database(path, [first, "UPDATE t SET a = a + 1"]).value("SELECT a FROM t") == 2
     with pytest.raises(RaytrainError, match="newer raytrain"):
         Database(path, [first])
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_the_migrations_of_a_release_still_make_the_schema_that_it_stored(release, tmp_path):
+    def schema(path):
+        with closing(sqlite3.connect(path)) as database:
+            rows = database.execute("SELECT name, sql FROM sqlite_schema WHERE sql NOT NULL").fetchall()
+            version = database.execute("PRAGMA user_version").fetchone()[0]
+        return version, {name: sql.split() for name, sql in rows}
+
+    version, _ = stored = schema(unpacked(release, tmp_path) / "home/store.db")
+    with Database(tmp_path / "new.db", MIGRATIONS[:version]):
+        assert schema(tmp_path / "new.db") == stored
