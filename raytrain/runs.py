@@ -1,4 +1,4 @@
-"""A run's states, and the records that describe it."""
+"""The records that describe a run."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -6,24 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-
-class State(StrEnum):
-    PREPARING = "preparing"
-    QUEUED = "queued"
-    RUNNING = "running"
-    PAUSED = "paused"
-    SUCCEEDED = "succeeded"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-    STOPPED = "stopped"
-
-    @property
-    def is_final(self) -> bool:
-        return self not in UNFINISHED
-
-
-FINISHED_WELL = (State.SUCCEEDED, State.STOPPED)
-UNFINISHED = (State.PREPARING, State.QUEUED, State.RUNNING, State.PAUSED)
+from raytrain.lifecycle import Request, State
 
 
 class Priority(StrEnum):
@@ -36,7 +19,7 @@ class Outcome(StrEnum):
     """How an attempt ended."""
 
     FINISHED = "finished"
-    STOPPED = "stopped"  # at a limit or by its kill switch
+    STOPPED = "stopped"  # early, once it was scored and saved
     YIELDED = "yielded"  # it checkpointed and stopped, as it was asked to
     CANCELLED = "cancelled"
     FAILED = "failed"  # the spec or the data is at fault
@@ -46,13 +29,12 @@ class Outcome(StrEnum):
     DISK_FULL = "disk_full"
 
 
-class Stop(StrEnum):
-    """Why an attempt is asked to checkpoint and stop."""
+class YieldCause(StrEnum):
+    """Why the service asks an attempt to checkpoint and give up its worker. The run then queues again."""
 
-    PAUSE = "pause"
     PREEMPT = "preempt"
     SHUTDOWN = "shutdown"
-    END = "end"  # for good
+    RESIZE = "resize"
 
 
 class Demand(Struct, frozen=True):
@@ -162,6 +144,8 @@ class Run:
     parent_step: int | None = None
     hub_url: str | None = None
     publishing: str | None = None  # what is under way, or why it failed
+    request: Request | None = None  # what was asked of it, and is not done yet
+    what_next: str | None = None  # None once it is over
 
 
 @dataclass(frozen=True, kw_only=True)

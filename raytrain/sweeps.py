@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from raytrain.runs import Run, State
+from raytrain.lifecycle import State
+from raytrain.runs import Run
 
 
 @dataclass(frozen=True)

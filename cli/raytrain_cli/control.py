@@ -9,8 +9,9 @@ import typer
 
 from raytrain.client import Client
 from raytrain.errors import BadInput, RaytrainError, ServiceUnreachable
+from raytrain.lifecycle import UNFINISHED, State
 from raytrain.people import Role
-from raytrain.runs import UNFINISHED, Priority, Run, State
+from raytrain.runs import Priority, Run
 from raytrain_cli.connect import SERVICE_IS_DOWN, client, is_service_down
 from raytrain_cli.options import ByName, ByState, ByUser, Json
 from raytrain_cli.output import one_line, print_json, say, tell
@@ -53,13 +54,20 @@ class Choice:
         return [run.id for run in reversed(found)]
 
 
+def _state_and_next(run: Run) -> str:
+    detail = run.what_next or run.reason
+    if run.state is State.STOPPED:
+        return f"stopped at step {run.step:,}, because {run.reason}"
+    return f"{run.state}; {detail}" if detail else run.state
+
+
 def _apply(
     choice: Choice,
     usual_states: Sequence[State],
     change: Callable[[Client, str], Run],
     as_json: bool,
     settle: Callable[[Client, list[Run]], list[Run]] = lambda _, runs: runs,
-    describe: Callable[[Run], str] = lambda run: run.state,
+    describe: Callable[[Run], str] = _state_and_next,
 ) -> None:
     service, changed, exit_code = client(), [], 0
     for run_id in (ids := choice.ids(service, usual_states)):
@@ -78,7 +86,7 @@ def _apply(
             say(f"{run.id} ({one_line(run.name)}): {describe(run)}")
     if not ids:
         tell("No run matches.")
-    if is_service_down() and any(run.state is State.PREPARING for run in changed):
+    if is_service_down() and any(run.state is State.PREPARING or run.request for run in changed):
         tell(SERVICE_IS_DOWN)
     raise typer.Exit(exit_code)
 
@@ -125,10 +133,15 @@ def stop(
 
 def _once_checkpointed(service: Client, runs: list[Run]) -> list[Run]:
     deadline = time.monotonic() + (0 if is_service_down() else PAUSE_WAIT_SECONDS)
-    while any(run.state is State.RUNNING for run in runs) and time.monotonic() < deadline:
+    while any(map(_is_under_way, runs)) and time.monotonic() < deadline:
         time.sleep(0.1)
-        runs = [service.show(run.id) if run.state is State.RUNNING else run for run in runs]
+        runs = [service.show(run.id) if _is_under_way(run) else run for run in runs]
     return runs
+
+
+def _is_under_way(run: Run) -> bool:
+    """A run with a place in the queue may wait for hours, so the command does not wait with it."""
+    return run.request is not None and run.state is not State.PAUSED and not run.place
 
 
 @commands.command()

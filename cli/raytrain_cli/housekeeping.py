@@ -6,7 +6,7 @@ import typer
 
 from raytrain import words
 from raytrain.errors import BadInput
-from raytrain.runs import State
+from raytrain.lifecycle import State
 from raytrain.status import Removal
 from raytrain_cli.connect import client
 from raytrain_cli.control import All, Choice, RunNames

@@ -13,7 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 from raytrain import words
-from raytrain.runs import RunDetail, State
+from raytrain.lifecycle import State
+from raytrain.runs import RunDetail
 from raytrain_cli import run_views
 from raytrain_cli.output import one_line, tell
 

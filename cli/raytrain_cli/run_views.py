@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from raytrain import words
-from raytrain.runs import FINISHED_WELL, Checkpoints, Run, RunDetail, State
+from raytrain.lifecycle import FINISHED_WELL, State
+from raytrain.runs import Checkpoints, Run, RunDetail
 from raytrain_cli.output import one_line, print_fields, print_table, spreadsheet_text
 
 NAME_WIDTH, OWNER_WIDTH = 24, 12
@@ -73,6 +74,7 @@ def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
         [
             ("run", f"{run.id}  {run.name}"),
             ("state", f"{run.state}: {run.reason}" if run.reason else run.state),
+            ("next", run.what_next if run.request and run.what_next != run.reason else None),
             ("place", f"{run.place:,} in the queue" if run.place else None),
             ("expected start", words.from_now(run.expected_start) if run.expected_start else None),
             ("user", f"{run.owner}, at {run.priority} priority"),

@@ -10,8 +10,9 @@ from raytrain import words
 from raytrain.client import Client
 from raytrain.errors import ServiceUnreachable
 from raytrain.findings import Diagnosis, Severity
+from raytrain.lifecycle import FINISHED_WELL
 from raytrain.metrics import in_catalogue_order
-from raytrain.runs import FINISHED_WELL, Checkpoints, RunDetail
+from raytrain.runs import Checkpoints, RunDetail
 from raytrain_cli import run_views, sweep_views
 from raytrain_cli.connect import client, is_service_down, started_client, upload_progress
 from raytrain_cli.diagnosis_view import print_findings

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from raytrain import words
-from raytrain.runs import Run, State
+from raytrain.lifecycle import State
+from raytrain.runs import Run
 from raytrain.status import CacheEntry, Status, Storage, Totals, WorkerStatus
 from raytrain_cli.output import print_table, say
 from raytrain_cli.run_views import WHO, print_runs, steps, who

@@ -7,7 +7,7 @@ import typer
 from raytrain import words
 from raytrain.client import Client
 from raytrain.errors import ServiceUnreachable
-from raytrain.runs import State
+from raytrain.lifecycle import State
 from raytrain.sweeps import Sweep, SweepCost, SweepSummary
 from raytrain_cli.connect import is_service_down
 from raytrain_cli.output import INTERRUPTED, one_line, print_json, print_table, say, tell

@@ -9,7 +9,7 @@ from raytrain.artifacts.checkpoints import MANIFEST, CheckpointFolder, DamagedCh
 from raytrain.data.base_models import BaseModels, kept_as
 from raytrain.data.plans import DataPlan
 from raytrain.home import Home
-from raytrain.runs import State
+from raytrain.lifecycle import State
 from raytrain.store import Store
 from raytrain.store.columns import to_json
 from raytrain.store.uploads import Bundle

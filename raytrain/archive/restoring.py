@@ -10,7 +10,8 @@ from raytrain.archive.entries import Entry, generations, read_entry, read_marker
 from raytrain.archive.shelf import Shelf, stamp_of
 from raytrain.errors import BadInput, Damage, Outage, RaytrainError
 from raytrain.home import Home
-from raytrain.runs import Outcome, State
+from raytrain.lifecycle import Trigger
+from raytrain.runs import Outcome
 from raytrain.scratch import scratch_folder
 from raytrain.store import Store
 from raytrain.store.archiving import ACCOUNTS
@@ -102,13 +103,12 @@ def _take_in(home: Home, store: Store, name: str, entry: Entry, scratch: Path) -
         if name != ACCOUNTS:
             store.archiving.add_files(name, files)
             store.archiving.change_state(restored_runs=store.archiving.state().restored_runs + 1)
-            _carry_on(store, name)
+            carry_on(store, name)
             store.archiving.settle(name)
     rows.unlink()
 
 
-def _carry_on(store: Store, run_id: str) -> None:
+def carry_on(store: Store, run_id: str) -> None:
     for attempt in store.attempts.open(run_id):
         store.attempts.close(attempt.id, Outcome.INTERRUPTED, "the service's disk was lost", attempt.seen_at)
-    if (state := store.runs.state(run_id)) is not State.PAUSED and not state.is_final:
-        store.runs.move(run_id, State.PREPARING, "waiting for the token cache", "restored from the archive")
+    store.runs.transition(run_id, Trigger.RESTORE, "waiting for the token cache", "restored from the archive")

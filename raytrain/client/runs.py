@@ -8,9 +8,10 @@ from urllib.parse import quote
 
 from raytrain.client.base import POLL_SECONDS, Base, SpecSource, loaded_spec
 from raytrain.findings import Diagnosis, Insight
+from raytrain.lifecycle import State
 from raytrain.metrics import Record
 from raytrain.pacing import pauses
-from raytrain.runs import LogLine, Priority, Run, RunDetail, State
+from raytrain.runs import LogLine, Priority, Run, RunDetail
 from raytrain.status import Outlook, Removal
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ class Runs(Base):
         return self._call(Run, "POST", self._path(run, "cancel"))
 
     def stop(self, run: str) -> Run:
-        """It ends as `stopped`. A running run stays running until it is scored and saved."""
+        """A worker scores and saves it, and it ends as `stopped`. One that waits at step 0 is cancelled."""
         return self._call(Run, "POST", self._path(run, "stop"))
 
     def pause(self, run: str) -> Run:

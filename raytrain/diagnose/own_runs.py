@@ -3,8 +3,9 @@
 from raytrain.diagnose.report import RAYTRAIN
 from raytrain.diagnose.trail import Failure, Trail
 from raytrain.errors import DIVERGED
+from raytrain.lifecycle import FINISHED_WELL, State
 from raytrain.metrics import Record, latest
-from raytrain.runs import FINISHED_WELL, Outcome, RunDetail, State
+from raytrain.runs import Outcome, RunDetail
 
 _FAULTS = (Outcome.LOST, Outcome.OUT_OF_MEMORY, Outcome.DISK_FULL)
 

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from raytrain.errors import BadInput
-from raytrain.runs import State
+from raytrain.lifecycle import State
 
 Measure = Literal["val_loss", "val_bpb"]
 Scores = Mapping[tuple[int, int], float]  # by seed

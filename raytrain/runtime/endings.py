@@ -5,7 +5,8 @@ import time
 
 from raytrain.errors import SpecError
 from raytrain.home import Home
-from raytrain.runs import Outcome, State, Stop
+from raytrain.lifecycle import Phase, Trigger
+from raytrain.runs import Outcome
 from raytrain.runtime.job import Ending
 from raytrain.scheduling.retry import verdict_on
 from raytrain.scheduling.usage import accrued, decayed, rate_of
@@ -29,17 +30,17 @@ def end_attempt(home: Home, store: Store, attempt_id: AttemptId, ending: Ending,
 
 
 def _close(store: Store, attempt: OpenAttempt, ending: Ending, at: float) -> None:
-    if attempt.run_state is not State.RUNNING:
+    if not attempt.is_current:
         store.attempts.close(attempt.id, Outcome.CANCELLED, None, at)
         return
     run_id = attempt.id.run
     if ending.outcome is Outcome.FINISHED and (rung := store.sweeps.rung_of(run_id)):
-        if attempt.stop is not Stop.END:
-            _hold_at_rung(store, attempt, rung, at)
-            return
-        ending = Ending(Outcome.YIELDED)
-    if ending.outcome is Outcome.YIELDED:
-        ending = Ending(Outcome.STOPPED if attempt.stop is Stop.END else Outcome.YIELDED, attempt.stop_reason)
+        _hold_at_rung(store, attempt, rung, at)
+        return
+    if ending.outcome in (Outcome.YIELDED, Outcome.STOPPED):
+        asked = store.runs.request_reason(run_id)
+        detail = asked if ending.outcome is Outcome.STOPPED else attempt.yield_reason or asked or "resumed"
+        ending = Ending(ending.outcome, detail)
     elif ending.outcome is Outcome.FINISHED:
         spec = parse_spec(store.runs.spec(run_id))
         if spec.last_step != spec.train.steps:
@@ -52,21 +53,20 @@ def _close(store: Store, attempt: OpenAttempt, ending: Ending, at: float) -> Non
     elif ending.outcome is Outcome.OUT_OF_MEMORY:
         ending = _make_room(store, run_id, ending.detail)
     store.attempts.close(attempt.id, *ending, at)
-    verdict = verdict_on(*ending, attempt.stop, attempt.failures)
+    verdict = verdict_on(*ending, attempt.failures, is_pausing=attempt.phase is Phase.PAUSING)
     store.runs.set_failures(
-        run_id, verdict.failures, verdict.delay_seconds and time.time() + verdict.delay_seconds
+        run_id, verdict.failures, verdict.backoff_seconds and time.time() + verdict.backoff_seconds
     )
-    event = (
-        f"{store.views.get(run_id).total_steps:,} steps done" if verdict.state is State.SUCCEEDED else None
-    )
-    store.runs.move(run_id, verdict.state, verdict.reason, event)
+    event = f"{store.views.get(run_id).step:,} steps done" if verdict.trigger is Trigger.SUCCEED else None
+    store.runs.transition(run_id, verdict.trigger, verdict.reason, event)
 
 
 def _hold_at_rung(store: Store, attempt: OpenAttempt, rung: int, at: float) -> None:
     reason = f"at step {rung:,}, it waits for the rest of its sweep"
-    store.attempts.close(attempt.id, Outcome.YIELDED, reason, at)
+    outcome = Outcome.STOPPED if attempt.phase is Phase.STOPPING else Outcome.YIELDED
+    store.attempts.close(attempt.id, outcome, store.runs.request_reason(attempt.id.run) or reason, at)
     store.sweeps.hold(attempt.id.run)
-    store.runs.move(attempt.id.run, State.PAUSED if attempt.stop is Stop.PAUSE else State.PREPARING, reason)
+    store.runs.transition(attempt.id.run, Trigger.HOLD, reason)
 
 
 def _charge(store: Store, attempt: OpenAttempt, at: float) -> None:

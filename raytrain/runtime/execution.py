@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from raytrain.home import Home
-from raytrain.runs import Outcome, Slot, State
+from raytrain.runs import Outcome, Slot
 from raytrain.runtime.actors import cause_of_death
 from raytrain.runtime.affinity import may_share_a_process, shape_key
 from raytrain.runtime.endings import end_attempt
@@ -24,7 +24,7 @@ from raytrain.store import Store
 from raytrain.store.attempts import AttemptId, OpenAttempt
 
 GRACE_SECONDS = 2.0  # for a worker to let go by itself, which keeps it warm
-_LEAVES_WORKER_SOUND = (Outcome.FINISHED, Outcome.YIELDED, Outcome.CANCELLED, Outcome.FAILED)
+_LEAVES_WORKER_SOUND = (Outcome.FINISHED, Outcome.STOPPED, Outcome.YIELDED, Outcome.CANCELLED, Outcome.FAILED)
 _MAY_BE_A_NEIGHBOURS = (Outcome.LOST, Outcome.OUT_OF_MEMORY)
 
 
@@ -156,10 +156,12 @@ class Execution:
     ) -> Ending | None:
         watched, now = self._watched[attempt.id], time.monotonic()
         # One that is cancelled, or has taken no step yet, has nothing to save.
-        if attempt.run_state is not State.RUNNING or (attempt.stop and not attempt.has_begun):
+        if not attempt.is_current or (attempt.is_yielding and not attempt.has_begun):
             watched.unwanted_since = watched.unwanted_since or now
             if now - watched.unwanted_since > GRACE_SECONDS:
                 return Ending(Outcome.YIELDED)
+        else:
+            watched.unwanted_since = None
         if attempt.advances != watched.advances:
             watched.advances, watched.advanced_at = attempt.advances, now
         limit = hang_seconds if attempt.has_begun else max(hang_seconds, Settings.hang_seconds)

@@ -58,7 +58,7 @@ def run_gang_rank(config: dict[str, Any]) -> None:
     # Train decides the ranks, so each takes one of its own node's slots.
     slot = [slot for slot in job.slots if slot.node == node][nodes[:rank].count(node)]
     ending = run_rank(job, slot, rank)
-    is_clean = ending.outcome in (Outcome.FINISHED, Outcome.YIELDED)
+    is_clean = ending.outcome in (Outcome.FINISHED, Outcome.STOPPED, Outcome.YIELDED)
     if rank == 0 or not is_clean:  # only the first rank knows that the checkpoint is written
         ray.get(config["leader"].note_rank_ending.remote(job.attempt, ending))
     if not is_clean:

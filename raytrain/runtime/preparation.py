@@ -14,7 +14,7 @@ from raytrain.data.readiness import check_trainable, progress_towards, whole
 from raytrain.errors import Outage, RaytrainError
 from raytrain.files import is_disk_full
 from raytrain.home import Home
-from raytrain.runs import State
+from raytrain.lifecycle import State, Trigger
 from raytrain.server.admission import shape_of
 from raytrain.server.quotas import Quotas, confinement_of
 from raytrain.spec import Spec, parse_spec
@@ -129,8 +129,8 @@ class Preparation:
                     store.runs.set_shape(order.id, shape)
                     for warning in warnings:
                         store.history.add_event(order.id, "warning", warning)
-                store.runs.move(
-                    order.id, State.QUEUED, "waiting for the scheduler", "its first tokens are ready"
+                store.runs.transition(
+                    order.id, Trigger.READY, "waiting for the scheduler", "its first tokens are ready"
                 )
 
     def _say(self, order: Order, reason: str) -> None:
@@ -150,7 +150,7 @@ class Preparation:
             if not self._store.tokens.is_open(order):
                 return
             if order.is_run:
-                self._store.runs.move(order.id, State.FAILED, storable(cause))
+                self._store.runs.transition(order.id, Trigger.FAIL, storable(cause))
             else:
                 self._store.tokens.end_build(order.id, storable(cause))
 

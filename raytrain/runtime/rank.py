@@ -28,7 +28,7 @@ from raytrain.scratch import scratch_folder
 from raytrain.spec import cost, parse_spec
 from raytrain.store.attempts import StaleAttempt
 from raytrain.training import devices
-from raytrain.training.loop import train
+from raytrain.training.loop import Result, train
 from raytrain.training.team import DistributedTeam, Team
 
 _MACHINE_SIGNS = ("cuda", "cublas", "cudnn", "nccl", "gloo", "connection", "database is locked", "disk i/o")
@@ -55,7 +55,7 @@ def run_rank(job: Job, slot: Slot, rank: int) -> Ending:
     try:
         with reports:
             try:
-                return Ending(Outcome.FINISHED if _train(job, slot, recorder, reports) else Outcome.YIELDED)
+                return Ending(Outcome(_train(job, slot, recorder, reports)))
             except Exception as error:
                 if not isinstance(error, RaytrainError | StaleAttempt):
                     reports.log(traceback.format_exc())
@@ -66,7 +66,7 @@ def run_rank(job: Job, slot: Slot, rank: int) -> Ending:
         return Ending(Outcome.FAILED, f"{place}: {ending.detail}") if is_its_fault else ending
 
 
-def _train(job: Job, slot: Slot, recorder: actors.ServiceActor, reports: Silence) -> bool:
+def _train(job: Job, slot: Slot, recorder: actors.ServiceActor, reports: Silence) -> Result:
     spec, plan = parse_spec(job.spec), DataPlan.from_json(job.data_plan)
     gpu = slot.device if slot.gpu_bytes else None
     device = devices.claim_device(gpu, slot.cpus, spec.train.deterministic)
@@ -88,7 +88,7 @@ def _train(job: Job, slot: Slot, recorder: actors.ServiceActor, reports: Silence
         _storage(job, slot, recorder, reports) as (supply, checkpoints),
     ):
         feed = Feed(spec, plan, supply, team.rank, team.size)
-        return train(spec, feed, reports, reports.should_stop, checkpoints, device, team)
+        return train(spec, feed, reports, checkpoints, device, team)
 
 
 @contextmanager

@@ -139,11 +139,13 @@ class Recorder:
             # This durable write also puts the curve on disk, before the checkpoint that follows it.
             with self._attempts.fenced(attempt):
                 self._store.runs.set_failures(attempt.run, 0)
-            if step not in folder.steps():
+            if is_new := source.exists():  # it is gone if this call is a repeat
                 verify(source)
                 folder.flush(source)
             with self._attempts.fenced(attempt, durable=False):
-                if step not in folder.steps():
+                if is_new:
+                    if step in folder.steps():  # a stop has scored it, and it is now the best
+                        folder.set_aside(step, trash)
                     folder.commit(source, step)
                 self._store.archiving.note_change(attempt.run)
                 kept = {*wanted["at"], *self._store.sweeps.awaited_steps(attempt.run)}

@@ -8,7 +8,7 @@ from typing import Self
 
 from raytrain.metrics import Record
 from raytrain.pacing import pauses
-from raytrain.runs import Sample, Stop, Worker
+from raytrain.runs import Sample, Worker
 from raytrain.runtime.actors import ServiceActor
 from raytrain.runtime.recorder import CHUNK_BYTES
 from raytrain.runtime.wandb_relay import WandbRelay
@@ -21,10 +21,10 @@ SEND_SECONDS = 0.25
 class Silence:
     """For every rank but the first."""
 
-    def should_stop(self) -> bool:
+    def should_yield(self) -> bool:
         return False
 
-    def is_ending(self) -> bool:
+    def should_stop(self, step: int) -> bool:
         return False
 
     def keep_file(self, path: Path) -> None: ...
@@ -74,7 +74,7 @@ class Reports(Silence):
         self._unconfirmed: Report | None = None
         self._samples: list[Sample] = []
         self._readings: Record = {}
-        self._orders = Orders(None, False)
+        self._orders = Orders()
         self._wants_a_sample = False
         self._failure: Exception | None = None
         self._closed = threading.Event()
@@ -93,11 +93,11 @@ class Reports(Silence):
         if not self._failure:
             self.flush()
 
-    def should_stop(self) -> bool:
-        return self._orders.stop is not None
+    def should_yield(self) -> bool:
+        return self._orders.yields
 
-    def is_ending(self) -> bool:
-        return self._orders.stop is Stop.END
+    def should_stop(self, step: int) -> bool:
+        return (stop_at := self._orders.stop_at) is not None and step >= stop_at
 
     def keep_file(self, path: Path) -> None:
         with path.open("rb") as file:
@@ -135,8 +135,8 @@ class Reports(Silence):
     def record(self, record: Record) -> None:
         shown = [name for name in ("loss", "val_loss", "test_loss", "lr", "grad_norm") if name in record]
         values = "  ".join(f"{name} {record[name]:.5g}" for name in shown)
-        speed = f"{record['tokens_per_second']:,.0f} tokens/s"
-        self.log(f"step {record['step']:,}{self._of_total}  {values}  {speed}")
+        speed = f"  {record['tokens_per_second']:,.0f} tokens/s" if "tokens_per_second" in record else ""
+        self.log(f"step {record['step']:,}{self._of_total}  {values}{speed}")
         with self._buffering:
             self._records.append(record := record | self._readings)
         if self._wandb:

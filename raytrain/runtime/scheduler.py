@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from raytrain.files import is_disk_full
 from raytrain.home import Home
-from raytrain.runs import Stop
+from raytrain.runs import YieldCause
 from raytrain.runtime import actors
 from raytrain.runtime.autoscaler import Autoscaler
 from raytrain.runtime.ballast import drop_ballast, keep_ballast
@@ -71,7 +71,7 @@ class Scheduler:
         advance_sweeps(self._home, store)
         if store.cluster.is_stopping():
             for attempt in store.attempts.open():
-                store.attempts.ask_to_stop(attempt.id.run, Stop.SHUTDOWN, "the service was stopped")
+                store.attempts.ask_to_yield(attempt.id.run, YieldCause.SHUTDOWN, "the service was stopped")
             return
         waiting = store.queue.waiting()
         gpus_wanted = any(run.demand.gpu for run in waiting)
@@ -91,7 +91,7 @@ class Scheduler:
     def _carry_out(self, decided: Plan, waiting: Sequence[Scheduled], machines: Sequence[Machine]) -> None:
         self._reserved = decided.reserved
         for preemption in decided.preemptions:
-            self._store.attempts.ask_to_stop(preemption.run, Stop.PREEMPT, preemption.reason)
+            self._store.attempts.ask_to_yield(preemption.run, YieldCause.PREEMPT, preemption.reason)
         if decided.starts:
             self._execution.pool.forget_dead()
         for start in decided.starts:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from raytrain.runs import State
 from raytrain.scheduling.estimates import START_SECONDS
 from raytrain.scheduling.snapshot import Node, Policy, Running, Snapshot, User, Waiting
 from raytrain.server.timing import Timing
@@ -28,7 +27,7 @@ def snapshot_of(
                 *(
                     run.priority,
                     run.parameters,
-                    attempt.stop is not None or attempt.run_state is not State.RUNNING,
+                    attempt.is_yielding or not attempt.is_current,
                 ),
                 *(attempt.borrowed_from, attempt.was_overdue),
             )

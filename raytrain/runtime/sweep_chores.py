@@ -7,7 +7,7 @@ from raytrain.experiments.halving import next_rung, winners_of
 from raytrain.experiments.ranking import Incomparable
 from raytrain.experiments.trunks import plan_trunks
 from raytrain.home import Home
-from raytrain.runs import State
+from raytrain.lifecycle import State, Trigger
 from raytrain.runtime.recorder import SETTLED_BY_WORKER
 from raytrain.server.entrants import entrants_of
 from raytrain.spec import parse_spec
@@ -80,4 +80,6 @@ def _halve(store: Store, members: list[str]) -> None:
         is_racing = run_id in going_on and len(winners) > 1
         store.sweeps.release(run_id, next_rung(last_step, step) if is_racing else None)
         if run_id not in going_on:
-            store.runs.move(run_id, State.STOPPED, f"it was in the worse half of its sweep at step {step:,}")
+            store.runs.transition(
+                run_id, Trigger.END_EARLY, f"it was in the worse half of its sweep at step {step:,}"
+            )

@@ -2,40 +2,35 @@
 
 from dataclasses import dataclass
 
-from raytrain.runs import Outcome, State, Stop
+from raytrain.lifecycle import Trigger
+from raytrain.runs import Outcome
 
 MAX_RETRIES = 5  # in a row: a new checkpoint starts the count again
-MAX_DELAY_SECONDS = 60.0
+MAX_BACKOFF_SECONDS = 60.0
+
+_TRIGGERS = {
+    Outcome.FINISHED: Trigger.SUCCEED,
+    Outcome.STOPPED: Trigger.END_EARLY,
+    Outcome.FAILED: Trigger.FAIL,
+    Outcome.DISK_FULL: Trigger.SUSPEND,
+}
 
 
 @dataclass(frozen=True)
 class Verdict:
-    state: State
+    trigger: Trigger
     reason: str | None
     failures: int
-    delay_seconds: float = 0.0
+    backoff_seconds: float = 0.0
 
 
-def verdict_on(outcome: Outcome, detail: str | None, asked: Stop | None, failures: int) -> Verdict:
+def verdict_on(outcome: Outcome, detail: str | None, failures: int, *, is_pausing: bool = False) -> Verdict:
     """A run that is out of memory gets here only if its next attempt has been made smaller."""
-    if outcome is Outcome.FINISHED:
-        return Verdict(State.SUCCEEDED, None, failures)
-    if outcome is Outcome.STOPPED:
-        return Verdict(State.STOPPED, detail, failures)
-    if outcome is Outcome.FAILED:
-        return Verdict(State.FAILED, detail, failures)
     if outcome is Outcome.DISK_FULL:
-        return Verdict(
-            State.PAUSED,
-            f"{detail}. Its last good checkpoint is kept: free some space and resume it",
-            failures,
-        )
-    if asked is Stop.PAUSE:
-        return Verdict(State.PAUSED, "paused on request", failures)
-    if outcome is not Outcome.LOST:
-        return Verdict(State.QUEUED, detail, failures)
+        detail = f"{detail}. Its last good checkpoint is kept: free some space and resume it"
+    if outcome is not Outcome.LOST or is_pausing:
+        return Verdict(_TRIGGERS.get(outcome, Trigger.REQUEUE), detail, failures)
     if failures >= MAX_RETRIES:
-        return Verdict(
-            State.FAILED, f"gave up after {failures + 1} faults in a row; the last: {detail}", failures + 1
-        )
-    return Verdict(State.QUEUED, detail, failures + 1, min(MAX_DELAY_SECONDS, 3.0**failures))
+        reason = f"gave up after {failures + 1} faults in a row; the last: {detail}"
+        return Verdict(Trigger.FAIL, reason, failures + 1)
+    return Verdict(Trigger.REQUEUE, detail, failures + 1, min(MAX_BACKOFF_SECONDS, 3.0**failures))

@@ -6,10 +6,11 @@ from fastapi import APIRouter
 
 from raytrain.data.index import CacheIndex
 from raytrain.errors import BadInput, NotFound
+from raytrain.lifecycle import WrongState
 from raytrain.server.access import ADMIN, MEMBER, Who
 from raytrain.server.bodies import Body
 from raytrain.server.cache_view import cache_entries
-from raytrain.server.control import Control, WrongState
+from raytrain.server.control import Control
 from raytrain.server.quotas import OverLimit
 from raytrain.spec import parse_spec
 from raytrain.status import CacheBuild, CacheEntry

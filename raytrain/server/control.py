@@ -7,9 +7,10 @@ from typing import Any
 from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
 from raytrain.data.listing import check_local_files
-from raytrain.errors import BadInput, Damage, RaytrainError, ServiceUnreachable, SpecError
+from raytrain.errors import BadInput, Damage, ServiceUnreachable, SpecError
 from raytrain.home import Home
-from raytrain.runs import Priority, State, Stop
+from raytrain.lifecycle import Phase, State, Trigger, WrongState
+from raytrain.runs import Priority, YieldCause
 from raytrain.server.admission import shape_of
 from raytrain.server.callers import Caller
 from raytrain.server.factories import take_code
@@ -19,11 +20,7 @@ from raytrain.server.quotas import Quotas, confinement_of
 from raytrain.spec import Spec, parse_spec
 from raytrain.status import NodeShape
 from raytrain.store import Store
-from raytrain.store.runs import Request, Shape
-
-
-class WrongState(RaytrainError):
-    pass
+from raytrain.store.runs import RequestKey, Shape
 
 
 class Control:
@@ -48,7 +45,7 @@ class Control:
         self, values: Any, owner: str, request_key: str | None, caller: Caller, hub_token: str | None
     ) -> str:
         spec = parse_spec(values)
-        request = Request.of(f"{owner}/{request_key}", spec.to_json()) if request_key else None
+        request = RequestKey.of(f"{owner}/{request_key}", spec.to_json()) if request_key else None
         if earlier := self._runs.made_by(request):
             return earlier
         if spec.publish and not hub_token:
@@ -70,7 +67,7 @@ class Control:
                 )
         return run_id
 
-    def create(self, spec: Spec, shape: Shape, owner: str, caller: Caller, request: Request | None) -> str:
+    def create(self, spec: Spec, shape: Shape, owner: str, caller: Caller, request: RequestKey | None) -> str:
         """From a spec that is admitted. Call it in a transaction."""
         run_id = self._runs.create(spec.to_json(), shape, owner, request)
         if not caller.is_admin:
@@ -79,38 +76,40 @@ class Control:
         return run_id
 
     def stop(self, run_id: str) -> None:
+        """`stopped` means scored and saved at the step shown, which takes a worker except at a rung."""
         with self._store.transaction():
-            if (state := self._runs.state(run_id)) is State.RUNNING:
-                self._store.attempts.ask_to_stop(run_id, Stop.END, "it was asked to")
-            elif not state.is_final:
-                self._runs.move(run_id, State.STOPPED, "it was asked to")
+            phase, reason = self._runs.phase(run_id), "it was asked to"
+            is_waiting = phase in (Phase.PREPARING, Phase.QUEUED, Phase.PAUSED)
+            if is_waiting and self._store.sweeps.is_held(run_id):
+                self._runs.transition(run_id, Trigger.END_EARLY, reason)
+            elif is_waiting and not self._store.views.get(run_id).step:
+                self._runs.transition(
+                    run_id, Trigger.CANCEL, "stopped before its first step, so it has no model"
+                )
+            else:
+                if phase.state is State.PAUSED:
+                    self._runs.set_failures(run_id, 0)
+                self._runs.transition(run_id, Trigger.STOP, reason)
 
     def cancel(self, run_id: str) -> None:
         """A run that is over already stays as it is."""
-        with self._store.transaction():
-            if not self._runs.state(run_id).is_final:
-                self._runs.move(run_id, State.CANCELLED, "cancelled on request")
+        self._runs.transition(run_id, Trigger.CANCEL, "cancelled on request")
 
     def pause(self, run_id: str) -> None:
-        with self._store.transaction():
-            state = self._unfinished(run_id, "paused")
-            if state is State.RUNNING:
-                self._store.attempts.ask_to_stop(run_id, Stop.PAUSE, "paused on request")
-            elif state is not State.PAUSED:
-                self._runs.move(run_id, State.PAUSED, "paused on request")
+        self._runs.transition(run_id, Trigger.PAUSE, "paused on request")
 
     def resume(self, run_id: str, workers: int | None = None) -> None:
         with self._store.transaction():
-            state = self._unfinished(run_id, "resumed")
+            state, phase = self._unfinished(run_id, "resumed"), self._runs.phase(run_id)
             if workers not in (None, self._runs.demand(run_id).workers):
-                is_pausing = any(a.stop is Stop.PAUSE for a in self._store.attempts.open(run_id))
-                if state is not State.PAUSED and not is_pausing:
+                if state is not State.PAUSED and phase is not Phase.PAUSING:
                     raise WrongState(f"run {run_id} is {state}: pause it before changing its workers")
                 self._change_workers(run_id, workers)
+                self._store.attempts.ask_to_yield(run_id, YieldCause.RESIZE, "its workers are changed")
             if state is State.PAUSED:
-                self._prepare_again(run_id, "resumed")
+                self._prepare_again(run_id, Trigger.RESUME)
             else:
-                self._store.attempts.undo_pause(run_id)
+                self._runs.transition(run_id, Trigger.RESUME, "the pause is called off")
 
     def retry(self, run_id: str) -> None:
         is_damaged = self._runs.state(run_id) is State.SUCCEEDED and self._lacks_its_model(run_id)
@@ -124,13 +123,13 @@ class Control:
                 raise WrongState(f"run {run_id} would stop at once: remove its kill switch, {switch}")
             if not self._store.views.get(run_id).attempts:
                 self._store.tokens.unpin(run_id)
-            self._prepare_again(run_id, "retried")
+            self._prepare_again(run_id, Trigger.RETRY)
 
     def restart(self, run_id: str) -> None:
         """From its newest checkpoint. A running run loses the steps since, and takes them again."""
         with self._store.transaction():
             if (state := self._runs.state(run_id)) in (State.RUNNING, State.PAUSED):
-                self._prepare_again(run_id, "restarted from its checkpoint")
+                self._prepare_again(run_id, Trigger.RESTART)
             elif not state.is_final:
                 raise WrongState(f"run {run_id} is {state}, so it starts from its checkpoint anyway")
         if state.is_final:
@@ -159,10 +158,10 @@ class Control:
     def _quotas(self, run_id: str) -> Quotas:
         return Quotas(self._home, self._store, self._store.views.get(run_id).owner)
 
-    def _prepare_again(self, run_id: str, why: str) -> None:
+    def _prepare_again(self, run_id: str, trigger: Trigger) -> None:
         self._quotas(run_id).check_queue()
         self._runs.set_failures(run_id, 0)
-        self._runs.move(run_id, State.PREPARING, "waiting for the token cache", why)
+        self._runs.transition(run_id, trigger, "waiting for the token cache", trigger)
 
     def _change_workers(self, run_id: str, workers: int | None) -> None:
         values, submitted = self._runs.spec(run_id), self._runs.submitted_spec(run_id)

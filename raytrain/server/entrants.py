@@ -8,7 +8,7 @@ from raytrain.data.plans import DataPlan
 from raytrain.data.recipes import digest_of
 from raytrain.errors import DIVERGED, NotFound
 from raytrain.experiments.ranking import Entrant
-from raytrain.runs import FINISHED_WELL
+from raytrain.lifecycle import FINISHED_WELL
 from raytrain.spec import Spec, cost, parse_spec
 from raytrain.store import Store
 

@@ -12,7 +12,8 @@ from raytrain.data.base_models import kept_as
 from raytrain.errors import RaytrainError
 from raytrain.files import size_of
 from raytrain.home import Home
-from raytrain.runs import Run, State
+from raytrain.lifecycle import State
+from raytrain.runs import Run
 from raytrain.status import Removal
 from raytrain.store import Store
 

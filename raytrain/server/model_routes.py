@@ -10,10 +10,10 @@ from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder
 from raytrain.artifacts.export import Export, as_tar
 from raytrain.home import Home
-from raytrain.runs import FINISHED_WELL, Checkpoints, Run
+from raytrain.lifecycle import FINISHED_WELL, WrongState
+from raytrain.runs import Checkpoints, Run
 from raytrain.server.access import MEMBER, OWNER, RunId
 from raytrain.server.bodies import Body, HubToken, Position
-from raytrain.server.control import WrongState
 from raytrain.server.models import open_model, open_publication
 from raytrain.server.publishing import order_publication
 from raytrain.spec.keeping import Repo

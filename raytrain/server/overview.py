@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from raytrain.data.index import CacheIndex
 from raytrain.home import Home
-from raytrain.runs import FINISHED_WELL, Run, State
+from raytrain.lifecycle import FINISHED_WELL, State
+from raytrain.runs import Run
 from raytrain.server.cache_view import cache_entries
 from raytrain.server.callers import NOBODY, Caller
 from raytrain.status import ClusterView, Status, Storage

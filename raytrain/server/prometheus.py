@@ -12,8 +12,9 @@ from prometheus_client.registry import Collector
 
 from raytrain.data.index import CacheIndex
 from raytrain.home import Home
+from raytrain.lifecycle import State
 from raytrain.metrics import OF_A_RUN, OF_A_WORKER, Metric, Record
-from raytrain.runs import Outcome, State
+from raytrain.runs import Outcome
 from raytrain.server.cache_view import cache_entries
 from raytrain.status import ClusterView
 from raytrain.store import Store

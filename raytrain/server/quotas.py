@@ -5,7 +5,8 @@ from raytrain.data.confinement import Confinement
 from raytrain.errors import BadInput
 from raytrain.files import size_of
 from raytrain.home import Home
-from raytrain.runs import Priority, State
+from raytrain.lifecycle import State
+from raytrain.runs import Priority
 from raytrain.spec import Spec
 from raytrain.store import Store
 from raytrain.store.runs import Shape

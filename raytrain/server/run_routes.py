@@ -5,8 +5,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Response
 
 from raytrain.home import Home
+from raytrain.lifecycle import State
 from raytrain.metrics import Record
-from raytrain.runs import LogLine, Priority, Run, RunDetail, State
+from raytrain.runs import LogLine, Priority, Run, RunDetail
 from raytrain.server.access import MEMBER, OWNER, VIEWER, RunId, Who
 from raytrain.server.answers import json_answer
 from raytrain.server.bodies import Body, HubToken, Owned, Position
@@ -82,7 +83,7 @@ def run_routes(home: Home, store: Store, control: Control) -> APIRouter:
 
     @router.post("/{run}/stop", **OWNER)
     def stop(run_id: RunId) -> Run:
-        """It ends as `stopped`. A running run is first scored and saved."""
+        """A worker scores and saves it, and it ends as `stopped`. One that waits at step 0 is cancelled."""
         control.stop(run_id)
         return views.get(run_id)
 

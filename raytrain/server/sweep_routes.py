@@ -13,7 +13,7 @@ from raytrain.server.sweeping import Candidate, Sweeping
 from raytrain.spec.loading import as_unicode
 from raytrain.spec.values import Name
 from raytrain.store import Store
-from raytrain.store.runs import Request
+from raytrain.store.runs import RequestKey
 from raytrain.sweeps import Sweep, SweepCost, SweepSummary
 
 
@@ -46,7 +46,7 @@ def sweep_routes(store: Store, sweeping: Sweeping) -> APIRouter:
     ) -> Sweep:
         """All members are queued, or none."""
         owner = body.owner_for(caller)
-        request = Request.of(f"{owner}/{idempotency_key}", body.model_dump()) if idempotency_key else None
+        request = RequestKey.of(f"{owner}/{idempotency_key}", body.model_dump()) if idempotency_key else None
         sweep_id = store.sweeps.made_by(request) or sweeping.submit(
             body.name, checked(body, caller), body.halving, owner, caller, request
         )

@@ -21,7 +21,7 @@ from raytrain.server.quotas import Quotas
 from raytrain.server.timing import Timing
 from raytrain.spec import Spec, cost, parse_spec
 from raytrain.store import Store
-from raytrain.store.runs import Request, Shape
+from raytrain.store.runs import RequestKey, Shape
 from raytrain.sweeps import Best, Member, Sweep, SweepCost
 
 
@@ -85,7 +85,7 @@ class Sweeping:
         halving: bool,
         owner: str,
         caller: Caller,
-        request: Request | None,
+        request: RequestKey | None,
     ) -> str:
         sweeps = self._store.sweeps
         with self._store.transaction():

@@ -3,8 +3,8 @@
 import time
 from collections import defaultdict
 
+from raytrain.lifecycle import State
 from raytrain.people import Usage
-from raytrain.runs import State
 from raytrain.scheduling.usage import accrued, decayed, rate_of
 from raytrain.store import Store
 from raytrain.store.users import Account

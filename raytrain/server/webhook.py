@@ -10,7 +10,8 @@ import msgspec
 from raytrain import words
 from raytrain.connection import opener_for
 from raytrain.home import Home
-from raytrain.runs import Run, State
+from raytrain.lifecycle import State
+from raytrain.runs import Run
 from raytrain.store import Store
 
 log = logging.getLogger(__name__)

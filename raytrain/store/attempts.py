@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from raytrain.database import Database
+from raytrain.lifecycle import Phase, Request, State, Trigger
 from raytrain.metrics import Record, latest
-from raytrain.runs import Outcome, Sample, Slot, State, Stop, Worker
+from raytrain.runs import Outcome, Sample, Slot, Worker, YieldCause
 from raytrain.store.columns import from_json, to_json
 from raytrain.store.counters import Counters
 from raytrain.store.curves import Curves
@@ -36,15 +37,16 @@ class Report:
 
 
 class Orders(NamedTuple):
-    stop: Stop | None  # after a checkpoint
-    sample: bool
+    yields: bool = False  # write a checkpoint and give up the worker
+    stop_at: int | None = None  # score, save and end the run, at this step or the first one after it
+    sample: bool = False
 
 
 @dataclass(frozen=True)
 class OpenAttempt:
     id: AttemptId
     owner: str
-    run_state: State
+    phase: Phase
     failures: int
     actor: str
     slots: tuple[Slot, ...]
@@ -55,9 +57,16 @@ class OpenAttempt:
     seen_at: float
     last_report: int
     advances: int
-    stop: Stop | None
-    stop_reason: str | None
+    yield_reason: str | None
     has_begun: bool
+
+    @property
+    def is_current(self) -> bool:
+        return self.phase.state is State.RUNNING
+
+    @property
+    def is_yielding(self) -> bool:
+        return self.yield_reason is not None or self.phase is Phase.PAUSING
 
 
 class Attempts:
@@ -96,24 +105,34 @@ class Attempts:
                 self._counters.add("starts")
                 queued_at = self._db.value("SELECT queued_at FROM runs WHERE id = ?", run_id)
                 self._counters.add("waited_seconds", max(0, now - queued_at))
-            self._runs.move(run_id, State.RUNNING, "starting its worker", f"attempt {number} on {where}")
+            self._runs.transition(
+                run_id, Trigger.START, "starting its worker", f"attempt {number} on {where}"
+            )
             return AttemptId(run_id, number)
 
     def open(self, run_id: str | None = None) -> list[OpenAttempt]:
         rows = self._db.rows(
-            "SELECT attempts.*, owner, state, failures FROM attempts INDEXED BY one_open_attempt "
+            "SELECT attempts.*, owner, state, request, failures FROM attempts INDEXED BY one_open_attempt "
             "JOIN runs ON runs.id = run_id WHERE ended_at IS NULL AND run_id = coalesce(?, run_id)",
             run_id,
         )
         return [
             OpenAttempt(
-                AttemptId(row["run_id"], row["number"]),
-                *(row["owner"], State(row["state"]), row["failures"], row["actor"]),
-                from_json(row["slots"], type=tuple[Slot, ...]),
-                from_json(row["workers"], type=list[Worker]),
-                *(row["borrowed_from"], bool(row["was_overdue"]), row["started_at"], row["seen_at"]),
-                *(row["last_report"], row["advances"], row["stop"] and Stop(row["stop"]), row["stop_reason"]),
-                row["first_step"] is not None,
+                id=AttemptId(row["run_id"], row["number"]),
+                owner=row["owner"],
+                phase=Phase.of(row["state"], row["request"]),
+                failures=row["failures"],
+                actor=row["actor"],
+                slots=from_json(row["slots"], type=tuple[Slot, ...]),
+                workers=from_json(row["workers"], type=list[Worker]),
+                borrowed_from=row["borrowed_from"],
+                was_overdue=bool(row["was_overdue"]),
+                started_at=row["started_at"],
+                seen_at=row["seen_at"],
+                last_report=row["last_report"],
+                advances=row["advances"],
+                yield_reason=row["stop_reason"],
+                has_begun=row["first_step"] is not None,
             )
             for row in rows
         ]
@@ -174,8 +193,14 @@ class Attempts:
                     self._db.write(f"UPDATE runs SET {column} = ? WHERE id = ?", newest[column], attempt.run)
             if wants_sample := bool(self._get(attempt, "wants_sample")):
                 self._set(attempt, "wants_sample = 0")
-            stop = self._get(attempt, "stop")
-            return Orders(Stop(str(stop)) if stop else None, wants_sample)
+            request, step = self._db.rows("SELECT request, request_step FROM runs WHERE id = ?", attempt.run)[
+                0
+            ]
+            return Orders(
+                yields=request == Request.PAUSE or bool(self._get(attempt, "stop")),
+                stop_at=step if request == Request.STOP else None,
+                sample=wants_sample,
+            )
 
     def note_readings(self, attempt: AttemptId, rank: int, readings: Record) -> None:
         with self.fenced(attempt, durable=False):
@@ -188,13 +213,14 @@ class Attempts:
     def ask_for_a_sample(self, run_id: str) -> None:
         self._db.write("UPDATE attempts SET wants_sample = 1 WHERE run_id = ? AND ended_at IS NULL", run_id)
 
-    def ask_to_stop(self, run_id: str, stop: Stop, reason: str) -> None:
-        """A pause overrides any other request, since the user must find the run paused."""
+    def ask_to_yield(self, run_id: str, cause: YieldCause, reason: str) -> None:
         with self._db.transaction():
             if self._db.write(
-                "UPDATE attempts SET stop = ?, stop_reason = ? WHERE run_id = ? AND ended_at IS NULL "
-                "AND (stop IS NULL OR (? = 'pause' AND stop != 'pause'))",
-                *(stop, reason, run_id, stop),
+                "UPDATE attempts SET stop = ?, stop_reason = ? "
+                "WHERE run_id = ? AND ended_at IS NULL AND stop IS NULL",
+                cause,
+                reason,
+                run_id,
             ):
                 self._runs.set_reason(run_id, State.RUNNING, f"writing a checkpoint: {reason}")
 
@@ -217,14 +243,6 @@ class Attempts:
         spans = [(row[0], from_json(row[1], type=list[Slot])) for row in self._db.rows(sql, now, run_id)]
         return sum(span for span, _ in spans), sum(
             span * slot.share for span, slots in spans for slot in slots
-        )
-
-    def undo_pause(self, run_id: str) -> None:
-        """The worker may have heard already, so it still stops; but the run then queues again."""
-        self._db.write(
-            "UPDATE attempts SET stop = 'preempt', stop_reason = 'resumed' "
-            "WHERE run_id = ? AND ended_at IS NULL AND stop = 'pause'",
-            run_id,
         )
 
     def close(self, attempt: AttemptId, outcome: Outcome, detail: str | None, at: float) -> None:

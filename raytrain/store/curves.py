@@ -23,8 +23,11 @@ class Curves:
 
     def add(self, run_id: str, records: Sequence[Record]) -> None:
         """The best loss is added here, where a resumed run finds that of its earlier attempts."""
-        best, rows = self.last(run_id).get("best_loss") if records else None, []
+        last = self.last(run_id) if records else {}
+        best, rows = last.get("best_loss"), []
         for record in records:
+            if record["step"] == last.get("step"):  # a stop scores a step that may have been logged
+                record = last | record
             loss, norm = from_json(to_json([record.get("loss"), record.get("grad_norm")]))
             best = loss if best is None or (loss is not None and loss < best) else best
             text = to_json(record if best is None else record | {"best_loss": best})

@@ -284,4 +284,18 @@ _VERSION_1 = """
     END;
 """
 
-MIGRATIONS = [_VERSION_1]
+_VERSION_2 = """
+    -- What a user asked for belongs to the run. Version 1 kept it in the open attempt.
+    ALTER TABLE runs ADD COLUMN request TEXT;
+    ALTER TABLE runs ADD COLUMN request_step INTEGER;  -- a stop takes effect at this step or later
+    ALTER TABLE runs ADD COLUMN request_reason TEXT;
+    UPDATE runs SET request = iif(stop = 'end', 'stop', 'pause'), request_step = max(1, step),
+        request_reason = stop_reason
+    FROM attempts WHERE run_id = id AND ended_at IS NULL AND state = 'running' AND stop IN ('end', 'pause');
+    UPDATE attempts SET stop = NULL, stop_reason = NULL WHERE ended_at IS NULL AND stop IN ('end', 'pause');
+    CREATE TRIGGER wake_8 AFTER UPDATE OF request ON runs BEGIN
+        UPDATE revision SET number = number + 1;
+    END;
+"""
+
+MIGRATIONS = [_VERSION_1, _VERSION_2]

@@ -5,7 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from raytrain.database import Database
-from raytrain.runs import Demand, Priority, State
+from raytrain.lifecycle import State
+from raytrain.runs import Demand, Priority
 from raytrain.store.columns import from_json
 
 ENDLESS_STEPS = 10**8  # what is taken to be left of a run without an end

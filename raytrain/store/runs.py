@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from raytrain.database import Database
 from raytrain.errors import DIVERGED, BadInput, NotFound
-from raytrain.runs import Demand, Priority, State
+from raytrain.lifecycle import Phase, State, Trigger, next_phase
+from raytrain.runs import Demand, Priority
 from raytrain.store.columns import from_json, to_json
 from raytrain.store.counters import Counters
 from raytrain.store.history import History
@@ -34,14 +35,14 @@ class Shape:
         return to_json(self.spec), *numbers, to_json(self.demand), self.kept_bytes
 
 
-class Request(NamedTuple):
+class RequestKey(NamedTuple):
     """Submits with the same key make one run."""
 
     key: str
     digest: str
 
     @classmethod
-    def of(cls, key: str, spec: dict[str, Any]) -> "Request":
+    def of(cls, key: str, spec: dict[str, Any]) -> "RequestKey":
         return cls(key, hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest())
 
 
@@ -52,7 +53,7 @@ class Runs:
     def __init__(self, db: Database, history: History, counters: Counters, notices: Notices) -> None:
         self._db, self._history, self._counters, self._notices = db, history, counters, notices
 
-    def create(self, submitted: dict[str, Any], shape: Shape, owner: str, request: Request | None) -> str:
+    def create(self, submitted: dict[str, Any], shape: Shape, owner: str, request: RequestKey | None) -> str:
         with self._db.transaction():
             if earlier := self.made_by(request):
                 return earlier
@@ -73,7 +74,7 @@ class Runs:
             self._history.add_event(run_id, "submitted", f"by {owner}")
             return run_id
 
-    def made_by(self, request: Request | None) -> str | None:
+    def made_by(self, request: RequestKey | None) -> str | None:
         """The run of an earlier request with this key: a retried submit makes no second run."""
         for row in self._db.rows(
             "SELECT id, request_digest FROM runs WHERE request_key = ?", request and request.key
@@ -117,6 +118,13 @@ class Runs:
 
     def state(self, run_id: str) -> State:
         return State(self._column(run_id, "state"))
+
+    def phase(self, run_id: str) -> Phase:
+        return Phase.of(*from_json(self._column(run_id, "json_array(state, request)")))
+
+    def request_reason(self, run_id: str) -> str | None:
+        reason: str | None = self._column(run_id, "iif(request IS NULL, NULL, request_reason)")
+        return reason
 
     def spec(self, run_id: str) -> Any:
         return from_json(self._column(run_id, "spec"))
@@ -187,27 +195,49 @@ class Runs:
             "UPDATE runs SET failures = ?, not_before = ? WHERE id = ?", failures, not_before, run_id
         )
 
-    def move(self, run_id: str, state: State, reason: str | None, event: str | None = None) -> None:
+    def transition(
+        self, run_id: str, trigger: Trigger, reason: str | None, event: str | None = None
+    ) -> Phase:
+        """The only change of a run's state or request. It raises `WrongState` where the table has none."""
+        with self._db.transaction():
+            before = self.phase(run_id)
+            after = next_phase(run_id, before, trigger)
+            if after.state is not before.state and before.request and not after.request:
+                is_fulfilled = after in (Phase.PAUSED, Phase.STOPPED) and trigger is not Trigger.SUSPEND
+                reason = self.request_reason(run_id) if is_fulfilled else reason
+            if after.request is not before.request:
+                self._db.write(
+                    "UPDATE runs SET request = ?, request_step = max(1, step), request_reason = ? "
+                    "WHERE id = ?",
+                    after.request,
+                    reason,
+                    run_id,
+                )
+            if after.state is not before.state:
+                self._enter(run_id, after.state, reason)
+                self._history.add_event(run_id, after.state.value, event or reason or "")
+            elif after is not before:
+                self._history.add_event(run_id, after.request or "resume", event or reason or "")
+            return after
+
+    def _enter(self, run_id: str, state: State, reason: str | None) -> None:
         """A run that comes back from a worker keeps its place; one that was paused or over joins the end."""
         now = time.time()
-        with self._db.transaction():
+        finished_at, queued_at = now if state.is_final else None, now if state is State.PREPARING else None
+        self._db.write(
+            "UPDATE runs SET state = ?, reason = ?, finished_at = ?, queued_at = coalesce(?, queued_at) "
+            "WHERE id = ?",
+            state,
+            reason,
+            finished_at,
+            queued_at,
+            run_id,
+        )
+        self._db.write("DELETE FROM waits WHERE run_id = ?", run_id)
+        if state.is_final:
             self._db.write(
-                "UPDATE runs SET state = ?, reason = ?, finished_at = ?, "
-                "queued_at = coalesce(?, queued_at) WHERE id = ?",
-                *(
-                    state,
-                    reason,
-                    now if state.is_final else None,
-                    now if state is State.PREPARING else None,
-                    run_id,
-                ),
+                "UPDATE runs SET rung = NULL, awaits = nullif(awaits, 'rung') WHERE id = ?", run_id
             )
-            self._db.write("DELETE FROM waits WHERE run_id = ?", run_id)
-            self._history.add_event(run_id, state.value, event or reason or "")
-            if state.is_final:
-                self._db.write(
-                    "UPDATE runs SET rung = NULL, awaits = nullif(awaits, 'rung') WHERE id = ?", run_id
-                )
-                self._counters.add(f"state:{state}")
-                self._counters.add("diverged", (reason or "").startswith(DIVERGED))
-                self._notices.add(run_id)
+            self._counters.add(f"state:{state}")
+            self._counters.add("diverged", (reason or "").startswith(DIVERGED))
+            self._notices.add(run_id)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from raytrain.database import Database
 from raytrain.errors import BadInput, NotFound
 from raytrain.store.columns import UNFINISHED_STATES, from_json, to_json
-from raytrain.store.runs import Request
+from raytrain.store.runs import RequestKey
 
 _BRANCHES = f"FROM runs INDEXED BY branches WHERE awaits = 'parent' AND state IN {UNFINISHED_STATES}"
 
@@ -31,13 +31,13 @@ class Sweeps:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def create(self, name: str, owner: str, halving: bool, request: Request | None) -> str:
+    def create(self, name: str, owner: str, halving: bool, request: RequestKey | None) -> str:
         sweep_id = f"s{secrets.token_hex(4)}"
         values = sweep_id, name, owner, time.time(), halving, *(request or (None, None))
         self._db.write("INSERT INTO sweeps VALUES (?, ?, ?, ?, ?, ?, ?)", *values)
         return sweep_id
 
-    def made_by(self, request: Request | None) -> str | None:
+    def made_by(self, request: RequestKey | None) -> str | None:
         sql = "SELECT id, request_digest FROM sweeps WHERE request_key = ?"
         for sweep_id, digest in self._db.rows(sql, request and request.key):
             if request and digest != request.digest:
@@ -102,6 +102,10 @@ class Sweeps:
 
     def is_waiting(self, run_id: str) -> bool:
         return bool(self._db.value("SELECT awaits NOT NULL FROM runs WHERE id = ?", run_id))
+
+    def is_held(self, run_id: str) -> bool:
+        """At a rung, where it has been scored and saved."""
+        return bool(self._db.value("SELECT awaits = 'rung' FROM runs WHERE id = ?", run_id))
 
     def rung_of(self, run_id: str) -> int | None:
         """The step at which it is next held against the others."""

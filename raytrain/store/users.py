@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from raytrain.database import Database
+from raytrain.lifecycle import State
 from raytrain.people import Role, UserPolicy
-from raytrain.runs import Slot, State
+from raytrain.runs import Slot
 from raytrain.store.columns import UNFINISHED_STATES, from_json, to_json
 
 

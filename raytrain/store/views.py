@@ -6,7 +6,8 @@ from typing import Any
 
 from raytrain.database import Database
 from raytrain.errors import NotFound
-from raytrain.runs import Attempt, Outcome, Priority, Run, RunDetail, State, Worker
+from raytrain.lifecycle import WHAT_NEXT, Phase, State
+from raytrain.runs import Attempt, Outcome, Priority, Run, RunDetail, Worker
 from raytrain.status import Totals
 from raytrain.store.columns import from_json
 from raytrain.store.history import History
@@ -14,7 +15,7 @@ from raytrain.store.history import History
 _SELECT = """
     SELECT id, name, owner, state, runs.reason, priority, parameters, step, total_steps, tokens_per_step,
         loss, val_loss, test_loss, tokens_per_second, attempts, created_at, runs.started_at, finished_at,
-        queued_at, hub_url, publishing, sweep, parent, parent_step,
+        queued_at, hub_url, publishing, sweep, parent, parent_step, request,
         place, waits.reason AS wait_reason, expected_start, workers
     FROM runs
     LEFT JOIN waits ON waits.run_id = id AND state = 'queued'
@@ -28,7 +29,8 @@ _COPIED = (
 
 
 def _fields(row: sqlite3.Row) -> dict[str, Any]:
-    state, speed = State(row["state"]), row["tokens_per_second"]
+    phase, speed = Phase.of(row["state"], row["request"]), row["tokens_per_second"]
+    state, what_next = phase.state, WHAT_NEXT.get(phase)
     tokens, total_tokens = (
         row["step"] * row["tokens_per_step"],
         row["total_steps"] and row["total_steps"] * row["tokens_per_step"],
@@ -36,7 +38,9 @@ def _fields(row: sqlite3.Row) -> dict[str, Any]:
     shows_workers = row["workers"] and (state is State.RUNNING or state.is_final)
     return {name: row[name] for name in _COPIED} | {
         "state": state,
-        "reason": row["wait_reason"] or row["reason"],
+        "reason": row["wait_reason"] or row["reason"] or (phase.request and what_next),
+        "request": phase.request,
+        "what_next": what_next,
         "priority": Priority(row["priority"]),
         "tokens": tokens,
         "total_tokens": total_tokens,

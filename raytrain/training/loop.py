@@ -1,8 +1,7 @@
 """The training loop. What it needs from outside is in `Batches`, `Reporter` and `Checkpoints`."""
 
 import math
-from collections.abc import Callable
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 
@@ -26,6 +25,7 @@ from raytrain.training.tracing import TraceKeeper, Tracer
 from raytrain.training.validation import score
 
 MAX_BAD_STEPS = 5
+Result = Literal["finished", "stopped", "yielded"]
 
 
 class Batches(Protocol):
@@ -52,30 +52,44 @@ class Reporter(Audience, TraceKeeper, Protocol):
 
     def record(self, record: Record) -> None: ...
 
-    def is_ending(self) -> bool:
-        """The stop that is asked for is for good, so this step is scored as the last."""
+    def should_yield(self) -> bool:
+        """Save, and leave the rest to a later attempt."""
+
+    def should_stop(self, step: int) -> bool:
+        """End the run for good, with this step scored and saved as its last."""
 
 
 class Diverged(BadInput):
     pass
 
 
+class _Start(NamedTuple):
+    learner: Learner
+    spec: Spec  # with every `auto` resolved
+    done: int | None  # the step of its checkpoint
+    best: Best | None
+    is_stopped: bool  # it is to end at that checkpoint
+
+
 def train(
     spec: Spec,
     batches: Batches,
     report: Reporter,
-    should_stop: Callable[[], bool],
     checkpoints: Checkpoints,
     device: torch.device | None = None,
     team: Team | None = None,
-) -> bool:
-    """True if it reached `spec.last_step`, False if it stopped on request. Either way that step is saved."""
+) -> Result:
+    """However it ends, the step that it ends at is saved."""
     team, device = team or Team(), device or claim_device(None, torch.get_num_threads(), True)
-    learner, spec, done, best = _prepare(spec, batches, report, checkpoints, device, team)
+    learner, spec, done, best, is_stopped = _prepare(spec, batches, report, checkpoints, device, team)
     pace, sampler = Pace(spec, device, done or 0), Sampler(spec, learner, batches.eos_id, report)
     last, extra_saves = spec.last_step, set(spec.checkpoint.at)
-    if (done or 0) < last and team.any(should_stop() and not report.is_ending()):
-        return False
+    if done and is_stopped:
+        _score_checkpoint(spec, done, learner, batches, report, Saver(checkpoints, team, best), team)
+        sampler.sample_if_due(done, is_last=True)
+        return "stopped"
+    if (done or 0) < last and team.any(report.should_yield() and not report.should_stop((done or 0) + 1)):
+        return "yielded"
     window = spec.logging.profile if team.is_leader else None
     with Saver(checkpoints, team, best) as saver, Tracer(window, report) as tracer:
         if done is None and 0 in extra_saves:
@@ -90,9 +104,9 @@ def train(
             numbers = learner.step(step, batch, learning_rate(spec, step), timed=logs)
             report.advance(step)
             saver.raise_if_failed()
-            is_stopping, is_ending = map(bool, team.sum([should_stop(), report.is_ending()]))
-            is_last = step == last or is_ending
-            saves = is_last or is_stopping or step % spec.checkpoint.every == 0 or step in extra_saves
+            yields, stops = map(bool, team.sum([report.should_yield(), report.should_stop(step)]))
+            is_last = step == last or stops
+            saves = is_last or yields or step % spec.checkpoint.every == 0 or step in extra_saves
             if logs or is_last:
                 record = _record(spec, step, learner, numbers, glance, batches, team)
                 record |= pace.record(step, learner.optimizer_seconds) | learner.compile_cost
@@ -107,18 +121,31 @@ def train(
             if saves:
                 _fail_if_diverged(learner, step, {})
                 with pace.timing("checkpoint"):
-                    saver.save(learner, step, is_final=is_last or is_stopping)
+                    saver.save(learner, step, is_final=is_last or yields)
             with pace.timing("sample"):
                 sampler.sample_if_due(step, is_last)
-            if is_stopping or is_ending:
-                return step == last
-    return True
+            if step < last and (stops or yields):
+                return "stopped" if stops else "yielded"
+    return "finished"
+
+
+def _score_checkpoint(
+    spec: Spec, step: int, learner: Learner, batches: Batches, report: Reporter, saver: Saver, team: Team
+) -> None:
+    """For a run that was stopped while it had no worker. It takes no further step."""
+    scores = score("val", learner, batches.validation(), team, report.advance)
+    scores |= score("test", learner, batches.test(), team, report.advance)
+    if scores:
+        report.record({"step": step, "tokens": step * spec.tokens_per_step, **scores})
+    _fail_if_diverged(learner, step, scores)
+    with saver:
+        if spec.checkpoint.best and saver.note_validation(step, scores.get("val_loss")):
+            saver.save(learner, step, is_final=True)
 
 
 def _prepare(
     spec: Spec, batches: Batches, report: Reporter, checkpoints: Checkpoints, device: torch.device, team: Team
-) -> tuple[Learner, Spec, int | None, Best | None]:
-    """With the settled spec, and the step and best validation of the checkpoint, if there is one."""
+) -> _Start:
     spec = team.gather(settle(spec, device))[0]
     if spec.train.cuda_graph and (device.type != "cuda" or team.size > 1):
         report.log("training without a CUDA graph, which is for a single worker on a GPU")
@@ -134,7 +161,9 @@ def _prepare(
     done, best = load_state(learner, folder) if folder else (None, None)
     if (spec.checkpoint.start or "").endswith(f"@{done}"):
         best = None  # it was another run's
-    if (done or 0) < spec.last_step:
+    has_steps_left = (done or 0) < spec.last_step
+    is_stopped = has_steps_left and team.any(report.should_stop(done or 0))
+    if has_steps_left and not is_stopped:
         batch = batches.batch((done or 0) + 1)
         if spec.train.compile:
             report.doing("compiling")
@@ -146,7 +175,7 @@ def _prepare(
         if spec.train.cuda_graph:
             _capture(learner, batch)
     report.begin(done or 0, spec, sum(weight.numel() for weight in learner.model.parameters()))
-    return learner, spec, done, best
+    return _Start(learner, spec, done, best, is_stopped)
 
 
 def _try_compiling(learner: Learner, batch: Ids) -> str | None:

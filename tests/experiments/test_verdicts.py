@@ -6,7 +6,7 @@ from scipy import stats
 
 from raytrain.experiments.comparing import compare
 from raytrain.experiments.ranking import Entrant
-from raytrain.runs import State
+from raytrain.lifecycle import State
 
 
 def run(lr, seed, loss, **changes):

@@ -8,7 +8,8 @@ import pynvml
 import pytest
 
 from raytrain.home import Home
-from raytrain.runs import Outcome, Slot, State
+from raytrain.lifecycle import Trigger
+from raytrain.runs import Outcome, Slot
 from raytrain.runtime import node_gpus
 from raytrain.runtime.endings import end_attempt
 from raytrain.runtime.gpus import GpuReading, read_gpus
@@ -114,7 +115,7 @@ def test_out_of_memory_widens_the_share_then_cuts_the_micro_batch_then_fails(tmp
     store, spec, tried = Store(home.store_file), tiny_spec("x", overrides=["resources={}"]), []
     store.cluster.set_view(ClusterView(shapes=machines))
     run = store.runs.create(spec.to_json(), shape_of(spec, machines), "alice", None)
-    store.runs.move(run, State.QUEUED, None)
+    store.runs.transition(run, Trigger.READY, None)
     while attempt := store.attempts.start(run, "worker", [Slot("node", 0, 0, 1)], "here"):
         train = store.runs.spec(run)["train"]
         tried.append((store.runs.demand(run).gpu, train["micro_batch_size"], train["batch_size"]))

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain.runs import Demand, Outcome, Priority, State, Stop
+from raytrain.lifecycle import Trigger
+from raytrain.runs import Demand, Outcome, Priority
 from raytrain.scheduling import plan
 from raytrain.scheduling.ledger import Ledger
-from raytrain.scheduling.retry import MAX_RETRIES, verdict_on
+from raytrain.scheduling.retry import MAX_RETRIES, Verdict, verdict_on
 from raytrain.scheduling.simulation.replay import Assumptions, replay
 from raytrain.scheduling.simulation.report import ARMS, gpu_nodes, judge
 from raytrain.scheduling.simulation.workload import HOUR, SimulatedRun, seeded_mix
@@ -104,9 +105,8 @@ def test_the_policy_meets_its_targets_on_the_seeded_mix():
 
 
 def test_only_faults_of_the_machine_cost_a_retry_and_they_back_off():
-    verdicts = [verdict_on(Outcome.LOST, "gone", None, failures) for failures in range(MAX_RETRIES + 1)]
-    assert [verdict.delay_seconds for verdict in verdicts[:-1]] == [1, 3, 9, 27, 60]
-    assert verdicts[-1].state is State.FAILED and "gone" in verdicts[-1].reason
-    preempted = verdict_on(Outcome.YIELDED, None, Stop.PREEMPT, MAX_RETRIES)
-    assert (preempted.state, preempted.failures, preempted.delay_seconds) == (State.QUEUED, MAX_RETRIES, 0)
-    assert verdict_on(Outcome.LOST, "gone", Stop.PAUSE, 0).state is State.PAUSED
+    verdicts = [verdict_on(Outcome.LOST, "gone", failures) for failures in range(MAX_RETRIES + 1)]
+    assert [verdict.backoff_seconds for verdict in verdicts[:-1]] == [1, 3, 9, 27, 60]
+    assert verdicts[-1].trigger is Trigger.FAIL and "gone" in verdicts[-1].reason
+    preempted = verdict_on(Outcome.YIELDED, None, MAX_RETRIES)
+    assert preempted == Verdict(Trigger.REQUEUE, None, MAX_RETRIES, 0)

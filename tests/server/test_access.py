@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from raytrain.runs import State
+from raytrain.lifecycle import Trigger
 from raytrain.server import guard
 from raytrain.status import ClusterView, NodeShape
 from tests.support.homes import finish
@@ -54,7 +54,7 @@ def test_only_reading_and_submitting_are_open_to_other_members(api):
 
 def test_a_public_queue_shows_the_queue_and_nothing_else(api, home, store, nobody):
     run = api.post("/runs", json={"spec": BUILTIN}).json()["id"]
-    store.runs.move(run, State.FAILED, "/secret/file is empty")
+    store.runs.transition(run, Trigger.FAIL, "/secret/file is empty")
     api.patch("/settings", json={"public_queue": True})
     for method, path, rule in routes(api):
         answer = nobody.request(method, re.sub(r"{\w+}", run, path), json={})

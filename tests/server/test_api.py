@@ -3,7 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from raytrain.runs import Slot, State
+from raytrain.lifecycle import State, Trigger
+from raytrain.runs import Slot
 from raytrain.store.attempts import Report
 
 
@@ -12,7 +13,7 @@ def submit(api, values, **headers):
 
 
 def start(store, run_id):
-    store.runs.move(run_id, State.QUEUED, None)
+    store.runs.transition(run_id, Trigger.READY, None)
     return store.attempts.start(run_id, "worker", [Slot("node", 1)], "here")
 
 
@@ -48,18 +49,6 @@ def test_a_run_is_found_by_id_prefix_or_newest_name(api, values):
     old, new = (submit(api, values).json()["id"] for _ in range(2))
     assert [api.get(f"/runs/{name}").json()["id"] for name in (old, old[:7], "tiny")] == [old, old, new]
     assert api.get("/runs/%25").status_code == 404
-
-
-@pytest.mark.parametrize("state", State)
-def test_what_each_action_does_in_each_state(api, store, values, state):
-    final = dict.fromkeys(("pause", "resume"), 409) | {"cancel": state, "retry": "preparing"}
-    active = {"cancel": "cancelled", "pause": "paused", "resume": state, "retry": 409}
-    special = {State.RUNNING: {"pause": "running"}, State.PAUSED: {"resume": "preparing"}}
-    for action, expected in ((final if state.is_final else active) | special.get(state, {})).items():
-        run_id = submit(api, values).json()["id"]
-        start(store, run_id) if state is State.RUNNING else store.runs.move(run_id, state, None)
-        answer = api.post(f"/runs/{run_id}/{action}")
-        assert answer.json().get("state", answer.status_code) == expected, action
 
 
 def test_workers_change_only_on_a_paused_run_and_only_to_what_fits(api, store, values):

@@ -9,7 +9,8 @@ from xml.etree import ElementTree
 import pytest
 
 from raytrain.experiments.pictures import curve_picture
-from raytrain.runs import Outcome, State
+from raytrain.lifecycle import Trigger
+from raytrain.runs import Outcome
 from raytrain.server import compare_routes
 from raytrain.spec import load_spec
 from raytrain.store.attempts import Report
@@ -35,7 +36,7 @@ def trained(api, home, store, values):
             records.append({"step": step, "tokens": tokens, "loss": loss - 0.1, "val_loss": loss})
         store.attempts.report(attempt, Report(1, spec.last_step, 1, records))
         store.attempts.close(attempt, Outcome.FINISHED, None, 0)
-        store.runs.move(run["id"], State.SUCCEEDED, None)
+        store.runs.transition(run["id"], Trigger.SUCCEED, None)
         return run["id"]
 
     return train

@@ -8,7 +8,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from raytrain.runs import Sample, Slot, State
+from raytrain.lifecycle import Trigger
+from raytrain.runs import Sample, Slot
 from raytrain.server import passes
 from raytrain.server.page_routes import FOLDER
 from raytrain.server.webhook import RETRY_SECONDS, send_due_notices
@@ -21,7 +22,7 @@ NO_TOKEN = {"Authorization": ""}
 @pytest.fixture
 def attempt(api, store, values):
     run = api.post("/runs", json={"spec": values | {"name": "<!channel> & *me*"}}).json()["id"]
-    store.runs.move(run, State.QUEUED, None)
+    store.runs.transition(run, Trigger.READY, None)
     return store.attempts.start(run, "worker", [Slot("node", 1)], "here")
 
 
@@ -106,7 +107,7 @@ def hook():
 def test_the_webhook_hears_once_of_a_run_that_fails_and_its_name_stays_text(api, home, store, attempt, hook):
     url, heard = hook
     assert api.patch("/settings", json={"webhook": url}).json()["webhook"] == "http://127.0.0.1/…"
-    store.runs.move(attempt.run, State.FAILED, "no data")
+    store.runs.transition(attempt.run, Trigger.FAIL, "no data")
     for _ in range(2):
         send_due_notices(home, store, math.inf)
     (message,) = heard

@@ -6,7 +6,8 @@ import pytest
 
 from raytrain.database import Database
 from raytrain.errors import RaytrainError
-from raytrain.runs import Demand, Outcome, Slot, State
+from raytrain.lifecycle import Trigger
+from raytrain.runs import Demand, Outcome, Slot
 from raytrain.store import Store
 from raytrain.store.attempts import Report, StaleAttempt
 from raytrain.store.migrations import MIGRATIONS
@@ -27,7 +28,7 @@ def run(store):
 
 
 def start(store, run):
-    store.runs.move(run, State.QUEUED, None)
+    store.runs.transition(run, Trigger.READY, None)
     return store.attempts.start(run, "worker", [Slot("node", 1)], "here")
 
 
@@ -41,7 +42,8 @@ def test_a_resumed_curve_has_each_step_once_and_a_stale_attempt_is_refused(store
     first = start(store, run)
     store.attempts.report(first, steps(1, 5, 1.0))
     store.attempts.close(first, Outcome.LOST, None, 0)
-    second = start(store, run)
+    store.runs.transition(run, Trigger.REQUEUE, None)
+    second = store.attempts.start(run, "worker", [Slot("node", 1)], "here")
     store.attempts.begin(second, 2)
     store.attempts.report(second, steps(3, 4, 2.0))
     with pytest.raises(StaleAttempt):
@@ -57,7 +59,7 @@ def test_a_report_that_arrives_twice_is_stored_once(store, run):
 
 
 def test_a_run_that_was_cancelled_after_the_plan_does_not_start(store, run):
-    store.runs.move(run, State.CANCELLED, None)
+    store.runs.transition(run, Trigger.CANCEL, None)
     assert store.attempts.start(run, "worker", [Slot("node", 1)], "here") is None
 
 

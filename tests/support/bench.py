@@ -21,9 +21,9 @@ class Bench:
 
     def train(self, stop_at=math.inf, device=None, team=None):
         feed = self.cache.feed(self.pinned, *((team.rank, team.size) if team else ()))
-        self.finished = loop.train(
-            self.pinned.spec, feed, self, lambda: self.step >= stop_at, self, device, team
-        )
+        self.yield_at = stop_at
+        self.ending = loop.train(self.pinned.spec, feed, self, self, device, team)
+        self.finished = self.ending == "finished"
         return self
 
     def begin(self, step, spec, parameters):
@@ -35,8 +35,11 @@ class Bench:
     def tokenizer_definition(self):
         return self.pinned.plan.tokenizer and self.cache.tokenizers.get(self.pinned.plan.tokenizer).definition
 
-    def is_ending(self):
-        return self.step >= self.end_at
+    def should_yield(self):
+        return self.step >= self.yield_at
+
+    def should_stop(self, step):
+        return step >= self.end_at
 
     def keep_file(self, path):
         self.files[path.name] = path.read_bytes()
@@ -56,7 +59,7 @@ class Bench:
     def save(self, step, write, best_step):
         self.best_step = best_step
         self.saved.append(step)
-        self.newest().mkdir(parents=True)
+        self.newest().mkdir(parents=True, exist_ok=True)
         write(self.newest())
 
     def values(self, name):

@@ -5,7 +5,8 @@ import shutil
 from raytrain.artifacts.checkpoints import CheckpointFolder, seal
 from raytrain.data.plans import DataPlan
 from raytrain.data.tokenizers import TokenizerStore, bytes_tokenizer
-from raytrain.runs import Outcome, Slot, State
+from raytrain.lifecycle import Trigger
+from raytrain.runs import Outcome, Slot
 from raytrain.store.attempts import Report
 from raytrain.store.tokens import Order
 
@@ -14,7 +15,7 @@ def start(home, store, run_id):
     TokenizerStore(home.tokenizers).add(tokenizer := bytes_tokenizer())
     order = Order(run_id, True, False, 0, 0, None)
     store.tokens.pin(order, store.runs.spec(run_id), DataPlan(tokenizer.id, 256, ()), {}, [])
-    store.runs.move(run_id, State.QUEUED, None)
+    store.runs.transition(run_id, Trigger.READY, None)
     return store.attempts.start(run_id, "worker", [Slot("node", 1)], "here")
 
 
@@ -39,5 +40,5 @@ def finish(home, store, run_id, steps=(10, 20)):
     for step in steps:
         save(home, store, attempt, step)
     store.attempts.close(attempt, Outcome.FINISHED, None, 0)
-    store.runs.move(run_id, State.SUCCEEDED, None)
+    store.runs.transition(run_id, Trigger.SUCCEED, None)
     return run_id

@@ -182,3 +182,15 @@ def test_the_profiler_traces_its_window_and_changes_nothing(bench):
     events = json.loads(run.files["step-3.pt.trace.json"])["traceEvents"]
     assert sum(event.get("name") == "Optimizer.step#AdamW.step" for event in events) == 2
     assert np.array_equal(run.values("loss"), bench().train().values("loss"))
+
+
+@pytest.mark.parametrize("saved_at", [7, 4])
+def test_a_stop_that_finds_no_worker_ends_on_the_scores_and_weights_of_its_step(bench, saved_at):
+    direct, later = bench("data.test=0.1"), bench("data.test=0.1").train(stop_at=saved_at)
+    direct.end_at = later.end_at = 7
+    assert direct.train().ending == later.train().ending == "stopped"
+    scores = [
+        {key: run.records[-1][key] for key in ("step", "val_loss", "test_loss")} for run in (direct, later)
+    ]
+    assert scores[0] == scores[1] and direct.result()[1] == later.result()[1]
+    assert later.saved[-1] == later.best_step == 7 and 7 in later.samples

@@ -8,7 +8,8 @@ from textual.containers import VerticalScroll
 from textual.widgets import DataTable, Footer, Static
 
 from raytrain import words
-from raytrain.runs import Run, State
+from raytrain.lifecycle import State
+from raytrain.runs import Run
 from raytrain.status import Status
 from raytrain_cli import run_views, status_view
 from raytrain_cli.connect import client

@@ -12,8 +12,9 @@ from raytrain.diagnose.logs import LogFollower
 from raytrain.diagnose.report import diagnose
 from raytrain.errors import RaytrainError
 from raytrain.findings import Diagnosis
+from raytrain.lifecycle import State
 from raytrain.metrics import Record
-from raytrain.runs import RunDetail, Sample, State
+from raytrain.runs import RunDetail, Sample
 from raytrain_cli.connect import SERVICE_IS_DOWN, client, is_service_down
 
 LOG_LINES = 1000

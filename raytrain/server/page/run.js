@@ -88,9 +88,9 @@ function heading(run, act) {
     h("div", { class: "heading" },
       h("h1", null, h("span", { class: "name" }, run.name), badge(run.state)),
       h("div", { class: "actions" },
-        button("Pause", "pause", isUnfinished && run.state !== "paused"),
+        button("Pause", "pause", isUnfinished && run.state !== "paused" && !run.request),
         button("Resume", "resume", run.state === "paused"),
-        button("Stop", "stop", isUnfinished && run.step > 0),
+        button("Stop", "stop", isUnfinished && run.step > 0 && run.request !== "stop"),
         button("Cancel", "cancel", isUnfinished),
         button("Retry", "retry", ["failed", "cancelled", "stopped"].includes(run.state)),
         button("Sample now", "sample", run.state === "running"),
@@ -101,7 +101,8 @@ function heading(run, act) {
       run.sweep && [" · ", h("a", { href: `#/compare/${run.sweep}` }, "its sweep")],
       run.parent && [` · from step ${words.whole(run.parent_step)} of `, h("a", { href: `#/runs/${run.parent}` }, run.parent)],
       run.publishing && ` · publishing: ${run.publishing}`,
-      run.reason && run.state !== "failed" && ` · ${run.reason}${place}`),
+      run.reason && run.state !== "failed" && ` · ${run.reason}${place}`,
+      run.request && run.what_next !== run.reason && ` · ${run.what_next}`),
     h("progress", { max: run.total_steps ?? Number.MAX_SAFE_INTEGER, value: run.step, "aria-label": "Progress" }),
   ];
 }
