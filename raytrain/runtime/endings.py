@@ -10,9 +10,8 @@ from raytrain.runs import Outcome
 from raytrain.runtime.job import Ending
 from raytrain.scheduling.retry import verdict_on
 from raytrain.scheduling.usage import accrued, decayed, rate_of
-from raytrain.server.admission import shape_of
+from raytrain.server.fitting import refitted
 from raytrain.spec import cost, parse_spec
-from raytrain.status import ClusterView
 from raytrain.store import Store
 from raytrain.store.attempts import AttemptId, OpenAttempt
 from raytrain.words import plural, storable
@@ -89,7 +88,7 @@ def _make_room(store: Store, run_id: str, cause: str | None) -> Ending:
         advice = "Lower train.seq_len, choose a smaller model, or raise resources.gpu"
         return Ending(Outcome.FAILED, f"out of memory, even with one sequence at a time. {advice}. {cause}")
     try:
-        store.runs.set_shape(run_id, shape_of(spec, (store.cluster.view() or ClusterView()).shapes))
+        store.runs.set_shape(run_id, refitted(store, run_id, spec))
     except SpecError as error:
         return Ending(Outcome.FAILED, f"out of memory, and the cluster cannot give it more: {error}")
     return Ending(Outcome.OUT_OF_MEMORY, f"out of memory, so it goes on with {change}")

@@ -11,11 +11,11 @@ from raytrain.data.cache import TokenCache
 from raytrain.data.pinning import Pinned
 from raytrain.data.plans import DataPlan, Need, needs_to_finish, needs_to_start
 from raytrain.data.readiness import check_trainable, progress_towards, whole
-from raytrain.errors import Outage, RaytrainError
+from raytrain.errors import Outage, RaytrainError, SpecError
 from raytrain.files import is_disk_full
 from raytrain.home import Home
 from raytrain.lifecycle import State, Trigger
-from raytrain.server.admission import shape_of
+from raytrain.server.fitting import refitted
 from raytrain.server.quotas import Quotas, confinement_of
 from raytrain.spec import Spec, parse_spec
 from raytrain.store import Store
@@ -117,21 +117,35 @@ class Preparation:
 
     def _finish(self, order: Order, spec: Spec, plan: DataPlan) -> None:
         store, warnings = self._store, check_trainable(self._cache, spec, plan)
+        if not order.is_run:
+            with store.transaction():
+                if store.tokens.is_open(order):
+                    store.tokens.end_build(order.id, None)
+            return
+        if not store.cluster.view() or store.sweeps.is_waiting(order.id):
+            return
+        run, shape = store.views.get(order.id), None
+        if not run.attempts:  # the vocabulary is known now
+            spec = parse_spec(store.runs.spec(order.id))
+            try:
+                shape = refitted(store, order.id, spec)
+            except SpecError as refusal:
+                if store.runs.machines(order.id):
+                    raise
+                self._say(order, f"waiting for machines: {refusal}")  # it may have been admitted for more
+                return
+            Quotas(self._home, store, run.owner).check_run(spec, shape, order.id)
         with store.transaction():
             if not store.tokens.is_open(order) or store.sweeps.is_waiting(order.id):
                 return
-            if not order.is_run:
-                store.tokens.end_build(order.id, None)
-            elif view := store.cluster.view():
-                if not (run := store.views.get(order.id)).attempts:  # the vocabulary is known now
-                    shape = shape_of(pinned := parse_spec(store.runs.spec(order.id)), view.shapes)
-                    Quotas(self._home, store, run.owner).check_run(pinned, shape, order.id)
-                    store.runs.set_shape(order.id, shape)
-                    for warning in warnings:
-                        store.history.add_event(order.id, "warning", warning)
-                store.runs.transition(
-                    order.id, Trigger.READY, "waiting for the scheduler", "its first tokens are ready"
-                )
+            if shape:
+                shape.spec["priority"] = store.views.get(order.id).priority  # it may have changed meanwhile
+                store.runs.set_shape(order.id, shape)
+                for warning in warnings:
+                    store.history.add_event(order.id, "warning", warning)
+            store.runs.transition(
+                order.id, Trigger.READY, "waiting for the scheduler", "its first tokens are ready"
+            )
 
     def _say(self, order: Order, reason: str) -> None:
         if order.is_run:

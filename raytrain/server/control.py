@@ -11,9 +11,9 @@ from raytrain.errors import BadInput, Damage, ServiceUnreachable, SpecError
 from raytrain.home import Home
 from raytrain.lifecycle import Phase, State, Trigger, WrongState
 from raytrain.runs import Priority, YieldCause
-from raytrain.server.admission import shape_of
 from raytrain.server.callers import Caller
 from raytrain.server.factories import take_code
+from raytrain.server.fitting import shape_of
 from raytrain.server.lineage import Lineage
 from raytrain.server.publishing import order_publication
 from raytrain.server.quotas import Quotas, confinement_of
@@ -70,6 +70,7 @@ class Control:
     def create(self, spec: Spec, shape: Shape, owner: str, caller: Caller, request: RequestKey | None) -> str:
         """From a spec that is admitted. Call it in a transaction."""
         run_id = self._runs.create(spec.to_json(), shape, owner, request)
+        self._runs.set_machines(run_id, self.machines())
         if not caller.is_admin:
             self._runs.confine(run_id)
         self.lineage.inherit(run_id, spec)
@@ -171,6 +172,7 @@ class Control:
             shape = shape_of(spec := parse_spec(values), self.machines(), settle=is_pinned)
             self._quotas(run_id).check_run(spec, shape, run_id)
             self._runs.set_shape(run_id, shape)
+            self._runs.set_machines(run_id, self.machines())
         except BadInput as error:
             raise BadInput(f"run {run_id}: {error}") from None
         self._store.history.add_event(run_id, "workers", f"set to {workers}")

@@ -11,10 +11,10 @@ from raytrain.diagnose.report import diagnose
 from raytrain.errors import BadInput
 from raytrain.findings import Diagnosis, Insight
 from raytrain.server.access import MEMBER, RunId, Who
-from raytrain.server.admission import shape_of
 from raytrain.server.answers import json_answer
 from raytrain.server.bodies import Body
 from raytrain.server.control import Control
+from raytrain.server.fitting import shape_of
 from raytrain.server.outlook import outlook
 from raytrain.server.timing import Timing
 from raytrain.spec import cost, parse_spec

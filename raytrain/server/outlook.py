@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from raytrain.errors import SpecError
 from raytrain.scheduling.estimates import START_SECONDS, Speeds, Work
-from raytrain.server.admission import ASSUMED_GPU_BYTES, USABLE_GPU_MEMORY, shape_of
+from raytrain.server.fitting import ASSUMED_GPU_BYTES, USABLE_GPU_MEMORY, shape_of
 from raytrain.spec import Spec, cost, parse_spec
 from raytrain.spec.overrides import parse_override, with_override
 from raytrain.status import NodeShape, Outlook

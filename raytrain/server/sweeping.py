@@ -11,10 +11,10 @@ from raytrain.experiments.ranking import Entrant, Incomparable, counted, measure
 from raytrain.experiments.searching import label_of
 from raytrain.experiments.trunks import Trunk, plan_trunks
 from raytrain.home import Home
-from raytrain.server.admission import shape_of
 from raytrain.server.callers import Caller
 from raytrain.server.control import Control
 from raytrain.server.entrants import entrants_of
+from raytrain.server.fitting import shape_of
 from raytrain.server.outlook import outlook
 from raytrain.server.overview import summary_of
 from raytrain.server.quotas import Quotas

@@ -293,6 +293,7 @@ _VERSION_2 = """
         request_reason = stop_reason
     FROM attempts WHERE run_id = id AND ended_at IS NULL AND state = 'running' AND stop IN ('end', 'pause');
     UPDATE attempts SET stop = NULL, stop_reason = NULL WHERE ended_at IS NULL AND stop IN ('end', 'pause');
+    ALTER TABLE runs ADD COLUMN machines TEXT;  -- the kinds of machine that it was admitted for
     CREATE TRIGGER wake_8 AFTER UPDATE OF request ON runs BEGIN
         UPDATE revision SET number = number + 1;
     END;

@@ -4,6 +4,7 @@ import hashlib
 import json
 import secrets
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from raytrain.database import Database
 from raytrain.errors import DIVERGED, BadInput, NotFound
 from raytrain.lifecycle import Phase, State, Trigger, next_phase
 from raytrain.runs import Demand, Priority
+from raytrain.status import NodeShape
 from raytrain.store.columns import from_json, to_json
 from raytrain.store.counters import Counters
 from raytrain.store.history import History
@@ -139,6 +141,13 @@ class Runs:
 
     def demand(self, run_id: str) -> Demand:
         return from_json(self._column(run_id, "demand"), type=Demand)
+
+    def machines(self, run_id: str) -> list[NodeShape]:
+        """Those that it was admitted for. Empty for a run from a release that did not keep them."""
+        return from_json(self._column(run_id, "machines") or "[]", type=list[NodeShape])
+
+    def set_machines(self, run_id: str, machines: Sequence[NodeShape]) -> None:
+        self._db.write("UPDATE runs SET machines = ? WHERE id = ?", to_json(machines), run_id)
 
     def data_plan(self, run_id: str) -> str | None:
         plan: str | None = self._column(run_id, "data")

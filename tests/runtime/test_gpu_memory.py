@@ -14,7 +14,7 @@ from raytrain.runtime import node_gpus
 from raytrain.runtime.endings import end_attempt
 from raytrain.runtime.gpus import GpuReading, read_gpus
 from raytrain.runtime.job import Ending
-from raytrain.server.admission import shape_of
+from raytrain.server.fitting import shape_of
 from raytrain.status import ClusterView, NodeShape
 from raytrain.store import Store
 from tests.support.samples import tiny_spec

@@ -3,17 +3,26 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import numpy as np
 
 from raytrain.data.cache import TokenCache
 from raytrain.data.feed import Feed
 from raytrain.data.plans import needs_to_finish
 from raytrain.data.readiness import check_trainable, progress_towards, whole
+from raytrain.data.recipes import Recipe
 from raytrain.data.supply import InPlaceSupply
 from raytrain.data.tasks import Tasks
 from raytrain.data.tokenizers import TokenizerStore
 
 _THREADS = ThreadPoolExecutor(2)
+
+
+def cache_of(home, store):
+    def recipe(recipe_id):
+        return msgspec.json.decode(store.tokens.recipe(recipe_id), type=Recipe)
+
+    return TokenCache(home.cache, home.tokenizers, home.base_models, Tasks(_THREADS.submit, 2), recipe)
 
 
 class LocalCache:

@@ -6,12 +6,14 @@ spec always computes the same numbers.
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 from raytrain.errors import SpecError
 from raytrain.runs import Demand
 from raytrain.scheduling.ledger import has_type
 from raytrain.spec import Spec, cost
-from raytrain.status import NodeShape
+from raytrain.status import ClusterView, NodeShape
+from raytrain.store import Store
 from raytrain.store.runs import Shape
 
 MAX_PARAMETERS = 10**12
@@ -44,6 +46,17 @@ def shape_of(spec: Spec, machines: Sequence[NodeShape], *, settle: bool = True) 
         _demand(settled, machines),
         cost.kept_bytes(spec),
     )
+
+
+def refitted(store: Store, run_id: str, spec: Spec) -> Shape:
+    """For an admitted run. A node that is away now neither fails it nor changes its numbers."""
+    admitted, current = store.runs.machines(run_id), (store.cluster.view() or ClusterView()).shapes
+    try:
+        return shape_of(spec, admitted or current)
+    except SpecError:
+        with suppress(SpecError):  # a larger node may have joined since
+            return shape_of(spec, current)
+        raise
 
 
 def _demand(spec: Spec, machines: Sequence[NodeShape]) -> Demand:

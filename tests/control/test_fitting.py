@@ -1,7 +1,7 @@
 import pytest
 
 from raytrain.errors import SpecError
-from raytrain.server.admission import fitted, shape_of
+from raytrain.server.fitting import fitted, shape_of
 from raytrain.spec import load_spec
 from raytrain.spec.cost import GIB
 from raytrain.status import NodeShape
