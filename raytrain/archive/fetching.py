@@ -1,5 +1,8 @@
 """Brings back files that are in the archive alone, when they are needed."""
 
+import errno
+import os
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -27,6 +30,8 @@ class Fetcher:
                     raise RaytrainError(
                         f"{name} is only in the archive, which is off: `up --archive` turns it on"
                     )
+                if stored.size > shutil.disk_usage(self._home.root).free:  # or each try would fill the disk
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), name)
                 Shelf(url).get(name, stored, path)
                 self._store.archiving.set_stamp(name, stamp_of(path))
 

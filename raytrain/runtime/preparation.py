@@ -1,8 +1,10 @@
 """Takes each preparing run, and each `cache build`, from its sources to its first tokens."""
 
 import logging
+import sqlite3
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from functools import partial
 
@@ -15,6 +17,7 @@ from raytrain.errors import Outage, RaytrainError, SpecError
 from raytrain.files import is_disk_full
 from raytrain.home import Home
 from raytrain.lifecycle import State, Trigger
+from raytrain.runtime.ballast import drop_ballast
 from raytrain.server.fitting import refitted
 from raytrain.server.quotas import Quotas, confinement_of
 from raytrain.spec import Spec, parse_spec
@@ -26,6 +29,7 @@ log = logging.getLogger(__name__)
 
 PINNING_THREADS = 16
 OUTAGE_SECONDS = 3.0
+DISK_FULL = "the service's disk is full: free some space, and it goes on by itself"
 _NOTHING_TO_FETCH: Future[None] = Future()
 _NOTHING_TO_FETCH.set_result(None)
 
@@ -36,6 +40,7 @@ class _Work:
     pinning: Future[Pinned] | None = None
     pinned: tuple[Spec, DataPlan, list[Need]] | None = None  # with the needs that end the order
     said: str | None = None
+    not_before: float = 0.0  # after a full disk
 
 
 class Preparation:
@@ -58,7 +63,8 @@ class Preparation:
         self._work = {order: self._work.get(order) or _Work() for order in orders}
         for order, work in self._work.items():
             try:
-                self._advance(order, work)
+                if time.monotonic() >= work.not_before:
+                    self._advance(order, work)
             except Exception as error:
                 self._handle(order, error)
         self._cache.want(Need(*row) for row in self._store.tokens.needs())
@@ -154,8 +160,24 @@ class Preparation:
             self._store.tokens.set_build_reason(order.id, reason)
 
     def _handle(self, order: Order, error: Exception) -> None:
-        if is_disk_full(error):
-            raise error
+        try:
+            if not is_disk_full(error):
+                return self._fail(order, error)
+        except Exception as another:
+            if not is_disk_full(error := another):
+                raise
+        self._wait_for_space(order, error)
+
+    def _wait_for_space(self, order: Order, error: Exception) -> None:
+        """It starts anew after a pause. The orders behind it go on, and may need less space."""
+        if not self._work[order].not_before:
+            log.warning("%s waits for disk space: %s", order.id, error)
+        self._work[order] = _Work(not_before=time.monotonic() + OUTAGE_SECONDS)
+        drop_ballast(self._home)
+        with suppress(sqlite3.OperationalError):  # not even the reason fits
+            self._say(order, DISK_FULL)
+
+    def _fail(self, order: Order, error: Exception) -> None:
         cause = str(error)
         if not isinstance(error, RaytrainError):
             log.exception("preparing %s failed", order.id)

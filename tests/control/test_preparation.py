@@ -1,9 +1,14 @@
 """From `preparing` to `queued`, with the real token cache and no Ray."""
 
+import errno
+import logging
+
 import pytest
 
+from raytrain.archive.fetching import Fetcher
 from raytrain.runtime.preparation import Preparation
 from raytrain.status import ClusterView, NodeShape
+from raytrain.store.archiving import Stored
 from tests.support.local_cache import cache_of
 from tests.support.samples import tiny_values, write_corpus
 from tests.support.service import eventually
@@ -47,3 +52,22 @@ def test_a_run_whose_machines_were_not_recorded_waits_for_them(store, submit, pr
     assert prepare(run, lambda run: "waiting for machines" in run.reason).state == "preparing"
     have_nodes(store, 2)
     assert prepare(run).state == "queued"
+
+
+def test_a_full_disk_during_a_fetch_holds_up_that_run_alone_and_only_until_there_is_space(
+    store, submit, prepare, monkeypatch, caplog
+):
+    restored, later, free = submit(), submit(), []
+    store.archiving.add_files(restored, {"tokenizers/x/tokenizer.json": Stored(1, "")})
+
+    def fetch(*_):
+        if not free:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Fetcher, "for_training", fetch)
+    with caplog.at_level(logging.WARNING):
+        assert prepare(later).state == "queued"
+        assert prepare(restored, lambda run: "disk is full" in run.reason).state == "preparing"
+    assert caplog.text.count(f"{restored} waits for disk space") == 1
+    free.append(True)
+    assert prepare(restored).state == "queued"
