@@ -140,7 +140,7 @@ class Preparation:
                     raise
                 self._say(order, f"waiting for machines: {refusal}")  # it may have been admitted for more
                 return
-            Quotas(self._home, store, run.owner).check_run(spec, shape, order.id)
+            Quotas(self._home, store, run.owner).check_run(shape, order.id)
         with store.transaction():
             if not store.tokens.is_open(order) or store.sweeps.is_waiting(order.id):
                 return
@@ -161,12 +161,13 @@ class Preparation:
 
     def _handle(self, order: Order, error: Exception) -> None:
         try:
-            if not is_disk_full(error):
-                return self._fail(order, error)
-        except Exception as another:
-            if not is_disk_full(error := another):
+            if is_disk_full(error):
+                raise error
+            self._fail(order, error)
+        except Exception as cause:  # recording a failure needs space too
+            if not is_disk_full(cause):
                 raise
-        self._wait_for_space(order, error)
+            self._wait_for_space(order, cause)
 
     def _wait_for_space(self, order: Order, error: Exception) -> None:
         """It starts anew after a pause. The orders behind it go on, and may need less space."""

@@ -11,6 +11,7 @@ from raytrain.errors import BadInput, Damage, ServiceUnreachable, SpecError
 from raytrain.home import Home
 from raytrain.lifecycle import Phase, State, Trigger, WrongState
 from raytrain.runs import Priority, YieldCause
+from raytrain.server.admission import Admission
 from raytrain.server.callers import Caller
 from raytrain.server.factories import take_code
 from raytrain.server.fitting import shape_of
@@ -52,14 +53,13 @@ class Control:
             raise SpecError.at(("publish",), "needs your Hub token, as `hub_token` beside the spec")
         spec = self.admitted(spec, caller)
         self.lineage.check_whole(spec)
-        shape, quotas = shape_of(spec, self.machines(), settle=False), Quotas(self._home, self._store, owner)
+        shape = shape_of(spec, self.machines(), settle=False)
+        admission = Admission(self._home, self._store, owner, caller)
+        admission.measure()
         with self._store.transaction():
             if earlier := self._runs.made_by(request):
                 return earlier
-            quotas.check_queue()
-            quotas.check_run(spec, shape)
-            if not caller.is_admin:
-                quotas.check_priority(spec.priority)
+            admission.check_new([shape], [spec.priority])
             run_id = self.create(spec, shape, owner, caller, request)
             if spec.publish and hub_token:
                 order_publication(
@@ -99,7 +99,8 @@ class Control:
     def pause(self, run_id: str) -> None:
         self._runs.transition(run_id, Trigger.PAUSE, "paused on request")
 
-    def resume(self, run_id: str, workers: int | None = None) -> None:
+    def resume(self, run_id: str, caller: Caller, workers: int | None = None) -> None:
+        admission = self._admission(run_id, caller)
         with self._store.transaction():
             state, phase = self._unfinished(run_id, "resumed"), self._runs.phase(run_id)
             if workers not in (None, self._runs.demand(run_id).workers):
@@ -108,11 +109,12 @@ class Control:
                 self._change_workers(run_id, workers)
                 self._store.attempts.ask_to_yield(run_id, YieldCause.RESIZE, "its workers are changed")
             if state is State.PAUSED:
-                self._prepare_again(run_id, Trigger.RESUME)
+                self._prepare_again(run_id, Trigger.RESUME, admission)
             else:
                 self._runs.transition(run_id, Trigger.RESUME, "the pause is called off")
 
-    def retry(self, run_id: str) -> None:
+    def retry(self, run_id: str, caller: Caller) -> None:
+        admission = self._admission(run_id, caller)
         is_damaged = self._runs.state(run_id) is State.SUCCEEDED and self._lacks_its_model(run_id)
         with self._store.transaction():
             state = self._runs.state(run_id)
@@ -124,17 +126,19 @@ class Control:
                 raise WrongState(f"run {run_id} would stop at once: remove its kill switch, {switch}")
             if not self._store.views.get(run_id).attempts:
                 self._store.tokens.unpin(run_id)
-            self._prepare_again(run_id, Trigger.RETRY)
+            self._prepare_again(run_id, Trigger.RETRY, admission)
+            admission.cap_priority(run_id)
 
-    def restart(self, run_id: str) -> None:
+    def restart(self, run_id: str, caller: Caller) -> None:
         """From its newest checkpoint. A running run loses the steps since, and takes them again."""
+        admission = self._admission(run_id, caller)
         with self._store.transaction():
             if (state := self._runs.state(run_id)) in (State.RUNNING, State.PAUSED):
-                self._prepare_again(run_id, Trigger.RESTART)
+                self._prepare_again(run_id, Trigger.RESTART, admission)
             elif not state.is_final:
                 raise WrongState(f"run {run_id} is {state}, so it starts from its checkpoint anyway")
         if state.is_final:
-            self.retry(run_id)
+            self.retry(run_id, caller)
 
     def ask_for_a_sample(self, run_id: str) -> None:
         with self._store.transaction():
@@ -159,8 +163,13 @@ class Control:
     def _quotas(self, run_id: str) -> Quotas:
         return Quotas(self._home, self._store, self._store.views.get(run_id).owner)
 
-    def _prepare_again(self, run_id: str, trigger: Trigger) -> None:
-        self._quotas(run_id).check_queue()
+    def _admission(self, run_id: str, caller: Caller) -> Admission:
+        admission = Admission(self._home, self._store, self._store.views.get(run_id).owner, caller)
+        admission.measure()
+        return admission
+
+    def _prepare_again(self, run_id: str, trigger: Trigger, admission: Admission) -> None:
+        admission.check_again(run_id)
         self._runs.set_failures(run_id, 0)
         self._runs.transition(run_id, trigger, "waiting for the token cache", trigger)
 
@@ -169,8 +178,8 @@ class Control:
         values["resources"] |= {"workers": workers, "cpus": submitted["resources"]["cpus"]}
         is_pinned = self._runs.data_plan(run_id) is not None
         try:
-            shape = shape_of(spec := parse_spec(values), self.machines(), settle=is_pinned)
-            self._quotas(run_id).check_run(spec, shape, run_id)
+            shape = shape_of(parse_spec(values), self.machines(), settle=is_pinned)
+            self._quotas(run_id).check_size(shape)
             self._runs.set_shape(run_id, shape)
             self._runs.set_machines(run_id, self.machines())
         except BadInput as error:

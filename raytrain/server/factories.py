@@ -12,14 +12,19 @@ from raytrain.spec import Spec
 from raytrain.store import Store
 
 
+def require_trust(store: Store, spec: Spec, caller: Caller) -> None:
+    if spec.factories and not (caller.is_admin or store.users.account(caller.name or "").policy.may_run_code):
+        key = (next(iter(spec.factories)), "factory")
+        raise SpecError.at(key, "code runs only for those whom the admin trusts: `user set --may-run-code`")
+
+
 def take_code(home: Home, store: Store, spec: Spec, caller: Caller, confinement: Confinement | None) -> None:
     """Keeps a copy, and has the spec name it by its hash. A later edit then reaches no run."""
     if not (factories := spec.factories):
         spec.code = None
         return
     key = (next(iter(factories)), "factory")
-    if not (caller.is_admin or store.users.account(caller.name or "").policy.may_run_code):
-        raise SpecError.at(key, "code runs only for those whom the admin trusts: `user set --may-run-code`")
+    require_trust(store, spec, caller)
     files = {name: Path(str(part.factory).rpartition(":")[0]) for name, part in factories.items()}
     if len(folders := {file.parent for file in files.values()}) > 1:
         raise SpecError.at(key, "all factories must be in one folder")

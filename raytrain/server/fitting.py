@@ -38,13 +38,15 @@ def shape_of(spec: Spec, machines: Sequence[NodeShape], *, settle: bool = True) 
         raise SpecError.at(("model",), f"a model has {MAX_PARAMETERS:,} parameters at most")
     settled = fitted(spec, machines)
     return Shape(
-        (settled if settle else spec).to_json(),
-        cost.parameters(spec),
-        spec.train.steps,
-        spec.tokens_per_step,
-        cost.flops_per_step(spec),
-        _demand(settled, machines),
-        cost.kept_bytes(spec),
+        spec=(settled if settle else spec).to_json(),
+        parameters=cost.parameters(spec),
+        total_steps=spec.train.steps,
+        tokens_per_step=spec.tokens_per_step,
+        flops_per_step=cost.flops_per_step(spec),
+        demand=_demand(settled, machines),
+        kept_bytes=cost.kept_bytes(spec),
+        last_step=None if spec.is_endless else spec.last_step,
+        max_seconds=spec.stop.time,
     )
 
 

@@ -1,5 +1,7 @@
 """Holds a user's runs to the limits that the admin set. Each refusal names its limit."""
 
+from functools import cache
+
 from raytrain import words
 from raytrain.data.confinement import Confinement
 from raytrain.errors import BadInput
@@ -7,7 +9,6 @@ from raytrain.files import size_of
 from raytrain.home import Home
 from raytrain.lifecycle import State
 from raytrain.runs import Priority
-from raytrain.spec import Spec
 from raytrain.store import Store
 from raytrain.store.runs import Shape
 
@@ -28,30 +29,35 @@ class Quotas:
     def __init__(self, home: Home, store: Store, owner: str) -> None:
         self._home, self._store, self._owner = home, store, owner
         self._policy = store.users.account(owner).policy
+        self._size_of = cache(size_of)  # so that a check under the store's lock can follow one outside it
 
-    def check_run(self, spec: Spec, shape: Shape, run_id: str | None = None) -> None:
+    def check_run(self, shape: Shape, run_id: str) -> None:
+        """For an admitted run whose size has changed."""
+        self.check_size(shape)
+        self.check_storage(shape.kept_bytes, "the run's checkpoints", run_id)
+
+    def check_size(self, shape: Shape) -> None:
         policy, owner = self._policy, self._owner
         if policy.max_parameters is not None and shape.parameters > policy.max_parameters:
             raise OverLimit(
                 owner, "max-parameters", f"{policy.max_parameters:,}", f"the model has {shape.parameters:,}"
             )
-        if (
-            policy.max_tokens is not None
-            and (tokens := spec.last_step * spec.tokens_per_step) > policy.max_tokens
-        ):
-            instead = "the run has no end" if spec.is_endless else f"the run takes {tokens:,}"
+        tokens = shape.last_step and shape.last_step * shape.tokens_per_step
+        if policy.max_tokens is not None and (tokens is None or tokens > policy.max_tokens):
+            instead = "the run has no end" if tokens is None else f"the run takes {tokens:,}"
             raise OverLimit(owner, "max-tokens", f"{policy.max_tokens:,}", instead)
         if (
             policy.max_gpus is not None
             and (gpus := shape.demand.workers * shape.demand.gpu) > policy.max_gpus
         ):
             raise OverLimit(owner, "max-gpus", f"{policy.max_gpus:g}", f"the run needs {gpus:g}")
-        self.check_storage(shape.kept_bytes, "the run's checkpoints", run_id)
+
+    def allowed_priority(self, wanted: Priority) -> Priority:
+        return min(wanted, self._policy.max_priority or wanted, key=list(Priority).index)
 
     def check_priority(self, priority: str) -> None:
-        levels, limit = list(Priority), self._policy.max_priority
-        if limit and levels.index(Priority(priority)) > levels.index(limit):
-            raise OverLimit(self._owner, "max-priority", limit, f"{priority} is above it")
+        if (allowed := self.allowed_priority(Priority(priority))) != priority:
+            raise OverLimit(self._owner, "max-priority", allowed, f"{priority} is above it")
 
     def check_queue(self, more: int = 1) -> None:
         if (limit := self._policy.max_queued) is not None:
@@ -62,15 +68,19 @@ class Quotas:
                     self._owner, "max-queued", f"{limit:,}", f"this would make {waiting + more:,} wait"
                 )
 
-    def check_storage(self, more: int, what: str, but_run: str | None = None) -> None:
-        if (limit := self._policy.max_storage_bytes) is None:
-            return
-        used = sum(self._store.uploads.files(self._owner).values()) + sum(
-            size_of(self._home.runs / run_id) if expected is None else expected
+    def stored_bytes(self, but_run: str | None = None) -> int:
+        """0 for an owner without a limit, since measuring is slow."""
+        if self._policy.max_storage_bytes is None:
+            return 0
+        return sum(self._store.uploads.files(self._owner).values()) + sum(
+            self._size_of(self._home.runs / run_id) if expected is None else expected
             for run_id, expected in self._store.users.kept_bytes(self._owner).items()
             if run_id != but_run
         )
-        if used + more > limit:
+
+    def check_storage(self, more: int, what: str, but_run: str | None = None) -> None:
+        limit, used = self._policy.max_storage_bytes, self.stored_bytes(but_run)
+        if limit is not None and used + more > limit:
             instead = (
                 f"{what} would add {words.size(more)} to {words.size(used)}. `raytrain rm` and `gc` free some"
             )

@@ -99,19 +99,19 @@ def run_routes(home: Home, store: Store, control: Control) -> APIRouter:
         return views.get(run_id)
 
     @router.post("/{run}/resume", **OWNER)
-    def resume(run_id: RunId, body: Resumption | None = None) -> Run:
-        control.resume(run_id, body.workers if body else None)
+    def resume(run_id: RunId, caller: Who, body: Resumption | None = None) -> Run:
+        control.resume(run_id, caller, body.workers if body else None)
         return views.get(run_id)
 
     @router.post("/{run}/retry", **OWNER)
-    def retry(run_id: RunId) -> Run:
-        control.retry(run_id)
+    def retry(run_id: RunId, caller: Who) -> Run:
+        control.retry(run_id, caller)
         return views.get(run_id)
 
     @router.post("/{run}/restart", **OWNER)
-    def restart(run_id: RunId) -> Run:
+    def restart(run_id: RunId, caller: Who) -> Run:
         """From its newest checkpoint, without writing another."""
-        control.restart(run_id)
+        control.restart(run_id, caller)
         return views.get(run_id)
 
     @router.post("/{run}/sample", **OWNER)

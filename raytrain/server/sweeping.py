@@ -1,7 +1,6 @@
 """Sweeps: taking one in as a whole, and saying how it stands."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -11,13 +10,13 @@ from raytrain.experiments.ranking import Entrant, Incomparable, counted, measure
 from raytrain.experiments.searching import label_of
 from raytrain.experiments.trunks import Trunk, plan_trunks
 from raytrain.home import Home
+from raytrain.server.admission import Admission
 from raytrain.server.callers import Caller
 from raytrain.server.control import Control
 from raytrain.server.entrants import entrants_of
 from raytrain.server.fitting import shape_of
 from raytrain.server.outlook import outlook
 from raytrain.server.overview import summary_of
-from raytrain.server.quotas import Quotas
 from raytrain.server.timing import Timing
 from raytrain.spec import Spec, cost, parse_spec
 from raytrain.store import Store
@@ -40,7 +39,7 @@ class Sweeping:
         self, members: Sequence[tuple[dict[str, Any], Any]], halving: bool, owner: str, caller: Caller
     ) -> list[Candidate]:
         """Every member is checked, against the owner's limits too."""
-        quotas, machines, checked = Quotas(self._home, self._store, owner), self._control.machines(), []
+        machines, checked = self._control.machines(), []
         for overrides, values in members:
             try:
                 spec = self._control.admitted(parse_spec(values), caller)
@@ -55,12 +54,8 @@ class Sweeping:
         specs = [spec for _, spec, _ in checked]
         if halving:
             _require_one_validation(specs)
-        quotas.check_queue(len(checked))
-        quotas.check_storage(sum(shape.kept_bytes for *_, shape in checked), "the sweep's checkpoints")
-        for _, spec, shape in checked:
-            quotas.check_run(spec, replace(shape, kept_bytes=0))
-            if not caller.is_admin:
-                quotas.check_priority(spec.priority)
+        admission = Admission(self._home, self._store, owner, caller)
+        admission.check_new([shape for *_, shape in checked], [spec.priority for spec in specs])
         trunks = [None] * len(specs) if halving else plan_trunks(specs)
         return [Candidate(*each, trunk) for each, trunk in zip(checked, trunks, strict=True)]
 
@@ -87,11 +82,14 @@ class Sweeping:
         caller: Caller,
         request: RequestKey | None,
     ) -> str:
-        sweeps = self._store.sweeps
+        sweeps, admission = self._store.sweeps, Admission(self._home, self._store, owner, caller)
+        admission.measure()
         with self._store.transaction():
             if earlier := sweeps.made_by(request):
                 return earlier
-            Quotas(self._home, self._store, owner).check_queue(len(candidates))
+            admission.check_new(
+                [each.shape for each in candidates], [each.spec.priority for each in candidates]
+            )
             sweep_id = sweeps.create(name, owner, halving, request)
             ids = [self._control.create(each.spec, each.shape, owner, caller, None) for each in candidates]
             for run_id, each in zip(ids, candidates, strict=True):

@@ -85,9 +85,10 @@ def upload_routes(home: Home, store: Store) -> APIRouter:
     def keep(owner: str, partial: Path, digest: str) -> None:
         sync(partial)
         home.uploads.mkdir(parents=True, exist_ok=True)
+        (quotas := Quotas(home, store, owner)).stored_bytes()  # measured outside the lock
         with store.transaction():
             if digest not in store.uploads.files(owner):
-                Quotas(home, store, owner).check_storage(partial.stat().st_size, "the upload")
+                quotas.check_storage(partial.stat().st_size, "the upload")
             store.uploads.add_file(owner, digest, partial.stat().st_size)
             if not (home.uploads / digest).exists():
                 partial.rename(home.uploads / digest)

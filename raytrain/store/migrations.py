@@ -294,6 +294,15 @@ _VERSION_2 = """
     FROM attempts WHERE run_id = id AND ended_at IS NULL AND state = 'running' AND stop IN ('end', 'pause');
     UPDATE attempts SET stop = NULL, stop_reason = NULL WHERE ended_at IS NULL AND stop IN ('end', 'pause');
     ALTER TABLE runs ADD COLUMN machines TEXT;  -- the kinds of machine that it was admitted for
+    ALTER TABLE runs ADD COLUMN last_step INTEGER;  -- with its limits; NULL: it has no end
+    ALTER TABLE runs ADD COLUMN max_seconds REAL;
+    UPDATE runs SET max_seconds = json_extract(spec, '$.stop.time'), last_step = (
+        SELECT min(value) FROM json_each(json_array(
+            total_steps,
+            json_extract(spec, '$.stop.steps'),
+            (json_extract(spec, '$.stop.tokens') + tokens_per_step - 1) / tokens_per_step
+        ))
+    );
     CREATE TRIGGER wake_8 AFTER UPDATE OF request ON runs BEGIN
         UPDATE revision SET number = number + 1;
     END;

@@ -5,7 +5,7 @@ import json
 import secrets
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from raytrain.database import Database
@@ -30,11 +30,20 @@ class Shape:
     flops_per_step: float
     demand: Demand
     kept_bytes: int = 0
+    last_step: int | None = None  # with the limits on steps and tokens; None if it has no end
+    max_seconds: float | None = None
 
     @property
     def columns(self) -> tuple[Any, ...]:
         numbers = self.parameters, self.total_steps, self.tokens_per_step, self.flops_per_step
-        return to_json(self.spec), *numbers, to_json(self.demand), self.kept_bytes
+        return (
+            to_json(self.spec),
+            *numbers,
+            to_json(self.demand),
+            self.kept_bytes,
+            self.last_step,
+            self.max_seconds,
+        )
 
 
 class RequestKey(NamedTuple):
@@ -48,7 +57,7 @@ class RequestKey(NamedTuple):
         return cls(key, hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest())
 
 
-_SHAPE_COLUMNS = "spec, parameters, total_steps, tokens_per_step, flops_per_step, demand, kept_bytes"
+_SHAPE_COLUMNS = ", ".join(field.name for field in fields(Shape))
 
 
 class Runs:
@@ -62,7 +71,7 @@ class Runs:
             run_id, now = self._new_id(), time.time()
             self._db.write(
                 "INSERT INTO runs (id, request_key, request_digest, name, owner, state, reason, priority, "
-                f"created_at, queued_at, submitted, {_SHAPE_COLUMNS}) VALUES ({', '.join('?' * 18)})",
+                f"created_at, queued_at, submitted, {_SHAPE_COLUMNS}) VALUES ({', '.join('?' * 20)})",
                 *(
                     run_id,
                     *(request or (None, None)),
@@ -153,9 +162,17 @@ class Runs:
         plan: str | None = self._column(run_id, "data")
         return plan
 
+    def shape(self, run_id: str) -> Shape:
+        row = dict(self._db.rows(f"SELECT {_SHAPE_COLUMNS} FROM runs WHERE id = ?", run_id)[0])
+        return Shape(
+            **row | {"spec": from_json(row["spec"]), "demand": from_json(row["demand"], type=Demand)}
+        )
+
     def set_shape(self, run_id: str, shape: Shape) -> None:
         self._db.write(
-            f"UPDATE runs SET ({_SHAPE_COLUMNS}) = (?, ?, ?, ?, ?, ?, ?) WHERE id = ?", *shape.columns, run_id
+            f"UPDATE runs SET ({_SHAPE_COLUMNS}) = ({', '.join('?' * 9)}) WHERE id = ?",
+            *shape.columns,
+            run_id,
         )
 
     def set_spec(self, run_id: str, spec: dict[str, Any]) -> None:
