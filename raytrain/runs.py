@@ -123,14 +123,14 @@ class Run:
     priority: Priority
     parameters: int
     step: int
-    total_steps: int | None  # None: the run has no end
+    total_steps: int | None  # of its schedule. None: that has no end
     tokens: int
     total_tokens: int | None
     loss: float | None
     val_loss: float | None
     test_loss: float | None
     tokens_per_second: float | None
-    seconds_left: float | None
+    seconds_left: float | None  # until its end, a limit, or its sweep's next rung
     place: int | None
     expected_start: float | None
     attempts: int
@@ -144,6 +144,8 @@ class Run:
     parent_step: int | None = None
     hub_url: str | None = None
     publishing: str | None = None  # what is under way, or why it failed
+    last_step: int | None = None  # with `stop.steps` and `stop.tokens`. None: the run has no end
+    planned_tokens: int | None = None  # up to that step
     request: Request | None = None  # what was asked of it, and is not done yet
     what_next: str | None = None  # None once it is over
 

@@ -15,7 +15,7 @@ class SweepCost:
     tokens: int
     flops: float
     flops_alone: float
-    seconds: float | None = None  # on workers, one run after another
+    seconds: float | None = None  # on workers, one run after another; less what halving should save
 
     @property
     def saved(self) -> float:

@@ -123,8 +123,8 @@ def _checkpoint(step: int | None, best: bool) -> int | Literal["best"] | None:
 
 
 def _note_if_unfinished(step: int, run: Run, at: object) -> None:
-    if at is None and step != run.total_steps:
+    if at is None and step != run.last_step:
         tell(
             f"note: this is the checkpoint of step {step:,}"
-            + (f" of {run.total_steps:,}" if run.total_steps else "")
+            + (f" of {run.last_step:,}" if run.last_step else "")
         )

@@ -82,7 +82,7 @@ def follow_run(updates: Iterator[RunDetail]) -> RunDetail:
 
 
 def _moment_of(run: RunDetail) -> Moment:
-    done = run.step / run.total_steps if run.step and run.total_steps else None
+    done = run.step / run.last_step if run.step and run.last_step else None
     if run.state is State.RUNNING and not run.reason:
         parts = [run_views.steps(run)]
         if run.loss is not None:

@@ -22,7 +22,7 @@ def who(run: Run) -> list[str]:
 
 
 def steps(run: Run) -> str:
-    return f"{run.step:,}/{run.total_steps:,}" if run.total_steps else f"{run.step:,}/∞"
+    return f"{run.step:,}/{run.last_step:,}" if run.last_step else f"{run.step:,}/∞"
 
 
 def outcome(run: Run) -> str:
@@ -81,7 +81,7 @@ def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
             ("sweep", run.sweep),
             ("parent", run.parent and f"{run.parent}, at step {run.parent_step:,}"),
             ("model", f"{words.count(run.parameters)} parameters"),
-            ("step", f"{steps(run)} ({words.count(run.tokens)} of {words.count(run.total_tokens)} tokens)"),
+            ("step", f"{steps(run)} ({words.count(run.tokens)} of {words.count(run.planned_tokens)} tokens)"),
             ("loss", None if run.loss is None else words.loss(run.loss)),
             ("val loss", None if run.val_loss is None else words.loss(run.val_loss)),
             ("test loss", None if run.test_loss is None else words.loss(run.test_loss)),

@@ -26,9 +26,10 @@ def cost_ahead(cost: SweepCost, halving: bool) -> str:
     time = f", about {words.duration(cost.seconds)} on workers" if cost.seconds else ""
     arithmetic = f", {cost.flops:.2e} FLOPs" if cost.flops else ""
     size = f"{cost.steps:,} steps, {words.count(cost.tokens)} tokens"
-    text = f"{words.plural(cost.runs, 'run')}: {size}{arithmetic}{time}."
+    text = f"{words.plural(cost.runs, 'run')}: {size}{arithmetic}"
     if halving:
-        return f"{text} Halving stops most of them early."
+        return f"{text} at most. Halving stops most of them early{time}."
+    text = f"{text}{time}."
     return f"{text} Shared trunks save {cost.saved:.0%}." if cost.steps < cost.steps_alone else text
 
 
@@ -68,7 +69,7 @@ def wait_for(service: Client, sweep: Sweep, as_json: bool) -> None:
         with showing() as show:
             for current in service.watch_sweep(sweep.id):
                 done = sum(
-                    1 if run.state.is_final else run.step / (run.total_steps or 2**62) for run in current.runs
+                    1 if run.state.is_final else run.step / (run.last_step or 2**62) for run in current.runs
                 )
                 best = f"; best so far {words.loss(current.best.val_loss)}" if current.best else ""
                 show(Moment("sweep", _counts(current) + best, done / len(current.runs)))

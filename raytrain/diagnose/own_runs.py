@@ -4,7 +4,7 @@ from raytrain.diagnose.report import RAYTRAIN
 from raytrain.diagnose.trail import Failure, Trail
 from raytrain.errors import DIVERGED
 from raytrain.lifecycle import FINISHED_WELL, State
-from raytrain.metrics import Record, latest
+from raytrain.metrics import Record, latest, rounded
 from raytrain.runs import Outcome, RunDetail
 
 _FAULTS = (Outcome.LOST, Outcome.OUT_OF_MEMORY, Outcome.DISK_FULL)
@@ -13,9 +13,10 @@ _FAULTS = (Outcome.LOST, Outcome.OUT_OF_MEMORY, Outcome.DISK_FULL)
 def trail_of(run: RunDetail, records: list[Record], train_records: int, eval_records: int) -> Trail:
     """A resumed run's curve is that of an undisturbed one, so all of its attempts are judged as one."""
     values = latest(records) | {"step": run.step}
-    if run.state is not State.RUNNING:
-        values.pop("seconds_left", None)
-    trail = Trail(RAYTRAIN, records, train_records, eval_records, values, run.step, run.total_steps)
+    values.pop("seconds_left", None)
+    if run.seconds_left is not None:
+        values["seconds_left"] = rounded(run.seconds_left)
+    trail = Trail(RAYTRAIN, records, train_records, eval_records, values, run.step, run.last_step)
     trail.end = "finished" if run.state in FINISHED_WELL else "open"
     faults = [attempt for attempt in run.history if attempt.outcome in _FAULTS]
     if run.state is State.FAILED:

@@ -11,6 +11,11 @@ def next_rung(last_step: int, done: int) -> int | None:
     return next((rung for quarter in QUARTERS if done < (rung := last_step * quarter // 4)), None)
 
 
+def share_trained(settings: int) -> float:
+    """Of the steps that the settings would take without halving, if all are equally long."""
+    return sum(-(-settings // 2**rungs) for rungs in range(len(QUARTERS) + 1)) / (4 * settings)
+
+
 def winners_of(entrants: Sequence[Entrant]) -> list[list[Entrant]]:
     """The seeds of one setting go on or stop together."""
     groups = ranked(entrants, measure_of(entrants))

@@ -115,7 +115,7 @@ class Reports(Silence):
 
     def begin(self, step: int, spec: Spec, parameters: int) -> None:
         train = spec.train
-        self._of_total = f"/{train.steps:,}" if train.steps else ""
+        self._of_total = "" if spec.is_endless else f"/{spec.last_step:,}"
         if spec.logging.wandb:
             self._wandb = WandbRelay(self._attempt.run, spec, self.log)
         self._recorder.call("begin", self._attempt, step, spec.to_json()["train"], parameters)

@@ -69,12 +69,17 @@ def insight_routes(store: Store, control: Control) -> APIRouter:
         """What the spec would cost on this cluster. Nothing is queued."""
         spec = control.admitted(parse_spec(body.spec), caller)
         data = estimate(spec)
-        shape, steps = shape_of(data.spec, control.machines()), data.spec.train.steps
+        shape = shape_of(data.spec, control.machines())
         ahead = outlook(data.spec, control.machines(), Timing(store).speeds)
         return Cost(
-            *(shape.parameters, steps, data.spec.total_tokens, steps and steps * shape.flops_per_step),
-            *(str(shape.demand), ahead.seconds if ahead.is_measured else None),
-            *(data.sources, data.warnings + ahead.troubles),
+            parameters=shape.parameters,
+            steps=shape.last_step,
+            tokens=shape.last_step and shape.last_step * shape.tokens_per_step,
+            flops=shape.last_step and shape.last_step * shape.flops_per_step,
+            needs=str(shape.demand),
+            seconds=ahead.seconds if ahead.is_measured else None,
+            sources=data.sources,
+            warnings=data.warnings + ahead.troubles,
         )
 
     @router.post("/plan/outlook", **MEMBER)

@@ -31,11 +31,12 @@ def outlook(spec: Spec, machines: Sequence[NodeShape], speeds: Speeds) -> Outloo
         return Outlook(_least_bytes(spec), memory, None, None, False, [*troubles, str(error)])
     work, settled = Work.of(shape.flops_per_step, shape.demand), parse_spec(shape.spec)
     micro_batch = cost.micro_batch_size(settled, cost.CPU_ACTIVATION_BYTES)
+    by_steps = None if spec.is_endless else START_SECONDS + spec.last_step * speeds.step_seconds(work)
     return Outlook(
         _least_bytes(spec) if troubles else cost.gpu_bytes(settled, micro_batch),
         memory,
         str(shape.demand),
-        None if spec.is_endless else START_SECONDS + spec.last_step * speeds.step_seconds(work),
+        min(filter(None, (by_steps, spec.stop.time)), default=None),
         bool(speeds.measured_like(work)),
         troubles,
     )

@@ -100,7 +100,10 @@ class StoreCollector(Collector):
         for run in self._store.views.search([State.RUNNING]):
             names, validated = [run.id, run.name, run.owner], curves.last(run.id, validated=True)
             record = {name: value for name, value in validated.items() if name.startswith("val_")}
-            runs.append((names, record | curves.last(run.id) | {"step": run.step, "tokens": run.tokens}))
+            record |= curves.last(run.id) | {"step": run.step, "tokens": run.tokens}
+            runs.append(
+                (names, record | ({} if run.seconds_left is None else {"seconds_left": run.seconds_left}))
+            )
             for rank, readings in self._store.attempts.readings(run.id).items():
                 with suppress(IndexError):  # it has not introduced itself yet
                     worker = run.workers[rank]

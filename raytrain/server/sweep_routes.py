@@ -38,7 +38,7 @@ def sweep_routes(store: Store, sweeping: Sweeping) -> APIRouter:
     @router.post("/plan", **MEMBER)
     def plan_sweep(body: NewSweep, caller: Who) -> SweepCost:
         """Checks every member, and queues nothing."""
-        return sweeping.cost_of(checked(body, caller))
+        return sweeping.cost_of(checked(body, caller), body.halving)
 
     @router.post("", status_code=201, **MEMBER)
     def submit_sweep(

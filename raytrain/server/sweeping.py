@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from raytrain.errors import BadInput, Problem, SpecError
-from raytrain.experiments.halving import next_rung
+from raytrain.experiments.halving import next_rung, share_trained
 from raytrain.experiments.ranking import Entrant, Incomparable, counted, measure_of, ranked, score_of
 from raytrain.experiments.searching import label_of
 from raytrain.experiments.trunks import Trunk, plan_trunks
@@ -59,7 +59,7 @@ class Sweeping:
         trunks = [None] * len(specs) if halving else plan_trunks(specs)
         return [Candidate(*each, trunk) for each, trunk in zip(checked, trunks, strict=True)]
 
-    def cost_of(self, candidates: Sequence[Candidate]) -> SweepCost:
+    def cost_of(self, candidates: Sequence[Candidate], halving: bool) -> SweepCost:
         shared = [each.trunk.steps if each.trunk else 0 for each in candidates]
         lengths = [
             (each.spec, each.spec.last_step - done) for each, done in zip(candidates, shared, strict=True)
@@ -71,7 +71,10 @@ class Sweeping:
             if spec.model.is_known
         ]
         is_timed = len(ahead) == len(lengths) and all(each.is_measured for each, _ in ahead)
-        return _cost(lengths, sum((each.seconds or 0) * share for each, share in ahead) if is_timed else None)
+        seconds = sum((each.seconds or 0) * share for each, share in ahead)
+        if halving:
+            seconds *= share_trained(len({repr(_without_seeds(each.overrides)) for each in candidates}))
+        return _cost(lengths, seconds if is_timed else None)
 
     def submit(
         self,
@@ -135,10 +138,13 @@ def _best(ordered: list[Entrant], group: list[Entrant]) -> Best | None:
     if not losses:
         return None
     first = ordered[0]
-    overrides = {
-        key: value for key, value in first.overrides.items() if key not in ("train.seed", "data.seed")
-    }
-    return Best(first.id, first.name, overrides, fmean(losses), [each.id for each in group])
+    return Best(
+        first.id, first.name, _without_seeds(first.overrides), fmean(losses), [each.id for each in group]
+    )
+
+
+def _without_seeds(overrides: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in overrides.items() if key not in ("train.seed", "data.seed")}
 
 
 def _cost(lengths: Sequence[tuple[Spec, int]], seconds: float | None) -> SweepCost:

@@ -19,4 +19,5 @@ class Timing:
         return run.step_seconds or self.speeds.step_seconds(Work.of(run.flops_per_step, run.demand))
 
     def seconds_left(self, run: Scheduled) -> float:
-        return run.steps_left * self.step_seconds(run)
+        by_steps = run.steps_left * self.step_seconds(run)
+        return by_steps if run.time_left is None else min(by_steps, run.time_left)

@@ -8,6 +8,16 @@ from raytrain.lifecycle import UNFINISHED
 
 UNFINISHED_STATES = f"({', '.join(repr(state.value) for state in UNFINISHED)})"
 
+# How far a run goes before it next leaves its worker by itself: in steps, and in seconds. NULL is no limit.
+STEPS_LEFT = """max(0, iif(
+    request = 'stop', min(request_step, coalesce(rung, last_step, request_step)), coalesce(rung, last_step)
+) - step)"""
+TIME_LEFT = """iif(max_seconds IS NULL, NULL, max(0, max_seconds - (
+    SELECT total(coalesce(ended_at, seen_at) - started_at) FROM attempts WHERE run_id = runs.id AND number > (
+        SELECT coalesce(max(number), 0) FROM attempts WHERE run_id = runs.id AND outcome = 'stopped'
+    )
+)))"""
+
 
 def to_json(value: Any) -> str:
     """NaN and infinity become null, so that the text is valid JSON for any reader."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from raytrain.database import Database
 from raytrain.lifecycle import State
 from raytrain.runs import Demand, Priority
-from raytrain.store.columns import from_json
+from raytrain.store.columns import STEPS_LEFT, TIME_LEFT, from_json
 
 ENDLESS_STEPS = 10**8  # what is taken to be left of a run without an end
 
@@ -18,6 +18,7 @@ class Scheduled(NamedTuple):
     priority: Priority
     demand: Demand
     steps_left: int
+    time_left: float | None  # under its limit on time
     flops_per_step: float
     step_seconds: float | None  # as last measured
     parameters: int
@@ -39,7 +40,7 @@ class Queue:
 
     def _select(self, condition: str, *values: object) -> list[Scheduled]:
         rows = self._db.rows(
-            f"SELECT id, owner, priority, demand, coalesce(total_steps - step, {ENDLESS_STEPS}), "
+            f"SELECT id, owner, priority, demand, coalesce({STEPS_LEFT}, {ENDLESS_STEPS}), {TIME_LEFT}, "
             "flops_per_step, tokens_per_step / tokens_per_second, parameters, queued_at, not_before "
             f"FROM runs WHERE {condition}",
             *values,

@@ -9,13 +9,14 @@ from raytrain.errors import NotFound
 from raytrain.lifecycle import WHAT_NEXT, Phase, State
 from raytrain.runs import Attempt, Outcome, Priority, Run, RunDetail, Worker
 from raytrain.status import Totals
-from raytrain.store.columns import from_json
+from raytrain.store.columns import STEPS_LEFT, TIME_LEFT, from_json
 from raytrain.store.history import History
 
-_SELECT = """
+_SELECT = f"""
     SELECT id, name, owner, state, runs.reason, priority, parameters, step, total_steps, tokens_per_step,
         loss, val_loss, test_loss, tokens_per_second, attempts, created_at, runs.started_at, finished_at,
-        queued_at, hub_url, publishing, sweep, parent, parent_step, request,
+        queued_at, hub_url, publishing, sweep, parent, parent_step, request, last_step,
+        {STEPS_LEFT} AS steps_left, {TIME_LEFT} AS time_left,
         place, waits.reason AS wait_reason, expected_start, workers
     FROM runs
     LEFT JOIN waits ON waits.run_id = id AND state = 'queued'
@@ -24,12 +25,18 @@ _SELECT = """
 _COPIED = (
     *("id", "name", "owner", "parameters", "step", "total_steps", "attempts", "place", "expected_start"),
     *("loss", "val_loss", "test_loss", "tokens_per_second", "sweep", "parent", "parent_step"),
-    *("created_at", "queued_at", "started_at", "finished_at", "hub_url", "publishing"),
+    *("created_at", "queued_at", "started_at", "finished_at", "hub_url", "publishing", "last_step"),
 )
 
 
+def _seconds_left(row: sqlite3.Row) -> float | None:
+    speed, steps = row["tokens_per_second"], row["steps_left"]
+    by_steps = steps * row["tokens_per_step"] / speed if speed and steps is not None else None
+    return min((each for each in (by_steps, row["time_left"]) if each is not None), default=None)
+
+
 def _fields(row: sqlite3.Row) -> dict[str, Any]:
-    phase, speed = Phase.of(row["state"], row["request"]), row["tokens_per_second"]
+    phase = Phase.of(row["state"], row["request"])
     state, what_next = phase.state, WHAT_NEXT.get(phase)
     tokens, total_tokens = (
         row["step"] * row["tokens_per_step"],
@@ -44,9 +51,8 @@ def _fields(row: sqlite3.Row) -> dict[str, Any]:
         "priority": Priority(row["priority"]),
         "tokens": tokens,
         "total_tokens": total_tokens,
-        "seconds_left": (total_tokens - tokens) / speed
-        if speed and total_tokens and state is State.RUNNING
-        else None,
+        "planned_tokens": row["last_step"] and row["last_step"] * row["tokens_per_step"],
+        "seconds_left": _seconds_left(row) if state is State.RUNNING else None,
         "workers": from_json(row["workers"], type=list[Worker]) if shows_workers else [],
     }
 

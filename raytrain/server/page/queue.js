@@ -54,7 +54,7 @@ function runOnWorker(run) {
     "div",
     { class: "on-worker" },
     h("p", null, runLink(run), h("span", { class: "quiet" }, ` by ${run.owner} · ${words.count(run.parameters)} parameters`)),
-    h("progress", { max: run.total_steps ?? Number.MAX_SAFE_INTEGER, value: run.step, "aria-label": "Progress" }),
+    h("progress", { max: run.last_step ?? Number.MAX_SAFE_INTEGER, value: run.step, "aria-label": "Progress" }),
     h("p", { class: "spread" },
       h("span", null, `${words.steps(run)} · loss ${words.loss(run.loss)}`),
       h("span", { class: "quiet" }, run.reason ?? (run.tokens_per_second ? pace : ""))),
@@ -66,7 +66,7 @@ function waiting({ queued, paused, totals }) {
   const hidden = totals.waiting + totals.paused - runs.length;
   if (!runs.length) return empty("Nothing is waiting. ", h("a", { href: "#/new" }, "Start a run"), ".");
   const rows = runs.map((run) => [
-    run.place ?? badge(run.state), runLink(run), authorLink(run.owner), words.count(run.parameters), words.count(run.total_tokens),
+    run.place ?? badge(run.state), runLink(run), authorLink(run.owner), words.count(run.parameters), words.count(run.planned_tokens),
     words.since(run.queued_at), run.reason, words.fromNow(run.expected_start),
   ]);
   return [

@@ -103,7 +103,7 @@ function heading(run, act) {
       run.publishing && ` · publishing: ${run.publishing}`,
       run.reason && run.state !== "failed" && ` · ${run.reason}${place}`,
       run.request && run.what_next !== run.reason && ` · ${run.what_next}`),
-    h("progress", { max: run.total_steps ?? Number.MAX_SAFE_INTEGER, value: run.step, "aria-label": "Progress" }),
+    h("progress", { max: run.last_step ?? Number.MAX_SAFE_INTEGER, value: run.step, "aria-label": "Progress" }),
   ];
 }
 

@@ -13,7 +13,7 @@ export const count = (value) => scaled(value, ["", "k", "M", "B", "T"]);
 export const size = (value) => scaled(value, [" B", " kB", " MB", " GB", " TB"]);
 export const flops = (value) => scaled(value / 1e9, [" GFLOPs", " TFLOPs", " PFLOPs", " EFLOPs"]);
 export const whole = (value) => value.toLocaleString("en-US");
-export const steps = (run) => `${whole(run.step)}/${run.total_steps ? whole(run.total_steps) : "∞"}`;
+export const steps = (run) => `${whole(run.step)}/${run.last_step ? whole(run.last_step) : "∞"}`;
 export const loss = (value) => (value == null ? NONE : value.toFixed(4));
 export const percent = (share) => `${Number((100 * share).toPrecision(3))}%`;
 
