@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from raytrain.lifecycle import Request, State
+from raytrain.words import plural
 
 
 class Priority(StrEnum):
@@ -49,9 +50,10 @@ class Demand(Struct, frozen=True):
     def __str__(self) -> str:
         kind = f"{self.gpu_type} GPU" if self.gpu_type else "GPU"
         if not self.gpu:
-            each = f"{self.cpus} core{'s' * (self.cpus != 1)}"
+            each = plural(self.cpus, "core")
         else:
             each = f"a whole {kind}" if self.gpu == 1 else f"{self.gpu:.0%} of a {kind}"
+            each += f" and {plural(self.cpus, 'core')}" if self.cpus else ""
         return each if self.workers == 1 else f"{self.workers} workers at once, each with {each}"
 
 

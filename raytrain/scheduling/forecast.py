@@ -3,21 +3,35 @@
 import heapq
 from collections.abc import Iterable
 
+from raytrain.runs import Demand, Slot
+from raytrain.scheduling.ledger import Ledger
+
 
 class Forecast:
-    """One pool, GPUs or cores. It ignores packing, later arrivals and preemption."""
+    """For the runs that want one kind of device, in order. It ignores packing, backfill and preemption."""
 
-    def __init__(self, free: float, ends: Iterable[tuple[float, float]], now: float) -> None:
-        self._free, self._clock = free, now
-        self._ends = sorted(ends)  # when each amount comes back
+    def __init__(self, free: Ledger, holding: Iterable[tuple[float, tuple[Slot, ...]]], now: float) -> None:
+        self._gpus, self._cpus = free.free_gpus, free.free_cpus
+        # When each amount comes back.
+        self._ends = sorted(
+            (at, sum(slot.share for slot in slots), sum(slot.cpus for slot in slots)) for at, slots in holding
+        )
+        self._clock, self._first_end = now, self._ends[0][0] if self._ends else now
 
-    def next_start(self, amount: float, seconds: float, earliest: float) -> float:
-        while self._free < amount - 1e-6 and self._ends:
-            ends_at, freed = heapq.heappop(self._ends)
-            self._free += freed
+    def wait_for_room(self, until: float) -> None:
+        """The next run does not fit now, even if the sums allow it. No run behind it starts sooner."""
+        self._clock = max(self._clock, self._first_end, until)
+
+    def next_start(self, demand: Demand, seconds: float, not_before: float) -> float:
+        gpus, cpus = demand.workers * demand.gpu, demand.workers * demand.cpus
+        while self._ends and (self._gpus < gpus - 1e-6 or self._cpus < cpus):
+            ends_at, freed_gpus, freed_cpus = heapq.heappop(self._ends)
+            self._gpus += freed_gpus
+            self._cpus += freed_cpus
             if ends_at > self._clock:
                 self._clock = ends_at
-        start = earliest if earliest > self._clock else self._clock
-        self._free -= amount
-        heapq.heappush(self._ends, (start + seconds, amount))
+        start = not_before if not_before > self._clock else self._clock
+        self._gpus -= gpus
+        self._cpus -= cpus
+        heapq.heappush(self._ends, (start + seconds, gpus, cpus))
         return start

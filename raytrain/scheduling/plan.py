@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from raytrain.runs import Demand, Slot
 from raytrain.scheduling.forecast import Forecast
@@ -14,6 +15,7 @@ from raytrain.scheduling.preemption import Entitlements, choose_victims, grounds
 from raytrain.scheduling.scaling import demand_for
 from raytrain.scheduling.snapshot import Plan, Preemption, Running, Snapshot, Start, Wait, Waiting
 from raytrain.scheduling.usage import rate_asked, rate_of
+from raytrain.words import plural
 
 MAX_SEARCHES = 16  # for victims, in one cycle: the runs behind those get theirs in a later one
 
@@ -52,12 +54,20 @@ class _Blocked(Struct, frozen=True, gc=False):
 class _Shape:
     """What this cycle has learnt about one demand. Free space only shrinks, so a miss stays one."""
 
-    needs: str
     impossible: str | None
+    lacks: str | None = None
     no_room: bool = False
     no_room_beside: tuple[_Reservation, ...] | None = None
     nobody_is_leaving: bool = False
     hopeless: str | None = None  # the reason for all its other runs, once nothing can change for them
+
+
+def _what_is_lacking(demand: Demand, free: Ledger) -> str:
+    """All that it asks for, unless one part alone holds it up."""
+    each = "" if demand.workers == 1 else f" for each of {demand.workers} workers"
+    if demand.gpu and not free.find(demand) and free.find(replace(demand, cpus=0)):
+        return f"{plural(demand.cpus, 'core')}{each}"
+    return str(demand)
 
 
 class _Cycle:
@@ -105,9 +115,7 @@ class _Cycle:
         run = turn.run
         shape = self.shapes.get(run.demand) or self._new_shape(run.demand)
         if run.not_before > self.now:
-            self.blocked.append(
-                _Blocked(run, "waiting to try again after a fault", False, True, run.not_before)
-            )
+            self.blocked.append(_Blocked(run, "waiting to try again after a fault", lacks_room=False))
         elif run.user in self.limited and (limit := self._limit_reached(run)):
             self.blocked.append(_Blocked(run, limit, lacks_room=False, is_predictable=False))
         elif shape.impossible:
@@ -128,7 +136,7 @@ class _Cycle:
                 )
             else:
                 impossible = f"needs {demand}, and no node that is up and not drained has that"
-        shape = self.shapes[demand] = _Shape(str(demand), impossible)
+        shape = self.shapes[demand] = _Shape(impossible)
         return shape
 
     def _limit_reached(self, run: Waiting) -> str | None:
@@ -233,17 +241,18 @@ class _Cycle:
 
     def _wait_in_line(self, run: Waiting, shape: _Shape) -> _Blocked:
         pool = run.demand.gpu > 0, run.demand.gpu_type
+        shape.lacks = shape.lacks or _what_is_lacking(run.demand, self.free)
         if pool not in self.reservations:
             reservation = self.reservations[pool] = self._reserve(run)
             if run.demand.workers > 1:
                 self.reserved_gangs.add(run.id)
-            return _Blocked(run, f"next in line: waiting for {shape.needs}", earliest=reservation.at)
+            return _Blocked(run, f"next in line: waiting for {shape.lacks}", earliest=reservation.at)
         if shape.no_room:
-            reason = f"waiting for {shape.needs}"
+            reason = f"waiting for {shape.lacks}"
             shape.hopeless = None if self.searches_left else reason
             return _Blocked(run, reason)
         holder = self.reservations[pool].holder
-        return _Blocked(run, f"waiting for {shape.needs}: what is free is reserved for run {holder}")
+        return _Blocked(run, f"waiting for {shape.lacks}: what is free is reserved for run {holder}")
 
     def _reserve(self, run: Waiting) -> _Reservation:
         """Play the running runs to their ends until this one fits."""
@@ -263,16 +272,16 @@ class _Cycle:
         return _Reservation(run.id, at, run.demand.gpu > 0, ledger)
 
     def result(self) -> Plan:
-        gpu_ends = ((at, sum(slot.share for slot in slots)) for at, slots in self.holding)
-        cpu_ends = ((at, float(sum(slot.cpus for slot in slots))) for at, slots in self.holding)
-        gpus = Forecast(self.free.free_gpus, (end for end in gpu_ends if end[1]), self.now)
-        cpus = Forecast(self.free.free_cpus, (end for end in cpu_ends if end[1]), self.now)
+        forecasts: dict[tuple[bool, str | None], Forecast] = {}
         waits = []
         for place, blocked in enumerate(self.blocked, start=1):
             run, demand, expected = blocked.run, blocked.run.demand, None
             if blocked.is_predictable:
-                amount = demand.workers * (demand.gpu or demand.cpus)
-                expected = (gpus if demand.gpu else cpus).next_start(amount, run.seconds, blocked.earliest)
+                if (pool := (demand.gpu > 0, demand.gpu_type)) not in forecasts:
+                    forecasts[pool] = Forecast(self.free, self.holding, self.now)
+                if blocked.lacks_room:
+                    forecasts[pool].wait_for_room(blocked.earliest)
+                expected = forecasts[pool].next_start(demand, run.seconds, run.not_before)
             waits.append(Wait(run.id, place, blocked.reason, expected))
         taken = (slot for _, slots in self.holding for slot in slots)
         unplaced = [blocked.run.demand for blocked in self.blocked if blocked.lacks_room]

@@ -163,3 +163,20 @@ def test_the_request_is_cut_to_the_nodes_that_can_be_had():
     demand = [Bundle(0, 1), Bundle(0, 1, "H100"), *[Bundle(0, 1)] * 100]
     assert nodes_for(demand, up, [large, small], max_new=3) == ([1], [small, large, large])
     assert nodes_for([Bundle(0, 1, "a100")], up, [large, small], max_new=3) == ([], [large])
+
+
+def test_a_run_that_lacks_only_cores_says_so_and_nobody_behind_it_starts_sooner():
+    busy = [Running("a", "alice", (Slot("n", 8, 0, 1 / 16),), NOW - HOUR, 21)]
+    queue = [waiting(f"w{n}", 1 / 16, cpus=8, seconds=100, age=9 - n) for n in range(3)]
+    waits = decide([node(1)], queue, busy).waits
+    assert [wait.reason for wait in waits] == [
+        "next in line: waiting for 8 cores",
+        *["waiting for 8 cores"] * 2,
+    ]
+    assert [wait.expected_start - NOW for wait in waits] == [21, 121, 221]
+
+
+def test_a_run_that_fits_no_single_gpu_is_not_expected_now():
+    busy = [running("a", 0, 0.5, left=60), running("b", 1, 0.5, left=90), running("c", 2, 0.5, left=90)]
+    waits = decide([node(3)], [waiting(f"w{n}", 0.75) for n in range(2)], busy).waits
+    assert min(wait.expected_start for wait in waits) == NOW + 60

@@ -44,6 +44,12 @@ def checked_plan(snapshot, now):
     assert decided == plan(snapshot, now)
     assert sorted(each.run for each in (*decided.starts, *decided.waits)) == sorted(asked)
     assert all(wait.reason for wait in decided.waits)
+    for pool in {(demand.gpu > 0, demand.gpu_type) for demand in asked.values()}:
+        alike = [
+            wait for wait in decided.waits if (asked[wait.run].gpu > 0, asked[wait.run].gpu_type) == pool
+        ]
+        expected = [wait.expected_start for wait in alike if wait.expected_start]
+        assert expected == sorted(expected)
     for start in decided.starts:
         demand = asked[start.run]
         assert len(start.slots) == demand.workers
