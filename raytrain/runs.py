@@ -46,6 +46,7 @@ class Demand(Struct, frozen=True):
     gpu: float = 0.0
     gpu_bytes: int = 0
     gpu_type: str | None = None
+    memory_bytes: int = 0  # on the host
 
     def __str__(self) -> str:
         kind = f"{self.gpu_type} GPU" if self.gpu_type else "GPU"
@@ -66,6 +67,7 @@ class Slot:
     device: int | None = None
     share: float = 0.0
     gpu_bytes: int = 0
+    memory_bytes: int = 0
 
 
 @dataclass(frozen=True)

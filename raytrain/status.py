@@ -16,6 +16,7 @@ class NodeShape:
     gpu_type: str | None
     gpu_bytes: int | None  # unknown until a machine of this kind has been seen
     count: int
+    memory_bytes: int | None = None  # that runs can have; unknown in the same way
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,9 @@ class WorkerStatus:
     allocated: float
     state: Literal["idle", "busy", "drained"]
     runs: list[str]
-    memory_bytes: int | None = None
+    memory_bytes: int | None = None  # of the GPU, or what runs can have of the node's
     foreign_bytes: int | None = None  # held by processes that are not raytrain's
+    allocated_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,11 @@ def size(value: float | None) -> str:
     return "-" if value is None else _scaled(value, (" B", " kB", " MB", " GB", " TB"))
 
 
+def gibibytes(value: float) -> str:
+    """For memory."""
+    return f"{value / 2**30:,.1f} GiB"
+
+
 def loss(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}"
 

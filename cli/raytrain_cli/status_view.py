@@ -99,7 +99,11 @@ def _print_workers(workers: Sequence[WorkerStatus]) -> None:
 
 def use_of(worker: WorkerStatus) -> str:
     if worker.device == "cpu":
-        return f"{worker.allocated:g} of {words.plural(worker.capacity, 'core')}"
+        memory = (
+            worker.memory_bytes
+            and f", {worker.allocated_bytes / 2**30:,.1f} of {words.gibibytes(worker.memory_bytes)}"
+        )
+        return f"{worker.allocated:g} of {words.plural(worker.capacity, 'core')}{memory or ''}"
     is_shared = (worker.foreign_bytes or 0) > 10**8
     return (
         f"{worker.allocated:.0%} of {worker.kind}"

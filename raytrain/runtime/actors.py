@@ -14,8 +14,9 @@ from raytrain.runtime.environment import restore_user_home
 SCHEDULER, RECORDER, TOKEN_CACHE = "scheduler", "recorder", "token-cache"
 PATIENCE_SECONDS = 120
 THREADS = 64
+LOW_ON_MEMORY = "Ray killed its worker, because its node ran low on memory"
 _CAUSES = {
-    "low on memory": "its worker was ended, because its node ran low on memory",
+    "low on memory": LOW_ON_MEMORY,
     "node has died": "its node was lost",
     "node was terminated": "its node was taken away",
     "not schedulable": "its node was lost",

@@ -63,7 +63,12 @@ class Autoscaler:
         """In whole nodes, Ray's packing cannot differ from ours."""
         up = [
             NodeShape(
-                each.total_cpus, each.total_gpus, next((d.kind for d in each.node.devices), None), None, 1
+                each.total_cpus,
+                each.total_gpus,
+                next((d.kind for d in each.node.devices), None),
+                None,
+                1,
+                each.node.memory_bytes,
             )
             for each in machines
         ]

@@ -13,11 +13,14 @@ from raytrain.store.attempts import OpenAttempt
 
 def workers_of(machines: Sequence[Machine], attempts: Sequence[OpenAttempt]) -> list[WorkerStatus]:
     held: defaultdict[tuple[str, int | None], Counter[str]] = defaultdict(Counter)
+    granted = Counter[tuple[str, int | None]]()
     for attempt in attempts:
         for slot in attempt.slots:
+            granted[slot.node, None] += slot.memory_bytes
             if slot.cpus:
                 held[slot.node, None][attempt.id.run] += slot.cpus
             if slot.device is not None:
+                granted[slot.node, slot.device] += slot.gpu_bytes
                 held[slot.node, slot.device][attempt.id.run] += slot.share  # type: ignore[assignment]
     workers = []
     for machine in machines:
@@ -26,17 +29,34 @@ def workers_of(machines: Sequence[Machine], attempts: Sequence[OpenAttempt]) -> 
             runs = held[node.id, device.index]
             workers.append(
                 WorkerStatus(
-                    *(node.id, machine.host, f"gpu:{device.index}", device.kind, 1, round(runs.total(), 4)),
-                    *(_state(node.drained or device.drained, runs), list(runs), device.memory_bytes),
-                    device.foreign_bytes if device.memory_bytes else None,
+                    node=node.id,
+                    host=machine.host,
+                    device=f"gpu:{device.index}",
+                    kind=device.kind,
+                    capacity=1,
+                    allocated=round(runs.total(), 4),
+                    state=_state(node.drained or device.drained, runs),
+                    runs=list(runs),
+                    memory_bytes=device.memory_bytes,
+                    foreign_bytes=device.foreign_bytes if device.memory_bytes else None,
+                    allocated_bytes=granted[node.id, device.index],
                 )
             )
         if machine.total_cpus:
             runs = held[node.id, None]
             workers.append(
                 WorkerStatus(
-                    *(node.id, machine.host, "cpu", "CPU", machine.total_cpus, runs.total()),
-                    *(_state(node.drained, runs), list(runs)),
+                    node=node.id,
+                    host=machine.host,
+                    device="cpu",
+                    kind="CPU",
+                    capacity=machine.total_cpus,
+                    allocated=runs.total(),
+                    state=_state(node.drained, runs),
+                    runs=list(runs),
+                    memory_bytes=node.memory_bytes,
+                    foreign_bytes=None if node.memory_bytes is None else node.foreign_bytes,
+                    allocated_bytes=granted[node.id, None],
                 )
             )
     return workers
@@ -51,9 +71,8 @@ def shapes_of(machines: Sequence[Machine], launchable: Sequence[NodeShape]) -> l
     up = Counter[NodeShape]()
     for machine in machines:
         kinds = Counter((device.kind, device.memory_bytes) for device in machine.allowed)
-        up.update(NodeShape(machine.total_cpus, n, kind, memory, 1) for (kind, memory), n in kinds.items())
-        if not kinds:
-            up[NodeShape(machine.total_cpus, 0, None, None, 1)] += 1
+        for (kind, gpu_bytes), gpus in kinds.items() or [((None, None), 0)]:
+            up[NodeShape(machine.total_cpus, gpus, kind, gpu_bytes, 1, machine.node.memory_bytes)] += 1
     return [*(replace(shape, count=count) for shape, count in up.items()), *launchable]
 
 

@@ -10,11 +10,11 @@ from raytrain.runs import Outcome
 from raytrain.runtime.job import Ending
 from raytrain.scheduling.retry import verdict_on
 from raytrain.scheduling.usage import accrued, decayed, rate_of
-from raytrain.server.fitting import refitted
-from raytrain.spec import cost, parse_spec
+from raytrain.server.fitting import admitted_machines, host_room, refitted
+from raytrain.spec import Spec, cost, parse_spec
 from raytrain.store import Store
 from raytrain.store.attempts import AttemptId, OpenAttempt
-from raytrain.words import plural, storable
+from raytrain.words import gibibytes, plural, storable
 
 
 def end_attempt(home: Home, store: Store, attempt_id: AttemptId, ending: Ending, at: float) -> None:
@@ -50,9 +50,11 @@ def _close(store: Store, attempt: OpenAttempt, ending: Ending, at: float) -> Non
             )
             ending = Ending(Outcome.STOPPED, f"it reached its limit of {limit}")
     elif ending.outcome is Outcome.OUT_OF_MEMORY:
-        ending = _make_room(store, run_id, ending.detail)
-    store.attempts.close(attempt.id, *ending, at)
-    verdict = verdict_on(*ending, attempt.failures, is_pausing=attempt.phase is Phase.PAUSING)
+        ending = _make_room(store, run_id, ending)
+    store.attempts.close(attempt.id, ending.outcome, ending.detail, at)
+    verdict = verdict_on(
+        ending.outcome, ending.detail, attempt.failures, is_pausing=attempt.phase is Phase.PAUSING
+    )
     store.runs.set_failures(
         run_id, verdict.failures, verdict.backoff_seconds and time.time() + verdict.backoff_seconds
     )
@@ -74,21 +76,36 @@ def _charge(store: Store, attempt: OpenAttempt, at: float) -> None:
     store.users.set_use(attempt.owner, account.plus(usage, max(at, account.usage_at), attempt.slots, seconds))
 
 
-def _make_room(store: Store, run_id: str, cause: str | None) -> Ending:
-    """A larger share comes first, because it changes no number. The global batch never changes."""
+def _make_room(store: Store, run_id: str, ending: Ending) -> Ending:
+    """A larger grant comes first, because it changes no number. The global batch never changes."""
     spec = parse_spec(store.runs.spec(run_id))
     share, micro_batch = float(spec.resources.gpu), cost.micro_batch_size(spec, cost.CPU_ACTIVATION_BYTES)
-    if 0 < share < 1 and store.runs.submitted_spec(run_id)["resources"]["gpu"] == "auto":
+    cause, granted = ending.detail, store.runs.demand(run_id).memory_bytes or cost.host_bytes(spec)
+    if ending.was_killed_for_memory and granted < (room := _host_room(store, run_id, spec)):
+        spec.resources.memory = int(min(2 * granted, room))
+        change = f"{gibibytes(spec.resources.memory)} reserved instead of {gibibytes(granted)}"
+    elif (
+        0 < share < 1
+        and not ending.was_killed_for_memory
+        and store.runs.submitted_spec(run_id)["resources"]["gpu"] == "auto"
+    ):
         spec.resources.gpu = min(1.0, 2 * share)
         change = f"{spec.resources.gpu:.0%} of a GPU instead of {share:.0%}"
     elif micro_batch > 1:
         spec.train.micro_batch_size = (micro_batch + 1) // 2
         change = f"a micro-batch of {spec.train.micro_batch_size} instead of {micro_batch}"
     else:
-        advice = "Lower train.seq_len, choose a smaller model, or raise resources.gpu"
+        advice = "Lower train.seq_len, or choose a smaller model" + (
+            ", or raise resources.gpu" if share else ""
+        )
         return Ending(Outcome.FAILED, f"out of memory, even with one sequence at a time. {advice}. {cause}")
     try:
         store.runs.set_shape(run_id, refitted(store, run_id, spec))
     except SpecError as error:
         return Ending(Outcome.FAILED, f"out of memory, and the cluster cannot give it more: {error}")
-    return Ending(Outcome.OUT_OF_MEMORY, f"out of memory, so it goes on with {change}")
+    what = cause if ending.was_killed_for_memory else "out of memory"
+    return Ending(Outcome.OUT_OF_MEMORY, f"{what}, so it goes on with {change}")
+
+
+def _host_room(store: Store, run_id: str, spec: Spec) -> float:
+    return min(2**50, host_room(spec, admitted_machines(store, run_id)))

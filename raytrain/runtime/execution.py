@@ -17,6 +17,7 @@ from raytrain.runtime.leaks import group_mark, remove_leaks
 from raytrain.runtime.litter import Litter
 from raytrain.runtime.own_workers import runtime_env_of
 from raytrain.runtime.pool import PooledWorker, WarmPool
+from raytrain.runtime.post_mortem import PostMortem
 from raytrain.runtime.worker import MAX_SHARING
 from raytrain.scheduling.snapshot import Start
 from raytrain.status import Settings
@@ -36,6 +37,7 @@ class _Watched:
     advances: int = -1
     advanced_at: float = field(default_factory=time.monotonic)
     unwanted_since: float | None = None
+    post_mortem: PostMortem | None = None
 
 
 class Execution:
@@ -107,10 +109,10 @@ class Execution:
         self._watched[attempt.id] = _Watched(worker, job, worker.actor.run.remote(job))
 
     def wait_for_an_answer(self, seconds: float) -> bool:
-        if not self._watched:
+        if not (answers := [each.answer for each in self._watched.values() if not each.post_mortem]):
             time.sleep(seconds)
             return False
-        return bool(ray.wait([each.answer for each in self._watched.values()], timeout=seconds)[0])
+        return bool(ray.wait(answers, timeout=seconds)[0])
 
     def reconcile(self, settings: Settings, step_seconds: Callable[[str], float]) -> None:
         attempts = self._store.attempts.open()
@@ -142,14 +144,19 @@ class Execution:
             )
 
     def _answer_of(self, attempt: OpenAttempt) -> Ending | None:
-        answer = self._watched[attempt.id].answer
-        if not ray.wait([answer], timeout=0)[0]:
-            return None
-        try:
-            ending: Ending = ray.get(answer)
-        except ray.exceptions.RayError as error:
-            return Ending(Outcome.LOST, cause_of_death(error))
-        return ending
+        watched = self._watched[attempt.id]
+        if not watched.post_mortem:
+            if not ray.wait([watched.answer], timeout=0)[0]:
+                return None
+            try:
+                ending: Ending = ray.get(watched.answer)
+            except ray.exceptions.RayError as error:
+                ending = Ending(Outcome.LOST, cause_of_death(error))
+            if ending.outcome is not Outcome.LOST:
+                return ending
+            readings = self._store.attempts.readings(attempt.id.run)
+            watched.post_mortem = PostMortem(attempt, ending, readings, self._home_node)
+        return watched.post_mortem.ending()
 
     def _grounds_to_kill(
         self, attempt: OpenAttempt, hang_seconds: float, step_seconds: Callable[[str], float]

@@ -24,3 +24,4 @@ class Job:
 class Ending(NamedTuple):
     outcome: Outcome
     detail: str | None = None
+    was_killed_for_memory: bool = False

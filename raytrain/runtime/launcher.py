@@ -80,6 +80,9 @@ def stop(home: Home) -> bool:
             while is_alive(supervisor) and time.monotonic() < deadline:
                 time.sleep(0.05)
         _clear_remains(home)
+        deadline = time.monotonic() + 10
+        while home.running_service() and time.monotonic() < deadline:  # a killed process drops its lock last
+            time.sleep(0.02)
         return service is not None
 
 

@@ -1,7 +1,7 @@
 """Ray's nodes, as the scheduling policy and `status` need them."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,12 +11,14 @@ from ray._private.state import state as ray_state
 
 from raytrain.runs import Worker
 from raytrain.runtime.node_gpus import NodeGpus
+from raytrain.runtime.node_memory import NodeMemory
 from raytrain.runtime.node_types import gpu_type_in
 from raytrain.runtime.pool import PooledWorker
 from raytrain.scheduling.snapshot import Device, Node
 from raytrain.spec.cost import CUDA_CONTEXT_BYTES
 from raytrain.status import Settings
 from raytrain.store.attempts import OpenAttempt
+from raytrain.store.queue import Scheduled
 
 
 @dataclass(frozen=True)
@@ -34,18 +36,21 @@ class Machines:
     def __init__(self, home_node: str) -> None:
         self._home_node = home_node
         self._gpus: dict[str, NodeGpus] = {}
+        self._memory: dict[str, NodeMemory] = {}
 
     @property
-    def has_read_all_gpus(self) -> bool:
-        return all(gpus.devices is not None for gpus in self._gpus.values())
+    def has_read_all(self) -> bool:
+        has_gpus = all(gpus.devices is not None for gpus in self._gpus.values())
+        return has_gpus and all(memory.is_known for memory in self._memory.values())
 
     def survey(
         self,
         settings: Settings,
         attempts: Sequence[OpenAttempt],
         idle: Sequence[PooledWorker],
-        gpus_wanted: bool,
+        waiting: Sequence[Scheduled],
     ) -> list[Machine]:
+        gpus_wanted = any(run.demand.gpu for run in waiting)
         alive = {entry["NodeID"]: entry for entry in ray.nodes() if entry["Alive"]}
         self._gpus = {
             node: self._gpus.get(node) or NodeGpus(node, int(count), node == self._home_node)
@@ -54,6 +59,13 @@ class Machines:
         }
         for node, gpus in self._gpus.items():
             gpus.update(*_our_use(node, attempts, idle), gpus_wanted)
+        self._memory = {
+            node: self._memory.get(node) or NodeMemory(node, node == self._home_node)
+            for node, entry in alive.items()
+            if entry["Resources"].get("CPU") or entry["Resources"].get("GPU")
+        }
+        for node, memory in self._memory.items():
+            memory.update(_our_grants(node, attempts, idle), bool(waiting))
         available, leaving = ray_state.available_resources_per_node(), ray_state.get_draining_nodes()
         return [
             self._machine(alive[node], available.get(node), node in leaving, settings, gpus_wanted)
@@ -82,8 +94,17 @@ class Machines:
         # raytrain reserves nothing in Ray, so what is reserved there belongs to other jobs.
         free_cpus = math.ceil((available or resources).get("CPU", 0))
         is_unknown = gpus is not None and (gpus.devices is None or (gpus_wanted and not gpus.is_fresh))
+        memory = self._memory.get(node)
         return Machine(
-            Node(node, free_cpus, seen, drained=is_leaving or is_drained(), closed=is_unknown),
+            Node(
+                id=node,
+                cpus=free_cpus,
+                devices=seen,
+                drained=is_leaving or is_drained(),
+                closed=is_unknown or (memory is not None and not memory.is_known),
+                memory_bytes=memory.capacity_bytes if memory else 0,
+                foreign_bytes=memory.foreign_bytes if memory else 0,
+            ),
             host,
             total_cpus=int(resources.get("CPU", 0)),
             total_gpus=count,
@@ -91,6 +112,17 @@ class Machines:
             is_head="node:__internal_head__" in resources,
             is_leaving=is_leaving,
         )
+
+
+def _our_grants(node: str, attempts: Sequence[OpenAttempt], idle: Sequence[PooledWorker]) -> dict[int, float]:
+    """The host memory of each of our processes on the node. An idle worker's can be had by ending it."""
+    grants = defaultdict[int, float](
+        float, {each.pid: math.inf for each in idle if each.node == node and each.pid}
+    )
+    for attempt in attempts:
+        for worker in (worker for worker in attempt.workers if worker.node == node):
+            grants[worker.pid] += attempt.slots[0].memory_bytes
+    return grants
 
 
 def _our_use(

@@ -4,6 +4,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Collection
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,9 @@ from raytrain.runs import Slot
 from raytrain.runtime import actors
 from raytrain.runtime.leaks import TRAINER_PREFIX
 from raytrain.runtime.worker import Trainer
+from raytrain.scheduling.snapshot import Node
+from raytrain.spec.cost import CUDA_HOST_BYTES, WORKER_BYTES
+from raytrain.store.attempts import OpenAttempt
 
 MAX_IDLE_ON_A_NODE = 8
 AWAY_WARM_SECONDS = 30.0  # elsewhere than on the service's node, a worker holds off the autoscaler
@@ -58,13 +62,28 @@ class WarmPool:
         self.idle.append(worker)
 
     def warm_one(self) -> None:
-        self.idle.append(self._new(self._home_node, None))
+        self.idle.append(worker := self._new(self._home_node, None))
+
+        def note_pid(answer: Future[int]) -> None:  # so that its memory is known to be ours
+            worker.pid = None if answer.exception() else answer.result()
+
+        worker.actor.pid.remote().future().add_done_callback(note_pid)
 
     def clear_gpus(self, slots: Collection[Slot]) -> None:
         """An idle worker's CUDA context holds memory that a run was just promised."""
         places = {(slot.node, slot.device) for slot in slots if slot.gpu_bytes}
         for worker in [each for each in self.idle if (each.node, each.gpu) in places]:
             self._end(worker)
+
+    def clear_memory(self, nodes: Collection[Node], attempts: Collection[OpenAttempt]) -> None:
+        """Idle workers may have only the host memory that no run was granted."""
+        for node in (node for node in nodes if node.memory_bytes is not None):
+            granted = sum(s.memory_bytes for attempt in attempts for s in attempt.slots if s.node == node.id)
+            spare = (node.memory_bytes or 0) - node.foreign_bytes - granted
+            for worker in [each for each in self.idle[::-1] if each.node == node.id] if granted else ():
+                spare -= WORKER_BYTES + (0 if worker.gpu is None else CUDA_HOST_BYTES)
+                if spare < 0:
+                    self._end(worker)
 
     def expire(self, warm_seconds: float, usable_nodes: Collection[str]) -> None:
         now, kept = time.monotonic(), Counter[str]()

@@ -15,6 +15,7 @@ from raytrain.data.shards import DamagedShard
 from raytrain.data.supply import CopyingSupply, InPlaceSupply
 from raytrain.errors import RaytrainError
 from raytrain.files import is_disk_full
+from raytrain.memory import oom_kills
 from raytrain.metrics import Record
 from raytrain.runs import Outcome, Slot, Worker
 from raytrain.runtime import actors
@@ -80,7 +81,7 @@ def _train(job: Job, slot: Slot, recorder: actors.ServiceActor, reports: Silence
 
     def tell(readings: Record) -> None:
         reports.note_readings(readings)
-        recorder.call("note_readings", job.attempt, team.rank, readings)
+        recorder.call("note_readings", job.attempt, team.rank, readings | {"oom_kills": oom_kills()})
 
     with (
         Meter(gpu, tell),

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 0.05
 CYCLE_SECONDS = 1.0  # when nothing in the store changes
 CHORE_SECONDS = 5.0
-FIRST_VIEW_SECONDS = 20.0  # how long the first view waits for nodes that do not tell their GPUs
+FIRST_VIEW_SECONDS = 20.0  # how long the first view waits for nodes that do not tell their GPUs or memory
 
 
 class Scheduler:
@@ -74,8 +74,7 @@ class Scheduler:
                 store.attempts.ask_to_yield(attempt.id.run, YieldCause.SHUTDOWN, "the service was stopped")
             return
         waiting = store.queue.waiting()
-        gpus_wanted = any(run.demand.gpu for run in waiting)
-        machines = self._machines.survey(settings, store.attempts.open(), execution.pool.idle, gpus_wanted)
+        machines = self._machines.survey(settings, store.attempts.open(), execution.pool.idle, waiting)
         now = time.time()
         decided = plan(
             snapshot_of(store, waiting, [each.node for each in machines], self._reserved, now), now
@@ -100,6 +99,7 @@ class Scheduler:
                 owner = next(run.owner for run in waiting if run.id == start.run)
                 self._store.users.note_overdue_start(owner, time.time())
         self._execution.pool.clear_gpus([slot for start in decided.starts for slot in start.slots])
+        self._execution.pool.clear_memory([each.node for each in machines], self._store.attempts.open())
         self._autoscaler.steer(decided.demand, machines)
 
     def _publish(self, decided: Plan, machines: Sequence[Machine]) -> None:
@@ -108,7 +108,7 @@ class Scheduler:
             self._waits = decided.waits
         before = self._store.cluster.view()
         is_early = before is None and time.monotonic() < self._born_at + FIRST_VIEW_SECONDS
-        if self._machines.has_read_all_gpus or not is_early:
+        if self._machines.has_read_all or not is_early:
             workers = workers_of(machines, self._store.attempts.open())
             view = ClusterView(
                 workers, self._autoscaler.coming, shapes_of(machines, self._autoscaler.launchable)

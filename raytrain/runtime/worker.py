@@ -49,6 +49,9 @@ class Trainer:
             ending = self._endings[job.attempt]
         return ending.result()
 
+    def pid(self) -> int:
+        return os.getpid()
+
     def note_rank_ending(self, attempt: AttemptId, ending: Ending) -> None:
         self._rank_endings.get(attempt, []).append(ending)
 

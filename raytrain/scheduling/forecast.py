@@ -11,10 +11,11 @@ class Forecast:
     """For the runs that want one kind of device, in order. It ignores packing, backfill and preemption."""
 
     def __init__(self, free: Ledger, holding: Iterable[tuple[float, tuple[Slot, ...]]], now: float) -> None:
-        self._gpus, self._cpus = free.free_gpus, free.free_cpus
+        self._gpus, self._cpus, self._memory = free.free_gpus, free.free_cpus, free.free_memory
         # When each amount comes back.
         self._ends = sorted(
-            (at, sum(slot.share for slot in slots), sum(slot.cpus for slot in slots)) for at, slots in holding
+            (at, sum(s.share for s in slots), sum(s.cpus for s in slots), sum(s.memory_bytes for s in slots))
+            for at, slots in holding
         )
         self._clock, self._first_end = now, self._ends[0][0] if self._ends else now
 
@@ -24,14 +25,17 @@ class Forecast:
 
     def next_start(self, demand: Demand, seconds: float, not_before: float) -> float:
         gpus, cpus = demand.workers * demand.gpu, demand.workers * demand.cpus
-        while self._ends and (self._gpus < gpus - 1e-6 or self._cpus < cpus):
-            ends_at, freed_gpus, freed_cpus = heapq.heappop(self._ends)
+        memory = demand.workers * demand.memory_bytes
+        while self._ends and (self._gpus < gpus - 1e-6 or self._cpus < cpus or self._memory < memory):
+            ends_at, freed_gpus, freed_cpus, freed_memory = heapq.heappop(self._ends)
             self._gpus += freed_gpus
             self._cpus += freed_cpus
+            self._memory += freed_memory
             if ends_at > self._clock:
                 self._clock = ends_at
         start = not_before if not_before > self._clock else self._clock
         self._gpus -= gpus
         self._cpus -= cpus
-        heapq.heappush(self._ends, (start + seconds, gpus, cpus))
+        self._memory -= memory
+        heapq.heappush(self._ends, (start + seconds, gpus, cpus, memory))
         return start

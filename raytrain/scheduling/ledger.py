@@ -29,6 +29,12 @@ class Ledger:
         self._positions = {(node, device.index): i for i, (node, device) in enumerate(self._devices)}
         self._has_gpus = {node.id: bool(node.devices) for node in open_nodes}
         self._cpus = {node.id: node.cpus for node in open_nodes}
+        self._memory = {
+            node.id: math.inf
+            if node.memory_bytes is None
+            else node.memory_bytes - count_foreign * node.foreign_bytes
+            for node in open_nodes
+        }
         self._parts = [WHOLE] * len(self._devices)
         self._bytes = [
             (device.memory_bytes or 0) - count_foreign * device.foreign_bytes for _, device in self._devices
@@ -37,7 +43,7 @@ class Ledger:
 
     def copy(self) -> "Ledger":
         other = copy(self)
-        other._cpus, other._parts = dict(self._cpus), list(self._parts)
+        other._cpus, other._memory, other._parts = dict(self._cpus), dict(self._memory), list(self._parts)
         other._bytes, other._fullest_first = list(self._bytes), list(self._fullest_first)
         return other
 
@@ -49,6 +55,10 @@ class Ledger:
     def free_cpus(self) -> int:
         return sum(max(0, free) for free in self._cpus.values())
 
+    @property
+    def free_memory(self) -> float:
+        return sum(max(0, free) for free in self._memory.values())
+
     def take(self, slots: Iterable[Slot]) -> None:
         self._change(slots, -1)
 
@@ -59,6 +69,7 @@ class Ledger:
         for slot in slots:
             if slot.node in self._cpus:
                 self._cpus[slot.node] += sign * slot.cpus
+                self._memory[slot.node] += sign * slot.memory_bytes
             if slot.device is not None and (i := self._positions.get((slot.node, slot.device))) is not None:
                 del self._fullest_first[bisect_left(self._fullest_first, (self._parts[i], i))]
                 self._parts[i] += sign * parts(slot.share)
@@ -77,10 +88,12 @@ class Ledger:
             if cpus >= demand.cpus
         }
         # Best fit, and nodes without GPUs first.
-        by_node = {
-            node: [Slot(node, demand.cpus)] * min(demand.workers, free[node] // demand.cpus)
-            for node in sorted(free, key=lambda node: (self._has_gpus[node], free[node]))
-        }
+        by_node = {}
+        for node in sorted(free, key=lambda node: (self._has_gpus[node], free[node])):
+            places = min(demand.workers, free[node] // demand.cpus)
+            if demand.memory_bytes:
+                places = int(min(places, *(each._memory[node] / demand.memory_bytes for each in ledgers)))
+            by_node[node] = [Slot(node, demand.cpus, memory_bytes=demand.memory_bytes)] * places
         return _on_fewest_nodes(by_node, demand.workers)
 
     def _find_gpus(self, demand: Demand, ledgers: Sequence["Ledger"]) -> tuple[Slot, ...] | None:
@@ -92,12 +105,14 @@ class Ledger:
             node, device = self._devices[i]
             memory = device.memory_bytes
             needed = max(least, math.ceil(WHOLE * demand.gpu_bytes / memory)) if memory else least
-            cpus = demand.cpus * (len(by_node.get(node, ())) + 1)
+            workers = len(by_node.get(node, ())) + 1
+            cpus, host_bytes = workers * demand.cpus, workers * demand.memory_bytes
             for ledger in ledgers:
                 if (
                     ledger._parts[i] < needed
                     or (memory and ledger._bytes[i] < demand.gpu_bytes)
                     or (cpus and ledger._cpus[node] < cpus)
+                    or (host_bytes and ledger._memory[node] < host_bytes)
                 ):
                     break
             else:
@@ -106,7 +121,9 @@ class Ledger:
                         min(memory * needed // WHOLE, *(each._bytes[i] for each in ledgers)) if memory else 0
                     )
                     slots = by_node.setdefault(node, [])
-                    slots.append(Slot(node, demand.cpus, device.index, needed / WHOLE, granted))
+                    slots.append(
+                        Slot(node, demand.cpus, device.index, needed / WHOLE, granted, demand.memory_bytes)
+                    )
                     if len(slots) == demand.workers:
                         return tuple(slots)
         return _on_fewest_nodes(by_node, demand.workers)

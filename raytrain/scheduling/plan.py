@@ -15,7 +15,7 @@ from raytrain.scheduling.preemption import Entitlements, choose_victims, grounds
 from raytrain.scheduling.scaling import demand_for
 from raytrain.scheduling.snapshot import Plan, Preemption, Running, Snapshot, Start, Wait, Waiting
 from raytrain.scheduling.usage import rate_asked, rate_of
-from raytrain.words import plural
+from raytrain.words import gibibytes, plural
 
 MAX_SEARCHES = 16  # for victims, in one cycle: the runs behind those get theirs in a later one
 
@@ -63,10 +63,17 @@ class _Shape:
 
 
 def _what_is_lacking(demand: Demand, free: Ledger) -> str:
-    """All that it asks for, unless one part alone holds it up."""
+    """Its device, unless that is free and the host's cores or memory hold it up."""
     each = "" if demand.workers == 1 else f" for each of {demand.workers} workers"
-    if demand.gpu and not free.find(demand) and free.find(replace(demand, cpus=0)):
-        return f"{plural(demand.cpus, 'core')}{each}"
+    cores, memory = plural(demand.cpus, "core"), f"{gibibytes(demand.memory_bytes)} of memory"
+    if free.find(demand):
+        return str(demand)
+    if free.find(replace(demand, memory_bytes=0)):
+        return f"{memory}{each}"
+    if demand.gpu and free.find(replace(demand, cpus=0)):
+        return f"{cores}{each}"
+    if demand.gpu and free.find(replace(demand, cpus=0, memory_bytes=0)):
+        return f"{cores} and {memory}{each}"
     return str(demand)
 
 
@@ -130,12 +137,13 @@ class _Cycle:
     def _new_shape(self, demand: Demand) -> _Shape:
         impossible = None
         if not self.empty.find(demand):
-            if Ledger(self.snapshot.nodes, count_foreign=False).find(demand):
-                impossible = (
-                    f"needs {demand.gpu_bytes / 2**30:.1f} GiB of GPU memory, which other programs hold"
-                )
+            lacks = _what_is_lacking(demand, self.empty)
+            if not Ledger(self.snapshot.nodes, count_foreign=False).find(demand):
+                impossible = f"needs {lacks}, and no node that is up and not drained has that"
+            elif self.empty.find(replace(demand, memory_bytes=0)):
+                impossible = f"needs {lacks}, which other programs hold"
             else:
-                impossible = f"needs {demand}, and no node that is up and not drained has that"
+                impossible = f"needs {gibibytes(demand.gpu_bytes)} of GPU memory, which other programs hold"
         shape = self.shapes[demand] = _Shape(impossible)
         return shape
 
@@ -151,7 +159,8 @@ class _Cycle:
     def _in_the_way_of(self, run: Waiting) -> tuple[_Reservation, ...]:
         """The reservations that could want this run's space."""
         demand = run.demand
-        return tuple(r for r in self.reservations.values() if demand.cpus or r.for_gpus == (demand.gpu > 0))
+        uses_the_host = demand.cpus or demand.memory_bytes
+        return tuple(r for r in self.reservations.values() if uses_the_host or r.for_gpus == (demand.gpu > 0))
 
     def _place_now(self, run: Waiting, shape: _Shape) -> _Place | None:
         if shape.no_room:

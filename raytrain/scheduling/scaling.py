@@ -1,5 +1,7 @@
 """What to ask of the autoscaler."""
 
+import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from raytrain.runs import Demand, Slot
@@ -20,11 +22,13 @@ def demand_for(nodes: Sequence[Node], taken: Iterable[Slot], unplaced: Sequence[
     if not wanted:
         return []
     slots = list(taken)
-    bundles = [Bundle(slot.cpus, 0) for slot in slots if slot.cpus]
+    bundles = [Bundle(slot.cpus, 0, None, slot.memory_bytes) for slot in slots if slot.cpus]
     if any(bundle.gpus for bundle in wanted):
-        busy = {(slot.node, slot.device) for slot in slots}
+        busy = Counter[tuple[str, int | None]]()  # the host memory that goes with each GPU
+        for slot in slots:
+            busy[slot.node, slot.device] += 0 if slot.cpus else slot.memory_bytes
         bundles += [
-            Bundle(0, 1)
+            Bundle(0, 1, None, busy[node.id, device.index])
             for node in nodes
             for device in node.devices
             if (node.id, device.index) in busy
@@ -52,7 +56,13 @@ def _packed(demands: Sequence[Demand]) -> Iterable[Bundle]:
                 continue
             room[kind] = WHOLE - needed
         count += demand.workers
-        yield from [Bundle(demand.cpus, int(demand.gpu > 0), demand.gpu_type)] * demand.workers
+        yield from [
+            Bundle(demand.cpus, int(demand.gpu > 0), demand.gpu_type, demand.memory_bytes)
+        ] * demand.workers
+
+
+def _room_on(node: NodeShape) -> tuple[float, float, float]:
+    return node.cpus, node.gpus, math.inf if node.memory_bytes is None else node.memory_bytes
 
 
 def nodes_for(
@@ -63,24 +73,26 @@ def nodes_for(
     Ray's autoscaler ignores a request altogether if any part of it cannot be met.
     """
     nodes, left = list(up), {shape: shape.count for shape in launchable}
-    room = [[node.cpus, node.gpus] for node in nodes]
+    room = list(map(_room_on, nodes))
     used: set[int] = set()
     no_room: set[Bundle] = set()
 
-    def holds(bundle: Bundle, node: NodeShape, cpus: int, gpus: int) -> bool:
-        return cpus >= bundle.cpus and gpus >= bundle.gpus and has_type(node.gpu_type or "", bundle.gpu_type)
+    def holds(bundle: Bundle, node: NodeShape, cpus: float, gpus: float, memory: float) -> bool:
+        fits = cpus >= bundle.cpus and gpus >= bundle.gpus and memory >= bundle.memory_bytes
+        return fits and has_type(node.gpu_type or "", bundle.gpu_type)
 
     for bundle in (bundle for bundle in demand if bundle not in no_room):
         index = next((i for i, node in enumerate(nodes) if holds(bundle, node, *room[i])), len(nodes))
         if index == len(nodes):
-            kinds = [kind for kind in left if left[kind] and holds(bundle, kind, kind.cpus, kind.gpus)]
+            kinds = [kind for kind in left if left[kind] and holds(bundle, kind, *_room_on(kind))]
             if not kinds or len(nodes) - len(up) >= max_new:
                 no_room.add(bundle)
                 continue
             smallest = min(kinds, key=lambda kind: (kind.gpus, kind.cpus))
             left[smallest] -= 1
             nodes.append(smallest)
-            room.append([smallest.cpus, smallest.gpus])
+            room.append(_room_on(smallest))
         used.add(index)
-        room[index] = [room[index][0] - bundle.cpus, room[index][1] - bundle.gpus]
+        cpus, gpus, memory = room[index]
+        room[index] = cpus - bundle.cpus, gpus - bundle.gpus, memory - bundle.memory_bytes
     return sorted(index for index in used if index < len(up)), nodes[len(up) :]

@@ -27,6 +27,8 @@ class Node:
     devices: tuple[Device, ...] = ()
     drained: bool = False  # takes nothing, and its runs move
     closed: bool = False  # takes nothing for now, and its runs stay
+    memory_bytes: int | None = None  # that runs can have; None is unknown, and holds up no run
+    foreign_bytes: int = 0  # of that, what other programs hold
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +131,7 @@ class Bundle(NamedTuple):
     cpus: int
     gpus: int
     gpu_type: str | None = None
+    memory_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
+from raytrain import words
 from raytrain.errors import SpecError
 from raytrain.runs import Demand
 from raytrain.scheduling.ledger import has_type
@@ -29,6 +30,7 @@ def fitted(spec: Spec, machines: Sequence[NodeShape]) -> Spec:
         resources.gpu != "auto" or bool(resources.gpu_type) or any(machine.gpus for machine in machines)
     )
     (_fit_to_gpus if wants_gpu else _fit_to_cores)(spec, machines)
+    _fit_to_memory(spec, machines)
     return spec
 
 
@@ -50,14 +52,21 @@ def shape_of(spec: Spec, machines: Sequence[NodeShape], *, settle: bool = True) 
     )
 
 
+def admitted_machines(store: Store, run_id: str) -> list[NodeShape]:
+    return store.runs.machines(run_id) or _current_machines(store)
+
+
+def _current_machines(store: Store) -> list[NodeShape]:
+    return (store.cluster.view() or ClusterView()).shapes
+
+
 def refitted(store: Store, run_id: str, spec: Spec) -> Shape:
     """For an admitted run. A node that is away now neither fails it nor changes its numbers."""
-    admitted, current = store.runs.machines(run_id), (store.cluster.view() or ClusterView()).shapes
     try:
-        return shape_of(spec, admitted or current)
+        return shape_of(spec, admitted_machines(store, run_id))
     except SpecError:
         with suppress(SpecError):  # a larger node may have joined since
-            return shape_of(spec, current)
+            return shape_of(spec, _current_machines(store))
         raise
 
 
@@ -67,7 +76,46 @@ def _demand(spec: Spec, machines: Sequence[NodeShape]) -> Demand:
     if share:
         needed = cost.gpu_bytes(spec, cost.micro_batch_size(spec, 0))
         gpu_bytes = min(needed, int(min(share, USABLE_GPU_MEMORY) * _gpu_bytes(spec, machines)))
-    return Demand(resources.workers, int(resources.cpus), share, gpu_bytes, resources.gpu_type)
+    return Demand(
+        workers=resources.workers,
+        cpus=int(resources.cpus),
+        gpu=share,
+        gpu_bytes=gpu_bytes,
+        gpu_type=resources.gpu_type,
+        memory_bytes=resources.memory or cost.host_bytes(spec),
+    )
+
+
+def host_room(spec: Spec, machines: Sequence[NodeShape]) -> float:
+    """The most memory that each worker can have at once, for a spec whose cores and GPU are settled."""
+    resources, shares = spec.resources, list[float]()
+    for machine in _roomy(spec, machines) if resources.gpu else machines:
+        by_cores = machine.cpus // int(resources.cpus) if resources.cpus else machine.gpus
+        places = min(resources.workers, by_cores, machine.gpus if resources.gpu else by_cores)
+        memory = math.inf if machine.memory_bytes is None else machine.memory_bytes
+        shares += [memory / n for n in range(1, places + 1)] * min(machine.count, resources.workers)
+    return sorted(shares)[-resources.workers] if len(shares) >= resources.workers else 0
+
+
+def _fit_to_memory(spec: Spec, machines: Sequence[NodeShape]) -> None:
+    """A micro-batch of `auto` shrinks only where the run could not train otherwise."""
+    train, room = spec.train, host_room(spec, machines)
+    has = f"the cluster can give a worker {words.gibibytes(room)} at most"
+    if (reserved := spec.resources.memory) is not None:
+        if reserved > room:
+            raise SpecError.at(("resources", "memory"), f"asks for {words.gibibytes(reserved)}, but {has}")
+        return
+    may_shrink = train.micro_batch_size == "auto"
+    while (needed := cost.host_bytes(spec)) > room:
+        micro_batch = cost.micro_batch_size(cost.as_on_the_cpu(spec), cost.CPU_ACTIVATION_BYTES)
+        if not may_shrink or micro_batch == 1:
+            is_batch = micro_batch > 1 and not spec.resources.gpu
+            advice = "Lower it, or leave it out" if is_batch else "Choose a smaller model or train.seq_len"
+            raise SpecError.at(
+                ("train", "micro_batch_size") if is_batch else ("model",),
+                f"a worker needs about {words.gibibytes(needed)} of memory, but {has}. {advice}",
+            )
+        train.micro_batch_size = (micro_batch + 1) // 2
 
 
 def _fit_to_cores(spec: Spec, machines: Sequence[NodeShape]) -> None:

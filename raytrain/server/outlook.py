@@ -28,12 +28,15 @@ def outlook(spec: Spec, machines: Sequence[NodeShape], speeds: Speeds) -> Outloo
             spec, [replace(each, gpu_bytes=_ROOMY) for each in machines] if troubles else machines
         )
     except SpecError as error:
-        return Outlook(_least_bytes(spec), memory, None, None, False, [*troubles, str(error)])
+        on_the_cpu = spec.model_copy(update={"resources": spec.resources.model_copy(update={"gpu": 0.0})})
+        needed = _least_bytes(spec) if memory else cost.host_bytes(on_the_cpu)
+        return Outlook(needed, memory, None, None, False, [*troubles, str(error)])
     work, settled = Work.of(shape.flops_per_step, shape.demand), parse_spec(shape.spec)
-    micro_batch = cost.micro_batch_size(settled, cost.CPU_ACTIVATION_BYTES)
+    on_a_gpu = cost.gpu_bytes(settled, cost.micro_batch_size(settled, cost.CPU_ACTIVATION_BYTES))
+    worker_bytes = _least_bytes(spec) if troubles else on_a_gpu if memory else shape.demand.memory_bytes
     by_steps = None if spec.is_endless else START_SECONDS + spec.last_step * speeds.step_seconds(work)
     return Outlook(
-        _least_bytes(spec) if troubles else cost.gpu_bytes(settled, micro_batch),
+        worker_bytes,
         memory,
         str(shape.demand),
         min(filter(None, (by_steps, spec.stop.time)), default=None),

@@ -10,11 +10,14 @@ from raytrain.spec.schema import Spec
 GIB = 2**30
 CUDA_CONTEXT_BYTES = 768 * 2**20
 CPU_ACTIVATION_BYTES = 2 * GIB
+WORKER_BYTES = 448 * 2**20  # of a process that has loaded torch and transformers
+CUDA_HOST_BYTES = GIB  # that the CUDA libraries add to it
+HOST_GRAIN = 64 * 2**20  # estimates are rounded up to it, so that like runs have one demand
 # A step with this much arithmetic is taken to keep a GPU busy. Smaller ones leave room for neighbours.
 SATURATING_STEP_FLOPS = 2e12
 MIN_GPU_SHARE = 1 / 16
 BYTES_PER_LOGIT = 14  # in bf16 and fp32, with their softmax and gradient
-GPU_CHUNK_LOGITS = 2**27  # that the fused loss holds at once
+GPU_CHUNK_LOGITS, CPU_CHUNK_LOGITS = 2**27, 2**22  # that the fused loss holds at once
 
 
 def vocabulary(spec: Spec) -> int:
@@ -169,3 +172,26 @@ def gpu_activation_bytes(spec: Spec, granted_bytes: float) -> float:
 def gpu_load(spec: Spec) -> float:
     """The share of a GPU's time that one worker can use."""
     return min(1.0, max(MIN_GPU_SHARE, flops_per_step(spec) / spec.resources.workers / SATURATING_STEP_FLOPS))
+
+
+def host_bytes(spec: Spec) -> int:
+    """The host memory of one worker, for a spec whose `resources.gpu` is a number."""
+    if spec.resources.gpu:  # the model is built on the host, and a checkpoint passes through it
+        needed = CUDA_HOST_BYTES + checkpoint_bytes(spec)
+    else:
+        spec = as_on_the_cpu(spec)
+        chunk = max(CPU_CHUNK_LOGITS, 256 * vocabulary(spec)) if spec.train.fused_loss else 0
+        logits = BYTES_PER_LOGIT * min(chunk, spec.tokens_per_step * vocabulary(spec))
+        activations = micro_batch_size(spec, CPU_ACTIVATION_BYTES) * sequence_bytes(spec)
+        needed = state_bytes(spec) + int(1.2 * (activations + logits))
+    return math.ceil((WORKER_BYTES + needed) / HOST_GRAIN) * HOST_GRAIN
+
+
+def as_on_the_cpu(spec: Spec) -> Spec:
+    """With the loss that `auto` takes there. A precision of `auto` counts as fp32, the larger."""
+    train = spec.train.model_copy()
+    if train.fused_loss == "auto":
+        train.fused_loss = train.precision != "fp16" and not spec.factories
+    if train.precision == "auto":
+        train.precision = "fp32"
+    return spec.model_copy(update={"train": train})

@@ -17,6 +17,7 @@ from raytrain.spec.values import (
     Name,
     Number,
     Section,
+    Size,
     Text,
     Whole,
     derived,
@@ -91,6 +92,8 @@ class Resources(Section):
     """Use only GPUs whose name contains this, such as `A100`."""
     cpus: Annotated[Whole | Auto, expect('a whole number or "auto"')] = "auto"
     """Cores reserved for each worker. `auto`: up to 8 on the CPU, none beside a GPU."""
+    memory: Size | None = None
+    """Host memory reserved for each worker, such as `8GB`. Default: an estimate, which `plan` shows."""
 
     @model_validator(mode="after")
     def _check_gpu(self) -> Self:

@@ -8,9 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     StringConstraints,
+    TypeAdapter,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WithJsonSchema,
@@ -127,6 +129,10 @@ def _expand_duration(value: Any) -> Any:
     return _not_a_boolean(value)
 
 
+def _expand_size(value: Any) -> Any:
+    return int(TypeAdapter(ByteSize).validate_python(value)) if isinstance(value, str) else value
+
+
 def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -178,6 +184,12 @@ Duration = Annotated[
     Field(gt=0, allow_inf_nan=False),
     BeforeValidator(_expand_duration, json_schema_input_type=float | str),
     expect("seconds, or a time such as 90m, 12h or 2d"),
+]
+Size = Annotated[
+    int,
+    Field(ge=2**20, le=2**50),
+    BeforeValidator(_expand_size, json_schema_input_type=int | str),
+    expect("a size such as 8GB or 500MiB"),
 ]
 Text = Annotated[
     str,

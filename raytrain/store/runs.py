@@ -164,9 +164,8 @@ class Runs:
 
     def shape(self, run_id: str) -> Shape:
         row = dict(self._db.rows(f"SELECT {_SHAPE_COLUMNS} FROM runs WHERE id = ?", run_id)[0])
-        return Shape(
-            **row | {"spec": from_json(row["spec"]), "demand": from_json(row["demand"], type=Demand)}
-        )
+        row["spec"], row["demand"] = from_json(row["spec"]), from_json(row["demand"], type=Demand)
+        return Shape(**row)
 
     def set_shape(self, run_id: str, shape: Shape) -> None:
         self._db.write(

@@ -6,8 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol, Self
 
-import psutil
-
+from raytrain.memory import host_memory
 from raytrain.training.learner import Learner
 from raytrain.training.state import Best, State
 from raytrain.training.team import Team
@@ -55,7 +54,7 @@ class Saver:
         if not self._team.is_leader:
             return
         state, best_step = State.of(learner, moments, step, self._best), self._best and self._best.step
-        if is_final or state.size > MAX_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available:
+        if is_final or state.size > MAX_SHARE_OF_FREE_MEMORY * host_memory().available_bytes:
             self._checkpoints.save(step, state.write, best_step)
         else:
             self._pending = self._thread.submit(self._checkpoints.save, step, state.copy().write, best_step)

@@ -49,3 +49,28 @@ def test_what_is_settled_stays_so_on_other_machines():
 def test_what_can_never_be_granted_is_refused(change, machines, message):
     with pytest.raises(SpecError, match=message):
         fitted(spec(change), machines)
+
+
+def with_memory(gibibytes, count=1):
+    return [NodeShape(4, 0, None, None, count, int(gibibytes * GIB))]
+
+
+def test_a_micro_batch_of_auto_shrinks_only_where_the_host_is_too_small():
+    micro = spec("model.preset=micro")
+    assert fitted(micro, with_memory(64)).train.micro_batch_size == "auto"
+    shrunk = shape_of(micro, with_memory(1.5))
+    assert 1 < shrunk.spec["train"]["micro_batch_size"] < 8 and shrunk.demand.memory_bytes <= 1.5 * GIB
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (["model.preset=medium"], "model: a worker needs about .* but the cluster can give a worker 2.0 GiB"),
+        (["model.preset=micro", "train.micro_batch_size=32"], "train.micro_batch_size: a worker needs"),
+        (["resources.memory=3GiB"], "resources.memory: asks for 3.0 GiB"),
+        (["resources={workers: 3, cpus: 1, memory: 1.5GiB}"], "can give a worker 1.0 GiB at most"),
+    ],
+)
+def test_what_no_host_can_hold_is_refused(changes, message):
+    with pytest.raises(SpecError, match=message):
+        fitted(spec(*changes), with_memory(2, count=2))

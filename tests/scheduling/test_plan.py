@@ -180,3 +180,17 @@ def test_a_run_that_fits_no_single_gpu_is_not_expected_now():
     busy = [running("a", 0, 0.5, left=60), running("b", 1, 0.5, left=90), running("c", 2, 0.5, left=90)]
     waits = decide([node(3)], [waiting(f"w{n}", 0.75) for n in range(2)], busy).waits
     assert min(wait.expected_start for wait in waits) == NOW + 60
+
+
+@pytest.mark.parametrize("demand", [{"gpu": 0, "cpus": 1}, {"gpu": 0.25}])
+def test_host_memory_is_shared_out_like_cores(demand):
+    queue = [waiting(f"w{n}", memory_bytes=3 * GIB, age=9 - n, **demand) for n in range(3)]
+    decided = decide([replace(node(1), memory_bytes=8 * GIB)], queue)
+    assert decided.waits == [Wait("w2", 1, "next in line: waiting for 3.0 GiB of memory", NOW + HOUR)]
+    crowded = decide([replace(node(1), memory_bytes=8 * GIB, foreign_bytes=6 * GIB)], queue)
+    assert crowded.waits[0].reason == "needs 3.0 GiB of memory, which other programs hold"
+
+
+def test_a_run_that_lacks_only_memory_brings_a_node():
+    up, kind = NodeShape(8, 0, None, None, 1, 4 * GIB), NodeShape(8, 0, None, None, 1)
+    assert nodes_for([Bundle(1, 0, None, 3 * GIB)] * 2, [up], [kind], max_new=1) == ([0], [kind])

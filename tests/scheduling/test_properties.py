@@ -20,7 +20,7 @@ devices = st.lists(
     st.tuples(st.sampled_from(["A", "B"]), st.sampled_from([16, 40]), st.sampled_from([0, 0, 7])), max_size=3
 )
 clusters = st.lists(st.tuples(st.integers(1, 4), devices), min_size=1, max_size=3)
-demands = st.builds(Demand, st.integers(1, 3), st.integers(1, 3)) | st.builds(
+demands = st.builds(Demand, st.integers(1, 3), st.integers(1, 3), memory_bytes=st.integers(1, 8)) | st.builds(
     Demand,
     *(
         st.sampled_from([1, 1, 1, 2, 3]),
@@ -28,6 +28,7 @@ demands = st.builds(Demand, st.integers(1, 3), st.integers(1, 3)) | st.builds(
         st.sampled_from([0.1, 1 / 3, 0.5, 0.75, 1]),
     ),
     *(st.sampled_from([1, 5, 12]), st.sampled_from([None, None, "A"])),
+    memory_bytes=st.integers(1, 8),
 )
 workloads = st.lists(
     st.tuples(
@@ -62,12 +63,13 @@ def checked_plan(snapshot, now):
         used.update(
             {
                 slot.node: slot.cpus,
+                (slot.node, "memory"): slot.memory_bytes,
                 (slot.node, slot.device): slot.share,
                 (slot.node, slot.device, "bytes"): slot.gpu_bytes,
             }
         )
     for node in snapshot.nodes:
-        assert used[node.id] <= node.cpus
+        assert used[node.id] <= node.cpus and used[node.id, "memory"] <= node.memory_bytes
         for device in node.devices:
             assert used[node.id, device.index] <= 1 + 1e-9
             assert used[node.id, device.index, "bytes"] <= device.memory_bytes - device.foreign_bytes
@@ -79,7 +81,7 @@ def checked_plan(snapshot, now):
 @given(clusters, workloads)
 def test_no_device_is_overcommitted_no_gang_is_partial_and_every_run_finishes(cluster, workload):
     nodes = [
-        Node(str(n), cpus, tuple(Device(i, *d) for i, d in enumerate(gpus)))
+        Node(str(n), cpus, tuple(Device(i, *d) for i, d in enumerate(gpus)), memory_bytes=6 + 4 * n)
         for n, (cpus, gpus) in enumerate(cluster)
     ]
     runs = [

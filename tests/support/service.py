@@ -40,7 +40,8 @@ def eventually(condition, seconds=150, pause=0.15):
 
 
 class Service:
-    def __init__(self, folder, home=None, env=None):
+    def __init__(self, folder, home=None, env=None, prefix=()):
+        self.prefix = prefix
         self.folder, self.home = folder, Home(home or folder / "home")
         self.env = os.environ | {"RAYTRAIN_HOME": str(self.home.root), "RAYTRAIN_USER": "alice"} | (env or {})
         self.corpus, self.spec = write_corpus(folder / "corpus.txt"), folder / "tiny.yaml"
@@ -55,7 +56,7 @@ class Service:
     def popen(self, *arguments):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(
-            [RAYTRAIN, *map(str, arguments)], env=self.env, cwd=self.folder, text=True, **pipes
+            [*self.prefix, RAYTRAIN, *map(str, arguments)], env=self.env, cwd=self.folder, text=True, **pipes
         )
 
     def cli(self, *arguments, code=0):

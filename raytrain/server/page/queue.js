@@ -34,7 +34,8 @@ function workers({ workers, running, coming }) {
   const runs = new Map(running.map((run) => [run.id, run]));
   const cards = workers.map((worker) => {
     const here = worker.runs.filter((id) => runs.has(id)).map((id) => runs.get(id));
-    const use = worker.device === "cpu" ? `${worker.allocated} of ${worker.capacity} cores` : words.percent(worker.allocated);
+    const memory = worker.memory_bytes ? ` and ${words.gibibytes(worker.allocated_bytes)} of ${words.gibibytes(worker.memory_bytes)}` : "";
+    const use = worker.device === "cpu" ? `${worker.allocated} of ${worker.capacity} cores${memory}` : words.percent(worker.allocated);
     return h(
       "article",
       { class: "card worker" },

@@ -11,6 +11,7 @@ function scaled(value, units) {
 
 export const count = (value) => scaled(value, ["", "k", "M", "B", "T"]);
 export const size = (value) => scaled(value, [" B", " kB", " MB", " GB", " TB"]);
+export const gibibytes = (value) => `${(value / 2 ** 30).toFixed(1)} GiB`;
 export const flops = (value) => scaled(value / 1e9, [" GFLOPs", " TFLOPs", " PFLOPs", " EFLOPs"]);
 export const whole = (value) => value.toLocaleString("en-US");
 export const steps = (run) => `${whole(run.step)}/${run.last_step ? whole(run.last_step) : "∞"}`;
