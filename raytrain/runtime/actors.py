@@ -1,5 +1,7 @@
 """Starting actors, and calling those of the service, any of which may be restarting."""
 
+import errno
+import os
 import time
 from collections.abc import Callable
 from functools import cache
@@ -9,6 +11,7 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raytrain.files import is_disk_full
 from raytrain.runtime.environment import restore_user_home
 
 SCHEDULER, RECORDER, TOKEN_CACHE = "scheduler", "recorder", "token-cache"
@@ -81,6 +84,10 @@ def cause_of_death(error: BaseException) -> str:
     return f"its worker was lost: {type(own_error(error)).__name__}: {text[-400:]}"
 
 
+class ServiceDiskFull(OSError):
+    """It is the service's disk that is full, and not the caller's."""
+
+
 class ServiceActor:
     """A call waits out a restart and is then made again, so every method must be safe to repeat."""
 
@@ -95,7 +102,9 @@ class ServiceActor:
                 handle = self._handle = self._handle or ray.get_actor(self._name)
                 return ray.get(getattr(handle, method).remote(*arguments))
             except RayTaskError as error:
-                raise own_error(error) from None
+                if is_disk_full(error.cause):
+                    raise ServiceDiskFull(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+                raise error.cause from None
             except (RayActorError, OutOfMemoryError, ValueError):  # it died, or the new one has no name yet
                 self._handle = None
                 if time.monotonic() > deadline:

@@ -3,12 +3,13 @@
 import shutil
 import time
 
+from raytrain.artifacts.checkpoints import CheckpointFolder
 from raytrain.errors import SpecError
 from raytrain.home import Home
 from raytrain.lifecycle import Phase, Trigger
 from raytrain.runs import Outcome
 from raytrain.runtime.job import Ending
-from raytrain.scheduling.retry import verdict_on
+from raytrain.scheduling.retry import Verdict, verdict_on
 from raytrain.scheduling.usage import accrued, decayed, rate_of
 from raytrain.server.fitting import admitted_machines, host_room, refitted
 from raytrain.spec import Spec, cost, parse_spec
@@ -21,14 +22,15 @@ def end_attempt(home: Home, store: Store, attempt_id: AttemptId, ending: Ending,
     # First, because on a full disk this makes the room for the rest.
     shutil.rmtree(home.staging(*attempt_id), ignore_errors=True)
     ending = ending._replace(detail=ending.detail and storable(ending.detail))
+    saved = max(CheckpointFolder(home.checkpoints(attempt_id.run)).steps(), default=None)
     with store.transaction():
         for attempt in store.attempts.open(attempt_id.run):
             if attempt.id == attempt_id:
                 _charge(store, attempt, at)
-                _close(store, attempt, ending, at)
+                _close(store, attempt, ending, at, saved)
 
 
-def _close(store: Store, attempt: OpenAttempt, ending: Ending, at: float) -> None:
+def _close(store: Store, attempt: OpenAttempt, ending: Ending, at: float, saved: int | None) -> None:
     if not attempt.is_current:
         store.attempts.close(attempt.id, Outcome.CANCELLED, None, at)
         return
@@ -55,11 +57,23 @@ def _close(store: Store, attempt: OpenAttempt, ending: Ending, at: float) -> Non
     verdict = verdict_on(
         ending.outcome, ending.detail, attempt.failures, is_pausing=attempt.phase is Phase.PAUSING
     )
+    if ending.outcome is Outcome.DISK_FULL:
+        verdict = _after_a_full_disk(store, attempt, ending, saved)
     store.runs.set_failures(
         run_id, verdict.failures, verdict.backoff_seconds and time.time() + verdict.backoff_seconds
     )
     event = f"{store.views.get(run_id).step:,} steps done" if verdict.trigger is Trigger.SUCCEED else None
     store.runs.transition(run_id, verdict.trigger, verdict.reason, event)
+
+
+def _after_a_full_disk(store: Store, attempt: OpenAttempt, ending: Ending, saved: int | None) -> Verdict:
+    """A worker's own disk gets one more try, which is on another node if one has room."""
+    if ending.full_node and store.runs.note_full_node(attempt.id.run, ending.full_node):
+        return Verdict(Trigger.REQUEUE, ending.detail, attempt.failures)
+    kept = "It has no checkpoint yet" if saved is None else f"Its checkpoint of step {saved:,} is kept"
+    return Verdict(
+        Trigger.SUSPEND, f"{ending.detail}. {kept}: free some space and resume it", attempt.failures
+    )
 
 
 def _hold_at_rung(store: Store, attempt: OpenAttempt, rung: int, at: float) -> None:

@@ -25,3 +25,4 @@ class Ending(NamedTuple):
     outcome: Outcome
     detail: str | None = None
     was_killed_for_memory: bool = False
+    full_node: str | None = None  # whose own disk is full, if it is not the service's

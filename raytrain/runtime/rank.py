@@ -62,6 +62,8 @@ def run_rank(job: Job, slot: Slot, rank: int) -> Ending:
                     reports.log(traceback.format_exc())
                 raise
     except Exception as error:
+        if is_disk_full(error):
+            return _full_disk(job, slot, error)
         ending, place = ending_of(error), "code" in job.spec and place_in_own_code(error)
         is_its_fault = place and ending.outcome in (Outcome.FAILED, Outcome.LOST)
         return Ending(Outcome.FAILED, f"{place}: {ending.detail}") if is_its_fault else ending
@@ -108,13 +110,18 @@ def _storage(
         yield supply, CopiedCheckpoints(job, recorder, reports, scratch / "copy")
 
 
+def _full_disk(job: Job, slot: Slot, error: Exception) -> Ending:
+    if slot.node == job.home_node or isinstance(error, actors.ServiceDiskFull):
+        return Ending(Outcome.DISK_FULL, "the disk is full on the service's machine")
+    detail = f"the disk is full on {socket.gethostname()}, under {node_folder()}"
+    return Ending(Outcome.DISK_FULL, detail, full_node=slot.node)
+
+
 def ending_of(error: Exception) -> Ending:
     """Only a fault of the machine is worth another try."""
     cause = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
     if isinstance(error, StaleAttempt):
         return Ending(Outcome.CANCELLED)
-    if is_disk_full(error):
-        return Ending(Outcome.DISK_FULL, "the disk is full")
     if isinstance(error, RaytrainError) and not isinstance(error, DamagedCheckpoint):
         return Ending(Outcome.FAILED, str(error))
     if devices.is_out_of_memory(error):

@@ -1,5 +1,6 @@
 """From the store to what `plan` is given."""
 
+import json
 from collections.abc import Sequence
 
 from raytrain.scheduling.estimates import START_SECONDS
@@ -23,19 +24,28 @@ def snapshot_of(
         least = 0.0 if run.step_seconds else 2 * policy.leaving_seconds
         running.append(
             Running(
-                *(run.id, run.owner, attempt.slots, attempt.started_at, max(least, timing.seconds_left(run))),
-                *(
-                    run.priority,
-                    run.parameters,
-                    attempt.is_yielding or not attempt.is_current,
-                ),
-                *(attempt.borrowed_from, attempt.was_overdue),
+                id=run.id,
+                user=run.owner,
+                slots=attempt.slots,
+                started_at=attempt.started_at,
+                seconds_left=max(least, timing.seconds_left(run)),
+                priority=run.priority,
+                parameters=run.parameters,
+                stopping=attempt.is_yielding or not attempt.is_current,
+                borrowed_from=attempt.borrowed_from,
+                was_overdue=attempt.was_overdue,
             )
         )
     queue = [
         Waiting(
-            *(run.id, run.owner, run.demand, START_SECONDS + timing.seconds_left(run)),
-            *(run.queued_at, run.priority, run.not_before),
+            id=run.id,
+            user=run.owner,
+            demand=run.demand,
+            seconds=START_SECONDS + timing.seconds_left(run),
+            queued_at=run.queued_at,
+            priority=run.priority,
+            not_before=run.not_before,
+            avoid=tuple(json.loads(run.full_nodes)) if run.full_nodes else (),
         )
         for run in waiting
     ]

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from copy import copy
 
 from raytrain.runs import Demand, Slot
@@ -45,6 +45,15 @@ class Ledger:
         other = copy(self)
         other._cpus, other._memory, other._parts = dict(self._cpus), dict(self._memory), list(self._parts)
         other._bytes, other._fullest_first = list(self._bytes), list(self._fullest_first)
+        return other
+
+    def without(self, nodes: Collection[str]) -> "Ledger":
+        """For `also_in`: a copy in which nothing is free on those nodes."""
+        other = self.copy()
+        other._cpus |= {node: 0 for node in nodes if node in self._cpus}
+        other._parts = [
+            0 if node in nodes else free for (node, _), free in zip(self._devices, self._parts, strict=True)
+        ]
         return other
 
     @property

@@ -181,7 +181,9 @@ class _Cycle:
 
     def _place(self, run: Waiting, ledger: Ledger) -> _Place | None:
         reservations = self._in_the_way_of(run)
-        if slots := ledger.find(run.demand, [r.left_over for r in reservations]):
+        left_over = [r.left_over for r in reservations]
+        elsewhere = run.avoid and ledger.find(run.demand, [*left_over, ledger.without(run.avoid)])
+        if slots := elsewhere or ledger.find(run.demand, left_over):
             return _Place(slots, reservations, None)
         lenders = [r for r in reservations if self._may_borrow(run, r)]
         strict = tuple(r for r in reservations if r not in lenders)

@@ -26,8 +26,6 @@ class Verdict:
 
 def verdict_on(outcome: Outcome, detail: str | None, failures: int, *, is_pausing: bool = False) -> Verdict:
     """A run that is out of memory gets here only if its next attempt has been made smaller."""
-    if outcome is Outcome.DISK_FULL:
-        detail = f"{detail}. Its last good checkpoint is kept: free some space and resume it"
     if outcome is not Outcome.LOST or is_pausing:
         return Verdict(_TRIGGERS.get(outcome, Trigger.REQUEUE), detail, failures)
     if failures >= MAX_RETRIES:

@@ -40,6 +40,7 @@ class Waiting:
     queued_at: float
     priority: Priority = Priority.NORMAL
     not_before: float = 0.0
+    avoid: tuple[str, ...] = ()  # nodes that it gets only if no other has room
 
 
 @dataclass(frozen=True, slots=True)

@@ -303,6 +303,7 @@ _VERSION_2 = """
             (json_extract(spec, '$.stop.tokens') + tokens_per_step - 1) / tokens_per_step
         ))
     );
+    ALTER TABLE runs ADD COLUMN full_nodes TEXT;  -- whose own disk was full for it
     CREATE TRIGGER wake_8 AFTER UPDATE OF request ON runs BEGIN
         UPDATE revision SET number = number + 1;
     END;

@@ -24,6 +24,7 @@ class Scheduled(NamedTuple):
     parameters: int
     queued_at: float
     not_before: float
+    full_nodes: str | None  # a JSON list
 
 
 @lru_cache(maxsize=4096)
@@ -41,7 +42,8 @@ class Queue:
     def _select(self, condition: str, *values: object) -> list[Scheduled]:
         rows = self._db.rows(
             f"SELECT id, owner, priority, demand, coalesce({STEPS_LEFT}, {ENDLESS_STEPS}), {TIME_LEFT}, "
-            "flops_per_step, tokens_per_step / tokens_per_second, parameters, queued_at, not_before "
+            "flops_per_step, tokens_per_step / tokens_per_second, parameters, queued_at, not_before, "
+            "full_nodes "
             f"FROM runs WHERE {condition}",
             *values,
         )

@@ -158,6 +158,12 @@ class Runs:
     def set_machines(self, run_id: str, machines: Sequence[NodeShape]) -> None:
         self._db.write("UPDATE runs SET machines = ? WHERE id = ?", to_json(machines), run_id)
 
+    def note_full_node(self, run_id: str, node: str) -> bool:
+        """True the first time."""
+        known = from_json(self._column(run_id, "full_nodes") or "[]")
+        self._db.write("UPDATE runs SET full_nodes = ? WHERE id = ?", to_json(sorted({*known, node})), run_id)
+        return node not in known
+
     def data_plan(self, run_id: str) -> str | None:
         plan: str | None = self._column(run_id, "data")
         return plan

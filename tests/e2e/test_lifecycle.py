@@ -3,14 +3,13 @@
 import asyncio
 import ipaddress
 import json
-import shutil
-import subprocess
 
 import psutil
 import pytest
 
 from raytrain.runtime.environment import ray_folder
 from raytrain.runtime.processes import is_alive
+from tests.support.disks import fill, small_disk
 from tests.support.ray_cluster import free_port
 from tests.support.screens import drive, until
 from tests.support.service import LONG, Service, eventually
@@ -64,28 +63,17 @@ def test_racing_submits_start_one_service_and_runs_outlive_down_and_a_kill(
 
 @pytest.mark.long
 def test_a_full_disk_pauses_the_run_and_keeps_its_checkpoint(tmp_path, undisturbed):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", disk], capture_output=True
-    ).returncode:
-        pytest.skip("mounting a small disk needs root")
-    try:
-        with Service(tmp_path, home=disk / "home") as own:
-            run = own.up("--cpus", 1, "--gpus", 0).submit(*LONG)
-            own.reach(run, 70)
-            eventually(own.home.ballast.exists)
-            with pytest.raises(OSError), (disk / "filler").open("wb", buffering=0) as filler:
-                while True:
-                    filler.write(bytes(2**20))
-            assert "the disk is full" in own.until(run, lambda r: r.state == "paused").reason
-            assert own.client.export(run, tmp_path / "kept") >= 50
-            (disk / "filler").unlink()
-            assert shutil.disk_usage(disk).free > 2**24
-            own.cli("resume", run)
-            assert own.result(run) == undisturbed
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
+    with small_disk(tmp_path / "disk", "64m") as disk, Service(tmp_path, home=disk / "home") as own:
+        run = own.up("--cpus", 1, "--gpus", 0).submit(*LONG)
+        own.reach(run, 70)
+        eventually(own.home.ballast.exists)
+        filler = fill(disk)
+        reason = own.until(run, lambda r: r.state == "paused").reason
+        assert "the disk is full on the service's machine" in reason
+        assert f"checkpoint of step {own.client.export(run, tmp_path / 'kept')} is kept" in reason
+        filler.unlink()
+        own.cli("resume", run)
+        assert own.result(run) == undisturbed
 
 
 def test_in_the_foreground_sigterm_stops_the_service(tmp_path):

@@ -1,10 +1,12 @@
 """A service that joins a cluster of several nodes."""
 
+import socket
 import sys
 
 import psutil
 import pytest
 
+from tests.support.disks import fill, small_disk
 from tests.support.ray_cluster import RayCluster
 from tests.support.samples import write_corpus
 from tests.support.service import LONG, Service, eventually
@@ -44,6 +46,25 @@ def test_each_shard_crosses_to_each_node_once(joined):
     (entry,) = [entry for entry in service.client.cache() if entry.source.endswith("wide.txt")]
     assert entry.shards > 2 and entry.transfers == 2 * entry.shards
     assert [len(list(cache.glob("shards/*.arrow"))) for cache in caches.values()] == [entry.shards] * 2
+
+
+def test_a_workers_full_disk_is_named_and_its_run_goes_to_another_node(joined):
+    _, service, caches = joined
+    full, spare = sorted(caches)  # the scheduler takes the first of two that are alike
+    with small_disk(caches[full], "1m") as disk:
+        fill(disk)
+        moved = service.until(service.submit(), lambda run: run.state in ("paused", "succeeded"))
+        assert [(each.outcome, each.workers[0].node) for each in moved.history] == [
+            ("disk_full", full),
+            ("finished", spare),
+        ]
+        service.client.drain(spare)
+        paused = service.until(service.submit(), lambda run: run.state == "paused")
+        assert f"the disk is full on {socket.gethostname()}, under {disk}" in paused.reason
+        assert "It has no checkpoint yet" in paused.reason
+        service.client.drain(spare, drained=False)
+        service.client.resume(paused.id)
+        assert service.finish(paused.id).workers[0].node == spare
 
 
 def test_a_run_moves_off_a_drained_node(joined, undisturbed):

@@ -194,3 +194,10 @@ def test_host_memory_is_shared_out_like_cores(demand):
 def test_a_run_that_lacks_only_memory_brings_a_node():
     up, kind = NodeShape(8, 0, None, None, 1, 4 * GIB), NodeShape(8, 0, None, None, 1)
     assert nodes_for([Bundle(1, 0, None, 3 * GIB)] * 2, [up], [kind], max_new=1) == ([0], [kind])
+
+
+@pytest.mark.parametrize("demand", [{"gpu": 0, "cpus": 1}, {"gpu": 1}])
+def test_a_run_gets_a_node_that_it_avoids_only_if_no_other_has_room(demand):
+    queue = [replace(waiting("w", **demand), avoid=("n",))]
+    assert decide([node(1), node(1, "m")], queue).starts[0].slots[0].node == "m"
+    assert decide([node(1)], queue).starts[0].slots[0].node == "n"
