@@ -38,6 +38,13 @@ groups:
         annotations:
           summary: Under a tenth of the service's disk is free. Runs pause when it is full.
 
+      # A stalled loop is restarted after 20 s, which is often between two scrapes.
+      - alert: ServiceLoopStalled
+        expr: raytrain_loop_stalled == 1 or increase(raytrain_loop_restarts_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The service's {{ $labels.loop }} has stalled. `raytrain status` and service.log say more.
+
       - alert: ServiceDown
         expr: up{job="raytrain"} == 0
         for: 5m

@@ -121,6 +121,10 @@ class Home:
         return self.root / "service.lock"
 
     @property
+    def heartbeats(self) -> Path:
+        return self.root / "heartbeats"
+
+    @property
     def ballast(self) -> Path:
         return self.root / "ballast"
 

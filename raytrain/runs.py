@@ -150,6 +150,7 @@ class Run:
     publishing: str | None = None  # what is under way, or why it failed
     last_step: int | None = None  # with `stop.steps` and `stop.tokens`. None: the run has no end
     planned_tokens: int | None = None  # up to that step
+    warning: str | None = None  # what the service cannot do for it now
     request: Request | None = None  # what was asked of it, and is not done yet
     what_next: str | None = None  # None once it is over
 

@@ -101,6 +101,15 @@ class Storage:
 
 
 @dataclass(frozen=True)
+class LoopHealth:
+    name: str
+    state: Literal["ok", "starting", "stalled"]
+    silent_seconds: float  # since its last heartbeat
+    restarts: int  # after a stall
+    restarted_at: float | None
+
+
+@dataclass(frozen=True)
 class Status:
     running: list[Run]
     queued: list[Run]  # in order, then those that are preparing
@@ -112,6 +121,8 @@ class Status:
     cache: list[CacheEntry]
     storage: Storage
     sweeps: list[SweepSummary] = field(default_factory=list)  # the newest
+    loops: list[LoopHealth] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # about the service itself
 
 
 @dataclass(frozen=True)

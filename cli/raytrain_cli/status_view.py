@@ -21,9 +21,15 @@ def totals_line(totals: Totals) -> str:
     )
 
 
+def warnings_of(status: Status) -> list[str]:
+    return [*status.warnings, *(f"run {run.id}: {run.warning}" for run in status.running if run.warning)]
+
+
 def print_status(status: Status) -> None:
     totals, storage = status.totals, status.storage
     say(totals_line(totals))
+    for warning in warnings_of(status):
+        say(f"warning: {warning}")
     if status.workers:
         _print_workers(status.workers)
     for coming in status.coming:

@@ -3,10 +3,13 @@
 import gzip
 import logging
 import math
+import os
 import shutil
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 from raytrain.archive import contents
 from raytrain.archive.entries import MARKER, Entry, folder_of, generations, read_marker, write_entry
@@ -26,13 +29,18 @@ FAULT_PAUSE_SECONDS = 60.0
 
 
 class Sender:
-    def __init__(self, home: Home, store: Store, url: str) -> None:
+    def __init__(
+        self, home: Home, store: Store, url: str, heartbeat: Callable[[int], None] = lambda _: None
+    ) -> None:
+        """`heartbeat` is told the size of what is about to be sent."""
+        self._heartbeat = heartbeat
         self._home, self._store, self._url = home, store, url
         self._archiving = store.archiving
         self._connected: Shelf | None = None
 
     @property
     def _shelf(self) -> Shelf:
+        self._heartbeat(0)
         self._connected = self._connected or Shelf(self._url)
         return self._connected
 
@@ -75,7 +83,7 @@ class Sender:
         with (scratch / "store.db").open("rb") as plain, gzip.open(scratch / "store.gz", "wb", 1) as packed:
             shutil.copyfileobj(plain, packed)
         with (scratch / "store.gz").open("rb") as file:
-            files[rows] = self._shelf.put(rows, file)
+            files[rows] = self._put(rows, file)
         manifests = {path: source.read_text() for path, source in sources.items() if source.name == MANIFEST}
         created_at = 0.0 if name == ACCOUNTS else self._store.views.get(name).created_at
         entry = Entry(created_at, str(self._home.root), rows, files, manifests)
@@ -125,9 +133,14 @@ class Sender:
         if not known or (source.exists() and not is_by_content and known.stamp != stamp_of(source)):
             is_sealed = source.name != MANIFEST and source.with_name(MANIFEST).exists()
             with open_verified(source.parent, source.name) if is_sealed else source.open("rb") as file:
-                known = self._shelf.put(path, file)._replace(stamp=stamp_of(source))
+                known = self._put(path, file)._replace(stamp=stamp_of(source))
         self._archiving.add_files(name, {path: known})
         return known
+
+    def _put(self, path: str, file: BinaryIO) -> Stored:
+        shelf = self._shelf
+        self._heartbeat(os.fstat(file.fileno()).st_size)
+        return shelf.put(path, file)
 
     def _clear(self, name: str, present: list[str], kept: set[str]) -> None:
         """Older entries go first, so that none is ever without its files."""

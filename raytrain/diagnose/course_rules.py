@@ -76,6 +76,8 @@ def waiting_on_data(trail: Trail) -> Iterator[Finding]:
 
 
 def notices(trail: Trail) -> Iterator[Finding]:
+    for warning in trail.service_warnings:
+        yield Finding("service", WARNING, f"{warning[0].upper()}{warning[1:]}.")
     if trail.packs_without_flash:
         consequence = "Packed samples can attend to one another: use flash attention, or turn packing off."
         yield Finding(

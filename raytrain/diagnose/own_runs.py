@@ -1,5 +1,7 @@
 """The trail of one of raytrain's own runs."""
 
+from collections.abc import Sequence
+
 from raytrain.diagnose.report import RAYTRAIN
 from raytrain.diagnose.trail import Failure, Trail
 from raytrain.errors import DIVERGED
@@ -10,7 +12,13 @@ from raytrain.runs import Outcome, RunDetail
 _FAULTS = (Outcome.LOST, Outcome.OUT_OF_MEMORY, Outcome.DISK_FULL)
 
 
-def trail_of(run: RunDetail, records: list[Record], train_records: int, eval_records: int) -> Trail:
+def trail_of(
+    run: RunDetail,
+    records: list[Record],
+    train_records: int,
+    eval_records: int,
+    service_warnings: Sequence[str] = (),
+) -> Trail:
     """A resumed run's curve is that of an undisturbed one, so all of its attempts are judged as one."""
     values = latest(records) | {"step": run.step}
     values.pop("seconds_left", None)
@@ -18,6 +26,8 @@ def trail_of(run: RunDetail, records: list[Record], train_records: int, eval_rec
         values["seconds_left"] = rounded(run.seconds_left)
     trail = Trail(RAYTRAIN, records, train_records, eval_records, values, run.step, run.last_step)
     trail.end = "finished" if run.state in FINISHED_WELL else "open"
+    if not run.state.is_final:
+        trail.service_warnings = [*filter(None, [run.warning]), *service_warnings]
     faults = [attempt for attempt in run.history if attempt.outcome in _FAULTS]
     if run.state is State.FAILED:
         trail.failure = _failure(run.reason or "")

@@ -71,6 +71,7 @@ class Trail:
     failed_before: int = 0
     failed_starts: int = 0  # after this attempt
     last_failed_start: Failure | None = None
+    service_warnings: list[str] = field(default_factory=list)
     packs_without_flash: bool = False
     throttle_percent: int | None = None
 

@@ -14,7 +14,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raytrain.files import is_disk_full
 from raytrain.runtime.environment import restore_user_home
 
-SCHEDULER, RECORDER, TOKEN_CACHE = "scheduler", "recorder", "token-cache"
 PATIENCE_SECONDS = 120
 THREADS = 64
 LOW_ON_MEMORY = "Ray killed its worker, because its node ran low on memory"

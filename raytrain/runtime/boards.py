@@ -2,20 +2,20 @@
 
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from raytrain.home import Home
 from raytrain.metrics import Record
 from raytrain.store import Store
 from raytrain.store.attempts import AttemptId
+from raytrain.threads import in_thread
 
 PATIENCE_SECONDS = 20.0  # the folder may be on a share that hangs
 
 
 class Boards:
     def __init__(self, home: Home, store: Store) -> None:
-        self._home, self._store, self._threads = home, store, ThreadPoolExecutor(8)
+        self._home, self._store = home, store
         self._given_up: set[AttemptId] = set()
 
     def add(self, attempt: AttemptId, records: Sequence[Record]) -> None:
@@ -30,9 +30,7 @@ class Boards:
         began = self._store.attempts.open(attempt.run)
         try:
             if began:
-                self._threads.submit(_append, folder, attempt, began[0].started_at, records).result(
-                    PATIENCE_SECONDS
-                )
+                in_thread(_append, folder, attempt, began[0].started_at, records).result(PATIENCE_SECONDS)
         except Exception as error:  # a logger never fails a run
             self._given_up.add(attempt)
             cause = str(error) or "it does not answer"

@@ -17,6 +17,7 @@ from raytrain.data.recipes import Recipe
 from raytrain.data.tasks import Tasks
 from raytrain.data.tokenizers import load_pretrained
 from raytrain.files import is_disk_full
+from raytrain.heartbeats import TOKEN_CACHE, Heartbeat
 from raytrain.home import Home
 from raytrain.runtime import actors
 from raytrain.runtime.ballast import drop_ballast
@@ -37,17 +38,19 @@ class CacheActor:
         self._tasks = Tasks(self._submit, _task_slots())
         self._cache = TokenCache(home.cache, home.tokenizers, home.base_models, self._tasks, self._recipe)
         clear_abandoned(*home.cache.glob("**/"))  # shards that an earlier actor was writing
+        self._heartbeat = Heartbeat(home, TOKEN_CACHE)
         self._preparation = Preparation(home, self._store, self._cache)
         self._preparation.advance()  # a running run may ask for a repair at once
 
     def serve(self) -> None:
         seen, chores_at = None, -math.inf
         while True:
+            self._heartbeat.beat()
             revision, began = self._store.revision(), time.monotonic()
             has_chores = began > chores_at + CHORE_SECONDS
             try:
                 if revision != seen or self._preparation.is_busy or has_chores:
-                    self._preparation.advance()
+                    self._preparation.advance(self._heartbeat.beat)
                 if has_chores:
                     chores_at, self._tasks.slots = began, _task_slots()
                     if not self._preparation.is_pinning:

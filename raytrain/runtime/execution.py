@@ -12,6 +12,7 @@ from raytrain.runs import Outcome, Slot
 from raytrain.runtime.actors import cause_of_death
 from raytrain.runtime.affinity import may_share_a_process, shape_key
 from raytrain.runtime.endings import end_attempt
+from raytrain.runtime.isolation import Isolation
 from raytrain.runtime.job import Ending, Job
 from raytrain.runtime.leaks import group_mark, remove_leaks
 from raytrain.runtime.litter import Litter
@@ -41,8 +42,8 @@ class _Watched:
 
 
 class Execution:
-    def __init__(self, home: Home, store: Store, home_node: str) -> None:
-        self._home, self._store, self._home_node = home, store, home_node
+    def __init__(self, home: Home, store: Store, home_node: str, isolation: Isolation) -> None:
+        self._home, self._store, self._home_node, self._isolation = home, store, home_node, isolation
         self.pool, self.litter = WarmPool(home_node), Litter(home, home_node)
         self._watched: dict[AttemptId, _Watched] = {}
 
@@ -119,12 +120,13 @@ class Execution:
         for stray in self._watched.keys() - {attempt.id for attempt in attempts}:
             ray.kill(self._watched.pop(stray).worker.actor)
         for attempt in attempts:
-            if attempt.id not in self._watched:
-                self._adopt(attempt)
-            elif ending := self._answer_of(attempt):
-                self._end(attempt, ending, keep_worker=ending.outcome in _LEAVES_WORKER_SOUND)
-            elif ending := self._grounds_to_kill(attempt, settings.hang_seconds, step_seconds):
-                self._end(attempt, ending, keep_worker=False)
+            with self._isolation.of("following its worker", attempt.id.run):
+                if attempt.id not in self._watched:
+                    self._adopt(attempt)
+                elif ending := self._answer_of(attempt):
+                    self._end(attempt, ending, keep_worker=ending.outcome in _LEAVES_WORKER_SOUND)
+                elif ending := self._grounds_to_kill(attempt, settings.hang_seconds, step_seconds):
+                    self._end(attempt, ending, keep_worker=False)
 
     def remove_leaks(self, attempts: Sequence[OpenAttempt]) -> None:
         trainers = {attempt.actor for attempt in attempts} | {worker.name for worker in self.pool.idle}
@@ -132,6 +134,9 @@ class Execution:
 
     def _adopt(self, attempt: OpenAttempt) -> None:
         """An attempt that an earlier scheduler started."""
+        if not attempt.is_current:  # `remove_leaks` ends its worker, once no other attempt has that
+            self._end(attempt, Ending(Outcome.CANCELLED), keep_worker=False)
+            return
         try:
             actor = ray.get_actor(attempt.actor)
         except ValueError:

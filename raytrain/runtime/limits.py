@@ -1,26 +1,58 @@
-"""Ends runs whose kill switch is thrown or whose time is up. The loop itself keeps the limits on steps."""
+"""Stops runs whose kill switch is thrown or whose time is up. The loop itself keeps the limits on steps."""
 
 import os
+import time
+from concurrent.futures import Future, wait
 from contextlib import suppress
 
 from raytrain import words
 from raytrain.lifecycle import Phase, Trigger
+from raytrain.runtime.isolation import Isolation
 from raytrain.store import Store
-from raytrain.store.attempts import OpenAttempt, StaleAttempt
+from raytrain.store.attempts import AttemptId, OpenAttempt, StaleAttempt
+from raytrain.threads import in_thread
+
+GLANCE_SECONDS, PATIENCE_SECONDS = 0.01, 5.0
 
 
-def end_runs_at_their_limits(store: Store, now: float) -> None:
-    for attempt in store.attempts.open():
-        run_id = attempt.id.run
-        stop = attempt.has_begun and attempt.phase is Phase.RUNNING and store.runs.setting(run_id, "stop")
-        if not stop:
-            continue
-        if "file" in stop and os.path.lexists(stop["file"]):
-            _stop(store, attempt, f"its kill switch {stop['file']} exists")
-        elif "time" in stop and store.attempts.seconds_since_last_end(run_id, now) >= stop["time"]:
-            _stop(store, attempt, f"it reached its limit of {words.duration(stop['time'])}")
+class Limits:
+    def __init__(self, store: Store, isolation: Isolation) -> None:
+        self._store, self._isolation = store, isolation
+        self._looks: dict[AttemptId, tuple[Future[bool], float]] = {}  # at kill switches, with their starts
 
+    def enforce(self) -> None:
+        attempts = [
+            each for each in self._store.attempts.open() if each.has_begun and each.phase is Phase.RUNNING
+        ]
+        self._looks = {each.id: self._looks[each.id] for each in attempts if each.id in self._looks}
+        for attempt in attempts:
+            with self._isolation.of("checking its limits", attempt.id.run), suppress(StaleAttempt):
+                if reason := self._reason_to_stop(attempt):
+                    with self._store.attempts.fenced(attempt.id):
+                        self._store.runs.transition(attempt.id.run, Trigger.STOP, reason)
 
-def _stop(store: Store, attempt: OpenAttempt, reason: str) -> None:
-    with suppress(StaleAttempt), store.attempts.fenced(attempt.id):
-        store.runs.transition(attempt.id.run, Trigger.STOP, reason)
+    def _reason_to_stop(self, attempt: OpenAttempt) -> str | None:
+        stop = self._store.runs.setting(attempt.id.run, "stop") or {}
+        if "file" in stop and self._exists(attempt.id, stop["file"]):
+            return f"its kill switch {stop['file']} exists"
+        if (
+            "time" in stop
+            and self._store.attempts.seconds_since_last_end(attempt.id.run, time.time()) >= stop["time"]
+        ):
+            return f"it reached its limit of {words.duration(stop['time'])}"
+        return None
+
+    def _exists(self, attempt: AttemptId, path: str) -> bool:
+        """The path may be on a share that hangs, so a later cycle may have to take the answer."""
+        if attempt not in self._looks:
+            self._looks[attempt] = in_thread(os.path.lexists, path), time.monotonic()
+            wait([self._looks[attempt][0]], GLANCE_SECONDS)
+        look, since = self._looks[attempt]
+        if look.done():
+            del self._looks[attempt]
+            self._store.attempts.set_warning(attempt, None)
+            return look.result()
+        if time.monotonic() > since + PATIENCE_SECONDS:
+            warning = f"its kill switch {path} cannot be checked, because that disk does not answer"
+            self._store.attempts.set_warning(attempt, warning)
+        return False

@@ -3,6 +3,7 @@
 import logging
 import sqlite3
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import astuple, dataclass
@@ -58,10 +59,11 @@ class Preparation:
         """An entry that is being pinned is not yet known to be needed."""
         return any(work.pinning for work in self._work.values())
 
-    def advance(self) -> None:
+    def advance(self, heartbeat: Callable[[], None] = lambda: None) -> None:
         orders = self._store.tokens.open_orders()
         self._work = {order: self._work.get(order) or _Work() for order in orders}
         for order, work in self._work.items():
+            heartbeat()
             try:
                 if time.monotonic() >= work.not_before:
                     self._advance(order, work)

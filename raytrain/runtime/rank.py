@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from ray.exceptions import RayError
 
+from raytrain import heartbeats
 from raytrain.artifacts.checkpoints import DamagedCheckpoint
 from raytrain.data.feed import Feed, Layout
 from raytrain.data.plans import DataPlan
@@ -37,7 +38,7 @@ _MACHINE_SIGNS = ("cuda", "cublas", "cudnn", "nccl", "gloo", "connection", "data
 
 class _CacheAccess:
     def __init__(self) -> None:
-        self._cache = actors.ServiceActor(actors.TOKEN_CACHE)
+        self._cache = actors.ServiceActor(heartbeats.TOKEN_CACHE)
 
     def layout(self, key: str, tokens: int, shards: int) -> Layout:
         layout: Layout = self._cache.call("layout", key, tokens, shards)
@@ -51,7 +52,7 @@ class _CacheAccess:
 
 
 def run_rank(job: Job, slot: Slot, rank: int) -> Ending:
-    recorder = actors.ServiceActor(actors.RECORDER)
+    recorder = actors.ServiceActor(heartbeats.RECORDER)
     reports = Silence() if rank else Reports(recorder, job.attempt)
     try:
         with reports:

@@ -13,6 +13,7 @@ from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, 
 from raytrain.data.base_models import BaseModels
 from raytrain.data.plans import DataPlan
 from raytrain.data.tokenizers import TokenizerStore
+from raytrain.heartbeats import RECORDER, Heartbeat
 from raytrain.home import Home
 from raytrain.metrics import Record
 from raytrain.runs import Worker
@@ -41,10 +42,12 @@ class Recorder:
         self._making_a_lock = threading.Lock()
 
     def serve(self) -> None:
+        heartbeat = Heartbeat(self._home, RECORDER)
         while True:
+            heartbeat.beat()
             time.sleep(NOTICE_SECONDS)
             with suppress(sqlite3.OperationalError):  # a full disk must not end the actor that runs report to
-                send_due_notices(self._home, self._store, time.time())
+                send_due_notices(self._home, self._store, time.time(), heartbeat.beat)
 
     def ping(self) -> None:
         """Idle workers call this to learn whether the service is still there."""

@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 
 from raytrain.files import is_disk_full
+from raytrain.heartbeats import SCHEDULER, Heartbeat
 from raytrain.home import Home
 from raytrain.runs import YieldCause
 from raytrain.runtime import actors
@@ -17,10 +18,11 @@ from raytrain.runtime.ballast import drop_ballast, keep_ballast
 from raytrain.runtime.cluster_view import describe, shapes_of, workers_of
 from raytrain.runtime.environment import enter_service_process
 from raytrain.runtime.execution import Execution
-from raytrain.runtime.limits import end_runs_at_their_limits
+from raytrain.runtime.isolation import Isolation
+from raytrain.runtime.limits import Limits
 from raytrain.runtime.machines import Machine, Machines
 from raytrain.runtime.snapshots import snapshot_of
-from raytrain.runtime.sweep_chores import advance_sweeps
+from raytrain.runtime.sweep_chores import SweepProgress
 from raytrain.scheduling.plan import plan
 from raytrain.scheduling.snapshot import Plan, Wait
 from raytrain.server.timing import Timing
@@ -40,7 +42,10 @@ class Scheduler:
     def __init__(self, home: Home) -> None:
         enter_service_process(home)
         self._home, self._store, self._node = home, Store(home.store_file), actors.this_node()
-        self._execution, self._machines = Execution(home, self._store, self._node), Machines(self._node)
+        self._heartbeat, self._isolation = Heartbeat(home, SCHEDULER), Isolation(self._store)
+        self._execution = Execution(home, self._store, self._node, self._isolation)
+        self._machines, self._limits = Machines(self._node), Limits(self._store, self._isolation)
+        self._sweeps = SweepProgress(home, self._store, self._isolation)
         service = home.last_service()
         self._autoscaler = Autoscaler(service.options["autoscaling_config"] if service else None)
         self._reserved: frozenset[str] = frozenset()
@@ -50,6 +55,7 @@ class Scheduler:
 
     def serve(self) -> None:
         while True:
+            self._heartbeat.beat()
             revision, began = self._store.revision(), time.monotonic()
             try:
                 self._cycle()
@@ -61,14 +67,15 @@ class Scheduler:
             took = time.monotonic() - began
             due = time.monotonic() + max(CYCLE_SECONDS, 10 * took)
             while time.monotonic() < due and not self._execution.wait_for_an_answer(POLL_SECONDS):
+                self._heartbeat.beat()
                 if self._store.revision() != revision and time.monotonic() > began + 2 * took:
                     break
 
     def _cycle(self) -> None:
         store, execution, settings = self._store, self._execution, self._store.cluster.settings()
         execution.reconcile(settings, self._step_seconds)
-        end_runs_at_their_limits(store, time.time())
-        advance_sweeps(self._home, store)
+        self._limits.enforce()
+        self._sweeps.advance()
         if store.cluster.is_stopping():
             for attempt in store.attempts.open():
                 store.attempts.ask_to_yield(attempt.id.run, YieldCause.SHUTDOWN, "the service was stopped")
@@ -94,7 +101,9 @@ class Scheduler:
         if decided.starts:
             self._execution.pool.forget_dead()
         for start in decided.starts:
-            self._execution.start(start, describe(start.slots, machines))
+            self._heartbeat.beat()
+            with self._isolation.of("starting its worker", start.run):
+                self._execution.start(start, describe(start.slots, machines))
             if start.was_overdue:
                 owner = next(run.owner for run in waiting if run.id == start.run)
                 self._store.users.note_overdue_start(owner, time.time())

@@ -13,6 +13,7 @@ from typing import Any
 
 import ray
 
+from raytrain import heartbeats
 from raytrain.home import Home
 from raytrain.runs import Outcome
 from raytrain.runtime import actors, environment
@@ -24,11 +25,14 @@ from raytrain.runtime.launcher import ARCHIVE_SECONDS, CHECKPOINT_SECONDS, Optio
 from raytrain.runtime.leaks import remove_leaks
 from raytrain.runtime.recorder import Recorder
 from raytrain.runtime.scheduler import Scheduler
+from raytrain.runtime.watchdog import Watchdog
 from raytrain.store import Store
 
 log = logging.getLogger("raytrain.runtime.supervisor")
 
-ACTORS = {actors.SCHEDULER: Scheduler, actors.RECORDER: Recorder, actors.TOKEN_CACHE: CacheActor}
+ACTORS = {heartbeats.SCHEDULER: Scheduler, heartbeats.RECORDER: Recorder, heartbeats.TOKEN_CACHE: CacheActor}
+API, UPLOADER = "raytrain.server.serving", "raytrain.server.courier"
+PROGRAMS = {heartbeats.API: API, heartbeats.ARCHIVE: UPLOADER, heartbeats.PUBLISHER: UPLOADER}
 OBJECT_STORE_BYTES = 512 * 2**20  # only shards in flight pass through it
 RESTART_SECONDS = 1.0
 # An embedded Ray has no dashboard to feed, and its idle processes and timers take time from training.
@@ -48,7 +52,7 @@ QUIET_RAY = {
 class Supervisor:
     def __init__(self, home: Home, listener: int) -> None:
         self._home, self._listener, self._store = home, listener, Store(home.store_file)
-        self._stopping = threading.Event()
+        self._stopping, self._watchdog = threading.Event(), Watchdog(home)
         self._programs: dict[str, subprocess.Popen[bytes]] = {}
         self._serving: dict[str, tuple[Any, Any]] = {}  # each actor, and the call that lasts as long as it
         self._started_at: dict[str, float] = {}
@@ -90,7 +94,16 @@ class Supervisor:
             **({} if options.ray_address else embedded),
         )
 
+    def _end_stalled_loops(self) -> None:
+        """The watchdog knows no process of a loop that stalled while it started."""
+        for loop in self._watchdog.kill_stalled():
+            if loop in self._serving:
+                ray.kill(self._serving.pop(loop)[0])
+            elif program := self._programs.pop(PROGRAMS.get(loop, ""), None):
+                program.kill()
+
     def _keep_alive(self) -> None:
+        self._end_stalled_loops()
         self._keep_api()
         self._keep_courier()
         for name in ACTORS:
@@ -98,8 +111,12 @@ class Supervisor:
         time.sleep(0.25)
 
     def _keep_courier(self) -> None:
-        if self._store.archiving.state().url or self._store.publications.due(math.inf):
-            self._keep_program("raytrain.server.courier")
+        if (
+            UPLOADER in self._programs
+            or self._store.archiving.state().url
+            or self._store.publications.due(math.inf)
+        ):
+            self._keep_program(UPLOADER)
 
     def _may_start(self, name: str) -> bool:
         if time.monotonic() < self._started_at.get(name, -RESTART_SECONDS) + RESTART_SECONDS:
@@ -108,11 +125,15 @@ class Supervisor:
         return True
 
     def _keep_api(self) -> None:
-        self._keep_program("raytrain.server.serving", self._listener)
+        self._keep_program(API, self._listener)
 
     def _keep_program(self, module: str, *descriptors: int) -> None:
         is_up = module in self._programs and self._programs[module].poll() is None
         if not is_up and self._may_start(module):
+            has_archive = self._store.archiving.state().url
+            for loop, owner in PROGRAMS.items():
+                if owner == module and (loop != heartbeats.ARCHIVE or has_archive):
+                    self._watchdog.heartbeats[loop].note_starting()
             command = [sys.executable, "-P", "-m", module, str(self._home.root), *map(str, descriptors)]
             self._programs[module] = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=descriptors)
 
@@ -125,6 +146,7 @@ class Supervisor:
                 log.warning("the %s ended, and starts again: %s", name, error)
             ray.kill(actor)
         if name not in self._serving and self._may_start(name):
+            self._watchdog.heartbeats[name].note_starting()
             try:
                 actor = actors.start(ACTORS[name], name, actors.this_node(), self._home)
             except ValueError as error:  # Ray has not yet let go of the name
@@ -144,7 +166,9 @@ class Supervisor:
 
     def _end_actors(self) -> None:
         while self._serving:
-            ray.kill(self._serving.popitem()[1][0])
+            name, (actor, _) = self._serving.popitem()
+            ray.kill(actor)
+            self._watchdog.heartbeats[name].note_ended()
         remove_leaks(self._home)
 
     def _let_the_archive_catch_up(self) -> None:
@@ -155,6 +179,7 @@ class Supervisor:
         ):
             if state.trouble and state.tried_at > since:
                 return
+            self._end_stalled_loops()
             self._keep_courier()
             time.sleep(0.1)
 

@@ -1,6 +1,7 @@
 """Moves sweeps on: hands trunks to their branches, and halves at each rung. It goes by the store alone."""
 
-from itertools import groupby
+from collections import defaultdict
+from concurrent.futures import Future, wait
 
 from raytrain.artifacts.checkpoints import CheckpointFolder
 from raytrain.experiments.halving import next_rung, winners_of
@@ -8,53 +9,81 @@ from raytrain.experiments.ranking import Incomparable
 from raytrain.experiments.trunks import plan_trunks
 from raytrain.home import Home
 from raytrain.lifecycle import State, Trigger
+from raytrain.runtime.isolation import Isolation
 from raytrain.runtime.recorder import SETTLED_BY_WORKER
 from raytrain.server.entrants import entrants_of
 from raytrain.spec import parse_spec
 from raytrain.store import Store
 from raytrain.store.sweeps import Branch
+from raytrain.threads import in_thread
 from raytrain.words import plural
 
-
-def advance_sweeps(home: Home, store: Store) -> None:
-    if not (store.sweeps.branches() or store.sweeps.full_rungs()):
-        return
-    with store.transaction():
-        orphans = [branch for branch in store.sweeps.branches() if not _is_served(home, store, branch)]
-        for _, siblings in groupby(sorted(orphans, key=lambda each: each.sweep), key=lambda each: each.sweep):
-            _plan_again(store, list(siblings))
-        for members in store.sweeps.full_rungs().values():
-            _halve(store, members)
+GLANCE_SECONDS = 0.2
 
 
-def _is_served(home: Home, store: Store, branch: Branch) -> bool:
-    """False if its trunk will never come."""
-    runs, theirs = store.runs, CheckpointFolder(home.checkpoints(branch.parent))
-    if not runs.exists(branch.parent) or runs.data_plan(branch.parent) not in (
-        None,
-        runs.data_plan(branch.run),
-    ):
-        return False
-    if branch.step not in (steps := theirs.steps()):
-        reason = f"it branches from step {branch.step:,} of {branch.parent}, and waits for that"
-        runs.set_reason(branch.run, State.PREPARING, reason)
-        return not runs.state(branch.parent).is_final and max(steps, default=0) < branch.step
-    own, spec = CheckpointFolder(home.checkpoints(branch.run)), runs.spec(branch.run)
-    for step in steps:
-        if step == branch.step or (
-            step < branch.step and step in (*spec["checkpoint"]["at"], theirs.best(branch.step))
+class SweepProgress:
+    def __init__(self, home: Home, store: Store, isolation: Isolation) -> None:
+        self._home, self._store, self._isolation = home, store, isolation
+        self._copies: dict[Branch, Future[None]] = {}
+
+    def advance(self) -> None:
+        store, orphans = self._store, defaultdict[str, list[Branch]](list)
+        branches = store.sweeps.branches()
+        self._copies = {branch: self._copies[branch] for branch in branches if branch in self._copies}
+        for branch in branches:
+            with self._isolation.of("taking its trunk", branch.run):
+                if not self._serve(branch):
+                    orphans[branch.sweep].append(branch)
+        for siblings in orphans.values():
+            with self._isolation.of("finding another trunk", siblings[0].run), store.transaction():
+                _plan_again(store, [each for each in store.sweeps.branches() if each in siblings])
+        for sweep, members in store.sweeps.full_rungs().items():
+            with self._isolation.of("halving its sweep", members[0]), store.transaction():
+                if store.sweeps.full_rungs().get(sweep) == members:
+                    _halve(store, members)
+
+    def _serve(self, branch: Branch) -> bool:
+        """False if its trunk will never come."""
+        runs, theirs = self._store.runs, CheckpointFolder(self._home.checkpoints(branch.parent))
+        if not runs.exists(branch.parent) or runs.data_plan(branch.parent) not in (
+            None,
+            runs.data_plan(branch.run),
         ):
-            own.take_from(theirs, step)
-    settled = runs.spec(branch.parent)
+            return False
+        is_over = runs.state(branch.parent).is_final  # read first: it writes its checkpoint before it ends
+        if branch.step not in (steps := theirs.steps()):
+            reason = f"it branches from step {branch.step:,} of {branch.parent}, and waits for that"
+            runs.set_reason(branch.run, State.PREPARING, reason)
+            return not is_over and max(steps, default=0) < branch.step
+        if branch not in self._copies:  # where the disk has no links, this takes a while
+            kept = {branch.step, *runs.spec(branch.run)["checkpoint"]["at"], theirs.best(branch.step)}
+            wanted = [step for step in steps if step <= branch.step and step in kept]
+            own = CheckpointFolder(self._home.checkpoints(branch.run))
+            self._copies[branch] = in_thread(_take_checkpoints, own, theirs, wanted)
+            wait([self._copies[branch]], GLANCE_SECONDS)
+        if self._copies[branch].done():
+            self._copies.pop(branch).result()
+            with self._store.transaction():
+                if self._store.sweeps.is_waiting(branch.run):
+                    _inherit(self._store, branch)
+        return True
+
+
+def _take_checkpoints(own: CheckpointFolder, theirs: CheckpointFolder, steps: list[int]) -> None:
+    for step in steps:
+        own.take_from(theirs, step)
+
+
+def _inherit(store: Store, branch: Branch) -> None:
+    spec, settled = store.runs.spec(branch.run), store.runs.spec(branch.parent)
     spec["train"] |= {key: settled["train"][key] for key in SETTLED_BY_WORKER}
-    runs.set_spec(branch.run, spec | {"resources": settled["resources"]})
+    store.runs.set_spec(branch.run, spec | {"resources": settled["resources"]})
     store.curves.copy(branch.parent, branch.run, branch.step)
-    runs.set_parent(branch.run, branch.parent, branch.step)
+    store.runs.set_parent(branch.run, branch.parent, branch.step)
     store.sweeps.release(branch.run)
     store.history.add_event(
         branch.run, "lineage", f"shares its first {plural(branch.step, 'step')} with {branch.parent}"
     )
-    return True
 
 
 def _plan_again(store: Store, orphans: list[Branch]) -> None:

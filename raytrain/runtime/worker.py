@@ -8,6 +8,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
+from raytrain import heartbeats
 from raytrain.runtime import actors
 from raytrain.runtime.environment import node_folder, restore_user_home
 from raytrain.runtime.job import Ending, Job
@@ -85,7 +86,7 @@ def _release_memory() -> None:
 
 def _exit_with_the_service() -> None:
     """The actor is detached, so that it outlives a scheduler. It must not outlive the service."""
-    recorder = actors.ServiceActor(actors.RECORDER)
+    recorder = actors.ServiceActor(heartbeats.RECORDER)
     with suppress(ConnectionError):
         while True:
             time.sleep(10)

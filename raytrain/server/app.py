@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from raytrain import __version__
 from raytrain.data.index import CacheIndex
 from raytrain.errors import RaytrainError
+from raytrain.heartbeats import health_of_loops
 from raytrain.home import Home
 from raytrain.server.access import ANYONE
 from raytrain.server.answers import Refusal, error_answer
@@ -30,6 +31,7 @@ from raytrain.server.sweep_routes import sweep_routes
 from raytrain.server.sweeping import Sweeping
 from raytrain.server.upload_routes import upload_routes
 from raytrain.server.user_routes import user_routes
+from raytrain.status import LoopHealth
 from raytrain.store import Store
 
 PREFIX = "/api/v1"
@@ -39,6 +41,8 @@ PREFIX = "/api/v1"
 class Health:
     version: str
     ready: bool  # the scheduler has seen its cluster
+    healthy: bool  # no loop is stalled
+    loops: list[LoopHealth]
 
 
 def create_app(home: Home) -> FastAPI:
@@ -57,7 +61,7 @@ def create_app(home: Home) -> FastAPI:
     for router in (
         run_routes(home, store, control),
         model_routes(home, store),
-        insight_routes(store, control),
+        insight_routes(home, store, control),
         sweep_routes(store, Sweeping(home, store, control)),
         compare_routes(store),
         upload_routes(home, store),
@@ -73,7 +77,9 @@ def create_app(home: Home) -> FastAPI:
 
     @app.get(f"{PREFIX}/health", tags=["cluster"], **ANYONE)
     def health() -> Health:
-        return Health(__version__, ready=store.cluster.view() is not None)
+        loops = health_of_loops(home)
+        healthy = all(loop.state != "stalled" for loop in loops)
+        return Health(__version__, ready=store.cluster.view() is not None, healthy=healthy, loops=loops)
 
     @app.get("/metrics", include_in_schema=False)
     def metrics() -> Response:

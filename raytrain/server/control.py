@@ -22,6 +22,9 @@ from raytrain.spec import Spec, parse_spec
 from raytrain.status import NodeShape
 from raytrain.store import Store
 from raytrain.store.runs import RequestKey, Shape
+from raytrain.threads import in_thread
+
+SWITCH_SECONDS = 2.0
 
 
 class Control:
@@ -116,13 +119,16 @@ class Control:
     def retry(self, run_id: str, caller: Caller) -> None:
         admission = self._admission(run_id, caller)
         is_damaged = self._runs.state(run_id) is State.SUCCEEDED and self._lacks_its_model(run_id)
+        switch, is_switched_off = self._runs.setting(run_id, "stop.file"), False
+        with suppress(TimeoutError):  # its disk hangs, which the scheduler will report
+            is_switched_off = bool(switch) and in_thread(os.path.lexists, switch).result(SWITCH_SECONDS)
         with self._store.transaction():
             state = self._runs.state(run_id)
             if not state.is_final or (state is State.SUCCEEDED and not is_damaged):
                 raise WrongState(
                     f"run {run_id} is {state}; only a failed, cancelled or stopped run can be retried"
                 )
-            if (switch := self._runs.setting(run_id, "stop.file")) and os.path.lexists(switch):
+            if is_switched_off:
                 raise WrongState(f"run {run_id} would stop at once: remove its kill switch, {switch}")
             if not self._store.views.get(run_id).attempts:
                 self._store.tokens.unpin(run_id)

@@ -1,5 +1,6 @@
 """Removing runs, and what is no longer worth its disk. The only copy of a model goes only with its run."""
 
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from raytrain.files import size_of
 from raytrain.home import Home
 from raytrain.lifecycle import State
 from raytrain.runs import Run
+from raytrain.scratch import scratch_name
 from raytrain.status import Removal
 from raytrain.store import Store
 
@@ -44,23 +46,47 @@ class Collector:
     def __init__(self, home: Home, store: Store, keep_days: float, owner: str | None) -> None:
         self._home, self._store, self._owner = home, store, owner
         self._before = time.time() - keep_days * 86400
+        self._archived: dict[
+            str, int
+        ] = {}  # the sizes of one run's files, as the archive has just listed them
+        self._trash: list[Path] = []
 
     def collect(self, *, dry_run: bool) -> list[Removal]:
         removals = []
 
         def do(chores: Iterator[Chore]) -> None:
-            with self._store.transaction():  # so that no run comes to need a thing while it goes
-                for removal, remove in list(chores):
-                    removals.append(removal)
-                    if not dry_run:
-                        remove()
+            try:
+                with self._store.transaction():  # so that no run comes to need a thing while it goes
+                    for removal, remove in list(chores):
+                        removals.append(removal)
+                        if not dry_run:
+                            remove()
+            finally:
+                while self._trash:
+                    _remove(self._trash.pop())
 
         for run in self._store.views.search(owner=self._owner):
-            do(self._of_run(run.id))
+            if self._is_past(run):
+                self._archived = self._listing(run.id)
+                do(self._of_run(run.id))
         do(self._uploads())
         if self._owner is None:
             do(self._leftovers())
         return removals
+
+    def _listing(self, run_id: str) -> dict[str, int]:
+        """It asks the archive, so never under the store's lock."""
+        url, folder = self._store.archiving.state().url, self._home.checkpoints(run_id)
+        if not url or all(path.name == MANIFEST for path in folder.glob("*/*")):
+            return {}
+        from raytrain.archive.shelf import Shelf
+
+        return {} if self._store.archiving.is_pending(run_id) else Shelf(url).listing(self._name(folder))
+
+    def _discard(self, *paths: Path) -> None:
+        """Under the lock they are only renamed, since deleting takes time."""
+        for path in filter(os.path.lexists, paths):
+            self._trash.append(path.rename(self._home.root / scratch_name()))
 
     def _is_past(self, run: Run) -> bool:
         return run.finished_at is not None and run.finished_at <= self._before
@@ -97,13 +123,10 @@ class Collector:
         local = [
             path for path in contents.checkpoint_files(checkpoint) if path.name != MANIFEST and path.exists()
         ]
-        if not local or not (url := archiving.state().url) or archiving.is_pending(run_id):
+        if archiving.is_pending(run_id):
             return []
-        from raytrain.archive.shelf import Shelf
-
-        there = Shelf(url).listing(self._name(checkpoint))
         is_safe = all(
-            archiving.file(name := self._name(path)) and there.get(name) == path.stat().st_size
+            archiving.file(name := self._name(path)) and self._archived.get(name) == path.stat().st_size
             for path in local
         )
         return local if is_safe else []
@@ -132,7 +155,7 @@ class Collector:
 
     def _remove_bundle(self, bundle_id: str) -> None:
         self._store.uploads.remove_bundle(bundle_id)
-        _remove(self._home.bundles / bundle_id)
+        self._discard(self._home.bundles / bundle_id)
 
     def _remove_upload(self, owner: str, digest: str) -> None:
         uploads = self._store.uploads
@@ -140,7 +163,7 @@ class Collector:
         if not uploads.owners_of(digest) and not any(
             digest in each.files.values() for each in uploads.bundles()
         ):
-            _remove(self._home.uploads / digest)
+            self._discard(self._home.uploads / digest)
 
     def _leftovers(self) -> Iterator[Chore]:
         home, runs = self._home, self._store.runs
@@ -167,7 +190,7 @@ class Collector:
         return str(path.relative_to(self._home.root))
 
     def _chore(self, run_id: str | None, what: str, *paths: Path) -> Chore:
-        return Removal(run_id, what, sum(map(size_of, paths))), partial(_remove, *paths)
+        return Removal(run_id, what, sum(map(size_of, paths))), partial(self._discard, *paths)
 
 
 def _remove(*paths: Path) -> None:

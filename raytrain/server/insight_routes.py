@@ -10,6 +10,8 @@ from raytrain.diagnose.own_runs import trail_of
 from raytrain.diagnose.report import diagnose
 from raytrain.errors import BadInput
 from raytrain.findings import Diagnosis, Insight
+from raytrain.heartbeats import health_of_loops, warnings_about
+from raytrain.home import Home
 from raytrain.server.access import MEMBER, RunId, Who
 from raytrain.server.answers import json_answer
 from raytrain.server.bodies import Body
@@ -41,13 +43,14 @@ class Cost:
     warnings: list[str]
 
 
-def insight_routes(store: Store, control: Control) -> APIRouter:
+def insight_routes(home: Home, store: Store, control: Control) -> APIRouter:
     router = APIRouter(tags=["runs"])
 
     def look_at(run_id: str) -> Insight:
         with store.snapshot():
             run, curve = store.views.detail(run_id), store.curves.thinned(run_id, POINTS)
-            return Insight(run, curve.records, diagnose(trail_of(run, *curve)), store.history.samples(run_id))
+            trail = trail_of(run, *curve, warnings_about(health_of_loops(home)))
+            return Insight(run, curve.records, diagnose(trail), store.history.samples(run_id))
 
     @router.get("/runs/{run}/insight", response_model=Insight, **MEMBER)
     def insight(run_id: RunId) -> Response:

@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 
 from raytrain.data.index import CacheIndex
+from raytrain.heartbeats import health_of_loops, warnings_about
 from raytrain.home import Home
 from raytrain.lifecycle import FINISHED_WELL, State
 from raytrain.runs import Run
@@ -19,6 +20,7 @@ RECENT_RUNS, RECENT_SWEEPS = 10, 5
 
 
 def status(home: Home, store: Store, index: CacheIndex, limit: int) -> Status:
+    loops = health_of_loops(home)
     with store.snapshot():
         view, cache = store.cluster.view() or ClusterView(), cache_entries(store, index)
         return Status(
@@ -32,6 +34,8 @@ def status(home: Home, store: Store, index: CacheIndex, limit: int) -> Status:
             totals=store.views.totals(),
             cache=cache,
             storage=_storage(home, store, sum(entry.bytes for entry in cache)),
+            loops=loops,
+            warnings=warnings_about(loops),
         )
 
 
@@ -70,7 +74,8 @@ def _storage(home: Home, store: Store, cache_bytes: int) -> Storage:
 def for_anyone(runs: list[Run]) -> list[Run]:
     """A reason may name files."""
     return [
-        replace(run, reason=run.reason if run.place else None, workers=[], publishing=None) for run in runs
+        replace(run, reason=run.reason if run.place else None, workers=[], publishing=None, warning=None)
+        for run in runs
     ]
 
 

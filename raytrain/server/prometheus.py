@@ -11,6 +11,7 @@ from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 
 from raytrain.data.index import CacheIndex
+from raytrain.heartbeats import health_of_loops
 from raytrain.home import Home
 from raytrain.lifecycle import State
 from raytrain.metrics import OF_A_RUN, OF_A_WORKER, Metric, Record
@@ -55,7 +56,20 @@ class StoreCollector(Collector):
         with self._store.snapshot():
             parts = self._queue(), self._counters(), self._machines(), self._running_runs(), self._cache()
             families = [family for part in parts for family in part]
-        yield from families
+        yield from (*families, *self._loops())
+
+    def _loops(self) -> Iterator[Family]:
+        loops = health_of_loops(self._home)
+        for name, meaning, values in (
+            (
+                "loop_stalled",
+                "1 while a loop of the service is stalled",
+                [each.state == "stalled" for each in loops],
+            ),
+            ("loop_silent_seconds", "Since its last heartbeat", [each.silent_seconds for each in loops]),
+            ("loop_restarts_total", "Its restarts after a stall", [each.restarts for each in loops]),
+        ):
+            yield _family(name, meaning, ["loop"], zip(([each.name] for each in loops), values, strict=True))
 
     def _queue(self) -> Iterator[Family]:
         counts, since = self._store.views.counts(), self._store.queue.oldest_wait()

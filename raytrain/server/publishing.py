@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from raytrain import hub
@@ -20,9 +21,13 @@ def order_publication(home: Home, store: Store, run_id: str, repo: str, private:
     store.publications.add(run_id, repo, private)
 
 
-def publish_all_that_are_due(home: Home, store: Store, now: float) -> None:
+def publish_all_that_are_due(
+    home: Home, store: Store, now: float, heartbeat: Callable[[int], None] = lambda _: None
+) -> None:
+    """`heartbeat` is told the most bytes that are about to be sent."""
     for order in store.publications.due(now):
         try:
+            heartbeat(4 * store.views.get(order.run).parameters)
             store.publications.note_published(order.run, _upload(home, store, order))
         except Exception as error:
             if order.tries < len(RETRY_SECONDS) and not isinstance(error, BadInput | hub.HubRefusal):

@@ -3,6 +3,7 @@
 import html
 import logging
 import time
+from collections.abc import Callable
 from urllib.request import Request
 
 import msgspec
@@ -13,6 +14,7 @@ from raytrain.home import Home
 from raytrain.lifecycle import State
 from raytrain.runs import Run
 from raytrain.store import Store
+from raytrain.threads import in_thread
 
 log = logging.getLogger(__name__)
 
@@ -20,15 +22,20 @@ TIMEOUT_SECONDS = 5.0
 RETRY_SECONDS = (5, 60, 600)
 
 
-def send_due_notices(home: Home, store: Store, now: float) -> None:
+def send_due_notices(
+    home: Home, store: Store, now: float, heartbeat: Callable[[], None] = lambda: None
+) -> None:
     for notice in store.notices.due(now):
+        heartbeat()
         try:
             if store.cluster.settings().webhook and (run := store.views.get(notice.run)).state.is_final:
                 url = home.webhook_file.read_text()
                 request = Request(
                     url, msgspec.json.encode(_message(run)), {"Content-Type": "application/json"}
                 )
-                opener_for(url).open(request, timeout=TIMEOUT_SECONDS).close()
+                # The socket's timeout covers neither a name's lookup nor an answer that trickles in.
+                sending = in_thread(opener_for(url).open, request, None, TIMEOUT_SECONDS)
+                sending.result(2 * TIMEOUT_SECONDS).close()
         except Exception as error:  # whatever it answers
             log.warning("the webhook was not told of run %s: %s", notice.run, error)
             if notice.tries < len(RETRY_SECONDS):

@@ -167,6 +167,13 @@ class Attempts:
             if not self._get(attempt, "stop"):
                 self._db.write("UPDATE runs SET reason = ? WHERE id = ?", doing, attempt.run)
 
+    def set_warning(self, attempt: AttemptId, warning: str | None) -> None:
+        if warning != self._get(attempt, "warning"):
+            with self._db.transaction():
+                self._set(attempt, "warning = ?", warning)
+                if warning:
+                    self._history.add_event(attempt.run, "warning", warning)
+
     def begin(self, attempt: AttemptId, step: int) -> None:
         """The attempt goes on from `step`. Later records will be made again, so each step stands once."""
         with self.fenced(attempt):

@@ -304,6 +304,7 @@ _VERSION_2 = """
         ))
     );
     ALTER TABLE runs ADD COLUMN full_nodes TEXT;  -- whose own disk was full for it
+    ALTER TABLE attempts ADD COLUMN warning TEXT;
     CREATE TRIGGER wake_8 AFTER UPDATE OF request ON runs BEGIN
         UPDATE revision SET number = number + 1;
     END;

@@ -17,7 +17,7 @@ _SELECT = f"""
         loss, val_loss, test_loss, tokens_per_second, attempts, created_at, runs.started_at, finished_at,
         queued_at, hub_url, publishing, sweep, parent, parent_step, request, last_step,
         {STEPS_LEFT} AS steps_left, {TIME_LEFT} AS time_left,
-        place, waits.reason AS wait_reason, expected_start, workers
+        place, waits.reason AS wait_reason, expected_start, workers, warning
     FROM runs
     LEFT JOIN waits ON waits.run_id = id AND state = 'queued'
     LEFT JOIN attempts AS last ON last.run_id = id AND last.number = runs.attempts
@@ -46,6 +46,7 @@ def _fields(row: sqlite3.Row) -> dict[str, Any]:
     return {name: row[name] for name in _COPIED} | {
         "state": state,
         "reason": row["wait_reason"] or row["reason"] or (phase.request and what_next),
+        "warning": row["warning"] if state is State.RUNNING else None,
         "request": phase.request,
         "what_next": what_next,
         "priority": Priority(row["priority"]),

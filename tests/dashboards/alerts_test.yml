@@ -75,3 +75,20 @@ tests:
         exp_alerts:
           - exp_labels: {job: raytrain, severity: critical}
             exp_annotations: {summary: The service does not answer.}
+
+  - name: a stalled loop, seen or missed by the scrapes
+    interval: 1m
+    input_series:
+      - {series: 'raytrain_loop_stalled{loop="supervisor"}', values: 0 0 1 1}
+      - {series: 'raytrain_loop_restarts_total{loop="scheduler"}', values: 0 0 0 1}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: ServiceLoopStalled, exp_alerts: []}
+      - eval_time: 3m
+        alertname: ServiceLoopStalled
+        exp_alerts:
+          - exp_labels: {loop: supervisor, severity: warning}
+            exp_annotations:
+              summary: The service's supervisor has stalled. `raytrain status` and service.log say more.
+          - exp_labels: {loop: scheduler, severity: warning}
+            exp_annotations:
+              summary: The service's scheduler has stalled. `raytrain status` and service.log say more.

@@ -22,7 +22,7 @@ RECIPE = (
     *("model={layers: 1, hidden: 16, heads: 2, ffn: 16, dropout: 0.1}", "data.tokenizer={train: 270}"),
     *("train.steps=600", "train.log_every=50", "optimizer={name: muon, lr: 1e-3}", "checkpoint.keep=1"),
 )
-_OF_ONE_START = ("token", "ray-token", "ballast", "service.log", ".lock")
+_OF_ONE_START = ("token", "ray-token", "ballast", "service.log", ".lock", "heartbeats")
 
 
 def unpacked(release, folder):

@@ -3,7 +3,9 @@
 import io
 import json
 import shutil
+import sqlite3
 import tarfile
+from contextlib import closing
 
 import pytest
 from fastapi.testclient import TestClient
@@ -207,3 +209,22 @@ def test_a_members_gc_frees_their_own_unused_uploads(home, store, as_user, uploa
     assert len(ann.post("/gc", json={"keep_days": 0}).json()) == 3
     assert [len(store.uploads.files(name)) for name in ("ann", "ben")] == [1, 2]
     assert len(list(home.uploads.iterdir())) == 3 and all(path.exists() for path in home.bundles.glob("*/*"))
+
+
+def test_gc_lists_the_archive_while_others_can_write_to_the_store(
+    api, home, store, submit, send, monkeypatch
+):
+    finish(home, store, submit())
+    send()
+    listing, listed = Shelf.listing, []
+
+    def listing_beside_a_writer(shelf, folder):
+        with closing(sqlite3.connect(home.store_file, timeout=0)) as writer:
+            writer.execute("BEGIN IMMEDIATE")
+        listed.append(folder)
+        return listing(shelf, folder)
+
+    monkeypatch.setattr(Shelf, "listing", listing_beside_a_writer)
+    removed = api.post("/gc", json={"keep_days": 0}).json()
+    assert listed and any("stays in the archive" in each["what"] for each in removed)
+    assert not list(home.root.glob(".raytrain*"))

@@ -1,9 +1,13 @@
 """Disks that are small, or that hang."""
 
+import ctypes
+import os
 import subprocess
 from contextlib import contextmanager
 
 import pytest
+
+MNT_DETACH = 2
 
 
 @contextmanager
@@ -24,3 +28,20 @@ def fill(folder):
         while True:
             filler.write(bytes(2**20))
     return folder / "filler"
+
+
+@contextmanager
+def hung_disk(folder):
+    """A FUSE mount that nobody serves: every look under it waits, as on a share whose server is gone."""
+    try:
+        device = os.open("/dev/fuse", os.O_RDWR)
+    except OSError:
+        pytest.skip("a disk that hangs needs /dev/fuse")
+    libc, options = ctypes.CDLL(None), f"fd={device},rootmode=40000,user_id=0,group_id=0"
+    try:
+        if libc.mount(b"hung", bytes(folder), b"fuse", 0, options.encode()):
+            pytest.skip("mounting a disk that hangs needs root")
+        yield
+    finally:
+        os.close(device)
+        libc.umount2(bytes(folder), MNT_DETACH)

@@ -46,8 +46,8 @@ class QueueScreen(LiveScreen[Status]):
 
     def show(self, seen: Status) -> None:
         totals = Text(status_view.totals_line(seen.totals), "bold")
-        if trouble := service_trouble():
-            totals.append(f"\n{trouble}", "yellow")
+        for trouble in filter(None, (service_trouble(), *status_view.warnings_of(seen))):
+            totals.append(f"\n{one_line(trouble)}", "yellow")
         self.query_one("#totals", Static).update(totals)
         lines = [
             Text.assemble(

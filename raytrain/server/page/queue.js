@@ -15,7 +15,9 @@ export function queueView() {
 
 function queue(status) {
   const { totals } = status;
+  const warnings = [...status.warnings, ...status.running.filter((run) => run.warning).map((run) => `run ${run.id}: ${run.warning}`)];
   return [
+    warnings.map((text) => h("p", { class: "caution", role: "alert" }, `${text[0].toUpperCase()}${text.slice(1)}.`)),
     tiles([
       ["Training", words.whole(totals.running)],
       ["Waiting", words.whole(totals.waiting + totals.paused)],

@@ -1,0 +1,1 @@
+from tests.server.conftest import api, home, store, values  # noqa: F401
