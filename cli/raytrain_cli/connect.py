@@ -28,7 +28,7 @@ def started_client() -> Client:
 
         if is_service_down():
             tell("Starting the service; `raytrain down` stops it.")
-        launcher.start(Home.default())
+        launcher.start(Home.default(), tell=tell)
     return Client()
 
 

@@ -66,7 +66,7 @@ def up(
 
         archive = normalised(archive)
     service, is_new = launcher.start(
-        home, launcher.Options(cpus, gpus, ray_address, port, config, host, archive)
+        home, launcher.Options(cpus, gpus, ray_address, port, config, host, archive), tell
     )
     if host and not host.startswith(("127.", "::1", "localhost")):
         tell(f"warning: it listens on {host} without TLS, so tokens cross the network in the clear")

@@ -9,6 +9,12 @@ from raytrain.home import Home
 
 MARK = "RAYTRAIN_SERVICE_MARK"
 _USER_HOME = "RAYTRAIN_USER_HOME"
+# For a busy machine. At Ray's own niceness of 15, any other program would starve the scheduler and the runs.
+PATIENT_RAY = {
+    "RAY_agent_register_timeout_ms": "180000",
+    "RAY_worker_register_timeout_seconds": "180",
+    "RAY_worker_niceness": "0",
+}
 
 
 def for_service(mark: str) -> dict[str, str]:
@@ -35,6 +41,7 @@ def for_embedded_ray(home: Home, mark: str) -> dict[str, str]:
         _USER_HOME: str(Path.home()),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        **PATIENT_RAY,
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": str(home.ray_token_file),
     }

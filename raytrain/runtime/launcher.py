@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import re
 import secrets
 import shutil
 import signal
@@ -9,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -25,6 +27,8 @@ from raytrain.runtime import environment
 from raytrain.runtime.processes import is_alive, kill_marked, marked
 
 START_SECONDS = 180
+START_TRIES = 3  # Ray gives its own processes 30 s to start, and has no setting for that
+_TOO_SLOW = re.compile(r"did not start: .*timed out", re.IGNORECASE)
 CHECKPOINT_SECONDS = 600  # how long `down` waits for running runs
 ARCHIVE_SECONDS = 600  # and then for the archive
 NO_ARCHIVE = "none"
@@ -42,7 +46,9 @@ class Options:
     archive: str | None = None  # None: as it last was
 
 
-def start(home: Home, options: Options | None = None) -> tuple[Service, bool]:
+def start(
+    home: Home, options: Options | None = None, tell: Callable[[str], None] = lambda _: None
+) -> tuple[Service, bool]:
     """The running service, and whether this call started it. Without options, embedded as it last was."""
     home.create()
     with FileLock(home.root / "launch.lock"):
@@ -54,17 +60,21 @@ def start(home: Home, options: Options | None = None) -> tuple[Service, bool]:
         last = _clear_remains(home)
         if options is None:
             options = Options(**last.options) if last and not last.options["ray_address"] else Options()
-        service = _spawn(home, _with_archive(home, options, last), last)
-        try:
-            _wait_until_ready(home, service)
-        except RaytrainError:
-            _clear_remains(home)
-            if last:
-                home.note_service(last)
-            else:
-                home.service_file.unlink()
-            raise
-        return service, True
+        options, tries = _with_archive(home, options, last), 0
+        while True:
+            service, tries = _spawn(home, options, last), tries + 1
+            try:
+                _wait_until_ready(home, service)
+                return service, True
+            except RaytrainError as error:
+                _clear_remains(home)
+                if last:
+                    home.note_service(last)
+                else:
+                    home.service_file.unlink()
+                if tries == START_TRIES or not _TOO_SLOW.search(str(error)):
+                    raise
+                tell(f"Ray was too slow to start, so it is tried again ({tries + 1} of {START_TRIES}).")
 
 
 def stop(home: Home) -> bool:
@@ -80,9 +90,6 @@ def stop(home: Home) -> bool:
             while is_alive(supervisor) and time.monotonic() < deadline:
                 time.sleep(0.05)
         _clear_remains(home)
-        deadline = time.monotonic() + 10
-        while home.running_service() and time.monotonic() < deadline:  # a killed process drops its lock last
-            time.sleep(0.02)
         return service is not None
 
 
@@ -111,6 +118,9 @@ def _clear_remains(home: Home) -> Service | None:
     if last and last.root == str(home.root):  # a copy of a home must leave the original's service alone
         kill_marked(last.mark)
         shutil.rmtree(environment.ray_folder(last.mark), ignore_errors=True)
+        deadline = time.monotonic() + 10
+        while home.running_service() and time.monotonic() < deadline:  # a killed process drops its lock last
+            time.sleep(0.02)
     return last
 
 

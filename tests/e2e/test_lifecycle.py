@@ -83,6 +83,18 @@ def test_in_the_foreground_sigterm_stops_the_service(tmp_path):
         assert process.wait() == 0 and not own.processes()
 
 
+def test_up_tries_again_when_ray_is_too_slow_to_start(tmp_path):
+    with Service(tmp_path) as own, own.popen("up", "--cpus", 1, "--gpus", 0) as process:
+        (raylet,) = eventually(
+            lambda: own.home.last_service() and own.processes("raylet/raylet"), pause=0.001
+        )
+        raylet.suspend()  # as on a machine too busy to run it
+        out, err = process.communicate()
+        assert process.returncode == 0 and "is up" in out and "tried again (2 of 3)" in err, err
+        assert not is_alive(raylet)
+        assert [each.nice() for each in own.processes("ray::Scheduler")] == [psutil.Process().nice()]
+
+
 def test_a_dead_ray_address_is_refused(tmp_path):
     with Service(tmp_path) as own:
         assert (

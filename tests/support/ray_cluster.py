@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from raytrain.runtime.environment import MARK
+from raytrain.runtime.environment import MARK, PATIENT_RAY
 from raytrain.runtime.processes import kill_marked, marked
 from tests.support.service import NO_REAL_GPUS, titled
 
@@ -53,7 +53,7 @@ class RayCluster:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_TMPDIR": str(self.folder),
         }
-        self._env = os.environ | self.driver_env | NO_REAL_GPUS | (env or {})
+        self._env = os.environ | self.driver_env | NO_REAL_GPUS | PATIENT_RAY | (env or {})
         self._env |= {
             "HOME": str(self.folder),
             MARK: self._mark,

@@ -31,7 +31,7 @@ LONG = (
 
 
 def eventually(condition, seconds=150, pause=0.15):
-    """Asking more often takes the cores from Ray's workers, which run at a low priority."""
+    """Asking more often takes the cores from Ray's workers."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
