@@ -7,8 +7,8 @@ from contextlib import suppress
 import psutil
 
 from benchmarks.load.site import MB, Site, running_site
-from raytrain.memory import private_bytes
 from raytrain.store import Store
+from raytrain.utils.memory import private_bytes
 
 _COMMON = ("train={steps: 3, compile: false}", "data.validation_bytes=5000")
 CASES = {

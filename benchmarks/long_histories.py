@@ -19,8 +19,8 @@ from raytrain import Client
 from raytrain.home import Home
 from raytrain.metrics import OF_A_RUN
 from raytrain.server.serving import serve_in_background
-from raytrain.status import ClusterView, NodeShape
 from raytrain.store import Store
+from raytrain.types.status import ClusterView, MachineType
 
 MB = 10**6
 # Playwright's own waits look only twice a second.
@@ -66,7 +66,7 @@ def timed(work) -> float:
 def compare_curves(home: Home, points: int) -> None:
     home.create()
     store, listener = Store(home.store_file), socket.create_server(("127.0.0.1", 0))
-    store.cluster.set_view(ClusterView(shapes=[NodeShape(1, 0, None, None, 1)]))
+    store.cluster.set_view(ClusterView(machine_types=[MachineType(1, 0, None, None, 1)]))
     serve_in_background(home, listener)
     client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}", home.token)
     run = client.submit({"data": {"sources": [{"builtin": "python-stdlib"}]}, "train": {"steps": points}}).id

@@ -4,9 +4,9 @@ import random
 import time
 from statistics import median
 
-from raytrain.runs import Demand, Priority
 from raytrain.scheduling import plan
 from raytrain.scheduling.snapshot import Device, Node, Running, Snapshot, User, Waiting
+from raytrain.types.runs import Demand, Priority
 
 NOW, GIB = 10**6, 2**30
 NODES = [Node(f"node-{n}", 64, tuple(Device(i, "A100", 80 * GIB) for i in range(8))) for n in range(32)]

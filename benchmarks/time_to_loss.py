@@ -11,7 +11,7 @@ from pathlib import Path
 
 from raytrain import Client
 from raytrain.home import Home
-from raytrain.runtime import launcher
+from raytrain.runtime.service import launcher
 
 
 def loss_and_seconds(client: Client, source: Path | None, overrides: list[str]) -> tuple[float, float]:

@@ -24,14 +24,14 @@ import torch
 from transformers import AutoTokenizer
 
 from raytrain import Client
-from raytrain.data.feed import Feed
-from raytrain.data.index import CacheIndex
-from raytrain.data.listing import list_files
-from raytrain.data.plans import DataPlan
-from raytrain.data.supply import InPlaceSupply
+from raytrain.data.cache.index import CacheIndex
+from raytrain.data.loading.loader import DataLoader
+from raytrain.data.loading.plans import DataPlan
+from raytrain.data.loading.supply import InPlaceSupply
+from raytrain.data.sources.listing import list_files
 from raytrain.home import Home
-from raytrain.runtime import launcher
-from raytrain.runtime.processes import marked
+from raytrain.runtime.service import launcher
+from raytrain.runtime.service.processes import marked
 from raytrain.spec import Source, parse_spec
 from raytrain.store import Store
 from raytrain.store.tokens import Order
@@ -116,7 +116,7 @@ def feed_seconds(home: Home, build_id: str) -> float:
     index = CacheIndex(home.cache)
     access = argparse.Namespace(layout=lambda key, *_: index.layout(key))
     began = time.perf_counter()
-    feed = Feed(parse_spec(values), DataPlan.from_json(plan), InPlaceSupply(access, home.cache, print))
+    feed = DataLoader(parse_spec(values), DataPlan.from_json(plan), InPlaceSupply(access, home.cache, print))
     for step in range(1, STEPS + 1):
         torch.from_numpy(feed.batch(step))
     return time.perf_counter() - began

@@ -11,11 +11,11 @@ from raytrain.errors import (
     ServiceUnreachable,
     SpecError,
 )
+from raytrain.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from raytrain.client import Client
 
-__version__ = "0.1.0"
 __all__ = [
     "BadInput",
     "Client",

@@ -31,6 +31,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """What starts Ray is long, but for one pass through a run's whole life."""
+    for item in items:
+        if item.path.parent.name in ("e2e", "drill") and not item.get_closest_marker("smoke"):
+            item.add_marker(pytest.mark.long)
+
+
 def pytest_addoption(parser):
     parser.addoption("--requests", type=int, default=2, help="Good and bad requests that each route is sent.")
 

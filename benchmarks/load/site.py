@@ -12,8 +12,8 @@ import psutil
 
 from raytrain import Client
 from raytrain.home import Home, Service
-from raytrain.runtime import launcher
-from raytrain.runtime.processes import marked
+from raytrain.runtime.service import launcher
+from raytrain.runtime.service.processes import marked
 
 MB = 10**6
 _PARTS = {
@@ -22,7 +22,7 @@ _PARTS = {
     "ray::Recorder": "recorder",
     "ray::CacheActor": "token cache",
     "raytrain.server.serving": "API",
-    "raytrain.runtime.supervisor": "supervisor",
+    "raytrain.runtime.service.supervisor": "supervisor",
 }
 
 

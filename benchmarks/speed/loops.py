@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -29,19 +30,20 @@ def write_random_batches(work: Work, path: Path) -> None:
 
 def bare_loop(work: Work, batches_file: Path) -> Result:
     from raytrain.training import devices
-    from raytrain.training.learner import Learner, Stepping
+    from raytrain.training.learner import Learner, StepConfig
     from raytrain.training.models import build_model
-    from raytrain.training.optimizers import Optimizer, Optimizing
-    from raytrain.training.team import Team
+    from raytrain.training.optim.optimizer import Optimizer, OptimizerConfig, Part
+    from raytrain.training.process_group import ProcessGroup
 
     batches = np.load(batches_file)
     device = devices.claim_device(0 if work.on_gpu else None, work.cores or torch.get_num_threads(), False)
     devices.use_own_stream(device)
     model = build_model("llama", work.config(), works.SEED).to(device)
     dtype = torch.bfloat16 if work.bf16 else torch.float32
-    stepping = Stepping(work.tokens_per_step, work.batch_size, works.CLIP, dtype, True, works.SEED)
-    optimizer = Optimizer(model, Optimizing(works.BETAS, works.EPS, works.WEIGHT_DECAY), Team())
-    learner = Learner(model, optimizer, stepping, Team())
+    step_config = StepConfig(work.tokens_per_step, work.batch_size, works.CLIP, dtype, True, works.SEED)
+    adamw = Part(partial(torch.optim.AdamW, betas=works.BETAS, eps=works.EPS, fused=True))
+    optimizer = Optimizer(model, OptimizerConfig([adamw], works.WEIGHT_DECAY), ProcessGroup())
+    learner = Learner(model, optimizer, step_config, ProcessGroup())
     learner.compile(batches[0])
     if work.on_gpu:
         learner.capture(batches[0])

@@ -15,8 +15,8 @@ import msgspec
 
 from benchmarks.speed.works import Work
 from raytrain.home import Home
-from raytrain.runtime import environment
-from raytrain.runtime.processes import kill_marked
+from raytrain.runtime.service import environment
+from raytrain.runtime.service.processes import kill_marked
 
 Order = tuple[Work, str, int, dict[str, float], bool]  # batches, runs, what each reserves, and compile
 

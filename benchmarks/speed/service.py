@@ -15,16 +15,16 @@ import numpy as np
 
 from benchmarks.speed.works import Result, Work, speed_of
 from raytrain import Client
-from raytrain.data.feed import Feed
-from raytrain.data.index import CacheIndex
-from raytrain.data.plans import DataPlan
-from raytrain.data.supply import InPlaceSupply
+from raytrain.data.cache.index import CacheIndex
+from raytrain.data.loading.loader import DataLoader
+from raytrain.data.loading.plans import DataPlan
+from raytrain.data.loading.supply import InPlaceSupply
 from raytrain.home import Home
-from raytrain.runs import RunDetail
-from raytrain.runtime import launcher
-from raytrain.runtime.processes import marked
+from raytrain.runtime.service import launcher
+from raytrain.runtime.service.processes import marked
 from raytrain.spec import parse_spec
 from raytrain.store import Store
+from raytrain.types.runs import RunDetail
 
 
 class Service:
@@ -53,8 +53,8 @@ class Service:
         supply = InPlaceSupply(
             SimpleNamespace(layout=lambda key, *_: index.layout(key)), self.home.cache, print
         )
-        feed = Feed(parse_spec(run.spec), DataPlan.from_json(plan), supply)
-        np.save(path, [feed.batch(step) for step in range(1, work.steps + 1)])
+        loader = DataLoader(parse_spec(run.spec), DataPlan.from_json(plan), supply)
+        np.save(path, [loader.batch(step) for step in range(1, work.steps + 1)])
 
     def _logged_at(self, run_id: str) -> dict[int, float]:
         lines = ((re.match(r"step ([\d,]+)/", line.text), line.at) for line in self.client.logs(run_id))

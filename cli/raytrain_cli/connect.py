@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 
 from raytrain.client import Client
-from raytrain.destination import destination
+from raytrain.client.destination import destination
 from raytrain.errors import ServiceUnreachable
 from raytrain.home import Home
 from raytrain_cli.output import tell
@@ -24,7 +24,7 @@ def is_service_down() -> bool:
 def started_client() -> Client:
     """Starts the embedded service if none runs."""
     if not is_remote():
-        from raytrain.runtime import launcher
+        from raytrain.runtime.service import launcher
 
         if is_service_down():
             tell("Starting the service; `raytrain down` stops it.")
@@ -58,7 +58,7 @@ def upload_progress() -> Iterator[Callable[[str, int, int], None]]:
     if not is_remote():  # nothing is uploaded, and the bar is slow to import
         yield lambda *_: None
         return
-    from raytrain_cli.progress import showing_uploads
+    from raytrain_cli.views.progress import showing_uploads
 
     with showing_uploads() as progress:
         yield progress

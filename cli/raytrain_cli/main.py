@@ -9,22 +9,22 @@ import typer
 
 from raytrain import __version__
 from raytrain.errors import BadInput, RaytrainError
-from raytrain_cli import (
+from raytrain_cli.commands import (
     admin,
     cache,
-    comparing,
+    compare,
     control,
-    housekeeping,
+    gc,
     importing,
+    login,
     models,
     monitor,
-    planning,
+    monitoring,
+    plan,
     runs,
-    seeing,
     service,
-    signing_in,
     specs,
-    sweeping,
+    sweeps,
     users,
 )
 from raytrain_cli.output import tell
@@ -37,8 +37,21 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for group in (
-    *(specs, planning, importing, runs, control, models, sweeping, comparing),
-    *(seeing, monitor, service, housekeeping, signing_in, users, admin),
+    specs,
+    plan,
+    importing,
+    runs,
+    control,
+    models,
+    sweeps,
+    compare,
+    monitoring,
+    monitor,
+    service,
+    gc,
+    login,
+    users,
+    admin,
 ):
     app.add_typer(group.commands)
 app.add_typer(cache.commands, name="cache")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from raytrain.errors import BadInput
-from raytrain.lifecycle import State
+from raytrain.types.lifecycle import State
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="An id, the start of one, or a name.")]

@@ -7,19 +7,25 @@ from pathlib import Path
 
 from raytrain.artifacts.checkpoints import MANIFEST, CheckpointFolder, DamagedCheckpoint, manifest_of
 from raytrain.data.base_models import BaseModels, kept_as
-from raytrain.data.plans import DataPlan
+from raytrain.data.loading.plans import DataPlan
 from raytrain.home import Home
-from raytrain.lifecycle import State
+from raytrain.spec import Spec, parse_spec
 from raytrain.store import Store
 from raytrain.store.columns import to_json
 from raytrain.store.uploads import Bundle
+from raytrain.types.lifecycle import State
+from raytrain.types.runs import TRAINING
+
+
+def _spec_of(store: Store, run_id: str) -> Spec | None:
+    return parse_spec(store.runs.spec(run_id)) if store.runs.kind(run_id) == TRAINING else None
 
 
 def lasting_steps(home: Home, store: Store, run_id: str) -> list[int]:
     """The newest checkpoint, the best, and those that are kept for good."""
-    folder, wanted = CheckpointFolder(home.checkpoints(run_id)), store.runs.setting(run_id, "checkpoint")
-    passing = set() if wanted["keep"] == "all" else set(folder.beyond(1, wanted["at"]))
-    return [step for step in folder.steps() if step not in passing]
+    folder, spec = CheckpointFolder(home.checkpoints(run_id)), _spec_of(store, run_id)
+    passing = folder.beyond(1, spec.checkpoint.at) if spec and spec.checkpoint.keep != "all" else []
+    return sorted({*folder.steps()} - {*passing}, reverse=True)
 
 
 def checkpoint_files(folder: Path) -> list[Path]:
@@ -38,20 +44,19 @@ def bundles_of(home: Home, store: Store, run_id: str) -> list[Bundle]:
 
 def stored_inputs(home: Home, store: Store, run_id: str) -> Iterator[Path]:
     """The folders of its code, of its tokenizer and of the model that it starts from."""
+    if not (spec := _spec_of(store, run_id)):
+        return
     if text := store.runs.data_plan(run_id):
         plan = DataPlan.from_json(text)
         tokenizer, base = plan.tokenizer, plan.base_model
     else:
-        spec = store.runs.spec(run_id)
-        base = kept_as(spec["model"].get("from"))
-        tokenizer = kept_as(spec["data"].get("tokenizer")) or (
-            base and BaseModels(home.base_models).tokenizer_of(base)
-        )
-    if code := store.runs.setting(run_id, "code"):
-        yield home.code / code
+        base = kept_as(spec.model.base)
+        tokenizer = kept_as(spec.data.tokenizer) or (base and BaseModels(home.base_models).tokenizer_of(base))
+    if spec.code:
+        yield home.code / spec.code
     if tokenizer:
         yield home.tokenizers / tokenizer
-    if base and (store.runs.state(run_id) is not State.SUCCEEDED or store.runs.setting(run_id, "model.lora")):
+    if base and (store.runs.state(run_id) is not State.SUCCEEDED or spec.model.lora):
         yield home.base_models / base
 
 

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 
 import msgspec
 
-from raytrain.archive.shelf import Shelf
+from raytrain.archive.object_store import ObjectStore
 from raytrain.errors import Damage, NewerFormat
 from raytrain.store.archiving import ACCOUNTS, Stored
 
@@ -41,20 +41,20 @@ def folder_of(name: str) -> str:
     return name if name == ACCOUNTS else f"runs/{name}"
 
 
-def read_marker(shelf: Shelf) -> Marker | None:
-    if not shelf.has(MARKER):
+def read_marker(objects: ObjectStore) -> Marker | None:
+    if not objects.has(MARKER):
         return None
     try:
-        marker = msgspec.json.decode(b"".join(shelf.blocks(MARKER)), type=Marker)
+        marker = msgspec.json.decode(b"".join(objects.blocks(MARKER)), type=Marker)
     except msgspec.DecodeError:
         return None
     if marker.version > ARCHIVE_VERSION:
-        raise NewerFormat(f"the archive {shelf.url}", marker.version, ARCHIVE_VERSION)
+        raise NewerFormat(f"the archive {objects.url}", marker.version, ARCHIVE_VERSION)
     return marker
 
 
-def write_marker(shelf: Shelf) -> Marker:
-    shelf.put(
+def write_marker(objects: ObjectStore) -> Marker:
+    objects.put(
         MARKER, io.BytesIO(msgspec.json.encode(marker := Marker(ARCHIVE_VERSION, secrets.token_hex(8))))
     )
     return marker
@@ -68,17 +68,17 @@ def generations(paths: Iterable[str]) -> dict[str, list[tuple[int, str]]]:
     return {name: sorted(each, reverse=True) for name, each in found.items()}
 
 
-def write_entry(shelf: Shelf, name: str, generation: int, entry: Entry) -> str:
+def write_entry(objects: ObjectStore, name: str, generation: int, entry: Entry) -> str:
     body, path = msgspec.json.encode(entry), f"{folder_of(name)}/entry-{generation}.json"
-    shelf.put(
+    objects.put(
         path, io.BytesIO(msgspec.json.encode(_Sealed(hashlib.sha256(body).hexdigest(), msgspec.Raw(body))))
     )
     return path
 
 
-def read_entry(shelf: Shelf, path: str) -> Entry:
+def read_entry(objects: ObjectStore, path: str) -> Entry:
     try:
-        sealed = msgspec.json.decode(b"".join(shelf.blocks(path)), type=_Sealed)
+        sealed = msgspec.json.decode(b"".join(objects.blocks(path)), type=_Sealed)
         if hashlib.sha256(sealed.entry).hexdigest() != sealed.sha256:
             raise Damage(f"{path} does not match its checksum")
         entry = msgspec.json.decode(sealed.entry, type=Entry)

@@ -24,7 +24,7 @@ class Fetcher:
         for path in paths:
             name = str(path.relative_to(self._home.root))
             if not path.exists() and (stored := self._store.archiving.file(name)):
-                from raytrain.archive.shelf import Shelf, stamp_of
+                from raytrain.archive.object_store import ObjectStore, stamp_of
 
                 if not (url := self._store.archiving.state().url):
                     raise RaytrainError(
@@ -32,7 +32,7 @@ class Fetcher:
                     )
                 if stored.size > shutil.disk_usage(self._home.root).free:  # or each try would fill the disk
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), name)
-                Shelf(url).get(name, stored, path)
+                ObjectStore(url).get(name, stored, path)
                 self._store.archiving.set_stamp(name, stamp_of(path))
 
     def under(self, run_id: str, *folders: Path) -> None:

@@ -7,14 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from raytrain.archive.entries import Entry, generations, read_entry, read_marker, write_marker
-from raytrain.archive.shelf import Shelf, stamp_of
+from raytrain.archive.object_store import ObjectStore, stamp_of
 from raytrain.errors import BadInput, Damage, Outage, RaytrainError
 from raytrain.home import Home
-from raytrain.lifecycle import Trigger
-from raytrain.runs import Outcome
-from raytrain.scratch import scratch_folder
 from raytrain.store import Store
 from raytrain.store.archiving import ACCOUNTS
+from raytrain.types.lifecycle import Trigger
+from raytrain.types.runs import Outcome
+from raytrain.utils.scratch import scratch_folder
 
 THREADS = 16
 
@@ -29,32 +29,32 @@ def connect(home: Home, url: str | None) -> None:
         _join(home, store, url)
     else:
         with suppress(Outage):  # the home has all that a start needs
-            if state.damaged or not read_marker(Shelf(url)):
+            if state.damaged or not read_marker(ObjectStore(url)):
                 _join(home, store, url)
 
 
 def _join(home: Home, store: Store, url: str) -> None:
     if Path(url).is_relative_to(home.root):
         raise BadInput(f"the archive {url} is inside the home, so it would be lost with it")
-    shelf = Shelf(url)
-    marker = read_marker(shelf)
+    objects = ObjectStore(url)
+    marker = read_marker(objects)
     if not marker or marker.id != store.archiving.state().id:
         if absent := [path for path in store.archiving.all_paths() if not (home.root / path).exists()]:
             raise Outage(
                 f"{url} is not this home's archive, which alone has files such as {absent[0]}. "
                 "Copy that archive there first, or use a new home"
             )
-        marker = marker or write_marker(shelf)
+        marker = marker or write_marker(objects)
         with store.transaction():
             store.archiving.start_over()
             store.archiving.change_state(url=None, id=marker.id, restored_runs=0)
-    damaged = _restore(home, store, shelf)
+    damaged = _restore(home, store, objects)
     store.archiving.change_state(url=url, damaged=damaged, trouble=None)
 
 
-def _restore(home: Home, store: Store, shelf: Shelf) -> list[str]:
+def _restore(home: Home, store: Store, objects: ObjectStore) -> list[str]:
     """Returns what is damaged."""
-    sizes = shelf.listing(ACCOUNTS) | shelf.listing("runs")
+    sizes = objects.listing(ACCOUNTS) | objects.listing("runs")
     damaged: list[str] = []
     wanted = {
         name: paths
@@ -68,8 +68,8 @@ def _restore(home: Home, store: Store, shelf: Shelf) -> list[str]:
             """The newest that is whole. One that broke off leaves the one before it."""
             for _, path in wanted[name]:
                 try:
-                    entry = read_entry(shelf, path)
-                    shelf.get(entry.rows, entry.files[entry.rows], Path(scratch, f"{name}.gz"))
+                    entry = read_entry(objects, path)
+                    objects.get(entry.rows, entry.files[entry.rows], Path(scratch, f"{name}.gz"))
                     return entry
                 except Damage as damage:
                     cause = damage
@@ -104,7 +104,7 @@ def _take_in(home: Home, store: Store, name: str, entry: Entry, scratch: Path) -
             store.archiving.add_files(name, files)
             store.archiving.change_state(restored_runs=store.archiving.state().restored_runs + 1)
             carry_on(store, name)
-            store.archiving.settle(name)
+            store.archiving.note_sent(name)
     rows.unlink()
 
 

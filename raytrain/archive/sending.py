@@ -13,14 +13,14 @@ from typing import BinaryIO
 
 from raytrain.archive import contents
 from raytrain.archive.entries import MARKER, Entry, folder_of, generations, read_marker, write_entry
-from raytrain.archive.shelf import Shelf, stamp_of
+from raytrain.archive.object_store import ObjectStore, stamp_of
 from raytrain.artifacts.checkpoints import MANIFEST, CheckpointFolder, open_verified
 from raytrain.errors import NewerFormat, Outage
-from raytrain.files import link_or_copy
 from raytrain.home import Home
-from raytrain.scratch import scratch_folder
 from raytrain.store import Store
 from raytrain.store.archiving import ACCOUNTS, Stored
+from raytrain.utils.files import link_or_copy
+from raytrain.utils.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -36,19 +36,19 @@ class Sender:
         self._heartbeat = heartbeat
         self._home, self._store, self._url = home, store, url
         self._archiving = store.archiving
-        self._connected: Shelf | None = None
+        self._connected: ObjectStore | None = None
 
     @property
-    def _shelf(self) -> Shelf:
+    def _objects(self) -> ObjectStore:
         self._heartbeat(0)
-        self._connected = self._connected or Shelf(self._url)
+        self._connected = self._connected or ObjectStore(self._url)
         return self._connected
 
     def send_all_that_is_due(self) -> None:
         began, trouble = time.time(), None
         due = self._archiving.due(math.inf if self._store.cluster.is_stopping() else began)
         try:
-            if due and not read_marker(self._shelf):  # as when a share is not mounted
+            if due and not read_marker(self._objects):  # as when a share is not mounted
                 raise Outage(f"the archive {self._url} is gone: it has no {MARKER}")
             for name, changes in due:
                 trouble = self._try(name, changes) or trouble
@@ -68,11 +68,11 @@ class Sender:
             log.exception("%s was not archived", name)
             self._archiving.put_off(name, FAULT_PAUSE_SECONDS)
             return f"{name} was not archived: {error}"
-        self._archiving.settle(name, changes, PAUSE_FACTOR * (time.monotonic() - began))
+        self._archiving.note_sent(name, changes, PAUSE_FACTOR * (time.monotonic() - began))
         return None
 
     def _send(self, name: str, scratch: Path) -> None:
-        present = self._shelf.listing(folder_of(name))
+        present = self._objects.listing(folder_of(name))
         earlier = generations(present).get(name, [])
         if name != ACCOUNTS and not self._store.runs.exists(name):
             self._clear(name, [*(path for _, path in earlier), *present], kept=set())
@@ -87,7 +87,7 @@ class Sender:
         manifests = {path: source.read_text() for path, source in sources.items() if source.name == MANIFEST}
         created_at = 0.0 if name == ACCOUNTS else self._store.views.get(name).created_at
         entry = Entry(created_at, str(self._home.root), rows, files, manifests)
-        kept = {write_entry(self._shelf, name, generation, entry), *files}
+        kept = {write_entry(self._objects, name, generation, entry), *files}
         self._clear(name, [*(path for _, path in earlier), *present], kept)
 
     def _gather(self, name: str, scratch: Path) -> dict[str, Path]:
@@ -138,9 +138,9 @@ class Sender:
         return known
 
     def _put(self, path: str, file: BinaryIO) -> Stored:
-        shelf = self._shelf
+        objects = self._objects
         self._heartbeat(os.fstat(file.fileno()).st_size)
-        return shelf.put(path, file)
+        return objects.put(path, file)
 
     def _clear(self, name: str, present: list[str], kept: set[str]) -> None:
         """Older entries go first, so that none is ever without its files."""
@@ -149,4 +149,4 @@ class Sender:
                 is_shared = self._archiving.is_shared(name, path)
                 self._archiving.forget_file(name, path)
                 if not is_shared:
-                    self._shelf.remove(path)
+                    self._objects.remove(path)

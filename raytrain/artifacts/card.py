@@ -4,9 +4,9 @@ import html
 import re
 from typing import Any
 
-from raytrain import words
-from raytrain.runs import RunDetail
 from raytrain.spec.yaml_text import write_yaml
+from raytrain.types.runs import RunDetail
+from raytrain.utils import formatting as fmt
 
 CURVE_FILE = "loss.svg"
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
@@ -33,8 +33,8 @@ def model_card(run: RunDetail, step: int) -> str:
         ),
         **({"Fine-tuned from": spec["model"]["from"]} if base else {}),
         "Data": ", ".join(sources[:20]) + (f" and {len(sources) - 20} more" if len(sources) > 20 else ""),
-        "Trained on": f"{tokens:,} tokens, in {words.plural(step, 'step')}",
-        **{name: words.loss(loss) for name, loss in losses.items() if loss is not None and step == run.step},
+        "Trained on": f"{tokens:,} tokens, in {fmt.plural(step, 'step')}",
+        **{name: fmt.loss(loss) for name, loss in losses.items() if loss is not None and step == run.step},
     }
     table = "".join(f"| {name} | {_as_text(value)} |\n" for name, value in rows.items())
     recipe = write_yaml(spec)

@@ -12,7 +12,7 @@ import msgspec
 import xxhash
 
 from raytrain.errors import BadInput, NewerFormat, RaytrainError
-from raytrain.files import link_or_copy, sync, write_atomically
+from raytrain.utils.files import link_or_copy, sync, write_atomically
 
 CHECKPOINT_VERSION = 1
 MANIFEST = "manifest.json"

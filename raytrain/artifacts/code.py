@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from raytrain.errors import BadInput
-from raytrain.files import sync, write_atomically
 from raytrain.home import Home
+from raytrain.utils.files import sync, write_atomically
 
 CODE_FILE = "code.zip"
 MAX_FILES, MAX_BYTES = 1000, 10 * 2**20

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from raytrain.home import Home
-from raytrain.scratch import scratch_folder
+from raytrain.utils.scratch import scratch_folder
 
 
 def lay_out(home: Home, bundle_id: str, files: Mapping[str, str]) -> Path:

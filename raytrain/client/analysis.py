@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from raytrain.client.base import Base
-from raytrain.comparisons import MAX_RUNS, Comparison, Fit
 from raytrain.errors import BadInput
 from raytrain.metrics import in_catalogue_order
+from raytrain.types.comparisons import MAX_RUNS, Comparison, Fit
 
 if TYPE_CHECKING:
     import pyarrow

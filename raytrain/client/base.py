@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 from urllib.parse import quote
 
-from raytrain import hub
-from raytrain.connection import Connection
+from raytrain.client.transport import Connection
 from raytrain.errors import BadInput
-from raytrain.people import Identity
-from raytrain.runs import RunDetail
+from raytrain.types.runs import RunDetail
+from raytrain.types.users import Identity
+from raytrain.utils import hub
 
 if TYPE_CHECKING:
+    from raytrain.client.uploads import Progress
     from raytrain.spec import SpecFile
-    from raytrain.uploading import Progress
 
 SpecSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | SpecFile"
 POLL_SECONDS = 0.05
@@ -45,7 +45,12 @@ class Base:
     def _submission(self, loaded: "SpecFile", owner: str | None, progress: "Progress") -> dict[str, Any]:
         hub_token = hub.own_token() if loaded.spec.publish else None
         owner = owner or self.identity().name or default_owner()
-        return {"spec": self._reachable(loaded, progress), "owner": owner, "hub_token": hub_token}
+        return {
+            "spec": self._reachable(loaded, progress),
+            "written": loaded.written,
+            "owner": owner,
+            "hub_token": hub_token,
+        }
 
     def _reachable(
         self, loaded: "SpecFile", progress: "Progress", sent: dict[Any, str] | None = None
@@ -53,7 +58,7 @@ class Base:
         """A remote service is sent the local files that the spec names."""
         if self._connection.is_own:
             return loaded.spec.to_json()
-        from raytrain.uploading import with_uploads
+        from raytrain.client.uploads import with_uploads
 
         return with_uploads(self._connection, loaded.spec, progress, {} if sent is None else sent).to_json()
 

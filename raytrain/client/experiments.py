@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from raytrain.client.base import Base, SpecSource, default_owner, loaded_spec
 from raytrain.errors import BadInput, NotFound
-from raytrain.pacing import pauses
-from raytrain.runs import Checkpoints, RunDetail
-from raytrain.sweeps import Sweep, SweepCost, SweepSummary
+from raytrain.types.runs import Checkpoints, RunDetail
+from raytrain.types.sweeps import Sweep, SweepCost, SweepSummary
+from raytrain.utils.backoff import pauses
 
 if TYPE_CHECKING:
+    from raytrain.client.uploads import Progress
     from raytrain.spec import SpecFile
-    from raytrain.uploading import Progress
 
 POLL_SECONDS = 0.5
 
@@ -43,7 +43,11 @@ class Experiments(Base):
             "owner": owner or self.identity().name or default_owner(),
             "halving": halving,
             "members": [
-                {"overrides": point, "spec": self._reachable(loaded, progress, sent)}
+                {
+                    "overrides": point,
+                    "spec": self._reachable(loaded, progress, sent),
+                    "written": loaded.written,
+                }
                 for point, loaded in members
             ],
         }

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from raytrain import hub
 from raytrain.client.base import Base
-from raytrain.downloads import unpack_into
-from raytrain.runs import Checkpoints, Run
-from raytrain.scratch import scratch_folder
+from raytrain.client.downloads import unpack_into
+from raytrain.types.runs import Checkpoints, Run
+from raytrain.utils import hub
+from raytrain.utils.scratch import scratch_folder
 
 
 class Models(Base):

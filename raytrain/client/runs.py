@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from raytrain.client.base import POLL_SECONDS, Base, SpecSource, loaded_spec
-from raytrain.findings import Diagnosis, Insight
-from raytrain.lifecycle import State
 from raytrain.metrics import Record
-from raytrain.pacing import pauses
-from raytrain.runs import LogLine, Priority, Run, RunDetail
-from raytrain.status import Outlook, Removal
+from raytrain.types.findings import Diagnosis, Insight
+from raytrain.types.lifecycle import State
+from raytrain.types.runs import LogLine, Priority, Run, RunDetail
+from raytrain.types.status import Outlook, Removal
+from raytrain.utils.backoff import pauses
 
 if TYPE_CHECKING:
-    from raytrain.uploading import Progress
+    from raytrain.client.uploads import Progress
 
 
 class Runs(Base):
@@ -61,6 +61,10 @@ class Runs(Base):
             if timeout is not None and time.monotonic() - began > timeout and not current.state.is_final:
                 raise TimeoutError(f"run {current.id} is still {current.state} after {timeout:g} s")
         return current
+
+    def written_spec(self, run: str) -> dict[str, Any]:
+        """As its user wrote it, with the overrides and without any default."""
+        return self._call(dict[str, Any], "GET", self._path(run, "spec"), written=True)
 
     def metrics(self, run: str, after_step: int = 0) -> list[Record]:
         return self._call(list[Any], "GET", self._path(run, "metrics"), after=after_step)

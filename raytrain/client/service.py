@@ -6,11 +6,11 @@ from urllib.parse import quote
 
 from raytrain.client.base import Base, SpecSource, loaded_spec, segment
 from raytrain.errors import BadInput
-from raytrain.people import Role, Token, Usage, User, UserPolicy
-from raytrain.status import CacheBuild, CacheEntry, Removal, Settings, Status
+from raytrain.types.status import CacheBuild, CacheEntry, Removal, Settings, Status
+from raytrain.types.users import Role, Token, Usage, User, UserPolicy
 
 if TYPE_CHECKING:
-    from raytrain.uploading import Progress
+    from raytrain.client.uploads import Progress
 
 
 class Service(Base):

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raytrain.data.tokenizers import STORED_PREFIX
+from raytrain.data.tokenizers.store import STORED_PREFIX
 from raytrain.errors import DataError
-from raytrain.files import link_or_copy, sync
-from raytrain.scratch import scratch_folder
+from raytrain.utils.files import link_or_copy, sync
+from raytrain.utils.scratch import scratch_folder
 
 RUN_PREFIX = "run:"
 CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"

@@ -7,16 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from raytrain.data.base_models import Origin
-from raytrain.data.encoding import encode_text
-from raytrain.data.file_names import compression_of
-from raytrain.data.listing import SourceFile, list_files
-from raytrain.data.pieces import Piece
-from raytrain.data.plans import mixture_of
-from raytrain.data.readers import first_example, parts_of
-from raytrain.data.readers.tokenized import dtype_of
-from raytrain.data.readiness import MAX_QUIET_EPOCHS, repeat_warning
-from raytrain.data.recipes import Corpus, PinnedFile
-from raytrain.data.tokenizers import StoredTokenizer, bytes_tokenizer, load_pretrained, train_bpe
+from raytrain.data.cache.encoding import encode_text
+from raytrain.data.cache.readiness import MAX_QUIET_EPOCHS, repeat_warning
+from raytrain.data.loading.plans import mixture_of
+from raytrain.data.sources.listing import SourceFile, compression_of, list_files
+from raytrain.data.sources.pieces import Piece
+from raytrain.data.sources.readers import first_example, parts_of
+from raytrain.data.sources.readers.tokenized import dtype_of
+from raytrain.data.sources.recipes import Corpus, PinnedFile
+from raytrain.data.tokenizers.store import StoredTokenizer, bytes_tokenizer, load_pretrained, train_bpe
 from raytrain.errors import DataError
 from raytrain.spec import Source, Spec, cost
 from raytrain.spec.configs import adopt

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from statistics import median
 
 from raytrain.diagnose.trail import Trail
-from raytrain.findings import Finding, Severity
-from raytrain.words import duration, plural
+from raytrain.types.findings import Finding, Severity
+from raytrain.utils.formatting import duration, plural
 
 ERROR, WARNING, INFO = Severity
 MAX_DATA_SHARE = 0.2

@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import median
 
 from raytrain.diagnose.trail import Trail, where
-from raytrain.findings import Finding, Severity
+from raytrain.types.findings import Finding, Severity
 
 ERROR, WARNING, INFO = Severity
 MIN_RECORDS = 5  # fewer show no trend

@@ -5,14 +5,27 @@ from dataclasses import replace
 
 from raytrain.diagnose import course_rules, curve_rules
 from raytrain.diagnose.trail import Trail
-from raytrain.findings import Diagnosis, Finding, Reading, Severity
 from raytrain.metrics import METRICS, Record, in_catalogue_order
-from raytrain.words import plural
+from raytrain.types.findings import Diagnosis, Finding, Reading, Severity
+from raytrain.utils.formatting import plural
 
 RAYTRAIN = "raytrain"
 MAIN = (
-    *("step", "loss", "best_loss", "val_loss", "accuracy", "grad_norm", "lr", "epoch", "tokens"),
-    *("tokens_per_second", "step_ms", "mfu", "seconds_left", "reward", "rewards/accuracies"),
+    "step",
+    "loss",
+    "best_loss",
+    "val_loss",
+    "accuracy",
+    "grad_norm",
+    "lr",
+    "epoch",
+    "tokens",
+    "tokens_per_second",
+    "step_ms",
+    "mfu",
+    "seconds_left",
+    "reward",
+    "rewards/accuracies",
 )
 
 

@@ -8,13 +8,11 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from raytrain import words
-from raytrain.comparisons import MEASURE_NAMES, Comparison, Line, Overlay, Row, Verdict
 from raytrain.experiments.ranking import (
-    Entrant,
     Incomparable,
     Measure,
     Scores,
+    Trial,
     by_settings,
     counted,
     measure_of,
@@ -24,6 +22,8 @@ from raytrain.experiments.ranking import (
 )
 from raytrain.experiments.verdicts import gaps_to_first, verdict_on
 from raytrain.metrics import Record
+from raytrain.types.comparisons import MEASURE_NAMES, Comparison, Line, Overlay, Row, Verdict
+from raytrain.utils import formatting as fmt
 
 MAX_LINES = 8  # as many as colours tell apart
 MAX_LABEL = 60
@@ -31,19 +31,19 @@ BLOWN_UP = 4  # times the best row's highest loss
 _SEEDS = ("train.seed", "data.seed")
 _SHAPE = ("model.layers", "model.hidden", "model.heads", "model.kv_heads", "model.ffn", "model.init")
 
-Group = Sequence[Entrant]
+Group = Sequence[Trial]
 
 
 def compare(
-    entrants: Sequence[Entrant], curve_of: Callable[[str], Sequence[Record]], *, is_one_sweep: bool = False
+    trials: Sequence[Trial], curve_of: Callable[[str], Sequence[Record]], *, is_one_sweep: bool = False
 ) -> Comparison:
-    groups: Sequence[Group] = by_settings(entrants)
+    groups: Sequence[Group] = by_settings(trials)
     try:
-        measure, refusal = measure_of(entrants), None
+        measure, refusal = measure_of(trials), None
     except Incomparable as error:
         measure, refusal = "val_loss", Verdict("refused", f"These runs cannot be ranked: {error}.")
     else:
-        groups = ranked(entrants, measure)
+        groups = ranked(trials, measure)
     settings = _differences([group[0] for group in groups], is_one_sweep)
     scores = [scores_of(group, measure) for group in groups]
     rows = list(map(_row, groups, _labels(groups, settings), settings, scores))
@@ -55,7 +55,7 @@ def compare(
         keys=list(settings[0]) if settings else [],
         rows=rows,
         verdict=refusal or verdict_on(rows[:finishers], measure),
-        notes=_notes(entrants, rows, measure, finishers),
+        notes=_notes(trials, rows, measure, finishers),
         overlays=_overlays(groups[:MAX_LINES], rows, measure, curve_of),
     )
 
@@ -68,7 +68,7 @@ def as_text(value: Any) -> str:
     )
 
 
-def _differences(firsts: Sequence[Entrant], is_one_sweep: bool) -> list[dict[str, Any]]:
+def _differences(firsts: Sequence[Trial], is_one_sweep: bool) -> list[dict[str, Any]]:
     """For each, the settings that differ, less those that follow from a sweep's overrides or a preset."""
 
     def varying(tables: Sequence[dict[str, Any]]) -> list[str]:
@@ -92,7 +92,7 @@ def _labels(groups: Sequence[Group], settings: Sequence[dict[str, Any]]) -> list
     """The settings where they are short, or else the names, with an id where those are the same."""
     labels = [" ".join(f"{key}={as_text(value)}" for key, value in each.items()) for each in settings]
     if not all(0 < len(label) <= MAX_LABEL for label in labels):
-        labels = [words.shortened(group[0].name, MAX_LABEL) for group in groups]
+        labels = [fmt.shortened(group[0].name, MAX_LABEL) for group in groups]
     uses = Counter(labels)
     return [
         f"{label} ({group[0].id})" if uses[label] > 1 else label
@@ -117,14 +117,14 @@ def _row(group: Group, label: str, settings: dict[str, Any], scores: Scores) -> 
     )
 
 
-def _notes(entrants: Sequence[Entrant], rows: Sequence[Row], measure: Measure, finishers: int) -> list[str]:
+def _notes(trials: Sequence[Trial], rows: Sequence[Row], measure: Measure, finishers: int) -> list[str]:
     notes = []
     if measure == "val_bpb":
         notes.append("The tokenizers differ, so the score is bits per byte.")
-    if diverged := sum(each.has_diverged for each in entrants):
-        notes.append(f"{words.plural(diverged, 'run')} diverged. A setting with such a run ranks last.")
-    if short := sum(not (each.is_complete or each.has_diverged) for each in entrants):
-        notes.append(f"The verdict leaves out {words.plural(short, 'run')}, unfinished or ended early.")
+    if diverged := sum(each.has_diverged for each in trials):
+        notes.append(f"{fmt.plural(diverged, 'run')} diverged. A setting with such a run ranks last.")
+    if short := sum(not (each.is_complete or each.has_diverged) for each in trials):
+        notes.append(f"The verdict leaves out {fmt.plural(short, 'run')}, unfinished or ended early.")
     if finishers > 2 and any(row.gap and row.gap.method for row in rows):
         notes.append(f"The intervals are widened for picking the best of {finishers}.")
     if len(rows) > MAX_LINES:

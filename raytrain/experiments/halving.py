@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from raytrain.experiments.ranking import Entrant, measure_of, ranked
+from raytrain.experiments.ranking import Trial, measure_of, ranked
 
 QUARTERS = (1, 2, 3)
 
@@ -16,7 +16,7 @@ def share_trained(settings: int) -> float:
     return sum(-(-settings // 2**rungs) for rungs in range(len(QUARTERS) + 1)) / (4 * settings)
 
 
-def winners_of(entrants: Sequence[Entrant]) -> list[list[Entrant]]:
+def winners_of(trials: Sequence[Trial]) -> list[list[Trial]]:
     """The seeds of one setting go on or stop together."""
-    groups = ranked(entrants, measure_of(entrants))
+    groups = ranked(trials, measure_of(trials))
     return groups[: (len(groups) + 1) // 2]

@@ -11,9 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from raytrain import words
-from raytrain.comparisons import MEASURE_NAMES, Comparison, Fit, Line
 from raytrain.metrics import Record
+from raytrain.types.comparisons import MEASURE_NAMES, Comparison, Fit, Line
+from raytrain.utils import formatting as fmt
 
 _COLOURS = ("#2563eb", "#d97706", "#15803d", "#dc2626", "#9333ea", "#0891b2", "#db2777", "#6b7280")
 _FEW_POINTS = 25
@@ -74,14 +74,14 @@ def _draw_slices(axes: Axes, fit: Fit, across: str, within: str) -> None:
             (getattr(point, across), point.loss) for point in fit.points if getattr(point, within) == level
         ]
         is_named = index % (1 + len(levels) // len(_COLOURS)) == 0
-        label = f"{words.count(level)} {within}" if is_named else None
+        label = f"{fmt.count(level)} {within}" if is_named else None
         axes.plot(*zip(*own, strict=True), "o", color=colour, markersize=5, label=label)
         draw_law(level, colour, "-")
     if fit.prediction:
         loss, level, red = fit.prediction.loss, getattr(fit.prediction, within), _COLOURS[3]
         errors, label = (
             [[loss.value - loss.low], [loss.high - loss.value]],
-            f"{words.count(level)}, predicted",
+            f"{fmt.count(level)}, predicted",
         )
         axes.errorbar(
             places[-1], loss.value, errors, fmt="D", color=red, capsize=4, markersize=4, label=label
@@ -94,7 +94,7 @@ def _draw_slices(axes: Axes, fit: Fit, across: str, within: str) -> None:
 
 def _axes(axes: Axes, across: str, up: str) -> Axes:
     axes.set(xlabel=across, ylabel=up)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: words.count(value)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: fmt.count(value)))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e5e7eb", linewidth=0.7)
     return axes

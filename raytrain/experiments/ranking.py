@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from raytrain.errors import BadInput
-from raytrain.lifecycle import State
+from raytrain.types.lifecycle import State
 
 Measure = Literal["val_loss", "val_bpb"]
 Scores = Mapping[tuple[int, int], float]  # by seed
@@ -18,7 +18,7 @@ class Incomparable(BadInput):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entrant:
+class Trial:
     """A run, as an experiment sees it."""
 
     id: str
@@ -41,9 +41,9 @@ class Entrant:
     gpu_hours: float
 
 
-def measure_of(entrants: Sequence[Entrant]) -> Measure:
+def measure_of(trials: Sequence[Trial]) -> Measure:
     """Bits per byte where the tokenizers differ, since a loss is for each token."""
-    scored = [each for each in entrants if each.val_loss is not None]
+    scored = [each for each in trials if each.val_loss is not None]
     for other in scored:
         if other.validation != scored[0].validation:
             raise Incomparable(f"{scored[0].id} and {other.id} were scored on different validation data")
@@ -54,38 +54,38 @@ def measure_of(entrants: Sequence[Entrant]) -> Measure:
     return "val_bpb"
 
 
-def score_of(entrant: Entrant, measure: Measure) -> float:
+def score_of(trial: Trial, measure: Measure) -> float:
     """Lower is better. A run that diverged, or has no validation yet, is last."""
-    value: float | None = getattr(entrant, measure)
-    return math.inf if value is None or entrant.has_diverged else value
+    value: float | None = getattr(trial, measure)
+    return math.inf if value is None or trial.has_diverged else value
 
 
-def by_settings(entrants: Sequence[Entrant]) -> list[list[Entrant]]:
+def by_settings(trials: Sequence[Trial]) -> list[list[Trial]]:
     """Runs that differ only in their seeds go together."""
-    groups: dict[str, list[Entrant]] = {}
-    for entrant in entrants:
-        groups.setdefault(repr(sorted(entrant.settings.items())), []).append(entrant)
+    groups: dict[str, list[Trial]] = {}
+    for trial in trials:
+        groups.setdefault(repr(sorted(trial.settings.items())), []).append(trial)
     return list(groups.values())
 
 
-def counted(group: Sequence[Entrant]) -> list[Entrant]:
+def counted(group: Sequence[Trial]) -> list[Trial]:
     """Those that speak for their settings. A seed that was cancelled or cut short does not."""
     return [each for each in group if each.is_complete or each.has_diverged] or list(group)
 
 
-def scores_of(group: Sequence[Entrant], measure: Measure) -> Scores:
+def scores_of(group: Sequence[Trial], measure: Measure) -> Scores:
     """A seed that was run twice is one sample."""
     repeats: dict[tuple[int, int], list[float]] = {}
-    for entrant in counted(group):
-        repeats.setdefault(entrant.seed, []).append(score_of(entrant, measure))
+    for trial in counted(group):
+        repeats.setdefault(trial.seed, []).append(score_of(trial, measure))
     return {seed: fmean(scores) for seed, scores in repeats.items()}
 
 
-def place_of(group: Sequence[Entrant], measure: Measure) -> tuple[bool, bool, float]:
+def place_of(group: Sequence[Trial], measure: Measure) -> tuple[bool, bool, float]:
     """By the mean over seeds. Settings that reached their end come before those that did not."""
     mean = fmean(scores_of(group, measure).values())
     return math.isinf(mean), not any(each.is_complete for each in group), mean
 
 
-def ranked(entrants: Sequence[Entrant], measure: Measure) -> list[list[Entrant]]:
-    return sorted(by_settings(entrants), key=lambda group: place_of(group, measure))
+def ranked(trials: Sequence[Trial], measure: Measure) -> list[list[Trial]]:
+    return sorted(by_settings(trials), key=lambda group: place_of(group, measure))

@@ -7,11 +7,11 @@ from statistics import correlation, fmean, geometric_mean, variance
 
 import numpy as np
 
-from raytrain import words
-from raytrain.comparisons import CONFIDENCE, Estimate, Fit, Law, Optimum, Point, Prediction
 from raytrain.experiments import power_law
 from raytrain.experiments.power_law import Array
-from raytrain.experiments.ranking import Entrant, Incomparable, Measure, by_settings, measure_of, scores_of
+from raytrain.experiments.ranking import Incomparable, Measure, Trial, by_settings, measure_of, scores_of
+from raytrain.types.comparisons import CONFIDENCE, Estimate, Fit, Law, Optimum, Point, Prediction
+from raytrain.utils import formatting as fmt
 
 FLOPS_PER_PARAMETER_AND_TOKEN = 6
 MIN_LEVELS = 3  # of sizes, and of budgets: two points fit any exponent
@@ -23,11 +23,9 @@ NOTABLE_MISS = 0.02
 FAR = 10  # times beyond the ladder
 
 
-def fit(
-    entrants: Sequence[Entrant], target: tuple[int, int] | None = None, compute: float | None = None
-) -> Fit:
+def fit(trials: Sequence[Trial], target: tuple[int, int] | None = None, compute: float | None = None) -> Fit:
     """`target` is the parameters and tokens of a run to predict, and `compute` is in FLOPs."""
-    ended = [each for each in entrants if each.is_complete and not each.has_diverged]
+    ended = [each for each in trials if each.is_complete and not each.has_diverged]
     try:
         measure = measure_of(ended)
     except Incomparable as error:
@@ -35,8 +33,8 @@ def fit(
     usable = [each for each in ended if each.tokens and 0 < (getattr(each, measure) or 0) < math.inf]
     points, seed_variance = _points(usable, measure)
     notes = []
-    if unusable := len(entrants) - len(usable):
-        notes.append(f"Left out {words.plural(unusable, 'run')}: unfinished, diverged or never validated.")
+    if unusable := len(trials) - len(usable):
+        notes.append(f"Left out {fmt.plural(unusable, 'run')}: unfinished, diverged or never validated.")
     if len(usable) > sum(len(point.runs) for point in points):
         notes.append("Where several settings have one size and budget, the best of them is used.")
     bare = Fit(measure=measure, points=points, notes=notes)
@@ -56,11 +54,11 @@ def fit(
     return replace(fitted, notes=notes + _cautions(fitted, law) + _trial(points, seed_variance))
 
 
-def _points(entrants: Sequence[Entrant], measure: Measure) -> tuple[list[Point], float]:
+def _points(trials: Sequence[Trial], measure: Measure) -> tuple[list[Point], float]:
     """Also the variance of a run's log loss that taking means over seeds hides."""
     best: dict[tuple[int, int], Point] = {}
     hidden = []
-    for group in by_settings(entrants):
+    for group in by_settings(trials):
         for tokens in {each.tokens for each in group}:  # runs without an end stop where they are told
             runs = [each for each in group if each.tokens == tokens]
             scores, place = list(scores_of(runs, measure).values()), (runs[0].parameters, tokens)
@@ -199,7 +197,7 @@ def _cautions(fitted: Fit, law: Law) -> list[str]:
         reach = max(max(x / max(seen), min(seen) / x) for x, seen in zip(place, ladder, strict=True))
         if reach > FAR:
             notes.append(
-                f"The {name} is {words.number(float(f'{reach:.2g}'))} times beyond the ladder. "
+                f"The {name} is {fmt.number(float(f'{reach:.2g}'))} times beyond the ladder. "
                 "Its interval assumes that the law holds that far, which these runs cannot show."
             )
     return notes

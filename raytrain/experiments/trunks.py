@@ -6,17 +6,18 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from raytrain.spec import Spec
+from raytrain.spec.traits import Affects, settings_of
 
 MIN_SHARE = 0.1  # of a branch's steps; for less, waiting costs more than it saves
 
 
 class Trunk(NamedTuple):
-    carrier: int  # the member that trains it
+    parent: int  # the trial that trains it
     steps: int
 
 
 def plan_trunks(specs: Sequence[Spec]) -> list[Trunk | None]:
-    """A carrier is never shorter than its branch, and trains the shared steps itself."""
+    """A parent trial is never shorter than its branch, and trains the shared steps itself."""
     trunks: list[Trunk | None] = [None] * len(specs)
     placed: dict[str, list[int]] = {}
     for index in sorted(range(len(specs)), key=lambda index: -specs[index].last_step):
@@ -34,12 +35,9 @@ def plan_trunks(specs: Sequence[Spec]) -> list[Trunk | None]:
 
 
 def _all_but_the_course(spec: Spec) -> str:
-    values = spec.to_json()
-    for key in ("name", "schedule", "stop", "priority", "publish"):
-        values.pop(key, None)
-    values["train"].pop("steps", None)
-    del values["data"]["stages"]
-    return json.dumps(values, sort_keys=True)
+    """A branch also takes its trunk's records and checkpoints, so how those are made must agree too."""
+    free = (Affects.NOTHING, Affects.COURSE)
+    return json.dumps([(s.key, s.value) for s in settings_of(spec) if s.affects not in free], sort_keys=True)
 
 
 def _shared_steps(one: Spec, other: Spec) -> int:

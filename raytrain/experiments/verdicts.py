@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, variance
 
-from raytrain import words
-from raytrain.comparisons import CONFIDENCE, MEASURE_NAMES, Gap, Row, Verdict
 from raytrain.experiments.ranking import Measure, Scores
+from raytrain.types.comparisons import CONFIDENCE, MEASURE_NAMES, Gap, Row, Verdict
+from raytrain.utils import formatting as fmt
 
 
 def gaps_to_first(contenders: Sequence[Scores]) -> list[Gap]:
@@ -55,7 +55,7 @@ def verdict_on(contenders: Sequence[Row], measure: Measure) -> Verdict:
     lead = f"{gap.value:.4f} in {MEASURE_NAMES[measure]}"
     if not open_cases:
         message = f"{best.label} is better than {rival.label} by {lead} ({_interval(gap)})."
-        rest = f" It also beats the {words.plural(len(rivals) - 1, 'other')}." if len(rivals) > 1 else ""
+        rest = f" It also beats the {fmt.plural(len(rivals) - 1, 'other')}." if len(rivals) > 1 else ""
         return Verdict("better", message + rest, best.label)
     beaten = len(rivals) - len(open_cases)
     rest = f" It does beat {beaten} of the {len(rivals)} others." if beaten else ""

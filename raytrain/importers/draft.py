@@ -12,7 +12,7 @@ from raytrain.importers.config import COUNT, NO_EFFECT, WHOLE, Config, D, T
 from raytrain.importers.text import printable
 from raytrain.spec.families import FAMILIES
 from raytrain.spec.sources import BYTES_PER_TOKEN, PLACEHOLDER, Data
-from raytrain.words import plural
+from raytrain.utils.formatting import plural
 
 GPT2_TOKENIZER = "openai-community/gpt2"
 MAX_PROFILED_STEPS = 100

@@ -10,7 +10,7 @@ from raytrain.importers.config import ANY, NUMBERS, TEXTS, Config
 from raytrain.importers.draft import Draft
 from raytrain.importers.text import brief
 from raytrain.spec.sources import MAX_HELD_OUT, MAX_SOURCES, PLACEHOLDER
-from raytrain.words import shortened
+from raytrain.utils.formatting import shortened
 
 NO_DATA = f"{PLACEHOLDER}/data"
 Source = tuple[tuple[str, Any], ...]  # its keys in the spec, but for the name and the weight

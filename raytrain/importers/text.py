@@ -5,7 +5,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from raytrain.words import shortened
+from raytrain.utils.formatting import shortened
 
 _PLAIN = re.compile(r"(?:[A-Za-z/]|\.\.?/|1-sqrt$)(?:[\w./+@-]|:(?=/))*", re.ASCII)
 _KEYWORDS = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}

@@ -11,8 +11,8 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raytrain.files import is_disk_full
-from raytrain.runtime.environment import restore_user_home
+from raytrain.runtime.service.environment import restore_user_home
+from raytrain.utils.files import is_disk_full
 
 PATIENCE_SECONDS = 120
 THREADS = 64

@@ -9,25 +9,25 @@ from typing import Any
 import msgspec
 import ray
 
-from raytrain.data.cache import TokenCache
-from raytrain.data.encoding import encode_text
-from raytrain.data.feed import Layout
-from raytrain.data.packing import encode_examples
-from raytrain.data.recipes import Recipe
-from raytrain.data.tasks import Tasks
-from raytrain.data.tokenizers import load_pretrained
-from raytrain.files import is_disk_full
-from raytrain.heartbeats import TOKEN_CACHE, Heartbeat
+from raytrain.control.ballast import drop_ballast
+from raytrain.control.health import TOKEN_CACHE, Heartbeat
+from raytrain.control.preparation import Preparation
+from raytrain.data.cache.encoding import encode_text
+from raytrain.data.cache.packing import encode_examples
+from raytrain.data.cache.tasks import Tasks
+from raytrain.data.cache.token_cache import TokenCache
+from raytrain.data.loading.loader import Layout
+from raytrain.data.sources.recipes import Recipe
+from raytrain.data.tokenizers.store import load_pretrained
 from raytrain.home import Home
 from raytrain.runtime import actors
-from raytrain.runtime.ballast import drop_ballast
-from raytrain.runtime.environment import enter_service_process
-from raytrain.runtime.preparation import Preparation
-from raytrain.scratch import clear_abandoned
+from raytrain.runtime.service.environment import enter_service_process
 from raytrain.store import Store
+from raytrain.utils.files import is_disk_full
+from raytrain.utils.scratch import clear_abandoned
 
 POLL_SECONDS, BUSY_POLL_SECONDS = 0.05, 0.02
-CHORE_SECONDS = 2.0
+PERIODIC_SECONDS = 2.0
 MAX_TASKS = 32
 
 
@@ -43,23 +43,23 @@ class CacheActor:
         self._preparation.advance()  # a running run may ask for a repair at once
 
     def serve(self) -> None:
-        seen, chores_at = None, -math.inf
+        seen, periodic_at = None, -math.inf
         while True:
             self._heartbeat.beat()
             revision, began = self._store.revision(), time.monotonic()
-            has_chores = began > chores_at + CHORE_SECONDS
+            is_periodic_due = began > periodic_at + PERIODIC_SECONDS
             try:
-                if revision != seen or self._preparation.is_busy or has_chores:
+                if revision != seen or self._preparation.is_busy or is_periodic_due:
                     self._preparation.advance(self._heartbeat.beat)
-                if has_chores:
-                    chores_at, self._tasks.slots = began, _task_slots()
+                if is_periodic_due:
+                    periodic_at, self._tasks.slots = began, _task_slots()
                     if not self._preparation.is_pinning:
                         self._cache.evict(self._store.cluster.settings().cache_budget_bytes)
             except Exception as error:
                 if not is_disk_full(error):
                     raise
                 drop_ballast(self._home)
-                time.sleep(CHORE_SECONDS)
+                time.sleep(PERIODIC_SECONDS)
             seen = revision
             shortest = BUSY_POLL_SECONDS if self._preparation.is_busy else POLL_SECONDS
             time.sleep(max(shortest, min(1.0, 4 * (time.monotonic() - began))))

@@ -10,22 +10,23 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
+from raytrain.control.health import RECORDER, Heartbeat
+from raytrain.control.specs import spec_of, take_resolved
+from raytrain.control.tensorboard import TensorBoardWriter
+from raytrain.control.webhook import send_due_notices
 from raytrain.data.base_models import BaseModels
-from raytrain.data.plans import DataPlan
-from raytrain.data.tokenizers import TokenizerStore
-from raytrain.heartbeats import RECORDER, Heartbeat
+from raytrain.data.loading.plans import DataPlan
+from raytrain.data.tokenizers.store import TokenizerStore
 from raytrain.home import Home
 from raytrain.metrics import Record
-from raytrain.runs import Worker
-from raytrain.runtime.boards import Boards
-from raytrain.runtime.environment import enter_service_process
-from raytrain.server.webhook import send_due_notices
+from raytrain.runtime.service.environment import enter_service_process
+from raytrain.spec import parse_spec
 from raytrain.store import Store
 from raytrain.store.attempts import AttemptId, Orders, Report
+from raytrain.types.runs import Worker
 
 CHUNK_BYTES = 16 * 2**20
 NOTICE_SECONDS = 1.0
-SETTLED_BY_WORKER = ("precision", "micro_batch_size", "compile", "fused_loss", "cuda_graph")
 Listed = tuple[Path, dict[str, int]]  # a folder within the home, and the sizes of its files
 
 
@@ -37,7 +38,7 @@ class Recorder:
     def __init__(self, home: Home) -> None:
         enter_service_process(home)
         self._home, self._store = home, Store(home.store_file)
-        self._attempts, self._boards = self._store.attempts, Boards(home, self._store)
+        self._attempts, self._tensorboard = self._store.attempts, TensorBoardWriter(home, self._store)
         self._locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._making_a_lock = threading.Lock()
 
@@ -58,18 +59,19 @@ class Recorder:
     def set_doing(self, attempt: AttemptId, doing: str | None) -> None:
         self._attempts.set_doing(attempt, doing)
 
-    def begin(self, attempt: AttemptId, step: int, train: dict[str, Any], parameters: int) -> None:
-        with self._attempts.fenced(attempt):
-            spec = self._store.runs.spec(attempt.run)
-            spec["train"] |= {key: train[key] for key in SETTLED_BY_WORKER}
-            self._store.runs.set_spec(attempt.run, spec)
-            if "factory" in spec["model"]:  # until now its size was a guess
+    def note_resolved(self, attempt: AttemptId, resolved: dict[str, Any], parameters: int) -> None:
+        with self._attempts.fenced(attempt, durable=False):
+            take_resolved(spec := spec_of(self._store, attempt.run), parse_spec(resolved))
+            self._store.runs.set_spec(attempt.run, spec.to_json())
+            if spec.model.factory:  # until now its size was a guess
                 self._store.runs.set_parameters(attempt.run, parameters)
-            self._attempts.begin(attempt, step)
+
+    def begin(self, attempt: AttemptId, step: int) -> None:
+        self._attempts.begin(attempt, step)
 
     def report(self, attempt: AttemptId, report: Report) -> Orders:
         orders = self._attempts.report(attempt, report)
-        self._boards.add(attempt, report.records)
+        self._tensorboard.add(attempt, report.records)
         return orders
 
     def note_readings(self, attempt: AttemptId, rank: int, readings: Record) -> None:
@@ -135,7 +137,7 @@ class Recorder:
             file.write(chunk)
 
     def commit_checkpoint(self, attempt: AttemptId, step: int) -> None:
-        wanted = self._store.runs.setting(attempt.run, "checkpoint")
+        wanted = spec_of(self._store, attempt.run).checkpoint
         folder, source = self._folder(attempt), staged(self._home, attempt, step)
         trash = self._home.staging(*attempt) / "old"
         with self._lock_of(attempt.run):
@@ -151,7 +153,7 @@ class Recorder:
                         folder.set_aside(step, trash)
                     folder.commit(source, step)
                 self._store.archiving.note_change(attempt.run)
-                kept = {*wanted["at"], *self._store.sweeps.awaited_steps(attempt.run)}
-                for old in [] if wanted["keep"] == "all" else folder.beyond(wanted["keep"], kept):
+                kept = {*wanted.at, *self._store.sweeps.awaited_steps(attempt.run)}
+                for old in [] if wanted.keep == "all" else folder.beyond(wanted.keep, kept):
                     folder.set_aside(old, trash)
             shutil.rmtree(trash, ignore_errors=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
-from raytrain.runs import Demand
+from raytrain.types.runs import Demand
 
 # Used only until a run of the kind has been measured.
 ASSUMED_CORE_FLOPS = 3e10
@@ -37,14 +37,14 @@ class Speeds:
     """`measured` pairs work with the seconds that it took, oldest first."""
 
     def __init__(self, measured: Iterable[tuple[Work, float]]) -> None:
-        self._measured = dict(measured)
+        self._measured = {work: seconds for work, seconds in measured if work.flops}
         self.step_seconds = cache(self._step_seconds)
 
     def measured_like(self, work: Work) -> list[Work]:
         return [other for other in self._measured if other.on_gpu == work.on_gpu]
 
     def _step_seconds(self, work: Work) -> float:
-        if not (alike := self.measured_like(work)):
+        if not work.flops or not (alike := self.measured_like(work)):
             return work.assumed_seconds
         nearest = min(alike, key=lambda other: abs(math.log(other.flops / work.flops)))
         return self._measured[nearest] * work.assumed_seconds / nearest.assumed_seconds

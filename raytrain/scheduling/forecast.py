@@ -3,8 +3,8 @@
 import heapq
 from collections.abc import Iterable
 
-from raytrain.runs import Demand, Slot
 from raytrain.scheduling.ledger import Ledger
+from raytrain.types.runs import Demand, Slot
 
 
 class Forecast:

@@ -5,8 +5,8 @@ from bisect import bisect_left, insort
 from collections.abc import Collection, Iterable, Sequence
 from copy import copy
 
-from raytrain.runs import Demand, Slot
 from raytrain.scheduling.snapshot import Device, Node
+from raytrain.types.runs import Demand, Slot
 
 WHOLE = 10_000  # shares are counted in these parts of a device, so that sums are exact
 

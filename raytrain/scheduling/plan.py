@@ -7,7 +7,6 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from raytrain.runs import Demand, Slot
 from raytrain.scheduling.forecast import Forecast
 from raytrain.scheduling.ledger import Ledger
 from raytrain.scheduling.ordering import Turn, fair_order
@@ -15,7 +14,8 @@ from raytrain.scheduling.preemption import Entitlements, choose_victims, grounds
 from raytrain.scheduling.scaling import demand_for
 from raytrain.scheduling.snapshot import Plan, Preemption, Running, Snapshot, Start, Wait, Waiting
 from raytrain.scheduling.usage import rate_asked, rate_of
-from raytrain.words import gibibytes, plural
+from raytrain.types.runs import Demand, Slot
+from raytrain.utils.formatting import gibibytes, plural
 
 MAX_SEARCHES = 16  # for victims, in one cycle: the runs behind those get theirs in a later one
 
@@ -51,7 +51,7 @@ class _Blocked(Struct, frozen=True, gc=False):
 
 
 @dataclass
-class _Shape:
+class _DemandState:
     """What this cycle has learnt about one demand. Free space only shrinks, so a miss stays one."""
 
     impossible: str | None
@@ -94,7 +94,7 @@ class _Cycle:
                 self.staying[run.id] = run
         self.holding = [(now + run.seconds_left, run.slots) for run in snapshot.running]
         self.shares = Entitlements(snapshot)
-        self.shapes: dict[Demand, _Shape] = {}
+        self.demands: dict[Demand, _DemandState] = {}
         self.reservations: dict[object, _Reservation] = {}
         self.fruitless: set[object] = set()
         self.searches_left = MAX_SEARCHES
@@ -120,21 +120,21 @@ class _Cycle:
 
     def consider(self, turn: Turn) -> None:
         run = turn.run
-        shape = self.shapes.get(run.demand) or self._new_shape(run.demand)
+        known = self.demands.get(run.demand) or self._new_demand(run.demand)
         if run.not_before > self.now:
             self.blocked.append(_Blocked(run, "waiting to try again after a fault", lacks_room=False))
         elif run.user in self.limited and (limit := self._limit_reached(run)):
             self.blocked.append(_Blocked(run, limit, lacks_room=False, is_predictable=False))
-        elif shape.impossible:
-            self.blocked.append(_Blocked(run, shape.impossible, is_predictable=False))
-        elif shape.hopeless:
-            self.blocked.append(_Blocked(run, shape.hopeless))
-        elif place := self._place_now(run, shape):
+        elif known.impossible:
+            self.blocked.append(_Blocked(run, known.impossible, is_predictable=False))
+        elif known.hopeless:
+            self.blocked.append(_Blocked(run, known.hopeless))
+        elif place := self._place_now(run, known):
             self._start(turn, place)
         else:
-            self.blocked.append(self._make_room(turn, shape) or self._wait_in_line(run, shape))
+            self.blocked.append(self._make_room(turn, known) or self._wait_in_line(run, known))
 
-    def _new_shape(self, demand: Demand) -> _Shape:
+    def _new_demand(self, demand: Demand) -> _DemandState:
         impossible = None
         if not self.empty.find(demand):
             lacks = _what_is_lacking(demand, self.empty)
@@ -144,8 +144,8 @@ class _Cycle:
                 impossible = f"needs {lacks}, which other programs hold"
             else:
                 impossible = f"needs {gibibytes(demand.gpu_bytes)} of GPU memory, which other programs hold"
-        shape = self.shapes[demand] = _Shape(impossible)
-        return shape
+        known = self.demands[demand] = _DemandState(impossible)
+        return known
 
     def _limit_reached(self, run: Waiting) -> str | None:
         user = self.snapshot.user(run.user)
@@ -162,17 +162,17 @@ class _Cycle:
         uses_the_host = demand.cpus or demand.memory_bytes
         return tuple(r for r in self.reservations.values() if uses_the_host or r.for_gpus == (demand.gpu > 0))
 
-    def _place_now(self, run: Waiting, shape: _Shape) -> _Place | None:
-        if shape.no_room:
+    def _place_now(self, run: Waiting, known: _DemandState) -> _Place | None:
+        if known.no_room:
             return None
-        if shape.no_room_beside is None and not self.free.find(run.demand):
-            shape.no_room = True
+        if known.no_room_beside is None and not self.free.find(run.demand):
+            known.no_room = True
             return None
         strict = tuple(r for r in self._in_the_way_of(run) if not self._may_borrow(run, r))
-        if strict and strict == shape.no_room_beside:
+        if strict and strict == known.no_room_beside:
             return None
         if not (place := self._place(run, self.free)):
-            shape.no_room_beside, shape.no_room = strict, not self.free.find(run.demand)
+            known.no_room_beside, known.no_room = strict, not self.free.find(run.demand)
         return place
 
     def _may_borrow(self, run: Waiting, reservation: _Reservation) -> bool:
@@ -209,12 +209,12 @@ class _Cycle:
         self.shares.held[victim.user] -= rate_of(victim.slots)
         self.preemptions.append(Preemption(victim.id, reason))
 
-    def _make_room(self, turn: Turn, shape: _Shape) -> _Blocked | None:
+    def _make_room(self, turn: Turn, known: _DemandState) -> _Blocked | None:
         """Claim the space that is about to be free, preempting for it where the run may."""
         run = turn.run
-        place = None if shape.nobody_is_leaving else self._place(run, self.soon)
+        place = None if known.nobody_is_leaving else self._place(run, self.soon)
         if not place:
-            shape.nobody_is_leaving = True
+            known.nobody_is_leaving = True
             if not self._preempt_for(turn):
                 return None
             place = self._place(run, self.soon)
@@ -244,26 +244,26 @@ class _Cycle:
         for victim in victims:
             self._preempt(victim, reasons[victim.id])
         if victims:
-            for shape in self.shapes.values():
-                shape.nobody_is_leaving = False
+            for known in self.demands.values():
+                known.nobody_is_leaving = False
         else:
             self.fruitless.add(search)
         return bool(victims)
 
-    def _wait_in_line(self, run: Waiting, shape: _Shape) -> _Blocked:
+    def _wait_in_line(self, run: Waiting, known: _DemandState) -> _Blocked:
         pool = run.demand.gpu > 0, run.demand.gpu_type
-        shape.lacks = shape.lacks or _what_is_lacking(run.demand, self.free)
+        known.lacks = known.lacks or _what_is_lacking(run.demand, self.free)
         if pool not in self.reservations:
             reservation = self.reservations[pool] = self._reserve(run)
             if run.demand.workers > 1:
                 self.reserved_gangs.add(run.id)
-            return _Blocked(run, f"next in line: waiting for {shape.lacks}", earliest=reservation.at)
-        if shape.no_room:
-            reason = f"waiting for {shape.lacks}"
-            shape.hopeless = None if self.searches_left else reason
+            return _Blocked(run, f"next in line: waiting for {known.lacks}", earliest=reservation.at)
+        if known.no_room:
+            reason = f"waiting for {known.lacks}"
+            known.hopeless = None if self.searches_left else reason
             return _Blocked(run, reason)
         holder = self.reservations[pool].holder
-        return _Blocked(run, f"waiting for {shape.lacks}: what is free is reserved for run {holder}")
+        return _Blocked(run, f"waiting for {known.lacks}: what is free is reserved for run {holder}")
 
     def _reserve(self, run: Waiting) -> _Reservation:
         """Play the running runs to their ends until this one fits."""

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from raytrain.lifecycle import Trigger
-from raytrain.runs import Outcome
+from raytrain.types.lifecycle import Trigger
+from raytrain.types.runs import Outcome
 
 MAX_RETRIES = 5  # in a row: a new checkpoint starts the count again
 MAX_BACKOFF_SECONDS = 60.0

@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from raytrain.runs import Demand, Slot
 from raytrain.scheduling.ledger import WHOLE, has_type, parts
 from raytrain.scheduling.snapshot import Bundle, Node
-from raytrain.status import NodeShape
+from raytrain.types.runs import Demand, Slot
+from raytrain.types.status import MachineType
 
 MAX_NEW_WORKERS = 1000
 
@@ -61,23 +61,23 @@ def _packed(demands: Sequence[Demand]) -> Iterable[Bundle]:
         ] * demand.workers
 
 
-def _room_on(node: NodeShape) -> tuple[float, float, float]:
+def _room_on(node: MachineType) -> tuple[float, float, float]:
     return node.cpus, node.gpus, math.inf if node.memory_bytes is None else node.memory_bytes
 
 
 def nodes_for(
-    demand: Sequence[Bundle], up: Sequence[NodeShape], launchable: Sequence[NodeShape], max_new: int
-) -> tuple[list[int], list[NodeShape]]:
+    demand: Sequence[Bundle], up: Sequence[MachineType], launchable: Sequence[MachineType], max_new: int
+) -> tuple[list[int], list[MachineType]]:
     """Which of the nodes that are up to keep, and which to add, to hold as much of the demand as can be.
 
     Ray's autoscaler ignores a request altogether if any part of it cannot be met.
     """
-    nodes, left = list(up), {shape: shape.count for shape in launchable}
+    nodes, left = list(up), {kind: kind.count for kind in launchable}
     room = list(map(_room_on, nodes))
     used: set[int] = set()
     no_room: set[Bundle] = set()
 
-    def holds(bundle: Bundle, node: NodeShape, cpus: float, gpus: float, memory: float) -> bool:
+    def holds(bundle: Bundle, node: MachineType, cpus: float, gpus: float, memory: float) -> bool:
         fits = cpus >= bundle.cpus and gpus >= bundle.gpus and memory >= bundle.memory_bytes
         return fits and has_type(node.gpu_type or "", bundle.gpu_type)
 

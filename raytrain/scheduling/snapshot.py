@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from raytrain.runs import Demand, Priority, Slot
+from raytrain.types.runs import Demand, Priority, Slot
 
 RANKS = {Priority.LOW: 0, Priority.NORMAL: 1, Priority.HIGH: 2}
 

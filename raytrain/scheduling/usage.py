@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from raytrain.runs import Demand, Slot
+from raytrain.types.runs import Demand, Slot
 
 HALF_LIFE_SECONDS = 24 * 3600.0
 CORES_PER_GPU = 16  # so that runs on the CPU are shared fairly too

@@ -7,32 +7,32 @@ from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 
-from raytrain import __version__
-from raytrain.data.index import CacheIndex
+from raytrain.control.commands import Control
+from raytrain.control.health import health_of_loops
+from raytrain.control.sweeps import Sweeps
+from raytrain.data.cache.index import CacheIndex
 from raytrain.errors import RaytrainError
-from raytrain.heartbeats import health_of_loops
 from raytrain.home import Home
-from raytrain.server.access import ANYONE
-from raytrain.server.answers import Refusal, error_answer
-from raytrain.server.cache_routes import cache_routes
-from raytrain.server.callers import Callers
-from raytrain.server.cluster_routes import cluster_routes
-from raytrain.server.compare_routes import compare_routes
-from raytrain.server.control import Control
-from raytrain.server.guard import Guard
-from raytrain.server.insight_routes import insight_routes
-from raytrain.server.model_routes import model_routes
-from raytrain.server.page_routes import file_routes
-from raytrain.server.passes import Passes
+from raytrain.server.auth.access import ANYONE
+from raytrain.server.auth.callers import Callers
+from raytrain.server.auth.guard import Guard
+from raytrain.server.auth.tickets import Tickets
 from raytrain.server.prometheus import StoreCollector
-from raytrain.server.run_routes import run_routes
-from raytrain.server.session_routes import session_routes
-from raytrain.server.sweep_routes import sweep_routes
-from raytrain.server.sweeping import Sweeping
-from raytrain.server.upload_routes import upload_routes
-from raytrain.server.user_routes import user_routes
-from raytrain.status import LoopHealth
+from raytrain.server.routes.cache import cache_routes
+from raytrain.server.routes.cluster import cluster_routes
+from raytrain.server.routes.comparisons import compare_routes
+from raytrain.server.routes.insight import insight_routes
+from raytrain.server.routes.models import model_routes
+from raytrain.server.routes.page import file_routes
+from raytrain.server.routes.runs import run_routes
+from raytrain.server.routes.sessions import session_routes
+from raytrain.server.routes.sweeps import sweep_routes
+from raytrain.server.routes.uploads import upload_routes
+from raytrain.server.routes.users import user_routes
+from raytrain.server.schemas import Refusal, error_answer
 from raytrain.store import Store
+from raytrain.types.status import LoopHealth
+from raytrain.version import __version__
 
 PREFIX = "/api/v1"
 
@@ -56,19 +56,19 @@ def create_app(home: Home) -> FastAPI:
         redoc_url=None,
         responses={"default": {"model": Refusal, "description": "An error"}},
     )
-    passes, callers, control = Passes(), Callers(home, store), Control(home, store)
+    tickets, callers, control = Tickets(), Callers(home, store), Control(home, store)
     app.state.store = store
     for router in (
         run_routes(home, store, control),
         model_routes(home, store),
         insight_routes(home, store, control),
-        sweep_routes(store, Sweeping(home, store, control)),
+        sweep_routes(store, Sweeps(home, store, control)),
         compare_routes(store),
         upload_routes(home, store),
         cache_routes(store, index, control),
         cluster_routes(home, store, index),
         user_routes(store),
-        session_routes(store, callers, passes, PREFIX),
+        session_routes(store, callers, tickets, PREFIX),
     ):
         app.include_router(router, prefix=PREFIX)
     app.include_router(file_routes())
@@ -87,5 +87,5 @@ def create_app(home: Home) -> FastAPI:
 
     for kind in (RaytrainError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, error_answer)
-    app.add_middleware(Guard, store=store, callers=callers, passes=passes)
+    app.add_middleware(Guard, store=store, callers=callers, tickets=tickets)
     return app

@@ -10,15 +10,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Summa
 from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 
-from raytrain.data.index import CacheIndex
-from raytrain.heartbeats import health_of_loops
+from raytrain.control.health import health_of_loops
+from raytrain.control.overview import cache_entries
+from raytrain.data.cache.index import CacheIndex
 from raytrain.home import Home
-from raytrain.lifecycle import State
 from raytrain.metrics import OF_A_RUN, OF_A_WORKER, Metric, Record
-from raytrain.runs import Outcome
-from raytrain.server.cache_view import cache_entries
-from raytrain.status import ClusterView
 from raytrain.store import Store
+from raytrain.types.lifecycle import State
+from raytrain.types.runs import Outcome
+from raytrain.types.status import ClusterView
 
 RUN_LABELS = ["run", "name", "owner"]
 MAX_CACHE_ENTRIES = 50

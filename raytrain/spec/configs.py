@@ -21,9 +21,9 @@ def config_of(spec: Spec, eos_id: int | None) -> dict[str, Any]:
     fields |= dict.fromkeys(family.dropout_fields, model.dropout or 0.0)
     fields |= {"tie_word_embeddings": model.tied, family.context_field: spec.train.seq_len}
     fields |= {"bos_token_id": eos_id, "eos_token_id": eos_id}
-    if model.family == "qwen3":
+    if "head_dim" in family.assumed:
         fields["head_dim"] = model.head_dim
-    if model.family == "gpt_bigcode":
+    if family.multi_query:
         fields["multi_query"] = model.kv_heads == 1
     first_weights = {} if model.init is None else {"initializer_range": model.deviation(model.init)}
     return fields | deepcopy(model.config) | first_weights
@@ -57,7 +57,7 @@ def _shape(family: Family, config: Mapping[str, Any]) -> dict[str, int]:
     if family.learns_positions and shape["ffn"] is None and isinstance(shape["hidden"], int):
         shape["ffn"] = 4 * shape["hidden"]
     if shape.get("kv_heads") is None:
-        is_multi_query = config["model_type"] == "gpt_bigcode" and config.get("multi_query", True)
+        is_multi_query = family.multi_query and config.get("multi_query", True)
         shape["kv_heads"] = 1 if is_multi_query else shape["heads"]
     for key, field in family.shape.items():
         if type(shape[key]) is not int:

@@ -5,6 +5,7 @@ from itertools import chain
 
 from raytrain.errors import SpecError
 from raytrain.spec.model import Model
+from raytrain.spec.optimizer import ALGORITHMS
 from raytrain.spec.schema import Spec
 
 GIB = 2**30
@@ -35,15 +36,15 @@ def _linear_layers(model: Model) -> dict[str, list[tuple[int, int, bool]]]:
             "c_fc": [(hidden, ffn, True)],
             "c_proj": [(queries, hidden, True), (ffn, hidden, True)],
         }
-    biased = bool(config.get("attention_bias", model.family == "gpt_neox"))
-    if model.family == "gpt_neox":
+    biased = bool(config.get("attention_bias", not model.kind.is_gated))
+    if not model.kind.is_gated:
         return {
             "query_key_value": [(hidden, 3 * hidden, biased)],
             "dense": [(hidden, hidden, biased)],
             "dense_h_to_4h": [(hidden, ffn, True)],
             "dense_4h_to_h": [(ffn, hidden, True)],
         }
-    biased_in, biased_ffn = biased or model.family == "qwen2", bool(config.get("mlp_bias"))
+    biased_in, biased_ffn = biased or model.kind.qkv_bias, bool(config.get("mlp_bias"))
     return {
         "q_proj": [(hidden, queries, biased_in)],
         "k_proj": [(hidden, keys, biased_in)],
@@ -73,7 +74,7 @@ def non_embedding_parameters(spec: Spec) -> int:
     layers = chain.from_iterable(_linear_layers(model).values())
     norm = model.hidden * (1 if model.kind.is_gated else 2)
     block = sum((inputs + bias) * outputs for inputs, outputs, bias in layers) + 2 * norm
-    return model.layers * (block + 2 * model.head_dim * (model.family == "qwen3")) + norm
+    return model.layers * (block + 2 * model.head_dim * model.kind.qk_norm) + norm
 
 
 def parameters(spec: Spec) -> int:
@@ -104,10 +105,9 @@ def flops_per_step(spec: Spec) -> float:
 
 
 def _moment_bytes(spec: Spec) -> int:
-    """AdamW has two moments for each weight, and Muon one."""
-    trained = trained_parameters(spec)
-    under_muon = min(trained, non_embedding_parameters(spec)) if spec.optimizer.name == "muon" else 0
-    return 8 * trained - 4 * under_muon
+    algorithm, trained = ALGORITHMS[spec.optimizer.name], trained_parameters(spec)
+    own = min(trained, non_embedding_parameters(spec)) if algorithm.matrices_only else trained
+    return 4 * (algorithm.moments * own + ALGORITHMS["adamw"].moments * (trained - own))
 
 
 def state_bytes(spec: Spec) -> int:

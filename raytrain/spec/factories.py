@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, JsonValue
 
+from raytrain.spec.traits import Affects, Names
 from raytrain.spec.values import Section, expect
 
 Reference = Annotated[
@@ -14,7 +15,7 @@ Reference = Annotated[
 
 
 class Buildable(Section):
-    factory: Reference | None = None
+    factory: Annotated[Reference | None, Names.CODE, Affects.WEIGHTS] = None
     """A function of your own that builds this, as `FILE.py:FUNCTION`."""
-    options: dict[str, JsonValue] | None = None
+    options: Annotated[dict[str, JsonValue] | None, Names.NOTHING] = None
     """Keyword arguments for it."""

@@ -5,9 +5,8 @@ lists against the installed configs.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-FamilyName = Literal["llama", "gpt_neox", "gpt2", "gpt_bigcode", "qwen2", "qwen3"]
 Fields = dict[str, tuple[type, ...]]
 
 _FLAG, _WHOLE, _DECIMAL, _NUMBER = (bool,), (int,), (float,), (float, int)
@@ -58,6 +57,11 @@ class Family:
     shape: dict[str, str]  # the config's name for each key of a shape
     fields: Fields  # the others that a spec may set
     assumed: dict[str, Any] = field(default_factory=dict)  # by transformers, where it matters to a count
+    tied: bool = True  # its output layer is its embedding, unless the spec says otherwise
+    qkv_bias: bool = False  # whatever `attention_bias` says
+    qk_norm: bool = False  # each head's queries and keys are normalised
+    multi_query: bool = False  # all heads share one key and value, by default
+    transposed: bool = False  # its linear layers keep their weights transposed
 
     @property
     def is_gated(self) -> bool:
@@ -80,7 +84,7 @@ class Family:
 _GPT2_ASSUMED = {"tie_word_embeddings": True, "n_positions": 1024} | {
     name: 0.1 for name in _LEARNED if name.endswith("pdrop")
 }
-FAMILIES: dict[FamilyName, Family] = {
+FAMILIES: dict[str, Family] = {
     "llama": Family(
         _GATED_SHAPE, _GATED | {"attention_bias": _FLAG, "mlp_bias": _FLAG, "pretraining_tp": _WHOLE}
     ),
@@ -89,13 +93,22 @@ FAMILIES: dict[FamilyName, Family] = {
         _ROTARY
         | {"attention_bias": _FLAG, "hidden_dropout": _NUMBER, "layer_norm_eps": _DECIMAL}
         | {"rotary_emb_base": _NUMBER, "rotary_pct": _NUMBER, "use_parallel_residual": _FLAG},
+        tied=False,
     ),
-    "gpt2": Family(_GPT2_SHAPE, _LEARNED | {"scale_attn_by_inverse_layer_idx": _FLAG}, _GPT2_ASSUMED),
+    "gpt2": Family(
+        _GPT2_SHAPE, _LEARNED | {"scale_attn_by_inverse_layer_idx": _FLAG}, _GPT2_ASSUMED, transposed=True
+    ),
     "gpt_bigcode": Family(
         _GPT2_SHAPE,
         _LEARNED | {"attention_softmax_in_fp32": _FLAG, "scale_attention_softmax_in_fp32": _FLAG},
         _GPT2_ASSUMED,
+        multi_query=True,
     ),
-    "qwen2": Family(_GATED_SHAPE, _GATED),
-    "qwen3": Family(_GATED_SHAPE, _GATED | {"attention_bias": _FLAG}, {"head_dim": 128}),
+    "qwen2": Family(_GATED_SHAPE, _GATED, qkv_bias=True),
+    "qwen3": Family(_GATED_SHAPE, _GATED | {"attention_bias": _FLAG}, {"head_dim": 128}, qk_norm=True),
 }
+
+if TYPE_CHECKING:
+    FamilyName = str
+else:
+    FamilyName = Literal[tuple(FAMILIES)]

@@ -14,6 +14,8 @@ from raytrain.errors import Key, Problem, SpecError
 from raytrain.spec.overrides import parse_override, with_override
 from raytrain.spec.problems import problems_of
 from raytrain.spec.schema import Spec
+from raytrain.spec.sources import BUILT_IN_TOKENIZERS
+from raytrain.spec.traits import Names, settings_of
 from raytrain.spec.values import MAX_NAME_LENGTH
 from raytrain.spec.yaml_text import MAX_DEPTH, YamlError, read_yaml
 
@@ -139,28 +141,23 @@ def _anchor_paths(spec: Spec, folder: Path, origins: Origins) -> None:
         matching = (base for base in bases if _matches_something(base, str(given)))
         return os.path.normpath(next(matching, folder).resolve() / given)
 
-    for section, sources in spec.data.sections.items():
-        for index, source in enumerate(sources):
-            if source.path and "://" not in source.path:
-                source.path = anchored(source.path, ("data", section, index, "path"))
-
-    def anchored_if_local(name: str, key: Key) -> str:
-        local = anchored(name, key)
-        is_path = os.path.lexists(local) or name.startswith((".", "~")) or name.endswith((".json", "/"))
-        return local if is_path else name
-
-    if isinstance(spec.data.tokenizer, str) and spec.data.tokenizer not in ("bytes", "none"):
-        spec.data.tokenizer = anchored_if_local(spec.data.tokenizer, ("data", "tokenizer"))
-    if spec.model.base:
-        spec.model.base = anchored_if_local(spec.model.base, ("model", "from"))
-    if not spec.code or any(key[-1] == "factory" for key in origins.overrides):
-        for name, part in spec.factories.items():
-            file, _, function = str(part.factory).rpartition(":")
-            part.factory = f"{anchored(file, (name, 'factory'))}:{function}"
-    if spec.stop.file:
-        spec.stop.file = anchored(spec.stop.file, ("stop", "file"))
-    if isinstance(spec.logging.tensorboard, str):
-        spec.logging.tensorboard = anchored(spec.logging.tensorboard, ("logging", "tensorboard"))
+    names_own_code = not spec.code or any(key[-1] == "factory" for key in origins.overrides)
+    for setting in settings_of(spec):
+        name, key = setting.value, setting.key
+        match setting.names:
+            case Names.DATA if "://" not in name:
+                setting.set(anchored(name, key))
+            case Names.KILL_SWITCH | Names.OUTPUT:
+                setting.set(anchored(name, key))
+            case Names.CODE if names_own_code:
+                file, _, function = name.rpartition(":")
+                setting.set(f"{anchored(file, key)}:{function}")
+            case Names.TOKENIZER if name in BUILT_IN_TOKENIZERS:
+                pass
+            case Names.TOKENIZER | Names.MODEL:  # unless it is a Hub id or a run
+                local = anchored(name, key)
+                if os.path.lexists(local) or name.startswith((".", "~")) or name.endswith((".json", "/")):
+                    setting.set(local)
 
 
 def _matches_something(base: Path, pattern: str) -> bool:

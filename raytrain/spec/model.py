@@ -9,12 +9,14 @@ from pydantic import Field, JsonValue, SerializerFunctionWrapHandler, model_seri
 from raytrain.spec.factories import Buildable
 from raytrain.spec.families import FAMILIES, Family, FamilyName
 from raytrain.spec.presets import FINE_TUNING, LORA_TUNING, PRESETS, Defaults, nearest_preset
+from raytrain.spec.traits import Affects, Names
 from raytrain.spec.values import (
     MAX_COUNT,
     AnyCase,
     Conflict,
     Count,
     Number,
+    PlainText,
     Section,
     Share,
     Text,
@@ -29,13 +31,15 @@ _NamedInit = Annotated[Literal["small_init", "wang_init"], AnyCase]
 
 
 class Lora(Section):
-    rank: Annotated[Count, Field(le=4096)] = 16
+    rank: Annotated[Count, Field(le=4096), Affects.WEIGHTS] = 16
     """The rank of each update."""
-    alpha: Number = derived()
+    alpha: Annotated[Number, Affects.WEIGHTS] = derived()
     """An update is scaled by `alpha / rank`. Default: twice the rank."""
     dropout: Share = 0.0
     """Dropout on the input of each update."""
-    targets: Annotated[list[Text], Field(min_length=1, max_length=100)] | None = None
+    targets: Annotated[
+        Annotated[list[PlainText], Field(min_length=1, max_length=100)] | None, Affects.WEIGHTS
+    ] = None
     """The names of the layers to adapt, such as `q_proj`. Default: every linear layer of the blocks."""
 
     @model_validator(mode="after")
@@ -45,23 +49,23 @@ class Lora(Section):
 
 
 class Model(Buildable):
-    base: Text | None = Field(default=None, alias="from")
+    base: Annotated[Text | None, Names.MODEL] = Field(default=None, alias="from")
     """A model to fine-tune: a Hub id, a folder, or another run as `RUN`, `RUN@STEP` or `RUN@best`."""
     preset: Annotated[Literal["nano", "micro", "mini", "small", "medium", "large"], AnyCase] | None = None
     """A named size. The keys below change parts of it. Default: `nano`."""
-    family: Annotated[FamilyName, AnyCase] = "llama"
+    family: Annotated[FamilyName, AnyCase, Affects.WEIGHTS] = "llama"
     """The architecture, from transformers."""
-    layers: Count = derived()
+    layers: Annotated[Count, Affects.WEIGHTS] = derived()
     """Transformer blocks. Default: the preset's."""
-    hidden: Count = derived()
+    hidden: Annotated[Count, Affects.WEIGHTS] = derived()
     """The width of the residual stream. Default: the preset's."""
-    heads: Count = derived()
+    heads: Annotated[Count, Affects.WEIGHTS] = derived()
     """Attention heads. They must divide `hidden`. Default: the preset's."""
-    kv_heads: Count = derived()
+    kv_heads: Annotated[Count, Affects.WEIGHTS] = derived()
     """Key and value heads. They must divide `heads`. Default: `heads`, and 1 for gpt_bigcode."""
-    ffn: Count = derived()
+    ffn: Annotated[Count, Affects.WEIGHTS] = derived()
     """The width of the feed-forward layer. Default: about 8/3 of `hidden` if it is gated, or else 4 times."""
-    vocab: Count | None = None
+    vocab: Annotated[Count | None, Affects.WEIGHTS] = None
     """Rows of the embedding: at least the tokenizer's size, which is the default."""
     vocab_multiple: Annotated[Count, Field(le=2**16)] | None = None
     """The rows are padded to a multiple of this."""
@@ -81,7 +85,7 @@ class Model(Buildable):
     """The same for the two layers that end each block. `scaled` is `init / sqrt(2 * layers)`."""
     lora: Lora | None = None
     """Train low-rank updates, and leave the weights of `from` as they are."""
-    config: dict[str, JsonValue] = Field(default_factory=dict)
+    config: Annotated[dict[str, JsonValue], Names.NOTHING] = Field(default_factory=dict)
     """Other fields of the family's transformers config, such as `rope_theta` or `tie_word_embeddings`."""
 
     @model_validator(mode="after")
@@ -114,7 +118,7 @@ class Model(Buildable):
         base = PRESETS[self.preset or "nano"]
         self.default(layers=base.layers, hidden=base.hidden, heads=base.heads)
         self.default(ffn=base.ffn if self.kind.is_gated else 4 * self.hidden)
-        self.default(kv_heads=1 if self.family == "gpt_bigcode" else self.heads)
+        self.default(kv_heads=1 if self.kind.multi_query else self.heads)
         self.default(init=self.config.get("initializer_range", self.defaults.init))
         if self.vocab:
             self.vocab = self.padded(self.vocab)
@@ -127,10 +131,10 @@ class Model(Buildable):
         if self.heads % self.kv_heads:
             raise Conflict("kv_heads", f"{self.kv_heads} does not divide model.heads = {self.heads}")
         if self.kv_heads != self.heads and not self.kind.is_gated:
-            if self.family != "gpt_bigcode":
+            if not self.kind.multi_query:
                 raise Conflict("kv_heads", f"{self.family} has a key and a value for each head")
             if self.kv_heads != 1:
-                raise Conflict("kv_heads", "gpt_bigcode has 1, or one for each head")
+                raise Conflict("kv_heads", f"{self.family} has 1, or one for each head")
         if self.head_dim <= 0 or (self.head_dim % 2 and not self.kind.learns_positions):
             raise Conflict(
                 "heads", f"each head would be {self.head_dim} wide, and rotary embeddings need an even width"
@@ -178,7 +182,7 @@ class Model(Buildable):
 
     @property
     def tied(self) -> bool:
-        return bool(self.config.get("tie_word_embeddings", self.family != "gpt_neox"))
+        return bool(self.config.get("tie_word_embeddings", self.kind.tied))
 
     @property
     def defaults(self) -> Defaults:

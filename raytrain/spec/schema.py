@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from raytrain.spec.factories import Buildable
-from raytrain.spec.keeping import Checkpoint, Logging, Publish, Stop
 from raytrain.spec.model import Model
-from raytrain.spec.optimizing import Optimizer, Schedule, in_steps
+from raytrain.spec.optimizer import Optimizer, Schedule, in_steps
+from raytrain.spec.outputs import Checkpoint, Logging, Publish, Stop
 from raytrain.spec.sources import BYTES_VOCAB, Data, TrainTokenizer
+from raytrain.spec.traits import Affects, Names
 from raytrain.spec.values import (
     AnyCase,
     Auto,
@@ -16,9 +17,9 @@ from raytrain.spec.values import (
     Count,
     Name,
     Number,
+    PlainText,
     Section,
     Size,
-    Text,
     Whole,
     derived,
     expect,
@@ -43,13 +44,13 @@ class LossScale(Section):
 
 
 class Train(Section):
-    steps: Count | None = None
+    steps: Annotated[Count | None, Affects.COURSE] = None
     """Optimizer steps. Give this or `tokens`; with a constant rate and neither, the run has no end."""
     tokens: Count | None = Field(default=None, exclude=True)
     """The token budget, rounded up to whole steps."""
-    seq_len: Count = derived()
+    seq_len: Annotated[Count, Affects.DATA_POSITION] = derived()
     """Tokens in a sequence. Default: the preset's."""
-    batch_size: Count = derived()
+    batch_size: Annotated[Count, Affects.DATA_POSITION] = derived()
     """Sequences in an optimizer step, over all workers. Default: the preset's."""
     micro_batch_size: Annotated[Count | Auto, expect('a whole number above 0, or "auto"')] = "auto"
     """Sequences in one forward pass of one worker. `auto`: as many as fit."""
@@ -71,15 +72,15 @@ class Train(Section):
     """On a GPU, use only kernels that give the same bits every time. CPU runs always do."""
     seed: Whole = 0
     """Decides the initial weights, the order of the data and dropout."""
-    log_every: Count = 10
+    log_every: Annotated[Count, Affects.EXECUTION] = 10
     """Steps between metric records. The first and the last step are always logged."""
-    eval_every: Count = derived()
+    eval_every: Annotated[Count, Affects.EXECUTION] = derived()
     """Steps between validations. The last step is always validated. Default: the preset's interval."""
     eval_batches: Count | None = None
     """The most batches that a validation, or the test, scores. The sources share them evenly."""
-    sample_prompt: Annotated[str, Field(max_length=10_000)] = ""
+    sample_prompt: Annotated[str, Field(max_length=10_000), Affects.EXECUTION, Names.NOTHING] = ""
     """The start of the text that is sampled now and then, and at the last step."""
-    sample_tokens: Annotated[Whole, Field(le=1000)] = 48
+    sample_tokens: Annotated[Whole, Field(le=1000), Affects.EXECUTION] = 48
     """The length of those samples; 0 turns them off."""
 
 
@@ -88,7 +89,7 @@ class Resources(Section):
     """Processes that train together, each on its slice of the batch."""
     gpu: Annotated[Number | Auto, expect('0, a share such as 0.25, 1 or "auto"')] = "auto"
     """Each worker's share of one GPU, from 0 to 1. `auto`: what the run needs, or 0 without GPUs."""
-    gpu_type: Text | None = None
+    gpu_type: PlainText | None = None
     """Use only GPUs whose name contains this, such as `A100`."""
     cpus: Annotated[Whole | Auto, expect('a whole number or "auto"')] = "auto"
     """Cores reserved for each worker. `auto`: up to 8 on the CPU, none beside a GPU."""
@@ -109,22 +110,22 @@ class Resources(Section):
 class Spec(Section):
     """One training run."""
 
-    name: Name = "run"
+    name: Annotated[Name, Affects.NOTHING] = "run"
     """Commands take it in place of an id, and mean the newest run that has it. Default: the file's name."""
     model: Model = Field(default_factory=Model)
     data: Data
     train: Train = Field(default_factory=Train)
     optimizer: Optimizer = Field(default_factory=Optimizer)
-    loss: Buildable | None = None
-    schedule: Schedule = Field(default_factory=Schedule)
+    loss: Annotated[Buildable | None, Affects.RESULT] = None
+    schedule: Annotated[Schedule, Affects.COURSE] = Field(default_factory=Schedule)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
-    stop: Stop = Field(default_factory=Stop)
-    logging: Logging = Field(default_factory=Logging)
-    publish: Publish | None = None
-    resources: Resources = Field(default_factory=Resources)
-    priority: Annotated[Literal["low", "normal", "high"], AnyCase] = "normal"
+    stop: Annotated[Stop, Affects.COURSE] = Field(default_factory=Stop)
+    logging: Annotated[Logging, Affects.EXECUTION] = Field(default_factory=Logging)
+    publish: Annotated[Publish | None, Affects.NOTHING] = None
+    resources: Annotated[Resources, Affects.EXECUTION] = Field(default_factory=Resources)
+    priority: Annotated[Literal["low", "normal", "high"], AnyCase, Affects.NOTHING] = "normal"
     """`low`, `normal` or `high`. A higher one starts first, and may preempt a lower one."""
-    code: Annotated[str, Field(pattern="^[0-9a-f]{24}$")] | None = None
+    code: Annotated[Annotated[str, Field(pattern="^[0-9a-f]{24}$")] | None, Names.NOTHING] = None
     """The hash of the factories' folder, which the service fills in."""
 
     @model_validator(mode="after")

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from raytrain.spec.traits import Affects, Names
 from raytrain.spec.values import (
     All,
     AnyCase,
@@ -14,6 +15,7 @@ from raytrain.spec.values import (
     Count,
     Name,
     Number,
+    PlainText,
     Section,
     Share,
     Text,
@@ -25,6 +27,7 @@ MAX_SOURCES = 1000
 MAX_HELD_OUT = 0.9
 BYTES_PER_TOKEN = 4  # assumed where the text is unknown
 PLACEHOLDER = "TODO"  # for what an imported config does not give
+BUILT_IN_TOKENIZERS = ("bytes", "none")
 BYTES_VOCAB = 257  # every byte, and the end token
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "megatron", "datatrove"]
@@ -35,9 +38,9 @@ _ONLY_FOR = {
 
 
 class Source(Section):
-    path: Text | None = None
+    path: Annotated[Text | None, Names.DATA] = None
     """A file, folder, glob, `s3://` URL, or the prefix of a `.bin`/`.idx` pair."""
-    hub: Text | None = None
+    hub: Annotated[Text | None, Names.DATASET] = None
     """A dataset on the Hugging Face Hub. It is streamed, only as far as runs need."""
     builtin: Annotated[Literal["python-stdlib"], AnyCase] | None = None
     """`python-stdlib`: the interpreter's own library files."""
@@ -45,7 +48,7 @@ class Source(Section):
     """What metrics and stages call this source. Default: the last part of its path."""
     weight: Number | None = None
     """Its share of the samples, relative to the others. Default: its size in bytes."""
-    column: Text | None = None
+    column: PlainText | None = None
     """The field that holds the text. Default: `text`, `content` or the only string column."""
     examples: bool | None = None
     """Its records are chats, or prompts with completions. Default: as its first record shows; on the Hub,
@@ -55,15 +58,15 @@ class Source(Section):
     file's extension."""
     documents: Annotated[Literal["file", "line", "blank_line"], AnyCase] | None = None
     """What one document of a text file is: `file`, `line` or `blank_line`. Default: `file`."""
-    separator: Text | None = None
+    separator: PlainText | None = None
     """Or: the text between two documents of a text file, such as `<|endoftext|>`."""
     token_bytes: Literal[2, 4] | None = None
     """The width of an id in `.ds` files that have no `.index` or `.metadata` beside them."""
-    subset: Text | None = None
+    subset: PlainText | None = None
     """The Hub dataset's configuration."""
-    split: Text | None = None
+    split: PlainText | None = None
     """The Hub dataset's split. Default: `train`."""
-    revision: Text | None = None
+    revision: PlainText | None = None
     """The Hub dataset's branch, tag or commit. The resolved spec holds the commit."""
     shuffle_window: Annotated[Count | All, expect('a number of tokens, or "all"')] | None = None
     """Tokens in the first epoch's first shuffle window, or `all`. Default: 32M; on the Hub 2M."""
@@ -139,15 +142,18 @@ _HeldOut = Annotated[Annotated[Share, Tag("<plain>")] | Annotated[Sources, Tag("
 class Data(Section):
     sources: Sources
     """What to train on. A plain string is a path."""
-    tokenizer: (
+    tokenizer: Annotated[
         Annotated[
             Annotated[Text, Tag("<plain>")] | Annotated[TrainTokenizer, Tag("<nested>")], _by_form(dict)
         ]
-        | None
-    ) = None
+        | None,
+        Names.TOKENIZER,
+    ] = None
     """A Hub id, a folder, a tokenizer.json, `bytes`, `{train: N}`, or `none` for tokenized data.
     Default: that of `model.from`, or else `{train: N}` with `model.vocab` or the preset's size."""
-    chat_template: Annotated[str, Field(min_length=1, max_length=100_000)] | None = None
+    chat_template: Annotated[
+        Annotated[str, Field(min_length=1, max_length=100_000)] | None, Names.NOTHING
+    ] = None
     """A Jinja template that takes the place of the tokenizer's."""
     validation: _HeldOut = 0.02
     """The share of each source that is held out, or a list of sources."""
@@ -157,12 +163,12 @@ class Data(Section):
     """About the most text that one validation scores, over all sources."""
     seed: Whole | None = None
     """Decides the order of the data. Default: `train.seed`."""
-    stages: list[Stage] = Field(default_factory=list, max_length=1000)
+    stages: Annotated[list[Stage], Affects.COURSE] = Field(default_factory=list, max_length=1000)
     """Later mixtures, in order."""
 
     @model_validator(mode="after")
     def _check_mixture(self) -> Self:
-        if isinstance(self.tokenizer, str) and self.tokenizer.lower() in ("bytes", "none"):
+        if isinstance(self.tokenizer, str) and self.tokenizer.lower() in BUILT_IN_TOKENIZERS:
             self.tokenizer = self.tokenizer.lower()
         for section, sources in self.sections.items():
             _name_sources(sources, section)

@@ -21,9 +21,11 @@ from pydantic import (
 )
 
 from raytrain.errors import Key
-from raytrain.words import storable
+from raytrain.spec.traits import Names
+from raytrain.utils.formatting import storable
 
 MAX_COUNT = 10**15
+MAX_SIZE = 2**50
 MAX_NAME_LENGTH = 200
 
 _COUNT = r"^([0-9][0-9_]{0,24}(?:\.[0-9]{1,15})?(?:[eE]\+?[0-9]{1,2})?) ?([kKmMbBtT]?)$"
@@ -187,7 +189,7 @@ Duration = Annotated[
 ]
 Size = Annotated[
     int,
-    Field(ge=2**20, le=2**50),
+    Field(ge=2**20, le=MAX_SIZE),
     BeforeValidator(_expand_size, json_schema_input_type=int | str),
     expect("a size such as 8GB or 500MiB"),
 ]
@@ -202,4 +204,6 @@ Name = Annotated[
     StringConstraints(min_length=1, max_length=MAX_NAME_LENGTH, pattern=r"^[^\x00]*$"),
     BeforeValidator(_number_as_text),
     expect(f"text of 1 to {MAX_NAME_LENGTH} characters"),
+    Names.NOTHING,
 ]
+PlainText = Annotated[Text, Names.NOTHING]

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from raytrain.database import Database
 from raytrain.store.archiving import Archiving
 from raytrain.store.attempts import Attempts
 from raytrain.store.cluster import Cluster
@@ -21,6 +20,7 @@ from raytrain.store.tokens import TokenOrders
 from raytrain.store.uploads import Uploads
 from raytrain.store.users import Users
 from raytrain.store.views import RunViews
+from raytrain.utils.sqlite import Database
 
 
 class Store:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from raytrain.database import Database
 from raytrain.store.columns import from_json, to_json
+from raytrain.utils.sqlite import Database
 
 ACCOUNTS = "accounts"  # the one entry that is no run
 
@@ -63,7 +63,7 @@ class Archiving:
     def is_pending(self, entry: str) -> bool:
         return bool(self._db.value("SELECT 1 FROM unarchived WHERE entry = ?", entry))
 
-    def settle(self, entry: str, changes: int | None = None, pause: float = 0.0) -> None:
+    def note_sent(self, entry: str, changes: int | None = None, pause: float = 0.0) -> None:
         """It stays pending, after the pause, if it has changed since that count."""
         with self._db.transaction():
             self._db.write(

@@ -6,15 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from raytrain.database import Database
-from raytrain.lifecycle import Phase, Request, State, Trigger
 from raytrain.metrics import Record, latest
-from raytrain.runs import Outcome, Sample, Slot, Worker, YieldCause
 from raytrain.store.columns import from_json, to_json
 from raytrain.store.counters import Counters
 from raytrain.store.curves import Curves
 from raytrain.store.history import History
 from raytrain.store.runs import Runs
+from raytrain.types.lifecycle import Phase, Request, State, Trigger
+from raytrain.types.runs import Outcome, Sample, Slot, Worker, YieldCause
+from raytrain.utils.sqlite import Database
 
 
 class AttemptId(NamedTuple):
@@ -99,7 +99,14 @@ class Attempts:
             self._db.write(
                 "INSERT INTO attempts (run_id, number, actor, slots, borrowed_from, was_overdue, "
                 "started_at, seen_at) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-                *(run_id, number, actor, to_json(slots), borrowed_from, was_overdue, now, now),
+                run_id,
+                number,
+                actor,
+                to_json(slots),
+                borrowed_from,
+                was_overdue,
+                now,
+                now,
             )
             if number == 1:
                 self._counters.add("starts")
@@ -183,7 +190,11 @@ class Attempts:
             last, validated = self._curves.last(attempt.run), self._curves.last(attempt.run, validated=True)
             self._db.write(
                 "UPDATE runs SET step = ?, loss = ?, val_loss = ?, test_loss = ? WHERE id = ?",
-                *(step, last.get("loss"), validated.get("val_loss"), last.get("test_loss"), attempt.run),
+                step,
+                last.get("loss"),
+                validated.get("val_loss"),
+                last.get("test_loss"),
+                attempt.run,
             )
             self.set_doing(attempt, None)
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
-from raytrain.database import Database
-from raytrain.status import ClusterView, Settings
 from raytrain.store.columns import from_json, to_json
+from raytrain.types.status import ClusterView, Settings
+from raytrain.utils.sqlite import Database
 
 
 class Cluster:

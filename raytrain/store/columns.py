@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from raytrain.lifecycle import UNFINISHED
+from raytrain.types.lifecycle import UNFINISHED
 
 UNFINISHED_STATES = f"({', '.join(repr(state.value) for state in UNFINISHED)})"
 

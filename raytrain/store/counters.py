@@ -1,6 +1,6 @@
 """Numbers that only grow, for /metrics. They outlive the service, and the runs that they count."""
 
-from raytrain.database import Database
+from raytrain.utils.sqlite import Database
 
 
 class Counters:

@@ -5,8 +5,8 @@ import secrets
 import time
 from typing import NamedTuple
 
-from raytrain.database import Database
-from raytrain.people import Role, Token
+from raytrain.types.users import Role, Token
+from raytrain.utils.sqlite import Database
 
 SESSION_SECONDS = 30 * 86400
 MAX_SESSIONS = 50  # for each token
@@ -58,7 +58,9 @@ class Credentials:
             self._db.write(
                 "DELETE FROM sessions WHERE expires_at < ? OR hash IN "
                 "(SELECT hash FROM sessions WHERE token = ? ORDER BY expires_at DESC LIMIT -1 OFFSET ?)",
-                *(time.time(), token_id, MAX_SESSIONS - 1),
+                time.time(),
+                token_id,
+                MAX_SESSIONS - 1,
             )
             values = hashed(secret), token_id, time.time() + SESSION_SECONDS
             self._db.write("INSERT INTO sessions VALUES (?, ?, ?)", *values)

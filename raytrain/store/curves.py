@@ -4,9 +4,9 @@ import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from raytrain.database import Database
 from raytrain.metrics import MAX_OUTLIERS, STANDS_OUT, Record
 from raytrain.store.columns import from_json, to_json
+from raytrain.utils.sqlite import Database
 
 _IN_PART = "FROM metrics INDEXED BY metrics_in_brief WHERE run_id = ? AND step >= ? AND step < ?"
 
@@ -68,7 +68,8 @@ class Curves:
             rows = self._db.rows(
                 "SELECT record FROM metrics WHERE run_id = ? AND step IN (SELECT value FROM json_each(?)) "
                 "ORDER BY step",
-                *(run_id, to_json(sorted(steps))),
+                run_id,
+                to_json(sorted(steps)),
             )
         return Curve([from_json(row[0]) for row in rows], count, len(validated))
 

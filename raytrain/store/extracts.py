@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from raytrain.database import Database
 from raytrain.store.archiving import ACCOUNTS
 from raytrain.store.columns import to_json
 from raytrain.store.migrations import MIGRATIONS
+from raytrain.utils.sqlite import Database
 
 # Each table's rows, parents first.
 _OF_A_RUN = {

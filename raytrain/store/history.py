@@ -3,9 +3,9 @@
 import time
 from collections.abc import Sequence
 
-from raytrain.database import Database
-from raytrain.runs import Event, LogLine, Sample
-from raytrain.words import storable
+from raytrain.types.runs import Event, LogLine, Sample
+from raytrain.utils.formatting import storable
+from raytrain.utils.sqlite import Database
 
 MAX_LINE_CHARS = 10_000
 KEPT_SAMPLES = 20

@@ -305,6 +305,9 @@ _VERSION_2 = """
     );
     ALTER TABLE runs ADD COLUMN full_nodes TEXT;  -- whose own disk was full for it
     ALTER TABLE attempts ADD COLUMN warning TEXT;
+    UPDATE views SET value = replace(value, '"shapes":', '"machine_types":') WHERE name = 'cluster';
+    ALTER TABLE runs ADD COLUMN kind TEXT NOT NULL DEFAULT 'training';
+    ALTER TABLE runs ADD COLUMN written TEXT;  -- as its user wrote it, with no default filled in
     CREATE TRIGGER wake_8 AFTER UPDATE OF request ON runs BEGIN
         UPDATE revision SET number = number + 1;
     END;

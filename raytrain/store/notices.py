@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from raytrain.database import Database
+from raytrain.utils.sqlite import Database
 
 
 class Notice(NamedTuple):

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from raytrain.database import Database
 from raytrain.store.history import History
+from raytrain.utils.sqlite import Database
 
 
 class Publication(NamedTuple):

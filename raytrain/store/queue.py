@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from raytrain.database import Database
-from raytrain.lifecycle import State
-from raytrain.runs import Demand, Priority
 from raytrain.store.columns import STEPS_LEFT, TIME_LEFT, from_json
+from raytrain.types.lifecycle import State
+from raytrain.types.runs import Demand, Priority
+from raytrain.utils.sqlite import Database
 
 ENDLESS_STEPS = 10**8  # what is taken to be left of a run without an end
 

@@ -8,20 +8,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
-from raytrain.database import Database
 from raytrain.errors import DIVERGED, BadInput, NotFound
-from raytrain.lifecycle import Phase, State, Trigger, next_phase
-from raytrain.runs import Demand, Priority
-from raytrain.status import NodeShape
 from raytrain.store.columns import from_json, to_json
 from raytrain.store.counters import Counters
 from raytrain.store.history import History
 from raytrain.store.notices import Notices
+from raytrain.types.lifecycle import Phase, State, Trigger, next_phase
+from raytrain.types.runs import TRAINING, Demand, Priority
+from raytrain.types.status import MachineType
+from raytrain.utils.sqlite import Database
 
 
 @dataclass(frozen=True)
-class Shape:
-    """A resolved spec, and the numbers that follow from it."""
+class JobSize:
+    """A resolved spec, and all that the queue and the views know of it: its demand and its length."""
 
     spec: dict[str, Any]
     parameters: int
@@ -34,16 +34,8 @@ class Shape:
     max_seconds: float | None = None
 
     @property
-    def columns(self) -> tuple[Any, ...]:
-        numbers = self.parameters, self.total_steps, self.tokens_per_step, self.flops_per_step
-        return (
-            to_json(self.spec),
-            *numbers,
-            to_json(self.demand),
-            self.kept_bytes,
-            self.last_step,
-            self.max_seconds,
-        )
+    def columns(self) -> dict[str, Any]:
+        return vars(self) | {"spec": to_json(self.spec), "demand": to_json(self.demand)}
 
 
 class RequestKey(NamedTuple):
@@ -57,30 +49,44 @@ class RequestKey(NamedTuple):
         return cls(key, hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest())
 
 
-_SHAPE_COLUMNS = ", ".join(field.name for field in fields(Shape))
+_SIZE_COLUMNS = ", ".join(field.name for field in fields(JobSize))
 
 
 class Runs:
     def __init__(self, db: Database, history: History, counters: Counters, notices: Notices) -> None:
         self._db, self._history, self._counters, self._notices = db, history, counters, notices
 
-    def create(self, submitted: dict[str, Any], shape: Shape, owner: str, request: RequestKey | None) -> str:
+    def create(
+        self,
+        submitted: dict[str, Any],
+        size: JobSize,
+        owner: str,
+        request: RequestKey | None,
+        kind: str = TRAINING,
+        written: dict[str, Any] | None = None,
+    ) -> str:
+        """Of the spec, the store reads only `name` and `priority`."""
         with self._db.transaction():
             if earlier := self.made_by(request):
                 return earlier
             run_id, now = self._new_id(), time.time()
+            row = size.columns | {
+                "id": run_id,
+                "kind": kind,
+                "request_key": request and request.key,
+                "request_digest": request and request.digest,
+                "name": submitted["name"],
+                "owner": owner,
+                "state": State.PREPARING,
+                "reason": "waiting for the token cache",
+                "priority": submitted["priority"],
+                "created_at": now,
+                "queued_at": now,
+                "submitted": to_json(submitted),
+                "written": None if written is None else to_json(written),
+            }
             self._db.write(
-                "INSERT INTO runs (id, request_key, request_digest, name, owner, state, reason, priority, "
-                f"created_at, queued_at, submitted, {_SHAPE_COLUMNS}) VALUES ({', '.join('?' * 20)})",
-                *(
-                    run_id,
-                    *(request or (None, None)),
-                    submitted["name"],
-                    owner,
-                    State.PREPARING,
-                    "waiting for the token cache",
-                ),
-                *(submitted["priority"], now, now, to_json(submitted), *shape.columns),
+                f"INSERT INTO runs ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", *row.values()
             )
             self._history.add_event(run_id, "submitted", f"by {owner}")
             return run_id
@@ -140,10 +146,12 @@ class Runs:
     def spec(self, run_id: str) -> Any:
         return from_json(self._column(run_id, "spec"))
 
-    def setting(self, run_id: str, key: str) -> Any:
-        """One value of its spec, by a dotted key."""
-        # With two paths the answer is a JSON list, in which true is not 1.
-        return from_json(self._column(run_id, f"json_extract(spec, '$.{key}', '$.{key}')"))[0]
+    def kind(self, run_id: str) -> str:
+        return str(self._column(run_id, "kind"))
+
+    def written_spec(self, run_id: str) -> Any:
+        """For a run from a release that did not keep it, the submitted one."""
+        return from_json(self._column(run_id, "coalesce(written, submitted)"))
 
     def submitted_spec(self, run_id: str) -> Any:
         return from_json(self._column(run_id, "submitted"))
@@ -151,11 +159,11 @@ class Runs:
     def demand(self, run_id: str) -> Demand:
         return from_json(self._column(run_id, "demand"), type=Demand)
 
-    def machines(self, run_id: str) -> list[NodeShape]:
+    def machines(self, run_id: str) -> list[MachineType]:
         """Those that it was admitted for. Empty for a run from a release that did not keep them."""
-        return from_json(self._column(run_id, "machines") or "[]", type=list[NodeShape])
+        return from_json(self._column(run_id, "machines") or "[]", type=list[MachineType])
 
-    def set_machines(self, run_id: str, machines: Sequence[NodeShape]) -> None:
+    def set_machines(self, run_id: str, machines: Sequence[MachineType]) -> None:
         self._db.write("UPDATE runs SET machines = ? WHERE id = ?", to_json(machines), run_id)
 
     def note_full_node(self, run_id: str, node: str) -> bool:
@@ -168,17 +176,14 @@ class Runs:
         plan: str | None = self._column(run_id, "data")
         return plan
 
-    def shape(self, run_id: str) -> Shape:
-        row = dict(self._db.rows(f"SELECT {_SHAPE_COLUMNS} FROM runs WHERE id = ?", run_id)[0])
+    def size(self, run_id: str) -> JobSize:
+        row = dict(self._db.rows(f"SELECT {_SIZE_COLUMNS} FROM runs WHERE id = ?", run_id)[0])
         row["spec"], row["demand"] = from_json(row["spec"]), from_json(row["demand"], type=Demand)
-        return Shape(**row)
+        return JobSize(**row)
 
-    def set_shape(self, run_id: str, shape: Shape) -> None:
-        self._db.write(
-            f"UPDATE runs SET ({_SHAPE_COLUMNS}) = ({', '.join('?' * 9)}) WHERE id = ?",
-            *shape.columns,
-            run_id,
-        )
+    def set_size(self, run_id: str, size: JobSize) -> None:
+        assignments = ", ".join(f"{name} = ?" for name in size.columns)
+        self._db.write(f"UPDATE runs SET {assignments} WHERE id = ?", *size.columns.values(), run_id)
 
     def set_spec(self, run_id: str, spec: dict[str, Any]) -> None:
         self._db.write("UPDATE runs SET spec = ? WHERE id = ?", to_json(spec), run_id)
@@ -212,7 +217,9 @@ class Runs:
         with self._db.transaction():
             self._db.write(
                 "UPDATE runs SET priority = ?, spec = json_set(spec, '$.priority', ?) WHERE id = ?",
-                *(priority, priority, run_id),
+                priority,
+                priority,
+                run_id,
             )
             self._history.add_event(run_id, "priority", f"set to {priority}")
 

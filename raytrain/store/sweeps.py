@@ -4,10 +4,10 @@ import secrets
 import time
 from typing import Any, NamedTuple
 
-from raytrain.database import Database
 from raytrain.errors import BadInput, NotFound
 from raytrain.store.columns import UNFINISHED_STATES, from_json, to_json
 from raytrain.store.runs import RequestKey
+from raytrain.utils.sqlite import Database
 
 _BRANCHES = f"FROM runs INDEXED BY branches WHERE awaits = 'parent' AND state IN {UNFINISHED_STATES}"
 

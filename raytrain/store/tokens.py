@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raytrain.database import Database
 from raytrain.errors import NotFound
-from raytrain.status import CacheBuild
 from raytrain.store.columns import from_json, to_json
+from raytrain.types.runs import TRAINING
+from raytrain.types.status import CacheBuild
+from raytrain.utils.sqlite import Database
 
 NeedRow = tuple[str, str, int, int]  # key, recipe id, tokens, shards
 
@@ -23,6 +24,7 @@ class Order:
     step: int
     since: float
     member: str | None  # whose limits hold for what it reads
+    kind: str = TRAINING
 
 
 class TokenOrders:
@@ -31,9 +33,9 @@ class TokenOrders:
 
     def open_orders(self) -> list[Order]:
         rows = self._db.rows(
-            "SELECT id, 1, 0, step, queued_at, iif(confined, owner, NULL) "
+            "SELECT id, 1, 0, step, queued_at, iif(confined, owner, NULL), kind "
             "FROM runs WHERE state = 'preparing' AND (awaits IS NULL OR data IS NULL) "
-            "UNION ALL SELECT id, 0, whole, 0, 0, member "
+            "UNION ALL SELECT id, 0, whole, 0, 0, member, '' "
             "FROM cache_builds WHERE state = 'building' ORDER BY 5"
         )
         return [Order(row[0], bool(row[1]), bool(row[2]), *row[3:]) for row in rows]
@@ -63,7 +65,10 @@ class TokenOrders:
             self._db.write(
                 f"UPDATE {_table(order)} SET data = ?, "
                 "spec = json_set(spec, '$.data', json(?), '$.model', json(?)) WHERE id = ?",
-                *(to_json(plan), to_json(spec["data"]), to_json(spec["model"]), order.id),
+                to_json(plan),
+                to_json(spec["data"]),
+                to_json(spec["model"]),
+                order.id,
             )
             self._db.write_many(
                 "INSERT OR IGNORE INTO recipes VALUES (?, ?)",

@@ -4,8 +4,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from raytrain.database import Database
 from raytrain.store.columns import from_json, to_json
+from raytrain.utils.sqlite import Database
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from raytrain.database import Database
-from raytrain.lifecycle import State
-from raytrain.people import Role, UserPolicy
-from raytrain.runs import Slot
 from raytrain.store.columns import UNFINISHED_STATES, from_json, to_json
+from raytrain.types.lifecycle import State
+from raytrain.types.runs import Slot
+from raytrain.types.users import Role, UserPolicy
+from raytrain.utils.sqlite import Database
 
 
 @dataclass(frozen=True)

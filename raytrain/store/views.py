@@ -2,31 +2,29 @@
 
 import sqlite3
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
-from raytrain.database import Database
 from raytrain.errors import NotFound
-from raytrain.lifecycle import WHAT_NEXT, Phase, State
-from raytrain.runs import Attempt, Outcome, Priority, Run, RunDetail, Worker
-from raytrain.status import Totals
 from raytrain.store.columns import STEPS_LEFT, TIME_LEFT, from_json
 from raytrain.store.history import History
+from raytrain.types.lifecycle import WHAT_NEXT, Phase, State
+from raytrain.types.runs import Attempt, Outcome, Priority, Run, RunDetail, Worker
+from raytrain.types.status import Totals
+from raytrain.utils.sqlite import Database
 
 _SELECT = f"""
     SELECT id, name, owner, state, runs.reason, priority, parameters, step, total_steps, tokens_per_step,
         loss, val_loss, test_loss, tokens_per_second, attempts, created_at, runs.started_at, finished_at,
-        queued_at, hub_url, publishing, sweep, parent, parent_step, request, last_step,
+        queued_at, hub_url, publishing, sweep, parent, parent_step, request, last_step, kind,
         {STEPS_LEFT} AS steps_left, {TIME_LEFT} AS time_left,
         place, waits.reason AS wait_reason, expected_start, workers, warning
     FROM runs
     LEFT JOIN waits ON waits.run_id = id AND state = 'queued'
     LEFT JOIN attempts AS last ON last.run_id = id AND last.number = runs.attempts
 """
-_COPIED = (
-    *("id", "name", "owner", "parameters", "step", "total_steps", "attempts", "place", "expected_start"),
-    *("loss", "val_loss", "test_loss", "tokens_per_second", "sweep", "parent", "parent_step"),
-    *("created_at", "queued_at", "started_at", "finished_at", "hub_url", "publishing", "last_step"),
-)
+_DERIVED = {"tokens", "total_tokens", "planned_tokens", "seconds_left", "what_next"}
+_COPIED = [field.name for field in fields(Run) if field.name not in _DERIVED]
 
 
 def _seconds_left(row: sqlite3.Row) -> float | None:
@@ -75,9 +73,13 @@ class RunViews:
             self.get(run_id)
             history = [
                 Attempt(
-                    *(row["number"], row["started_at"], row["ended_at"], row["first_step"]),
-                    *(row["outcome"] and Outcome(row["outcome"]), row["detail"]),
-                    from_json(row["workers"], type=list[Worker]),
+                    number=row["number"],
+                    started_at=row["started_at"],
+                    ended_at=row["ended_at"],
+                    first_step=row["first_step"],
+                    outcome=row["outcome"] and Outcome(row["outcome"]),
+                    detail=row["detail"],
+                    workers=from_json(row["workers"], type=list[Worker]),
                 )
                 for row in self._db.rows("SELECT * FROM attempts WHERE run_id = ? ORDER BY number", run_id)
             ]

@@ -13,7 +13,7 @@ from raytrain.errors import BadInput
 
 # Runs that share a process hold this while they launch work. Tracing, graph capture and the default
 # random generator all belong to the process, and the GIL would make launches take turns anyway.
-TURN = threading.RLock()
+LAUNCH_LOCK = threading.RLock()
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4  # from glibc's malloc.h
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -63,13 +63,13 @@ def use_own_stream(device: torch.device) -> None:
 @contextmanager
 def memory_cap(device: torch.device, allowed_bytes: int) -> Iterator[None]:
     """Past it, this process gets the out-of-memory error and no other. Runs that share one add theirs up."""
-    with TURN:
+    with LAUNCH_LOCK:
         _allowances.append(allowed_bytes)
         _apply_cap(device)
     try:
         yield
     finally:
-        with TURN:
+        with LAUNCH_LOCK:
             _allowances.remove(allowed_bytes)
             _apply_cap(device)
 
@@ -81,7 +81,7 @@ def _apply_cap(device: torch.device) -> None:
 
 
 def release_memory() -> None:
-    with TURN:
+    with LAUNCH_LOCK:
         gc.collect()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()

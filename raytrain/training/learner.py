@@ -1,4 +1,4 @@
-"""A model and its optimizer, and what is done with them: a step, a score and a glance.
+"""A model and its optimizer, and what is done with them: a step, a score and token metrics.
 
 This module and those that it imports need only torch and transformers, so the speed benchmark
 can take them to any machine.
@@ -16,21 +16,21 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from raytrain.marks import ID_BITS, NOT_A_TARGET
-from raytrain.training import compiling
-from raytrain.training.devices import TURN
-from raytrain.training.graphs import GraphedUpdate
-from raytrain.training.loss_scaling import LossScale, Scaling
-from raytrain.training.losses import FusedLoss, PlainLoss
-from raytrain.training.optimizers import Optimizer
-from raytrain.training.rows import IGNORED, inputs_of, targets_of
-from raytrain.training.team import Team
+from raytrain.training import compat
+from raytrain.training.devices import LAUNCH_LOCK
+from raytrain.training.fast import compiling
+from raytrain.training.fast.graphs import GraphedUpdate
+from raytrain.training.losses import IGNORED, FusedLoss, PlainLoss, inputs_of, targets_of
+from raytrain.training.optim.loss_scaling import LossScale, LossScaleConfig
+from raytrain.training.optim.optimizer import Optimizer
+from raytrain.training.process_group import ProcessGroup
+from raytrain.types.token_flags import ID_BITS, NOT_A_TARGET
 
-GLANCE_TOKENS, GLANCE_CHUNK_TOKENS = 1024, 256
+METRICS_TOKENS, METRICS_CHUNK_TOKENS = 1024, 256
 
 
 @dataclass(frozen=True)
-class Stepping:
+class StepConfig:
     tokens: int  # in a step, over all workers
     micro_batch: int
     clip: float
@@ -39,68 +39,85 @@ class Stepping:
     seed: int
     packed: bool = False  # rows may hold several examples, and tokens that are no targets
     masked_id: int | None = None  # what follows this token is no target
-    scaling: Scaling | None = None
+    scaling: LossScaleConfig | None = None
 
 
 class Learner:
     def __init__(
-        self, model: Any, optimizer: Optimizer, stepping: Stepping, team: Team, loss: nn.Module | None = None
+        self,
+        model: Any,
+        optimizer: Optimizer,
+        step_config: StepConfig,
+        process_group: ProcessGroup,
+        loss: nn.Module | None = None,
     ) -> None:
-        self.model, self.optimizer, self.stepping, self._team = model.train(), optimizer, stepping, team
+        self.model, self.optimizer, self.step_config, self._process_group = (
+            model.train(),
+            optimizer,
+            step_config,
+            process_group,
+        )
         self.device = model.device
         self.bad_steps = torch.zeros((), device=self.device)  # in a row, with a gradient that is not finite
         self.optimizer_seconds: float | None = None  # in the last step that was timed
         self.compile_cost: dict[str, float] = {}
-        self._is_rehearsal = torch.zeros((), device=self.device)
-        self.loss_scale = LossScale(stepping.scaling, self.device) if stepping.scaling else None
-        self._targets = torch.tensor(float(stepping.tokens), device=self.device)  # of a step, on all workers
+        self._is_warmup = torch.zeros((), device=self.device)
+        self.loss_scale = LossScale(step_config.scaling, self.device) if step_config.scaling else None
+        self._targets = torch.tensor(
+            float(step_config.tokens), device=self.device
+        )  # of a step, on all workers
         self._parameters = list(optimizer.trained.values())
-        self._own_loss = loss or (FusedLoss if stepping.fused_loss else PlainLoss)(model, stepping.packed)
+        self._own_loss = loss or (FusedLoss if step_config.fused_loss else PlainLoss)(
+            model, step_config.packed
+        )
         self._loss: nn.Module = self._own_loss
         self._graphed: GraphedUpdate | None = None
 
     def compile(self, batch: NDArray[Any]) -> None:
         """Compiles now rather than in the first step, so that a failure leaves the weights untouched."""
 
-        def rehearse() -> None:
-            for rows in torch.from_numpy(batch).to(self.device).split(self.stepping.micro_batch)[-2:]:
-                self._rehearse(rows)
+        def warmup_pass() -> None:
+            for rows in torch.from_numpy(batch).to(self.device).split(self.step_config.micro_batch)[-2:]:
+                self._warmup_pass(rows)
 
-        with TURN:
-            began, graphs = time.perf_counter(), compiling.graphs_so_far()
-            stepping = replace(self.stepping, tokens=0, clip=0, seed=0), self.model.is_gradient_checkpointing
+        with LAUNCH_LOCK:
+            began, graphs = time.perf_counter(), compat.graphs_compiled()
+            step_config = (
+                replace(self.step_config, tokens=0, clip=0, seed=0),
+                compat.has_activation_checkpointing(self.model),
+            )
             weights = tuple(weight.shape for weight in self._parameters)
             place = self.device, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
             compiling.compile_parts(self._own_loss)
-            compiling.rehearse_once(
-                (self.model.config.to_json_string(), weights, batch.shape, stepping, place), rehearse
+            compiling.warm_up_once(
+                (self.model.config.to_json_string(), weights, batch.shape, step_config, place), warmup_pass
             )
-            seconds, graphs = round(time.perf_counter() - began, 2), compiling.graphs_so_far() - graphs
+            seconds, graphs = round(time.perf_counter() - began, 2), compat.graphs_compiled() - graphs
             self.compile_cost = {"compile_seconds": seconds, "compilations": graphs}
 
     def stay_uncompiled(self) -> None:
         compiling.undo(self._own_loss)
 
-    def join_team(self, batch: NDArray[Any]) -> None:
-        if self._team.size > 1:
-            self._loss = self._team.wrap(self._loss)
+    def join_group(self, batch: NDArray[Any]) -> None:
+        if self._process_group.size > 1:
+            self._loss = self._process_group.wrap(self._loss)
             # DDP lays its buckets out anew after the first pass, which changes the order of its sums.
             # A pass before any step gives a resumed run the layout of an uninterrupted one.
-            self._rehearse(torch.from_numpy(batch[: self.stepping.micro_batch]).to(self.device))
+            self._warmup_pass(torch.from_numpy(batch[: self.step_config.micro_batch]).to(self.device))
 
     def capture(self, batch: NDArray[Any]) -> None:
         """Every later step replays one CUDA graph. The steps that this takes change no state."""
-        with TURN:
+        with LAUNCH_LOCK:
             for group in self.optimizer.groups:
                 group.update(lr=torch.zeros((), device=self.device), capturable=self.device.type == "cuda")
             counters = [self.bad_steps, *([self.loss_scale.state] if self.loss_scale else [])]
             before = [counter.clone() for counter in counters]
-            self._is_rehearsal.fill_(1)
+            self._is_warmup.fill_(1)
             self._graphed = GraphedUpdate(self._update, torch.tensor(batch, device=self.device))
-            self._is_rehearsal.zero_()
-            torch._foreach_copy_(counters, before)
+            self._is_warmup.zero_()
+            compat.foreach_copy_(counters, before)
 
-    def _rehearse(self, rows: Tensor) -> None:
+    def _warmup_pass(self, rows: Tensor) -> None:
         buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
         try:
             with self._autocast():
@@ -113,15 +130,15 @@ class Learner:
 
     def _autocast(self) -> AbstractContextManager[Any]:
         # Casts that were cached before a capture would be stale in every replay.
-        is_mixed = self.stepping.dtype != torch.float32
-        dtype = self.stepping.dtype if is_mixed else None
+        is_mixed = self.step_config.dtype != torch.float32
+        dtype = self.step_config.dtype if is_mixed else None
         return torch.autocast(self.device.type, dtype, is_mixed, cache_enabled=False)
 
     def step(self, step: int, batch: NDArray[Any], lr: float, *, timed: bool = False) -> Tensor:
         """This worker's part of the mean loss, and the gradient's norm. Reading them waits for the device."""
-        if self.stepping.packed or self.stepping.masked_id is not None:
+        if self.step_config.packed or self.step_config.masked_id is not None:
             batch = self._count_targets(batch)
-        with TURN:
+        with LAUNCH_LOCK:
             self._seed(step)
             if self._graphed:
                 for group in self.optimizer.groups:
@@ -131,10 +148,10 @@ class Learner:
             return self._update(torch.from_numpy(batch).to(self.device, non_blocking=True), timed)
 
     def _count_targets(self, batch: NDArray[Any]) -> NDArray[Any]:
-        if self.stepping.masked_id is not None:
+        if self.step_config.masked_id is not None:
             batch = batch.copy()
-            batch[:, 1:][batch[:, :-1] & ID_BITS == self.stepping.masked_id] |= NOT_A_TARGET
-        self._targets.fill_(max(1, self._team.sum([float((batch[:, 1:] < NOT_A_TARGET).sum())])[0]))
+            batch[:, 1:][batch[:, :-1] & ID_BITS == self.step_config.masked_id] |= NOT_A_TARGET
+        self._targets.fill_(max(1, self._process_group.sum([float((batch[:, 1:] < NOT_A_TARGET).sum())])[0]))
         return batch
 
     def _update(self, batch: Tensor, timed: bool = False) -> Tensor:
@@ -142,12 +159,12 @@ class Learner:
         began = self._clock() if timed else None
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         if self.loss_scale:
-            torch._foreach_div_(gradients, self.loss_scale.factor)
+            compat.foreach_div_(gradients, self.loss_scale.factor)
         grad_norm = nn.utils.get_total_norm(gradients, foreach=True)
-        if self.stepping.clip:
-            nn.utils.clip_grads_with_norm_(self._parameters, self.stepping.clip, grad_norm, foreach=True)
+        if self.step_config.clip:
+            nn.utils.clip_grads_with_norm_(self._parameters, self.step_config.clip, grad_norm, foreach=True)
         is_bad = ~grad_norm.isfinite()  # such a step is skipped, so one bad batch spoils no weights
-        self.optimizer.step(skip=is_bad.float().maximum(self._is_rehearsal))
+        self.optimizer.step(skip=is_bad.float().maximum(self._is_warmup))
         self.optimizer.zero_grad()
         if self.loss_scale:
             is_bad = is_bad & ~self.loss_scale.update(is_bad)
@@ -162,12 +179,12 @@ class Learner:
 
     def _accumulate(self, batch: Tensor) -> Tensor:
         """Every token weighs the same, however the batch is cut into workers and passes."""
-        passes = batch.split(self.stepping.micro_batch)
+        passes = batch.split(self.step_config.micro_batch)
         mean = torch.zeros((), device=self.device)
         # DDP takes the mean over workers.
-        factor = self._team.size * (self.loss_scale.factor if self.loss_scale else 1)
+        factor = self._process_group.size * (self.loss_scale.factor if self.loss_scale else 1)
         for index, rows in enumerate(passes, start=1):
-            with self._team.holding_gradients(self._loss) if index < len(passes) else nullcontext():
+            with self._process_group.no_sync(self._loss) if index < len(passes) else nullcontext():
                 with self._autocast():
                     part = self._loss(rows.clone()) / self._targets
                 (part * factor).backward()
@@ -176,40 +193,45 @@ class Learner:
 
     def _seed(self, step: int) -> None:
         """The random state is a function of the step, so a checkpoint's step restores it on any worker."""
-        digest = hashlib.sha256(f"{self.stepping.seed}:{step}:{self._team.rank}".encode()).digest()
+        digest = hashlib.sha256(
+            f"{self.step_config.seed}:{step}:{self._process_group.rank}".encode()
+        ).digest()
         is_cuda = self.device.type == "cuda"
         generator = torch.cuda.default_generators[self.device.index] if is_cuda else torch.default_generator
         generator.manual_seed(int.from_bytes(digest[:7]))
 
     @torch.no_grad()
-    def summed_loss(self, sequences: NDArray[Any], advance: Callable[[], None]) -> float:
+    def summed_loss(self, sequences: NDArray[Any], heartbeat: Callable[[], None]) -> float:
         self._own_loss.eval()
         total = torch.zeros((), dtype=torch.float64, device=self.device)
-        for start in range(0, len(sequences), self.stepping.micro_batch):
-            rows = torch.from_numpy(sequences[start : start + self.stepping.micro_batch])
-            with TURN, self._autocast():
+        for start in range(0, len(sequences), self.step_config.micro_batch):
+            rows = torch.from_numpy(sequences[start : start + self.step_config.micro_batch])
+            with LAUNCH_LOCK, self._autocast():
                 total += self._own_loss(rows.to(self.device))
-            advance()  # a long validation is no hang
+            heartbeat()  # a long validation is no hang
         self._own_loss.train()
         return total.item()
 
     @torch.no_grad()
-    def glance(self, batch: NDArray[Any]) -> Tensor:
+    def token_metrics(self, batch: NDArray[Any]) -> Tensor:
         """Accuracy and entropy on the batch's first rows. A pass of its own leaves the step as it is."""
-        count = min(self.stepping.micro_batch, max(1, GLANCE_TOKENS // (batch.shape[1] - 1)))
+        count = min(self.step_config.micro_batch, max(1, METRICS_TOKENS // (batch.shape[1] - 1)))
         rows, sums = torch.from_numpy(batch[:count]).to(self.device), torch.zeros(3, device=self.device)
         self.model.eval()
-        with TURN, self._autocast():
-            inputs, is_stock = inputs_of(rows, self.stepping.packed), isinstance(self.model, PreTrainedModel)
+        with LAUNCH_LOCK, self._autocast():
+            inputs, is_stock = (
+                inputs_of(rows, self.step_config.packed),
+                isinstance(self.model, PreTrainedModel),
+            )
             hidden = (
                 self.model.base_model(**inputs).last_hidden_state if is_stock else self.model(**inputs).logits
             )
             output = self.model.get_output_embeddings() if is_stock else nn.Identity()
             flat = hidden.flatten(0, 1), targets_of(rows)
-            for states, targets in zip(*(each.split(GLANCE_CHUNK_TOKENS) for each in flat), strict=True):
-                log_chances = output(states).log_softmax(1, dtype=torch.float32)
-                is_right, counts = log_chances.argmax(1) == targets, targets != IGNORED
-                entropies = -log_chances.exp().mul_(log_chances).sum(1)
+            for states, targets in zip(*(each.split(METRICS_CHUNK_TOKENS) for each in flat), strict=True):
+                log_probs = output(states).log_softmax(1, dtype=torch.float32)
+                is_right, counts = log_probs.argmax(1) == targets, targets != IGNORED
+                entropies = -log_probs.exp().mul_(log_probs).sum(1)
                 sums += torch.stack([is_right.sum(), (entropies * counts).sum(), counts.sum()])
         self.model.train()
         return sums[:2] / sums[2].clamp(min=1)

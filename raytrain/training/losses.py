@@ -1,4 +1,4 @@
-"""The summed cross-entropy of rows of `seq_len + 1` marked ids."""
+"""From rows of `seq_len + 1` flagged ids to a model's inputs and its summed cross-entropy."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,27 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from raytrain.training.rows import IGNORED, inputs_of, targets_of
+from raytrain.types.token_flags import ID_BITS, NOT_A_TARGET, STARTS_EXAMPLE
+
+IGNORED = -1
+
+
+def targets_of(rows: Tensor) -> Tensor:
+    targets = rows[:, 1:].flatten().clamp(min=IGNORED)
+    return targets.where(targets < NOT_A_TARGET, IGNORED)
+
+
+def inputs_of(rows: Tensor, packed: bool) -> dict[str, Any]:
+    """In packed rows, each example counts its positions from 0 and sees only itself."""
+    flagged = rows[:, :-1].clamp(min=0)
+    inputs = {"input_ids": flagged & ID_BITS, "use_cache": False}
+    if not packed:
+        return inputs
+    places = torch.arange(flagged.shape[1], device=rows.device)
+    starts = places.where((flagged & STARTS_EXAMPLE) > 0, 0).cummax(1).values
+    sees = (starts[:, :, None] <= places) & (places <= places[:, None])
+    return inputs | {"position_ids": places - starts, "attention_mask": sees[:, None]}
+
 
 CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
 MIN_CHUNK_TOKENS = 256  # every chunk reads the whole output layer and adds to its gradient
@@ -49,19 +69,21 @@ class ChunkScore(nn.Module):
     def forward(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         """The loss and, in training, its gradients for `hidden` and `weight`."""
         counts, columns = (targets >= 0)[:, None], targets.clamp(min=0)[:, None]
-        log_chances = (hidden @ weight.T).log_softmax(1, dtype=torch.float32)
-        loss = -log_chances.gather(1, columns).where(counts, 0).sum()
+        log_probs = (hidden @ weight.T).log_softmax(1, dtype=torch.float32)
+        loss = -log_probs.gather(1, columns).where(counts, 0).sum()
         if not self.training:
             return (loss,)
-        slopes = log_chances.exp_()
+        grad_logits = log_probs.exp_()
         if torch.compiler.is_compiling():  # a comparison fuses with its neighbours, and a scatter does not
-            slopes = slopes - (torch.arange(len(weight), device=weight.device) == columns).float()
+            grad_logits = grad_logits - (torch.arange(len(weight), device=weight.device) == columns).float()
         else:
-            slopes.scatter_(1, columns, slopes.gather(1, columns) - 1)
-        slopes = slopes.to(hidden.dtype)
-        hidden_grad = (slopes @ weight) * counts
+            grad_logits.scatter_(1, columns, grad_logits.gather(1, columns) - 1)
+        grad_logits = grad_logits.to(hidden.dtype)
+        hidden_grad = (grad_logits @ weight) * counts
         return (
-            (loss, hidden_grad, slopes.T @ (hidden * counts)) if self.trains_weight else (loss, hidden_grad)
+            (loss, hidden_grad, grad_logits.T @ (hidden * counts))
+            if self.trains_weight
+            else (loss, hidden_grad)
         )
 
 

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging
 
 from raytrain.errors import BadInput
-from raytrain.training.attention import CAUSAL
+from raytrain.training.fast.attention import CAUSAL
 
 _BLOCK_ENDS = ("o_proj", "down_proj", "dense", "dense_4h_to_h", "c_proj")
 _AS_TRAINED: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": CAUSAL}

@@ -8,7 +8,7 @@ from typing import Protocol
 from tokenizers import Tokenizer
 
 from raytrain.spec import Spec
-from raytrain.training.devices import TURN
+from raytrain.training.devices import LAUNCH_LOCK
 from raytrain.training.generation import next_ids
 from raytrain.training.learner import Learner
 
@@ -17,7 +17,7 @@ MAX_SHARE_OF_TIME = 0.005
 TEMPERATURE = 0.8
 
 
-class Audience(Protocol):
+class SampleSink(Protocol):
     def tokenizer_definition(self) -> str | None:
         """None if the data came tokenized, or nobody reads this worker's samples."""
 
@@ -30,32 +30,32 @@ class Audience(Protocol):
 
 
 class Sampler:
-    def __init__(self, spec: Spec, learner: Learner, eos_id: int | None, audience: Audience) -> None:
-        self._train, self._model, self._eos_id, self._audience = spec.train, learner.model, eos_id, audience
+    def __init__(self, spec: Spec, learner: Learner, eos_id: int | None, sink: SampleSink) -> None:
+        self._train, self._model, self._eos_id, self._sink = spec.train, learner.model, eos_id, sink
         self._due_at = time.monotonic() + PAUSE_SECONDS
 
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:
-        definition = self._audience.tokenizer_definition()
+        definition = self._sink.tokenizer_definition()
         return Tokenizer.from_str(definition) if definition else None
 
     def sample_if_due(self, step: int, is_last: bool) -> None:
-        is_due = self._audience.wants_a_sample() or is_last or time.monotonic() > self._due_at
+        is_due = self._sink.wants_a_sample() or is_last or time.monotonic() > self._due_at
         if not is_due or not self._train.sample_tokens:
             return
         began = time.monotonic()
         if self._tokenizer and self._eos_id is not None:
             try:
-                self._audience.sample(step, self._text(self._tokenizer, self._eos_id, step))
+                self._sink.sample(step, self._text(self._tokenizer, self._eos_id, step))
             except RuntimeError as error:
-                self._audience.log(f"no sample of step {step:,}: {error}")
+                self._sink.log(f"no sample of step {step:,}: {error}")
         self._due_at = time.monotonic() + max(PAUSE_SECONDS, (time.monotonic() - began) / MAX_SHARE_OF_TIME)
 
     def _text(self, tokenizer: Tokenizer, eos_id: int, step: int) -> str:
         ids = tokenizer.encode(self._train.sample_prompt, add_special_tokens=False).ids
         self._model.eval()
         try:
-            with TURN:
+            with LAUNCH_LOCK:
                 new = next_ids(self._model, ids, tokenizer.get_vocab_size(), eos_id, TEMPERATURE, seed=step)
                 return str(tokenizer.decode([*ids, *islice(new, self._train.sample_tokens)]))
         finally:

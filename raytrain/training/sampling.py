@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from raytrain.errors import BadInput
+from raytrain.training.custom_code import RECIPE_FILE, load_custom_model
 from raytrain.training.generation import next_ids
-from raytrain.training.own_code import RECIPE_FILE, load_own_model
 
 
 def sample(
@@ -20,7 +20,7 @@ def sample(
     if not (folder / "tokenizer.json").exists():
         raise BadInput("this run has no tokenizer, so its ids cannot be turned into text")
     tokenizer, is_own = AutoTokenizer.from_pretrained(folder), (folder / RECIPE_FILE).exists()
-    model = load_own_model(folder) if is_own else AutoModelForCausalLM.from_pretrained(folder)
+    model = load_custom_model(folder) if is_own else AutoModelForCausalLM.from_pretrained(folder)
     if chat and not tokenizer.chat_template:
         raise BadInput("this run's tokenizer has no chat template")
     if chat:

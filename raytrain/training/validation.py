@@ -4,22 +4,27 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from raytrain.data.scoring import ValidationSet
+from raytrain.data.loading.scoring import ValidationSet
 from raytrain.metrics import Record, of_source
 from raytrain.training.learner import Learner
-from raytrain.training.team import Team
+from raytrain.training.process_group import ProcessGroup
 
 
 def score(
     kind: Literal["val", "test"],
     learner: Learner,
     sets: Sequence[ValidationSet],
-    team: Team,
-    advance: Callable[[], None],
+    process_group: ProcessGroup,
+    heartbeat: Callable[[], None],
 ) -> Record:
     if not sets:
         return {}
-    nats = team.sum([learner.summed_loss(each.sequences[team.rank :: team.size], advance) for each in sets])
+    nats = process_group.sum(
+        [
+            learner.summed_loss(each.sequences[process_group.rank :: process_group.size], heartbeat)
+            for each in sets
+        ]
+    )
     record = _scores(kind, sets, sum(nats))
     if len(sets) > 1:
         for each, total in zip(sets, nats, strict=True):

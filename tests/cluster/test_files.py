@@ -12,9 +12,9 @@ import pytest
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ruamel.yaml import YAML
 
-from raytrain.runtime.node_types import read_node_types
+from raytrain.runtime.cluster.node_types import read_node_types
 from raytrain.spec import load_spec
-from raytrain.status import NodeShape
+from raytrain.types.status import MachineType
 from tests.support.tools import needs
 
 ROOT = Path(__file__).parents[2]
@@ -50,7 +50,7 @@ def test_the_kuberay_manifest_fits_kubernetes_schemas_and_rays_autoscaler_reads_
     cluster["metadata"]["namespace"] = "default"
     workers = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]["gpu"]
     (tmp_path / "nodes.yaml").write_text(nodes["data"]["nodes.yaml"])
-    (told,) = read_node_types(tmp_path / "nodes.yaml").shapes
+    (told,) = read_node_types(tmp_path / "nodes.yaml").kinds
     assert (told.cpus, told.gpus, told.count) == (
         *map(workers["resources"].get, ("CPU", "GPU")),
         workers["max_workers"],
@@ -58,7 +58,7 @@ def test_the_kuberay_manifest_fits_kubernetes_schemas_and_rays_autoscaler_reads_
 
 
 def test_the_nodes_that_a_launcher_file_can_add_are_known():
-    assert read_node_types(CLUSTER / "aws.yaml") == ([NodeShape(4, 1, "L4", None, 4)], 4, "head")
+    assert read_node_types(CLUSTER / "aws.yaml") == ([MachineType(4, 1, "L4", None, 4)], 4, "head")
 
 
 def test_the_dockerfile_passes_hadolint():

@@ -1,13 +1,13 @@
 import pytest
 
+from raytrain.control.fitting import fitted, job_size
 from raytrain.errors import SpecError
-from raytrain.server.fitting import fitted, shape_of
 from raytrain.spec import load_spec
 from raytrain.spec.cost import GIB
-from raytrain.status import NodeShape
+from raytrain.types.status import MachineType
 
-CORES = NodeShape(12, 0, None, None, 1)
-SMALL, LARGE = NodeShape(8, 2, "Tesla T4", 15 * GIB, 1), NodeShape(32, 4, "NVIDIA A100", 80 * GIB, 1)
+CORES = MachineType(12, 0, None, None, 1)
+SMALL, LARGE = MachineType(8, 2, "Tesla T4", 15 * GIB, 1), MachineType(32, 4, "NVIDIA A100", 80 * GIB, 1)
 
 
 def spec(*overrides):
@@ -22,14 +22,14 @@ def test_without_gpus_auto_means_cores(workers, cores):
 
 def test_auto_gives_a_small_run_a_part_of_a_gpu_and_a_large_one_all_of_it():
     assert fitted(spec("model.preset=nano"), [LARGE]).resources.gpu <= 1 / 8
-    large = shape_of(spec("model.preset=large"), [SMALL, LARGE])
+    large = job_size(spec("model.preset=large"), [SMALL, LARGE])
     assert large.demand.gpu == 1 and 15 * GIB < large.demand.gpu_bytes < 80 * GIB
     assert 1 <= large.spec["train"]["micro_batch_size"] < 256
 
 
 def test_what_is_settled_stays_so_on_other_machines():
-    settled = fitted(spec("model.preset=small"), [SMALL])
-    assert fitted(settled, [LARGE]) == settled != fitted(spec("model.preset=small"), [LARGE])
+    resolved = fitted(spec("model.preset=small"), [SMALL])
+    assert fitted(resolved, [LARGE]) == resolved != fitted(spec("model.preset=small"), [LARGE])
 
 
 @pytest.mark.parametrize(
@@ -52,13 +52,13 @@ def test_what_can_never_be_granted_is_refused(change, machines, message):
 
 
 def with_memory(gibibytes, count=1):
-    return [NodeShape(4, 0, None, None, count, int(gibibytes * GIB))]
+    return [MachineType(4, 0, None, None, count, int(gibibytes * GIB))]
 
 
 def test_a_micro_batch_of_auto_shrinks_only_where_the_host_is_too_small():
     micro = spec("model.preset=micro")
     assert fitted(micro, with_memory(64)).train.micro_batch_size == "auto"
-    shrunk = shape_of(micro, with_memory(1.5))
+    shrunk = job_size(micro, with_memory(1.5))
     assert 1 < shrunk.spec["train"]["micro_batch_size"] < 8 and shrunk.demand.memory_bytes <= 1.5 * GIB
 
 

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
+from raytrain.control.snapshots import snapshot_of
 from raytrain.experiments.halving import share_trained
-from raytrain.runtime.snapshots import snapshot_of
 from raytrain.spec import load_spec
 from raytrain.store.attempts import Report
 from tests.support.homes import start

@@ -12,11 +12,11 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_s
 
 import raytrain
 from raytrain.archive.restoring import carry_on
-from raytrain.lifecycle import Phase, State, Trigger
-from raytrain.runs import Outcome, Slot, YieldCause
-from raytrain.runtime.endings import end_attempt
-from raytrain.runtime.job import Ending
+from raytrain.control.assignments import Ending
+from raytrain.control.endings import end_attempt
 from raytrain.store.attempts import Report
+from raytrain.types.lifecycle import Phase, State, Trigger
+from raytrain.types.runs import Outcome, Slot, YieldCause
 
 # A dash is a refusal. The run has taken steps.
 COMMANDS = """

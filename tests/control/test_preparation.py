@@ -6,9 +6,9 @@ import logging
 import pytest
 
 from raytrain.archive.fetching import Fetcher
-from raytrain.runtime.preparation import Preparation
-from raytrain.status import ClusterView, NodeShape
+from raytrain.control.preparation import Preparation
 from raytrain.store.archiving import Stored
+from raytrain.types.status import ClusterView, MachineType
 from tests.support.local_cache import cache_of
 from tests.support.samples import tiny_values, write_corpus
 from tests.support.service import eventually
@@ -32,7 +32,7 @@ def prepare(home, store):
 
 
 def have_nodes(store, count):
-    store.cluster.set_view(ClusterView(shapes=[NodeShape(2, 0, None, None, count)]))
+    store.cluster.set_view(ClusterView(machine_types=[MachineType(2, 0, None, None, count)]))
 
 
 def test_a_run_whose_second_node_is_away_while_it_prepares_is_queued_as_it_was_admitted(

@@ -1,6 +1,6 @@
 import pytest
 
-from raytrain.data import cutting
+from raytrain.data.cache import cutting
 from tests.support.local_cache import LocalCache
 
 

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from raytrain.data import cache as cache_module
-from raytrain.data import index as index_module
-from raytrain.data.feed import Feed
-from raytrain.data.index import shard_path
-from raytrain.data.plans import needs_to_finish, needs_to_start
-from raytrain.data.readiness import whole
-from raytrain.data.supply import CopyingSupply
+from raytrain.data.cache import index as index_module
+from raytrain.data.cache import token_cache as cache_module
+from raytrain.data.cache.index import shard_path
+from raytrain.data.cache.readiness import whole
+from raytrain.data.loading.loader import DataLoader
+from raytrain.data.loading.plans import needs_to_finish, needs_to_start
+from raytrain.data.loading.supply import CopyingSupply
 from raytrain.errors import DataError
 from tests.support.local_cache import LocalCache
 from tests.support.samples import tiny_spec, write_corpus
@@ -85,7 +85,7 @@ def test_a_run_starts_on_a_partial_build_and_gets_the_batches_of_a_finished_one(
     pinned = slow.pin(spec)
     slow.wait_for(needs_to_start(pinned.spec, pinned.plan))
     slow.cache.want(needs_to_finish(pinned.spec, pinned.plan))
-    feed = slow.feed(pinned)
+    feed = slow.loader(pinned)
     first = feed.batch(1)
     assert not slow.index.summaries()[0].complete
     gate.set()
@@ -156,8 +156,10 @@ def test_the_workers_of_another_node_fetch_each_shard_once(cache, corpus, tmp_pa
     cache.fetch = lambda key, number: fetched.append(number) or cache.repair(key, number).read_bytes()
 
     def first_batch(_):
-        return Feed(pinned.spec, pinned.plan, CopyingSupply(cache, tmp_path / "node", print, 10**9)).batch(1)
+        return DataLoader(
+            pinned.spec, pinned.plan, CopyingSupply(cache, tmp_path / "node", print, 10**9)
+        ).batch(1)
 
     batches = list(ThreadPoolExecutor(3).map(first_batch, range(3)))
-    assert all(np.array_equal(batch, cache.feed(pinned).batch(1)) for batch in batches)
+    assert all(np.array_equal(batch, cache.loader(pinned).batch(1)) for batch in batches)
     assert len(fetched) == len(set(fetched)) > 10

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from raytrain.errors import DataError
-from raytrain.marks import ID_BITS, NOT_A_TARGET, STARTS_EXAMPLE
+from raytrain.types.token_flags import ID_BITS, NOT_A_TARGET, STARTS_EXAMPLE
 from tests.support.local_cache import LocalCache
 from tests.support.samples import chats, documents, tiny_spec, write_corpus, write_records
 

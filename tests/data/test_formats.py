@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain.data.listing import list_files
-from raytrain.data.readers import all_pieces
-from raytrain.data.recipes import Corpus, PinnedFile
+from raytrain.data.sources.listing import list_files
+from raytrain.data.sources.readers import all_pieces
+from raytrain.data.sources.recipes import Corpus, PinnedFile
 from raytrain.errors import DataError
 from raytrain.spec import Source
 from tests.support.local_cache import LocalCache

@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import HfFileSystem, HfFileSystemFile, close_session, constants
 
-from raytrain import hub as publishing
-from raytrain.data.readers import hub as hub_reader
+from raytrain.data.sources.readers import hub as hub_reader
 from raytrain.errors import BadInput, DataError, RaytrainError
+from raytrain.utils import hub as publishing
 from tests.support.hub_stand_in import REPO, HubStandIn
 from tests.support.local_cache import LocalCache
 from tests.support.samples import documents, tiny_spec

@@ -7,18 +7,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from raytrain.data import chat
-from raytrain.data.pieces import Example
-from raytrain.data.readers.examples import RecordExample
-from raytrain.data.tokenizers import bytes_tokenizer
+from raytrain.data.sources.pieces import Example
+from raytrain.data.sources.readers.examples import RecordExample
+from raytrain.data.tokenizers import chat
+from raytrain.data.tokenizers.store import bytes_tokenizer
 from raytrain.errors import DataError
 
 MIB = 2**20
 READ_UNDER_A_CAP = """
 import resource, sys
-from raytrain.data.readers import all_pieces
-from raytrain.data.recipes import Corpus, PinnedFile
-from raytrain.data.listing import list_files
+from raytrain.data.sources.readers import all_pieces
+from raytrain.data.sources.recipes import Corpus, PinnedFile
+from raytrain.data.sources.listing import list_files
 from raytrain.errors import DataError
 from raytrain.spec import Source
 

@@ -8,9 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain.data.mixture import Mixture
-from raytrain.data.order import SourceOrder
-from raytrain.data.permutation import permute
+from raytrain.data.loading.mixture import Mixture
+from raytrain.data.loading.order import SourceOrder, permute
 from tests.support.local_cache import LocalCache
 from tests.support.samples import tiny_spec, write_corpus
 
@@ -98,7 +97,7 @@ def mixed(tmp_path_factory):
 @given(workers=st.integers(1, 3), first=st.integers(1, 390))
 def test_any_number_of_workers_from_any_step_share_the_same_global_batches(mixed, workers, first):
     cache, pinned, whole = mixed
-    feeds = [cache.feed(pinned, rank, workers) for rank in range(workers)]
+    feeds = [cache.loader(pinned, rank, workers) for rank in range(workers)]
     for step in range(first, first + 10):
         assert np.array_equal(np.concatenate([feed.batch(step) for feed in feeds]), whole[step - 1])
 
@@ -142,7 +141,7 @@ def test_validation_of_one_long_file_is_fixed_and_never_trained_on(cache, tmp_pa
     for seed in (0, 1):
         changes = [f"train.seed={seed}", "train.seq_len=1000", "train.steps=110", "data.validation=0.05"]
         pinned = cache.build(tiny_spec(tmp_path / "long.txt", overrides=changes))
-        (validation,) = cache.feed(pinned).validation()
+        (validation,) = cache.loader(pinned).validation()
         held_out.append(words_in(validation.sequences))
         trained = words_in(cache.batches(pinned).reshape(-1, 1001))
         assert not trained & held_out[-1] and len(trained | held_out[-1]) > 59_000

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from raytrain.archive.shelf import Shelf
+from raytrain.archive.object_store import ObjectStore
 from raytrain.errors import DataError
 from tests.support.local_cache import LocalCache
 from tests.support.s3_server import S3Server
@@ -55,7 +55,7 @@ def test_only_a_changed_object_makes_a_new_entry(bucket, cache):
 
 def test_a_prefix_may_have_spaces_accents_and_brackets(bucket, cache):
     url = "s3://corpora/my notés [2026]"
-    Shelf(url).put("a b.txt", io.BytesIO(b"a" * 500))
+    ObjectStore(url).put("a b.txt", io.BytesIO(b"a" * 500))
     bucket.create_dir("corpora/my notés [2026]/empty")
     assert [file.path for file in cache.pin(tiny_spec(url)).recipes[0].corpus.files] == [f"{url}/a b.txt"]
 

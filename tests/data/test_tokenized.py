@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain.data.listing import list_files
-from raytrain.data.readers.tokenized import dtype_of, read_ids
-from raytrain.data.recipes import PinnedFile
+from raytrain.data.sources.listing import list_files
+from raytrain.data.sources.readers.tokenized import dtype_of, read_ids
+from raytrain.data.sources.recipes import PinnedFile
 from raytrain.errors import DataError
 from raytrain.spec import Source
 from tests.support.samples import tiny_spec, write_megatron

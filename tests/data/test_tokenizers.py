@@ -7,12 +7,11 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
-from raytrain.data.encoding import encode_text
-from raytrain.data.index import shard_path
-from raytrain.data.pieces import text_pieces
-from raytrain.data.shards import map_shard
-from raytrain.data.tokenizers import TokenizerStore, bytes_tokenizer, load_pretrained, train_bpe
-from raytrain.data.words import can_go_by_words, tokenize_by_words
+from raytrain.data.cache.encoding import can_go_by_words, encode_text, tokenize_by_words
+from raytrain.data.cache.index import shard_path
+from raytrain.data.cache.shards import map_shard
+from raytrain.data.sources.pieces import text_pieces
+from raytrain.data.tokenizers.store import TokenizerStore, bytes_tokenizer, load_pretrained, train_bpe
 from raytrain.errors import DataError
 from tests.support.samples import documents, tiny_spec, write_corpus
 

@@ -2,11 +2,13 @@
 
 import json
 import sys
+import tempfile
 import time
 
-from raytrain.runtime.processes import marked
+from raytrain.runtime.service.processes import marked
 
 SETTLE_SECONDS = 45
+LATE_STEPS = 150  # that a tiny run can take between two reports
 _WORKERS = ("ray::Trainer", "RayTrainWorker", "TrainController", "SynchronizationActor")
 _LIST_WHAT_LIVES = """
 import json, sys, ray
@@ -32,7 +34,13 @@ def wrong_runs(site, ledger):
     for run_id in stored & ledger.entries.keys():
         run, entry = site.admin.show(run_id), ledger.entries[run_id]
         outcomes = [attempt.outcome for attempt in run.history]
-        if run.state != entry.state:
+        # A stop may reach a worker that is at its last step already.
+        is_too_late = (
+            entry.state == "stopped"
+            and run.state == "succeeded"
+            and run.step - entry.stopped_from < LATE_STEPS
+        )
+        if run.state != entry.state and not is_too_late:
             yield f"{run.name} is {run.state} ({run.reason}), and should be {entry.state}"
         elif None in outcomes or outcomes.count("finished") != (run.state == "succeeded"):
             yield f"{run.name} did not end once: {outcomes}"
@@ -43,6 +51,19 @@ def wrong_runs(site, ledger):
             yield from (
                 f"{run.name} has another {what}" for what, own, undisturbed in pairs if own != undisturbed
             )
+        elif run.state == "stopped":
+            yield from _wrong_stop(site, run, entry, ledger.references[entry.recipe][0])
+
+
+def _wrong_stop(site, run, entry, reference):
+    curve = site.admin.metrics(run.id)
+    if [record["loss"] for record in curve] != [record["loss"] for record in reference[: run.step]]:
+        yield f"{run.name} has another curve"
+    if run.step < entry.stopped_from or curve[-1].get("val_loss") != run.val_loss or run.val_loss is None:
+        yield f"{run.name} was not scored at its step {run.step}"
+    with tempfile.TemporaryDirectory() as folder:
+        if site.admin.export(run.id, folder) != run.step:
+            yield f"{run.name} has no model of its step {run.step}"
 
 
 def left_workers(site):

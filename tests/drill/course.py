@@ -32,14 +32,17 @@ class Drill:
         self._submits, self._submitter = [], ThreadPoolExecutor(1)
         self._progress, self._progressed_at = None, time.monotonic()
 
-    def run(self, runs, rounds, without):
+    def run(self, runs, rounds):
         """Each round has every fault once, in a drawn order. The runs are spread evenly among them."""
         self._ledger.train_references()
         self._site.admin.change_settings(hang_seconds=HANG_SECONDS)
-        names = [name for name in self._faults.by_name if name not in without]
+        names = list(self._faults.by_name)
         if not self._site.disk.is_mount():
             self._say("the disk is not filled: mounting a small one needs root")
             names.remove("fill the disk")
+        if not self._site.caps:
+            self._say("no memory cap is passed: that needs a cgroup of its own")
+            names.remove("pass a memory cap")
         faults = [name for _ in range(rounds) for name in self._round(names)]
         for number, fault in enumerate(faults, 1):
             while len(self._submits) < runs * number / len(faults):
@@ -112,6 +115,6 @@ class Drill:
         return findings
 
 
-def drill(folder, seed, runs, rounds, say=print, without=()):
+def drill(folder, seed, runs, rounds, say=print):
     with Site(folder, DISK_BYTES + runs * DISK_BYTES_A_RUN) as site:
-        return Drill(site, seed, say).run(runs, rounds, without)
+        return Drill(site, seed, say).run(runs, rounds)

@@ -1,6 +1,8 @@
 """What goes wrong. Each fault says what it hit, or None if there was nothing to hit yet."""
 
 import errno
+import subprocess
+import sys
 import time
 from contextlib import suppress
 from functools import partial
@@ -8,12 +10,21 @@ from functools import partial
 import psutil
 
 from raytrain import RaytrainError
-from raytrain.runtime.processes import kill_marked
+from raytrain.runtime.service.processes import is_alive, kill_marked
 from tests.drill.ledger import CHECKPOINT_STEPS, patiently
 from tests.drill.site import NODES
+from tests.support.service import eventually
 
 ACTORS = {"scheduler": "ray::Scheduler", "recorder": "ray::Recorder", "token cache": "ray::CacheActor"}
-PROGRAMS = {"API": "raytrain.server.serving", "courier": "raytrain.server.courier"}
+PROGRAMS = {"API": "raytrain.server.serving", "uploader": "raytrain.runtime.uploader"}
+
+# It grows until the kernel has killed a process. Ray marks its workers as the first to go.
+_BALLOON = """
+from raytrain.utils.memory import oom_kills
+before, held = oom_kills(), []
+while oom_kills() == before:
+    held.append(bytearray(b"x") * 2**25)
+"""
 
 
 def kill(processes):
@@ -39,6 +50,10 @@ class Faults:
             "kill the service": self._kill_the_service,
             "stop the archive": self._stop_the_archive,
             "fill the disk": self._fill_the_disk,
+            "hang the scheduler": self._hang_the_scheduler,
+            "pass a memory cap": self._pass_a_memory_cap,
+            "stop": self._stop,
+            "stop and kill": partial(self._stop, then=kill),
             "pause": self._pause,
             "preempt": self._preempt,
             "cancel": self._cancel,
@@ -55,7 +70,7 @@ class Faults:
             is_under_way = not last.outcome and last.first_step is not None and run.step > last.first_step
             is_fresh = run.id in self._ledger.entries and (run.id, run.attempts) not in self._hit
             is_wanted = workers is None or (workers == len(run.workers) and run.step > CHECKPOINT_STEPS + 5)
-            if is_under_way and is_fresh and is_wanted:
+            if is_under_way and is_fresh and is_wanted and not run.request:
                 candidates.append(run)
         if not candidates:
             return None
@@ -130,6 +145,37 @@ class Faults:
                     time.sleep(0.5)
         path.unlink()
         return f"for {seconds:.1f} s"
+
+    def _hang_the_scheduler(self):
+        with suppress(psutil.NoSuchProcess):
+            for process in self._site.cluster.processes(ACTORS["scheduler"]):
+                loops = {loop.name: loop.state for loop in patiently(self._site.admin.status).loops}
+                if loops["scheduler"] == "ok":
+                    process.suspend()
+                    began = time.monotonic()
+                    eventually(lambda process=process: not is_alive(process), 60)
+                    return f"it was ended after {time.monotonic() - began:.0f} s"
+        return None
+
+    def _pass_a_memory_cap(self):
+        if not (run := self._victim()):
+            return None
+        for name in (name for name, node in self._site.nodes.items() if node == run.workers[0].node):
+            subprocess.run([*self._site.caps[name].prefix, sys.executable, "-c", _BALLOON], timeout=120)
+            return f"on {name}, under {run.name}"
+        return None
+
+    def _stop(self, then=len):
+        if not (run := self._victim()):
+            return None
+        asked = patiently(lambda: self._ledger.owner_of(run).stop(run.id))
+        if not asked.request:
+            return None
+        with suppress(psutil.NoSuchProcess):
+            then([psutil.Process(run.workers[0].pid)])
+        entry = self._ledger.entries[run.id]
+        entry.state, entry.stopped_from = "stopped", asked.step
+        return f"{run.name} at step {asked.step}"
 
     def _pause(self):
         try:

@@ -38,6 +38,7 @@ class Entry:
     recipe: str
     user: str
     state: str = "succeeded"
+    stopped_from: int = 0  # the step that was shown when it was asked to stop
 
 
 class Ledger:

@@ -7,13 +7,15 @@ from contextlib import ExitStack, suppress
 import psutil
 
 from raytrain import Client
-from raytrain.runtime.processes import kill_marked
+from raytrain.runtime.service.processes import kill_marked
+from tests.support.cgroups import MemoryCap
 from tests.support.ray_cluster import RayCluster
 from tests.support.s3_server import S3Server
 from tests.support.service import Service, eventually
 
 USERS = ("a", "b", "c")
 NODES = ("first", "second")  # besides the head, on which nothing trains
+NODE_BYTES = 3e9
 
 
 class Site(ExitStack):
@@ -21,7 +23,7 @@ class Site(ExitStack):
         super().__init__()
         self.folder, self.disk, self.temporary = folder, folder / "disk", folder / "tmp"
         self._disk_bytes = disk_bytes
-        self.marks, self.nodes = [], {}
+        self.marks, self.nodes, self.caps = [], {}, {}
 
     def __enter__(self):
         try:
@@ -36,6 +38,11 @@ class Site(ExitStack):
         mount = ["mount", "-t", "tmpfs", "-o", f"size={self._disk_bytes}", "tmpfs", self.disk]
         if not subprocess.run(mount, capture_output=True).returncode:
             self.callback(subprocess.run, ["umount", "--lazy", self.disk])
+        with suppress(OSError):  # it needs a cgroup of its own
+            for name in NODES:
+                cap = self.caps[name] = MemoryCap()
+                self.callback(cap.remove)
+                cap.set(NODE_BYTES)
         self.s3 = self.enter_context(S3Server(self.folder / "s3", "drill"))
         env = self.s3.env | {"TMPDIR": str(self.temporary)}
         self.cluster = self.enter_context(RayCluster(env))
@@ -79,7 +86,9 @@ class Site(ExitStack):
 
     def start_node(self, name):
         """A node that comes back has a new id and its old disk."""
-        self.nodes[name] = self.cluster.add_node(1, self.node_cache(name))
+        self.nodes[name] = self.cluster.add_node(
+            1, self.node_cache(name), self.caps[name].prefix if self.caps else ()
+        )
 
     def processes_on(self, name):
         found = []

@@ -24,6 +24,7 @@ def trained(_shared_service):
     return service.json("submit", service.spec, *changes, "data.validation=[held-out.txt]", "--wait")
 
 
+@pytest.mark.smoke
 def test_submit_and_wait_gives_what_show_has(service, trained):
     assert trained == service.json("show", "first") == service.json("wait", trained["id"][:5])
     assert (trained["state"], trained["step"], trained["total_steps"], trained["attempts"]) == (
@@ -36,6 +37,7 @@ def test_submit_and_wait_gives_what_show_has(service, trained):
     assert "auto" not in json.dumps(trained["spec"])
 
 
+@pytest.mark.smoke
 def test_the_curve_falls_and_ends_with_a_validated_last_step(service, trained):
     rows = list(csv.DictReader(io.StringIO(service.cli("metrics", "first").stdout)))
     assert [int(row["step"]) for row in rows] == [1, *range(10, 91, 10), 95]
@@ -46,6 +48,7 @@ def test_the_curve_falls_and_ends_with_a_validated_last_step(service, trained):
     ]
 
 
+@pytest.mark.smoke
 def test_stock_transformers_gets_the_reported_validation_loss_from_the_export(service, trained, tmp_path):
     service.cli("export", "first", tmp_path / "model")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")

@@ -2,10 +2,9 @@
 
 import shutil
 
-import pytest
 from pyarrow import fs
 
-from raytrain.runtime.processes import kill_marked
+from raytrain.runtime.service.processes import kill_marked
 from tests.support.s3_server import S3Server
 from tests.support.service import LONG, Service, eventually
 from tests.support.tools import needs
@@ -15,7 +14,6 @@ UP = ("--cpus", 2, "--gpus", 0, "--archive", "s3://lab/raytrain")
 LARGE = ("model={layers: 4, hidden: 512}", "train.steps=2", "train.sample_tokens=0", "data.validation=0")
 
 
-@pytest.mark.long
 def test_nothing_is_lost_to_an_outage_in_mid_upload_or_with_the_home(tmp_path, undisturbed):
     with S3Server(tmp_path / "s3", "lab") as s3, Service(tmp_path, env=s3.env) as service:
         token = service.json("user", "add", "ann")["token"]

@@ -3,10 +3,9 @@
 import resource
 
 import psutil
-import pytest
 
 from raytrain.artifacts.checkpoints import CheckpointFolder
-from raytrain.runtime.processes import is_alive
+from raytrain.runtime.service.processes import is_alive
 from tests.support.samples import write_corpus
 from tests.support.service import LONG, eventually
 
@@ -53,7 +52,6 @@ for call in (("report", late, report), ("commit_checkpoint", late, 5)):
     assert outcomes(service, run) == ["lost", "finished"]
 
 
-@pytest.mark.long
 def test_a_kill_in_mid_checkpoint(service, undisturbed):
     run = service.submit(*LONG, "checkpoint.every=10")
     worker, staging = worker_of(service.reach(run, 30)), service.home.staging(run, 1)
@@ -90,7 +88,6 @@ def test_pause_loses_no_step_and_a_damaged_checkpoint_gives_way_to_the_one_befor
     assert service.result(run) == undisturbed
 
 
-@pytest.mark.long
 def test_preemption_loses_no_step(service, undisturbed):
     service.client.change_settings(min_run_seconds=0)
     victim = service.submit(*LONG, "priority=low")
@@ -102,7 +99,6 @@ def test_preemption_loses_no_step(service, undisturbed):
     assert service.log(victim).count(f"step {second.first_step + 1}/900") == 1
 
 
-@pytest.mark.long
 def test_killed_parts_of_the_service_do_not_even_restart_the_run(service, undisturbed):
     run = service.submit(*LONG)
     service.reach(run, 70)
@@ -113,7 +109,6 @@ def test_killed_parts_of_the_service_do_not_even_restart_the_run(service, undist
     assert outcomes(service, run) == ["finished"]
 
 
-@pytest.mark.long
 def test_the_watchdog_ends_a_hung_step(service, undisturbed):
     run = service.submit(*LONG)
     worker = worker_of(service.reach(run, 70))
@@ -166,11 +161,11 @@ def test_leaked_workers_and_placement_groups_are_removed_and_those_of_others_sta
         f"""
 import pathlib, time
 from raytrain.home import Home
-from raytrain.runtime.leaks import group_mark
+from raytrain.runtime.scheduler.gc import group_tag
 from ray.util import placement_group, placement_group_table, list_named_actors
 Idle = ray.remote(num_cpus=0)(type("Idle", (), dict()))
 leaked, other = (Idle.options(name=name).remote() for name in ("trainer-leaked", "other"))
-mark = group_mark(Home(pathlib.Path({str(service.home.root)!r})), ("gone", 1))
+mark = group_tag(Home(pathlib.Path({str(service.home.root)!r})), ("gone", 1))
 groups = [placement_group([dict(memory=size)]) for size in (mark, 2**21)]
 while "trainer-leaked" in list_named_actors() or placement_group_table(groups[0])["state"] != "REMOVED":
     time.sleep(0.2)

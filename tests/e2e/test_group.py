@@ -8,7 +8,7 @@ from huggingface_hub import ModelCard
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM
 
-from raytrain.data.tokenizers import bytes_tokenizer
+from raytrain.data.tokenizers.store import bytes_tokenizer
 from raytrain.spec.yaml_text import read_yaml
 from tests.support.hub_uploads import TOKEN
 from tests.support.samples import write_corpus, write_megatron

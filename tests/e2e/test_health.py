@@ -5,7 +5,7 @@ from urllib.request import Request, urlopen
 
 import pytest
 
-from raytrain.runtime.processes import is_alive
+from raytrain.runtime.service.processes import is_alive
 from tests.support.disks import hung_disk
 from tests.support.service import ENDLESS, LONG, eventually
 

@@ -5,17 +5,15 @@ import ipaddress
 import json
 
 import psutil
-import pytest
 
-from raytrain.runtime.environment import ray_folder
-from raytrain.runtime.processes import is_alive
+from raytrain.runtime.service.environment import ray_folder
+from raytrain.runtime.service.processes import is_alive
 from tests.support.disks import fill, small_disk
 from tests.support.ray_cluster import free_port
 from tests.support.screens import drive, until
 from tests.support.service import LONG, Service, eventually
 
 
-@pytest.mark.long
 def test_racing_submits_start_one_service_and_runs_outlive_down_and_a_kill(
     tmp_path, service, undisturbed, monkeypatch
 ):
@@ -24,7 +22,11 @@ def test_racing_submits_start_one_service_and_runs_outlive_down_and_a_kill(
     with Service(folder) as own:
         submits = [own.popen("submit", own.spec, *changes, "--json") for changes in (LONG, ["name=short"])]
         run, short = (json.loads(process.communicate()[0])["id"] for process in submits)
-        assert len(own.processes("raytrain.runtime.supervisor")) == len(own.processes("gcs/gcs_server")) == 1
+        assert (
+            len(own.processes("raytrain.runtime.service.supervisor"))
+            == len(own.processes("gcs/gcs_server"))
+            == 1
+        )
         own.up().finish(short)
         own.reach(run, 1)
 
@@ -61,7 +63,6 @@ def test_racing_submits_start_one_service_and_runs_outlive_down_and_a_kill(
         assert history[1].first_step == stopped["step"]
 
 
-@pytest.mark.long
 def test_a_full_disk_pauses_the_run_and_keeps_its_checkpoint(tmp_path, undisturbed):
     with small_disk(tmp_path / "disk", "64m") as disk, Service(tmp_path, home=disk / "home") as own:
         run = own.up("--cpus", 1, "--gpus", 0).submit(*LONG)

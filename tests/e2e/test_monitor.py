@@ -11,7 +11,7 @@ from urllib.request import Request, urlopen
 
 import psutil
 
-from raytrain.runtime.meter import Meter
+from raytrain.runtime.worker.meter import Meter
 from raytrain.store import Store
 from raytrain.store.attempts import AttemptId
 from tests.support import nvml_stand_in

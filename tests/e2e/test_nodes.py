@@ -35,7 +35,6 @@ def joined(tmp_path_factory):
             assert cluster.processes("gcs/gcs_server")  # it was not the service's to stop
 
 
-@pytest.mark.long
 def test_each_shard_crosses_to_each_node_once(joined):
     _, service, caches = joined
     write_corpus(service.folder / "wide.txt", count=20_000, seed=6)

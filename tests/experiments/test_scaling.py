@@ -60,18 +60,18 @@ def test_nine_points_give_honest_intervals():
 
 
 def test_one_bad_run_is_named_and_does_not_drag_the_fit():
-    entrants = grid(5)
-    entrants[-1] = replace(entrants[-1], val_loss=1.3 * entrants[-1].val_loss)
-    fitted = fit(entrants)
-    assert fitted.law.alpha.value == pytest.approx(0.34, abs=0.03) and entrants[-1].id in fitted.notes[0]
+    trials = grid(5)
+    trials[-1] = replace(trials[-1], val_loss=1.3 * trials[-1].val_loss)
+    fitted = fit(trials)
+    assert fitted.law.alpha.value == pytest.approx(0.34, abs=0.03) and trials[-1].id in fitted.notes[0]
 
 
 def test_only_the_best_finished_setting_of_each_point_counts_and_the_answer_repeats():
-    entrants = grid(3)
-    worse = [replace(each, settings={"other": each.id}, val_loss=20.0) for each in entrants]
-    unfinished = replace(entrants[0], is_complete=False, tokens=5)
-    fitted = fit([*worse, unfinished, *entrants])
-    assert fitted.law == fit(entrants).law and "Left out 1 run" in fitted.notes[0]
+    trials = grid(3)
+    worse = [replace(each, settings={"other": each.id}, val_loss=20.0) for each in trials]
+    unfinished = replace(trials[0], is_complete=False, tokens=5)
+    fitted = fit([*worse, unfinished, *trials])
+    assert fitted.law == fit(trials).law and "Left out 1 run" in fitted.notes[0]
 
 
 def test_a_ladder_that_bends_away_from_the_law_is_told_so():
@@ -86,7 +86,7 @@ def test_a_far_prediction_is_wider_and_comes_with_a_warning():
 
 
 @pytest.mark.parametrize(
-    ("entrants", "reason"),
+    ("trials", "reason"),
     [
         ([], "have 0, 0 and 0"),
         (ladder(product(SIZES[:2], BUDGETS)), "have 2, 5 and 10"),
@@ -99,6 +99,6 @@ def test_a_far_prediction_is_wider_and_comes_with_a_warning():
         ([*grid(3), run(1, 0, 3, validation="other")], "different validation data"),
     ],
 )
-def test_points_that_cannot_support_a_fit_get_none(entrants, reason):
-    fitted = fit(entrants, (10**9, 10**10), 1e18)
+def test_points_that_cannot_support_a_fit_get_none(trials, reason):
+    fitted = fit(trials, (10**9, 10**10), 1e18)
     assert reason in fitted.refusal and fitted.law is fitted.prediction is fitted.optimum is None

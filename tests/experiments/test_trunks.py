@@ -3,10 +3,10 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain.data.plans import mixture_of
+from raytrain.data.loading.plans import mixture_of
 from raytrain.experiments.trunks import plan_trunks
 from raytrain.spec import parse_spec
-from raytrain.training.schedules import learning_rate
+from raytrain.training.optim.schedules import learning_rate
 from tests.support.samples import tiny_spec, tiny_values
 
 SCHEDULES = st.fixed_dictionaries(
@@ -40,9 +40,9 @@ def test_a_shared_step_has_the_same_rate_and_data_and_its_carrier_trains_it(spec
     trunks = plan_trunks(specs)
     for spec, trunk in zip(specs, trunks, strict=True):
         if trunk:
-            assert course(spec, trunk.steps) == course(specs[trunk.carrier], trunk.steps)
-            assert trunk.steps < min(spec.last_step, specs[trunk.carrier].last_step)
-            assert not trunks[trunk.carrier] or trunks[trunk.carrier].steps <= trunk.steps
+            assert course(spec, trunk.steps) == course(specs[trunk.parent], trunk.steps)
+            assert trunk.steps < min(spec.last_step, specs[trunk.parent].last_step)
+            assert not trunks[trunk.parent] or trunks[trunk.parent].steps <= trunk.steps
 
 
 def test_budgets_branch_where_each_decay_begins_and_stages_where_they_differ():

@@ -5,12 +5,12 @@ import pytest
 from scipy import stats
 
 from raytrain.experiments.comparing import compare
-from raytrain.experiments.ranking import Entrant
-from raytrain.lifecycle import State
+from raytrain.experiments.ranking import Trial
+from raytrain.types.lifecycle import State
 
 
 def run(lr, seed, loss, **changes):
-    entrant = Entrant(
+    trial = Trial(
         id=f"{lr}-{seed}",
         name="tiny",
         state=State.SUCCEEDED,
@@ -30,15 +30,15 @@ def run(lr, seed, loss, **changes):
         seconds=1,
         gpu_hours=0,
     )
-    return replace(entrant, **changes)
+    return replace(trial, **changes)
 
 
 def runs(lr, losses, first_seed=0, **changes):
     return [run(lr, seed, loss, **changes) for seed, loss in enumerate(losses, first_seed)]
 
 
-def compared(entrants, **options):
-    return compare(entrants, lambda _: [], **options)
+def compared(trials, **options):
+    return compare(trials, lambda _: [], **options)
 
 
 def share_called_different(settings, seeds, is_paired, effect=0.0, trials=600):
@@ -46,12 +46,12 @@ def share_called_different(settings, seeds, is_paired, effect=0.0, trials=600):
     rng, called = random.Random(0), 0
     for _ in range(trials):
         luck = [rng.gauss(0, 0.01) for _ in range(settings * seeds)]
-        entrants = [
+        runs = [
             run(lr, seed, 3 - effect * (lr == 0) + luck[seed] + rng.gauss(0, 0.01))
             for lr in range(settings)
             for seed in (range(seeds) if is_paired else range(lr * seeds, (lr + 1) * seeds))
         ]
-        comparison = compared(entrants)
+        comparison = compared(runs)
         if effect:
             called += (comparison.verdict.kind, comparison.verdict.best) == ("better", "lr=0")
         else:
@@ -89,7 +89,7 @@ HALVED = {"state": State.STOPPED, "is_complete": False}
 
 
 @pytest.mark.parametrize(
-    ("entrants", "kind", "best"),
+    ("trials", "kind", "best"),
     [
         pytest.param(runs(1, [3]) + runs(2, [4, 4.1]), "one_seed", "lr=1", id="one seed"),
         pytest.param(runs(1, [3]) + runs(1, [3.01]) + runs(2, [4, 4.1]), "one_seed", "lr=1", id="a repeat"),
@@ -109,21 +109,21 @@ HALVED = {"state": State.STOPPED, "is_complete": False}
         ),
     ],
 )
-def test_verdict(entrants, kind, best):
-    verdict = compared(entrants).verdict
+def test_verdict(trials, kind, best):
+    verdict = compared(trials).verdict
     assert (verdict.kind, verdict.best) == (kind, best)
 
 
 def test_the_best_is_not_called_better_while_a_noisy_rival_may_match_it():
-    entrants = runs(1, [3, 3.01, 3.02]) + runs(2, [3.2, 3.211, 3.219]) + runs(3, [2.5, 3.5, 4.5])
-    verdict = compared(entrants).verdict
+    trials = runs(1, [3, 3.01, 3.02]) + runs(2, [3.2, 3.211, 3.219]) + runs(3, [2.5, 3.5, 4.5])
+    verdict = compared(trials).verdict
     assert (
         verdict.kind == "within_noise" and "leads lr=3" in verdict.message and "1 of the 2" in verdict.message
     )
 
 
 def test_settings_that_follow_from_an_override_or_a_preset_are_not_shown():
-    entrants = [
+    trials = [
         run(
             n,
             0,
@@ -133,12 +133,12 @@ def test_settings_that_follow_from_an_override_or_a_preset_are_not_shown():
         )
         for n, name in ((4, "nano"), (6, "micro"))
     ]
-    assert compared(entrants, is_one_sweep=True).keys == ["model.preset"]
-    assert compared(entrants).keys == ["model.preset", "lr"]
+    assert compared(trials, is_one_sweep=True).keys == ["model.preset"]
+    assert compared(trials).keys == ["model.preset", "lr"]
 
 
 def test_curves_are_means_over_seeds_of_the_first_rows_and_a_blow_up_does_not_set_the_axis():
-    entrants = runs(0, [1, 2]) + [run(lr, 0, lr + 1) for lr in range(1, 12)]
-    losses = {each.id: each.val_loss for each in entrants} | {"7-0": 1e9}
-    (overlay,) = compare(entrants, lambda run_id: [{"tokens": 5, "loss": losses[run_id]}]).overlays
+    trials = runs(0, [1, 2]) + [run(lr, 0, lr + 1) for lr in range(1, 12)]
+    losses = {each.id: each.val_loss for each in trials} | {"7-0": 1e9}
+    (overlay,) = compare(trials, lambda run_id: [{"tokens": 5, "loss": losses[run_id]}]).overlays
     assert len(overlay.lines) == 8 and overlay.lines[0].points == [(5, 1.5)] and overlay.ceiling < 10

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from raytrain.importers import import_configs
-from raytrain.training.schedules import learning_rate
+from raytrain.training.optim.schedules import learning_rate
 
 SHARED = Path(__file__).parents[3] / "shared/data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared/data")

@@ -92,3 +92,12 @@ def test_every_call_of_the_client_fits_its_method(page):
             if method := re.fullmatch(r"client\.(\w+)", ast.unparse(call.func)):
                 signature = inspect.signature(getattr(Client, method[1]))
                 assert signature.bind(None, *call.args, **{each.arg: each.value for each in call.keywords})
+
+
+def test_every_module_that_the_architecture_names_exists():
+    named = [each for each in code_of(ROOT / "docs/architecture.md") if re.fullmatch(r"\w+/[\w/]+\.py", each)]
+    assert (
+        named
+        and [each for each in named if not any((root / each).exists() for root in (ROOT, ROOT / "raytrain"))]
+        == []
+    )

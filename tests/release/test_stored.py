@@ -10,7 +10,7 @@ from fastapi.testclient import TestClient
 from raytrain.archive.restoring import connect
 from raytrain.errors import NewerFormat
 from raytrain.home import Home
-from raytrain.runtime import launcher
+from raytrain.runtime.service import launcher
 from raytrain.server.app import create_app
 from tests.release.stored import RECIPE, RELEASES, TOKEN, answers_of, unpacked
 from tests.support.service import Service
@@ -64,6 +64,7 @@ def test_an_archive_fills_an_empty_home(stored):
     assert api_of(home, TOKEN).get("/session").json()["name"] == "member"
 
 
+@pytest.mark.long
 def test_a_paused_run_goes_on_from_its_checkpoint_and_a_new_one_finds_the_cache(stored):
     with Service(stored) as service:
         client = service.up("--archive", stored / "archive").client

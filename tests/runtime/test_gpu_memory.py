@@ -7,16 +7,16 @@ import psutil
 import pynvml
 import pytest
 
+from raytrain.control.assignments import Ending
+from raytrain.control.endings import end_attempt
+from raytrain.control.fitting import job_size
 from raytrain.home import Home
-from raytrain.lifecycle import Trigger
-from raytrain.runs import Outcome, Slot
-from raytrain.runtime import node_gpus
-from raytrain.runtime.endings import end_attempt
-from raytrain.runtime.gpus import GpuReading, read_gpus
-from raytrain.runtime.job import Ending
-from raytrain.server.fitting import shape_of
-from raytrain.status import ClusterView, NodeShape
+from raytrain.runtime.cluster import node_gpus
+from raytrain.runtime.cluster.gpus import GpuReading, read_gpus
 from raytrain.store import Store
+from raytrain.types.lifecycle import Trigger
+from raytrain.types.runs import Outcome, Slot
+from raytrain.types.status import ClusterView, MachineType
 from tests.support.samples import tiny_spec
 
 
@@ -111,10 +111,10 @@ def test_memory_that_an_ended_run_has_not_freed_yet_is_not_taken_for_another_pro
 
 
 def test_out_of_memory_widens_the_share_then_cuts_the_micro_batch_then_fails(tmp_path):
-    home, machines = Home(tmp_path), [NodeShape(8, 1, "A", 80 * 2**30, 1)]
+    home, machines = Home(tmp_path), [MachineType(8, 1, "A", 80 * 2**30, 1)]
     store, spec, tried = Store(home.store_file), tiny_spec("x", overrides=["resources={}"]), []
-    store.cluster.set_view(ClusterView(shapes=machines))
-    run = store.runs.create(spec.to_json(), shape_of(spec, machines), "alice", None)
+    store.cluster.set_view(ClusterView(machine_types=machines))
+    run = store.runs.create(spec.to_json(), job_size(spec, machines), "alice", None)
     store.runs.transition(run, Trigger.READY, None)
     while attempt := store.attempts.start(run, "worker", [Slot("node", 0, 0, 1)], "here"):
         train = store.runs.spec(run)["train"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from raytrain import memory
+from raytrain.utils import memory
 
 V2 = {
     "proc/self/cgroup": "0::/lab/service\n",

@@ -1,4 +1,4 @@
-from raytrain.runtime.meter import Meter
+from raytrain.runtime.worker.meter import Meter
 from tests.support import nvml_stand_in
 
 

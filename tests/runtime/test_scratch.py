@@ -1,11 +1,11 @@
 import subprocess
 import sys
 
-from raytrain.scratch import clear_abandoned, scratch_folder
+from raytrain.utils.scratch import clear_abandoned, scratch_folder
 
 _DIES_IN_ITS_FOLDER = """
 import os, pathlib, sys
-from raytrain.scratch import scratch_folder, scratch_name
+from raytrain.utils.scratch import scratch_folder, scratch_name
 (pathlib.Path(sys.argv[1]) / scratch_name()).touch()
 with scratch_folder(pathlib.Path(sys.argv[1])) as folder:
     (folder / "weights").touch()

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from raytrain.runs import Demand, Priority, Slot
 from raytrain.scheduling import plan
 from raytrain.scheduling.scaling import nodes_for
 from raytrain.scheduling.snapshot import Bundle, Device, Node, Running, Snapshot, User, Wait, Waiting
-from raytrain.status import NodeShape
+from raytrain.types.runs import Demand, Priority, Slot
+from raytrain.types.status import MachineType
 
 NOW, HOUR, GIB = 100_000.0, 3600.0, 2**30
 
@@ -158,8 +158,8 @@ def test_the_autoscaler_is_asked_for_whole_gpus_and_only_while_runs_lack_room():
 
 
 def test_the_request_is_cut_to_the_nodes_that_can_be_had():
-    up = [NodeShape(4, 0, None, None, 1), NodeShape(8, 1, "NVIDIA L4", None, 1)]
-    small, large = NodeShape(8, 1, "L4", None, 1), NodeShape(64, 8, "A100", None, 5)
+    up = [MachineType(4, 0, None, None, 1), MachineType(8, 1, "NVIDIA L4", None, 1)]
+    small, large = MachineType(8, 1, "L4", None, 1), MachineType(64, 8, "A100", None, 5)
     demand = [Bundle(0, 1), Bundle(0, 1, "H100"), *[Bundle(0, 1)] * 100]
     assert nodes_for(demand, up, [large, small], max_new=3) == ([1], [small, large, large])
     assert nodes_for([Bundle(0, 1, "a100")], up, [large, small], max_new=3) == ([], [large])
@@ -192,7 +192,7 @@ def test_host_memory_is_shared_out_like_cores(demand):
 
 
 def test_a_run_that_lacks_only_memory_brings_a_node():
-    up, kind = NodeShape(8, 0, None, None, 1, 4 * GIB), NodeShape(8, 0, None, None, 1)
+    up, kind = MachineType(8, 0, None, None, 1, 4 * GIB), MachineType(8, 0, None, None, 1)
     assert nodes_for([Bundle(1, 0, None, 3 * GIB)] * 2, [up], [kind], max_new=1) == ([0], [kind])
 
 

@@ -6,8 +6,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain.lifecycle import Trigger
-from raytrain.runs import Demand, Outcome, Priority
 from raytrain.scheduling import plan
 from raytrain.scheduling.ledger import Ledger
 from raytrain.scheduling.retry import MAX_RETRIES, Verdict, verdict_on
@@ -15,6 +13,8 @@ from raytrain.scheduling.simulation.replay import Assumptions, replay
 from raytrain.scheduling.simulation.report import ARMS, gpu_nodes, judge
 from raytrain.scheduling.simulation.workload import HOUR, SimulatedRun, seeded_mix
 from raytrain.scheduling.snapshot import Device, Node
+from raytrain.types.lifecycle import Trigger
+from raytrain.types.runs import Demand, Outcome, Priority
 
 devices = st.lists(
     st.tuples(st.sampled_from(["A", "B"]), st.sampled_from([16, 40]), st.sampled_from([0, 0, 7])), max_size=3
@@ -100,6 +100,7 @@ def test_an_endless_stream_of_urgent_small_runs_starves_nobody(demand, rival):
     assert replay(runs, gpu_nodes(1, 2), plan).waits["humble"] < 13 * HOUR < stream[-1].arrives_at
 
 
+@pytest.mark.long
 def test_the_policy_meets_its_targets_on_the_seeded_mix():
     runs, nodes = seeded_mix(0), gpu_nodes(4, 4)
     baseline, *ours = (judge(runs, nodes, decide, Assumptions(packing)) for decide, packing in ARMS.values())

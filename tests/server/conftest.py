@@ -3,8 +3,8 @@ from fastapi.testclient import TestClient
 
 from raytrain.home import Home
 from raytrain.server.app import create_app
-from raytrain.status import ClusterView, NodeShape
 from raytrain.store import Store
+from raytrain.types.status import ClusterView, MachineType
 from tests.support.samples import tiny_values, write_corpus
 
 
@@ -18,7 +18,7 @@ def home():
 @pytest.fixture
 def store(home):
     store = Store(home.store_file)
-    store.cluster.set_view(ClusterView(shapes=[NodeShape(4, 0, None, None, 1)]))
+    store.cluster.set_view(ClusterView(machine_types=[MachineType(4, 0, None, None, 1)]))
     return store
 
 

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from raytrain.lifecycle import Trigger
-from raytrain.server import guard
-from raytrain.status import ClusterView, NodeShape
+from raytrain.server.auth import guard
+from raytrain.types.lifecycle import Trigger
+from raytrain.types.status import ClusterView, MachineType
 from tests.support.homes import finish
 from tests.support.samples import tiny_values
 
@@ -132,7 +132,7 @@ def test_one_members_flood_does_not_hold_up_another(api, as_user, monkeypatch):
     ],
 )
 def test_a_refusal_names_the_limit(api, store, as_user, limit, change, named):
-    store.cluster.set_view(ClusterView(shapes=[NodeShape(4, 2, "A100", 2**35, 1)]))
+    store.cluster.set_view(ClusterView(machine_types=[MachineType(4, 2, "A100", 2**35, 1)]))
     ann = as_user("ann")
     run = ann.post("/runs", json={"spec": BUILTIN}).json()["id"]
     api.patch("/users/ann", json=limit)

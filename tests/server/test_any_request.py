@@ -50,6 +50,7 @@ def fuzz(api, operation, mode, real_names, requests):
         check()
 
 
+@pytest.mark.long
 def test_schemathesis_finds_no_fault_in_any_route(api, home, store, values, as_user, pytestconfig):
     as_user("ann")
     schema = schemathesis.openapi.from_asgi("/api/v1/openapi.json", api.app)

@@ -3,9 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from raytrain.lifecycle import State, Trigger
-from raytrain.runs import Slot
+from raytrain.spec import load_spec
 from raytrain.store.attempts import Report
+from raytrain.types.lifecycle import State, Trigger
+from raytrain.types.runs import Slot
 
 
 def submit(api, values, **headers):
@@ -81,3 +82,12 @@ def test_a_name_stays_text_in_a_prometheus_label(api, store, values):
     }
     assert [(s.labels["name"], s.value) for s in families["raytrain_run_loss"]] == [(name, 2.5)]
     assert "raytrain_fake" not in families
+
+
+def test_what_was_written_is_kept_beside_what_was_resolved(api, values):
+    filled = load_spec(values).spec.to_json()
+    by_a_client = api.post("/runs", json={"spec": filled, "written": values}).json()["id"]
+    for run in (by_a_client, submit(api, values).json()["id"]):
+        api.post(f"/runs/{run}/priority", json={"priority": "high"})
+        assert api.get(f"/runs/{run}/spec", params={"written": True}).json() == values
+        assert api.get(f"/runs/{run}/spec").json() == filled != values

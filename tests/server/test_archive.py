@@ -11,9 +11,9 @@ import pytest
 from fastapi.testclient import TestClient
 
 from raytrain.archive.fetching import Fetcher
+from raytrain.archive.object_store import ObjectStore
 from raytrain.archive.restoring import connect
 from raytrain.archive.sending import Sender
-from raytrain.archive.shelf import Shelf
 from raytrain.errors import Outage, RaytrainError
 from raytrain.home import Home
 from raytrain.server.app import create_app
@@ -106,7 +106,7 @@ def test_an_unfinished_run_comes_back_with_its_uploads_in_another_place(
 def test_whenever_an_upload_breaks_off_the_entry_before_it_holds(
     home, store, submit, send, restore, monkeypatch
 ):
-    attempt, put = start(home, store, run := submit()), Shelf.put
+    attempt, put = start(home, store, run := submit()), ObjectStore.put
     save(home, store, attempt, 5)
     send()
     save(home, store, attempt, 10)
@@ -114,14 +114,14 @@ def test_whenever_an_upload_breaks_off_the_entry_before_it_holds(
     for allowed in range(20):
         calls = iter(range(allowed, -1, -1))
 
-        def failing(shelf, path, content, calls=calls):
+        def failing(objects, path, content, calls=calls):
             if not next(calls):
-                put(shelf, path, io.BytesIO(content.read(7)))  # as S3 may, it keeps what had arrived
+                put(objects, path, io.BytesIO(content.read(7)))  # as S3 may, it keeps what had arrived
                 raise Outage("gone")
-            return put(shelf, path, content)
+            return put(objects, path, content)
 
         with monkeypatch.context() as patch:
-            patch.setattr(Shelf, "put", failing)
+            patch.setattr(ObjectStore, "put", failing)
             send()
         seen.append(model_of(restore()[2], run)["model.safetensors"].decode().rpartition(" ")[2])
         if not store.archiving.pending():
@@ -216,15 +216,15 @@ def test_gc_lists_the_archive_while_others_can_write_to_the_store(
 ):
     finish(home, store, submit())
     send()
-    listing, listed = Shelf.listing, []
+    listing, listed = ObjectStore.listing, []
 
-    def listing_beside_a_writer(shelf, folder):
+    def listing_beside_a_writer(objects, folder):
         with closing(sqlite3.connect(home.store_file, timeout=0)) as writer:
             writer.execute("BEGIN IMMEDIATE")
         listed.append(folder)
-        return listing(shelf, folder)
+        return listing(objects, folder)
 
-    monkeypatch.setattr(Shelf, "listing", listing_beside_a_writer)
+    monkeypatch.setattr(ObjectStore, "listing", listing_beside_a_writer)
     removed = api.post("/gc", json={"keep_days": 0}).json()
     assert listed and any("stays in the archive" in each["what"] for each in removed)
     assert not list(home.root.glob(".raytrain*"))

@@ -9,11 +9,11 @@ from xml.etree import ElementTree
 import pytest
 
 from raytrain.experiments.pictures import curve_picture
-from raytrain.lifecycle import Trigger
-from raytrain.runs import Outcome
-from raytrain.server import compare_routes
+from raytrain.server.routes import comparisons
 from raytrain.spec import load_spec
 from raytrain.store.attempts import Report
+from raytrain.types.lifecycle import Trigger
+from raytrain.types.runs import Outcome
 from raytrain_cli.connect import client
 from raytrain_cli.main import run as main
 from tests.support.homes import start
@@ -123,7 +123,7 @@ def test_bad_input_is_named(trained, cli, monkeypatch):
         (("fit", run, "--compute", "nan"), "compute: "),
     ):
         assert named in cli(*arguments, code=2).err
-    monkeypatch.setattr(compare_routes, "MAX_RUNS", 1)
+    monkeypatch.setattr(comparisons, "MAX_RUNS", 1)
     assert "these are 2" in cli("compare", run, trained({}), code=2).err
 
 

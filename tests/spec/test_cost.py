@@ -1,11 +1,13 @@
 """The spec's arithmetic, held against real transformers models."""
 
 import dataclasses
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoConfig, PreTrainedConfig
 
+import raytrain
 from raytrain.spec import cost
 from raytrain.spec.configs import config_of
 from raytrain.spec.families import FAMILIES
@@ -47,3 +49,9 @@ def test_every_setting_of_a_family_can_be_given(name):
     )
     wanted = {field for field in own - common if not field.startswith(LEFT_OUT) and "window" not in field}
     assert wanted <= {*FAMILIES[name].fields, *FAMILIES[name].shape.values()}
+
+
+def test_only_the_table_of_families_and_the_importers_name_a_family():
+    root, names = Path(raytrain.__file__).parent, [f'"{name}"' for name in FAMILIES if name != "llama"]
+    files = (path for path in root.rglob("*.py") if "importers" not in path.parts)
+    assert [path.name for path in files if any(name in path.read_text() for name in names)] == ["families.py"]

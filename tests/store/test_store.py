@@ -4,14 +4,14 @@ from contextlib import closing
 
 import pytest
 
-from raytrain.database import Database
 from raytrain.errors import RaytrainError
-from raytrain.lifecycle import Trigger
-from raytrain.runs import Demand, Outcome, Slot
 from raytrain.store import Store
-from raytrain.store.attempts import Report, StaleAttempt
+from raytrain.store.attempts import Orders, Report, StaleAttempt
 from raytrain.store.migrations import MIGRATIONS
-from raytrain.store.runs import Shape
+from raytrain.store.runs import JobSize
+from raytrain.types.lifecycle import Phase, Trigger
+from raytrain.types.runs import Demand, Outcome, Slot
+from raytrain.utils.sqlite import Database
 from tests.release.stored import RELEASES, unpacked
 
 
@@ -23,7 +23,7 @@ def store(tmp_path):
 @pytest.fixture
 def run(store):
     return store.runs.create(
-        {"name": "r", "priority": "normal"}, Shape({}, 1, 10, 1, 1.0, Demand(cpus=1)), "alice", None
+        {"name": "r", "priority": "normal"}, JobSize({}, 1, 10, 1, 1.0, Demand(cpus=1)), "alice", None
     )
 
 
@@ -84,3 +84,32 @@ def test_the_migrations_of_a_release_still_make_the_schema_that_it_stored(releas
     version, _ = stored = schema(unpacked(release, tmp_path) / "home/store.db")
     with Database(tmp_path / "new.db", MIGRATIONS[:version]):
         assert schema(tmp_path / "new.db") == stored
+
+
+@pytest.mark.parametrize(
+    ("asked", "phase", "orders"),
+    [
+        ("end", Phase.STOPPING, Orders(stop_at=7)),
+        ("pause", Phase.PAUSING, Orders(yields=True)),
+        ("preempt", Phase.RUNNING, Orders(yields=True)),
+    ],
+)
+def test_version_1_keeps_its_pending_requests_and_gains_its_lengths(tmp_path, asked, phase, orders):
+    path = unpacked(RELEASES[0], tmp_path) / "home/store.db"
+    with Database(path, MIGRATIONS[:1]) as old:
+        run = old.value("SELECT id FROM runs WHERE name = 'paused'")
+        limits = json.dumps({"tokens": 12_801, "steps": 500, "time": 60})
+        old.write(
+            "UPDATE runs SET state = 'running', step = 7, spec = json_set(spec, '$.stop', json(?)) "
+            "WHERE id = ?",
+            limits,
+            run,
+        )
+        old.write(
+            "UPDATE attempts SET ended_at = NULL, stop = ?, stop_reason = 'why' WHERE run_id = ?", asked, run
+        )
+    store = Store(path)
+    assert store.runs.phase(run) is phase
+    assert store.attempts.report(store.attempts.open(run)[0].id, Report(10**6, 7, 1)) == orders
+    assert (store.runs.size(run).last_step, store.runs.size(run).max_seconds) == (101, 60)
+    assert store.views.search(name="whole")[0].last_step == 600 and store.cluster.view().machine_types

@@ -19,17 +19,19 @@ class Bench:
         self.samples, self.sample_at, self.files, self.end_at = {}, (), {}, math.inf
         self.record, self.log, self.doing = self.records.append, self.lines.append, self.lines.append
 
-    def train(self, stop_at=math.inf, device=None, team=None):
-        feed = self.cache.feed(self.pinned, *((team.rank, team.size) if team else ()))
+    def train(self, stop_at=math.inf, device=None, process_group=None):
+        loader = self.cache.loader(
+            self.pinned, *((process_group.rank, process_group.size) if process_group else ())
+        )
         self.yield_at = stop_at
-        self.ending = loop.train(self.pinned.spec, feed, self, self, device, team)
+        self.ending = loop.train(self.pinned.spec, loader, self, self, device, process_group)
         self.finished = self.ending == "finished"
         return self
 
     def begin(self, step, spec, parameters):
-        self.step, self.settled = step, spec
+        self.step, self.resolved = step, spec
 
-    def advance(self, step=None):
+    def heartbeat(self, step=None):
         self.step = step or self.step
 
     def tokenizer_definition(self):

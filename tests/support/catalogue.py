@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from raytrain.data.index import CacheIndex
+from raytrain.data.cache.index import CacheIndex
 from raytrain.home import Home
 from raytrain.server.prometheus import StoreCollector
 from raytrain.store import Store

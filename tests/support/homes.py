@@ -3,12 +3,13 @@
 import shutil
 
 from raytrain.artifacts.checkpoints import CheckpointFolder, seal
-from raytrain.data.plans import DataPlan
-from raytrain.data.tokenizers import TokenizerStore, bytes_tokenizer
-from raytrain.lifecycle import Trigger
-from raytrain.runs import Outcome, Slot
+from raytrain.control.specs import spec_of
+from raytrain.data.loading.plans import DataPlan
+from raytrain.data.tokenizers.store import TokenizerStore, bytes_tokenizer
 from raytrain.store.attempts import Report
 from raytrain.store.tokens import Order
+from raytrain.types.lifecycle import Trigger
+from raytrain.types.runs import Outcome, Slot
 
 
 def start(home, store, run_id):
@@ -30,7 +31,7 @@ def save(home, store, attempt, step, best=None):
     seal(staged, step, best)
     folder.flush(staged)
     folder.commit(staged, step)
-    for old in folder.beyond(2, store.runs.setting(attempt.run, "checkpoint.at")):
+    for old in folder.beyond(2, spec_of(store, attempt.run).checkpoint.at):
         shutil.rmtree(folder.path(old))
     store.archiving.note_change(attempt.run)
 

@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import numpy as np
 
-from raytrain.data.cache import TokenCache
-from raytrain.data.feed import Feed
-from raytrain.data.plans import needs_to_finish
-from raytrain.data.readiness import check_trainable, progress_towards, whole
-from raytrain.data.recipes import Recipe
-from raytrain.data.supply import InPlaceSupply
-from raytrain.data.tasks import Tasks
-from raytrain.data.tokenizers import TokenizerStore
+from raytrain.data.cache.readiness import check_trainable, progress_towards, whole
+from raytrain.data.cache.tasks import Tasks
+from raytrain.data.cache.token_cache import TokenCache
+from raytrain.data.loading.loader import DataLoader
+from raytrain.data.loading.plans import needs_to_finish
+from raytrain.data.loading.supply import InPlaceSupply
+from raytrain.data.sources.recipes import Recipe
+from raytrain.data.tokenizers.store import TokenizerStore
 
 _THREADS = ThreadPoolExecutor(2)
 
@@ -53,15 +53,17 @@ class LocalCache:
         self.warnings = check_trainable(self.cache, pinned.spec, pinned.plan)
         return pinned
 
-    def feed(self, pinned, rank=0, workers=1):
-        return Feed(pinned.spec, pinned.plan, InPlaceSupply(self, self.root, lambda: None), rank, workers)
+    def loader(self, pinned, rank=0, workers=1):
+        return DataLoader(
+            pinned.spec, pinned.plan, InPlaceSupply(self, self.root, lambda: None), rank, workers
+        )
 
     def batches(self, pinned):
-        feed = self.feed(pinned)
+        feed = self.loader(pinned)
         return np.stack([feed.batch(step) for step in range(1, pinned.spec.train.steps + 1)])
 
     def everything(self, spec):
         """All that the trainer would be given."""
         pinned = self.build(spec)
-        validation = [(each.sequences.tolist(), each.text_bytes) for each in self.feed(pinned).validation()]
+        validation = [(each.sequences.tolist(), each.text_bytes) for each in self.loader(pinned).validation()]
         return self.batches(pinned).tolist(), validation

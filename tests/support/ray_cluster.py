@@ -10,8 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from raytrain.runtime.environment import MARK, PATIENT_RAY
-from raytrain.runtime.processes import kill_marked, marked
+from raytrain.runtime.service.environment import MARK, PATIENT_RAY
+from raytrain.runtime.service.processes import kill_marked, marked
 from tests.support.service import NO_REAL_GPUS, titled
 
 _ADD_NODE = """
@@ -96,10 +96,16 @@ class RayCluster:
             env=env,
         )
 
-    def add_node(self, cpus, cache):
+    def add_node(self, cpus, cache, prefix=()):
         """Returns its id."""
         return self.run(
-            sys.executable, "-c", _ADD_NODE, self.address, str(cpus), env={"RAYTRAIN_NODE_CACHE": str(cache)}
+            *prefix,
+            sys.executable,
+            "-c",
+            _ADD_NODE,
+            self.address,
+            str(cpus),
+            env={"RAYTRAIN_NODE_CACHE": str(cache)},
         )
 
     def start_autoscaling_head(self, node_resources, max_nodes):

@@ -13,7 +13,7 @@ import psutil
 
 from raytrain import Client
 from raytrain.home import Home
-from raytrain.runtime.processes import marked
+from raytrain.runtime.service.processes import marked
 from raytrain.spec.yaml_text import write_yaml
 from tests.support.samples import tiny_values, without_clock, write_corpus
 

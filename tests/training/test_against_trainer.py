@@ -16,8 +16,8 @@ def test_fifty_steps_match(bench, tmp_path, family, kind, micro_batch):
         *(f"train.micro_batch_size={micro_batch}", f"schedule={{kind: {kind}, warmup: 10%, min_lr: 0}}"),
         *("optimizer={name: adamw, lr: 2e-3}", "checkpoint.at=[0]"),
     ).train()
-    feed = run.cache.feed(run.pinned)
-    rows = torch.cat([torch.from_numpy(feed.batch(step)) for step in range(1, STEPS + 1)])
+    loader = run.cache.loader(run.pinned)
+    rows = torch.cat([torch.from_numpy(loader.batch(step)) for step in range(1, STEPS + 1)])
     arguments = transformers.TrainingArguments(
         tmp_path / "trainer",
         max_steps=STEPS,

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from raytrain.spec.families import FAMILIES
 from raytrain.training.building import build_learner
-from raytrain.training.state import load_state
-from raytrain.training.team import Team
+from raytrain.training.checkpoints import load_state
+from raytrain.training.process_group import ProcessGroup
 from tests.support.samples import tiny_spec
 
 CPU = torch.device("cpu")
@@ -22,10 +22,10 @@ def test_it_learns_resumes_exactly_and_exports_to_the_same_logits(bench, family)
     whole, resumed = bench(*changes).train(), bench(*changes).train(stop_at=11).train()
     assert whole.values("loss")[-1] < 0.7 * whole.values("loss")[0] and whole.samples
     assert resumed.result() == whole.result() != bench(*changes, "model.dropout=0").train().result()
-    learner = build_learner(whole.settled, 256, CPU, Team())
+    learner = build_learner(whole.resolved, 256, CPU, ProcessGroup())
     load_state(learner, whole.newest())
     stock, loading = AutoModelForCausalLM.from_pretrained(whole.newest(), output_loading_info=True)
-    rows = torch.from_numpy(whole.cache.feed(whole.pinned).batch(1))[:, :-1]
+    rows = torch.from_numpy(whole.cache.loader(whole.pinned).batch(1))[:, :-1]
     assert not any(loading.values()) and stock(rows).logits.shape[-1] == 320
     assert torch.equal(stock(rows).logits, learner.model.eval()(rows).logits)
 
@@ -34,7 +34,7 @@ def test_it_learns_resumes_exactly_and_exports_to_the_same_logits(bench, family)
 def test_activation_checkpointing_changes_no_bit(bench, family):
     changes = (family, "model.dropout=0.1", "model.layers=2", "train.steps=4")
     recomputed = bench(*changes, "train.activation_checkpointing=true").train()
-    assert build_learner(recomputed.settled, 256, CPU, Team()).model.is_gradient_checkpointing
+    assert build_learner(recomputed.resolved, 256, CPU, ProcessGroup()).model.is_gradient_checkpointing
     assert recomputed.result() == bench(*changes).train().result()
 
 
@@ -49,7 +49,7 @@ def test_activation_checkpointing_changes_no_bit(bench, family):
 @pytest.mark.parametrize("family", ["gpt_neox", "gpt_bigcode", "llama"])
 def test_the_first_weights_have_the_deviations_that_are_asked_for(family, init, output_init, inner, outer):
     shape = f"model={{family: {family}, layers: 4, hidden: 256, init: {init}, output_init: {output_init}}}"
-    model = build_learner(tiny_spec("x", overrides=[shape]), 256, CPU, Team()).model
+    model = build_learner(tiny_spec("x", overrides=[shape]), 256, CPU, ProcessGroup()).model
     ends = ("c_proj", "o_proj", "down_proj", ".dense", "4h_to_h")
     for name, weight in model.named_parameters():
         if weight.ndim == 2:
@@ -59,6 +59,8 @@ def test_the_first_weights_have_the_deviations_that_are_asked_for(family, init, 
 
 def test_gpt_neox_takes_a_rotary_share_and_a_sequential_residual():
     config = "model.config={rotary_pct: 0.5, use_parallel_residual: false}"
-    model = build_learner(tiny_spec("x", overrides=["model.family=gpt_neox", config]), 256, CPU, Team()).model
+    model = build_learner(
+        tiny_spec("x", overrides=["model.family=gpt_neox", config]), 256, CPU, ProcessGroup()
+    ).model
     assert model.base_model.layers[0].attention.rotary_ndims == 8 and not model.config.use_parallel_residual
     assert model.get_output_embeddings().weight is not model.get_input_embeddings().weight

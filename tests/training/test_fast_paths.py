@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 import torch
 
-from raytrain.data.scoring import PADDING
+from raytrain.data.loading.scoring import PADDING
 from raytrain.spec import cost
-from raytrain.training import attention, compiling, graphs, losses
+from raytrain.training import losses
+from raytrain.training.auto import resolve_auto
 from raytrain.training.building import build_learner
 from raytrain.training.devices import claim_device, use_own_stream
-from raytrain.training.settling import settle
-from raytrain.training.team import Team
+from raytrain.training.fast import attention, compiling, graphs
+from raytrain.training.process_group import ProcessGroup
 from tests.support import graph_stand_in
 from tests.support.samples import tiny_spec
 
@@ -29,7 +30,7 @@ ON_EACH_DEVICE = pytest.mark.parametrize("gpu", [None, pytest.param(0, marks=nee
 
 def learner_for(gpu, *overrides):
     spec = tiny_spec("unread.txt", overrides=["model.vocab=257", *overrides])
-    return build_learner(spec, 256, claim_device(gpu, 1, deterministic=True), Team())
+    return build_learner(spec, 256, claim_device(gpu, 1, deterministic=True), ProcessGroup())
 
 
 def batch_of(step, padded=False):
@@ -73,6 +74,7 @@ def test_the_fused_loss(gpu, precision, tied, chunk_tokens, monkeypatch):
 
 
 @ON_EACH_DEVICE
+@pytest.mark.long
 def test_compiled_code(gpu):
     compiled, plain = learner_for(gpu, "train.fused_loss=true"), learner_for(gpu, "train.fused_loss=false")
     batch = batch_of(1, padded=True)
@@ -80,13 +82,14 @@ def test_compiled_code(gpu):
     assert_close(loss_and_gradients(compiled, batch), loss_and_gradients(plain, batch), TOLERANCE["fp32"])
 
 
+@pytest.mark.long
 def test_compiled_it_follows_the_plain_curve_and_resumes_bit_for_bit(bench):
     compiled, plain = bench("train.compile=true").train(), bench("train.fused_loss=false").train()
-    assert compiled.settled.train.compile is compiled.settled.train.fused_loss is True
+    assert compiled.resolved.train.compile is compiled.resolved.train.fused_loss is True
     assert compiled.values("loss") == pytest.approx(plain.values("loss"), abs=1e-4)
     with torch.compiler.set_stance("fail_on_recompile"):  # the process keeps the shape's code
         again = bench("train.compile=true").train(stop_at=7).train()
-    assert again.settled.train.compile is True and again.result() == compiled.result()
+    assert again.resolved.train.compile is True and again.result() == compiled.result()
 
 
 def test_code_for_one_processor_is_never_found_by_another(tmp_path, monkeypatch):
@@ -101,6 +104,7 @@ def test_code_for_one_processor_is_never_found_by_another(tmp_path, monkeypatch)
     assert narrow != wide == folder_on(avx512_f=True) and wide.parent == narrow.parent == tmp_path
 
 
+@pytest.mark.long
 def test_only_a_new_shape_is_rehearsed(monkeypatch):
     monkeypatch.setattr(compiling, "_shapes", set())
     monkeypatch.setattr(compiling, "compile_parts", Mock())
@@ -128,7 +132,7 @@ def test_a_cpu_trains_in_bf16_only_where_that_is_faster(name, flags, precision, 
         torch.cpu, "get_capabilities", lambda: dict.fromkeys(flags, True) | {"cpu_name": name}
     )
     spec = tiny_spec("unread.txt", overrides=["train.precision=auto"])
-    assert settle(spec, torch.device("cpu")).train.precision == precision
+    assert resolve_auto(spec, torch.device("cpu")).train.precision == precision
 
 
 def test_attention_without_a_mask_is_still_causal():
@@ -168,7 +172,7 @@ def test_a_graphed_run_resumes_bit_for_bit(bench):
     changes = ("train.cuda_graph=true", "train.fused_loss=true", "model.config.attention_dropout=0.3")
     device = claim_device(0, 1, deterministic=True)
     resumed = bench(*changes).train(stop_at=7, device=device).train(device=device)
-    assert resumed.settled.train.cuda_graph is True
+    assert resumed.resolved.train.cuda_graph is True
     assert resumed.result() == bench(*changes).train(device=device).result()
 
 
@@ -186,15 +190,15 @@ def test_runs_in_one_process_keep_their_own_numbers(gpu):
 
 
 def test_auto_compiles_only_a_long_run_and_takes_no_untried_path_on_a_gpu():
-    def settled(steps, kind):
+    def resolved(steps, kind):
         changes = ["model={preset: nano}", f"train={{steps: {steps}, seq_len: 256, batch_size: 16}}"]
         spec = tiny_spec("unread.txt", overrides=[*changes, "train.precision=fp32"])
-        train = settle(spec, torch.device(kind)).train
+        train = resolve_auto(spec, torch.device(kind)).train
         return train.compile, train.fused_loss, train.cuda_graph
 
-    assert settled(100, "cpu") == (False, True, False)
-    assert settled(100_000, "cpu") == (True, True, False)
-    assert settled(100_000, "cuda") == (False, False, False)
+    assert resolved(100, "cpu") == (False, True, False)
+    assert resolved(100_000, "cpu") == (True, True, False)
+    assert resolved(100_000, "cuda") == (False, False, False)
 
 
 def test_the_memory_estimate_knows_the_size_of_a_chunk():

@@ -64,7 +64,7 @@ def test_a_packed_batch_has_the_loss_of_its_answers_taken_one_by_one(bench, tmp_
     source = f"[{write_records(tmp_path / 'few.jsonl', records)}]"
     changes = (f"data.sources={source}", f"data.validation={source}", "train.seq_len=512", "train.steps=1")
     changes += (f"model.family={family}", "model.init=0.3", f"train.fused_loss={fused}", "optimizer.lr=0")
-    rows = len(bench(*changes).train().cache.feed(bench(*changes).pinned).validation()[0].sequences)
+    rows = len(bench(*changes).train().cache.loader(bench(*changes).pinned).validation()[0].sequences)
     run = bench(*changes, f"train.batch_size={rows}", "train.micro_batch_size=2").train()
     folder = with_tokenizer(run)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)

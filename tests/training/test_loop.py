@@ -7,13 +7,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from raytrain.data.tokenizers import bytes_tokenizer
+from raytrain.data.tokenizers.store import bytes_tokenizer
 from raytrain.training import loop
 from raytrain.training.building import build_learner
+from raytrain.training.checkpoints import State
+from raytrain.training.optim.schedules import learning_rate
+from raytrain.training.process_group import ProcessGroup
 from raytrain.training.sampling import sample
-from raytrain.training.schedules import learning_rate
-from raytrain.training.state import State
-from raytrain.training.team import Team
 from tests.support.samples import tiny_spec
 
 
@@ -40,11 +40,11 @@ def test_accumulation_is_normalised_for_the_whole_step(bench):
 
 def test_it_is_the_textbook_loop(bench):
     run = bench("optimizer.clip=0.5", "optimizer.weight_decay=0").train()
-    spec, feed = run.pinned.spec, run.cache.feed(run.pinned)
-    model, losses = build_learner(spec, 256, torch.device("cpu"), Team()).model, []
+    spec, loader = run.pinned.spec, run.cache.loader(run.pinned)
+    model, losses = build_learner(spec, 256, torch.device("cpu"), ProcessGroup()).model, []
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0)
     for step in range(1, 21):
-        rows = torch.from_numpy(feed.batch(step))
+        rows = torch.from_numpy(loader.batch(step))
         loss = model(rows, labels=rows).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
@@ -68,8 +68,8 @@ def test_the_rate_warms_up_and_decays_and_a_warm_up_may_outlast_the_run():
 def test_stock_transformers_gives_the_trainers_logits(bench, tmp_path):
     run = bench()
     learner, batch = (
-        build_learner(run.pinned.spec, 256, torch.device("cpu"), Team()),
-        run.cache.feed(run.pinned).batch(1),
+        build_learner(run.pinned.spec, 256, torch.device("cpu"), ProcessGroup()),
+        run.cache.loader(run.pinned).batch(1),
     )
     for step in range(1, 6):
         learner.step(step, batch, 1e-3)
@@ -109,5 +109,5 @@ def test_a_loss_that_stays_nan_fails_and_spoils_no_checkpoint(bench):
 def test_without_a_compiler_it_trains_uncompiled_and_says_so(bench, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     run = bench("train.compile=true").train()
-    assert run.finished and run.settled.train.compile is False
+    assert run.finished and run.resolved.train.compile is False
     assert "no C++ compiler" in run.lines[-1]

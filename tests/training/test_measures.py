@@ -10,14 +10,14 @@ from raytrain.diagnose.trail import Trail
 from raytrain.metrics import METRICS, latest
 from raytrain.training.building import build_learner
 from raytrain.training.learner import Learner
-from raytrain.training.pace import peak_tflops
-from raytrain.training.team import Team
+from raytrain.training.process_group import ProcessGroup
+from raytrain.training.timing import peak_tflops
 
 
 def test_accuracy_and_entropy_are_those_of_the_steps_own_weights(bench):
     run = bench("model.config.initializer_range=0.5").train()
-    model = build_learner(run.pinned.spec, 256, torch.device("cpu"), Team()).model
-    rows = torch.from_numpy(run.cache.feed(run.pinned).batch(1))
+    model = build_learner(run.pinned.spec, 256, torch.device("cpu"), ProcessGroup()).model
+    rows = torch.from_numpy(run.cache.loader(run.pinned).batch(1))
     logits, first = model(rows[:, :-1]).logits, run.records[0]
     assert first["accuracy"] == (logits.argmax(2) == rows[:, 1:]).float().mean()
     assert first["entropy"] == pytest.approx(
@@ -50,7 +50,7 @@ def test_samples_and_glances_change_no_number(bench, monkeypatch):
     sampled.sample_at = (3, 11)
     assert sampled.train().samples.keys() == {3, 11, 20}
     assert all(text.startswith("The miller") and len(text) > 10 for text in sampled.samples.values())
-    monkeypatch.setattr(Learner, "glance", lambda *_: None)
+    monkeypatch.setattr(Learner, "token_metrics", lambda *_: None)
     plain = bench(dropout, "train.sample_tokens=0").train()
     assert not plain.samples and plain.values("loss") == sampled.values("loss")
     assert plain.result()[1] == sampled.result()[1]
@@ -58,9 +58,9 @@ def test_samples_and_glances_change_no_number(bench, monkeypatch):
 
 def test_slow_batches_are_found(bench):
     run = bench()
-    feed = run.cache.feed(run.pinned)
-    batch, run.cache.feed = feed.batch, lambda _: feed
-    feed.batch = lambda step: time.sleep(0.1) or batch(step)
+    loader = run.cache.loader(run.pinned)
+    batch, run.cache.loader = loader.batch, lambda _: loader
+    loader.batch = lambda step: time.sleep(0.1) or batch(step)
     records = run.train().records
     trail = Trail(records=records, latest=latest(records), train_records=20, end="finished")
     assert "waiting_on_data" in [finding.code for finding in diagnose(trail).findings]

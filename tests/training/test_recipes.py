@@ -9,10 +9,12 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from raytrain.spec import cost
+from raytrain.spec.optimizer import ALGORITHMS, Algorithm
 from raytrain.training import loop
-from raytrain.training.loss_scaling import LossScale, Scaling
-from raytrain.training.muon import Muon
-from raytrain.training.schedules import learning_rate
+from raytrain.training.optim.loss_scaling import LossScale, LossScaleConfig
+from raytrain.training.optim.muon import Muon
+from raytrain.training.optim.schedules import learning_rate
 from tests.support.samples import tiny_spec, write_corpus
 
 
@@ -38,9 +40,8 @@ def test_muon_takes_the_steps_of_torchs_and_can_skip_one():
     torch.manual_seed(0)
     ours = [torch.nn.Parameter(torch.randn(shape)) for shape in ((24, 64), (64, 24), (24, 64))]
     theirs, first = ([torch.nn.Parameter(each.detach().clone()) for each in ours] for _ in range(2))
-    muon = Muon(ours, 0.95, 0.1, torch.float32)
+    muon = Muon([{"params": ours, "weight_decay": 0.1}], lr=0.01, momentum=0.95, bf16=False)
     reference = torch.optim.Muon(theirs, lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
-    muon.param_groups[0]["lr"] = 0.01
     for step in range(6):
         for one, other in zip(ours, theirs, strict=True):
             one.grad = torch.full_like(one, math.nan) if step == 3 else torch.randn_like(one)
@@ -82,7 +83,7 @@ def test_fp16_still_fails_a_run_that_diverges(bench):
 
 
 def test_the_scale_waits_out_its_hysteresis_and_grows_after_a_calm_window():
-    scale, seen = LossScale(Scaling(8, 3, 2, 2), torch.device("cpu")), []
+    scale, seen = LossScale(LossScaleConfig(8, 3, 2, 2), torch.device("cpu")), []
     for overflowed in (1, 1, 1, 1, 0, 0, 0, 1, 1):
         scale.update(torch.tensor(bool(overflowed)))
         seen.append(scale.factor.item())
@@ -100,7 +101,7 @@ def test_bf16_sums_its_passes_in_fp32(bench):
 def test_masked_end_tokens_leave_the_mean_over_the_others(bench):
     changes = ("data.sources.0.documents=blank_line", "train.batch_size=32", "train.micro_batch_size=5")
     run = bench(*changes, "train.mask_end_tokens=true", "checkpoint.at=[0]", "train.steps=1").train()
-    rows = torch.from_numpy(run.cache.feed(run.pinned).batch(1))
+    rows = torch.from_numpy(run.cache.loader(run.pinned).batch(1))
     labels = rows.clone()
     labels[:, 1:][rows[:, :-1] == 256] = -100
     expected = AutoModelForCausalLM.from_pretrained(run.folder / "0")(rows, labels=labels).loss.item()
@@ -110,7 +111,9 @@ def test_masked_end_tokens_leave_the_mean_over_the_others(bench):
 def test_the_data_seed_changes_the_order_and_not_the_weights(bench):
     def first_weights_and_batch(*changes):
         run = bench("train.steps=1", "checkpoint.at=[0]", *changes).train()
-        return (run.folder / "0/model.safetensors").read_bytes(), run.cache.feed(run.pinned).batch(1).tolist()
+        return (run.folder / "0/model.safetensors").read_bytes(), run.cache.loader(run.pinned).batch(
+            1
+        ).tolist()
 
     plain, other_data = first_weights_and_batch(), first_weights_and_batch("data.seed=1")
     other_weights = first_weights_and_batch("train.seed=1", "data.seed=0")
@@ -123,14 +126,14 @@ def test_the_test_share_is_apart_from_all_else_and_is_scored_once(bench, tmp_pat
     run = bench(
         source, "data.validation=0.333", "data.test=0.333", "train.eval_every=5", "train.steps=70"
     ).train()
-    feed = run.cache.feed(run.pinned)
+    loader = run.cache.loader(run.pinned)
 
     def lines(rows):
         ids = rows.ravel()
         return {line for line in bytes(ids[(ids > 0) & (ids < 256)].tolist()).split(b"<") if len(line) == 6}
 
-    validation, test = (lines(each[0].sequences[:, 1:]) for each in (feed.validation(), feed.test()))
-    training = set().union(*(lines(row) for step in range(1, 71) for row in feed.batch(step)))
+    validation, test = (lines(each[0].sequences[:, 1:]) for each in (loader.validation(), loader.test()))
+    training = set().union(*(lines(row) for step in range(1, 71) for row in loader.batch(step)))
     assert not (training & validation or training & test or validation & test) and len(training) > 500
     assert len(validation) == pytest.approx(1000, abs=5) and len(test) == pytest.approx(1000, abs=5)
     assert [record["step"] for record in run.records if "test_loss" in record] == [70]
@@ -139,8 +142,8 @@ def test_the_test_share_is_apart_from_all_else_and_is_scored_once(bench, tmp_pat
 def test_test_sources_are_scored_and_the_batch_limit_holds_over_all_sources(bench, tmp_path):
     others = [str(write_corpus(tmp_path / f"{seed}.txt", 50, seed)) for seed in (1, 2, 3)]
     run = bench(f"data.test={json.dumps(others)}", "data.validation=0.5", "train.eval_batches=2").train()
-    feed = run.cache.feed(run.pinned)
-    assert [len(each.sequences) for each in (*feed.validation(), *feed.test())] == [8, 3, 3, 2]
+    loader = run.cache.loader(run.pinned)
+    assert [len(each.sequences) for each in (*loader.validation(), *loader.test())] == [8, 3, 3, 2]
     last = run.records[-1]
     assert (
         last["test_bpb"] == pytest.approx(last["test_loss"] / math.log(2), rel=0.02)
@@ -194,3 +197,13 @@ def test_a_stop_that_finds_no_worker_ends_on_the_scores_and_weights_of_its_step(
     ]
     assert scores[0] == scores[1] and direct.result()[1] == later.result()[1]
     assert later.saved[-1] == later.best_step == 7 and 7 in later.samples
+
+
+def test_an_optimizer_of_torch_takes_one_entry_and_resumes_bit_for_bit(bench, monkeypatch):
+    entry = Algorithm("torch.optim:RMSprop", lambda settings, _: {"alpha": settings.betas[1]}, moments=1)
+    monkeypatch.setitem(ALGORITHMS, "rmsprop", entry)
+    whole, resumed, adamw = (bench("optimizer.name=adamw") for _ in range(3))
+    whole.pinned.spec.optimizer.name = resumed.pinned.spec.optimizer.name = "rmsprop"
+    assert whole.train().result() == resumed.train(stop_at=7).train().result() != adamw.train().result()
+    assert whole.values("loss")[-1] < whole.values("loss")[0] - 1
+    assert cost.checkpoint_bytes(whole.resolved) == 8 * cost.parameters(whole.resolved)

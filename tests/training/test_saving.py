@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from raytrain.training import saving
+from raytrain.training import checkpoints
 from tests.support.service import eventually
 
 
@@ -37,7 +37,7 @@ def test_a_failed_write_ends_the_attempt(bench):
 
 @pytest.mark.parametrize("share, in_the_loop", [(0.25, [False, True]), (0, [True, True])])
 def test_the_last_and_one_too_large_to_copy_are_written_by_the_loop(bench, monkeypatch, share, in_the_loop):
-    monkeypatch.setattr(saving, "MAX_SHARE_OF_FREE_MEMORY", share)
+    monkeypatch.setattr(checkpoints, "MAX_SHARE_OF_FREE_MEMORY", share)
     run, writers = bench("checkpoint.every=10"), []
     run.save = lambda step, *rest: writers.append(threading.current_thread())
     run.train()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from raytrain.training.team import DistributedTeam, join_group
+from raytrain.training.process_group import DistributedGroup, join_group
 from tests.support.bench import Bench
 from tests.support.local_cache import LocalCache
 from tests.support.samples import chats, write_records
@@ -23,17 +23,18 @@ RECIPE = (
 
 def train_as_rank(folder, rank):
     join_group(f"file://{folder}/rendezvous", rank, 2, "lo", None)
-    team, cache = DistributedTeam(torch.device("cpu")), LocalCache(folder / f"cache-{rank}")
+    process_group, cache = DistributedGroup(torch.device("cpu")), LocalCache(folder / f"cache-{rank}")
     torch.set_num_threads(1)
     for name, shard, resumes in (("whole", False, False), ("sharded", True, False), ("resumed", True, True)):
         run = Bench(cache, folder / "chats.jsonl", folder / name, (*RECIPE, f"optimizer.shard={shard}"))
         run.saved = [6] * resumes
         if resumes and not rank:
             shutil.copytree(folder / "sharded/6", run.newest())
-        team.gather(None)
-        run.train(team=team)
+        process_group.gather(None)
+        run.train(process_group=process_group)
 
 
+@pytest.mark.long
 def test_shards_change_no_bit_and_resume_on_any_number_of_workers(tmp_path):
     source = write_records(tmp_path / "chats.jsonl", chats(200))
     ranks = [

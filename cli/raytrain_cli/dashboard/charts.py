@@ -7,8 +7,8 @@ from rich.text import Text
 from textual.widget import Widget
 from textual_plotext import PlotextPlot
 
-from raytrain import words
 from raytrain.metrics import Record
+from raytrain.utils import formatting as fmt
 
 _BARS = "▁▂▃▄▅▆"  # taller ones would run into the line above
 
@@ -44,7 +44,7 @@ class LossChart(PlotextPlot):
             [min(each) + (max(each) - min(each)) * n / 4 for n in range(5)] for each in (steps, losses)
         )
         whole = sorted({float(round(step)) for step in across})
-        self.plt.xticks(whole, [words.count(step) for step in whole])
+        self.plt.xticks(whole, [fmt.count(step) for step in whole])
         self.plt.yticks(up, [f"{loss:.3g} " for loss in up])
 
 

@@ -7,16 +7,17 @@ from textual.app import ComposeResult
 from textual.containers import VerticalScroll
 from textual.widgets import DataTable, Footer, Static
 
-from raytrain import words
-from raytrain.lifecycle import State
-from raytrain.runs import Run
-from raytrain.status import Status
-from raytrain_cli import run_views, status_view
+from raytrain.types.lifecycle import State
+from raytrain.types.runs import Run
+from raytrain.types.status import Status
+from raytrain.utils import formatting as fmt
 from raytrain_cli.connect import client
 from raytrain_cli.dashboard.live_screen import LiveScreen
 from raytrain_cli.dashboard.run_screen import RunScreen
 from raytrain_cli.dashboard.subjects import RunSubject, service_trouble
 from raytrain_cli.output import STATE_STYLES, one_line
+from raytrain_cli.views import runs as run_views
+from raytrain_cli.views import status as status_view
 
 MAX_WAITING = 200
 _COLUMNS = ("name", "user", "state", "step", "loss", "detail")
@@ -51,14 +52,14 @@ class QueueScreen(LiveScreen[Status]):
         self.query_one("#totals", Static).update(totals)
         lines = [
             Text.assemble(
-                one_line(f"{words.shortened(each.host, 20)} {each.device:<6}"),
+                one_line(f"{fmt.shortened(each.host, 20)} {each.device:<6}"),
                 (f" {each.state:<8}", STATE_STYLES.get(each.state, "dim")),
                 one_line(status_view.use_of(each)),
             )
             for each in seen.workers
         ]
         lines += [
-            Text(one_line(f"tokenizing {entry.source}: {words.count(entry.tokens)} tokens"), "dim")
+            Text(one_line(f"tokenizing {entry.source}: {fmt.count(entry.tokens)} tokens"), "dim")
             for entry in seen.cache
             if entry.state == "building"
         ]
@@ -89,10 +90,13 @@ def _cells(run: Run) -> list[Text]:
     if run.state is State.RUNNING:
         detail = status_view.pace_of(run)
     else:
-        detail = f"#{run.place} {run.reason}" if run.place else run.reason or words.ago(run.finished_at)
+        detail = f"#{run.place} {run.reason}" if run.place else run.reason or fmt.ago(run.finished_at)
     _, name, owner = run_views.who(run)
     return [
-        *(Text(one_line(name)), Text(one_line(owner)), Text(run.state, STATE_STYLES.get(run.state, ""))),
-        *(Text(run_views.steps(run), justify="right"), Text(words.loss(run.loss), justify="right")),
+        Text(one_line(name)),
+        Text(one_line(owner)),
+        Text(run.state, STATE_STYLES.get(run.state, "")),
+        Text(run_views.steps(run), justify="right"),
+        Text(fmt.loss(run.loss), justify="right"),
         Text(textwrap.shorten(one_line(detail), 60, placeholder="…"), "dim"),
     ]

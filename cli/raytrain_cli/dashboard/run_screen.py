@@ -11,29 +11,29 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widgets import Footer, Log, ProgressBar, Static
 
-from raytrain import words
 from raytrain.errors import RaytrainError
-from raytrain.findings import Diagnosis
 from raytrain.metrics import Record
+from raytrain.types.findings import Diagnosis
+from raytrain.utils import formatting as fmt
 from raytrain_cli.dashboard.charts import Gauge, LossChart
 from raytrain_cli.dashboard.live_screen import LiveScreen, in_the_background
 from raytrain_cli.dashboard.subjects import LOG_LINES, FileSubject, Picture, RunSubject
-from raytrain_cli.diagnosis_view import findings_table
 from raytrain_cli.output import harmless, one_line
+from raytrain_cli.views.diagnosis import findings_table
 
 _GAUGES: list[tuple[str, str, Callable[[float], str]]] = [
-    ("speed", "tokens_per_second", lambda value: f"{words.count(value)} tok/s"),
+    ("speed", "tokens_per_second", lambda value: f"{fmt.count(value)} tok/s"),
     ("gradient", "grad_norm", lambda value: f"{value:.3g}"),
     ("CPU", "cpu_cores", lambda value: f"{value:.2f} cores"),
-    ("memory", "memory_bytes", words.size),
+    ("memory", "memory_bytes", fmt.size),
     ("GPU", "gpu_load", lambda value: f"{value:.0%}"),
-    ("GPU mem", "gpu_memory_bytes", words.size),
+    ("GPU mem", "gpu_memory_bytes", fmt.size),
     ("power", "gpu_watts", lambda value: f"{value:.0f} W"),
 ]
 _NUMBERS: list[tuple[str, str, Callable[[float], str]]] = [
-    ("loss", "loss", words.loss),
-    ("best loss", "best_loss", words.loss),
-    ("val loss", "val_loss", words.loss),
+    ("loss", "loss", fmt.loss),
+    ("best loss", "best_loss", fmt.loss),
+    ("val loss", "val_loss", fmt.loss),
     ("TFLOP/s", "tflops", "{:.3g}".format),
     ("TFLOP/s a GPU", "tflops_per_gpu", "{:.3g}".format),
     ("utilisation", "mfu", "{:.1%}".format),
@@ -135,7 +135,7 @@ class RunScreen(LiveScreen[Picture]):
         step, total, left = diagnosis.step or 0, diagnosis.total_steps, values.get("seconds_left")
         self.query_one(ProgressBar).update(total=total or 1, progress=step if total else 0)
         steps = f"step {step:,}" + (f"/{total:,}" if total else "")
-        self.query_one("#steps", Static).update(f"{steps}, {words.duration(left)} left" if left else steps)
+        self.query_one("#steps", Static).update(f"{steps}, {fmt.duration(left)} left" if left else steps)
 
     def action_back(self) -> None:
         self.app.pop_screen()

@@ -7,14 +7,14 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from raytrain import words
 from raytrain.diagnose.logs import LogFollower
 from raytrain.diagnose.report import diagnose
 from raytrain.errors import RaytrainError
-from raytrain.findings import Diagnosis
-from raytrain.lifecycle import State
 from raytrain.metrics import Record
-from raytrain.runs import RunDetail, Sample
+from raytrain.types.findings import Diagnosis
+from raytrain.types.lifecycle import State
+from raytrain.types.runs import TRAINING, RunDetail, Sample
+from raytrain.utils import formatting as fmt
 from raytrain_cli.connect import SERVICE_IS_DOWN, client, is_service_down
 
 LOG_LINES = 1000
@@ -64,12 +64,11 @@ class RunSubject:
         run, self._last_line = insight.run, lines[-1].id if lines else self._last_line
         samples = [sample for sample in (self._own_sample, *insight.samples) if sample]
         return Picture(
-            *(
-                f"{run.name} ({run.id})",
-                f"{run.state}: {run.reason}" if run.reason else run.state,
-                _about(run),
-            ),
-            *(insight.curve, insight.diagnosis),
+            f"{run.name} ({run.id})",
+            f"{run.state}: {run.reason}" if run.reason else run.state,
+            _about(run),
+            insight.curve,
+            insight.diagnosis,
             [f"{time.strftime('%H:%M:%S', time.localtime(line.at))} {line.text}" for line in lines],
             max(samples, key=lambda sample: sample.step, default=None),
             None if run.state.is_final else service_trouble(),
@@ -103,8 +102,10 @@ class RunSubject:
 
 
 def _about(run: RunDetail) -> str:
+    if run.kind != TRAINING:
+        return run.kind
     model, train = run.spec["model"], run.spec["train"]
     shape = f"{model['layers']} × {model['hidden']}, {model['heads']} heads, ffn {model['ffn']}"
     vocab = f", vocab {model['vocab']:,}" if model.get("vocab") else ""
     batch = f"batch {train['batch_size']} × {train['seq_len']}"
-    return f"{words.count(run.parameters)} parameters: {shape}{vocab}; {batch}"
+    return f"{fmt.count(run.parameters)} parameters: {shape}{vocab}; {batch}"

@@ -8,8 +8,14 @@ from raytrain.diagnose.trail import Failure
 MAX_CAUSE_CHARS = 160
 MAX_TRACEBACK_LINES = 1000
 _STARTS = (
-    *("Running training", "Loading checkpoint shards", "Loading weights", "nohup: ", "NeoXArgs.from_ymls"),
-    *("> initializing torch distributed", "trainable params:", "Special tokens have been added"),
+    "Running training",
+    "Loading checkpoint shards",
+    "Loading weights",
+    "nohup: ",
+    "NeoXArgs.from_ymls",
+    "> initializing torch distributed",
+    "trainable params:",
+    "Special tokens have been added",
 )
 # Of a rank or a launcher. Never given back, since its parts can be divided in exponentially many ways.
 _PREFIX = r"(?>\[[^\]]*\]:? ?|\(\w+ pid=\d[^)]*\) |[\w.-]+: (?=\[rank)| *\d+: )*"
@@ -24,8 +30,21 @@ _KILLED = re.compile(
     r"|Received .*(?:SIGTERM|SIGHUP|death signal)|KeyboardInterrupt"
 )
 _HINTS = (
-    *("emory", "alloc", "ALLOC", "EXHAUSTED", "oom", "Killed", "Terminated", "fault", "Aborted", "Bus "),
-    *("CANCELLED", "ignal", "exit", "Keyboard", "SIG"),
+    "emory",
+    "alloc",
+    "ALLOC",
+    "EXHAUSTED",
+    "oom",
+    "Killed",
+    "Terminated",
+    "fault",
+    "Aborted",
+    "Bus ",
+    "CANCELLED",
+    "ignal",
+    "exit",
+    "Keyboard",
+    "SIG",
 )
 _PACKING = re.compile(r"(?i)\bpacking\b")
 _PACKING_IS_FINE = re.compile(r"""(?i)packing['"]?\s*[=:]\s*false|implementation['"]?\s*[=:]\s*['"]?flash""")

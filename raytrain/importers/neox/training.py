@@ -15,7 +15,7 @@ from raytrain.importers.config import (
     Config,
 )
 from raytrain.importers.draft import Draft
-from raytrain.spec.keeping import MAX_EXTRA_CHECKPOINTS
+from raytrain.spec.outputs import MAX_EXTRA_CHECKPOINTS
 
 _PRECISIONS = {"fp16": "fp16", "float16": "fp16", "bfloat16": "bf16", "bf16": "bf16", "fp32": "fp32"}
 _MAX_SCALE_POWER = 49  # the largest that a count in a spec can hold

@@ -144,7 +144,12 @@ class _Cluster:
         run = self.waiting.pop(start.run)
         ends = self.now + START_SECONDS + self._seconds_left[run.id]
         seen = Running(
-            *(run.id, run.user, start.slots, self.now, 0.0, run.priority),
+            id=run.id,
+            user=run.user,
+            slots=start.slots,
+            started_at=self.now,
+            seconds_left=0.0,
+            priority=run.priority,
             borrowed_from=start.borrowed_from,
             was_overdue=start.was_overdue,
         )

@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import dataclass, replace
 
-from raytrain.runs import Demand, Priority
+from raytrain.types.runs import Demand, Priority
 
 MINUTE, HOUR = 60.0, 3600.0
 

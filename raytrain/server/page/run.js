@@ -131,7 +131,7 @@ function findings(diagnosis, curve) {
 
 function samples({ samples, run }) {
   if (!samples.length) {
-    return empty(run.spec.train.sample_tokens ? "Text from the model appears here as it trains." : "They are turned off.");
+    return empty(run.spec.train?.sample_tokens ? "Text from the model appears here as it trains." : "They are turned off.");
   }
   const shown = samples.length > 3 ? [samples[0], samples[1], samples.at(-1)] : samples;
   return h("div", { class: "cards" }, shown.map(({ step, text }) =>

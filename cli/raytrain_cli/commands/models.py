@@ -1,0 +1,130 @@
+"""A run's model: as a folder, as text, and on the Hub."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from raytrain.errors import BadInput
+from raytrain.types.runs import Run
+from raytrain.utils.formatting import storable
+from raytrain.utils.scratch import scratch_folder
+from raytrain_cli.connect import client
+from raytrain_cli.options import Json, RunName
+from raytrain_cli.output import print_json, say, tell
+
+commands = typer.Typer()
+Step = Annotated[
+    int | None, typer.Option(min=0, max=2**62, help="The checkpoint of this step. Default: the newest.")
+]
+Best = Annotated[bool, typer.Option("--best", help="The checkpoint with the lowest validation loss.")]
+
+
+@commands.command()
+def export(
+    run: RunName,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="It is made if it is not there.")],
+    step: Step = None,
+    best: Best = False,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Only LoRA's adapter, for peft.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is in DIR.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a run's model as a folder that transformers loads."""
+    service = client()
+    found = service.show(run)
+    at = _checkpoint(step, best)
+    step = service.export(found.id, folder, step=at, adapter=adapter, overwrite=overwrite)
+    _note_if_unfinished(step, found, at)
+    if as_json:
+        print_json({"id": found.id, "step": step, "path": str(folder.resolve())})
+    else:
+        say(f"Exported step {step:,} of run {found.id} to {folder}")
+
+
+@commands.command()
+def sample(
+    run: RunName,
+    prompt: Annotated[str, typer.Argument(metavar="[PROMPT]", help="The text to go on from.")] = "",
+    tokens: Annotated[int, typer.Option(min=1, max=100_000, help="The most to add.")] = 100,
+    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="For a repeatable text.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Ask the prompt through the chat template.")] = False,
+    step: Step = None,
+    best: Best = False,
+    as_json: Json = False,
+) -> None:
+    """Go on from a prompt with a run's model, on this machine's CPU."""
+    if math.isnan(temperature):
+        raise BadInput("--temperature must be a number")
+    service, prompt = client(), storable(prompt)
+    found = service.show(run)
+    with scratch_folder() as folder:
+        step = service.export(found.id, folder, step=(at := _checkpoint(step, best)))
+        if "factory" in found.spec["model"]:
+            tell(f"note: this runs the model's own code, which {found.owner} submitted")
+        from raytrain.training import sampling
+
+        completion = sampling.sample(
+            folder, prompt, tokens=tokens, temperature=temperature, seed=seed, chat=chat
+        )
+    text = completion if chat else prompt + completion
+    _note_if_unfinished(step, found, at)
+    if as_json:
+        print_json(
+            {
+                "id": found.id,
+                "step": step,
+                "prompt": prompt,
+                "completion": completion,
+                "text": text,
+            }
+        )
+    else:
+        say(text)
+
+
+@commands.command()
+def publish(
+    run: RunName,
+    repo: Annotated[
+        str, typer.Argument(metavar="REPO", help="Such as user/my-model. It is made if need be.")
+    ],
+    private: Annotated[bool, typer.Option("--private", help="Only you can see it.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Put a run's model on the Hugging Face Hub, with a card, under your own Hub token."""
+    published = client().publish(run, repo, private=private)
+    if as_json:
+        print_json(vars(published) | {"url": published.hub_url})
+    else:
+        say(f"Published run {published.id} at {published.hub_url}")
+
+
+@commands.command()
+def files(
+    run: RunName,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="It is made if it is not there.")],
+    as_json: Json = False,
+) -> None:
+    """Fetch a run's TensorBoard events and profiler traces."""
+    paths = [str(path) for path in client().fetch_files(run, folder)]
+    if as_json:
+        print_json({"paths": paths})
+    else:
+        say("\n".join(paths))
+
+
+def _checkpoint(step: int | None, best: bool) -> int | Literal["best"] | None:
+    if best and step is not None:
+        raise BadInput("give --step or --best, not both")
+    return "best" if best else step
+
+
+def _note_if_unfinished(step: int, run: Run, at: object) -> None:
+    if at is None and step != run.last_step:
+        tell(
+            f"note: this is the checkpoint of step {step:,}"
+            + (f" of {run.last_step:,}" if run.last_step else "")
+        )

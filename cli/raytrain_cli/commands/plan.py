@@ -1,0 +1,127 @@
+"""`plan`. It needs no service, and asks one that is there for its machines and its runs."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from raytrain.home import Home
+from raytrain.types.status import Outlook
+from raytrain.utils import formatting as fmt
+from raytrain_cli.commands.specs import check_files
+from raytrain_cli.connect import client, is_remote, is_service_down
+from raytrain_cli.options import Json, Overrides, SpecPath, byte_count
+from raytrain_cli.output import print_fields, print_json, print_table, say, tell
+
+if TYPE_CHECKING:
+    from raytrain.data.estimate import DataEstimate
+    from raytrain.spec import Spec, SpecFile
+
+commands = typer.Typer()
+
+
+@commands.command()
+def plan(
+    spec: SpecPath,
+    overrides: Overrides = None,
+    gpu_memory: Annotated[
+        str | None,
+        typer.Option(help="Plan for GPUs of this size, such as 80GiB. Default: the service's, or 24GiB."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what a spec would cost, whether it fits, and all of its defaults."""
+    from raytrain.data.estimate import estimate
+    from raytrain.spec import load_spec
+    from raytrain.spec.yaml_text import write_yaml
+
+    loaded = load_spec(spec, overrides or ())
+    if not (_sizes_its_vocabulary(loaded) or is_remote()):
+        check_files(loaded)
+    with loaded.origins.tracing():
+        data = estimate(_with_other_runs(loaded.spec))
+    numbers, ahead = _numbers(data.spec), _outlook(data.spec, gpu_memory)
+    warnings = data.warnings + ahead.troubles
+    if as_json:
+        numbers |= {"worker_bytes": ahead.worker_bytes, "seconds": ahead.seconds, "fits": not ahead.troubles}
+        print_json(numbers | {"sources": data.sources, "warnings": warnings, "spec": data.spec.to_json()})
+        return
+    say(write_yaml(data.spec.to_json()))
+    print_fields(_fields(data.spec, numbers, ahead))
+    say()
+    _print_sources(data)
+    for warning in warnings:
+        tell(f"warning: {warning}")
+
+
+def _sizes_its_vocabulary(loaded: "SpecFile") -> bool:
+    """Such a spec may be for data that is on another machine."""
+    tokenizer, model = loaded.spec.data.tokenizer, loaded.written.get("model") or {}
+    return bool(model.get("vocab")) or (isinstance(tokenizer, str) and tokenizer != "bytes")
+
+
+def _with_other_runs(spec: "Spec") -> "Spec":
+    from raytrain.spec import parse_spec
+
+    may_name_one = spec.checkpoint.start or "/" not in (spec.model.base or "/")
+    if may_name_one and (is_remote() or Home.default().store_file.exists()):
+        return parse_spec(client().resolve(spec.to_json()))
+    return spec
+
+
+def _outlook(spec: "Spec", gpu_memory: str | None) -> Outlook:
+    if gpu_memory is None and not is_service_down():
+        return client().outlook(spec.to_json())
+    from raytrain.control.estimates import outlook_without_a_cluster
+
+    return outlook_without_a_cluster(
+        spec, None if gpu_memory is None else byte_count(gpu_memory, "--gpu-memory")
+    )
+
+
+def _numbers(spec: "Spec") -> dict[str, Any]:
+    from raytrain.spec import cost
+
+    steps = None if spec.is_endless else spec.last_step
+    return {
+        "parameters": cost.parameters(spec),
+        "non_embedding_parameters": cost.non_embedding_parameters(spec),
+        "trained_parameters": cost.trained_parameters(spec),
+        "steps": steps,
+        "tokens": steps and steps * spec.tokens_per_step,
+        "flops": steps and steps * cost.flops_per_step(spec),
+        "checkpoint_bytes": cost.checkpoint_bytes(spec),
+    }
+
+
+def _fields(spec: "Spec", numbers: dict[str, Any], ahead: Outlook) -> list[tuple[str, str | None]]:
+    parameters, steps, tokens = numbers["parameters"], numbers["steps"], numbers["tokens"]
+    place = f"on a GPU of {ahead.gpu_bytes / 2**30:,.3g} GiB" if ahead.gpu_bytes else "on the CPU"
+    basis = "going by earlier runs" if ahead.is_measured else "at an assumed speed"
+    return [
+        ("parameters", f"{parameters:,} ({numbers['non_embedding_parameters']:,} without the embeddings)"),
+        ("trained", f"{numbers['trained_parameters']:,} of LoRA" if spec.model.lora else None),
+        ("steps", f"{f'{steps:,}' if steps else 'no end'}, each of {spec.tokens_per_step:,} tokens"),
+        ("tokens", tokens and f"{tokens:,} ({tokens / parameters:,.2f} for each parameter)"),
+        ("arithmetic", steps and f"{numbers['flops']:.2e} FLOPs"),
+        ("memory", f"about {ahead.worker_bytes / 2**30:,.1f} GiB for each worker, {place}"),
+        ("checkpoint", fmt.size(numbers["checkpoint_bytes"])),
+        (
+            "time",
+            f"about {fmt.duration(ahead.seconds)} with {ahead.needs}, {basis}" if ahead.seconds else None,
+        ),
+    ]
+
+
+def _print_sources(data: "DataEstimate") -> None:
+    print_table(
+        ["~source", ">tokens drawn", ">it has about", ">epochs"],
+        [
+            [
+                each.name,
+                fmt.count(each.tokens),
+                fmt.count(each.available_tokens),
+                "-" if each.epochs is None else f"{each.epochs:,.2f}",
+            ]
+            for each in data.sources
+        ],
+    )

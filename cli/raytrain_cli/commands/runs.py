@@ -1,0 +1,162 @@
+"""Submitting runs and looking at them."""
+
+import csv
+import sys
+from typing import Annotated
+
+import typer
+
+from raytrain.client import Client
+from raytrain.errors import ServiceUnreachable
+from raytrain.metrics import in_catalogue_order
+from raytrain.types.findings import Diagnosis, Severity
+from raytrain.types.lifecycle import FINISHED_WELL
+from raytrain.types.runs import Checkpoints, RunDetail
+from raytrain.utils import formatting as fmt
+from raytrain_cli.commands.specs import checked_spec
+from raytrain_cli.connect import client, is_service_down, started_client, upload_progress
+from raytrain_cli.options import ByName, ByState, ByUser, Json, Overrides, Owner, RunName, SpecPath, Wait
+from raytrain_cli.output import INTERRUPTED, one_line, print_json, say, tell
+from raytrain_cli.views import runs as run_views
+from raytrain_cli.views import sweeps as sweep_views
+from raytrain_cli.views.diagnosis import print_findings
+
+commands = typer.Typer()
+
+
+@commands.command()
+def submit(
+    spec: SpecPath,
+    overrides: Overrides = None,
+    wait: Wait = False,
+    user: Owner = None,
+    as_json: Json = False,
+) -> None:
+    """Queue a run. The service is started if none runs."""
+    loaded = checked_spec(spec, overrides)
+    service = started_client()
+    with upload_progress() as progress:
+        run = service.submit(loaded, owner=user, progress=progress)
+    announce(service, run, wait, as_json)
+
+
+def announce(service: Client, run: RunDetail, wait: bool, as_json: bool) -> None:
+    if wait:
+        tell(f"Submitted {run.id} ({one_line(run.name)}). Ctrl-C leaves it running.")
+        _wait_for(service, run, as_json)
+    elif as_json:
+        print_json(run)
+    else:
+        say(f"Submitted {run.id} ({one_line(run.name)}). Follow it with: raytrain wait {run.id}")
+
+
+@commands.command()
+def wait(run: RunName, as_json: Json = False) -> None:
+    """Show a run's progress until it is over. Exits with 0 only if it succeeded, or stopped at a limit."""
+    service = client()
+    if sweep := service.find_sweep(run):
+        sweep_views.wait_for(service, sweep, as_json)
+        return
+    current = service.show(run)
+    _require_progress(current)
+    _wait_for(service, current, as_json)
+
+
+def _require_progress(run: RunDetail) -> None:
+    if not run.state.is_final and is_service_down():
+        raise ServiceUnreachable(f"the service is not running; run {run.id} goes on after `raytrain up`")
+
+
+def _wait_for(service: Client, run: RunDetail, as_json: bool) -> None:
+    from raytrain_cli.views.progress import follow_run
+
+    try:
+        run = follow_run(service.watch(run.id))
+    except KeyboardInterrupt:
+        tell(f"\nDetached; the run goes on. Come back with: raytrain wait {run.id}")
+        raise typer.Exit(INTERRUPTED) from None
+    except ServiceUnreachable:
+        _require_progress(run)
+        raise
+    diagnosis = service.diagnosis(run.id)
+    if as_json:
+        print_json(_described(run, diagnosis, service.checkpoints(run.id)))
+    elif run.state in FINISHED_WELL:
+        say(run_views.outcome(run))
+        for finding in diagnosis.findings:
+            if finding.severity is not Severity.INFO:
+                tell(f"{finding.severity}: {finding.message}")
+        say(f'Next: raytrain sample {run.id} "a prompt", or raytrain export {run.id} FOLDER')
+    if run.state not in FINISHED_WELL:
+        tell(run_views.outcome(run))
+        raise typer.Exit(1)
+
+
+@commands.command()
+def show(run: RunName, as_json: Json = False) -> None:
+    """Show one run, with its history and its findings, or one sweep."""
+    service = client()
+    if sweep := service.find_sweep(run):
+        (print_json if as_json else sweep_views.print_sweep)(sweep)
+        return
+    found = service.show(run)
+    diagnosis, checkpoints = service.diagnosis(found.id), service.checkpoints(found.id)
+    if as_json:
+        print_json(_described(found, diagnosis, checkpoints))
+    else:
+        run_views.print_run(found, checkpoints)
+        print_findings(diagnosis.findings)
+
+
+def _described(run: RunDetail, diagnosis: Diagnosis, checkpoints: Checkpoints) -> dict[str, object]:
+    return vars(run) | {"checkpoints": checkpoints, "findings": diagnosis.findings}
+
+
+@commands.command()
+def ls(
+    user: ByUser = None,
+    state: ByState = None,
+    name: ByName = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only the newest.")] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List runs, newest first."""
+    runs = client().runs(state or (), owner=user, name=name, limit=limit)
+    if as_json:
+        print_json(runs)
+    elif as_csv:
+        run_views.print_runs_as_csv(runs)
+    elif runs:
+        run_views.print_runs(runs)
+    else:
+        say("No runs.")
+
+
+@commands.command()
+def metrics(run: RunName, as_json: Json = False) -> None:
+    """Print a run's curve as CSV: every logged step."""
+    records = client().metrics(run)
+    if as_json:
+        print_json(records)
+        return
+    names = in_catalogue_order({"step", "loss"}.union(*records))
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(one_line, names))
+    for record in records:
+        writer.writerow("nan" if record.get(name, "") is None else record.get(name, "") for name in names)
+
+
+@commands.command()
+def logs(
+    run: RunName,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run is over.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Print a run's log."""
+    lines = client().logs(run, follow=follow and not is_service_down())
+    if as_json:
+        print_json(list(lines))
+        return
+    for line in lines:
+        say(f"{fmt.moment(line.at)}  {line.text}")

@@ -1,0 +1,58 @@
+"""`init`, and the checks that a spec gets before a service sees it."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from raytrain.errors import BadInput
+from raytrain_cli.connect import is_service_down
+from raytrain_cli.options import Json
+from raytrain_cli.output import print_json, say
+
+if TYPE_CHECKING:
+    from raytrain.spec import SpecFile
+
+commands = typer.Typer()
+SCHEMA_FILE = "raytrain.schema.json"
+
+
+@commands.command()
+def init(
+    path: Annotated[Path, typer.Argument(metavar="[FILE]", help="Where to write it.")] = Path("spec.yaml"),
+    as_json: Json = False,
+) -> None:
+    """Write a commented starter spec, and a JSON Schema for editors."""
+    from importlib.resources import files
+
+    from raytrain.spec import Spec
+
+    path = path / "spec.yaml" if path.is_dir() else path
+    if path.exists():
+        raise BadInput(f"{path} exists already; name another file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(files("raytrain.spec").joinpath("starter.yaml").read_bytes())
+    schema = path.with_name(SCHEMA_FILE)
+    schema.write_text(json.dumps(Spec.model_json_schema(), indent=2) + "\n")
+    if as_json:
+        print_json({"spec": str(path), "schema": str(schema)})
+    else:
+        say(f"Wrote {path} and {schema}. Train it with: raytrain submit {path} --wait")
+
+
+def check_files(loaded: "SpecFile") -> None:
+    from raytrain.data.sources.listing import check_local_files
+
+    with loaded.origins.tracing():
+        check_local_files(loaded.spec)
+
+
+def checked_spec(path: Path, overrides: list[str] | None) -> "SpecFile":
+    """A bad spec is refused before a service is started for it."""
+    from raytrain.spec import load_spec
+
+    loaded = load_spec(path, overrides or ())
+    if is_service_down():
+        check_files(loaded)
+    return loaded

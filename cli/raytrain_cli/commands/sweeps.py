@@ -1,0 +1,122 @@
+"""`sweep`, `sweeps` and `fork`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from raytrain.errors import BadInput
+from raytrain.types.sweeps import SweepCost
+from raytrain_cli.commands.runs import announce
+from raytrain_cli.commands.specs import check_files
+from raytrain_cli.connect import client, is_service_down, started_client, upload_progress
+from raytrain_cli.options import Json, Overrides, Owner, RunName, SpecPath, Wait
+from raytrain_cli.output import one_line, print_json, say, tell
+from raytrain_cli.views import sweeps as sweep_views
+
+commands = typer.Typer()
+_FILE_KEYS = {"vary": dict, "seeds": int, "budget": int, "halving": bool, "search_seed": int}
+
+
+@commands.command()
+def sweep(
+    spec: SpecPath,
+    axes: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUES]...",
+            help="A list, as in optimizer.lr=1e-3,3e-3, or log:LOW:HIGH, uniform:… or int:….",
+        ),
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option(help="YAML with vary, seeds, budget, halving and search_seed.")
+    ] = None,
+    seeds: Annotated[int | None, typer.Option(min=1, help="Train each setting with this many seeds.")] = None,
+    budget: Annotated[int | None, typer.Option(min=1, help="Draw this many settings at random.")] = None,
+    halving: Annotated[
+        bool, typer.Option("--halving", help="Stop the worse half after each quarter.")
+    ] = False,
+    search_seed: Annotated[int | None, typer.Option(help="Decides the draws. Default: 0.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the members and show the cost.")] = False,
+    wait: Wait = False,
+    user: Owner = None,
+    as_json: Json = False,
+) -> None:
+    """Queue a run for each combination of values, and name the best."""
+    from raytrain.client.experiments import members_of
+    from raytrain.experiments.searching import axes_of
+
+    given = {"seeds": seeds, "budget": budget, "halving": halving or None, "search_seed": search_seed}
+    wanted: dict[str, Any] = {"seeds": 1, "budget": None, "halving": False, "search_seed": 0}
+    wanted |= _read(file) if file else {}
+    wanted |= {key: value for key, value in given.items() if value is not None}
+    vary = wanted.pop("vary", {}) | axes_of(axes or ())
+    if is_service_down():  # a bad sweep is refused before a service is started for it
+        for _, member in members_of(spec, vary, wanted["seeds"], wanted["budget"], wanted["search_seed"])[1]:
+            check_files(member)
+    costs: list[SweepCost] = []
+
+    def approve(cost: SweepCost) -> bool:
+        costs.append(cost)
+        tell(sweep_views.cost_ahead(cost, wanted["halving"]))
+        return not dry_run
+
+    service = started_client()
+    with upload_progress() as progress:
+        queued = service.sweep(spec, vary, **wanted, owner=user, approve=approve, progress=progress)
+    if queued and wait:
+        tell(f"Submitted sweep {queued.id} ({one_line(queued.name)}). Ctrl-C leaves it running.")
+        sweep_views.wait_for(service, queued, as_json)
+    elif as_json:
+        print_json(queued or {"cost": costs[0]})
+    elif queued:
+        say(f"Submitted {queued.id} ({one_line(queued.name)}). Follow it with: raytrain wait {queued.id}")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    from raytrain.spec.loading import read_mapping
+
+    values = read_mapping(path, "vary, with a list of values for each key")[0]
+    for key, value in values.items():
+        if key not in _FILE_KEYS:
+            raise BadInput(f'{path}: unknown key "{key}"; a sweep has {", ".join(_FILE_KEYS)}')
+        if type(value) is not _FILE_KEYS[key]:
+            raise BadInput(f"{path}: {key} must be of the type {_FILE_KEYS[key].__name__}")
+    return values
+
+
+@commands.command()
+def sweeps(
+    limit: Annotated[int, typer.Option(min=1, max=10**6, help="Only the newest.")] = 100,
+    as_json: Json = False,
+) -> None:
+    """List sweeps, newest first. Most commands that take a run take a sweep too."""
+    found = client().sweeps(limit)
+    if as_json:
+        print_json(found)
+    elif found:
+        sweep_views.print_sweeps(found)
+    else:
+        say("No sweeps.")
+
+
+@commands.command()
+def fork(
+    run: RunName,
+    overrides: Overrides = None,
+    at: Annotated[
+        str | None, typer.Option(metavar="STEP", help='A step, or "best". Default: the newest.')
+    ] = None,
+    wait: Wait = False,
+    user: Owner = None,
+    as_json: Json = False,
+) -> None:
+    """Go on from a run's checkpoint as a new run, with another rate, mixture or budget."""
+    if at not in (None, "best") and not (str(at).isascii() and str(at).isdecimal() and len(str(at)) < 19):
+        raise BadInput(f'--at takes a step or "best", not "{at}"')
+    client().show(run)
+    service = started_client()
+    with upload_progress() as progress:
+        step: Any = int(at) if at and at != "best" else at
+        forked = service.fork(run, overrides or (), at=step, owner=user, progress=progress)
+    announce(service, forked, wait, as_json)

@@ -1,0 +1,1 @@
+"""The API's records as text."""

@@ -1,0 +1,110 @@
+"""Runs as text."""
+
+import csv
+import sys
+from collections.abc import Sequence
+
+from raytrain.types.lifecycle import FINISHED_WELL, State
+from raytrain.types.runs import Checkpoints, Run, RunDetail
+from raytrain.utils import formatting as fmt
+from raytrain_cli.output import one_line, print_fields, print_table, spreadsheet_text
+
+NAME_WIDTH, OWNER_WIDTH = 24, 12
+WHO = ["id", "~name", "user"]
+CSV_COLUMNS = (
+    "id",
+    "name",
+    "owner",
+    "state",
+    "reason",
+    "parameters",
+    "step",
+    "total_steps",
+    "tokens",
+    "loss",
+    "val_loss",
+    "tokens_per_second",
+    "created_at",
+    "finished_at",
+)
+
+
+def who(run: Run) -> list[str]:
+    return [run.id, fmt.shortened(run.name, NAME_WIDTH), fmt.shortened(run.owner, OWNER_WIDTH)]
+
+
+def steps(run: Run) -> str:
+    return f"{run.step:,}/{run.last_step:,}" if run.last_step else f"{run.step:,}/∞"
+
+
+def outcome(run: Run) -> str:
+    title = f"Run {run.id} ({one_line(run.name)})"
+    if run.state in FINISHED_WELL:
+        took = fmt.duration((run.finished_at or 0) - run.created_at)
+        validation = "" if run.val_loss is None else f", validation loss {fmt.loss(run.val_loss)}"
+        ending = (
+            f"stopped at step {run.step:,}, because {run.reason}" if run.reason else f"succeeded in {took}"
+        )
+        return f"{title} {ending}: loss {fmt.loss(run.loss)}{validation}."
+    return f"{title} was cancelled." if run.state is State.CANCELLED else f"{title} {run.state}: {run.reason}"
+
+
+def print_runs(runs: Sequence[Run], title: str | None = None) -> None:
+    print_table(
+        [*WHO, "state", ">step", ">loss", ">val loss", ">submitted"],
+        [
+            [
+                *who(run),
+                run.state,
+                steps(run),
+                fmt.loss(run.loss),
+                fmt.loss(run.val_loss),
+                fmt.ago(run.created_at),
+            ]
+            for run in runs
+        ],
+        title,
+    )
+
+
+def print_runs_as_csv(runs: Sequence[Run]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(CSV_COLUMNS)
+    for run in runs:
+        cells = (getattr(run, name) for name in CSV_COLUMNS)
+        writer.writerow(spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in cells)
+
+
+def _listed(checkpoints: Checkpoints) -> str:
+    steps = [f"{step} (best)" if step == checkpoints.best else str(step) for step in checkpoints.steps]
+    return ", ".join(steps if len(steps) <= 20 else [*steps[:10], "…", *steps[-9:]])
+
+
+def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
+    workers = "; ".join(f"{worker.device} on {worker.host}, pid {worker.pid}" for worker in run.workers)
+    print_fields(
+        [
+            ("run", f"{run.id}  {run.name}"),
+            ("state", f"{run.state}: {run.reason}" if run.reason else run.state),
+            ("next", run.what_next if run.request and run.what_next != run.reason else None),
+            ("place", f"{run.place:,} in the queue" if run.place else None),
+            ("expected start", fmt.from_now(run.expected_start) if run.expected_start else None),
+            ("user", f"{run.owner}, at {run.priority} priority"),
+            ("sweep", run.sweep),
+            ("parent", run.parent and f"{run.parent}, at step {run.parent_step:,}"),
+            ("model", f"{fmt.count(run.parameters)} parameters"),
+            ("step", f"{steps(run)} ({fmt.count(run.tokens)} of {fmt.count(run.planned_tokens)} tokens)"),
+            ("loss", None if run.loss is None else fmt.loss(run.loss)),
+            ("val loss", None if run.val_loss is None else fmt.loss(run.val_loss)),
+            ("test loss", None if run.test_loss is None else fmt.loss(run.test_loss)),
+            ("checkpoints", _listed(checkpoints)),
+            ("speed", f"{run.tokens_per_second:,.0f} tokens/s" if run.tokens_per_second else None),
+            ("time left", None if run.seconds_left is None else fmt.duration(run.seconds_left)),
+            ("hub", run.hub_url),
+            ("publishing", run.publishing),
+            ("attempts", str(run.attempts)),
+            ("workers", workers),
+        ]
+    )
+    events = [[fmt.moment(event.at), event.kind, event.message] for event in run.events]
+    print_table(["time", "event", "~detail"], events, "History")

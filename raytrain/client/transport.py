@@ -1,0 +1,142 @@
+"""Requests to a service. It uses urllib, because importing httpx takes half of what `status` may."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from http.client import HTTPException, HTTPResponse
+from typing import Any, TypeVar
+from urllib.error import HTTPError
+from urllib.parse import urlencode
+from urllib.request import (
+    Request,
+)
+
+import msgspec
+
+from raytrain.client.destination import destination, saved_token
+from raytrain.errors import (
+    BadInput,
+    Forbidden,
+    NotFound,
+    NotSignedIn,
+    Problem,
+    RaytrainError,
+    ServiceUnreachable,
+    SpecError,
+)
+from raytrain.home import Home
+from raytrain.types.request_sizes import excess_of
+from raytrain.types.users import Identity
+from raytrain.utils.http import opener_for
+
+T = TypeVar("T")
+
+TIMEOUT_SECONDS = 120
+RETRY_SECONDS = (0.1, 0.4, 1.0, 2.0)
+
+
+class _Refusal(msgspec.Struct):
+    error: str
+    problems: list[Problem] = []
+
+
+class Connection:
+    def __init__(self, url: str | None, token: str | None) -> None:
+        home, token = Home.default(), token or os.environ.get("RAYTRAIN_TOKEN")
+        service, url = home.running_service(), url or ((chosen := destination(home)) and chosen.url)
+        if not url:
+            if not service:
+                raise ServiceUnreachable("the service is not running; `raytrain up` starts it")
+            url, token = service.url, home.token
+        self.url = url.rstrip("/")
+        if not token:  # the home's token goes nowhere else
+            token = saved_token(home, self.url) or (
+                home.token if service and self.url == service.url else None
+            )
+        self.token = (token or "").strip()
+        if not (self.token.isascii() and self.token.isprintable()):
+            raise BadInput("the token holds characters that no token has")
+        self._opener = opener_for(self.url)
+        # Whoever has a home's own token is on its machine, or tunnels to it.
+        self.is_own = home.token_file.exists() and self.token == home.token
+
+    @cached_property
+    def identity(self) -> Identity:
+        return self.call(Identity, "GET", "/session")
+
+    def call(
+        self,
+        kind: type[T],
+        method: str,
+        path: str,
+        body: object = None,
+        headers: Mapping[str, str] | None = None,
+        **query: object,
+    ) -> T:
+        """Tries again when the connection fails: no request does harm by arriving twice."""
+        pauses = iter(RETRY_SECONDS)
+        while True:
+            try:
+                with self.open(method, path, body, headers, **query) as response:
+                    return msgspec.json.decode(response.read(), type=kind)
+            except msgspec.DecodeError as error:
+                raise RaytrainError(
+                    f"{self.url} did not answer as a raytrain service does: {error}"
+                ) from None
+            except (ServiceUnreachable, OSError, HTTPException) as error:
+                if (pause := next(pauses, None)) is None:
+                    raise (error if isinstance(error, ServiceUnreachable) else self._silence(error)) from None
+                time.sleep(pause)
+
+    def send_file(self, path: str, blocks: Iterator[bytes], size: int) -> dict[str, str]:
+        headers = {"Content-Type": "application/octet-stream", "Content-Length": str(size)}
+        with self.open("POST", path, blocks, headers) as response:
+            return msgspec.json.decode(response.read(), type=dict[str, str])
+
+    def open(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        headers: Mapping[str, str] | None = None,
+        **query: Any,
+    ) -> HTTPResponse:
+        given = {name: value for name, value in query.items() if value is not None}
+        content = body if body is None or isinstance(body, Iterator) else msgspec.json.encode(body)
+        if isinstance(content, bytes) and (excess := excess_of(path, len(content))):
+            raise BadInput(excess)
+        request = Request(
+            f"{self.url}/api/v1{path}?{urlencode(given, doseq=True, errors='replace')}",
+            content,
+            {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json", **(headers or {})},
+            method=method,
+        )
+        try:
+            response: HTTPResponse = self._opener.open(request, timeout=TIMEOUT_SECONDS)
+        except HTTPError as answer:
+            raise self._error(answer) from None
+        except (OSError, HTTPException) as error:
+            raise self._silence(error) from None
+        return response
+
+    def _silence(self, error: Exception) -> ServiceUnreachable:
+        return ServiceUnreachable(f"no service answers at {self.url}: {getattr(error, 'reason', error)}")
+
+    def _error(self, answer: HTTPError) -> RaytrainError:
+        try:
+            refusal = msgspec.json.decode(answer.read(), type=_Refusal)
+        except msgspec.DecodeError:
+            kind = ServiceUnreachable if answer.code in (502, 503, 504) else RaytrainError
+            return kind(f"{self.url} answered {answer.code} {answer.reason}")
+        if refusal.problems:
+            return SpecError(refusal.problems)
+        kinds: dict[int, type[RaytrainError]] = {
+            400: BadInput,
+            401: NotSignedIn,
+            403: Forbidden,
+            404: NotFound,
+            413: BadInput,
+        }
+        kinds |= dict.fromkeys((429, 503), ServiceUnreachable)
+        return kinds.get(answer.code, RaytrainError)(refusal.error)

@@ -1,0 +1,1 @@
+"""What the service does, with no HTTP and no Ray."""

@@ -1,0 +1,39 @@
+"""What a worker is given, and what it answers."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from raytrain.home import Home
+from raytrain.store.attempts import AttemptId
+from raytrain.types.runs import Outcome, Slot
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a job's kind says about one attempt."""
+
+    runner: str  # MODULE:FUNCTION. Each worker calls it with the assignment, its slot and its rank
+    spec: dict[str, Any]
+    data_plan: str = ""
+    affinity: str = ""  # a warm worker that has had the same is preferred, for its compiled code
+    code: str | None = None  # the hash of the user's own, which takes a process that nobody else gets
+    may_share_process: bool = False  # with others of the same affinity, on the same device
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    attempt: AttemptId
+    launch: Launch
+    slots: tuple[Slot, ...]
+    home: Home
+    home_node: str  # only there are the home's files within reach
+    cache_budget_bytes: int
+    group_tag: int
+    shares_process: bool = False
+
+
+class Ending(NamedTuple):
+    outcome: Outcome
+    detail: str | None = None
+    was_killed_for_memory: bool = False
+    full_node: str | None = None  # whose own disk is full, if it is not the service's

@@ -1,0 +1,12 @@
+"""The kinds of job. The queue, the attempts and the views reach what is particular to one only from here."""
+
+from raytrain.control.kinds.base import Kind
+from raytrain.control.kinds.training import Training
+from raytrain.store import Store
+from raytrain.types.runs import TRAINING
+
+KINDS: dict[str, Kind] = {TRAINING: Training()}
+
+
+def kind_of(store: Store, run_id: str) -> Kind:
+    return KINDS[store.runs.kind(run_id)]

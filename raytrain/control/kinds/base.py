@@ -1,0 +1,32 @@
+"""What the service asks of a kind of job. Its demand and length are in its `JobSize`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from raytrain.control.assignments import Ending, Launch
+from raytrain.store import Store
+from raytrain.types.runs import Outcome, Slot
+from raytrain.types.users import Caller
+
+
+class Kind(ABC):
+    needs_tokens = False  # it stays `preparing` until the token cache has its first ones
+
+    @abstractmethod
+    def launch(self, store: Store, run_id: str, slots: Sequence[Slot], attempt_number: int) -> Launch: ...
+
+    def kill_switch(self, store: Store, run_id: str) -> str | None:
+        """A path on the service's machine. The run is stopped once it exists."""
+        return None
+
+    def check_trust(self, store: Store, run_id: str, caller: Caller) -> None:
+        """Raises if the caller may not put it back into the queue."""
+        return
+
+    def finished(self, store: Store, run_id: str) -> Ending:
+        """What it means that its worker reached the end."""
+        return Ending(Outcome.FINISHED)
+
+    def make_room(self, store: Store, run_id: str, ending: Ending) -> Ending:
+        """After it ran out of memory: changes it so that it may fit, or fails it."""
+        return Ending(Outcome.FAILED, f"out of memory: {ending.detail}")

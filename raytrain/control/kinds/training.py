@@ -1,0 +1,117 @@
+"""Training runs, as the queue and the attempts meet them."""
+
+import json
+from collections.abc import Sequence
+
+from raytrain.control.assignments import Ending, Launch
+from raytrain.control.fitting import admitted_machines, host_room, refitted
+from raytrain.control.kinds.base import Kind
+from raytrain.control.specs import spec_of, submitted_spec_of
+from raytrain.errors import SpecError
+from raytrain.spec import Spec, cost
+from raytrain.spec.values import MAX_SIZE
+from raytrain.store import Store
+from raytrain.types.runs import Outcome, Slot
+from raytrain.types.users import Caller
+from raytrain.utils.formatting import gibibytes, plural
+
+
+class Training(Kind):
+    needs_tokens = True
+
+    def launch(self, store: Store, run_id: str, slots: Sequence[Slot], attempt_number: int) -> Launch:
+        spec = spec_of(store, run_id)
+        spec.checkpoint.at += store.sweeps.awaited_steps(run_id)
+        spec.stop.steps = store.sweeps.rung_of(run_id) or spec.stop.steps
+        # Only a first attempt shares, so a run that brings a process down is alone from then on.
+        is_packed = attempt_number == 1 and len(slots) == 1 and 0 < slots[0].share < 1
+        return Launch(
+            runner="raytrain.runtime.worker.rank:run_rank",
+            spec=spec.to_json(),
+            data_plan=store.runs.data_plan(run_id) or "",
+            affinity=_affinity(spec, slots),
+            code=spec.code,
+            may_share_process=is_packed and not _needs_its_own_process(spec),
+        )
+
+    def kill_switch(self, store: Store, run_id: str) -> str | None:
+        return spec_of(store, run_id).stop.file
+
+    def check_trust(self, store: Store, run_id: str, caller: Caller) -> None:
+        require_trust(store, spec_of(store, run_id), caller)
+
+    def finished(self, store: Store, run_id: str) -> Ending:
+        spec = spec_of(store, run_id)
+        if spec.last_step == spec.train.steps:
+            return Ending(Outcome.FINISHED)
+        limit = (
+            plural(spec.last_step, "step")
+            if spec.last_step == spec.stop.steps
+            else f"{spec.stop.tokens:,} tokens"
+        )
+        return Ending(Outcome.STOPPED, f"it reached its limit of {limit}")
+
+    def make_room(self, store: Store, run_id: str, ending: Ending) -> Ending:
+        """A larger grant comes first, because it changes no number. The global batch never changes."""
+        spec, on_the_host = spec_of(store, run_id), ending.was_killed_for_memory
+        change = (_reserve_more if on_the_host else _widen_share)(store, run_id, spec) or _halve_micro_batch(
+            spec
+        )
+        if not change:
+            advice = "Lower train.seq_len, or choose a smaller model"
+            advice += ", or raise resources.gpu" if spec.resources.gpu and not on_the_host else ""
+            return Ending(
+                Outcome.FAILED, f"out of memory, even with one sequence at a time. {advice}. {ending.detail}"
+            )
+        try:
+            store.runs.set_size(run_id, refitted(store, run_id, spec))
+        except SpecError as error:
+            return Ending(Outcome.FAILED, f"out of memory, and the cluster cannot give it more: {error}")
+        cause = ending.detail if on_the_host else "out of memory"
+        return Ending(Outcome.OUT_OF_MEMORY, f"{cause}, so it goes on with {change}")
+
+
+def require_trust(store: Store, spec: Spec, caller: Caller) -> None:
+    if spec.factories and not (caller.is_admin or store.users.account(caller.name or "").policy.may_run_code):
+        key = (next(iter(spec.factories)), "factory")
+        raise SpecError.at(key, "code runs only for those whom the admin trusts: `user set --may-run-code`")
+
+
+def _affinity(spec: Spec, slots: Sequence[Slot]) -> str:
+    """It leaves out each `auto`, so that a run has the same before and after they are resolved."""
+    train = spec.train.seq_len, spec.train.batch_size, spec.train.deterministic
+    return json.dumps([spec.model.model_dump(mode="json"), train, slots[0].cpus, len(slots)], sort_keys=True)
+
+
+def _needs_its_own_process(spec: Spec) -> bool:
+    """A process has one profiler, and a device one random generator, which graphs would race for."""
+    model = spec.model
+    dropouts = [
+        model.dropout,
+        model.lora and model.lora.dropout,
+        *map(model.config.get, model.kind.dropout_fields),
+    ]
+    return bool(spec.code or spec.logging.profile or any(dropouts))
+
+
+def _reserve_more(store: Store, run_id: str, spec: Spec) -> str | None:
+    granted = store.runs.demand(run_id).memory_bytes or cost.host_bytes(spec)
+    if granted >= (room := int(min(MAX_SIZE, host_room(spec, admitted_machines(store, run_id))))):
+        return None
+    spec.resources.memory = min(2 * granted, room)
+    return f"{gibibytes(spec.resources.memory)} reserved instead of {gibibytes(granted)}"
+
+
+def _widen_share(store: Store, run_id: str, spec: Spec) -> str | None:
+    share = float(spec.resources.gpu)
+    if not 0 < share < 1 or submitted_spec_of(store, run_id).resources.gpu != "auto":
+        return None
+    spec.resources.gpu = min(1.0, 2 * share)
+    return f"{spec.resources.gpu:.0%} of a GPU instead of {share:.0%}"
+
+
+def _halve_micro_batch(spec: Spec) -> str | None:
+    if (before := cost.micro_batch_size(spec, cost.CPU_ACTIVATION_BYTES)) == 1:
+        return None
+    spec.train.micro_batch_size = (before + 1) // 2
+    return f"a micro-batch of {spec.train.micro_batch_size} instead of {before}"

@@ -1,0 +1,31 @@
+"""A training run's spec, typed. The store keeps it as JSON, and knows nothing of its keys."""
+
+from raytrain.errors import BadInput
+from raytrain.spec import Spec, parse_spec
+from raytrain.store import Store
+from raytrain.types.runs import TRAINING
+
+_RESOLVED_BY_WORKER = ("precision", "micro_batch_size", "compile", "fused_loss", "cuda_graph")
+
+
+def spec_of(store: Store, run_id: str) -> Spec:
+    """With each `auto` as it has been resolved so far."""
+    _require_training(store, run_id)
+    return parse_spec(store.runs.spec(run_id))
+
+
+def submitted_spec_of(store: Store, run_id: str) -> Spec:
+    """With its defaults, and with each `auto` unresolved."""
+    _require_training(store, run_id)
+    return parse_spec(store.runs.submitted_spec(run_id))
+
+
+def take_resolved(spec: Spec, resolved: Spec) -> None:
+    """Takes over each `auto` that a worker has resolved for its device."""
+    for name in _RESOLVED_BY_WORKER:
+        setattr(spec.train, name, getattr(resolved.train, name))
+
+
+def _require_training(store: Store, run_id: str) -> None:
+    if (kind := store.runs.kind(run_id)) != TRAINING:
+        raise BadInput(f"run {run_id} is of the kind {kind}, and this is only for training runs")

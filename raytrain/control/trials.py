@@ -1,0 +1,86 @@
+"""From the store to what experiments are given."""
+
+import time
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+from raytrain.control.specs import spec_of, submitted_spec_of
+from raytrain.data.loading.plans import DataPlan
+from raytrain.data.sources.recipes import digest_of
+from raytrain.errors import DIVERGED, NotFound, dotted
+from raytrain.experiments.ranking import Trial
+from raytrain.spec import Spec, cost
+from raytrain.spec.traits import Affects, settings_of
+from raytrain.store import Store
+from raytrain.types.lifecycle import FINISHED_WELL
+
+_SEEDS = ("train.seed", "data.seed")
+
+
+def run_ids_of(store: Store, references: Sequence[str], asker: str | None) -> list[str]:
+    """A sweep stands for its members."""
+    ids: list[str] = []
+    for reference in references:
+        try:
+            ids += store.sweeps.members(store.sweeps.resolve(reference, asker))
+        except NotFound:
+            ids.append(store.runs.resolve(reference, asker))
+    return list(dict.fromkeys(ids))
+
+
+def trials_of(store: Store, run_ids: Sequence[str]) -> list[Trial]:
+    with store.snapshot():
+        return [_trial(store, run_id) for run_id in run_ids]
+
+
+def _trial(store: Store, run_id: str) -> Trial:
+    run, spec = store.views.get(run_id), spec_of(store, run_id)
+    text, last = store.runs.data_plan(run_id), store.curves.last(run_id, validated=True)
+    plan = DataPlan.from_json(text) if text else None
+    seconds, gpu_seconds = store.attempts.time_of(run_id, time.time())
+    written = _settings_that_matter(submitted_spec_of(store, run_id))
+    return Trial(
+        id=run.id,
+        name=run.name,
+        state=run.state,
+        settings={key: value for key, value in written if key not in _SEEDS},
+        seed=(spec.train.seed, spec.train.seed if spec.data.seed is None else spec.data.seed),
+        overrides=store.sweeps.overrides_of(run_id),
+        is_complete=run.state in FINISHED_WELL and (run.step == spec.last_step or spec.is_endless),
+        has_diverged=(run.reason or "").startswith(DIVERGED),
+        val_loss=last.get("val_loss"),
+        val_bpb=last.get("val_bpb"),
+        validation=_validation_key(spec, plan) if plan else None,
+        tokenizer=plan.tokenizer if plan else None,
+        parameters=run.parameters,
+        non_embedding_parameters=cost.non_embedding_parameters(spec),
+        tokens=run.tokens,
+        flops=run.step * cost.flops_per_step(spec),
+        seconds=seconds,
+        gpu_hours=gpu_seconds / 3600,
+    )
+
+
+def _settings_that_matter(spec: Spec) -> Iterator[tuple[str, Any]]:
+    values = spec.to_json()  # for values as JSON has them
+    for setting in settings_of(spec):
+        if setting.affects not in (Affects.NOTHING, Affects.EXECUTION):
+            yield from _flat(dotted(setting.key), reduce(getitem, setting.key, values))  # type: ignore[arg-type]
+
+
+def _flat(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    for name, inner in value.items() if isinstance(value, dict) else ():
+        yield from _flat(f"{key}.{name}", inner)
+    if not isinstance(value, dict):
+        yield key, value
+
+
+def _validation_key(spec: Spec, plan: DataPlan) -> str:
+    """A limit in batches, or packing, makes the text that is scored depend on the tokens."""
+    data, sources = spec.data, plan.validation or plan.sources
+    shares = None if plan.validation else (data.held_out_share, data.test_share)
+    by_tokens = spec.train.eval_batches and (spec.train.eval_batches * spec.tokens_per_step, plan.tokenizer)
+    packing = any(source.examples for source in sources) and (spec.train.seq_len, plan.tokenizer)
+    return digest_of([source.corpus for source in sources], shares, data.validation_bytes, by_tokens, packing)

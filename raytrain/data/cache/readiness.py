@@ -1,0 +1,87 @@
+"""Whether a run's tokens are ready, and whether they can be trained on."""
+
+from dataclasses import dataclass
+from itertools import chain
+
+from raytrain.data.cache.token_cache import TokenCache
+from raytrain.data.loading.order import UNBOUNDED, samples_in
+from raytrain.data.loading.plans import DataPlan, Need, mixture_of
+from raytrain.errors import DataError
+from raytrain.spec import Spec
+from raytrain.utils.formatting import plural
+
+MAX_QUIET_EPOCHS = 4
+
+
+@dataclass(frozen=True)
+class Progress:
+    ready: bool
+    tokens: int
+    trouble: str | None
+
+    def __str__(self) -> str:
+        return self.trouble or f"tokenizing: {self.tokens:,} tokens are ready"
+
+
+def progress_towards(cache: TokenCache, needs: list[Need]) -> Progress:
+    layouts = [cache.layout(need.key, need.tokens, need.shards) for need in needs]
+    return Progress(
+        ready=all(
+            layout.meets(need.tokens, need.shards) for layout, need in zip(layouts, needs, strict=True)
+        ),
+        tokens=sum(shard.train_tokens for layout in layouts for shard in layout.shards),
+        trouble=next(filter(None, (cache.trouble(need.key) for need in needs)), None),
+    )
+
+
+def whole(needs: list[Need]) -> list[Need]:
+    return [Need(need.key, need.recipe, UNBOUNDED, need.shards) for need in needs]
+
+
+def check_trainable(cache: TokenCache, spec: Spec, plan: DataPlan) -> list[str]:
+    """Raises what only tokenizing could show. Returns warnings."""
+    seq_len, warnings = spec.train.seq_len, []
+    entries = plan.sources + plan.validation + plan.test
+    draws = mixture_of(spec).counts(spec.last_step * spec.train.batch_size)
+    draws += [0] * (len(entries) - len(draws))
+    sources = zip(chain.from_iterable(spec.data.sections.values()), entries, strict=True)
+    held_out = 0
+    for (source, planned), drawn in zip(sources, draws, strict=True):
+        layout = cache.layout(planned.key)
+        tokens = sum(shard.train_tokens for shard in layout.shards)
+        held_out += sum(shard.validation_tokens for shard in layout.shards)
+        max_id = max((shard.max_id for shard in layout.shards), default=0)
+        if max_id >= (spec.model.vocab or 0):
+            raise DataError(
+                f"{source.location} holds the id {max_id:,}, beyond the model's vocabulary of "
+                f"{spec.model.vocab:,}: check data.tokenizer, or raise model.vocab"
+            )
+        if cut := sum(shard.cut_examples for shard in layout.shards):
+            cause = f"{plural(cut, 'example')} of {source.name} did not fit train.seq_len = {seq_len:,}"
+            if layout.complete and tokens <= seq_len:
+                raise DataError(f"{cause}, and no answer is left to train on: raise it")
+            warnings.append(f"{cause}: each lost its end, or was left out if that was all of its answer")
+        if not layout.complete:
+            continue
+        if not tokens:
+            raise DataError(f"{source.location}: the source is empty")
+        if drawn and tokens <= seq_len:
+            raise DataError(
+                f"{source.location} is shorter than one sequence: it has {tokens:,} training tokens, and "
+                f"train.seq_len = {seq_len:,} needs {seq_len + 1:,}. Add data, or lower train.seq_len"
+            )
+        if (
+            drawn
+            and not spec.is_endless
+            and (epochs := drawn / samples_in(tokens, seq_len)) > MAX_QUIET_EPOCHS
+        ):
+            warnings.append(repeat_warning(source.name, epochs))
+    if spec.data.held_out_share and not held_out:
+        warnings.append("the data is too short to hold any out, so there is no validation loss")
+    return warnings
+
+
+def repeat_warning(name: str, epochs: float) -> str:
+    return (
+        f"{name} is repeated {epochs:,.1f} times; past {MAX_QUIET_EPOCHS}, a model gains little and memorises"
+    )

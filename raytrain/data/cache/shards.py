@@ -1,0 +1,108 @@
+"""The shard file: Arrow IPC with two record batches, training pieces and then held-out ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from raytrain.data.sources.recipes import CACHE_VERSION
+from raytrain.types.token_flags import ID_BITS
+
+Ids = np.ndarray[Any, Any]
+
+
+@dataclass(frozen=True)
+class ShardInfo:
+    train_tokens: int
+    validation_tokens: int
+    text_bytes: int
+    file_bytes: int
+    max_id: int
+    checksum: str
+    cut_examples: int = 0  # that were longer than a row
+
+
+@dataclass(frozen=True)
+class EncodedShard:
+    content: bytes
+    info: ShardInfo
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Piece i is `ids[offsets[i]:offsets[i + 1]]`, and came from `text_bytes[i]` bytes of text."""
+
+    ids: Ids
+    offsets: Ids
+    text_bytes: Ids
+
+
+@dataclass(frozen=True)
+class Shard:
+    train: Rows
+    validation: Rows
+
+
+class DamagedShard(Exception):
+    """The file is missing, or is not what was written."""
+
+
+def encode_shard(
+    pieces: Sequence[Ids], text_bytes: Sequence[int], held_out: Sequence[bool], *, flagged: bool = False
+) -> EncodedShard:
+    max_id = max((int((ids & ID_BITS if flagged else ids).max()) for ids in pieces if len(ids)), default=0)
+    dtype = np.dtype(np.uint16 if max_id < 2**16 and not flagged else np.uint32)
+    schema = pa.schema(
+        [("tokens", pa.list_(pa.from_numpy_dtype(dtype))), ("text_bytes", pa.int32())],
+        metadata={"raytrain.cache_version": str(CACHE_VERSION)},
+    )
+    sink, counts = pa.BufferOutputStream(), []
+    with pa.ipc.new_file(sink, schema) as writer:
+        for wanted in (False, True):
+            chosen = [i for i, held in enumerate(held_out) if held == wanted]
+            ids = np.concatenate(
+                [np.empty(0, dtype), *(pieces[i] for i in chosen)], dtype=dtype, casting="unsafe"
+            )
+            offsets = np.cumsum([0, *(len(pieces[i]) for i in chosen)], dtype=np.int32)
+            sizes = np.array([text_bytes[i] for i in chosen], np.int32)
+            tokens = pa.ListArray.from_arrays(_to_arrow(offsets), _to_arrow(ids))
+            writer.write_batch(pa.RecordBatch.from_arrays([tokens, _to_arrow(sizes)], schema=schema))
+            counts.append(len(ids))
+    content = sink.getvalue().to_pybytes()
+    info = ShardInfo(counts[0], counts[1], sum(text_bytes), len(content), max_id, checksum_of(content))
+    return EncodedShard(content, info)
+
+
+def checksum_of(content: bytes | memoryview) -> str:
+    return xxhash.xxh3_128_hexdigest(content)
+
+
+def map_shard(path: Path, checksum: str | None) -> Shard:
+    """Memory-map a shard, checking it first if a checksum is given. It stays valid if the file goes."""
+    try:
+        with pa.memory_map(str(path)) as file:
+            content = file.read_buffer()
+    except OSError as error:
+        raise DamagedShard(str(error)) from None
+    if checksum and checksum_of(memoryview(content)) != checksum:
+        raise DamagedShard(f"{path} does not match its checksum")
+    reader = pa.ipc.open_file(content)
+    return Shard(_rows(reader.get_batch(0)), _rows(reader.get_batch(1)))
+
+
+def _rows(batch: pa.RecordBatch) -> Rows:
+    tokens = batch.column("tokens")
+    return Rows(*map(_to_numpy, (tokens.values, tokens.offsets, batch.column("text_bytes"))))
+
+
+# pyarrow's own conversions import pandas, which costs each process half a second and 50 MB.
+def _to_arrow(values: Ids) -> pa.Array:
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
+
+
+def _to_numpy(array: pa.Array) -> Ids:
+    return np.frombuffer(array.buffers()[1] or b"", str(array.type), count=len(array))

@@ -1,0 +1,187 @@
+"""Batches for one worker, gathered from memory-mapped shards."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Protocol
+
+import numpy as np
+
+from raytrain.data.cache.shards import Ids, Shard, ShardInfo
+from raytrain.data.loading.order import ORDER_VERSION, Indices
+from raytrain.data.loading.plans import (
+    DataPlan,
+    lookahead_steps,
+    mixture_of,
+    orders_of,
+    validation_bytes_each,
+)
+from raytrain.data.loading.scoring import ValidationSet, part_of, scored_set, stretches_of
+from raytrain.errors import NewerFormat
+from raytrain.spec import Spec
+
+MAX_MAPPED_SHARDS = 20_000  # Linux allows a process 65,530 mappings
+MAX_LOOKAHEADS = 8
+
+
+@dataclass(frozen=True)
+class Layout:
+    shards: list[ShardInfo]
+    complete: bool
+
+    def meets(self, tokens: int, shards: int) -> bool:
+        have = sum(shard.train_tokens for shard in self.shards)
+        return self.complete or (have >= tokens and len(self.shards) >= shards)
+
+
+class ShardSupply(Protocol):
+    def layout(self, key: str, tokens: int, shards: int) -> Layout:
+        """Waits until the entry has that many tokens and shards, or is complete."""
+
+    def shard(self, key: str, number: int, info: ShardInfo) -> Shard:
+        """The shard, verified and mapped on this node."""
+
+
+class _Mapped:
+    """The shards in use, least recently used first."""
+
+    def __init__(self, supply: ShardSupply) -> None:
+        self.supply = supply
+        self._shards: OrderedDict[tuple[str, int], Shard] = OrderedDict()
+
+    def get(self, key: str, number: int, info: ShardInfo) -> Shard:
+        if (key, number) not in self._shards:
+            self._shards[key, number] = self.supply.shard(key, number, info)
+            if len(self._shards) > MAX_MAPPED_SHARDS:
+                self._shards.popitem(last=False)
+        self._shards.move_to_end((key, number))
+        return self._shards[key, number]
+
+
+class _Entry:
+    """One cache entry as a single line of tokens."""
+
+    def __init__(self, key: str, mapped: _Mapped) -> None:
+        self._key, self._mapped = key, mapped
+        self._layout = Layout([], False)
+        self._starts = np.zeros(1, np.int64)
+
+    def _wait_for(self, tokens: int, shards: int) -> None:
+        if not self._layout.complete and (self._starts[-1] < tokens or len(self._layout.shards) < shards):
+            self._layout = self._mapped.supply.layout(self._key, tokens, shards)
+            self._starts = np.cumsum([0, *(shard.train_tokens for shard in self._layout.shards)])
+
+    def cached_tokens(self, wanted: int) -> int:
+        self._wait_for(wanted, 0)
+        return int(self._starts[-1])
+
+    @property
+    def all_tokens(self) -> int | None:
+        return int(self._starts[-1]) if self._layout.complete else None
+
+    def _shard(self, number: int) -> Shard:
+        return self._mapped.get(self._key, number, self._layout.shards[number])
+
+    def leading_shards(self, count: int) -> Iterator[Shard]:
+        for number in range(count):
+            self._wait_for(0, number + 1)
+            if number < len(self._layout.shards):
+                yield self._shard(number)
+
+    def gather(self, positions: Indices, out: Ids, rows: Indices) -> None:
+        """Fill `out[rows[i]]` with the tokens from `positions[i]` on."""
+        length = out.shape[1]
+        order = positions.argsort()
+        positions, rows = positions[order], rows[order]
+        numbers = np.searchsorted(self._starts, positions, side="right") - 1
+        inside = positions + length <= self._starts[numbers + 1]
+        offsets, targets = (positions - self._starts[numbers])[inside], rows[inside]
+        present, firsts = np.unique(numbers[inside], return_index=True)
+        for number, (first, end) in zip(
+            present.tolist(), pairwise([*firsts.tolist(), len(offsets)]), strict=True
+        ):
+            ids = self._shard(number).train.ids
+            windows = np.ndarray((len(ids) - length + 1, length), ids.dtype, ids, strides=ids.strides * 2)
+            out[targets[first:end]] = windows[offsets[first:end]]
+        for i in np.flatnonzero(~inside):
+            filled, number = 0, int(numbers[i])
+            while filled < length:
+                offset = positions[i] + filled - self._starts[number]
+                ids = self._shard(number).train.ids[offset : offset + length - filled]
+                out[rows[i], filled : filled + len(ids)] = ids
+                filled, number = filled + len(ids), number + 1
+
+
+class DataLoader:
+    """The batch of a step depends only on the data, the spec and the step."""
+
+    def __init__(
+        self, spec: Spec, plan: DataPlan, supply: ShardSupply, rank: int = 0, workers: int = 1
+    ) -> None:
+        if plan.order_version > ORDER_VERSION:
+            raise NewerFormat("the run's order of samples", plan.order_version, ORDER_VERSION)
+        self._spec, self._plan, self.eos_id = spec, plan, plan.eos_id
+        self._mixture, self._orders = mixture_of(spec), orders_of(spec, plan)
+        self._mapped = _Mapped(supply)
+        self._entries = [_Entry(source.key, self._mapped) for source in plan.sources]
+        size = spec.train.batch_size
+        self._rows = slice(size * rank // workers, size * (rank + 1) // workers)
+        self.has_examples = any(each.examples for each in (*plan.sources, *plan.validation, *plan.test))
+        is_narrow = (spec.model.vocab or 2**32) <= 2**16 and not self.has_examples
+        self._id_type = np.uint16 if is_narrow else np.uint32
+        self._steps = range(0)
+        self._ahead: Ids = np.empty(0)
+        self._validation: list[ValidationSet] | None = None
+
+    def batch(self, step: int) -> Ids:
+        """This worker's rows of `seq_len + 1` ids for a step, counted from 1."""
+        if step not in self._steps:
+            # Few at first, since only those are sure to be cached. Later, more of them share each shard.
+            first = lookahead_steps(self._spec)
+            count = min(2 * len(self._steps), MAX_LOOKAHEADS * first) if step == self._steps.stop else 0
+            self._steps = range(step, min(step + max(first, count), self._spec.last_step + 1))
+            self._ahead = self._gather(self._steps)
+        batch: Ids = self._ahead[step - self._steps.start].astype(np.int64)
+        return batch
+
+    def epoch(self, step: int) -> float | None:
+        """Of the source that is repeated most. One that was not read to its end has no known size."""
+        draws = self._mixture.counts(step * self._spec.train.batch_size)
+        sized = ((drawn, entry.all_tokens) for drawn, entry in zip(draws, self._entries, strict=True))
+        return max((drawn * self._spec.train.seq_len / size for drawn, size in sized if size), default=None)
+
+    def _gather(self, steps: range) -> Ids:
+        size, seq_len = self._spec.train.batch_size, self._spec.train.seq_len
+        low, width = self._rows.start, self._rows.stop - self._rows.start
+        out = np.empty((len(steps) * width, seq_len + 1), self._id_type)
+        for source, first, rows in self._mixture.draws((steps.start - 1) * size, (steps.stop - 1) * size):
+            entry = self._entries[source]
+            samples = self._orders[source].samples(first, len(rows), entry.cached_tokens)
+            step, row = np.divmod(rows, size)
+            mine = (row >= low) & (row < low + width)
+            entry.gather(samples[mine] * seq_len, out, step[mine] * width + row[mine] - low)
+        return out.reshape(len(steps), width, seq_len + 1)
+
+    def validation(self) -> list[ValidationSet]:
+        if self._validation is None:
+            self._validation = self._scored(for_test=False)
+        return self._validation
+
+    def test(self) -> list[ValidationSet]:
+        return self._scored(for_test=True)
+
+    def _scored(self, *, for_test: bool) -> list[ValidationSet]:
+        spec, own = self._spec, self._plan.test if for_test else self._plan.validation
+        test_part = spec.data.test_share / (spec.data.held_out_share or 1)
+        if not own and test_part == (0 if for_test else 1):
+            return []
+        sources, sets = own or self._plan.sources, []
+        limit = (spec.train.eval_batches or 2**40) * spec.train.batch_size
+        for index, source in enumerate(sources):
+            shards = _Entry(source.key, self._mapped).leading_shards(source.validation_shards)
+            stretches = stretches_of(shard.train if own else shard.validation for shard in shards)
+            rooms = validation_bytes_each(spec, len(sources)), len(range(index, limit, len(sources)))
+            chosen = stretches if own else part_of(stretches, test_part, for_test=for_test)
+            sets.append(scored_set(source, chosen, self.eos_id, spec.train.seq_len, *rooms))
+        return [each for each in sets if each.targets]

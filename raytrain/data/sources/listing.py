@@ -1,0 +1,284 @@
+"""Which files a source means, and the format of each."""
+
+import glob
+import os
+import re
+import sysconfig
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from raytrain.data.sources.access_policy import AccessPolicy
+from raytrain.errors import DataError, Problem, SpecError, dotted
+from raytrain.spec import Spec
+from raytrain.spec.sources import PLACEHOLDER, Format, Source
+from raytrain.spec.traits import Names, naming
+
+COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+TOKENIZED: tuple[Format, ...] = ("megatron", "datatrove")
+_DATA_FORMATS: dict[str, Format] = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".ds": "datatrove",
+}
+_PROSE = r"|\.(txt|text|raw|md|markdown|mdx|rst|tex|org|adoc|html?|xml|srt|log|train|valid|test|tokens)"
+_CODE = (
+    r"\.(py|pyi|c|h|cc|cpp|hpp|cu|rs|go|java|kt|scala|cs|js|jsx|ts|tsx|css|rb|php|pl|lua|r|jl|hs|ml|"
+    r"swift|sh|sql|ya?ml|toml|lean|zig|exs?|erl|clj|lisp|f90|dart|vue|asm|v)"
+)
+_DESCRIPTION = re.compile(
+    r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json|state\.json|_success|_(common_)?metadata",
+    re.IGNORECASE,
+)
+
+
+def compression_of(path: str) -> str | None:
+    return COMPRESSIONS.get(PurePosixPath(path).suffix.lower())
+
+
+def _extension(path: str) -> str:
+    name = PurePosixPath(path.lower())
+    return PurePosixPath(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
+
+
+def data_format(path: str) -> Format | None:
+    return _DATA_FORMATS.get(_extension(path))
+
+
+def is_code(path: str) -> bool:
+    return re.fullmatch(_CODE, _extension(path)) is not None
+
+
+def is_text(path: str) -> bool:
+    return is_code(path) or re.fullmatch(_PROSE, _extension(path)) is not None
+
+
+def describes_a_dataset(path: str) -> bool:
+    return _DESCRIPTION.fullmatch(PurePosixPath(path).name) is not None
+
+
+def is_token_index(path: str) -> bool:
+    return re.search(r"\.(idx|ds\.\w+)$", path) is not None
+
+
+MAX_FILES = 200_000
+Admit = Callable[[str], None]  # raises for a path that may not be read
+
+TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
+_STDLIB_LEFT_OUT = re.compile(
+    r"(^|/)(site-packages|dist-packages|tests?|idlelib|lib2to3|encodings|pydoc_data|config-[^/]*)/|_sysconfigdata"
+)
+
+
+class Found(NamedTuple):
+    path: str
+    size: int
+    stamp: str  # differs whenever the content may have changed
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: str
+    size: int
+    stamp: str
+    format: Format
+
+
+@dataclass
+class Listing:
+    files: list[SourceFile]
+    left_out: list[str] = field(default_factory=list)
+
+    @property
+    def tokenized(self) -> bool:
+        return self.files[0].format in TOKENIZED
+
+    @property
+    def note(self) -> str | None:
+        if not self.left_out:
+            return None
+        names = ", ".join(PurePosixPath(path).name for path in self.left_out[:10])
+        more = ", ..." if len(self.left_out) > 10 else ""
+        return f"left out {len(self.left_out):,} files that are not its data: {names}{more}"
+
+
+def companions_of(file: SourceFile) -> list[str]:
+    """The file, and those beside it that say how to read it."""
+    others = {
+        "megatron": [f"{file.path[:-4]}.idx"],
+        "datatrove": [f"{file.path}.index", f"{file.path}.metadata"],
+    }
+    return [file.path, *filter(find, others.get(file.format, []))]
+
+
+def list_files(source: Source, access: AccessPolicy | None = None) -> Listing:
+    if source.builtin:
+        return _standard_library()
+    path = source.location
+    if "://" in path and not path.startswith("s3://"):
+        raise DataError(f"{path}: only local paths and s3:// URLs can be read")
+    stem = re.sub(r"\.(bin|idx)$", "", path)
+    admit: Admit = partial(access.require, place=path) if access else lambda _: None
+    for named_file in (path, *filter(os.path.lexists, (f"{stem}.idx", f"{stem}.bin"))):
+        admit(named_file)
+    # A named file comes first: without the right to list a bucket, asking for an absent key is an error.
+    named = find(path)
+    may_be_pair = stem != path or not named
+    if may_be_pair and find(f"{stem}.idx") and (tokens := find(f"{stem}.bin")):
+        listing = Listing([SourceFile(*tokens, "megatron")])
+    elif may_be_pair and (find(f"{stem}.idx") or (find(f"{stem}.bin") and not source.format)):
+        raise DataError(f"{stem}: tokenized data needs both the .bin and the .idx file")
+    elif named:
+        listing = Listing([SourceFile(*named, source.format or data_format(path) or "text")])
+    else:
+        listing = _choose(source, _expand(path, admit))
+    for file in listing.files if access else ():
+        for each in companions_of(file):
+            admit(each)
+    if not any(file.size for file in listing.files):
+        raise DataError(f"{path}: the source is empty")
+    return listing
+
+
+def check_local_files(spec: Spec, access: AccessPolicy | None = None) -> None:
+    """Refuse a spec whose files are missing. Remote ones are left to the cache, which may wait."""
+    if access:
+        access.check(spec)
+        access.require_folders(spec)
+    problems = []
+    for setting in naming(spec, Names.DATA):
+        try:
+            if not setting.value.startswith("s3://"):
+                list_files(setting.section, access)
+        except DataError as error:
+            problems.append(Problem(setting.key, f"{dotted(setting.key[:-1])}: {error}"))
+    for key, name in ((each.key, each.value) for each in naming(spec, Names.TOKENIZER, Names.MODEL)):
+        if name.startswith("/") and not os.path.lexists(name):
+            problems.append(Problem(key, f"{dotted(key)}: {name}: no such file or folder"))
+        elif name == PLACEHOLDER:
+            problems.append(Problem(key, f"{dotted(key)}: {PLACEHOLDER} has yet to be filled in"))
+    if problems:
+        raise SpecError(problems)
+
+
+def find(path: str) -> Found | None:
+    """The regular file at exactly this path."""
+    if path.startswith("s3://"):
+        from raytrain.data.sources import s3
+
+        return s3.find(path)
+    try:
+        if not Path(path).is_file():
+            return None
+        stat = Path(path).stat()
+    except OSError as error:
+        raise DataError(f"{path}: {error.strerror}") from None
+    if (shown := path.encode(errors="replace").decode()) != path:
+        raise DataError(f"{shown}: the file's name is not UTF-8; rename it")
+    if not os.access(path, os.R_OK):
+        raise DataError(f"{path}: permission denied")
+    # ctime catches an edit whose author put the old mtime back, as `rsync -t` and `cp -p` do.
+    return Found(path, stat.st_size, f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}:{stat.st_ino}")
+
+
+def _expand(path: str, admit: Admit) -> list[Found]:
+    if path.startswith("s3://"):
+        from raytrain.data.sources import s3
+
+        candidates = s3.expand(path)
+    else:
+        candidates = filter(None, map(find, _expand_local(Path(path), admit)))
+    found: dict[str, Found] = {}
+    for file in candidates:
+        found[file.path] = file
+        if len(found) > MAX_FILES:
+            raise DataError(f"{path}: a source has {MAX_FILES:,} files at most; pack them into JSON Lines")
+    if not found:
+        is_pattern = re.search(r"[*?[]", path) or Path(path).is_dir()
+        raise DataError(f"{path}: {'no file is there' if is_pattern else 'no such file or folder'}")
+    return sorted(found.values())
+
+
+def _expand_local(path: Path, admit: Admit) -> Iterator[str]:
+    # The folders that exist are taken literally, so that `[2026]` in their names is no pattern.
+    root = next(folder for folder in (path, *path.parents) if folder.is_dir())
+    pattern = str(path.relative_to(root))
+    for match in glob.iglob(pattern, root_dir=root, recursive=True):  # noqa: PTH207
+        admit(str(root / match))
+        if (root / match).is_dir():
+            yield from _walk(root / match, admit)
+        else:
+            yield str(root / match)
+
+
+def _walk(top: Path, admit: Admit) -> Iterator[str]:
+    def refuse(error: OSError) -> None:
+        raise DataError(f"{error.filename}: {error.strerror}")
+
+    visited = set()
+    for folder, folders, names in os.walk(top, onerror=refuse, followlinks=True):
+        if (real := Path(folder).resolve()) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        for name in folders:
+            admit(str(Path(folder, name)))
+        for file in (Path(folder, name) for name in names if not name.startswith(".")):
+            admit(str(file))
+            if file.is_symlink() and not file.exists():
+                raise DataError(f"{file}: the link leads nowhere")
+            yield str(file)
+
+
+def _choose(source: Source, found: list[Found]) -> Listing:
+    """A folder holds more than its data. Keep the files of the kind that it is evidently about."""
+    paths = {file.path for file in found}
+    named_by_glob = re.search(r"[*?][^/]*\.\w+$", source.location) is not None
+    has_code = any(map(is_code, paths))
+
+    def format_of(path: str) -> Format | None:
+        if path.endswith(".bin") and find(f"{path[:-4]}.idx"):
+            return "megatron"
+        if is_token_index(path):
+            return None
+        if source.format and source.format not in TOKENIZED:
+            return source.format
+        if kind := data_format(path):
+            return kind
+        return "text" if named_by_glob or is_text(path) else None
+
+    files = [SourceFile(*file, kind) for file in found if (kind := format_of(file.path))]
+    if tokenized := [file for file in files if file.format in TOKENIZED]:
+        files = tokenized
+    elif not named_by_glob:
+        proper = [file for file in files if not describes_a_dataset(file.path)]
+        tables = [file for file in proper if file.format != "text"]
+        if has_code and 2 * len(tables) < len(proper):
+            files = [file for file in files if file.format == "text"]  # package.json is no corpus
+        elif tables:
+            files = proper
+    if not files:
+        raise DataError(f"{source.location}: no file there has a known format; set `format` on the source")
+    unused = paths - {file.path for file in files}
+    return Listing(files, sorted(path for path in unused if not is_token_index(path)))
+
+
+def _standard_library() -> Listing:
+    root = Path(sysconfig.get_path("stdlib"))
+    paths = []
+    for folder, folders, names in os.walk(root):
+        relative = Path(folder).relative_to(root)
+        folders[:] = [name for name in folders if not _STDLIB_LEFT_OUT.search(f"{relative / name}/")]
+        paths += [str(Path(folder, n)) for n in names if n.endswith(".py") and not _STDLIB_LEFT_OUT.search(n)]
+    return Listing([SourceFile(*found, "text") for found in filter(None, map(find, sorted(paths)))])

@@ -1,0 +1,132 @@
+"""Parquet and Arrow files. Arrow unpacks a block in one go, so its size is checked beforehand."""
+
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raytrain.data.sources.listing import compression_of
+from raytrain.data.sources.readers.columns import Picker, Records
+from raytrain.data.sources.readers.streams import (
+    MAX_EXPANSION,
+    MAX_RECORD_CHARS,
+    open_bytes,
+    open_seekable,
+    require_small_record,
+)
+from raytrain.errors import DataError
+
+BATCH_ROWS = 256
+_FRAME_MAGICS = (0xFD2FB528, 0x184D2204)  # of Zstandard and LZ4
+
+
+def read_parquet(path: str, pick: Picker) -> Records:
+    with _open(path) as file:
+        parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        names = _picked_columns(parquet.schema_arrow, pick, path)
+        yield from _records(_parquet_batches(parquet, names, path), names, pick, path)
+
+
+def _parquet_batches(parquet: pq.ParquetFile, names: list[str], path: str) -> Iterator[pa.RecordBatch]:
+    prefixes = tuple(f"{name}." for name in names)
+    for number in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(number)
+        every_chunk = map(group.column, range(group.num_columns))
+        chunks = [chunk for chunk in every_chunk if f"{chunk.path_in_schema}.".startswith(prefixes)]
+        for chunk in chunks:
+            require_small_record(path, values=chunk.num_values // max(1, group.num_rows))
+        packed = sum(chunk.total_compressed_size for chunk in chunks)
+        unpacked = sum(chunk.total_uncompressed_size for chunk in chunks)
+        # Each row may repeat one entry of a dictionary, and that may be all of the group's text.
+        rows = min(BATCH_ROWS, _times_it_fits(packed, unpacked, path))
+        yield from parquet.iter_batches(rows, [number], names, use_threads=False)
+
+
+def read_arrow(path: str, pick: Picker) -> Records:
+    """Both of Arrow's layouts: the file format, and the stream format that `datasets` saves."""
+    with _open(path) as file:
+        is_file_format = file.read(6) == b"ARROW1"
+        file.seek(0)
+        checked, options = _CheckedArrowFile(file, path), pa.ipc.IpcReadOptions(use_threads=False)
+        if is_file_format:
+            reader = pa.ipc.open_file(checked, options=options)
+            batches = (reader.get_batch(i) for i in range(reader.num_record_batches))
+        else:
+            batches = reader = pa.ipc.open_stream(checked, options=options)
+        names = _picked_columns(reader.schema, pick, path)
+        yield from _records((_validated(batch.select(names)) for batch in batches), names, pick, path)
+
+
+def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Arrow trusts a file's offsets, so a damaged one would crash the process."""
+    batch.validate(full=True)
+    return batch
+
+
+class _CheckedArrowFile(io.RawIOBase):
+    """pyarrow does not tell how large a batch will be, but each frame in it follows its unpacked size."""
+
+    def __init__(self, file: pa.NativeFile, path: str) -> None:
+        self._file, self._path = file, path
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return int(self._file.seek(offset, whence))
+
+    def read(self, size: int = -1) -> bytes:
+        block: bytes = self._file.read(min(size, self._file.size() - self._file.tell()))
+        words = np.frombuffer(block, "<u4", len(block) // 8 * 2).reshape(-1, 2)
+        sizes = words[:-1][np.isin(words[1:, 0], _FRAME_MAGICS)].view("<u8")
+        # Other bytes may look like a frame by chance, but hardly with a size that a machine could hold.
+        _times_it_fits(len(block), int(sizes[sizes < 2**40].sum()), self._path)
+        return block
+
+
+def _times_it_fits(packed: int, unpacked: int, path: str) -> int:
+    room = max(MAX_RECORD_CHARS, MAX_EXPANSION * packed)
+    if unpacked > room:
+        raise DataError(
+            f"{path}: {packed:,} bytes of it unpack to {unpacked:,}. A record is {MAX_RECORD_CHARS // 2**20} "
+            "MiB at most; if none is larger, save the file in smaller batches or row groups"
+        )
+    return room // max(1, unpacked)
+
+
+def _open(path: str) -> pa.NativeFile:
+    if not compression_of(path):
+        return open_seekable(path)
+    with open_bytes(path) as stream:
+        content = stream.read(MAX_RECORD_CHARS + 1)
+    if len(content) > MAX_RECORD_CHARS:
+        raise DataError(f"{path}: too large to read while compressed as a whole; decompress it first")
+    return pa.BufferReader(content)
+
+
+def _picked_columns(schema: pa.Schema, pick: Picker, path: str) -> list[str]:
+    def is_text(kind: pa.DataType) -> bool:
+        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+    return pick.columns(schema.names, [field.name for field in schema if is_text(field.type)], path)
+
+
+def _records(batches: Iterable[pa.RecordBatch], names: list[str], pick: Picker, path: str) -> Records:
+    """A row at a time, since many rows may share the bytes of one long text."""
+    rows = (row for batch in batches for row in zip(*batch.select(names).columns, strict=True))
+    for number, row in enumerate(rows, start=1):
+        place = f"{path}: row {number}"
+        yield pick({name: _value(cell, place) for name, cell in zip(names, row, strict=True)}, place)
+
+
+def _value(cell: pa.Scalar, place: str) -> Any:
+    if isinstance(cell, pa.ListScalar) and cell.is_valid:
+        require_small_record(place, values=len(cell))
+    try:
+        return cell.as_py()
+    except UnicodeDecodeError:
+        raise DataError(f"{place}: not UTF-8 text") from None

@@ -1,0 +1,106 @@
+"""Datasets on the Hugging Face Hub, streamed at one commit."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar
+
+import datasets
+from huggingface_hub import HfApi
+from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
+
+from raytrain.data.sources.pieces import Example, Piece, record_pieces
+from raytrain.data.sources.readers.columns import Picker
+from raytrain.data.sources.recipes import PinnedHub
+from raytrain.errors import DataError
+from raytrain.spec import Source
+from raytrain.utils.hub import limit_waiting
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+# Between tries, about 6 minutes in all: the Hub counts requests in windows of 5.
+RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 60, 60, 60, 60, 60)
+# A user is waiting to hear whether the dataset exists.
+PIN_RETRY_SECONDS = RETRY_SECONDS[:5]
+PIN_TIMEOUT_SECONDS = 30.0
+
+datasets.disable_progress_bars()
+
+
+def pin(source: Source) -> PinnedHub:
+    repo = source.location
+    ask = partial(HfApi().dataset_info, repo, revision=source.revision, timeout=PIN_TIMEOUT_SECONDS)
+    info = _retrying(repo, ask, PIN_RETRY_SECONDS)
+    return PinnedHub(repo, str(info.sha), source.subset, source.split or "train")
+
+
+def part_readers(hub: PinnedHub, picker: Callable[[], Picker]) -> list[Callable[[], Iterator[Piece]]]:
+    dataset = _retrying(hub.repo, partial(_open, hub), RETRY_SECONDS)
+
+    def read(index: int) -> Iterator[Piece]:
+        part = dataset.shard(dataset.num_shards, index)
+        return record_pieces(_documents(part, picker(), f"{hub.repo}, file {index + 1}"))
+
+    return [partial(read, index) for index in range(dataset.num_shards)]
+
+
+def _open(hub: PinnedHub) -> Any:
+    limit_waiting()
+    # By its bare name, a folder of that name in the working directory would be read instead.
+    dataset = datasets.load_dataset(
+        f"hf://datasets/{hub.repo}", hub.subset, split=hub.split, revision=hub.revision, streaming=True
+    )
+    return dataset.decode(False) if dataset.features else dataset  # pictures beside the text stay bytes
+
+
+def _documents(part: Any, pick: Picker, place: str) -> Iterator[str | Example]:
+    """After a fault the file is opened again, and the rows already given are passed over."""
+    given, pauses = 0, iter(RETRY_SECONDS)
+    while True:
+        before = given
+        try:
+            for record in islice(part, given, None):
+                yield pick(record, f"{place}: row {given + 1}")
+                given += 1
+            return
+        except Exception as error:
+            if given > before:
+                pauses = iter(RETRY_SECONDS)
+            _pause_or_raise(place, error, pauses)
+
+
+def _retrying(place: str, call: Callable[[], T], seconds: tuple[float, ...]) -> T:
+    pauses = iter(seconds)
+    while True:
+        try:
+            return call()
+        except Exception as error:
+            _pause_or_raise(place, error, pauses)
+
+
+def _pause_or_raise(place: str, error: Exception, pauses: Iterator[float]) -> None:
+    if isinstance(error, DataError):
+        raise error
+    cause = " ".join(str(error).split())[:500] or type(error).__name__
+    pause = next(pauses, None) if _is_transient(error) else None
+    if pause is None:
+        raise DataError(f"cannot read {place} from the Hub: {cause}") from error
+    log.warning("%s: %s; trying again in %g s", place, cause, pause)
+    time.sleep(pause)
+
+
+def _is_transient(error: BaseException | None) -> bool:
+    # The clients wrap the network's errors in several layers, some of them FileNotFoundError.
+    while error is not None:
+        if isinstance(error, OfflineModeIsEnabled):
+            return False
+        if isinstance(error, HfHubHTTPError):
+            return error.response.status_code in (408, 429) or error.response.status_code >= 500
+        names = {kind.__name__ for kind in type(error).__mro__}
+        if "TransportError" in names or (names & {"ConnectionError", "TimeoutError"} and not error.__cause__):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

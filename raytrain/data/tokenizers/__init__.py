@@ -1,0 +1,1 @@
+"""Choosing, training and keeping tokenizers, and their chat templates."""

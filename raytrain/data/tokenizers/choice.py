@@ -1,0 +1,116 @@
+"""From what a spec says of its tokenizer to the id of a stored one."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from raytrain.data.base_models import BaseModels
+from raytrain.data.cache.cutting import Holdout
+from raytrain.data.cache.memos import Memos
+from raytrain.data.cache.tasks import Tasks
+from raytrain.data.sources.listing import TOKENIZER_SUFFIXES
+from raytrain.data.sources.readers import all_pieces
+from raytrain.data.sources.recipes import Corpus, digest_of
+from raytrain.data.tokenizers.chat import DEFAULT_TEMPLATE
+from raytrain.data.tokenizers.store import (
+    STORED_PREFIX,
+    StoredTokenizer,
+    TokenizerStore,
+    bytes_tokenizer,
+    load_pretrained,
+    train_bpe,
+)
+from raytrain.errors import DataError
+from raytrain.spec import Spec
+from raytrain.spec.sources import TrainTokenizer
+
+TOKENIZER_SAMPLE_CHARS = 16 * 2**20
+
+
+class TokenizerChooser:
+    def __init__(self, tokenizers: TokenizerStore, bases: BaseModels, tasks: Tasks, memos: Memos) -> None:
+        self._tokenizers, self._bases, self._tasks, self._memos = tokenizers, bases, tasks, memos
+
+    def choose(
+        self,
+        spec: Spec,
+        base: str | None,
+        training: list[Corpus],
+        validation: list[Corpus],
+        doing: Callable[[str], None],
+    ) -> str | None:
+        choice = spec.data.tokenizer
+        if choice is None and base and (inherited := self._bases.tokenizer_of(base)):
+            return inherited
+        if isinstance(choice, str) and choice.startswith(STORED_PREFIX):
+            if (stored := choice.removeprefix(STORED_PREFIX)).isalnum() and stored in self._tokenizers:
+                return stored
+            raise DataError(f"data.tokenizer: this service has no {choice}")
+        if choice in ("none", None):
+            for corpus in (*training, *validation):
+                if not corpus.tokenized:
+                    raise DataError(f"{corpus.location} is text, so data.tokenizer cannot be none")
+            return None
+        if isinstance(choice, TrainTokenizer):
+            for corpus in (*training, *validation):
+                if corpus.tokenized:
+                    raise DataError(
+                        f"{corpus.location} is tokenized already: set data.tokenizer to the tokenizer that "
+                        "made it, or to none with a model.vocab"
+                    )
+            doing("training its tokenizer")
+            share, size = spec.data.held_out_share, choice.train
+            name = digest_of([corpus.key for corpus in training], share, size)
+            return self._stored(name, lambda: self._run(train_bpe, list(_sample(training, share)), size))
+        if choice == "bytes":
+            return self._stored("bytes", bytes_tokenizer)
+        doing("loading its tokenizer")
+        return self._stored(self._identity(str(choice)), lambda: self._run(load_pretrained, choice))
+
+    def with_template(self, tokenizer_id: str, template: str | None, has_chats: bool) -> str:
+        """The template is stored with the tokenizer, so that an export is prompted as it was trained."""
+        if not (template or has_chats):
+            return tokenizer_id
+        plain = self._tokenizers.get(tokenizer_id)
+        tokenizer = plain.with_chat_template(template or plain.chat_template or DEFAULT_TEMPLATE)
+        self._tokenizers.add(tokenizer)
+        return tokenizer.id
+
+    def _run(self, make: Callable[..., StoredTokenizer], *arguments: object) -> StoredTokenizer:
+        tokenizer: StoredTokenizer = self._tasks.submit(make, *arguments).result()
+        return tokenizer
+
+    def _stored(self, name: str, make: Callable[[], StoredTokenizer]) -> str:
+        def store() -> str:
+            tokenizer = make()
+            self._tokenizers.add(tokenizer)
+            return tokenizer.id
+
+        return self._memos.once(
+            f"tokenizer:{name}", store, still_holds=lambda known: known in self._tokenizers
+        )
+
+    def _identity(self, name: str) -> str:
+        path = Path(name)
+        if not path.is_absolute():
+            return f"hub:{name}"
+        if not path.exists():
+            raise DataError(f"data.tokenizer: {name}: no such file or folder")
+        folder = path.parent if path.name == "tokenizer.json" else path
+        paths = (
+            sorted(p for p in folder.iterdir() if p.suffix in TOKENIZER_SUFFIXES)
+            if folder.is_dir()
+            else [path]
+        )
+        return digest_of(self._memos.digests(paths))
+
+
+def _sample(corpora: list[Corpus], held_out: float) -> Iterator[str]:
+    """The start of each source, without its validation part."""
+    for corpus in corpora:
+        holdout, room = Holdout(held_out), TOKENIZER_SAMPLE_CHARS // len(corpora) // (2 if corpus.hub else 1)
+        for piece in (flagged for whole in all_pieces(corpus) for flagged in holdout.mark(whole)):
+            if not piece.held_out:
+                yield str(piece.content)
+                room -= len(piece.content)
+            if room <= 0:
+                break

@@ -1,0 +1,198 @@
+"""Every kind of tokenizer, brought to one form: the files that `AutoTokenizer` loads."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from raytrain.data.sources.recipes import digest_of
+from raytrain.errors import DataError, NewerFormat
+from raytrain.utils.files import sync, write_atomically
+from raytrain.utils.hub import limit_waiting
+from raytrain.utils.scratch import scratch_folder
+
+_VOCABULARIES = ("tokenizer.json", "*vocab*.json", "*vocab*.txt", "merges.txt", "*.model", "*.tiktoken")
+_COPIED = (*_VOCABULARIES, "added_tokens.json", "chat_template.jinja")
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+_TEXTS = ("tokenizer_class", "model_type", "chat_template", "padding_side", "truncation_side", "errors")
+
+
+def stage_tokenizer(name: str, revision: str, target: Path) -> None:
+    if not (source := Path(name)).is_absolute():
+        from huggingface_hub import snapshot_download
+
+        limit_waiting()
+        patterns = [*_COPIED, *_SETTINGS]
+        source = Path(
+            snapshot_download(name, revision=revision or None, allow_patterns=patterns, ignore_patterns="*/*")
+        )
+    for path in source.iterdir():
+        if path.name in _SETTINGS:
+            settings = json.loads(path.read_bytes())
+            (target / path.name).write_text(
+                json.dumps({k: v for k, v in settings.items() if _is_harmless(k, v)})
+            )
+        elif any(fnmatch(path.name, pattern) for pattern in _COPIED):
+            (target / path.name).symlink_to(path)
+
+
+def _is_harmless(key: str, value: Any) -> bool:
+    is_about_tokens = key.endswith(("_token", "_tokens", "_tokens_decoder"))
+    return is_about_tokens or key in _TEXTS or (isinstance(value, bool | int | float) and "file" not in key)
+
+
+END_OF_TEXT = "<|endoftext|>"
+_USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>", "[SEP]")
+_FACTS, _TEMPLATE = "raytrain.json", "chat_template.jinja"
+_FORMAT_VERSION = 1
+STORED_PREFIX = "stored:"  # with an id, in the spec of a run that goes on from another
+
+
+@dataclass(frozen=True)
+class StoredTokenizer:
+    files: dict[str, str]
+    size: int
+    eos_id: int
+
+    @property
+    def definition(self) -> str:
+        return self.files["tokenizer.json"]
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.files.get(_TEMPLATE)
+
+    def with_chat_template(self, template: str) -> "StoredTokenizer":
+        return replace(self, files=self.files | {_TEMPLATE: template})
+
+    @cached_property
+    def id(self) -> str:
+        return digest_of(sorted(self.files.items()), self.eos_id)
+
+
+class TokenizerStore:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def __contains__(self, tokenizer_id: str) -> bool:
+        return (self._root / tokenizer_id).is_dir()
+
+    def add(self, tokenizer: StoredTokenizer) -> None:
+        if tokenizer.id in self:
+            return
+        facts = json.dumps({"version": _FORMAT_VERSION, "size": tokenizer.size, "eos_id": tokenizer.eos_id})
+        try:
+            with scratch_folder(self._root) as staging:
+                for name, text in {**tokenizer.files, _FACTS: facts}.items():
+                    write_atomically(staging / name, text.encode())
+                staging.rename(self._root / tokenizer.id)
+            sync(self._root)
+        except OSError:
+            if tokenizer.id not in self:
+                raise
+
+    def files(self, tokenizer_id: str) -> list[Path]:
+        self.facts(tokenizer_id)  # refuses a newer format
+        return sorted(path for path in (self._root / tokenizer_id).iterdir() if path.name != _FACTS)
+
+    def facts(self, tokenizer_id: str) -> tuple[int, int]:
+        """Its size and its end token."""
+        facts = json.loads((self._root / tokenizer_id / _FACTS).read_bytes())
+        if facts["version"] > _FORMAT_VERSION:
+            raise NewerFormat(self._root / tokenizer_id, facts["version"], _FORMAT_VERSION)
+        return facts["size"], facts["eos_id"]
+
+    def get(self, tokenizer_id: str) -> StoredTokenizer:
+        files = {path.name: path.read_bytes().decode() for path in self.files(tokenizer_id)}
+        return StoredTokenizer(files, *self.facts(tokenizer_id))
+
+
+@cache
+def bytes_tokenizer() -> StoredTokenizer:
+    """Id n is byte n. Byte-level models spell bytes as printable characters, in GPT-2's table."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    as_themselves = {ord(character) for character in alphabet if ord(character) < 256}
+    stand_ins = iter(alphabet[len(as_themselves) :])
+    vocabulary = {chr(byte) if byte in as_themselves else next(stand_ins): byte for byte in range(256)}
+    return _from_backend(_byte_level(models.BPE(vocabulary, [])))
+
+
+def train_bpe(texts: Sequence[str], size: int) -> StoredTokenizer:
+    os.environ["TOKENIZERS_PARALLELISM"] = "true"
+    tokenizer = _byte_level(models.BPE())
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator((part for text in texts for part in text.split(END_OF_TEXT)), trainer)
+    return _from_backend(tokenizer)
+
+
+def load_pretrained(name: str) -> StoredTokenizer:
+    """From a Hub id (optionally `id@revision`), a folder or a tokenizer.json."""
+    path = Path(name)
+    if path.name == "tokenizer.json" and path.is_absolute():
+        path = path.parent
+    try:
+        if path.is_absolute() and not any(
+            (path / f).exists() for f in ("tokenizer_config.json", "config.json")
+        ):
+            file = path if path.is_file() else path / "tokenizer.json"
+            return _from_backend(Tokenizer.from_str(file.read_text(encoding="utf-8-sig")))
+        return _from_transformers(*((str(path), "") if path.is_absolute() else name.partition("@")[::2]))
+    except Exception as error:  # the tokenizers library raises plain Exception
+        cause = " ".join(str(error).split())[:400]
+        raise DataError(f'cannot load the tokenizer "{name}": {cause}') from None
+
+
+def _byte_level(model: models.BPE) -> Tokenizer:
+    tokenizer = Tokenizer(model)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _from_backend(tokenizer: Tokenizer) -> StoredTokenizer:
+    end = next(
+        (token for token in _USUAL_END_TOKENS if tokenizer.token_to_id(token) is not None), END_OF_TEXT
+    )
+    tokenizer.add_special_tokens([AddedToken(end, special=True)])
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end, "bos_token": end}
+    return _stored(tokenizer, end, {"tokenizer_config.json": json.dumps(config, indent=2)})
+
+
+def _from_transformers(name: str, revision: str) -> StoredTokenizer:
+    from transformers import AutoTokenizer
+
+    with scratch_folder() as folder:
+        stage_tokenizer(name, revision, Path(folder))
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise ValueError("it has no vocabulary")
+    if tokenizer.eos_token is None:
+        tokenizer.add_special_tokens({"eos_token": tokenizer.sep_token or END_OF_TEXT})
+    with scratch_folder() as folder:
+        tokenizer.save_pretrained(folder)
+        wanted = (path for path in Path(folder).iterdir() if path.suffix in (".json", ".jinja"))
+        files = {path.name: path.read_text(encoding="utf-8") for path in wanted}
+    return _stored(tokenizer.backend_tokenizer, tokenizer.eos_token, files)
+
+
+def _stored(tokenizer: Tokenizer, end: str, files: dict[str, str]) -> StoredTokenizer:
+    # Settings saved for inference would cut or pad documents, or make tokens random.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if isinstance(tokenizer.model, models.BPE):
+        tokenizer.model.dropout = None
+    vocabulary = tokenizer.get_vocab(with_added_tokens=True)
+    return StoredTokenizer(
+        {**files, "tokenizer.json": tokenizer.to_str()}, max(vocabulary.values()) + 1, vocabulary[end]
+    )

@@ -1,0 +1,42 @@
+"""The trail of one of raytrain's own runs."""
+
+from collections.abc import Sequence
+
+from raytrain.diagnose.report import RAYTRAIN
+from raytrain.diagnose.trail import Failure, Trail
+from raytrain.errors import DIVERGED
+from raytrain.metrics import Record, latest, rounded
+from raytrain.types.lifecycle import FINISHED_WELL, State
+from raytrain.types.runs import Outcome, RunDetail
+
+_FAULTS = (Outcome.LOST, Outcome.OUT_OF_MEMORY, Outcome.DISK_FULL)
+
+
+def trail_of(
+    run: RunDetail,
+    records: list[Record],
+    train_records: int,
+    eval_records: int,
+    service_warnings: Sequence[str] = (),
+) -> Trail:
+    """A resumed run's curve is that of an undisturbed one, so all of its attempts are judged as one."""
+    values = latest(records) | {"step": run.step}
+    values.pop("seconds_left", None)
+    if run.seconds_left is not None:
+        values["seconds_left"] = rounded(run.seconds_left)
+    trail = Trail(RAYTRAIN, records, train_records, eval_records, values, run.step, run.last_step)
+    trail.end = "finished" if run.state in FINISHED_WELL else "open"
+    if not run.state.is_final:
+        trail.service_warnings = [*filter(None, [run.warning]), *service_warnings]
+    faults = [attempt for attempt in run.history if attempt.outcome in _FAULTS]
+    if run.state is State.FAILED:
+        trail.failure = _failure(run.reason or "")
+    elif faults:
+        trail.survived = Failure("failed", faults[-1].detail or "")
+    return trail
+
+
+def _failure(reason: str) -> Failure:
+    if reason.startswith(DIVERGED):
+        return Failure("loss_nan", reason)
+    return Failure("out_of_memory" if reason.startswith("out of memory") else "failed", reason)

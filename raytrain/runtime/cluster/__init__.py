@@ -1,0 +1,1 @@
+"""What the scheduler knows of the nodes, and asks of the autoscaler."""

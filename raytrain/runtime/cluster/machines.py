@@ -1,0 +1,143 @@
+"""Ray's nodes, as the scheduling policy and `status` need them."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+
+from raytrain.runtime import ray_compat
+from raytrain.runtime.cluster.node_gpus import NodeGpus
+from raytrain.runtime.cluster.node_memory import NodeMemory
+from raytrain.runtime.cluster.node_types import gpu_type_in
+from raytrain.runtime.scheduler.pool import PooledWorker
+from raytrain.scheduling.snapshot import Device, Node
+from raytrain.spec.cost import CUDA_CONTEXT_BYTES
+from raytrain.store.attempts import OpenAttempt
+from raytrain.store.queue import Scheduled
+from raytrain.types.runs import Worker
+from raytrain.types.status import Settings
+
+
+@dataclass(frozen=True)
+class Machine:
+    node: Node
+    host: str
+    total_cpus: int
+    total_gpus: int
+    allowed: tuple[Device, ...]  # without those that the admin keeps from raytrain
+    is_head: bool
+    is_leaving: bool  # Ray has had notice that it will be taken away
+
+
+class Machines:
+    def __init__(self, home_node: str) -> None:
+        self._home_node = home_node
+        self._gpus: dict[str, NodeGpus] = {}
+        self._memory: dict[str, NodeMemory] = {}
+
+    @property
+    def has_read_all(self) -> bool:
+        has_gpus = all(gpus.devices is not None for gpus in self._gpus.values())
+        return has_gpus and all(memory.is_known for memory in self._memory.values())
+
+    def survey(
+        self,
+        settings: Settings,
+        attempts: Sequence[OpenAttempt],
+        idle: Sequence[PooledWorker],
+        waiting: Sequence[Scheduled],
+    ) -> list[Machine]:
+        gpus_wanted = any(run.demand.gpu for run in waiting)
+        alive = {entry["NodeID"]: entry for entry in ray.nodes() if entry["Alive"]}
+        self._gpus = {
+            node: self._gpus.get(node) or NodeGpus(node, int(count), node == self._home_node)
+            for node, entry in alive.items()
+            if (count := entry["Resources"].get("GPU"))
+        }
+        for node, gpus in self._gpus.items():
+            gpus.update(*_our_use(node, attempts, idle), gpus_wanted)
+        self._memory = {
+            node: self._memory.get(node) or NodeMemory(node, node == self._home_node)
+            for node, entry in alive.items()
+            if entry["Resources"].get("CPU") or entry["Resources"].get("GPU")
+        }
+        for node, memory in self._memory.items():
+            memory.update(_our_grants(node, attempts, idle), bool(waiting))
+        available, leaving = ray_compat.available_resources(), ray_compat.draining_nodes()
+        return [
+            self._machine(alive[node], available.get(node), node in leaving, settings, gpus_wanted)
+            for node in sorted(alive, key=lambda node: (node != self._home_node, node))
+        ]
+
+    def _machine(
+        self, entry: Any, available: Any, is_leaving: bool, settings: Settings, gpus_wanted: bool
+    ) -> Machine:
+        node, host, resources = entry["NodeID"], entry["NodeManagerHostname"], entry["Resources"]
+        gpus, count = self._gpus.get(node), int(resources.get("GPU", 0))
+        logical = [Device(index, gpu_type_in(resources) or "logical GPU") for index in range(count)]
+        devices = gpus.devices[:count] if gpus and gpus.devices else logical
+        chosen = (
+            settings.devices if node == self._home_node and settings.devices is not None else range(count)
+        )
+
+        def is_drained(suffix: str = "") -> bool:
+            return any(f"{name}{suffix}" in settings.drained for name in (host, node))
+
+        # A device that is not chosen counts as drained, so that the runs which are on it move.
+        seen = tuple(
+            replace(d, drained=d.drained or d.index not in chosen or is_drained(f":{d.index}"))
+            for d in devices
+        )
+        # raytrain reserves nothing in Ray, so what is reserved there belongs to other jobs.
+        free_cpus = math.ceil((available or resources).get("CPU", 0))
+        is_unknown = gpus is not None and (gpus.devices is None or (gpus_wanted and not gpus.is_fresh))
+        memory = self._memory.get(node)
+        return Machine(
+            Node(
+                id=node,
+                cpus=free_cpus,
+                devices=seen,
+                drained=is_leaving or is_drained(),
+                closed=is_unknown or (memory is not None and not memory.is_known),
+                memory_bytes=memory.capacity_bytes if memory else 0,
+                foreign_bytes=memory.foreign_bytes if memory else 0,
+            ),
+            host,
+            total_cpus=int(resources.get("CPU", 0)),
+            total_gpus=count,
+            allowed=tuple(device for device in seen if device.index in chosen),
+            is_head=ray_compat.HEAD_RESOURCE in resources,
+            is_leaving=is_leaving,
+        )
+
+
+def _our_grants(node: str, attempts: Sequence[OpenAttempt], idle: Sequence[PooledWorker]) -> dict[int, float]:
+    """The host memory of each of our processes on the node. An idle worker's can be had by ending it."""
+    grants = defaultdict[int, float](
+        float, {each.pid: math.inf for each in idle if each.node == node and each.pid}
+    )
+    for attempt in attempts:
+        for worker in (worker for worker in attempt.workers if worker.node == node):
+            grants[worker.pid] += attempt.slots[0].memory_bytes
+    return grants
+
+
+def _our_use(
+    node: str, attempts: Sequence[OpenAttempt], idle: Sequence[PooledWorker]
+) -> tuple[set[int], Counter[int]]:
+    """Our processes on the node, and the most that they hold on each of its GPUs."""
+    workers: list[Worker | PooledWorker] = [
+        *(worker for attempt in attempts for worker in attempt.workers),
+        *idle,
+    ]
+    limits = Counter[int]()
+    for slot in (slot for attempt in attempts for slot in attempt.slots):
+        if slot.node == node and slot.device is not None:
+            limits[slot.device] += slot.gpu_bytes
+    for warm in idle:
+        if warm.node == node and warm.gpu is not None:
+            limits[warm.gpu] += CUDA_CONTEXT_BYTES
+    return {worker.pid for worker in workers if worker.node == node and worker.pid}, limits

@@ -1,0 +1,49 @@
+"""Finds out whether a lost worker was killed for memory. The kernel counts such kills, and tells nobody."""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+import ray
+
+from raytrain.control.assignments import Ending
+from raytrain.metrics import Record
+from raytrain.runtime import actors
+from raytrain.store.attempts import OpenAttempt
+from raytrain.types.runs import Outcome
+from raytrain.utils import formatting as fmt
+from raytrain.utils.memory import oom_kills
+
+ANSWER_SECONDS = 10.0
+
+
+class PostMortem:
+    """It holds the count on each node against that in the last readings of the attempt's ranks."""
+
+    def __init__(self, attempt: OpenAttempt, lost: Ending, readings: Mapping[int, Record], here: str) -> None:
+        self._lost, self._deadline = lost, time.monotonic() + ANSWER_SECONDS
+        ranks = [(worker, readings[rank]) for rank, worker in enumerate(attempt.workers) if rank in readings]
+        self._ranks = [(worker, last) for worker, last in ranks if last.get("oom_kills") is not None]
+        self._here = here
+        self._asked = {
+            node: actors.start_task(node, oom_kills) for node in {w.node for w, _ in self._ranks} - {here}
+        }
+
+    def ending(self) -> Ending | None:
+        """None while a node has yet to answer."""
+        asked = list(self._asked.values())
+        answered = ray.wait(asked, num_returns=len(asked), timeout=0)[0] if asked else []
+        if len(answered) < len(asked) and time.monotonic() < self._deadline:
+            return None
+        counts = {self._here: oom_kills()}
+        for node in (node for node, answer in self._asked.items() if answer in answered):
+            with suppress(ray.exceptions.RayError):  # the node is gone
+                counts[node] = ray.get(self._asked[node])
+        for worker, last in self._ranks:
+            if counts.get(worker.node, 0) > (last["oom_kills"] or 0):
+                held = fmt.gibibytes(last.get("memory_bytes") or 0)
+                detail = f"{worker.host} ran out of memory and killed its worker, which last held {held}"
+                return Ending(Outcome.OUT_OF_MEMORY, detail, was_killed_for_memory=True)
+        if self._lost.detail == actors.LOW_ON_MEMORY:
+            return Ending(Outcome.OUT_OF_MEMORY, actors.LOW_ON_MEMORY, was_killed_for_memory=True)
+        return self._lost

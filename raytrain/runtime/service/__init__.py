@@ -1,0 +1,1 @@
+"""Starting the service, keeping its processes alive, and stopping it."""

@@ -1,0 +1,245 @@
+"""`up` and `down`. It imports no Ray: that is the supervisor's, which it starts."""
+
+import fcntl
+import json
+import re
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+from filelock import FileLock
+
+from raytrain.errors import BadInput, RaytrainError
+from raytrain.home import Home, Service
+from raytrain.runtime.service import environment
+from raytrain.runtime.service.processes import is_alive, kill_marked, marked
+
+START_SECONDS = 180
+START_TRIES = 3  # Ray gives its own processes 30 s to start, and has no setting for that
+_TOO_SLOW = re.compile(r"did not start: .*timed out", re.IGNORECASE)
+CHECKPOINT_SECONDS = 600  # how long `down` waits for running runs
+ARCHIVE_SECONDS = 600  # and then for the archive
+NO_ARCHIVE = "none"
+MAX_LOG_BYTES = 10 * 2**20
+
+
+@dataclass(frozen=True)
+class Options:
+    cpus: int | None = None
+    gpus: int | None = None
+    ray_address: str | None = None
+    port: int | None = None
+    autoscaling_config: str | None = None
+    host: str | None = None
+    archive: str | None = None  # None: as it last was
+
+
+def start(
+    home: Home, options: Options | None = None, tell: Callable[[str], None] = lambda _: None
+) -> tuple[Service, bool]:
+    """The running service, and whether this call started it. Without options, embedded as it last was."""
+    home.create()
+    with FileLock(home.root / "launch.lock"):
+        if service := home.running_service():
+            _require_same(service, options or Options())
+            _wait_until_ready(home, service)
+            return service, False
+        _open_databases(home)
+        last = _clear_remains(home)
+        if options is None:
+            options = Options(**last.options) if last and not last.options["ray_address"] else Options()
+        options, tries = _with_archive(home, options, last), 0
+        while True:
+            service, tries = _spawn(home, options, last), tries + 1
+            try:
+                _wait_until_ready(home, service)
+                return service, True
+            except RaytrainError as error:
+                _clear_remains(home)
+                if last:
+                    home.note_service(last)
+                else:
+                    home.service_file.unlink()
+                if tries == START_TRIES or not _TOO_SLOW.search(str(error)):
+                    raise
+                tell(f"Ray was too slow to start, so it is tried again ({tries + 1} of {START_TRIES}).")
+
+
+def stop(home: Home) -> bool:
+    """Says whether a service was running."""
+    if not home.root.is_dir():
+        return False
+    with FileLock(home.root / "launch.lock"):
+        service = home.running_service()
+        for supervisor in [p for p in marked(service.mark) if p.pid == service.pid] if service else ():
+            with suppress(psutil.NoSuchProcess):
+                supervisor.terminate()
+            deadline = time.monotonic() + CHECKPOINT_SECONDS + ARCHIVE_SECONDS + 30
+            while is_alive(supervisor) and time.monotonic() < deadline:
+                time.sleep(0.05)
+        _clear_remains(home)
+        return service is not None
+
+
+def stay_with(home: Home) -> None:
+    """Stops the service on SIGTERM or Ctrl-C. Raises if it ends otherwise, so that it is restarted."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        while home.running_service():
+            time.sleep(0.5)
+    except KeyboardInterrupt:
+        stop(home)
+    else:
+        raise RaytrainError(f"the service ended. Its log is {home.service_log}")
+
+
+def _open_databases(home: Home) -> None:
+    """One that is damaged or too new is refused here, before anything else in the home is touched."""
+    from raytrain.data.cache.index import CacheIndex
+    from raytrain.store import Store
+
+    Store(home.store_file), CacheIndex(home.cache)
+
+
+def _clear_remains(home: Home) -> Service | None:
+    last = home.last_service()
+    if last and last.root == str(home.root):  # a copy of a home must leave the original's service alone
+        kill_marked(last.mark)
+        shutil.rmtree(environment.ray_folder(last.mark), ignore_errors=True)
+        deadline = time.monotonic() + 10
+        while home.running_service() and time.monotonic() < deadline:  # a killed process drops its lock last
+            time.sleep(0.02)
+    return last
+
+
+def _with_archive(home: Home, options: Options, last: Service | None) -> Options:
+    """History comes back before anything serves it."""
+    shutil.rmtree(home.scratch, ignore_errors=True)
+    if wanted := options.archive or (last and last.options["archive"]):
+        from raytrain.archive.restoring import connect
+
+        connect(home, None if wanted == NO_ARCHIVE else wanted)
+    return replace(options, archive=wanted or None)
+
+
+def _require_same(service: Service, options: Options) -> None:
+    current = service.options | {"port": urlsplit(service.url).port}
+    for name, wanted in asdict(options).items():
+        if wanted not in (None, current[name]):
+            raise RaytrainError(
+                f"the service is running already, without --{name.replace('_', '-')} {wanted}. "
+                "`raytrain down` stops it, and its runs go on after the next `up`"
+            )
+
+
+def _spawn(home: Home, options: Options, last: Service | None) -> Service:
+    if options.ray_address:
+        _check_joinable(options)
+    elif options.autoscaling_config:
+        raise BadInput("--autoscaling-config describes a cluster that exists, so it needs --ray-address")
+    mark = secrets.token_hex(16)
+    if home.service_log.exists() and home.service_log.stat().st_size > MAX_LOG_BYTES:
+        home.service_log.replace(home.service_log.with_suffix(".old.log"))
+    with (
+        _listener(options.host or "127.0.0.1", options.port, last) as listener,
+        home.service_lock.open("a") as lock,
+        home.service_log.open("a") as log,
+    ):
+        address, port = listener.getsockname()[:2]
+        address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        service = Service(url, 0, mark, str(home.root), asdict(options))
+        home.note_service(service)
+        fcntl.flock(lock, fcntl.LOCK_EX)  # the supervisor inherits it
+        supervisor = subprocess.Popen(
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "raytrain.runtime.service.supervisor",
+                home.root,
+                str(listener.fileno()),
+            ],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd=home.root,
+            env=environment.for_service(mark)
+            if options.ray_address
+            else environment.for_embedded_ray(home, mark),
+            pass_fds=(listener.fileno(), lock.fileno()),
+            start_new_session=True,
+        )
+    service = replace(service, pid=supervisor.pid)
+    home.note_service(service)
+    return service
+
+
+def _check_joinable(options: Options) -> None:
+    """`ray.init` would go on trying a dead address for minutes."""
+    if options.cpus is not None or options.gpus is not None:
+        raise BadInput("--cpus and --gpus size the embedded cluster, so they cannot go with --ray-address")
+    if options.autoscaling_config:
+        from raytrain.runtime.cluster.node_types import read_node_types
+
+        read_node_types(Path(options.autoscaling_config))
+    if options.ray_address == "auto":
+        return
+    host, _, port = str(options.ray_address).rpartition(":")
+    if "://" in host or not (host and port.isdecimal() and int(port) < 2**16):
+        raise BadInput(f'--ray-address takes "auto" or the head\'s HOST:PORT, not "{options.ray_address}"')
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=3).close()
+    except OSError as error:
+        raise RaytrainError(
+            f"no Ray cluster answers at {options.ray_address}: {error.strerror or error}"
+        ) from None
+
+
+def _listener(host: str, port: int | None, last: Service | None) -> socket.socket:
+    listen = partial(socket.create_server, family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    if last and not port:  # the same port again, so that scrapers and waiting clients find the service
+        with suppress(OSError):
+            return listen((host, urlsplit(last.url).port))
+    try:
+        return listen((host, port or 0))
+    except OSError as error:
+        raise RaytrainError(
+            f"cannot listen on {f'port {port} of ' * bool(port)}{host}: {error.strerror}"
+        ) from None
+
+
+def _wait_until_ready(home: Home, service: Service) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while not _is_ready(service):
+        if not home.running_service():
+            cause = home.service_log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise RaytrainError(f"the service did not start: {cause}\nIts log is {home.service_log}")
+        if time.monotonic() > deadline:
+            raise RaytrainError(
+                f"the service is not ready after {START_SECONDS} s. Its log is {home.service_log}"
+            )
+        time.sleep(0.1)
+
+
+def _is_ready(service: Service) -> bool:
+    connection = HTTPConnection(urlsplit(service.url).netloc, timeout=2)
+    try:
+        connection.request("GET", "/api/v1/health")
+        return bool(json.load(connection.getresponse())["ready"])
+    except (OSError, HTTPException, ValueError, KeyError):
+        return False
+    finally:
+        connection.close()

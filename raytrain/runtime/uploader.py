@@ -1,0 +1,57 @@
+"""The process that sends things away: runs to the archive, and models to the Hub. No run waits for it."""
+
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from raytrain.archive.sending import Sender
+from raytrain.control.health import ARCHIVE, PUBLISHER, Heartbeat
+from raytrain.control.publishing import publish_all_that_are_due
+from raytrain.home import Home
+from raytrain.store import Store
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS, OUTAGE_SECONDS = 0.2, 2.0
+
+
+def _repeat(heartbeat: Heartbeat, task: Callable[[], object], pause: Callable[[], float]) -> None:
+    def loop() -> None:
+        while True:
+            try:
+                heartbeat.beat()
+                task()
+                heartbeat.beat()
+                time.sleep(pause())
+            except Exception:  # such as a full disk
+                log.exception("the uploader goes on after a fault")
+                heartbeat.beat()
+                time.sleep(3 * OUTAGE_SECONDS)
+
+    threading.Thread(target=loop, daemon=True).start()
+
+
+def main(home: Home) -> None:
+    store, archive, publisher = Store(home.store_file), Heartbeat(home, ARCHIVE), Heartbeat(home, PUBLISHER)
+    if url := store.archiving.state().url:
+        sender = Sender(home, store, url, archive.beat_before_sending)
+        _repeat(
+            archive,
+            sender.send_all_that_is_due,
+            lambda: OUTAGE_SECONDS if store.archiving.state().trouble else POLL_SECONDS,
+        )
+    _repeat(
+        publisher,
+        lambda: publish_all_that_are_due(home, store, time.time(), publisher.beat_before_sending),
+        lambda: 1.0,
+    )
+    sys.stdin.read()  # the pipe closes when the supervisor ends, however it ends
+    os._exit(0)  # S3's own shutdown would wait for a request that is under way
+
+
+if __name__ == "__main__":
+    main(Home(Path(sys.argv[1])))

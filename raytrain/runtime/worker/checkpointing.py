@@ -1,0 +1,77 @@
+"""A worker's checkpoints: in place on the service's node, and through the recorder from any other."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from raytrain.artifacts.checkpoints import MANIFEST, seal, verify
+from raytrain.control.assignments import Assignment
+from raytrain.runtime.actors import ServiceActor
+from raytrain.runtime.recorder import CHUNK_BYTES, staged
+from raytrain.runtime.worker.reporting import NullReporter
+
+
+class InPlaceCheckpoints:
+    def __init__(self, assignment: Assignment, recorder: ServiceActor, reports: NullReporter) -> None:
+        self._assignment, self._attempt, self._recorder, self._reports = (
+            assignment,
+            assignment.attempt,
+            recorder,
+            reports,
+        )
+
+    def newest(self) -> Path | None:
+        newest = self._recorder.call("newest_checkpoint", self._attempt)
+        return self._reach(*newest) if newest else None
+
+    def base_model(self) -> Path:
+        return self._reach(*self._recorder.call("base_model", self._attempt))
+
+    def save(self, step: int, write: Callable[[Path], None], best_step: int | None) -> None:
+        def write_sealed(folder: Path) -> None:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            write(folder)
+            seal(folder, step, best_step)
+
+        self._stage(step, write_sealed)
+        self._reports.flush()  # a run that resumes here must find its curve up to here
+        self._recorder.call("commit_checkpoint", self._attempt, step)
+        self._reports.log(f"saved the checkpoint of step {step:,}")
+        self._reports.heartbeat()
+
+    def _reach(self, folder: Path, sizes: dict[str, int]) -> Path:
+        return self._assignment.home.root / folder
+
+    def _stage(self, step: int, write: Callable[[Path], None]) -> None:
+        write(staged(self._assignment.home, self._attempt, step))
+
+
+class CopiedCheckpoints(InPlaceCheckpoints):
+    def __init__(
+        self, assignment: Assignment, recorder: ServiceActor, reports: NullReporter, scratch: Path
+    ) -> None:
+        super().__init__(assignment, recorder, reports)
+        self._scratch = scratch
+
+    def _reach(self, folder: Path, sizes: dict[str, int]) -> Path:
+        (copy := self._scratch / folder.name).mkdir(parents=True, exist_ok=True)
+        for name, size in sizes.items():
+            with (copy / name).open("wb") as file:
+                for offset in range(0, size, CHUNK_BYTES):
+                    file.write(self._recorder.call("read_chunk", folder / name, offset))
+                    self._reports.heartbeat()
+        if MANIFEST in sizes:
+            verify(copy)
+        return copy
+
+    def _stage(self, step: int, write: Callable[[Path], None]) -> None:
+        write(self._scratch)
+        for path in self._scratch.iterdir():
+            with path.open("rb") as file:
+                for offset in range(0, max(1, path.stat().st_size), CHUNK_BYTES):
+                    self._recorder.call(
+                        "write_chunk", self._attempt, step, path.name, offset, file.read(CHUNK_BYTES)
+                    )
+                    self._reports.heartbeat()
+        shutil.rmtree(self._scratch)

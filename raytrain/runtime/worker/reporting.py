@@ -1,0 +1,193 @@
+"""A worker's reports. The training loop only fills a buffer; a thread sends it."""
+
+import threading
+import time
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from raytrain.metrics import Record
+from raytrain.runtime.actors import ServiceActor
+from raytrain.runtime.recorder import CHUNK_BYTES
+from raytrain.runtime.worker.wandb_relay import WandbRelay
+from raytrain.spec import Spec
+from raytrain.store.attempts import AttemptId, Orders, Report
+from raytrain.types.runs import Sample, Worker
+from raytrain.utils.backoff import pauses
+
+SEND_SECONDS = 0.25
+
+
+class NullReporter:
+    """For every rank but the first."""
+
+    def should_yield(self) -> bool:
+        return False
+
+    def should_stop(self, step: int) -> bool:
+        return False
+
+    def keep_file(self, path: Path) -> None: ...
+
+    def introduce(self, workers: list[Worker]) -> None: ...
+
+    def doing(self, activity: str | None) -> None: ...
+
+    def begin(self, step: int, spec: Spec, parameters: int) -> None: ...
+
+    def heartbeat(self, step: int | None = None) -> None: ...
+
+    def record(self, record: Record) -> None: ...
+
+    def log(self, text: str) -> None: ...
+
+    def note_readings(self, readings: Record) -> None: ...
+
+    def tokenizer_definition(self) -> str | None:
+        return None
+
+    def wants_a_sample(self) -> bool:
+        return False
+
+    def sample(self, step: int, text: str) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None: ...
+
+
+class Reports(NullReporter):
+    def __init__(self, recorder: ServiceActor, attempt: AttemptId) -> None:
+        self._recorder, self._attempt = recorder, attempt
+        self._buffering, self._sending = threading.Lock(), threading.Lock()
+        self._records: list[Record] = []
+        self._lines: list[tuple[float, str]] = []
+        self._step: int | None = None
+        self._advances = self._sent = 0
+        self._of_total = ""
+        self._wandb: WandbRelay | None = None
+        self._unconfirmed: Report | None = None
+        self._samples: list[Sample] = []
+        self._readings: Record = {}
+        self._orders = Orders()
+        self._wants_a_sample = False
+        self._failure: Exception | None = None
+        self._closed = threading.Event()
+
+    def __enter__(self) -> Self:
+        self.flush()
+        threading.Thread(target=self._send_regularly, daemon=True).start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._wandb:
+            self._wandb.finish()
+        self._closed.set()
+        if not self._failure:
+            self.flush()
+
+    def should_yield(self) -> bool:
+        return self._orders.yields
+
+    def should_stop(self, step: int) -> bool:
+        return (stop_at := self._orders.stop_at) is not None and step >= stop_at
+
+    def keep_file(self, path: Path) -> None:
+        with path.open("rb") as file:
+            for offset in range(0, path.stat().st_size, CHUNK_BYTES):
+                self._recorder.call("write_output", self._attempt, path.name, offset, file.read(CHUNK_BYTES))
+                self.heartbeat()
+        self.log(f"wrote {path.name}: `raytrain files {self._attempt.run} DIR` fetches it")
+
+    def introduce(self, workers: list[Worker]) -> None:
+        self._recorder.call("set_workers", self._attempt, workers)
+
+    def doing(self, activity: str | None) -> None:
+        self.heartbeat()
+        self._recorder.call("set_doing", self._attempt, activity)
+
+    def begin(self, step: int, spec: Spec, parameters: int) -> None:
+        train = spec.train
+        self._of_total = "" if spec.is_endless else f"/{spec.last_step:,}"
+        if spec.logging.wandb:
+            self._wandb = WandbRelay(self._attempt.run, spec, self.log)
+        self._recorder.call("note_resolved", self._attempt, spec.to_json(), parameters)
+        self._recorder.call("begin", self._attempt, step)
+        self.log(
+            f"{f'resuming after step {step:,}' if step else 'training'}: {train.precision}, micro-batch "
+            f"{train.micro_batch_size}, {'compiled' if train.compile else 'uncompiled'}"
+            f"{', fused loss' if train.fused_loss else ''}{', CUDA graph' if train.cuda_graph else ''}"
+        )
+        self.heartbeat()
+
+    def heartbeat(self, step: int | None = None) -> None:
+        if self._failure:
+            raise self._failure
+        self._advances += 1
+        self._step = step or self._step
+
+    def record(self, record: Record) -> None:
+        shown = [name for name in ("loss", "val_loss", "test_loss", "lr", "grad_norm") if name in record]
+        values = "  ".join(f"{name} {record[name]:.5g}" for name in shown)
+        speed = f"  {record['tokens_per_second']:,.0f} tokens/s" if "tokens_per_second" in record else ""
+        self.log(f"step {record['step']:,}{self._of_total}  {values}{speed}")
+        with self._buffering:
+            self._records.append(record := record | self._readings)
+        if self._wandb:
+            self._wandb.add(record)
+
+    def note_readings(self, readings: Record) -> None:
+        self._readings = readings
+
+    def tokenizer_definition(self) -> str | None:
+        definition: str | None = self._recorder.call("tokenizer_definition", self._attempt)
+        return definition
+
+    def wants_a_sample(self) -> bool:
+        with self._buffering:
+            wants, self._wants_a_sample = self._wants_a_sample, False
+        return wants
+
+    def sample(self, step: int, text: str) -> None:
+        with self._buffering:
+            self._samples.append(Sample(step, text))
+
+    def log(self, text: str) -> None:
+        with self._buffering:
+            self._lines += [(time.time(), line) for line in text.splitlines()]
+
+    def flush(self) -> None:
+        """Returns once all that was reported is in the store."""
+        with self._sending:
+            if self._unconfirmed:
+                self._send(self._unconfirmed)
+            with self._buffering:
+                self._sent += 1
+                report = Report(
+                    self._sent, self._step, self._advances, self._records, self._lines, self._samples
+                )
+                self._records, self._lines, self._samples = [], [], []
+            self._send(report)
+
+    def _send(self, report: Report) -> None:
+        self._unconfirmed = report
+        self._orders = self._recorder.call("report", self._attempt, report)
+        with self._buffering:
+            self._wants_a_sample |= self._orders.sample
+        self._unconfirmed = None
+
+    def _send_regularly(self) -> None:
+        try:
+            for pause in pauses(SEND_SECONDS):
+                if self._closed.wait(pause):
+                    return
+                self.flush()
+        except Exception as error:
+            self._failure = error  # the loop raises it at its next step

@@ -1,0 +1,111 @@
+"""The routes about the cluster as a whole, and its settings."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+from pydantic import Field, HttpUrl, PlainSerializer
+
+from raytrain.control import overview
+from raytrain.control.gc import Collector
+from raytrain.data.cache.index import CacheIndex
+from raytrain.data.sources.access_policy import checked_allowance
+from raytrain.errors import NotFound
+from raytrain.home import Home
+from raytrain.server.auth.access import ADMIN, MEMBER, VIEWER, Who
+from raytrain.server.schemas import Body, json_answer
+from raytrain.spec.values import Text, Whole
+from raytrain.store import Store
+from raytrain.types.status import ClusterView, Removal, Settings, Status
+
+MAX_LISTED = 1000
+Seconds = Annotated[float, Field(ge=0)]
+
+
+class SettingsChange(Body):
+    """A field that is left out stays as it is."""
+
+    cache_budget_bytes: Whole = Settings.cache_budget_bytes
+    min_run_seconds: Seconds = Settings.min_run_seconds
+    hang_seconds: Annotated[float, Field(ge=1)] = Settings.hang_seconds
+    warm_seconds: Seconds = Settings.warm_seconds
+    share_processes: bool = Settings.share_processes
+    webhook: Annotated[HttpUrl, PlainSerializer(str)] | None = None
+    devices: list[Whole] | None = None
+    public_queue: bool = False
+    allowed: list[Text] = Field(default_factory=list, max_length=1000)
+    keep_days: Seconds = Settings.keep_days
+
+
+class Collection(Body):
+    keep_days: Seconds | None = None
+    dry_run: bool = False
+
+
+class Drain(Body):
+    node: str  # a host name, or a node's id or the start of it
+    gpu: Whole | None = None
+    drained: bool = True
+
+
+def cluster_routes(home: Home, store: Store, index: CacheIndex) -> APIRouter:
+    router = APIRouter(tags=["cluster"])
+
+    @router.get("/status", response_model=Status, **VIEWER)
+    def status(caller: Who, limit: Annotated[int, Query(ge=0, le=MAX_LISTED)] = MAX_LISTED) -> Response:
+        """It lists `limit` waiting runs, and as many paused ones. `totals` counts all."""
+        return json_answer(overview.as_seen_by(caller, overview.status(home, store, index, limit)))
+
+    @router.post("/gc", **MEMBER)
+    def collect_garbage(body: Collection, caller: Who) -> list[Removal]:
+        """A member's reaches only what is theirs."""
+        days = store.cluster.settings().keep_days if body.keep_days is None else body.keep_days
+        return Collector(home, store, days, None if caller.is_admin else caller.name).collect(
+            dry_run=body.dry_run
+        )
+
+    @router.get("/settings", **ADMIN)
+    def settings() -> Settings:
+        return store.cluster.settings()
+
+    @router.patch("/settings", **ADMIN)
+    def change_settings(body: SettingsChange) -> Settings:
+        changes = body.model_dump(exclude_unset=True)
+        if "allowed" in changes:
+            changes["allowed"] = sorted(set(map(checked_allowance, body.allowed)))
+        if body.webhook:  # its path is a secret
+            home.keep_secret(home.webhook_file, str(body.webhook))
+            changes["webhook"] = f"{body.webhook.scheme}://{body.webhook.host}/…"
+        elif "webhook" in changes:
+            home.webhook_file.unlink(missing_ok=True)
+        store.cluster.change_settings(**changes)
+        return store.cluster.settings()
+
+    @router.post("/drain", **ADMIN)
+    def drain(body: Drain) -> Settings:
+        """Runs there checkpoint and move, and nothing new starts there."""
+        suffix = "" if body.gpu is None else f":{body.gpu}"
+        with store.transaction():
+            drained = set(store.cluster.settings().drained)
+            given = f"{body.node}{suffix}"
+            place = given if given in drained else f"{_node_name(store, body)}{suffix}"
+            drained = drained | {place} if body.drained else drained - {place}
+            store.cluster.change_settings(drained=sorted(drained))
+        return store.cluster.settings()
+
+    return router
+
+
+def _node_name(store: Store, drain: Drain) -> str:
+    """A host name outlives a restart, so it is preferred to an id wherever it names one node."""
+    workers = (store.cluster.view() or ClusterView()).workers
+    matching = [w for w in workers if drain.node == w.host or (drain.node and w.node.startswith(drain.node))]
+    if not matching:
+        raise NotFound(f'no node has the name or id "{drain.node}"; `raytrain status` lists them')
+    if drain.gpu is not None and not any(worker.device == f"gpu:{drain.gpu}" for worker in matching):
+        raise NotFound(f"{drain.node} has no GPU {drain.gpu}")
+    host, nodes = matching[0].host, {worker.node for worker in matching}
+    if nodes == {worker.node for worker in workers if worker.host == host}:
+        return host
+    if len(nodes) > 1:
+        raise NotFound(f'"{drain.node}" starts the ids of several nodes')
+    return matching[0].node

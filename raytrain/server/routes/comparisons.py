@@ -1,0 +1,54 @@
+"""Comparisons and scaling fits."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+
+from raytrain.control.trials import run_ids_of, trials_of
+from raytrain.errors import BadInput
+from raytrain.experiments.comparing import compare
+from raytrain.experiments.ranking import Trial
+from raytrain.server.auth.access import MEMBER, Who
+from raytrain.spec.values import Count
+from raytrain.store import Store
+from raytrain.types.comparisons import MAX_RUNS, Comparison, Fit
+
+POINTS = 200
+References = Annotated[list[str], Query(description=f"Runs or sweeps, with {MAX_RUNS:,} runs at most.")]
+Flops = Annotated[float | None, Query(ge=1e6, le=1e30, allow_inf_nan=False)]
+
+
+def compare_routes(store: Store) -> APIRouter:
+    router = APIRouter(tags=["experiments"])
+
+    def trials(references: list[str], asker: str | None) -> list[Trial]:
+        ids = run_ids_of(store, references, asker) if len(references) <= MAX_RUNS else references
+        if not 0 < len(ids) <= MAX_RUNS:
+            raise BadInput(f"give 1 to {MAX_RUNS:,} runs; these are {len(ids):,}")
+        return trials_of(store, ids)
+
+    @router.get("/comparison", **MEMBER)
+    def comparison(run: References, caller: Who) -> Comparison:
+        """The settings that differ, the scores, the curves and a verdict."""
+        return compare(
+            trials(run, caller.name),
+            lambda run_id: store.curves.thinned(run_id, POINTS).records,
+            is_one_sweep=len(run) == 1,
+        )
+
+    @router.get("/fit", **MEMBER)
+    def scaling_fit(
+        run: References,
+        caller: Who,
+        parameters: Count | None = None,
+        tokens: Count | None = None,
+        compute: Flops = None,
+    ) -> Fit:
+        """A scaling law. `parameters` and `tokens` ask for a run's loss, and `compute` for the best size."""
+        from raytrain.experiments.scaling import fit
+
+        if (parameters is None) != (tokens is None):
+            raise BadInput("a prediction takes both parameters and tokens")
+        return fit(trials(run, caller.name), (parameters, tokens) if parameters and tokens else None, compute)
+
+    return router

@@ -1,0 +1,99 @@
+"""How a run is doing, and what one would cost."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from raytrain.control.commands import Control
+from raytrain.control.estimates import Timing, outlook
+from raytrain.control.fitting import job_size
+from raytrain.control.health import health_of_loops, warnings_about
+from raytrain.data.estimate import SourceEstimate, estimate
+from raytrain.diagnose.native_runs import trail_of
+from raytrain.diagnose.report import diagnose
+from raytrain.errors import BadInput
+from raytrain.home import Home
+from raytrain.server.auth.access import MEMBER, RunId, Who
+from raytrain.server.schemas import Body, json_answer
+from raytrain.spec import cost, parse_spec
+from raytrain.spec.presets import PRESETS
+from raytrain.store import Store
+from raytrain.types.findings import Diagnosis, Insight
+from raytrain.types.status import Outlook
+
+POINTS = 1000  # the diagnosis always reads as many, so that every view has the same findings
+
+
+class Draft(Body):
+    spec: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Cost:
+    parameters: int
+    steps: int | None
+    tokens: int | None
+    flops: float | None
+    needs: str
+    seconds: float | None  # once a run has been measured on that kind of device
+    sources: list[SourceEstimate]
+    warnings: list[str]
+
+
+def insight_routes(home: Home, store: Store, control: Control) -> APIRouter:
+    router = APIRouter(tags=["runs"])
+
+    def look_at(run_id: str) -> Insight:
+        with store.snapshot():
+            run, curve = store.views.detail(run_id), store.curves.thinned(run_id, POINTS)
+            trail = trail_of(run, *curve, warnings_about(health_of_loops(home)))
+            return Insight(run, curve.records, diagnose(trail), store.history.samples(run_id))
+
+    @router.get("/runs/{run}/insight", response_model=Insight, **MEMBER)
+    def insight(run_id: RunId) -> Response:
+        """The run, its curve thinned to about 1,000 records, its diagnosis and its samples."""
+        return json_answer(look_at(run_id))
+
+    @router.get("/runs/{run}/diagnosis", **MEMBER)
+    def diagnosis(run_id: RunId) -> Diagnosis:
+        return look_at(run_id).diagnosis
+
+    @router.get("/presets", **MEMBER)
+    def presets() -> dict[str, int]:
+        """Each size's parameters."""
+        rest = {"data": {"sources": [{"builtin": "python-stdlib"}]}, "train": {"steps": 1}}
+        return {name: cost.parameters(parse_spec({"model": {"preset": name}} | rest)) for name in PRESETS}
+
+    @router.post("/plan", **MEMBER)
+    def plan(body: Draft, caller: Who) -> Cost:
+        """What the spec would cost on this cluster. Nothing is queued."""
+        spec = control.admitted(parse_spec(body.spec), caller)
+        data = estimate(spec)
+        size = job_size(data.spec, control.machines())
+        ahead = outlook(data.spec, control.machines(), Timing(store).speeds)
+        return Cost(
+            parameters=size.parameters,
+            steps=size.last_step,
+            tokens=size.last_step and size.last_step * size.tokens_per_step,
+            flops=size.last_step and size.last_step * size.flops_per_step,
+            needs=str(size.demand),
+            seconds=ahead.seconds if ahead.is_measured else None,
+            sources=data.sources,
+            warnings=data.warnings + ahead.troubles,
+        )
+
+    @router.post("/plan/outlook", **MEMBER)
+    def plan_outlook(body: Draft) -> Outlook:
+        """Its memory and time on this cluster, from a spec whose model is known. No file is read."""
+        spec = parse_spec(body.spec)
+        if not spec.model.is_known:
+            raise BadInput("the shape of model.from is not known yet")
+        return outlook(spec, control.machines(), Timing(store).speeds)
+
+    @router.post("/plan/spec", **MEMBER)
+    def plan_spec(body: Draft, caller: Who) -> dict[str, Any]:
+        """The spec with what follows from the runs that it names."""
+        return control.lineage.resolved(parse_spec(body.spec), caller).to_json()
+
+    return router

@@ -1,0 +1,88 @@
+"""What a run has made: its checkpoints, its model and its files, and its place on the Hub."""
+
+from typing import Annotated, BinaryIO, Literal
+
+from fastapi import APIRouter, Response
+from fastapi.responses import StreamingResponse
+from pydantic import Field
+
+from raytrain.archive.fetching import Fetcher
+from raytrain.artifacts.checkpoints import CheckpointFolder
+from raytrain.artifacts.export import Export, as_tar
+from raytrain.control.exports import open_model, open_publication
+from raytrain.control.publishing import order_publication
+from raytrain.home import Home
+from raytrain.server.auth.access import MEMBER, OWNER, RunId
+from raytrain.server.schemas import Body, HubToken, Position
+from raytrain.spec.outputs import Repo
+from raytrain.store import Store
+from raytrain.types.lifecycle import FINISHED_WELL, WrongState
+from raytrain.types.runs import Checkpoints, Run
+
+
+class PublishRequest(Body):
+    repo: Repo
+    private: bool = False
+    hub_token: HubToken
+
+
+class Link(Body):
+    url: Annotated[str, Field(pattern=r"^https?://[A-Za-z0-9.:/_-]{1,400}$")]
+
+
+def model_routes(home: Home, store: Store) -> APIRouter:
+    router = APIRouter(prefix="/runs/{run}", tags=["models"])
+
+    @router.get("/checkpoints", **MEMBER)
+    def checkpoints(run_id: RunId) -> Checkpoints:
+        folder = CheckpointFolder(home.checkpoints(run_id))
+        return Checkpoints(folder.steps()[::-1], folder.best())
+
+    @router.get("/model", response_class=StreamingResponse, **OWNER)
+    def model(
+        run_id: RunId, step: Position | Literal["best"] | None = None, adapter: bool = False
+    ) -> Response:
+        """The weights and the tokenizer, as a tar file: of the newest checkpoint, or of that `step`."""
+        return _download_model(
+            run_id, open_model(home, store, run_id, None if step is None else str(step), adapter)
+        )
+
+    @router.get("/files", response_class=StreamingResponse, **OWNER)
+    def files(run_id: RunId) -> Response:
+        """Its TensorBoard events and profiler traces, as a tar file."""
+        Fetcher(home, store).under(run_id, home.outputs(run_id))
+        if not (paths := sorted(home.outputs(run_id).glob("[!.]*"))):
+            raise WrongState(f"run {run_id} has no files: logging.tensorboard and logging.profile make them")
+        return _download({path.name: path.open("rb") for path in paths}, f"{run_id}-files", {})
+
+    @router.get("/publication", response_class=StreamingResponse, **OWNER)
+    def publication(run_id: RunId) -> Response:
+        """The model with its card and its events, as a tar file, for the caller to put on the Hub."""
+        return _download_model(run_id, open_publication(home, store, run_id))
+
+    @router.put("/publication", **OWNER)
+    def note_published(run_id: RunId, body: Link) -> Run:
+        store.publications.note_published(run_id, body.url)
+        home.hub_token(run_id).unlink(missing_ok=True)
+        return store.views.get(run_id)
+
+    @router.post("/publication", status_code=202, **OWNER)
+    def publish(run_id: RunId, body: PublishRequest) -> Run:
+        """The service uploads it, once it is over. It keeps the token until then, outside its store."""
+        if (state := store.runs.state(run_id)).is_final and state not in FINISHED_WELL:
+            raise WrongState(
+                f"run {run_id} is {state}; `raytrain publish` can still upload its last checkpoint"
+            )
+        order_publication(home, store, run_id, body.repo, body.private, body.hub_token)
+        return store.views.get(run_id)
+
+    return router
+
+
+def _download_model(run_id: str, export: Export) -> Response:
+    return _download(export.files, f"{run_id}-step-{export.step}", {"Raytrain-Step": str(export.step)})
+
+
+def _download(files: dict[str, BinaryIO], name: str, headers: dict[str, str]) -> Response:
+    headers = headers | {"Content-Disposition": f'attachment; filename="{name}.tar"'}
+    return StreamingResponse(as_tar(files), headers=headers, media_type="application/x-tar")

@@ -1,0 +1,140 @@
+"""/api/v1/runs."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Response
+
+from raytrain.control.commands import Control
+from raytrain.control.gc import remove_run
+from raytrain.control.overview import for_anyone
+from raytrain.home import Home
+from raytrain.metrics import Record
+from raytrain.server.auth.access import MEMBER, OWNER, VIEWER, RunId, Who
+from raytrain.server.schemas import Body, HubToken, Owned, Position, json_answer
+from raytrain.spec.values import MAX_NAME_LENGTH, Count
+from raytrain.store import Store
+from raytrain.types.lifecycle import State
+from raytrain.types.runs import LogLine, Priority, Run, RunDetail
+from raytrain.types.status import Removal
+from raytrain.types.users import NOBODY
+
+MAX_LOG_LINES = 10_000
+
+
+class Submission(Owned):
+    spec: dict[str, Any]
+    written: dict[str, Any] | None = None  # before the client filled it in. It is only kept
+    hub_token: HubToken | None = None  # for the spec's `publish`
+
+
+class Resumption(Body):
+    workers: Count | None = None
+
+
+class NewPriority(Body):
+    priority: Priority
+
+
+def run_routes(home: Home, store: Store, control: Control) -> APIRouter:
+    router, views = APIRouter(prefix="/runs", tags=["runs"]), store.views
+
+    @router.post("", status_code=201, **MEMBER)
+    def submit(
+        body: Submission, caller: Who, idempotency_key: Annotated[str | None, Header(max_length=200)] = None
+    ) -> RunDetail:
+        """Requests with the same Idempotency-Key make one run."""
+        return views.detail(
+            control.submit(
+                body.spec, body.owner_for(caller), idempotency_key, caller, body.hub_token, body.written
+            )
+        )
+
+    @router.get("", response_model=list[Run], **VIEWER)
+    def search(
+        caller: Who,
+        state: Annotated[list[State] | None, Query()] = None,
+        owner: str | None = None,
+        name: Annotated[str | None, Query(max_length=2 * MAX_NAME_LENGTH)] = None,
+        limit: Position | None = None,
+    ) -> Response:
+        """Newest first. `name` may hold `*` and `?`."""
+        runs = views.search(state or (), owner, name, limit)
+        return json_answer(for_anyone(runs) if caller is NOBODY else runs)
+
+    @router.get("/{run}/metrics", response_model=list[Record], **MEMBER)
+    def metrics(run_id: RunId, after: Position = 0) -> Response:
+        """Every logged step past `after`."""
+        return Response(store.curves.as_json(run_id, after), media_type="application/json")
+
+    @router.get("/{run}/spec", **MEMBER)
+    def submitted_spec(run_id: RunId, written: bool = False) -> dict[str, Any]:
+        """As it was submitted: with its defaults, and with each `auto` unresolved. Or as it was `written`."""
+        return dict((store.runs.written_spec if written else store.runs.submitted_spec)(run_id))
+
+    @router.get("/{run}/logs", **MEMBER)
+    def logs(run_id: RunId, after: Position = 0, last: Position | None = None) -> list[LogLine]:
+        """Up to 10,000 lines past the line whose id is `after`; with `last`, only so many of the newest."""
+        if last is not None:
+            return store.history.last_lines(run_id, after, min(last, MAX_LOG_LINES))
+        return store.history.lines(run_id, after, MAX_LOG_LINES)
+
+    @router.post("/{run}/cancel", **OWNER)
+    def cancel(run_id: RunId) -> Run:
+        control.cancel(run_id)
+        return views.get(run_id)
+
+    @router.post("/{run}/stop", **OWNER)
+    def stop(run_id: RunId) -> Run:
+        """A worker scores and saves it, and it ends as `stopped`. One that waits at step 0 is cancelled."""
+        control.stop(run_id)
+        return views.get(run_id)
+
+    @router.delete("/{run}", **OWNER)
+    def remove(run_id: RunId, dry_run: bool = False) -> Removal:
+        """With its model and its history, from the archive too. The run must be over."""
+        return remove_run(home, store, run_id, dry_run=dry_run)
+
+    @router.post("/{run}/pause", **OWNER)
+    def pause(run_id: RunId) -> Run:
+        """A running run stays running until its checkpoint is written."""
+        control.pause(run_id)
+        return views.get(run_id)
+
+    @router.post("/{run}/resume", **OWNER)
+    def resume(run_id: RunId, caller: Who, body: Resumption | None = None) -> Run:
+        control.resume(run_id, caller, body.workers if body else None)
+        return views.get(run_id)
+
+    @router.post("/{run}/retry", **OWNER)
+    def retry(run_id: RunId, caller: Who) -> Run:
+        control.retry(run_id, caller)
+        return views.get(run_id)
+
+    @router.post("/{run}/restart", **OWNER)
+    def restart(run_id: RunId, caller: Who) -> Run:
+        """From its newest checkpoint, without writing another."""
+        control.restart(run_id, caller)
+        return views.get(run_id)
+
+    @router.post("/{run}/sample", **OWNER)
+    def ask_for_a_sample(run_id: RunId) -> Run:
+        """A running run adds one to its samples, after its next step."""
+        control.ask_for_a_sample(run_id)
+        return views.get(run_id)
+
+    @router.post("/{run}/priority", **OWNER)
+    def set_priority(run_id: RunId, body: NewPriority, caller: Who) -> Run:
+        control.set_priority(run_id, body.priority, caller)
+        return views.get(run_id)
+
+    @router.get("/{run}", **MEMBER)
+    def show(run_id: RunId) -> RunDetail:
+        """`run` is an id, the start of one, or a name."""
+        return views.detail(run_id)
+
+    @router.get(":find", **MEMBER)
+    def find(run_id: RunId) -> RunDetail:
+        """The same, for a name that cannot stand in a path."""
+        return views.detail(run_id)
+
+    return router

@@ -1,0 +1,68 @@
+"""/api/v1/sweeps. Its members are changed as runs are."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header
+from pydantic import AfterValidator, Field
+
+from raytrain.control.overview import summary_of
+from raytrain.control.sweeps import Candidate, Sweeps
+from raytrain.experiments.searching import MAX_MEMBERS
+from raytrain.server.auth.access import MEMBER, Who
+from raytrain.server.schemas import Body, Owned, Position
+from raytrain.spec.loading import as_unicode
+from raytrain.spec.values import Name
+from raytrain.store import Store
+from raytrain.store.runs import RequestKey
+from raytrain.types.sweeps import Sweep, SweepCost, SweepSummary
+
+
+class NewMember(Body):
+    overrides: Annotated[dict[str, Any], AfterValidator(as_unicode)]  # what tells it from the others
+    spec: dict[str, Any]
+    written: dict[str, Any] | None = None
+
+
+class NewSweep(Owned):
+    name: Name
+    members: Annotated[list[NewMember], Field(min_length=1, max_length=MAX_MEMBERS)]
+    halving: bool = False
+
+
+def sweep_routes(store: Store, sweeping: Sweeps) -> APIRouter:
+    router = APIRouter(prefix="/sweeps", tags=["experiments"])
+
+    def checked(body: NewSweep, caller: Who) -> list[Candidate]:
+        members = [(each.overrides, each.spec, each.written or each.spec) for each in body.members]
+        return sweeping.candidates(members, body.halving, body.owner_for(caller), caller)
+
+    @router.post("/plan", **MEMBER)
+    def plan_sweep(body: NewSweep, caller: Who) -> SweepCost:
+        """Checks every member, and queues nothing."""
+        return sweeping.cost_of(checked(body, caller), body.halving)
+
+    @router.post("", status_code=201, **MEMBER)
+    def submit_sweep(
+        body: NewSweep, caller: Who, idempotency_key: Annotated[str | None, Header(max_length=200)] = None
+    ) -> Sweep:
+        """All members are queued, or none."""
+        owner = body.owner_for(caller)
+        request = RequestKey.of(f"{owner}/{idempotency_key}", body.model_dump()) if idempotency_key else None
+        sweep_id = store.sweeps.made_by(request) or sweeping.submit(
+            body.name, checked(body, caller), body.halving, owner, caller, request
+        )
+        return sweeping.described(sweep_id)
+
+    @router.get("", **MEMBER)
+    def sweeps(limit: Position = 100) -> list[SweepSummary]:
+        """Newest first."""
+        with store.snapshot():
+            return [summary_of(store, row) for row in store.sweeps.newest(limit)]
+
+    @router.get("/{sweep}", **MEMBER)
+    @router.get(":find", **MEMBER)
+    def show_sweep(sweep: str, caller: Who) -> Sweep:
+        """`sweep` is an id, the start of one, or a name that no run has."""
+        return sweeping.described(store.sweeps.resolve(sweep, caller.name))
+
+    return router

@@ -1,0 +1,116 @@
+"""Accounts, their tokens and their limits."""
+
+from dataclasses import replace
+from typing import Annotated
+
+from fastapi import APIRouter
+from pydantic import Field
+
+from raytrain.control.usage import usage_of_all
+from raytrain.errors import BadInput, NotFound
+from raytrain.server.auth.access import ADMIN, MEMBER, SELF
+from raytrain.server.schemas import Body, UserName
+from raytrain.spec.values import Whole, expect
+from raytrain.store import Store
+from raytrain.types.runs import Priority
+from raytrain.types.users import Role, Token, Usage, User, UserPolicy
+
+MAX_TOKENS = 100  # of one user
+AccountName = Annotated[
+    str,
+    Field(pattern=r"^\w[\w.@+-]{0,63}$"),
+    expect("a name of up to 64 letters, digits and . _ - + @"),
+]
+
+
+class NewUser(Body):
+    name: AccountName
+    role: Role = Role.MEMBER
+
+
+class UserChange(Body):
+    """A field that is left out stays as it is. A limit of null lifts it."""
+
+    role: Role = Role.MEMBER
+    weight: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
+    max_gpus: Annotated[float, Field(ge=0)] | None = None
+    max_running: Whole | None = None
+    max_queued: Whole | None = None
+    max_priority: Priority | None = None
+    max_parameters: Whole | None = None
+    max_tokens: Whole | None = None
+    max_storage_bytes: Whole | None = None
+    may_run_code: bool = False
+
+
+def user_routes(store: Store) -> APIRouter:
+    router, users, credentials = APIRouter(tags=["users"]), store.users, store.credentials
+
+    def user_named(name: str) -> User:
+        if (account := users.account(name)).role is None:
+            raise NotFound(f'there is no account "{name}"; `raytrain user ls` lists them')
+        return User(name, account.role, account.policy, credentials.tokens(name))
+
+    @router.get("/usage", **MEMBER)
+    def usage() -> list[Usage]:
+        return usage_of_all(store)
+
+    @router.get("/users", **ADMIN)
+    def accounts() -> list[User]:
+        return [user_named(name) for name, account in users.accounts().items() if account.role]
+
+    @router.post("/users", status_code=201, **ADMIN)
+    def add(body: NewUser) -> User:
+        """With a first token. A member's priority starts out limited to normal."""
+        with store.transaction():
+            if (account := users.account(body.name)).role:
+                raise BadInput(
+                    f"{body.name} has an account already; `raytrain user token` makes another token"
+                )
+            users.set_role(body.name, body.role)
+            if body.role is Role.MEMBER and account.policy.max_priority is None:
+                users.set_policy(body.name, replace(account.policy, max_priority=Priority.NORMAL))
+            return replace(user_named(body.name), tokens=[credentials.issue(body.name)])
+
+    @router.patch("/users/{user:path}", **ADMIN)
+    def change(user: UserName, body: UserChange) -> UserPolicy:
+        """An owner without an account has a weight and limits too, and any name."""
+        with store.transaction():
+            if "role" in body.model_fields_set:
+                users.set_role(user_named(user).name, body.role)
+            changes = body.model_dump(exclude_unset=True, exclude={"role"})
+            users.set_policy(user, policy := replace(users.account(user).policy, **changes))
+        return policy
+
+    @router.delete("/users/{user}", **ADMIN)
+    def remove(user: str) -> User:
+        """Their tokens end. Their runs stay."""
+        with store.transaction():
+            removed = user_named(user)
+            credentials.revoke(user)
+            users.set_role(user, None)
+            users.set_policy(user, replace(removed.policy, may_run_code=False))
+        return removed
+
+    @router.get("/users/{user}", **SELF)
+    def show(user: str) -> User:
+        return user_named(user)
+
+    @router.post("/users/{user}/tokens", status_code=201, **SELF)
+    def issue_token(user: str) -> Token:
+        with store.transaction():
+            if len(user_named(user).tokens) >= MAX_TOKENS:
+                raise BadInput(f"a user has {MAX_TOKENS} tokens at most: revoke some")
+            return credentials.issue(user)
+
+    @router.delete("/users/{user}/tokens/{token}", **SELF)
+    def revoke_token(user: str, token: str) -> User:
+        """`token` is its id, or `all`."""
+        if (
+            not credentials.revoke(user_named(user).name, None if token == "all" else token)
+            and token != "all"
+        ):
+            raise NotFound(f'{user} has no token with the id "{token[:8]}"')
+        return user_named(user)
+
+    return router

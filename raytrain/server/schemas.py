@@ -1,0 +1,91 @@
+"""What the API's requests share, and what it answers with: large records, and errors of one form."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from starlette.exceptions import HTTPException
+
+from raytrain.errors import (
+    BadInput,
+    Forbidden,
+    NotFound,
+    NotSignedIn,
+    Problem,
+    RaytrainError,
+    ServiceUnreachable,
+    SpecError,
+    dotted,
+)
+from raytrain.spec.problems import MAX_PROBLEMS
+from raytrain.spec.values import Name
+from raytrain.store.columns import to_json
+from raytrain.types.users import Caller
+from raytrain.utils.files import is_disk_full
+from raytrain.utils.formatting import storable
+
+UserName = Name
+Position = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+HubToken = Annotated[str, Field(pattern=r"^[!-~]{1,1000}$"), BeforeValidator(lambda text: str(text).strip())]
+
+
+class Owned(Body):
+    owner: UserName | None = None  # only an admin may name another
+
+    def owner_for(self, caller: Caller) -> str:
+        if not caller.owns(owner := self.owner or caller.name or "anonymous"):
+            raise Forbidden(f"you are {caller.name}: only admins may submit for another user")
+        return owner
+
+
+_STATUS_CODES = (
+    (NotFound, 404),
+    (NotSignedIn, 401),
+    (Forbidden, 403),
+    (BadInput, 400),
+    (ServiceUnreachable, 503),
+    (RaytrainError, 409),
+)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    error: str
+    problems: list[Problem] = field(default_factory=list)  # of a spec
+
+
+def json_answer(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """FastAPI would first validate every record of a long list again."""
+    return Response(to_json(value), status, headers, "application/json")
+
+
+def refusal(status: int, message: str, headers: dict[str, str] | None = None) -> Response:
+    return json_answer(Refusal(storable(message)), status, headers)
+
+
+def error_answer(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = f"{request.method} {request.scope['path'][:200]}: {error.detail}"
+        return refusal(error.status_code, message, dict(error.headers or {}))
+    if isinstance(error, RequestValidationError):
+        causes = (
+            f"{dotted(each['loc'][1:] or each['loc'])[:200]}: {each['msg'].removeprefix('Value error, ')}"
+            for each in error.errors()[:MAX_PROBLEMS]
+        )
+        return refusal(400, "; ".join(causes))
+    if isinstance(error, SpecError):
+        return json_answer(Refusal(str(error), list(error.problems)), 400)
+    for kind, status in _STATUS_CODES:
+        if isinstance(error, kind):
+            return refusal(status, str(error))
+    if is_disk_full(error):
+        return refusal(507, "the service's disk is full, so nothing was changed")
+    return refusal(500, f"the service failed: {type(error).__name__}: {error}")

@@ -1,0 +1,72 @@
+"""The sections about what a run leaves behind, and when it ends early."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from raytrain.spec.traits import Affects, Names
+from raytrain.spec.values import All, Count, Duration, Name, Section, Text, Whole, derived, expect
+from raytrain.utils.hub import REPO_PATTERN
+
+MAX_EXTRA_CHECKPOINTS = 10_000
+
+
+class Checkpoint(Section):
+    every: Annotated[Count, Affects.EXECUTION] = derived()
+    """Steps between checkpoints. The last step is always saved. Default: the preset's interval."""
+    keep: Annotated[Count | All, expect('a whole number above 0, or "all"'), Affects.EXECUTION] = 2
+    """How many of the newest are kept, or `all`."""
+    at: Annotated[list[Whole], Affects.EXECUTION] = Field(
+        default_factory=list, max_length=MAX_EXTRA_CHECKPOINTS
+    )
+    """Steps whose checkpoints are kept for good. 0 is the model before any training."""
+    best: Annotated[bool, Affects.EXECUTION] = True
+    """Also keep the checkpoint with the lowest validation loss."""
+    start: Annotated[Text | None, Names.RUN] = Field(default=None, alias="from")
+    """Go on from another run's checkpoint, with its optimizer and step: `RUN`, `RUN@STEP` or `RUN@best`."""
+
+
+class Stop(Section):
+    file: Annotated[Text | None, Names.KILL_SWITCH, Affects.NOTHING] = None
+    """A kill switch: the run stops once this file exists on the service's machine."""
+    time: Duration | None = None
+    """The most time on workers, in seconds or as `90m`, `12h` or `2d`."""
+    steps: Count | None = None
+    """The run stops after this step. Unlike `train.steps`, it leaves the schedule as it is."""
+    tokens: Count | None = None
+    """The same in tokens, rounded up to whole steps."""
+
+
+class Wandb(Section):
+    project: Name = "raytrain"
+    """The project that the run goes to."""
+    entity: Name | None = None
+    """Its user or team. Default: that of the key."""
+    group: Name | None = None
+    """The group that the run joins there."""
+
+
+class Profile(Section):
+    start: Count = 5
+    """The first step that is traced."""
+    steps: Annotated[Count, Field(le=100)] = 3
+    """How many are traced."""
+
+
+class Logging(Section):
+    tensorboard: Annotated[bool | Text, expect("true, false or a folder"), Names.OUTPUT] = False
+    """`true` writes event files into the run's own folder; a path, into `PATH/RUN_ID` on the service."""
+    wandb: Wandb | None = None
+    """Send each record to Weights & Biases. It needs the extra `wandb`."""
+    profile: Profile | None = None
+    """Trace some steps with torch's profiler, for Perfetto or `chrome://tracing`."""
+
+
+Repo = Annotated[str, Field(pattern=REPO_PATTERN), expect("the name of a repository, such as user/my-model")]
+
+
+class Publish(Section):
+    repo: Annotated[Repo, Names.NOTHING]
+    """Where on the Hub the model goes once the run is over."""
+    private: bool = False
+    """Only you can see it."""

@@ -1,0 +1,187 @@
+"""A learner's whole state as files, written while training goes on.
+
+The weights are already in the form that an export needs.
+The schedule, the data position and the random state are functions of the spec and the step, so
+the step stands for all three.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, Protocol, Self
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from raytrain.training.custom_code import RECIPE_FILE, CustomModel
+from raytrain.training.learner import Learner
+from raytrain.training.process_group import ProcessGroup
+from raytrain.utils.memory import host_memory
+
+WEIGHTS, ADAPTER, OPTIMIZER = "model.safetensors", "adapter_model.safetensors", "optimizer.safetensors"
+PROGRESS = "progress.json"
+Tensors = dict[str, torch.Tensor]
+
+
+class Best(NamedTuple):
+    val_loss: float
+    step: int
+
+
+@dataclass(frozen=True)
+class State:
+    tensors: dict[str, Tensors]  # by file
+    texts: dict[str, str]
+
+    @classmethod
+    def of(cls, learner: Learner, moments: Tensors, step: int, best: Best | None) -> Self:
+        """The learner's own tensors, so the next step changes them."""
+        model = learner.model
+        progress = {
+            "step": step,
+            "seed": learner.step_config.seed,
+            "bad_steps": int(learner.bad_steps),
+            "best": best,
+        }
+        if learner.loss_scale:
+            progress["loss_scale"] = learner.loss_scale.state.tolist()  # type: ignore[assignment]
+        if isinstance(model, CustomModel):
+            texts = {
+                "config.json": model.config_text,
+                "generation_config.json": "{}",
+                RECIPE_FILE: model.recipe,
+            }
+        else:
+            texts = {"config.json": model.config.to_json_string()}
+            texts["generation_config.json"] = model.generation_config.to_json_string()
+        texts[PROGRESS], trained = json.dumps(progress), _changing(learner)
+        if not _is_adapted(learner):
+            return cls({WEIGHTS: trained, OPTIMIZER: moments}, texts)
+        from raytrain.training import lora
+
+        adapter = {_adapter_name(name): weight for name, weight in trained.items()}
+        return cls(
+            {WEIGHTS: lora.merged_weights(model), ADAPTER: adapter, OPTIMIZER: moments},
+            texts | {"adapter_config.json": lora.config_json(model)},
+        )
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.nbytes for tensors in self.tensors.values() for tensor in tensors.values())
+
+    def copy(self) -> Self:
+        def on_host(tensors: Tensors) -> Tensors:
+            return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+
+        return replace(self, tensors={file: on_host(tensors) for file, tensors in self.tensors.items()})
+
+    def write(self, folder: Path) -> None:
+        for file, tensors in self.tensors.items():
+            save_file(
+                {name: each.contiguous() for name, each in tensors.items()}, folder / file, {"format": "pt"}
+            )
+        for file, text in self.texts.items():
+            (folder / file).write_text(text, encoding="utf-8")
+
+
+def _changing(learner: Learner) -> Tensors:
+    """What training may change. In a model of the spec's own, that is its buffers too."""
+    if isinstance(learner.model, CustomModel):
+        inner = learner.model.inner
+        return {name: each.detach() for name, each in (*inner.named_parameters(), *_kept_buffers(inner))}
+    return {name: weight.detach() for name, weight in learner.optimizer.trained.items()}
+
+
+def _kept_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    persistent = module.state_dict().keys()
+    return ((name, buffer) for name, buffer in module.named_buffers() if name in persistent)
+
+
+def _is_adapted(learner: Learner) -> bool:
+    return hasattr(learner.model, "peft_config")
+
+
+def _adapter_name(name: str) -> str:
+    """As peft saves it."""
+    return f"base_model.model.{name.replace('.default.', '.')}"
+
+
+@torch.no_grad()
+def load_state(learner: Learner, folder: Path) -> tuple[int, Best | None]:
+    """Returns the step, and the best validation up to it."""
+    is_adapted, optimizer = _is_adapted(learner), learner.optimizer
+    with safe_open(folder / (ADAPTER if is_adapted else WEIGHTS), "pt") as weights:
+        for name, weight in _changing(learner).items():
+            weight.copy_(weights.get_tensor(_adapter_name(name) if is_adapted else name))
+    with safe_open(folder / OPTIMIZER, "pt") as moments:
+        for full_name in moments.keys():  # noqa: SIM118  (it is no mapping)
+            name, _, key = full_name.rpartition("/")
+            if optimizer.owns(name):
+                optimizer.restore(name, key, moments.get_tensor(full_name))
+    progress = json.loads((folder / PROGRESS).read_text())
+    learner.bad_steps.fill_(progress["bad_steps"])
+    if learner.loss_scale and "loss_scale" in progress:
+        learner.loss_scale.state.copy_(torch.tensor(progress["loss_scale"]))
+    return int(progress["step"]), progress["best"] and Best(*progress["best"])
+
+
+MAX_SHARE_OF_FREE_MEMORY = 0.25
+
+
+class Checkpoints(Protocol):
+    def newest(self) -> Path | None: ...
+
+    def base_model(self) -> Path:
+        """The folder of the model that the run is fine-tuned from."""
+
+    def save(self, step: int, write: Callable[[Path], None], best_step: int | None) -> None:
+        """`write` fills an empty folder. The checkpoint counts once this returns, and not before."""
+
+
+class Saver:
+    """One checkpoint is under way at a time. Leaving the block waits for it."""
+
+    def __init__(self, checkpoints: Checkpoints, process_group: ProcessGroup, best: Best | None) -> None:
+        self._checkpoints, self._process_group, self._best = checkpoints, process_group, best
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._thread.shutdown()
+        if kind is None:
+            self._wait()
+
+    def note_validation(self, step: int, val_loss: float | None) -> bool:
+        """True if it is the best so far, so that this step must be saved."""
+        if val_loss is None or not val_loss < (self._best.val_loss if self._best else math.inf):
+            return False
+        self._best = Best(val_loss, step)
+        return True
+
+    def save(self, learner: Learner, step: int, *, is_final: bool) -> None:
+        """Every worker must call this, since each may hold a part of the optimizer's state."""
+        self._wait()
+        moments = learner.optimizer.state_dict()
+        if not self._process_group.is_leader:
+            return
+        state, best_step = State.of(learner, moments, step, self._best), self._best and self._best.step
+        if is_final or state.size > MAX_SHARE_OF_FREE_MEMORY * host_memory().available_bytes:
+            self._checkpoints.save(step, state.write, best_step)
+        else:
+            self._pending = self._thread.submit(self._checkpoints.save, step, state.copy().write, best_step)
+
+    def raise_if_failed(self) -> None:
+        if self._pending and self._pending.done():
+            self._wait()
+
+    def _wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()

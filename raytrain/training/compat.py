@@ -1,0 +1,47 @@
+"""Every private or renamed name of torch and transformers that training uses. A test calls each."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+__all__ = ["GradientCheckpointingLayer", "sdpa_attention_forward"]
+
+foreach_copy_, foreach_div_ = torch._foreach_copy_, torch._foreach_div_
+foreach_mul_, foreach_sub_ = torch._foreach_mul_, torch._foreach_sub_
+
+
+def set_found_inf(optimizer: torch.optim.Optimizer, flag: Tensor) -> None:
+    """With 1, a fused optimizer skips its next step. This is how torch's GradScaler tells it."""
+    optimizer.found_inf = flag  # type: ignore[attr-defined]
+
+
+def compile_error() -> type[Exception]:
+    return torch._dynamo.exc.TorchDynamoException
+
+
+def lift_recompile_limit() -> None:
+    """Past its limit, Dynamo would fall back to other numbers without a word."""
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10_000
+
+
+def graphs_compiled() -> int:
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+def compile_cache_folder() -> str:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()
+
+
+def enable_activation_checkpointing(model: Any) -> None:
+    """transformers renamed it, and the next one, within the versions that are supported."""
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+
+
+def has_activation_checkpointing(model: Any) -> bool:
+    is_new = hasattr(type(model), "is_activation_checkpointing")
+    return bool(model.is_activation_checkpointing if is_new else model.is_gradient_checkpointing)

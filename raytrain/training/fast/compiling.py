@@ -1,0 +1,79 @@
+"""torch.compile, one part at a time. A model's blocks are alike, so they share one piece of code."""
+
+import hashlib
+import os
+import shutil
+import sysconfig
+from collections.abc import Callable, Hashable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from raytrain.training import compat
+from raytrain.training.compat import GradientCheckpointingLayer
+from raytrain.training.custom_code import CustomModel
+from raytrain.training.losses import ChunkScore
+
+MAX_SHAPES = 8  # that a process keeps compiled code for
+_shapes: set[Hashable] = set()
+
+
+def why_compiling_cannot_work(device: torch.device) -> str | None:
+    compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
+    if not any(map(shutil.which, compilers)):
+        return "no C++ compiler was found (install g++)"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's headers were not found (install python3-dev)"
+    if device.type == "cuda" and not find_spec("triton"):
+        return "Triton is not installed"
+    return None
+
+
+def warm_up_once(shape: Hashable, warmup_pass: Callable[[], None]) -> None:
+    """A shape whose code is kept needs no warm-up pass, which would take as long as a step."""
+    if shape in _shapes:
+        return
+    compat.lift_recompile_limit()
+    if len(_shapes) >= MAX_SHAPES:
+        torch.compiler.reset()
+        _shapes.clear()
+    warmup_pass()
+    _shapes.add(shape)
+
+
+def keep_code_by_processor() -> None:
+    """torch's cache ignores the processor, and loops that were made for AVX-512 give garbage with AVX2."""
+    processor = sorted(torch.cpu.get_capabilities().items()), torch.backends.cpu.get_cpu_capability()
+    folder, name = (
+        Path(compat.compile_cache_folder()),
+        f"cpu-{hashlib.sha256(repr(processor).encode()).hexdigest()[:12]}",
+    )
+    if folder.name != name:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / name)
+
+
+def compile_parts(root: nn.Module) -> None:
+    keep_code_by_processor()
+    for part in _parts(root):
+        part.forward = _compiled_for_training(part)
+
+
+def undo(root: nn.Module) -> None:
+    for part in _parts(root):
+        vars(part).pop("forward", None)
+
+
+def _parts(root: nn.Module) -> Iterator[nn.Module]:
+    own = [part.inner for part in root.modules() if isinstance(part, CustomModel)]
+    return iter(
+        own or [part for part in root.modules() if isinstance(part, GradientCheckpointingLayer | ChunkScore)]
+    )
+
+
+def _compiled_for_training(part: nn.Module) -> Callable[..., Any]:
+    """Validation stays uncompiled: its last batch has a shape of its own, and would never repay the wait."""
+    plain, compiled = part.forward, torch.compile(part.forward, dynamic=False)
+    return lambda *arguments, **named: (compiled if part.training else plain)(*arguments, **named)

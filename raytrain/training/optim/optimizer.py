@@ -1,0 +1,114 @@
+"""The optimizer of a model: one algorithm or two side by side, whole or shared out among the workers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from raytrain.training import compat
+from raytrain.training.process_group import ProcessGroup
+
+
+@dataclass(frozen=True)
+class Part:
+    build: Callable[..., torch.optim.Optimizer]  # from groups of weights, and `lr`
+    matrices_only: bool = False
+    reads_found_inf: bool = True
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    parts: Sequence[Part]  # each takes what it can of the weights that the earlier ones left
+    weight_decay: float
+    shard: bool = False
+
+
+def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By the names that an export has. A tied weight is listed once, under the name that it is tied from."""
+    return dict(getattr(model, "inner", model).named_parameters())
+
+
+class Optimizer:
+    """Each step brings its own learning rate. With shards, only its owner updates a weight (ZeRO-1)."""
+
+    def __init__(self, model: Any, settings: OptimizerConfig, process_group: ProcessGroup) -> None:
+        self.trained = {name: weight for name, weight in named_weights(model).items() if weight.requires_grad}
+        self._process_group, self._is_sharded = process_group, settings.shard and process_group.size > 1
+        self._owners = _owners(self.trained, process_group.size) if self._is_sharded else {}
+        own = [weight for name, weight in self.trained.items() if self.owns(name)]
+        tables = {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)}
+        if isinstance(model, PreTrainedModel):
+            tables.add(model.get_output_embeddings().weight)
+        else:
+            tables |= {weight for weight in own if model.config.vocab_size in weight.shape}
+        self.parts: list[torch.optim.Optimizer] = []
+        self._blind: list[torch.optim.Optimizer] = []  # to a bad step
+        self._part_of: dict[Tensor, torch.optim.Optimizer] = {}
+        for part in settings.parts:
+            taken = [w for w in own if not part.matrices_only or (w.ndim == 2 and w not in tables)]
+            groups = [
+                {
+                    "params": [weight for weight in taken if weight.ndim >= 2],
+                    "weight_decay": settings.weight_decay,
+                },
+                {"params": [weight for weight in taken if weight.ndim < 2], "weight_decay": 0.0},
+            ]
+            if taken:
+                self.parts.append(built := part.build([group for group in groups if group["params"]], lr=0.0))
+                self._blind += [] if part.reads_found_inf else [built]
+                self._part_of |= dict.fromkeys(taken, built)
+                own = [weight for weight in own if weight not in self._part_of]
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for part in self.parts for group in part.param_groups]
+
+    def owns(self, name: str) -> bool:
+        return self._owners.get(name, self._process_group.rank) == self._process_group.rank
+
+    def set_rate(self, lr: float) -> None:
+        for group in self.groups:
+            group["lr"] = lr
+
+    def step(self, skip: Tensor) -> None:
+        for part in self.parts:
+            if part not in self._blind:
+                compat.set_found_inf(part, skip)
+                part.step()
+            elif not skip:
+                part.step()
+        if self._is_sharded:
+            self._process_group.broadcast(
+                [(self.trained[name].data, owner) for name, owner in self._owners.items()]
+            )
+
+    def zero_grad(self) -> None:
+        for weight in self.trained.values():
+            weight.grad = None
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Every worker must call this. The leader gets them all, so a checkpoint knows nothing of shards."""
+        own = {
+            f"{name}/{key}": tensor
+            for name, weight in self.trained.items()
+            for part in self.parts
+            for key, tensor in part.state.get(weight, {}).items()
+        }
+        return self._process_group.collect(own) if self._is_sharded else own
+
+    def restore(self, name: str, key: str, tensor: Tensor) -> None:
+        part = self._part_of[weight := self.trained[name]]
+        is_on_host = key == "step" and part in self._blind  # where torch's unfused optimizers count
+        part.state[weight][key] = tensor.to("cpu" if is_on_host else weight.device, copy=True)
+
+
+def _owners(weights: dict[str, nn.Parameter], workers: int) -> dict[str, int]:
+    """The largest first, each to the worker that has least."""
+    loads, owners = [0] * workers, {}
+    for name in sorted(weights, key=lambda name: -weights[name].numel()):
+        owners[name] = loads.index(min(loads))
+        loads[owners[name]] += weights[name].numel()
+    return owners

@@ -1,0 +1,104 @@
+"""The workers that train one run. The loop is the same for one as for many."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+T = TypeVar("T")
+
+# The watchdog ends a hung run. A rank that waits while another compiles or saves must not give up first.
+PATIENCE = timedelta(days=1)
+
+
+def join_group(rendezvous: str, rank: int, size: int, interface: str | None, about_me: T) -> list[T]:
+    """Returns what each rank said about itself."""
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if interface else ():
+        os.environ.setdefault(variable, str(interface))
+    distributed.init_process_group("gloo", rendezvous, PATIENCE, size, rank)
+    return DistributedGroup(torch.device("cpu")).gather(about_me)
+
+
+class ProcessGroup:
+    """A single worker."""
+
+    rank = 0
+    size = 1
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        return module
+
+    def no_sync(self, module: nn.Module) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def sum(self, values: list[float]) -> list[float]:
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def broadcast(self, owned: list[tuple[Tensor, int]]) -> None:
+        """Each tensor becomes what it is on the rank that owns it."""
+
+    def collect(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The leader gets those of all ranks."""
+        return tensors
+
+    def any(self, flag: bool) -> bool:
+        return self.sum([float(flag)])[0] > 0
+
+
+class DistributedGroup(ProcessGroup):
+    """Needs `join_group`. Small values go over gloo, so agreeing never waits for a GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        self._gradients = (
+            distributed.new_group(backend="nccl", timeout=PATIENCE) if device.type == "cuda" else None
+        )
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        return DistributedDataParallel(
+            module, process_group=self._gradients, broadcast_buffers=False, gradient_as_bucket_view=True
+        )
+
+    def no_sync(self, module: nn.Module) -> AbstractContextManager[None]:
+        assert isinstance(module, DistributedDataParallel)
+        held: AbstractContextManager[None] = module.no_sync()
+        return held
+
+    def sum(self, values: list[float]) -> list[float]:
+        tensor = torch.tensor(values, dtype=torch.float64)
+        distributed.all_reduce(tensor)
+        return list(tensor.tolist())
+
+    def gather(self, value: T) -> list[T]:
+        gathered: list[Any] = [None] * self.size
+        distributed.all_gather_object(gathered, value)
+        return gathered
+
+    def broadcast(self, owned: list[tuple[Tensor, int]]) -> None:
+        for work in [distributed.broadcast(*each, self._gradients, async_op=True) for each in owned]:
+            work.wait()
+
+    def collect(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """One at a time, so that nothing is held twice."""
+        listed = self.gather([(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()])
+        if not self.is_leader:
+            for tensor in tensors.values():
+                distributed.send(tensor.cpu(), 0)
+            return {}
+        collected = dict(tensors)
+        for rank in range(1, self.size):
+            for name, shape, dtype in listed[rank]:
+                collected[name] = torch.empty(shape, dtype=dtype)
+                distributed.recv(collected[name], rank)
+        return collected

@@ -1,0 +1,1 @@
+"""Records that the API, the client and the store share."""

@@ -1,0 +1,165 @@
+"""The records that describe a run."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from msgspec import Struct
+
+from raytrain.types.lifecycle import Request, State
+from raytrain.utils.formatting import plural
+
+TRAINING = "training"  # the kind of job that a spec describes
+
+
+class Priority(StrEnum):
+    LOW = "low"
+    NORMAL = "normal"
+    HIGH = "high"
+
+
+class Outcome(StrEnum):
+    """How an attempt ended."""
+
+    FINISHED = "finished"
+    STOPPED = "stopped"  # early, once it was scored and saved
+    YIELDED = "yielded"  # it checkpointed and stopped, as it was asked to
+    CANCELLED = "cancelled"
+    FAILED = "failed"  # the spec or the data is at fault
+    LOST = "lost"  # the machine is at fault
+    INTERRUPTED = "interrupted"  # the service ended, or the node was taken away
+    OUT_OF_MEMORY = "out_of_memory"
+    DISK_FULL = "disk_full"
+
+
+class YieldCause(StrEnum):
+    """Why the service asks an attempt to checkpoint and give up its worker. The run then queues again."""
+
+    PREEMPT = "preempt"
+    SHUTDOWN = "shutdown"
+    RESIZE = "resize"
+
+
+class Demand(Struct, frozen=True):
+    """What each of a run's workers needs. `gpu` is a share of one device, and 0 on the CPU."""
+
+    workers: int = 1
+    cpus: int = 0
+    gpu: float = 0.0
+    gpu_bytes: int = 0
+    gpu_type: str | None = None
+    memory_bytes: int = 0  # on the host
+
+    def __str__(self) -> str:
+        kind = f"{self.gpu_type} GPU" if self.gpu_type else "GPU"
+        if not self.gpu:
+            each = plural(self.cpus, "core")
+        else:
+            each = f"a whole {kind}" if self.gpu == 1 else f"{self.gpu:.0%} of a {kind}"
+            each += f" and {plural(self.cpus, 'core')}" if self.cpus else ""
+        return each if self.workers == 1 else f"{self.workers} workers at once, each with {each}"
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Where one worker was placed, and what it was granted there."""
+
+    node: str
+    cpus: int = 0
+    device: int | None = None
+    share: float = 0.0
+    gpu_bytes: int = 0
+    memory_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Worker:
+    node: str
+    pid: int
+    device: str
+    host: str = ""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    number: int
+    started_at: float
+    ended_at: float | None
+    first_step: int | None  # the step of the checkpoint that it began from
+    outcome: Outcome | None
+    detail: str | None
+    workers: list[Worker]
+
+
+@dataclass(frozen=True)
+class Event:
+    at: float
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class LogLine:
+    id: int
+    at: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Sample:
+    step: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    steps: list[int]  # oldest first
+    best: int | None  # the step with the lowest validation loss
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """Times are seconds since 1970."""
+
+    id: str
+    name: str
+    owner: str
+    state: State
+    reason: str | None
+    priority: Priority
+    parameters: int
+    step: int
+    total_steps: int | None  # of its schedule. None: that has no end
+    tokens: int
+    total_tokens: int | None
+    loss: float | None
+    val_loss: float | None
+    test_loss: float | None
+    tokens_per_second: float | None
+    seconds_left: float | None  # until its end, a limit, or its sweep's next rung
+    place: int | None
+    expected_start: float | None
+    attempts: int
+    workers: list[Worker]
+    created_at: float
+    queued_at: float
+    started_at: float | None
+    finished_at: float | None
+    kind: str = TRAINING
+    sweep: str | None = None
+    parent: str | None = None  # the run whose checkpoint it goes on from
+    parent_step: int | None = None
+    hub_url: str | None = None
+    publishing: str | None = None  # what is under way, or why it failed
+    last_step: int | None = None  # with `stop.steps` and `stop.tokens`. None: the run has no end
+    planned_tokens: int | None = None  # up to that step
+    warning: str | None = None  # what the service cannot do for it now
+    request: Request | None = None  # what was asked of it, and is not done yet
+    what_next: str | None = None  # None once it is over
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunDetail(Run):
+    spec: dict[str, Any]
+    history: list[Attempt] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)

@@ -1,0 +1,80 @@
+"""Records about those who use a service."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from raytrain.types.runs import Priority
+
+
+class Role(StrEnum):
+    MEMBER = "member"
+    ADMIN = "admin"
+
+
+@dataclass(frozen=True)
+class UserPolicy:
+    """A limit of None is none."""
+
+    weight: float = 1.0
+    max_gpus: float | None = None
+    max_running: int | None = None
+    max_queued: int | None = None
+    max_priority: Priority | None = None
+    max_parameters: int | None = None
+    max_tokens: int | None = None  # in one run
+    max_storage_bytes: int | None = None
+    may_run_code: bool = False  # whoever may, can do all that the service's account can
+
+
+@dataclass(frozen=True)
+class Usage:
+    user: str
+    policy: UserPolicy
+    fair_share: float  # of the cluster, by weight
+    recent_share: float  # of the decayed usage
+    gpu_hours: float
+    cpu_hours: float
+    running: int
+    waiting: int
+
+
+@dataclass(frozen=True)
+class Token:
+    id: str
+    created_at: float
+    value: str | None = None  # only when it is made: the service keeps a hash
+
+
+@dataclass(frozen=True)
+class User:
+    name: str
+    role: Role
+    policy: UserPolicy
+    tokens: list[Token]
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Who the service takes the caller for."""
+
+    name: str | None  # None for the service's own token, and for nobody
+    role: Role | None  # None for nobody
+    host: str = ""  # of the service
+    allowed: list[str] = field(default_factory=list)  # what members' specs may read, besides their uploads
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str | None = None  # None for the service's own token, and for nobody
+    role: Role | None = None
+    token: str = ""  # the id of what they signed in with
+
+    @property
+    def is_admin(self) -> bool:
+        return self.role is Role.ADMIN
+
+    def owns(self, owner: str) -> bool:
+        return self.is_admin or owner == self.name
+
+
+NOBODY = Caller()

@@ -1,0 +1,51 @@
+"""A model, an optimizer and a loss of the user's own."""
+
+import shutil
+
+import psutil
+import pytest
+
+from raytrain import Client, SpecError
+from tests.support.service import eventually
+
+SHORT = (
+    "train.seq_len=32",
+    "train.batch_size=4",
+    "train.log_every=1",
+    "resources.cpus=1",
+    "checkpoint.every=50",
+)
+
+
+@pytest.fixture
+def example(pytestconfig, tmp_path, service):
+    folder = shutil.copytree(pytestconfig.rootpath / "examples/own_code", tmp_path / "own code")
+    return folder / "own-code.yaml", (*SHORT, f"data.sources=[{service.corpus}]", "train.steps=500")
+
+
+def test_the_example_survives_a_kill_and_an_edit_and_its_worker_is_its_own(service, example):
+    undisturbed, run = (service.client.submit(*example).id for _ in range(2))
+    source = example[0].with_name("my_model.py")
+    source.write_text(source.read_text().replace("past = ", "past = 1 / 0 * "))
+    psutil.Process(service.reach(run, 60).workers[0].pid).kill()
+    broken = service.client.submit(*example).id
+    assert service.result(run) == service.result(undisturbed)
+    ended = service.client.show(run)
+    assert ended.history[1].first_step >= 50 and ended.parameters == 164_737 and ended.loss < 1
+    eventually(lambda: not psutil.pid_exists(ended.workers[0].pid))
+    assert service.json("sample", run, "The ")["completion"] and service.client.insight(run).samples
+    failed = service.client.wait(broken)
+    assert (failed.state, failed.attempts) == ("failed", 1) and failed.spec["code"] != ended.spec["code"]
+    assert (
+        failed.reason == "my_model.py:21: ZeroDivisionError: division by zero"
+        and "Traceback" in service.log(broken)
+    )
+    assert service.client.fork(run, ["train.steps=701"]).spec["code"] == ended.spec["code"]
+
+
+def test_only_a_trusted_member_may_send_code(service, example):
+    member = Client(service.client.url, service.client.add_user("dana").tokens[0].value)
+    with pytest.raises(SpecError, match="whom the admin trusts"):
+        member.submit(*example)
+    service.cli("user", "set", "dana", "--may-run-code")
+    assert member.submit(*example).spec["code"] == service.client.submit(*example).spec["code"]

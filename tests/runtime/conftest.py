@@ -1,1 +1,0 @@
-from tests.server.conftest import api, home, store, values  # noqa: F401
