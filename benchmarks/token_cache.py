@@ -73,7 +73,7 @@ class PeakMemory(threading.Thread):
     def run(self) -> None:
         while not self.is_done.is_set():
             with suppress(psutil.Error):  # a worker ended meanwhile
-                titles = "ray::(CacheActor|IDLE|encode_text)"
+                titles = "ray::(CacheActor|IDLE|encode_cut)"
                 watched = [p for p in marked(self.mark) if re.match(titles, " ".join(p.cmdline()))]
                 for _ in range(20):
                     self.peak = max(self.peak, sum(process.memory_full_info().pss for process in watched))

@@ -49,7 +49,7 @@ spec:
           fsGroupChangePolicy: OnRootMismatch
         containers:
           - name: head
-            image: &image raytrain:0.1.0
+            image: &image raytrain:0.2.0
             env:
               - *auth-mode
               - *auth-token

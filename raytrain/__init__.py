@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from raytrain.custom_metrics import log_metric
 from raytrain.errors import (
     BadInput,
     Forbidden,
@@ -25,6 +26,7 @@ __all__ = [
     "RaytrainError",
     "ServiceUnreachable",
     "SpecError",
+    "log_metric",
 ]
 
 

@@ -67,6 +67,11 @@ def of_source(name: str, source: str) -> str:
     return f"{name}/{source}"
 
 
+def is_custom(name: str) -> bool:
+    """A run's own code logged it."""
+    return name.partition("/")[0] not in METRICS
+
+
 def in_catalogue_order(names: set[str]) -> list[str]:
     return [name for name in METRICS if name in names] + sorted(names - METRICS.keys())
 

@@ -21,6 +21,7 @@ from raytrain_cli.commands import (
     monitor,
     monitoring,
     plan,
+    preview,
     runs,
     service,
     specs,
@@ -39,6 +40,7 @@ app = typer.Typer(
 for group in (
     specs,
     plan,
+    preview,
     importing,
     runs,
     control,

@@ -10,6 +10,7 @@ from raytrain.client.base import POLL_SECONDS, Base, SpecSource, loaded_spec
 from raytrain.metrics import Record
 from raytrain.types.findings import Diagnosis, Insight
 from raytrain.types.lifecycle import State
+from raytrain.types.previews import Preview
 from raytrain.types.runs import LogLine, Priority, Run, RunDetail
 from raytrain.types.status import Outlook, Removal
 from raytrain.utils.backoff import pauses
@@ -123,6 +124,13 @@ class Runs(Base):
     def resolve(self, spec: dict[str, Any]) -> dict[str, Any]:
         """The spec with what follows from the runs that it names."""
         return self._call(dict[str, Any], "POST", "/plan/spec", {"spec": spec})
+
+    def preview(self, spec: SpecSource, overrides: Sequence[str] = (), *, count: int = 3) -> Preview:
+        """What a model would see of the spec's data, as the service reads it."""
+        loaded = loaded_spec(spec, overrides)
+        with loaded.origins.tracing():
+            body = {"spec": self._reachable(loaded, lambda *_: None)}
+            return self._call(Preview, "POST", "/preview", body, count=count)
 
     def outlook(self, spec: dict[str, Any]) -> Outlook:
         return self._call(Outlook, "POST", "/plan/outlook", {"spec": spec})

@@ -4,7 +4,9 @@ What a run takes from another is linked into its own keeping at once, so the oth
 """
 
 import re
+from copy import deepcopy
 from dataclasses import dataclass
+from itertools import chain
 
 from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
@@ -12,6 +14,7 @@ from raytrain.artifacts.export import MODEL_FILES
 from raytrain.control.specs import spec_of, submitted_spec_of
 from raytrain.data.base_models import RUN_PREFIX, BaseModels, stored_id
 from raytrain.data.loading.plans import DataPlan
+from raytrain.data.sources.recipes import PREPARATION
 from raytrain.data.tokenizers.store import STORED_PREFIX
 from raytrain.errors import BadInput, Key, NotFound, RaytrainError, SpecError
 from raytrain.home import Home
@@ -47,7 +50,14 @@ def continuing(spec: Spec, parent: Parent, written: Spec) -> Spec:
     if spec.model.base not in (written.model.base, theirs.model.base):
         raise SpecError.at(MODEL_KEY, f"the checkpoint was made from {theirs.model.base or 'new weights'}")
     if spec.model.base:
+        keeps_config = spec.model.config in (written.model.config, theirs.model.config)
+        if spec.model.lora and theirs.model.lora and spec.model.lora.embeddings is None:
+            spec.model.lora.embeddings = theirs.model.lora.embeddings
+        if spec.model.vocab == written.model.vocab:
+            spec.model.vocab = None
         spec = adopt(spec, config_of(theirs, parent.plan.eos_id) | {"model_type": theirs.model.family})
+        if keeps_config:  # as it took effect then, whatever it would come to now
+            spec.model.config = deepcopy(theirs.model.config)
         spec.model.base = f"{STORED_PREFIX}{parent.plan.base_model}"
     if spec.model.vocab in (None, written.model.vocab):
         spec.model.vocab = theirs.model.vocab
@@ -63,8 +73,24 @@ def continuing(spec: Spec, parent: Parent, written: Spec) -> Spec:
     if spec.train.precision == "auto":
         spec.train.precision = theirs.train.precision
     spec.data.tokenizer, spec.checkpoint.start = tokenizer, str(parent)
+    _keep_preparations(spec.data, theirs.data, parent.plan)
     _change_mixture_from_now_on(spec.data, theirs.data, parent.step)
     return parse_spec(spec.to_json())
+
+
+def _keep_preparations(data: Data, theirs: Data, plan: DataPlan) -> None:
+    """A source of the parent goes on with the tokens that it began with."""
+    began = {
+        source.name: planned.preparation
+        for source, planned in zip(
+            chain.from_iterable(theirs.sections.values()),
+            (*plan.sources, *plan.validation, *plan.test),
+            strict=True,
+        )
+    }
+    for source in chain.from_iterable(data.sections.values()):
+        if source.preparation is None and began.get(source.name, PREPARATION) != PREPARATION:
+            source.preparation = 1
 
 
 def _change_mixture_from_now_on(data: Data, theirs: Data, step: int) -> None:
@@ -117,6 +143,11 @@ class Lineage:
                 spec, config_of(parent.spec, parent.plan.eos_id) | {"model_type": parent.spec.model.family}
             )
         return spec
+
+    def parent_of(self, spec: Spec) -> str | None:
+        """The run that a resolved spec starts from."""
+        name = spec.checkpoint.start or spec.model.base or ""
+        return _split(name)[0] if name.startswith(RUN_PREFIX) else None
 
     def inherit(self, run_id: str, spec: Spec) -> None:
         """Call it in the transaction that makes the run, with its resolved spec."""

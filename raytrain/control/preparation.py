@@ -16,7 +16,7 @@ from raytrain.control.kinds import KINDS
 from raytrain.control.quotas import Quotas, access_policy_of
 from raytrain.control.specs import spec_of
 from raytrain.data.cache.pinning import Pinned
-from raytrain.data.cache.readiness import check_trainable, progress_towards, whole
+from raytrain.data.cache.readiness import check_trainable, descriptions, progress_towards, whole
 from raytrain.data.cache.token_cache import TokenCache
 from raytrain.data.loading.plans import DataPlan, Need, needs_to_finish, needs_to_start
 from raytrain.errors import Outage, RaytrainError, SpecError
@@ -127,9 +127,11 @@ class Preparation:
                 self._store.tokens.pin(order, pinned.spec.to_json(), pinned.plan, recipes, needs)
                 for note in pinned.notes if order.is_run else ():
                     self._store.history.add_event(order.id, "data", note)
+                for warning in pinned.warnings if order.is_run else ():
+                    self._store.history.add_event(order.id, "warning", warning)
 
     def _finish(self, order: Order, spec: Spec, plan: DataPlan) -> None:
-        store, warnings = self._store, check_trainable(self._cache, spec, plan)
+        store, warnings = self._store, check_trainable(self._cache.layout, spec, plan)
         if not order.is_run:
             with store.transaction():
                 if store.tokens.is_open(order):
@@ -154,6 +156,8 @@ class Preparation:
             if size:
                 size.spec["priority"] = store.views.get(order.id).priority  # it may have changed meanwhile
                 store.runs.set_size(order.id, size)
+                described = descriptions(self._cache.layout, plan)
+                store.history.add_lines(order.id, [(time.time(), f"data: {line}") for line in described])
                 for warning in warnings:
                     store.history.add_event(order.id, "warning", warning)
             store.runs.transition(

@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from raytrain.data.base_models import Origin
-from raytrain.data.cache.encoding import encode_text
 from raytrain.data.cache.readiness import MAX_QUIET_EPOCHS, repeat_warning
 from raytrain.data.loading.plans import mixture_of
 from raytrain.data.sources.listing import SourceFile, compression_of, list_files
 from raytrain.data.sources.pieces import Piece
 from raytrain.data.sources.readers import first_example, parts_of
 from raytrain.data.sources.readers.tokenized import dtype_of
-from raytrain.data.sources.recipes import Corpus, PinnedFile
+from raytrain.data.sources.recipes import PREPARATION, Corpus, PinnedFile
 from raytrain.data.tokenizers.store import StoredTokenizer, bytes_tokenizer, load_pretrained, train_bpe
+from raytrain.data.tokenizers.text import encoder_of
 from raytrain.errors import DataError
 from raytrain.spec import Source, Spec, cost
 from raytrain.spec.configs import adopt
@@ -88,11 +88,13 @@ def _look_at(source: Source, sharing: int, warnings: list[str]) -> _Look:
         tokens = sum(file.size // width for file, width in zip(listing.files, widths, strict=True))
         return _Look(sum(file.size for file in listing.files), tokens)
     files = tuple(PinnedFile(file.path, file.size, file.stamp, file.format, "") for file in listing.files)
-    corpus = Corpus(source.location, files, None, source.column, source.documents, source.separator)
+    corpus = Corpus.of(source, files)
     if source.examples is not False and first_example(corpus, required=bool(source.examples)):
         corpus = replace(corpus, examples=True)
     size, sample = 0, []
     for piece in chain.from_iterable(part.pieces() for part in parts_of(corpus)):
+        if not isinstance(piece, Piece):
+            continue
         if size < SAMPLE_BYTES // sharing:
             sample.append(piece)
         size += len(str(piece.content).encode())
@@ -136,5 +138,6 @@ def _tokens_in(look: _Look, tokenizer: StoredTokenizer | None) -> int | None:
         return None
     if tokenizer is None:
         return look.size // BYTES_PER_TOKEN
-    encoded = encode_text(tokenizer, look.sample[:: max(1, len(look.sample) // 32)]).info
-    return look.size * encoded.train_tokens // encoded.text_bytes
+    pieces = look.sample[:: max(1, len(look.sample) // 32)]
+    tokens = sum(map(len, encoder_of(tokenizer).piece_ids(pieces, PREPARATION)))
+    return look.size * tokens // max(1, sum(len(str(piece.content).encode()) for piece in pieces))

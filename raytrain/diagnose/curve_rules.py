@@ -10,6 +10,7 @@ from raytrain.types.findings import Finding, Severity
 
 ERROR, WARNING, INFO = Severity
 MIN_RECORDS = 5  # fewer show no trend
+EXPLODED, EXPLODED_BY = 1.5, 3.0  # times the first loss, and above it
 MIN_STEPS_TO_LEARN = 100  # a flat loss means little before, in the warm-up
 
 
@@ -49,6 +50,23 @@ def not_finite(trail: Trail) -> Iterator[Finding]:
         yield Finding("val_loss_nan", WARNING, f"Validation loss was NaN at {where(bad[0])}. {consequence}")
 
 
+def _explosion(trail: Trail) -> Finding | None:
+    """It goes by size alone: a loss that explodes makes so much noise that it hides from a trend."""
+    points = trail.finite("loss")
+    if len(points) < 2:
+        return None
+    start, last = points[0][1], median(value for _, value in points[1:][-3:])
+    record, peak = max(points[1:], key=lambda point: point[1])
+    if peak < max(EXPLODED * start, start + EXPLODED_BY):
+        return None
+    fact = f"The loss exploded from {start:.4g} to {peak:.4g} at {where(record)}"
+    if min(last, points[-1][1]) > start:
+        message = f"{fact}, and ends at {points[-1][1]:.4g}. The run has diverged: lower the learning rate."
+        return Finding("loss_rising", ERROR, message)
+    advice = "Such a run seldom makes up for it: lower the learning rate, or lengthen the warm-up."
+    return Finding("loss_spike", WARNING, f"{fact}, and came back to {points[-1][1]:.4g}. {advice}")
+
+
 def loss_trend(trail: Trail) -> Iterator[Finding]:
     records = trail.having("loss")
     if trail.objective == "reinforcement" or not records or trail.latest.get("loss") is None:
@@ -59,6 +77,9 @@ def loss_trend(trail: Trail) -> Iterator[Finding]:
         yield Finding("loss_zero", WARNING, f"The loss has been exactly 0 since {where(since)}. {causes}")
         return
     losses = [value for _, value in trail.finite("loss")]
+    if (explosion := _explosion(trail)) and explosion.severity is ERROR:
+        yield explosion
+        return
     if len(losses) < MIN_RECORDS:
         fact = f"Only {len(losses)} of the steps logged a loss"
         yield Finding("too_short", INFO, f"{fact}. That is too few to tell a trend.")
@@ -89,7 +110,12 @@ def loss_trend(trail: Trail) -> Iterator[Finding]:
 def loss_spikes(trail: Trail) -> Iterator[Finding]:
     points = trail.finite("loss")
     losses = [value for _, value in points]
-    if trail.objective == "reinforcement" or len(losses) <= MIN_RECORDS:
+    if trail.objective == "reinforcement":
+        return
+    if explosion := _explosion(trail):
+        yield from [explosion] if explosion.severity is WARNING else []
+        return
+    if len(losses) <= MIN_RECORDS:
         return
     factor, spikes = max(1.25, math.exp(min(5, 6 * _noise(losses)))), []
     for index in range(3, len(losses)):

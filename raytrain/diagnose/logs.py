@@ -14,6 +14,7 @@ from raytrain.diagnose.readers.huggingface import HuggingFace, is_trainer_state,
 from raytrain.diagnose.readers.nanotron import Nanotron
 from raytrain.diagnose.readers.neox import NeoX
 from raytrain.diagnose.readers.signs import Signs
+from raytrain.diagnose.readers.step_lines import StepLines
 from raytrain.diagnose.trail import Failure, Trail
 from raytrain.errors import BadInput
 
@@ -31,16 +32,20 @@ class LogReader:
             self._hugging_face.read,
             NeoX(attempts).read,
             Nanotron(attempts).read,
+            StepLines(attempts).read,
         ]
 
     def read(self, line: str) -> None:
         line = _COLOUR.sub("", line) if "\x1b" in line else line
+        before = self.attempts.last_record
         if not any(read(line) for read in self._readers) and self._signs.read(line):
             self._hugging_face.forget_bars()
+        if self.attempts.last_record != before:
+            self._signs.note_a_step()
 
     def trail(self) -> Trail:
         trail = self.attempts.trail()
-        if self._signs.unfinished_traceback() and not trail.failure and trail.end != "finished":
+        if self._signs.unfinished_traceback() and not trail.failure:
             trail.failure = Failure("traceback", "it names no known exception")
         return trail
 
@@ -69,7 +74,8 @@ def read_log(path: Path) -> Trail:
     ):
         raise BadInput(
             f"{path} is in no known format. raytrain reads logs of Hugging Face's Trainer and TRL, GPT-NeoX, "
-            "nanotron and the ANE trainer, and trainer_state.json, all as uncompressed UTF-8"
+            "nanotron, nanoGPT, nanochat, torchtitan, llm.c and the ANE trainer, and trainer_state.json, "
+            "all as uncompressed UTF-8"
         )
     return trail
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from raytrain.diagnose import course_rules, curve_rules
 from raytrain.diagnose.trail import Trail
-from raytrain.metrics import METRICS, Record, in_catalogue_order
+from raytrain.metrics import METRICS, Record, in_catalogue_order, is_custom
 from raytrain.types.findings import Diagnosis, Finding, Reading, Severity
 from raytrain.utils.formatting import plural
 
@@ -81,7 +81,10 @@ def _readings(trail: Trail) -> list[Reading]:
         metric = METRICS.get(name.partition("/")[0] if trail.format == RAYTRAIN else name)
         unit = metric.unit if metric and (is_entropy or not name.endswith("loss")) else ""
         origin = metric.origin if metric and trail.format == RAYTRAIN else "log"
-        readings.append(Reading(name, values[name], unit, origin, name in MAIN))
+        is_own = trail.format == RAYTRAIN and is_custom(name)
+        readings.append(
+            Reading(name, values[name], unit, "code" if is_own else origin, is_own or name in MAIN)
+        )
     if is_entropy and (loss := values.get("loss")) is not None and 0 < loss < 20:
         readings.append(Reading("perplexity", math.exp(loss), "", "derived", False))
     return readings

@@ -77,6 +77,8 @@ class Trail:
 
     @property
     def objective(self) -> Literal["cross-entropy", "preference", "reinforcement"]:
+        if self.format == "raytrain":  # whatever its own code calls its metrics
+            return "cross-entropy"
         if any(
             name.startswith(("rewards/chosen", "rewards/margins", "logps/chosen")) for name in self.latest
         ):

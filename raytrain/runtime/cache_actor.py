@@ -6,14 +6,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import msgspec
 import ray
 
 from raytrain.control.ballast import drop_ballast
 from raytrain.control.health import TOKEN_CACHE, Heartbeat
 from raytrain.control.preparation import Preparation
-from raytrain.data.cache.encoding import encode_text
-from raytrain.data.cache.packing import encode_examples
+from raytrain.data.cache.encoding import encode_cut
 from raytrain.data.cache.tasks import Tasks
 from raytrain.data.cache.token_cache import TokenCache
 from raytrain.data.loading.loader import Layout
@@ -76,11 +74,11 @@ class CacheActor:
         return content
 
     def _recipe(self, recipe_id: str) -> Recipe:
-        return msgspec.json.decode(self._store.tokens.recipe(recipe_id), type=Recipe)
+        return Recipe.from_json(self._store.tokens.recipe(recipe_id))
 
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         # Only this node is sure to have the files and credentials that a tokenizer is made from.
-        node = None if function in (encode_text, encode_examples) else self._node
+        node = None if function is encode_cut else self._node
         # Loading one imports transformers, whose memory would stay in a tokenizing worker.
         return _as_future(actors.start_task(node, function, *arguments, alone=function is load_pretrained))
 

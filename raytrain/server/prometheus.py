@@ -14,7 +14,7 @@ from raytrain.control.health import health_of_loops
 from raytrain.control.overview import cache_entries
 from raytrain.data.cache.index import CacheIndex
 from raytrain.home import Home
-from raytrain.metrics import OF_A_RUN, OF_A_WORKER, Metric, Record
+from raytrain.metrics import OF_A_RUN, OF_A_WORKER, Metric, Record, is_custom
 from raytrain.store import Store
 from raytrain.types.lifecycle import State
 from raytrain.types.runs import Outcome
@@ -123,6 +123,13 @@ class StoreCollector(Collector):
                     worker = run.workers[rank]
                     workers.append(([*names, str(rank), worker.host, worker.device], readings))
         yield from _of_records("run", OF_A_RUN, RUN_LABELS, runs)
+        own = (
+            ([*names, name], math.nan if value is None else value)
+            for names, record in runs
+            for name, value in record.items()
+            if is_custom(name)
+        )
+        yield _family("run_custom", "A metric that the run's own code logs", [*RUN_LABELS, "metric"], own)
         yield from _of_records("worker", OF_A_WORKER, [*RUN_LABELS, "rank", "host", "device"], workers)
 
     def _cache(self) -> Iterator[Family]:

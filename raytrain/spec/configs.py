@@ -4,15 +4,26 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
+import raytrain.spec.rope as rope
 from raytrain.errors import SpecError
 from raytrain.spec.cost import lora_targets
 from raytrain.spec.families import FAMILIES, Family
 from raytrain.spec.loading import parse_spec
+from raytrain.spec.model import Model
 from raytrain.spec.schema import Spec
+from raytrain.spec.values import describe
 
 _KEY = ("model", "from")
 # They would change the numbers, and raytrain's attention and loss know nothing of them.
-_UNSUPPORTED = ("quantization_config", "use_sliding_window", "add_cross_attention")
+_UNSUPPORTED = (
+    "quantization_config",
+    "use_sliding_window",
+    "add_cross_attention",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "use_bidirectional_attention",
+)
+_SHAPING = ("tie_word_embeddings", "head_dim", "attention_bias", "mlp_bias", "n_positions")  # the weights
 
 
 def config_of(spec: Spec, eos_id: int | None) -> dict[str, Any]:
@@ -21,8 +32,10 @@ def config_of(spec: Spec, eos_id: int | None) -> dict[str, Any]:
     fields |= dict.fromkeys(family.dropout_fields, model.dropout or 0.0)
     fields |= {"tie_word_embeddings": model.tied, family.context_field: spec.train.seq_len}
     fields |= {"bos_token_id": eos_id, "eos_token_id": eos_id}
-    if "head_dim" in family.assumed:
-        fields["head_dim"] = model.head_dim
+    fields |= dict.fromkeys(family.unset)
+    fields |= dict.fromkeys(
+        sorted({"head_dim", "query_pre_attn_scalar"} & family.assumed.keys()), model.head_dim
+    )
     if family.multi_query:
         fields["multi_query"] = model.kv_heads == 1
     first_weights = {} if model.init is None else {"initializer_range": model.deviation(model.init)}
@@ -40,16 +53,42 @@ def adopt(spec: Spec, config: Mapping[str, Any]) -> Spec:
             raise SpecError.at(_KEY, f"its config sets {field}, which raytrain does not support")
     model = values["model"]
     for key, value in ({"family": name} | _shape(family, config)).items():
-        if model.setdefault(key, value) != value:
+        if (given := model.setdefault(key, value)) != value and not (key == "vocab" and given > value):
             raise SpecError.at(("model", key), f"that of model.from is {value}, which cannot be changed")
     kept = family.fields.keys() - (family.dropout_fields if spec.model.dropout is not None else [])
-    theirs = (
-        {"tie_word_embeddings": False} | family.assumed | {k: v for k, v in config.items() if v is not None}
-    )
-    model["config"] = {field: value for field, value in theirs.items() if field in kept} | model["config"]
+    stated = {field: value for field, value in config.items() if value is not None or field in family.unset}
+    theirs = {"tie_word_embeddings": False} | family.assumed | stated
+    theirs = {field: value for field, value in theirs.items() if field in kept}
+    model["config"] = _on_top(theirs, model["config"], family, spec.train.seq_len)
     adopted = parse_spec(values)
+    _require_same_weights(adopted.model, theirs)
     lora_targets(adopted.model)
     return adopted
+
+
+def _on_top(theirs: dict[str, Any], changes: dict[str, Any], family: Family, seq_len: int) -> dict[str, Any]:
+    config, context = theirs | changes, "max_position_embeddings"
+    is_well_formed = all(type(config[key]) in family.fields.get(key, ()) for key in rope.KEYS & config.keys())
+    if is_well_formed and any(changes[key] != theirs.get(key) for key in rope.KEYS & changes.keys()):
+        parameters = rope.merged_rope(theirs, changes, per_layer="layer_types" in family.fields)
+        config = {key: value for key, value in config.items() if key not in rope.KEYS}
+        config["rope_parameters"] = parameters
+    if isinstance(positions := config.get(context), int) and positions < seq_len:
+        if positions != theirs.get(context):
+            raise SpecError.at(("model", "config", context), f"is less than train.seq_len = {seq_len:,}")
+        config[context] = seq_len
+    return config
+
+
+def _require_same_weights(model: Model, theirs: Mapping[str, Any]) -> None:
+    """transformers would drop the weights that no longer fit, or ignore the setting."""
+    usual = {"head_dim": model.hidden // model.heads, "attention_bias": not model.kind.is_gated}
+    for field in _SHAPING:
+        if field in model.config and model.config[field] != (
+            value := theirs.get(field, usual.get(field, False))
+        ):
+            message = f"that of model.from is {describe(value)}, and its weights go by that"
+            raise SpecError.at(("model", "config", field), message)
 
 
 def _shape(family: Family, config: Mapping[str, Any]) -> dict[str, int]:

@@ -73,8 +73,9 @@ def non_embedding_parameters(spec: Spec) -> int:
         return 0
     layers = chain.from_iterable(_linear_layers(model).values())
     norm = model.hidden * (1 if model.kind.is_gated else 2)
-    block = sum((inputs + bias) * outputs for inputs, outputs, bias in layers) + 2 * norm
-    return model.layers * (block + 2 * model.head_dim * model.kind.qk_norm) + norm
+    block = sum((inputs + bias) * outputs for inputs, outputs, bias in layers) + model.kind.norms * norm
+    normed_heads = {None: 0, "head": 2, "all": model.heads + model.kv_heads}[model.kind.qk_norm]
+    return model.layers * (block + normed_heads * model.head_dim) + norm
 
 
 def parameters(spec: Spec) -> int:
@@ -90,7 +91,8 @@ def trained_parameters(spec: Spec) -> int:
         return parameters(spec)
     layers = _linear_layers(model)
     widths = (inputs + outputs for name in set(lora_targets(model)) for inputs, outputs, _ in layers[name])
-    return model.layers * model.lora.rank * sum(widths)
+    embeddings = model.hidden * vocabulary(spec) * (2 - model.tied) if model.lora.embeddings else 0
+    return model.layers * model.lora.rank * sum(widths) + embeddings
 
 
 def flops_per_step(spec: Spec) -> float:

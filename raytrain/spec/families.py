@@ -26,6 +26,7 @@ _ROTARY: Fields = _COMMON | {
     "rope_scaling": (dict,),
 }
 _GATED: Fields = _ROTARY | {"head_dim": _WHOLE, "rms_norm_eps": _DECIMAL, "rope_theta": _NUMBER}
+_WINDOW: Fields = {"sliding_window": (int, type(None))}
 _LEARNED: Fields = _COMMON | {
     "activation_function": (str,),
     "attn_pdrop": _NUMBER,
@@ -59,7 +60,9 @@ class Family:
     assumed: dict[str, Any] = field(default_factory=dict)  # by transformers, where it matters to a count
     tied: bool = True  # its output layer is its embedding, unless the spec says otherwise
     qkv_bias: bool = False  # whatever `attention_bias` says
-    qk_norm: bool = False  # each head's queries and keys are normalised
+    qk_norm: Literal["head", "all"] | None = None  # what a norm of the queries and keys spans
+    norms: int = 2  # in a block
+    unset: tuple[str, ...] = ()  # in a new model: transformers' defaults are those of one published model
     multi_query: bool = False  # all heads share one key and value, by default
     transposed: bool = False  # its linear layers keep their weights transposed
 
@@ -105,7 +108,28 @@ FAMILIES: dict[str, Family] = {
         multi_query=True,
     ),
     "qwen2": Family(_GATED_SHAPE, _GATED, qkv_bias=True),
-    "qwen3": Family(_GATED_SHAPE, _GATED | {"attention_bias": _FLAG}, {"head_dim": 128}, qk_norm=True),
+    "qwen3": Family(_GATED_SHAPE, _GATED | {"attention_bias": _FLAG}, {"head_dim": 128}, qk_norm="head"),
+    "mistral": Family(_GATED_SHAPE, _GATED | _WINDOW, {"sliding_window": 4096}, unset=("sliding_window",)),
+    "gemma3_text": Family(
+        _GATED_SHAPE,
+        {name: kinds for name, kinds in _GATED.items() if name != "hidden_act"}
+        | _WINDOW
+        | {"attention_bias": _FLAG, "hidden_activation": (str,), "query_pre_attn_scalar": _WHOLE}
+        | {"layer_types": (list,), "sliding_window_pattern": _WHOLE, "rope_local_base_freq": _NUMBER},
+        {"head_dim": 256, "query_pre_attn_scalar": 256, "tie_word_embeddings": True},
+        qk_norm="head",
+        norms=4,
+        unset=("pad_token_id",),
+    ),
+    "olmo2": Family(_GATED_SHAPE, _GATED | {"attention_bias": _FLAG}, qk_norm="all", unset=("pad_token_id",)),
+    "smollm3": Family(
+        _GATED_SHAPE,
+        _GATED
+        | {"attention_bias": _FLAG, "mlp_bias": _FLAG}
+        | {"no_rope_layers": (list,), "no_rope_layer_interval": _WHOLE},
+        {"tie_word_embeddings": True},
+        unset=("pad_token_id",),
+    ),
 }
 
 if TYPE_CHECKING:

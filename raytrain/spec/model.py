@@ -8,7 +8,14 @@ from pydantic import Field, JsonValue, SerializerFunctionWrapHandler, model_seri
 
 from raytrain.spec.factories import Buildable
 from raytrain.spec.families import FAMILIES, Family, FamilyName
-from raytrain.spec.presets import FINE_TUNING, LORA_TUNING, PRESETS, Defaults, nearest_preset
+from raytrain.spec.presets import (
+    FINE_TUNING,
+    LORA_TUNING,
+    PRESETS,
+    Defaults,
+    continued_pretraining,
+    nearest_preset,
+)
 from raytrain.spec.traits import Affects, Names
 from raytrain.spec.values import (
     MAX_COUNT,
@@ -26,7 +33,13 @@ from raytrain.spec.values import (
 )
 
 SHAPE = ("layers", "hidden", "heads", "kv_heads", "ffn")
-_TYPE_WORDS = {bool: "true or false", float: "a decimal number", int: "a whole number", str: "text"}
+_TYPE_WORDS = {
+    bool: "true or false",
+    float: "a decimal number",
+    int: "a whole number",
+    str: "text",
+    list: "a list",
+}
 _NamedInit = Annotated[Literal["small_init", "wang_init"], AnyCase]
 
 
@@ -41,6 +54,8 @@ class Lora(Section):
         Annotated[list[PlainText], Field(min_length=1, max_length=100)] | None, Affects.WEIGHTS
     ] = None
     """The names of the layers to adapt, such as `q_proj`. Default: every linear layer of the blocks."""
+    embeddings: Annotated[bool | None, Affects.WEIGHTS] = None
+    """Train the embedding and the output layer too. Default: only if the tokenizer adds tokens."""
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
@@ -51,6 +66,8 @@ class Lora(Section):
 class Model(Buildable):
     base: Annotated[Text | None, Names.MODEL] = Field(default=None, alias="from")
     """A model to fine-tune: a Hub id, a folder, or another run as `RUN`, `RUN@STEP` or `RUN@best`."""
+    continued: bool | None = None
+    """The pretraining of `from` goes on, so the default rate is a pretraining rate for its size."""
     preset: Annotated[Literal["nano", "micro", "mini", "small", "medium", "large"], AnyCase] | None = None
     """A named size. The keys below change parts of it. Default: `nano`."""
     family: Annotated[FamilyName, AnyCase, Affects.WEIGHTS] = "llama"
@@ -98,6 +115,8 @@ class Model(Buildable):
                 return self
         elif self.lora:
             raise Conflict("lora", "needs a model to adapt: set model.from")
+        elif self.continued:
+            raise Conflict("continued", "needs a model to go on from: set model.from")
         else:
             self._complete_shape()
         self._check_config()
@@ -186,6 +205,8 @@ class Model(Buildable):
 
     @property
     def defaults(self) -> Defaults:
+        if self.continued and self.is_known:
+            return continued_pretraining(self.layers, self.hidden)
         if self.base:
             return LORA_TUNING if self.lora else FINE_TUNING
         return PRESETS[self.preset] if self.preset else nearest_preset(self.layers, self.hidden)

@@ -34,6 +34,7 @@ PRESETS = {
 }
 FINE_TUNING = Defaults(vocab=32000, seq_len=512, batch_size=16, lr=5e-5, interval=100)
 LORA_TUNING = replace(FINE_TUNING, lr=3e-4)
+CONTINUED_SHARE = 1 / 3  # of the rate for new weights
 
 
 def nearest_preset(layers: int, hidden: int) -> Preset:
@@ -42,3 +43,7 @@ def nearest_preset(layers: int, hidden: int) -> Preset:
     nearest = min(PRESETS.values(), key=lambda p: max(r := p.layers * p.hidden**2 / size, 1 / r))
     # Muon is a default only for a shape on which it was measured.
     return nearest if (nearest.layers, nearest.hidden) == (layers, hidden) else replace(nearest, muon_lr=None)
+
+
+def continued_pretraining(layers: int, hidden: int) -> Defaults:
+    return replace(FINE_TUNING, lr=float(f"{CONTINUED_SHARE * nearest_preset(layers, hidden).lr:.2g}"))

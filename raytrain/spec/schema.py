@@ -136,7 +136,8 @@ class Spec(Section):
             self.train.default(loss_scale=LossScale())
         self._resolve_length()
         self.optimizer.default(name="muon" if preset.muon_lr and not self.factories else "adamw")
-        self.optimizer.default(lr=(self.optimizer.name == "muon" and preset.muon_lr) or preset.lr)
+        if self.model.is_known or not self.model.continued:
+            self.optimizer.default(lr=(self.optimizer.name == "muon" and preset.muon_lr) or preset.lr)
         self._resolve_schedule()
         self._check_context()
         self._check_factories()
@@ -170,7 +171,9 @@ class Spec(Section):
         schedule, steps = self.schedule, self.train.steps
         length = steps or 600
         warmup = max(min(length // 3, 200), min(length // 10, 1000))
-        schedule.default(warmup=warmup, min_lr=float(f"{self.optimizer.lr / 10:.12g}"))
+        schedule.default(warmup=warmup)
+        if "lr" in self.optimizer.model_fields_set:
+            schedule.default(min_lr=float(f"{self.optimizer.lr / 10:.12g}"))
         if not steps and isinstance(schedule.warmup, float):
             raise Conflict(("schedule", "warmup"), "a run without an end needs its warm-up in steps")
         schedule.warmup = in_steps(schedule.warmup, length)
@@ -264,4 +267,7 @@ class Spec(Section):
 
     def to_json(self) -> dict[str, Any]:
         """Plain values that validate to the same spec."""
-        return self.model_dump(mode="json", exclude_none=True)
+        # A default rate that goes by the shape of `model.from` is unknown until its config has been read.
+        rates = ("optimizer", "lr"), ("schedule", "min_lr")
+        unknown = {part: {key} for part, key in rates if key not in getattr(self, part).model_fields_set}
+        return self.model_dump(mode="json", exclude_none=True, exclude=unknown)

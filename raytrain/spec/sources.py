@@ -1,11 +1,13 @@
 """The `data` section."""
 
+import codecs
 import re
 from collections import Counter
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from raytrain.spec.traits import Affects, Names
 from raytrain.spec.values import (
@@ -33,8 +35,35 @@ BYTES_VOCAB = 257  # every byte, and the end token
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "megatron", "datatrove"]
 _ONLY_FOR = {
     "hub": ("subset", "split", "revision"),
-    "path": ("format", "documents", "separator", "token_bytes"),
+    "path": ("format", "documents", "separator", "token_bytes", "exclude", "encoding", "header", "quoting"),
 }
+_SINCE_PREPARATION_2 = ("template", "prompt", "completion", "encoding", "header", "quoting")
+# In a template: a doubled brace, or a column's name in braces.
+TEMPLATE_PART = re.compile(r"\{\{|\}\}|\{([^{}\n]+)\}")
+# Python also has codecs that no file is saved in, such as `punycode`.
+_CHARSETS = ("utf-", "iso", "cp", "mac-", "euc", "gb", "big5", "shift", "koi8", "ascii", "tis")
+
+
+def _charset(name: str) -> str:
+    with suppress(LookupError):
+        if (known := codecs.lookup(name).name).startswith(_CHARSETS):
+            return known
+    raise ValueError(f'"{name[:60]}" is no known encoding. Usual ones are utf-8, utf-16, cp1252 and latin-1')
+
+
+def _names_a_column(template: str) -> str:
+    if not any(match[1] for match in TEMPLATE_PART.finditer(template)):
+        raise ValueError('it names no column. Put a name in braces, and quotes around it all: "{question}"')
+    return template
+
+
+Template = Annotated[
+    PlainText, expect('text in quotes, such as "{question}"'), AfterValidator(_names_a_column)
+]
+
+
+def _one_as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
 class Source(Section):
@@ -49,9 +78,15 @@ class Source(Section):
     weight: Number | None = None
     """Its share of the samples, relative to the others. Default: its size in bytes."""
     column: PlainText | None = None
-    """The field that holds the text. Default: `text`, `content` or the only string column."""
+    """The field that holds the text or the messages; `a.b` is a nested one. Default: the evident one."""
+    template: Template | None = None
+    """Or: a document that is made of several columns, such as `"{title}\\n\\n{body}"`."""
+    prompt: Template | None = None
+    """Or, with `completion`: an example's prompt, such as `"{question}"`."""
+    completion: Template | None = None
+    """Its answer, such as `"{answer}"`."""
     examples: bool | None = None
-    """Its records are chats, or prompts with completions. Default: as its first record shows; on the Hub,
+    """Its records are chats, or prompts with completions. Default: as its records show; on the Hub,
     only when fine-tuning."""
     format: Annotated[Format, AnyCase] | None = None
     """`text`, `jsonl`, `json`, `csv`, `tsv`, `parquet`, `arrow`, `megatron` or `datatrove`. Default: by each
@@ -60,6 +95,14 @@ class Source(Section):
     """What one document of a text file is: `file`, `line` or `blank_line`. Default: `file`."""
     separator: PlainText | None = None
     """Or: the text between two documents of a text file, such as `<|endoftext|>`."""
+    exclude: Annotated[list[PlainText], Field(max_length=100), BeforeValidator(_one_as_list)] | None = None
+    """Files and folders to leave out, as names or globs, such as `[drafts, "*.log"]`."""
+    encoding: Annotated[PlainText, AfterValidator(_charset)] | None = None
+    """That of its text, JSON and CSV files, such as `cp1252` or `utf-16`. Default: UTF-8."""
+    header: bool | None = None
+    """A table's first row names its columns. With `false` they are `1`, `2` and so on. Default: `true`."""
+    quoting: bool | None = None
+    """A table's fields may stand in quotes. Default: `true`; for TSV, as the file shows."""
     token_bytes: Literal[2, 4] | None = None
     """The width of an id in `.ds` files that have no `.index` or `.metadata` beside them."""
     subset: PlainText | None = None
@@ -70,6 +113,8 @@ class Source(Section):
     """The Hub dataset's branch, tag or commit. The resolved spec holds the commit."""
     shuffle_window: Annotated[Count | All, expect('a number of tokens, or "all"')] | None = None
     """Tokens in the first epoch's first shuffle window, or `all`. Default: 32M; on the Hub 2M."""
+    preparation: Literal[1, 2] | None = None
+    """The version of the rules that make its tokens. Default: the newest; in a fork, the parent's."""
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
@@ -86,6 +131,19 @@ class Source(Section):
             )
         if self.documents and self.separator:
             raise Conflict("separator", "give documents or separator, not both")
+        return self
+
+    @model_validator(mode="after")
+    def _check_columns(self) -> Self:
+        if bool(self.prompt) != bool(self.completion):
+            raise Conflict("prompt" if self.prompt else "completion", "give both prompt and completion")
+        if len(given := [key for key in ("column", "template", "prompt") if getattr(self, key)]) > 1:
+            raise Conflict(given[1], f"give {given[0]} or {given[1]}, not both")
+        if (self.template and self.examples) or (self.prompt and self.examples is False):
+            raise Conflict("examples", "template makes documents, and prompt with completion makes examples")
+        for key in _SINCE_PREPARATION_2 if self.preparation == 1 else ():
+            if getattr(self, key) is not None:
+                raise Conflict(key, "needs `preparation: 2` on the source")
         return self
 
     @property

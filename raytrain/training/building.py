@@ -1,6 +1,7 @@
 """From a spec to a learner."""
 
 import pkgutil
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from raytrain.training.custom_code import CustomLoss, CustomModel, call_factory
 from raytrain.training.devices import LAUNCH_LOCK
 from raytrain.training.learner import Learner, StepConfig
 from raytrain.training.losses import PlainLoss
-from raytrain.training.models import build_model, load_model
+from raytrain.training.models import build_model, load_model, name_stop_tokens
 from raytrain.training.optim.custom import CustomOptimizer
 from raytrain.training.optim.loss_scaling import LossScaleConfig
 from raytrain.training.optim.optimizer import Optimizer, OptimizerConfig, Part
@@ -33,10 +34,13 @@ def build_learner(
     process_group: ProcessGroup,
     weights: Path | None = None,
     packed: bool = False,
+    stop_ids: Sequence[int] = (),
 ) -> Learner:
     train, settings = spec.train, spec.optimizer
     with LAUNCH_LOCK:
         model = _model(spec, eos_id, weights).to(device)
+    masked_id = _end_token(model, eos_id) if train.mask_end_tokens else None
+    name_stop_tokens(model, [*([] if eos_id is None else [eos_id]), *stop_ids])
     step_config = StepConfig(
         tokens=spec.tokens_per_step,
         micro_batch=cost.micro_batch_size(spec, cost.CPU_ACTIVATION_BYTES),
@@ -45,7 +49,7 @@ def build_learner(
         fused_loss=train.fused_loss is True,
         seed=train.seed,
         packed=packed,
-        masked_id=_end_token(model, eos_id) if train.mask_end_tokens else None,
+        masked_id=masked_id,
         scaling=LossScaleConfig(**dict(train.loss_scale))
         if train.loss_scale and train.precision == "fp16"
         else None,
@@ -56,7 +60,8 @@ def build_learner(
     else:
         optimizer = Optimizer(model, _optimizer_config(spec), process_group)
     criterion = spec.loss and spec.loss.factory and call_factory(spec.loss.factory, spec.loss.options)
-    loss = CustomLoss(PlainLoss(model, packed), packed, criterion) if criterion else None
+    is_own = criterion or spec.model.factory
+    loss = CustomLoss(PlainLoss(model, packed), packed, criterion or None) if is_own else None
     return Learner(model, optimizer, step_config, process_group, loss)
 
 

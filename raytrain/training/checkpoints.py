@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 
 from raytrain.training.custom_code import RECIPE_FILE, CustomModel
 from raytrain.training.learner import Learner
+from raytrain.training.models import config_text
 from raytrain.training.process_group import ProcessGroup
 from raytrain.utils.memory import host_memory
 
@@ -49,15 +50,11 @@ class State:
         }
         if learner.loss_scale:
             progress["loss_scale"] = learner.loss_scale.state.tolist()  # type: ignore[assignment]
+        texts = {"generation_config.json": model.generation_config.to_json_string()}
         if isinstance(model, CustomModel):
-            texts = {
-                "config.json": model.config_text,
-                "generation_config.json": "{}",
-                RECIPE_FILE: model.recipe,
-            }
+            texts |= {"config.json": model.config_text, RECIPE_FILE: model.recipe}
         else:
-            texts = {"config.json": model.config.to_json_string()}
-            texts["generation_config.json"] = model.generation_config.to_json_string()
+            texts["config.json"] = config_text(model.config)
         texts[PROGRESS], trained = json.dumps(progress), _changing(learner)
         if not _is_adapted(learner):
             return cls({WEIGHTS: trained, OPTIMIZER: moments}, texts)

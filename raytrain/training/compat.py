@@ -45,3 +45,7 @@ def enable_activation_checkpointing(model: Any) -> None:
 def has_activation_checkpointing(model: Any) -> bool:
     is_new = hasattr(type(model), "is_activation_checkpointing")
     return bool(model.is_activation_checkpointing if is_new else model.is_gradient_checkpointing)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)

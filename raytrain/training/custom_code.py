@@ -3,7 +3,8 @@
 import importlib
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from copy import deepcopy
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -11,10 +12,15 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import AutoConfig, PreTrainedModel
+from torch.nn import functional
+from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 
+from raytrain.custom_metrics import NAME, log_metric
 from raytrain.errors import BadInput
+from raytrain.metrics import METRICS
 from raytrain.training.losses import IGNORED, inputs_of, targets_of
+from raytrain.training.models import config_text
+from raytrain.training.stock import is_stock
 
 RECIPE_FILE = "factory.json"
 
@@ -43,6 +49,8 @@ class CustomModel(nn.Module):
         self.inner = call_factory(factory, options, AutoConfig.for_model(family, **config))
         if not isinstance(self.inner, nn.Module):
             raise BadInput(f"{factory} gave {type(self.inner).__name__}, not a torch module")
+        self.generation_config = GenerationConfig(eos_token_id=self.config.eos_token_id)
+        self._is_stock = is_stock(self.inner)
 
     @property
     def device(self) -> torch.device:
@@ -51,18 +59,41 @@ class CustomModel(nn.Module):
     @property
     def config_text(self) -> str:
         """Without a `model_type`, transformers refuses the export rather than load it as another model."""
-        if isinstance(self.inner, PreTrainedModel):
-            return self.inner.config.to_json_string()
+        if self._is_stock and isinstance(self.inner, PreTrainedModel):
+            config = deepcopy(self.inner.config)
+            config.eos_token_id = self.generation_config.eos_token_id
+            return config_text(config)
         return json.dumps({"built_by": RECIPE_FILE})
 
     def forward(self, input_ids: Tensor, use_cache: bool = False, **packing: Tensor) -> Any:
-        logits = getattr(output := self.inner(input_ids, **packing), "logits", output)
+        outputs = _named(self.inner(input_ids, **packing))
+        logits, aux_loss = outputs.get("logits"), outputs.get("aux_loss")
         if not isinstance(logits, Tensor) or logits.shape != (*input_ids.shape, self.config.vocab_size):
             found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            found = found if "logits" in outputs else f"only {', '.join(outputs) or 'nothing'}"
             raise BadInput(
                 f"the model gave {found}, not logits of {(*input_ids.shape, self.config.vocab_size)}"
             )
-        return SimpleNamespace(logits=logits)
+        if aux_loss is not None and not _is_number(aux_loss):
+            raise BadInput("the model's aux_loss must be one number, such as a mean over the tokens")
+        for name, value in outputs.items() if self.training else ():
+            if _is_number(value) and name not in METRICS and NAME.fullmatch(name):
+                log_metric(name, value)
+        # transformers' mixtures of experts give theirs before its factor.
+        factor = getattr(getattr(self.inner, "config", None), "router_aux_loss_coef", 1)
+        return SimpleNamespace(logits=logits, aux_loss=None if aux_loss is None else factor * aux_loss)
+
+
+def _named(output: Any) -> Mapping[str, Any]:
+    if isinstance(output, Mapping):
+        return output
+    if hasattr(output, "_asdict"):
+        return dict(output._asdict())
+    return vars(output) | {"logits": output.logits} if hasattr(output, "logits") else {"logits": output}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
 
 
 def load_custom_model(folder: Path) -> CustomModel:
@@ -71,13 +102,16 @@ def load_custom_model(folder: Path) -> CustomModel:
     model = CustomModel(**json.loads((folder / RECIPE_FILE).read_bytes()))
     # Not strict, since a tied weight is there once.
     model.inner.load_state_dict(load_file(folder / "model.safetensors"), strict=False)
+    model.generation_config = GenerationConfig.from_pretrained(folder)
     return model.eval()
 
 
 class CustomLoss(nn.Module):
     """In training only: validation stays the cross-entropy, so that runs can be compared."""
 
-    def __init__(self, plain: nn.Module, packed: bool, criterion: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def __init__(
+        self, plain: nn.Module, packed: bool, criterion: Callable[[Tensor, Tensor], Tensor] | None
+    ) -> None:
         super().__init__()
         self.plain, self.packed, self._criterion = plain, packed, criterion
 
@@ -85,11 +119,18 @@ class CustomLoss(nn.Module):
         plain: Any = self.plain
         if not self.training:
             return torch.as_tensor(plain(rows))
-        targets = targets_of(rows)
-        logits = plain.model(**inputs_of(rows, self.packed)).logits.flatten(0, 1)[targets != IGNORED].float()
-        losses = self._criterion(logits, targets[targets != IGNORED])
-        if losses.shape != logits.shape[:1]:
-            raise BadInput(
-                f"the loss has the shape {tuple(losses.shape)}, and needs one value for each token"
-            )
-        return losses.sum()
+        targets, output = targets_of(rows), plain.model(**inputs_of(rows, self.packed))
+        logits, counts = output.logits.flatten(0, 1), targets != IGNORED
+        if self._criterion:
+            losses = self._criterion(logits[counts].float(), targets[counts])
+            if losses.shape != targets[counts].shape:
+                raise BadInput(
+                    f"the loss has the shape {tuple(losses.shape)}, and needs one value for each token"
+                )
+            total = losses.sum()
+        else:
+            total = functional.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")
+        if (aux_loss := getattr(output, "aux_loss", None)) is None:
+            return total
+        # The total is divided by the step's tokens.
+        return total + torch.as_tensor(aux_loss).float().sum() * counts.sum()

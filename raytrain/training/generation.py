@@ -5,16 +5,30 @@ from inspect import signature
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer
 from transformers import DynamicCache
+
+from raytrain.data.tokenizers.store import leading_ids
+from raytrain.training.models import as_ids
 
 TOP_K = 50
 _CACHES = ("cache", "past_key_values")
 
 
+def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    """As a document begins in training: with the tokenizer's BOS, and without what it puts at the end."""
+    leading, ids = leading_ids(tokenizer), list(tokenizer.encode(prompt, add_special_tokens=False).ids)
+    return ids if ids[: len(leading)] == leading else leading + ids
+
+
 def next_ids(
     model: Any, prompt: Sequence[int], vocab: int, eos_id: int, temperature: float, seed: int | None
 ) -> Iterator[int]:
-    """Until the end token, which is never the first. A temperature of 0 always takes the likeliest."""
+    """Until an end token, which is never the first. A temperature of 0 always takes the likeliest."""
+    named = (
+        each for config in (model.config, model.generation_config) for each in as_ids(config.eos_token_id)
+    )
+    stops = [each for each in {eos_id, *named} if 0 <= each < vocab]
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else seed)
     ids = list(prompt) or [eos_id]
@@ -22,9 +36,9 @@ def next_ids(
     while True:
         logits = predict(ids)[:vocab].float().cpu()
         if len(ids) == first_new:
-            logits[eos_id] = -torch.inf
+            logits[stops] = -torch.inf
         ids.append(_choose(logits, temperature, generator))
-        if ids[-1] == eos_id:
+        if ids[-1] in stops:
             return
         yield ids[-1]
 

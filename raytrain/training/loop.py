@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import torch
 
+from raytrain import custom_metrics
 from raytrain.data.cache.shards import Ids
 from raytrain.data.loading.scoring import ValidationSet
 from raytrain.errors import DIVERGED, BadInput
@@ -30,6 +31,7 @@ Result = Literal["finished", "stopped", "yielded"]
 
 class Batches(Protocol):
     eos_id: int | None
+    stop_ids: tuple[int, ...]
     has_examples: bool
 
     def batch(self, step: int) -> Ids: ...
@@ -80,6 +82,7 @@ def train(
     process_group: ProcessGroup | None = None,
 ) -> Result:
     """However it ends, the step that it ends at is saved."""
+    custom_metrics.take()  # an earlier attempt's
     process_group, device = (
         process_group or ProcessGroup(),
         device or claim_device(None, torch.get_num_threads(), True),
@@ -118,6 +121,7 @@ def train(
             saves = is_last or yields or step % spec.checkpoint.every == 0 or step in extra_saves
             if logs or is_last:
                 record = _record(spec, step, learner, numbers, token_metrics, batches, process_group)
+                record |= custom_metrics.take() if spec.factories else {}
                 record |= timer.record(step, learner.optimizer_seconds) | learner.compile_cost
                 if validates or is_last:
                     record |= score("val", learner, batches.validation(), process_group, report.heartbeat)
@@ -182,6 +186,7 @@ def _prepare(
         process_group,
         weights if spec.model.base else None,
         batches.has_examples,
+        batches.stop_ids,
     )
     done, best = load_state(learner, folder) if folder else (None, None)
     if (spec.checkpoint.start or "").endswith(f"@{done}"):

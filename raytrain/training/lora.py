@@ -28,6 +28,8 @@ def adapt(model: PreTrainedModel, spec: Spec) -> None:
     )
     torch.default_generator.manual_seed(spec.train.seed)
     inject_adapter_in_model(config, model)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if lora.embeddings else ():
+        layer.requires_grad_(True)  # peft saves and loads them beside the adapter, under their plain names
 
 
 def config_json(model: Any) -> str:
@@ -41,7 +43,7 @@ def merged_weights(model: nn.Module) -> dict[str, Tensor]:
     weights = {
         name.replace(".base_layer.", "."): weight.detach()
         for name, weight in model.named_parameters()
-        if not weight.requires_grad
+        if ".lora_" not in name
     }
     for name, layer in model.named_modules():
         if isinstance(layer, LoraLayer):

@@ -1,15 +1,17 @@
 """Models come from `transformers`, so that an export needs no code of ours."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
 from raytrain.errors import BadInput
+from raytrain.spec.rope import in_older_spelling
 from raytrain.training.fast.attention import CAUSAL
 
 _BLOCK_ENDS = ("o_proj", "down_proj", "dense", "dense_4h_to_h", "c_proj")
@@ -35,10 +37,11 @@ def build_model(
 def load_model(family: str, config: dict[str, Any], folder: Path) -> PreTrainedModel:
     """The config is the spec's, not the folder's."""
     logging.disable_progress_bar()
+    rows = json.loads((folder / "config.json").read_bytes())["vocab_size"]
     with _blaming_the_spec("load the weights of model.from"):
         answer: Any = AutoModelForCausalLM.from_pretrained(
             folder,
-            config=AutoConfig.for_model(family, **config),
+            config=AutoConfig.for_model(family, **config | {"vocab_size": rows}),
             use_safetensors=True,
             trust_remote_code=False,
             ignore_mismatched_sizes=True,
@@ -50,11 +53,41 @@ def load_model(family: str, config: dict[str, Any], folder: Path) -> PreTrainedM
         raise BadInput(
             f"model.from has no fitting weights for {len(unloaded)} tensors, such as {unloaded[0]}"
         )
+    if config["vocab_size"] > rows:
+        _grow_embeddings(model, rows, config["vocab_size"])
     for weight in model.parameters():
         weight.data = weight.data.clone()  # off the file's pages, whose alignment could change a sum's order
     model.config.architectures, model.config.name_or_path = [type(model).__name__], ""
     loaded: PreTrainedModel = model
     return loaded
+
+
+@torch.no_grad()
+def _grow_embeddings(model: Any, rows: int, wanted: int) -> None:
+    """A new token starts as the mean of the others, so it is neither likely nor strange to the model."""
+    model.resize_token_embeddings(wanted, mean_resizing=False)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight[rows:] = layer.weight[:rows].mean(0)
+
+
+def name_stop_tokens(model: Any, ids: Sequence[int]) -> None:
+    """In both configs, beside those that the model had, so that every program stops where it learnt to."""
+    configs = model.config, model.generation_config
+    had = [as_ids(config.eos_token_id) for config in configs]
+    wanted = list(dict.fromkeys([*had[0], *had[1], *ids]))
+    for config, known in zip(configs, had, strict=True):
+        if not set(ids) <= set(known):
+            config.eos_token_id = wanted if len(wanted) > 1 else wanted[0]
+
+
+def as_ids(eos_token_id: int | list[int] | None) -> list[int]:
+    return [eos_token_id] if isinstance(eos_token_id, int) else list(eos_token_id or [])
+
+
+def config_text(config: PreTrainedConfig) -> str:
+    values = json.loads(config.to_json_string())
+    values |= in_older_spelling(values.get("rope_parameters") or {})
+    return json.dumps(values, indent=2, sort_keys=True) + "\n"
 
 
 @contextmanager

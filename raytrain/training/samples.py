@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from raytrain.spec import Spec
 from raytrain.training.devices import LAUNCH_LOCK
-from raytrain.training.generation import next_ids
+from raytrain.training.generation import next_ids, prompt_ids
 from raytrain.training.learner import Learner
 
 PAUSE_SECONDS = 20.0
@@ -52,7 +52,7 @@ class Sampler:
         self._due_at = time.monotonic() + max(PAUSE_SECONDS, (time.monotonic() - began) / MAX_SHARE_OF_TIME)
 
     def _text(self, tokenizer: Tokenizer, eos_id: int, step: int) -> str:
-        ids = tokenizer.encode(self._train.sample_prompt, add_special_tokens=False).ids
+        ids = prompt_ids(tokenizer, self._train.sample_prompt)
         self._model.eval()
         try:
             with LAUNCH_LOCK:

@@ -8,7 +8,7 @@ from transformers.utils import logging
 
 from raytrain.errors import BadInput
 from raytrain.training.custom_code import RECIPE_FILE, load_custom_model
-from raytrain.training.generation import next_ids
+from raytrain.training.generation import next_ids, prompt_ids
 
 
 def sample(
@@ -26,7 +26,11 @@ def sample(
     if chat:
         question = [{"role": "user", "content": prompt}]
         prompt = str(tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False))
-    ids = tokenizer.encode(prompt, add_special_tokens=False)
+    ids = (
+        tokenizer.encode(prompt, add_special_tokens=False)
+        if chat
+        else prompt_ids(tokenizer.backend_tokenizer, prompt)
+    )
     new = islice(next_ids(model, ids, len(tokenizer), tokenizer.eos_token_id, temperature, seed), tokens)
     # Decoded with the prompt, because some tokenizers drop a space at the start of a text.
     before, after = (str(tokenizer.decode(part, skip_special_tokens=True)) for part in (ids, [*ids, *new]))

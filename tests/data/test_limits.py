@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from raytrain.data.sources.pieces import Example
-from raytrain.data.sources.readers.examples import RecordExample
+from raytrain.data.sources.readers.examples import ExamplePicker
+from raytrain.data.sources.recipes import Corpus
 from raytrain.data.tokenizers import chat
 from raytrain.data.tokenizers.store import bytes_tokenizer
 from raytrain.errors import DataError
@@ -55,12 +55,13 @@ def test_a_small_file_that_unpacks_to_a_giant_record_is_refused(tmp_path):
     assert refusals.count("bytes of it unpack to 135,") == 2
 
 
-@pytest.mark.parametrize(("content", "count"), [("a" * 4_000_000, 1), ("a", 2001)], ids=["long", "many"])
+@pytest.mark.parametrize(("content", "count"), [("a" * 4_000_001, 1), ("a", 2001)], ids=["long", "many"])
 def test_a_giant_example_is_refused_before_it_is_tokenized(content, count):
     with pytest.raises(
         DataError, match="row 7: an example has 4,000,000 characters and 2,000 messages at most"
     ):
-        RecordExample(None)({"messages": [{"role": "assistant", "content": content}] * count}, "row 7")
+        record = {"messages": [{"role": "assistant", "content": content}] * count}
+        list(ExamplePicker(Corpus("")).records(iter([(record, "row 7")])))
 
 
 @pytest.mark.parametrize(
@@ -71,6 +72,6 @@ def test_a_giant_example_is_refused_before_it_is_tokenized(content, count):
 def test_a_template_that_never_ends_is_stopped(body, message, monkeypatch):
     monkeypatch.setattr(chat, "MAX_TEMPLATE_SECONDS", 0.2)
     template = "{% set r = range(99999) %}" + "{% for _ in r %}" * 3 + body + "{% endfor %}" * 3
-    render = chat.Renderer(bytes_tokenizer().with_chat_template(template))
+    endless = chat.ChatTemplate(bytes_tokenizer().with_chat_template(template))
     with pytest.raises(DataError, match=f"the chat template fails on .* it {message}"):
-        render(Example([{"role": "assistant", "content": "a"}], 0, False))
+        endless.render([{"role": "assistant", "content": "a"}])

@@ -1,17 +1,19 @@
 import json
 import random
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
-from raytrain.data.cache.encoding import can_go_by_words, encode_text, tokenize_by_words
 from raytrain.data.cache.index import shard_path
 from raytrain.data.cache.shards import map_shard
 from raytrain.data.sources.pieces import text_pieces
 from raytrain.data.tokenizers.store import TokenizerStore, bytes_tokenizer, load_pretrained, train_bpe
+from raytrain.data.tokenizers.text import encoder_of
+from raytrain.data.tokenizers.words import can_go_by_words, tokenize_by_words
 from raytrain.errors import DataError
 from tests.support.samples import documents, tiny_spec, write_corpus
 
@@ -19,9 +21,8 @@ PARTS = [*"ab.'s12 \n\t\r\x1c\x7f\x85\xa0\u0301\u3000é漢🙂", " ", " ", "  ",
 TEXT = "Ünïcode 漢字 🙂\n\ttabs  and <|endoftext|> spaces"
 
 
-def cached_ids(tokenizer, text, folder):
-    (folder / "shard").write_bytes(encode_text(tokenizer, list(text_pieces([(text, True)]))).content)
-    return map_shard(folder / "shard", None).train.ids.tolist()
+def cached_ids(tokenizer, text):
+    return np.concatenate(encoder_of(tokenizer).piece_ids(list(text_pieces([(text, True)])), 2)).tolist()
 
 
 @pytest.mark.parametrize("make", [bytes_tokenizer, lambda: train_bpe(documents(200), 330)])
@@ -29,14 +30,12 @@ def test_transformers_loads_it_and_agrees_with_the_cache_even_on_a_long_document
     tokenizer, text = make(), " ".join([*documents(1000), TEXT])
     TokenizerStore(tmp_path).add(tokenizer)
     loaded = AutoTokenizer.from_pretrained(tmp_path / tokenizer.id)
-    assert cached_ids(tokenizer, text, tmp_path) == [*loaded.encode(text), loaded.eos_token_id]
+    assert cached_ids(tokenizer, text) == [*loaded.encode(text), loaded.eos_token_id]
     assert loaded.decode(loaded.encode(TEXT)) == TEXT and len(loaded) == tokenizer.size
 
     loaded.save_pretrained(tmp_path / "saved")
     for name in ("saved", "saved/tokenizer.json"):
-        assert cached_ids(load_pretrained(str(tmp_path / name)), TEXT, tmp_path) == cached_ids(
-            tokenizer, TEXT, tmp_path
-        )
+        assert cached_ids(load_pretrained(str(tmp_path / name)), TEXT) == cached_ids(tokenizer, TEXT)
 
 
 @pytest.fixture(scope="module", params=["plain", "like GPT-NeoX", "like StarCoder"])

@@ -64,10 +64,11 @@ def test_racing_submits_start_one_service_and_runs_outlive_down_and_a_kill(
 
 
 def test_a_full_disk_pauses_the_run_and_keeps_its_checkpoint(tmp_path, undisturbed):
-    with small_disk(tmp_path / "disk", "64m") as disk, Service(tmp_path, home=disk / "home") as own:
+    """Only the runs' folder fills, or the ballast might make room for the rest. The drill fills the home."""
+    (tmp_path / "home").mkdir(mode=0o700)
+    with small_disk(tmp_path / "home" / "runs", "16m") as disk, Service(tmp_path) as own:
         run = own.up("--cpus", 1, "--gpus", 0).submit(*LONG)
         own.reach(run, 70)
-        eventually(own.home.ballast.exists)
         filler = fill(disk)
         reason = own.until(run, lambda r: r.state == "paused").reason
         assert "the disk is full on the service's machine" in reason

@@ -64,4 +64,5 @@ def test_those_of_transformers():
     assert compat.has_activation_checkpointing(model)
     assert isinstance(model.model.layers[0], compat.GradientCheckpointingLayer)
     assert not compat.has_activation_checkpointing(SimpleNamespace(is_gradient_checkpointing=False))
-    assert render_chat([{"content": "hi"}], "{{ messages[0].content + end }}", False, {"end": "!"}) == "hi!"
+    template = "{{ messages[0].content }}{% generation %}{{ end }}{% endgeneration %}"
+    assert render_chat([{"content": "hi"}], None, template, {"end": "!"}, False, True) == ("hi!", [(2, 3)])

@@ -26,6 +26,7 @@ UNUSUAL = (
 )
 # They belong to other tasks, or need an attention that raytrain does not have.
 LEFT_OUT = ("summary_", "classifier_", "is_decoder", "add_cross", "reorder_", "multi_query", "layer_types")
+LEFT_OUT += ("attn_logit_", "final_logit_", "use_bidirectional")
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import msgspec
 import numpy as np
 
 from raytrain.data.cache.readiness import check_trainable, progress_towards, whole
@@ -20,7 +19,7 @@ _THREADS = ThreadPoolExecutor(2)
 
 def cache_of(home, store):
     def recipe(recipe_id):
-        return msgspec.json.decode(store.tokens.recipe(recipe_id), type=Recipe)
+        return Recipe.from_json(store.tokens.recipe(recipe_id))
 
     return TokenCache(home.cache, home.tokenizers, home.base_models, Tasks(_THREADS.submit, 2), recipe)
 
@@ -50,7 +49,7 @@ class LocalCache:
         pinned = self.pin(spec)
         needs = needs_to_finish(pinned.spec, pinned.plan)
         self.wait_for(whole(needs) if to_the_end else needs)
-        self.warnings = check_trainable(self.cache, pinned.spec, pinned.plan)
+        self.warnings = check_trainable(self.layout, pinned.spec, pinned.plan)
         return pinned
 
     def loader(self, pinned, rank=0, workers=1):

@@ -5,11 +5,13 @@ import sys
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import LlamaMLP
 
+import raytrain
 from raytrain.errors import BadInput
 
 CODE = """
-import torch, transformers
+import raytrain, torch, transformers
 from torch import nn
 
 class Normed(nn.Module):
@@ -28,6 +30,18 @@ class Counting(torch.optim.Optimizer):
                 count = self.state[weight]["count"] = self.state[weight].get("count", 0) + 1
                 weight.data -= group["lr"] * group["boost"] / count * weight.grad.sign()
 
+class Routed(Normed):
+    def forward(self, ids):
+        raytrain.log_metric("longest", ids.max())
+        return {"logits": super().forward(ids), "aux_loss": self.out.bias.sum() + 7, "load": 0.5}
+
+def changed(config, how):
+    model = transformers.LlamaForCausalLM(config)
+    layer = model.model.layers[0]
+    exec(how)
+    return model
+
+routed = lambda config: Routed(config.vocab_size)
 normed = lambda config: Normed(config.vocab_size)
 narrow = lambda config: Normed(300)
 stock = lambda config: transformers.MistralForCausalLM(
@@ -61,6 +75,41 @@ def test_a_transformers_model_exports_as_itself_and_another_as_no_stock_model(be
     )
     with pytest.raises(ValueError, match="model_type"):
         AutoModelForCausalLM.from_pretrained(bench("model.factory=theirs.py:normed").train().newest())
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        "layer.mlp = nn.Sequential(layer.mlp, nn.Tanh())",
+        "layer.mlp.act_fn = nn.ReLU()",
+        "layer.self_attn.scaling = 1.0",
+        "layer.mlp.forward = torch.tanh",
+        "layer.mlp.register_forward_hook(lambda module, inputs, output: 2 * output)",
+        "model.model.rotary_emb.inv_freq *= 2",
+        "transformers.models.llama.modeling_llama.LlamaMLP.forward = lambda self, x: x",
+        "model.extra = nn.Parameter(torch.ones(1))",
+        "model.__class__ = type('Mine', (type(model),), {})",
+    ],
+)
+def test_a_changed_architecture_never_exports_as_the_stock_one(bench, how, monkeypatch):
+    monkeypatch.setattr(LlamaMLP, "forward", LlamaMLP.forward)  # so that it is put back
+    changes = "model.factory=theirs.py:changed", "train.steps=1"
+    with pytest.raises(ValueError, match="model_type"):
+        AutoModelForCausalLM.from_pretrained(
+            bench(*changes, f'model.options={{how: "{how}"}}').train().newest()
+        )
+
+
+def test_an_aux_loss_is_trained_on_and_its_own_metrics_are_recorded(bench):
+    routed, plain = (bench(f"model.factory=theirs.py:{name}").train() for name in ("routed", "normed"))
+    first = routed.records[0]
+    assert first["loss"] == pytest.approx(plain.records[0]["loss"] + first["aux_loss"])
+    assert routed.records[-1]["aux_loss"] < first["aux_loss"] - 5 and routed.records[-1]["val_loss"] < 6
+    assert (
+        first["load"] == 0.5 and first["longest"] == routed.cache.loader(routed.pinned).batch(1)[:, :-1].max()
+    )
+    with pytest.raises(BadInput, match='records "loss" itself'):
+        raytrain.log_metric("loss", 1)
 
 
 def test_an_own_loss_is_trained_on_and_validation_stays_the_cross_entropy(bench):

@@ -4,10 +4,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from raytrain.home import Home
 from raytrain.types.status import Outlook
 from raytrain.utils import formatting as fmt
-from raytrain_cli.commands.specs import check_files
+from raytrain_cli.commands.specs import check_files, may_name_a_run
 from raytrain_cli.connect import client, is_remote, is_service_down
 from raytrain_cli.options import Json, Overrides, SpecPath, byte_count
 from raytrain_cli.output import print_fields, print_json, print_table, say, tell
@@ -62,8 +61,7 @@ def _sizes_its_vocabulary(loaded: "SpecFile") -> bool:
 def _with_other_runs(spec: "Spec") -> "Spec":
     from raytrain.spec import parse_spec
 
-    may_name_one = spec.checkpoint.start or "/" not in (spec.model.base or "/")
-    if may_name_one and (is_remote() or Home.default().store_file.exists()):
+    if may_name_a_run(spec):
         return parse_spec(client().resolve(spec.to_json()))
     return spec
 

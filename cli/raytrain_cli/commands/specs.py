@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from raytrain.errors import BadInput
-from raytrain_cli.connect import is_service_down
+from raytrain.home import Home
+from raytrain_cli.connect import is_remote, is_service_down
 from raytrain_cli.options import Json
 from raytrain_cli.output import print_json, say
 
 if TYPE_CHECKING:
-    from raytrain.spec import SpecFile
+    from raytrain.spec import Spec, SpecFile
 
 commands = typer.Typer()
 SCHEMA_FILE = "raytrain.schema.json"
@@ -46,6 +47,11 @@ def check_files(loaded: "SpecFile") -> None:
 
     with loaded.origins.tracing():
         check_local_files(loaded.spec)
+
+
+def may_name_a_run(spec: "Spec") -> bool:
+    has_runs = is_remote() or Home.default().store_file.exists()
+    return has_runs and bool(spec.checkpoint.start or "/" not in (spec.model.base or "/"))
 
 
 def checked_spec(path: Path, overrides: list[str] | None) -> "SpecFile":

@@ -127,7 +127,12 @@ class RunScreen(LiveScreen[Picture]):
         table = Table.grid(padding=(0, 1), expand=True)
         table.add_column(style="dim", no_wrap=True)
         table.add_column(justify="right", no_wrap=True)
-        for label, name, say in _NUMBERS:
+        own = [
+            (each.metric, each.metric, "{:.4g}".format)
+            for each in diagnosis.readings
+            if each.origin == "code"
+        ]
+        for label, name, say in (*_NUMBERS[:3], *own, *_NUMBERS[3:]):
             if name in values:
                 table.add_row(label, "NaN" if (value := values[name]) is None else say(value))
         self.query_one("#numbers", Static).update(table)

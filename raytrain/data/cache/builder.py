@@ -6,9 +6,8 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from raytrain.data.cache.cutting import Cut, cut_shards
-from raytrain.data.cache.encoding import encode_text, encode_tokenized
+from raytrain.data.cache.encoding import encode_cut
 from raytrain.data.cache.index import CacheIndex
-from raytrain.data.cache.packing import encode_examples
 from raytrain.data.cache.shards import EncodedShard
 from raytrain.data.cache.tasks import Tasks
 from raytrain.data.sources.recipes import Recipe
@@ -75,12 +74,11 @@ class Builder:
             self._commit_oldest()
 
     def _encode(self, cut: Cut) -> Future[EncodedShard]:
-        if self._tokenizer and (length := self._recipe.row_length):
-            return self._tasks.submit(encode_examples, self._tokenizer, cut.pieces, length, not cut.following)
+        arguments = cut, self._tokenizer, self._recipe.row_length, self._recipe.corpus.preparation
         if self._tokenizer:
-            return self._tasks.submit(encode_text, self._tokenizer, cut.pieces)
+            return self._tasks.submit(encode_cut, *arguments)
         done: Future[EncodedShard] = Future()
-        done.set_result(encode_tokenized(cut.pieces))
+        done.set_result(encode_cut(*arguments))
         return done
 
     def _commit(self, *, all_pending: bool) -> None:

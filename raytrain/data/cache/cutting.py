@@ -1,8 +1,11 @@
 """Groups a corpus's pieces into the contents of shards, and chooses those that are held out."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
+from raytrain.data.sources.notes import Note
 from raytrain.data.sources.pieces import Piece, cut_near
 from raytrain.data.sources.readers import parts_of
 from raytrain.data.sources.recipes import Recipe
@@ -39,7 +42,7 @@ class Holdout:
 
     def _stripes(self, piece: Piece) -> Iterator[Piece]:
         """A long document gives up evenly spaced stripes, which lengthen as the source does."""
-        rest = piece.content
+        rest, done = piece.content, 0
         while True:
             stripe = min(MAX_STRIPE, max(MIN_STRIPE, int(self.share * self.seen / 8)))
             due_at = int((self.held + stripe) / self.share) - stripe
@@ -49,13 +52,13 @@ class Holdout:
             if end >= len(rest):
                 break
             if start:
-                yield Piece(rest[:start], False, False)
-            yield Piece(rest[start:end], False, False, held_out=True)
+                yield piece.part(done, done + start)
+            yield piece.part(done + start, done + end)._replace(held_out=True)
             self.seen += end
             self.held += end - start
-            rest = rest[end:]
+            rest, done = rest[end:], done + end
         self.seen += len(rest)
-        yield Piece(rest, False, piece.ends_document)
+        yield piece.part(done, len(piece.content))
 
 
 FIRST_SHARD_LENGTH = 2**20
@@ -79,6 +82,7 @@ class Cut:
     length: int
     start: Cursor
     following: Cursor | None  # None: the source ends here
+    notes: Counter[Note]
 
 
 def shard_length(number: int) -> int:
@@ -97,22 +101,27 @@ def shards_covering(length: int) -> int:
 def cut_shards(recipe: Recipe, number: int = 0, start: Cursor = Cursor()) -> Iterator[Cut]:
     holdout = Holdout(recipe.held_out, start.seen, start.held)
     parts = parts_of(recipe.corpus)
-    pieces: list[Piece] = []
+    pieces, notes = list[Piece](), Counter[Note]()
     length, skip = 0, start.skip
     for index in range(start.part, len(parts)):
         part, seen, held = parts[index], holdout.seen, holdout.held
         part.check_unchanged()
-        flagged = (piece for unmarked in part.pieces() for piece in holdout.mark(unmarked))
+        flagged: Iterator[Piece | Note] = chain.from_iterable(
+            [each] if isinstance(each, Note) else holdout.mark(each) for each in part.pieces()
+        )
         for position, piece in enumerate(flagged):
             if position < skip:
+                continue
+            if isinstance(piece, Note):
+                notes[piece] += 1
                 continue
             if length >= shard_length(number):
                 part.check_unchanged()
                 following = Cursor(index, seen, held, position)
-                yield Cut(number, pieces, length, start, following)
-                number, pieces, length, start = number + 1, [], 0, following
+                yield Cut(number, pieces, length, start, following, notes)
+                number, pieces, length, start, notes = number + 1, [], 0, following, Counter()
             pieces.append(piece)
             length += len(piece.content) + PIECE_OVERHEAD
         part.check_unchanged()
         skip = 0
-    yield Cut(number, pieces, length, start, None)
+    yield Cut(number, pieces, length, start, None, notes)

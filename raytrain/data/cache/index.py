@@ -2,13 +2,15 @@
 
 import shutil
 import time
-from dataclasses import astuple, dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from raytrain.data.cache.cutting import Cursor, Cut
-from raytrain.data.cache.shards import EncodedShard, ShardInfo
+from raytrain.data.cache.shards import EncodedShard, Report, ShardInfo
 from raytrain.data.loading.loader import Layout
 from raytrain.data.sources.recipes import Corpus
 from raytrain.utils.files import write_atomically
@@ -43,7 +45,8 @@ MIGRATIONS = [
     ) WITHOUT ROWID;
     -- Results that are slow to work out: file digests, tokenizer ids, sizes of corpora.
     CREATE TABLE memos (name TEXT PRIMARY KEY, stamp TEXT NOT NULL, value TEXT NOT NULL) WITHOUT ROWID
-    """
+    """,
+    "ALTER TABLE shards ADD COLUMN report TEXT",
 ]
 
 
@@ -105,7 +108,7 @@ class CacheIndex:
         with self._db.snapshot():
             rows = self._db.rows("SELECT * FROM shards WHERE key = ? ORDER BY number", key)
             complete = self._db.value("SELECT next_shard_at IS NULL FROM entries WHERE key = ?", key)
-        return Layout([ShardInfo(*row[3:]) for row in rows], bool(complete))
+        return Layout([_shard_info(row[3:-1], row[-1]) for row in rows], bool(complete))
 
     def cursor(self, key: str, number: int) -> Cursor:
         """Where a finished shard, or the next one to be built, begins."""
@@ -131,11 +134,12 @@ class CacheIndex:
             if not moved_on:
                 raise EntryRemoved(key)
             self._db.write(
-                "INSERT INTO shards VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                "INSERT INTO shards VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 key,
                 cut.number,
                 _encode(cut.start),
-                *astuple(shard.info),
+                *astuple(shard.info)[:-1],
+                None if shard.info.report == Report() else _encode(shard.info.report),
             )
 
     def write_shard_file(self, key: str, number: int, shard: EncodedShard) -> None:
@@ -194,5 +198,10 @@ class CacheIndex:
             self._db.write("INSERT OR REPLACE INTO memos VALUES (?, ?, ?)", name, stamp, value)
 
 
-def _encode(cursor: Cursor) -> str:
-    return msgspec.json.encode(cursor).decode()
+def _encode(value: Cursor | Report) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _shard_info(numbers: Sequence[Any], report: str | None) -> ShardInfo:
+    info = ShardInfo(*numbers)
+    return replace(info, report=msgspec.json.decode(report, type=Report)) if report else info

@@ -1,66 +1,102 @@
 """Examples, packed whole into rows of `seq_len` flagged ids. A row is then read like any stretch of text."""
 
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from raytrain.data.cache.shards import EncodedShard, Ids, encode_shard
+from raytrain.data.cache.shards import Ids
+from raytrain.data.sources.notes import Note
 from raytrain.data.sources.pieces import Piece
-from raytrain.data.tokenizers.chat import Renderer, Span
+from raytrain.data.tokenizers.answers import AnswerFinder
+from raytrain.data.tokenizers.chat import Span
 from raytrain.data.tokenizers.store import StoredTokenizer
-from raytrain.types.token_flags import NOT_A_TARGET, STARTS_EXAMPLE
+from raytrain.data.tokenizers.text import encoder_of
+from raytrain.data.tokenizers.version1 import Renderer
+from raytrain.types.token_flags import ID_BITS, NOT_A_TARGET, STARTS_EXAMPLE
 
 FILLER = NOT_A_TARGET | STARTS_EXAMPLE
+_JOINED = Note(
+    "an answer's first token holds the end of its prompt, which is tokenized otherwise when it stands alone. "
+    "Move the prompt's last space to the answer",
+    "answer",
+)
+_UNPROMPTED = Note("an example has no prompt, so its first token has no loss", "example")
 
 
-class _Marked(NamedTuple):
+class Marked(NamedTuple):
     ids: Ids
     answer_bytes: int
     is_cut: bool
 
 
-def encode_examples(
-    tokenizer: StoredTokenizer, pieces: Sequence[Piece], seq_len: int, ends_source: bool
-) -> EncodedShard:
-    render, backend = Renderer(tokenizer), Tokenizer.from_str(tokenizer.definition)
-    rows, sizes, held_out, cut = [], [], [], 0
-    for is_held in (False, True):
-        rendered = (render(piece.example) for piece in pieces if piece.example and piece.held_out == is_held)
-        examples = [
+def mark_examples(
+    tokenizer: StoredTokenizer, pieces: Sequence[Piece], seq_len: int, preparation: int, notes: Counter[Note]
+) -> list[Marked]:
+    examples = [piece.example for piece in pieces if piece.example]
+    if preparation == 1:
+        render, backend = Renderer(tokenizer), Tokenizer.from_str(tokenizer.definition)
+        return [
             _mark(backend.encode(text, add_special_tokens=False), text, spans, seq_len)
-            for text, spans in rendered
+            for text, spans in map(render, examples)
         ]
-        cut += sum(example.is_cut for example in examples)
-        for row in _pack([each for each in examples if (each.ids < NOT_A_TARGET).any()], seq_len):
-            ids = np.concatenate([example.ids for example in row])
-            rows.append(np.pad(ids, (0, seq_len - len(ids)), constant_values=FILLER))
-            sizes.append(sum(example.answer_bytes for example in row))
-            held_out.append(is_held)
-    if ends_source:  # a sample is one id longer than its row
-        rows, sizes, held_out = [*rows, np.array([FILLER], np.uint32)], [*sizes, 0], [*held_out, False]
-    shard = encode_shard(rows, sizes, held_out, flagged=True)
-    return replace(shard, info=replace(shard.info, cut_examples=cut))
+    finder, encoder, marked, texts = AnswerFinder(tokenizer), encoder_of(tokenizer), [], []
+    for example in examples:
+        text, spans = finder.find(example, notes)
+        encoding = encoder.backend.encode(text, add_special_tokens=False)
+        leading = [] if tokenizer.chat_template else encoder.leading_ids  # a template writes its own
+        leading = [] if leading and encoding.ids[: len(leading)] == leading else leading
+        notes[_UNPROMPTED] += not leading and spans[0][0] == 0
+        notes[_JOINED] += sum(_is_inside_a_token(encoding, start) for start, _ in spans)
+        marked.append(_mark(encoding, text, spans, seq_len, leading))
+        texts.append(text)
+    notes.update(encoder.losses(texts, [example.ids & ID_BITS for example in marked]))
+    return marked
 
 
-def _mark(encoding: Encoding, text: str, answers: list[Span], seq_len: int) -> _Marked:
-    ids = np.array(encoding.ids[:seq_len], np.uint32)
-    starts, ends = np.array(encoding.offsets[:seq_len], np.int64).reshape(-1, 2).T
+def _is_inside_a_token(encoding: Encoding, place: int) -> bool:
+    token = encoding.char_to_token(place) if place else None
+    return token is not None and token == encoding.char_to_token(place - 1)
+
+
+def _mark(
+    encoding: Encoding, text: str, answers: list[Span], seq_len: int, leading: Sequence[int] = ()
+) -> Marked:
+    ids = np.array([*leading, *encoding.ids[:seq_len]][:seq_len], np.uint32)
+    offsets = [*[(0, 0)] * len(leading), *encoding.offsets[:seq_len]][:seq_len]
+    starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
     is_answer, kept = np.zeros(len(ids), bool), int(ends.max(initial=0))
     for start, end in answers:
         is_answer |= (ends > start) & (starts < end)
     ids[~is_answer] |= np.uint32(NOT_A_TARGET)
     ids[:1] |= np.uint32(FILLER)
     size = sum(len(text[start : min(end, kept)].encode()) for start, end in answers)
-    return _Marked(ids, size, len(encoding) > seq_len)
+    return Marked(ids, size, len(leading) + len(encoding) > seq_len)
 
 
-def _pack(examples: list[_Marked], seq_len: int) -> list[list[_Marked]]:
+def packed_rows(
+    examples: Sequence[Marked], held_out: Sequence[bool], seq_len: int, *, ends_source: bool
+) -> tuple[list[Ids], list[int], list[bool]]:
+    """The rows, the bytes of their answers, and which are held out."""
+    rows, sizes, rows_held_out = [], [], []
+    for is_held in (False, True):
+        alike = (example for example, held in zip(examples, held_out, strict=True) if held == is_held)
+        for row in _pack([each for each in alike if (each.ids < NOT_A_TARGET).any()], seq_len):
+            ids = np.concatenate([example.ids for example in row])
+            rows.append(np.pad(ids, (0, seq_len - len(ids)), constant_values=FILLER))
+            sizes.append(sum(example.answer_bytes for example in row))
+            rows_held_out.append(is_held)
+    if ends_source:  # a sample is one id longer than its row
+        return [*rows, np.array([FILLER], np.uint32)], [*sizes, 0], [*rows_held_out, False]
+    return rows, sizes, rows_held_out
+
+
+def _pack(examples: list[Marked], seq_len: int) -> list[list[Marked]]:
     """Each goes into the fullest row that has room for it. Taken in order, rows are not sorted by length."""
-    rows: list[list[_Marked]] = []
+    rows: list[list[Marked]] = []
     rooms: list[tuple[int, int]] = []  # of each row, with its number
     for example in examples:
         place = bisect_left(rooms, (len(example.ids), 0))

@@ -23,14 +23,16 @@ from raytrain.spec.values import Conflict
 
 
 class Corpora:
-    def __init__(self, memos: Memos) -> None:
-        self._memos = memos
+    def __init__(self, memos: Memos, is_preview: bool) -> None:
+        self._memos, self._is_preview = memos, is_preview
 
     def pin(
         self, source: Source, notes: list[str], access: AccessPolicy | None, *, is_tuning: bool
     ) -> Corpus:
         """A stream's first record costs a download, so it is looked at only where examples are likely."""
         corpus = self._content(source, notes, access)
+        if source.prompt:
+            return replace(corpus, examples=True)
         if source.examples is None and (is_tuning or not source.hub):
             return replace(corpus, examples=self._kind_of(corpus, required=False) != "text")
         return replace(corpus, examples=bool(source.examples and self._kind_of(corpus, required=True)))
@@ -51,22 +53,22 @@ class Corpora:
 
             pinned = hub.pin(source)
             source.revision = pinned.revision
-            return Corpus(source.location, hub=pinned, column=source.column)
+            return Corpus.of(source, hub=pinned)
         listing = list_files(source, access)
         if listing.note:
             notes.append(f"{source.location}: {listing.note}")
         files = tuple(self._file(file, source) for file in listing.files)
-        return Corpus(source.location, files, None, source.column, source.documents, source.separator)
+        return Corpus.of(source, files)
 
     def _file(self, file: SourceFile, source: Source) -> PinnedFile:
         dtype = tokenized.dtype_of(file, source.token_bytes)
-        return PinnedFile(
-            file.path, file.size, file.stamp, file.format, self._memos.digest(file.path, file.stamp), dtype
-        )
+        is_passed_over = self._is_preview and not file.path.startswith("s3://")
+        digest = f"{file.path}:{file.stamp}" if is_passed_over else self._memos.digest(file.path, file.stamp)
+        return PinnedFile(file.path, file.size, file.stamp, file.format, digest, dtype)
 
     def size_of(self, corpus: Corpus) -> int:
         """Bytes of text, not of files, so that a source weighs the same in any format."""
-        if corpus.tokenized:
+        if corpus.tokenized or self._is_preview:
             return sum(file.size for file in corpus.files)
 
         def measure() -> str:
@@ -89,15 +91,23 @@ class Pinned:
     plan: DataPlan
     recipes: list[Recipe]
     notes: list[str]
+    warnings: list[str]
 
 
 class Pinner:
     def __init__(
-        self, index: CacheIndex, tokenizers: TokenizerStore, bases: BaseModels, tasks: Tasks
+        self,
+        index: CacheIndex,
+        tokenizers: TokenizerStore,
+        bases: BaseModels,
+        tasks: Tasks,
+        *,
+        is_preview: bool = False,
     ) -> None:
         self._index, self._tokenizers, self._bases = index, tokenizers, bases
+        self._is_preview = is_preview  # it reads no weights, and no file to its end
         self._memos = Memos(index)
-        self._corpora = Corpora(self._memos)
+        self._corpora = Corpora(self._memos, is_preview)
         self._chooser = TokenizerChooser(tokenizers, bases, tasks, self._memos)
 
     def pin(
@@ -125,9 +135,13 @@ class Pinner:
                 source.weight = float(self._corpora.size_of(corpus))
 
         tokenizer, eos_id = self._chooser.choose(spec, base, training, validation + test, doing), None
+        warnings, stop_ids = list[str](), tuple[int, ...]()
+        if tokenizer and base and not spec.checkpoint.start:
+            self._fit_base(spec, base, tokenizer, notes, warnings)
         if tokenizer:
-            has_chats = any(map(self._corpora.has_chats, training + validation + test))
-            tokenizer = self._chooser.with_template(tokenizer, data.chat_template, has_chats)
+            chats = list(filter(self._corpora.has_chats, training + validation + test))
+            tokenizer = self._chooser.with_template(tokenizer, data.chat_template, chats)
+            stop_ids = self._chooser.stop_ids(tokenizer)
             size, eos_id = self._tokenizers.facts(tokenizer)
             try:
                 spec.fit_vocabulary(size)
@@ -143,8 +157,18 @@ class Pinner:
             self._index.open_entry(recipe.key, corpus, _label(spec, recipe), new_user=True)
             window = source.shuffle_window or (HUB_WINDOW if corpus.hub else FILE_WINDOW)
             window_tokens = None if window == "all" else window
-            kind = corpus.tokenized, corpus.examples, corpus.key
-            return PlannedSource(source.name, recipe.key, recipe.id, window_tokens, shards, *kind)
+            return PlannedSource(
+                name=source.name,
+                key=recipe.key,
+                recipe=recipe.id,
+                window_tokens=window_tokens,
+                validation_shards=shards,
+                tokenized=corpus.tokenized,
+                examples=corpus.examples,
+                corpus=corpus.content_key,
+                preparation=corpus.preparation,
+                reading=corpus.reading,
+            )
 
         def scored_whole(sources: list[Source], corpora: list[Corpus]) -> tuple[PlannedSource, ...]:
             shards = shards_covering(validation_bytes_each(spec, len(sources)))
@@ -155,19 +179,55 @@ class Pinner:
             planned(source, corpus, share, _validation_shards(corpus) if share else 0)
             for source, corpus in zip(data.sources, training, strict=True)
         )
-        scored = scored_whole(data.validation_sources, validation), scored_whole(data.test_sources, test)
-        return Pinned(spec, DataPlan(tokenizer, eos_id, sources, *scored, base), recipes, notes)
+        plan = DataPlan(
+            tokenizer=tokenizer,
+            eos_id=eos_id,
+            sources=sources,
+            validation=scored_whole(data.validation_sources, validation),
+            test=scored_whole(data.test_sources, test),
+            base_model=base,
+            stop_ids=stop_ids,
+        )
+        return Pinned(spec, plan, recipes, notes, warnings)
+
+    def _fit_base(self, spec: Spec, base: str, tokenizer: str, notes: list[str], warnings: list[str]) -> None:
+        """Refuses a tokenizer that is not the model's, and makes room for tokens that were added to it."""
+        model, size = spec.model, self._tokenizers.facts(tokenizer)[0]
+        is_own = spec.data.tokenizer in (None, model.base)
+        own = tokenizer if is_own else self._chooser.own_of(base, str(model.base))
+        if own is None:
+            warnings.append(
+                "model.from has no tokenizer, so nothing shows that data.tokenizer fits its weights"
+            )
+        elif own != tokenizer:
+            self._chooser.require_same_ids(tokenizer, own)
+        rows = model.vocab or size
+        if size > rows:
+            notes.append(
+                f"the embedding grows from {rows:,} to {size:,} rows, for the tokenizer's added tokens"
+            )
+            model.vocab = size
+        if model.lora and size > min(rows, self._tokenizers.facts(own or tokenizer)[0]):
+            if model.lora.embeddings is None:
+                model.lora.embeddings = True
+                notes.append("LoRA trains the embeddings too, since added tokens have yet to be learnt")
+            elif not model.lora.embeddings:
+                warnings.append("model.lora.embeddings is false, so the added tokens cannot be learnt")
 
     def _base_model(self, spec: Spec, name: str) -> tuple[Spec, str]:
         """The weights of a run were put among the base models when this one was submitted."""
         if name.startswith((RUN_PREFIX, STORED_PREFIX)):
             if not (config := self._bases.folder(stored_id(name)) / CONFIG).exists():
                 raise DataError(f"model.from: this service no longer has {name}")
-            return adopt(spec, read_object(config)), stored_id(name)
+            # A fork's model is its parent's, as that was resolved.
+            return spec if spec.checkpoint.start else adopt(spec, read_object(config)), stored_id(name)
         origin = Origin.pinned(name)
         spec.model.base = origin.name
         spec.data.tokenizer = spec.data.tokenizer or origin.name
-        spec, files = adopt(spec, origin.config()), origin.files()
+        spec = adopt(spec, origin.config())
+        if self._is_preview:
+            return spec, digest_of(sorted(origin.files()) if origin.is_local else origin.name)
+        files = origin.files()
         model_id = digest_of(self._memos.digests(files.values()) if origin.is_local else origin.name)
         with self._memos.lock_of(model_id):
             self._bases.add(model_id, files, immutable=not origin.is_local)

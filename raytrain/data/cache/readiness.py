@@ -1,16 +1,20 @@
 """Whether a run's tokens are ready, and whether they can be trained on."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
 from raytrain.data.cache.token_cache import TokenCache
+from raytrain.data.loading.loader import Layout
 from raytrain.data.loading.order import UNBOUNDED, samples_in
-from raytrain.data.loading.plans import DataPlan, Need, mixture_of
+from raytrain.data.loading.plans import DataPlan, Need, PlannedSource, mixture_of
+from raytrain.data.sources.notes import columns_in
 from raytrain.errors import DataError
 from raytrain.spec import Spec
-from raytrain.utils.formatting import plural
+from raytrain.types.previews import LOSS_BEGINS, LOSS_ENDS
 
 MAX_QUIET_EPOCHS = 4
+MAX_DESCRIBED = 20  # sources, in a run's log
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ def whole(needs: list[Need]) -> list[Need]:
     return [Need(need.key, need.recipe, UNBOUNDED, need.shards) for need in needs]
 
 
-def check_trainable(cache: TokenCache, spec: Spec, plan: DataPlan) -> list[str]:
+def check_trainable(layout_of: Callable[[str], Layout], spec: Spec, plan: DataPlan) -> list[str]:
     """Raises what only tokenizing could show. Returns warnings."""
     seq_len, warnings = spec.train.seq_len, []
     entries = plan.sources + plan.validation + plan.test
@@ -47,7 +51,7 @@ def check_trainable(cache: TokenCache, spec: Spec, plan: DataPlan) -> list[str]:
     sources = zip(chain.from_iterable(spec.data.sections.values()), entries, strict=True)
     held_out = 0
     for (source, planned), drawn in zip(sources, draws, strict=True):
-        layout = cache.layout(planned.key)
+        layout = layout_of(planned.key)
         tokens = sum(shard.train_tokens for shard in layout.shards)
         held_out += sum(shard.validation_tokens for shard in layout.shards)
         max_id = max((shard.max_id for shard in layout.shards), default=0)
@@ -56,13 +60,11 @@ def check_trainable(cache: TokenCache, spec: Spec, plan: DataPlan) -> list[str]:
                 f"{source.location} holds the id {max_id:,}, beyond the model's vocabulary of "
                 f"{spec.model.vocab:,}: check data.tokenizer, or raise model.vocab"
             )
-        if cut := sum(shard.cut_examples for shard in layout.shards):
-            cause = f"{plural(cut, 'example')} of {source.name} did not fit train.seq_len = {seq_len:,}"
-            if layout.complete and tokens <= seq_len:
-                raise DataError(f"{cause}, and no answer is left to train on: raise it")
-            warnings.append(f"{cause}: each lost its end, or was left out if that was all of its answer")
+        warnings += (counted := layout.warnings(source.name, seq_len))
         if not layout.complete:
             continue
+        if planned.examples and tokens <= seq_len and counted:
+            raise DataError(f"{source.location}: no answer is left to train on. {'. '.join(counted)}")
         if not tokens:
             raise DataError(f"{source.location}: the source is empty")
         if drawn and tokens <= seq_len:
@@ -79,6 +81,24 @@ def check_trainable(cache: TokenCache, spec: Spec, plan: DataPlan) -> list[str]:
     if spec.data.held_out_share and not held_out:
         warnings.append("the data is too short to hold any out, so there is no validation loss")
     return warnings
+
+
+def descriptions(layout_of: Callable[[str], Layout], plan: DataPlan) -> Iterator[str]:
+    """For a run's log: how its sources are read, and how each begins."""
+    for source in (*plan.sources, *plan.validation, *plan.test)[:MAX_DESCRIBED]:
+        layout = layout_of(source.key)
+        if source.reading:
+            yield f"{source.name} is {reading_of(source, layout)}"
+        if layout.shards and (opening := layout.shards[0].report.opening):
+            one_line = opening.replace("\n", "\\n")
+            yield f"{source.name} begins, with a loss on {LOSS_BEGINS}this{LOSS_ENDS}: {one_line}"
+
+
+def reading_of(source: PlannedSource, layout: Layout) -> str:
+    columns = "; ".join(columns_in(layout.notes))
+    return (
+        f"{source.reading}, from the column{'s' * (',' in columns)} {columns}" if columns else source.reading
+    )
 
 
 def repeat_warning(name: str, epochs: float) -> str:

@@ -1,7 +1,7 @@
 """The shard file: Arrow IPC with two record batches, training pieces and then held-out ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,19 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from raytrain.data.sources.recipes import CACHE_VERSION
+from raytrain.data.sources.notes import Tally
 from raytrain.types.token_flags import ID_BITS
 
+SHARD_VERSION = 1
 Ids = np.ndarray[Any, Any]
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a run's log tells of a shard."""
+
+    notes: Tally = ()
+    opening: str = ""  # of the source's first document, with the text that has a loss set off
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,7 @@ class ShardInfo:
     max_id: int
     checksum: str
     cut_examples: int = 0  # that were longer than a row
+    report: Report = field(default=Report(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -52,13 +62,19 @@ class DamagedShard(Exception):
 
 
 def encode_shard(
-    pieces: Sequence[Ids], text_bytes: Sequence[int], held_out: Sequence[bool], *, flagged: bool = False
+    pieces: Sequence[Ids],
+    text_bytes: Sequence[int],
+    held_out: Sequence[bool],
+    *,
+    flagged: bool = False,
+    cut_examples: int = 0,
+    report: Report = Report(),
 ) -> EncodedShard:
     max_id = max((int((ids & ID_BITS if flagged else ids).max()) for ids in pieces if len(ids)), default=0)
     dtype = np.dtype(np.uint16 if max_id < 2**16 and not flagged else np.uint32)
     schema = pa.schema(
         [("tokens", pa.list_(pa.from_numpy_dtype(dtype))), ("text_bytes", pa.int32())],
-        metadata={"raytrain.cache_version": str(CACHE_VERSION)},
+        metadata={"raytrain.cache_version": str(SHARD_VERSION)},
     )
     sink, counts = pa.BufferOutputStream(), []
     with pa.ipc.new_file(sink, schema) as writer:
@@ -73,8 +89,10 @@ def encode_shard(
             writer.write_batch(pa.RecordBatch.from_arrays([tokens, _to_arrow(sizes)], schema=schema))
             counts.append(len(ids))
     content = sink.getvalue().to_pybytes()
-    info = ShardInfo(counts[0], counts[1], sum(text_bytes), len(content), max_id, checksum_of(content))
-    return EncodedShard(content, info)
+    sizes_of_shard = counts[0], counts[1], sum(text_bytes), len(content)
+    return EncodedShard(
+        content, ShardInfo(*sizes_of_shard, max_id, checksum_of(content), cut_examples, report)
+    )
 
 
 def checksum_of(content: bytes | memoryview) -> str:

@@ -18,8 +18,10 @@ from raytrain.data.loading.plans import (
     validation_bytes_each,
 )
 from raytrain.data.loading.scoring import ValidationSet, part_of, scored_set, stretches_of
+from raytrain.data.sources.notes import Tally, summed, warnings_of
 from raytrain.errors import NewerFormat
 from raytrain.spec import Spec
+from raytrain.utils.formatting import plural
 
 MAX_MAPPED_SHARDS = 20_000  # Linux allows a process 65,530 mappings
 MAX_LOOKAHEADS = 8
@@ -33,6 +35,22 @@ class Layout:
     def meets(self, tokens: int, shards: int) -> bool:
         have = sum(shard.train_tokens for shard in self.shards)
         return self.complete or (have >= tokens and len(self.shards) >= shards)
+
+    @property
+    def notes(self) -> Tally:
+        return summed(shard.report.notes for shard in self.shards)
+
+    def warnings(self, source: str, seq_len: int) -> list[str]:
+        """Counted over the shards that there are."""
+        warnings = warnings_of(source, self.notes)
+        if cut := sum(shard.cut_examples for shard in self.shards):
+            warnings.append(
+                f"{plural(cut, 'example')} of {source} did not fit train.seq_len = {seq_len:,}: each lost "
+                "its end, or was left out if that was all of its answer"
+            )
+        return (
+            warnings if self.complete else [f"{each}, in the part that is read so far" for each in warnings]
+        )
 
 
 class ShardSupply(Protocol):
@@ -121,7 +139,7 @@ class DataLoader:
     ) -> None:
         if plan.order_version > ORDER_VERSION:
             raise NewerFormat("the run's order of samples", plan.order_version, ORDER_VERSION)
-        self._spec, self._plan, self.eos_id = spec, plan, plan.eos_id
+        self._spec, self._plan, self.eos_id, self.stop_ids = spec, plan, plan.eos_id, plan.stop_ids
         self._mixture, self._orders = mixture_of(spec), orders_of(spec, plan)
         self._mapped = _Mapped(supply)
         self._entries = [_Entry(source.key, self._mapped) for source in plan.sources]
@@ -150,6 +168,13 @@ class DataLoader:
         draws = self._mixture.counts(step * self._spec.train.batch_size)
         sized = ((drawn, entry.all_tokens) for drawn, entry in zip(draws, self._entries, strict=True))
         return max((drawn * self._spec.train.seq_len / size for drawn, size in sized if size), default=None)
+
+    def later_warnings(self) -> Iterator[str]:
+        """A run starts before a long source is tokenized, so its first warnings may not count everything."""
+        for source in self._plan.sources:
+            layout = self._mapped.supply.layout(source.key, 0, 0)
+            if len(layout.shards) > 1:
+                yield from layout.warnings(source.name, self._spec.train.seq_len)
 
     def _gather(self, steps: range) -> Ids:
         size, seq_len = self._spec.train.batch_size, self._spec.train.seq_len

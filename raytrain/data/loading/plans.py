@@ -23,6 +23,8 @@ class PlannedSource:
     tokenized: bool
     examples: bool = False
     corpus: str = ""  # the same for the same text, whatever the tokenizer
+    preparation: int = 1  # plans that do not say are from before there was another
+    reading: str = ""  # how it is read, in words
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class DataPlan:
     test: tuple[PlannedSource, ...] = ()
     base_model: str | None = None  # its id among the base models
     order_version: int = ORDER_VERSION
+    stop_ids: tuple[int, ...] = ()  # that end a turn of a chat
 
     @classmethod
     def from_json(cls, text: str | None) -> "DataPlan":

@@ -6,6 +6,7 @@ import re
 import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -141,7 +142,7 @@ def list_files(source: Source, access: AccessPolicy | None = None) -> Listing:
     elif named:
         listing = Listing([SourceFile(*named, source.format or data_format(path) or "text")])
     else:
-        listing = _choose(source, _expand(path, admit))
+        listing = _choose(source, _not_excluded(source, _expand(path, admit)))
     for file in listing.files if access else ():
         for each in companions_of(file):
             admit(each)
@@ -239,6 +240,23 @@ def _walk(top: Path, admit: Admit) -> Iterator[str]:
             if file.is_symlink() and not file.exists():
                 raise DataError(f"{file}: the link leads nowhere")
             yield str(file)
+
+
+def _not_excluded(source: Source, found: list[Found]) -> list[Found]:
+    """A pattern may match a file or a folder, at any depth below the source's own folder."""
+    if not source.exclude:
+        return found
+    root = os.path.commonprefix([source.location + "/", found[0].path]).rpartition("/")[0]  # noqa: RUF071
+    patterns = [pattern.removeprefix("./").removeprefix("**/").rstrip("/") for pattern in source.exclude]
+    forms = [glob.escape(pattern) for pattern in patterns] + patterns
+
+    def is_excluded(file: Found) -> bool:
+        inside = f"{file.path.removeprefix(root)}/"
+        return file.path in patterns or any(fnmatchcase(inside, f"*/{form}/*") for form in forms)
+
+    if not (kept := [file for file in found if not is_excluded(file)]):
+        raise DataError(f"{source.location}: `exclude` leaves no file")
+    return kept
 
 
 def _choose(source: Source, found: list[Found]) -> Listing:

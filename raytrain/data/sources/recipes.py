@@ -1,19 +1,20 @@
 """A recipe says exactly how a cache entry is made. Its key covers content, never names or dates."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
 from raytrain.data.sources.listing import TOKENIZED, compression_of, find
-from raytrain.errors import DataError
-from raytrain.spec.sources import Format
+from raytrain.errors import DataError, NewerFormat
+from raytrain.spec.sources import Format, Source
+from raytrain.utils.formatting import plural
 
-# Covers how text is normalised, cut, held out and laid out in shards. A change must keep the
-# old behaviour for recipes that carry the old number.
-CACHE_VERSION = 1
+# Covers how records are read, and how text is cut, held out, tokenized and masked. A change must keep
+# the old behaviour for corpora that carry the old number.
+PREPARATION = 2
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,20 @@ class Corpus:
     documents: str | None = None
     separator: str | None = None
     examples: bool = False
+    template: str | None = None
+    prompt: str | None = None
+    completion: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    quoting: bool | None = None
+    preparation: int = PREPARATION
+
+    @classmethod
+    def of(cls, source: Source, files: tuple[PinnedFile, ...] = (), hub: PinnedHub | None = None) -> Self:
+        """As text, until its records have been looked at."""
+        keys = {"column", "documents", "separator", "template", "prompt", "completion"}
+        keys |= {"encoding", "header", "quoting", "preparation"}
+        return cls(source.location, files, hub, **source.model_dump(include=keys, exclude_none=True))
 
     @property
     def tokenized(self) -> bool:
@@ -63,10 +78,37 @@ class Corpus:
         return sum(file.size for file in self.files)
 
     @property
+    def reading(self) -> str:
+        formats = " and ".join(dict.fromkeys(file.format for file in self.files))
+        origin = "a Hub stream" if self.hub else f"{plural(len(self.files), 'file')} of {formats}"
+        if self.tokenized or self.examples:
+            return f"{origin}, as {'ids' if self.tokenized else 'examples'}"
+        if self.hub or any(file.format != "text" for file in self.files):
+            return f"{origin}, as documents"
+        units = {"line": "line", "blank_line": "paragraph"}
+        unit = "part between separators" if self.separator else units.get(self.documents or "", "file")
+        return f"{origin}, with each {unit} a document"
+
+    @property
     def key(self) -> str:
         content = [(file.digest, file.format, file.dtype) for file in self.files]
         division = self.separator, self.documents or "file"
-        return digest_of(content, self.hub, self.column, division, self.examples)
+        first = content, self.hub, self.column, division, self.examples
+        if self.preparation == 1:
+            return digest_of(*first)
+        templates = self.template, self.prompt, self.completion
+        return digest_of(*first, templates, self.encoding, self.header, self.quoting, self.preparation)
+
+    @property
+    def content_key(self) -> str:
+        """The same for the same text, whichever preparation reads it. Scores are comparable by it."""
+        return replace(self, preparation=1).key if self._reads_as_in_version_1 else self.key
+
+    @property
+    def _reads_as_in_version_1(self) -> bool:
+        options = self.template, self.prompt, self.encoding, self.header, self.quoting
+        is_plain = not self.hub and all(file.format in ("text", *TOKENIZED) for file in self.files)
+        return is_plain and all(option is None for option in options)
 
 
 @dataclass(frozen=True)
@@ -75,11 +117,18 @@ class Recipe:
     tokenizer: str | None  # an id in the tokenizer store; None for tokenized data
     held_out: float
     row_length: int | None = None  # that examples are packed to
-    version: int = CACHE_VERSION
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        values = msgspec.json.decode(text)
+        if (version := values["corpus"].setdefault("preparation", 1)) > PREPARATION:
+            raise NewerFormat("the run's preparation of data", version, PREPARATION)
+        return msgspec.convert(values, cls)
 
     @property
     def key(self) -> str:
-        return digest_of(self.version, self.corpus.key, self.tokenizer, self.held_out, self.row_length)
+        corpus = self.corpus
+        return digest_of(corpus.preparation, corpus.key, self.tokenizer, self.held_out, self.row_length)
 
     @property
     def id(self) -> str:

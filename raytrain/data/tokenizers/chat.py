@@ -1,17 +1,19 @@
-"""An example as text, through the tokenizer's template, with the places of its answers."""
+"""A tokenizer's chat template, run within limits."""
 
 import json
+import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from os.path import commonprefix
 from types import FrameType
 from typing import Any
 
-from raytrain.data.sources.pieces import Example, Message
+from raytrain.data.sources.notes import quoted
+from raytrain.data.sources.pieces import Message
 from raytrain.data.tokenizers.compat import render_chat
 from raytrain.data.tokenizers.store import StoredTokenizer
+from raytrain.data.tokenizers.text import encoder_of
 from raytrain.errors import DataError
 
 # For a tokenizer that brings none. It needs no new token, so it suits any model.
@@ -24,52 +26,45 @@ MAX_TEMPLATE_SECONDS, MAX_RENDERED_CHARS = 5, 5_000_000  # for one chat
 Span = tuple[int, int]
 
 
-class Renderer:
+def default_template(tokenizer: StoredTokenizer) -> str:
+    """It begins with the tokens that the tokenizer puts before any text."""
+    encoder = encoder_of(tokenizer)
+    leading = "".join(map(encoder.token, encoder.leading_ids))
+    return f"{{{{ {json.dumps(leading)} }}}}{DEFAULT_TEMPLATE}" if leading else DEFAULT_TEMPLATE
+
+
+class ChatTemplate:
     def __init__(self, tokenizer: StoredTokenizer) -> None:
-        self._template = tokenizer.chat_template
+        self._text = tokenizer.chat_template or DEFAULT_TEMPLATE
         config = json.loads(tokenizer.files["tokenizer_config.json"])
         self._special: dict[str, Any] = {
             name: value["content"] if isinstance(value, dict) else value
             for name, value in config.items()
             if name.endswith("_token") and isinstance(value, str | dict)
         }
+        self.end_token: str = self._special["eos_token"]
+        self.marks_answers = re.search(r"\{%-?\s*generation\s*-?%\}", self._text) is not None
 
-    def __call__(self, example: Example) -> tuple[str, list[Span]]:
-        messages = example.messages
-        if example.is_pair and not self._template:
-            prompt, completion = (message["content"] for message in messages)
-            whole = prompt + completion + self._special["eos_token"]
-            return whole, [(len(prompt), len(whole))]
-        whole = self._render(messages, False)
-        answers = (
-            i for i in range(example.first_answer, len(messages)) if messages[i]["role"] == "assistant"
-        )
-        return whole, [self._span_of_last(messages[: index + 1], whole) for index in answers]
+    def render(
+        self, messages: Sequence[Message], tools: list[Any] | None = None, *, invites_answer: bool = False
+    ) -> str:
+        return self._render(messages, tools, invites_answer, False)[0]
 
-    def _span_of_last(self, messages: Sequence[Message], whole: str) -> Span:
-        """With what ends its turn, so that the model learns to stop."""
-        before = self._render(messages[:-1], True) if len(messages) > 1 else ""
-        through = self._render(messages, False)
-        if before and whole.startswith(through) and through.startswith(before):
-            return len(before), len(through)
-        # Some templates write a turn differently once another follows it.
-        content = messages[-1]["content"].rpartition("</think>")[2].strip()
-        start = whole.find(content, _shared_length(before, whole))
-        if start < 0:
-            raise DataError(f'the chat template leaves out or changes the answer "{content[:60]}"')
-        end = start + len(content)
-        closing = through[through.rfind(content) + len(content) :]
-        return start, end + _shared_length(closing, whole[end:])
+    def marked_answers(self, messages: Sequence[Message], tools: list[Any] | None) -> list[Span]:
+        """What stands in the template's `{% generation %}` blocks."""
+        return self._render(messages, tools, False, True)[1]
 
-    def _render(self, messages: Sequence[Message], invites_answer: bool) -> str:
+    def _render(
+        self, messages: Sequence[Message], tools: list[Any] | None, invites_answer: bool, with_marks: bool
+    ) -> tuple[str, list[Span]]:
         try:
             with _template_limits():
                 return render_chat(
-                    list(messages), self._template or DEFAULT_TEMPLATE, invites_answer, self._special
+                    list(messages), tools, self._text, self._special, invites_answer, with_marks
                 )
         except Exception as error:  # a template can raise anything
-            start = messages[0]["content"][:60]
-            raise DataError(f'the chat template fails on the chat that begins "{start}": {error}') from None
+            start = quoted(messages[0]["content"] if messages else "")
+            raise DataError(f"the chat template fails on the chat that begins {start}: {error}") from None
 
 
 @contextmanager
@@ -94,7 +89,3 @@ def _template_limits() -> Iterator[None]:
         yield
     finally:
         sys.settrace(previous)
-
-
-def _shared_length(first: str, second: str) -> int:
-    return len(commonprefix([first, second]))  # noqa: RUF071  (by characters, as meant)

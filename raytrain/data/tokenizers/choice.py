@@ -1,16 +1,22 @@
 """From what a spec says of its tokenizer to the id of a stored one."""
 
+import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from raytrain.data.base_models import BaseModels
+from tokenizers import Tokenizer
+
+from raytrain.data.base_models import BaseModels, kept_as
 from raytrain.data.cache.cutting import Holdout
 from raytrain.data.cache.memos import Memos
 from raytrain.data.cache.tasks import Tasks
 from raytrain.data.sources.listing import TOKENIZER_SUFFIXES
+from raytrain.data.sources.notes import quoted
 from raytrain.data.sources.readers import all_pieces
-from raytrain.data.sources.recipes import Corpus, digest_of
-from raytrain.data.tokenizers.chat import DEFAULT_TEMPLATE
+from raytrain.data.sources.recipes import PREPARATION, Corpus, digest_of
+from raytrain.data.tokenizers.answers import turn_end_ids
+from raytrain.data.tokenizers.chat import DEFAULT_TEMPLATE, default_template
 from raytrain.data.tokenizers.store import (
     STORED_PREFIX,
     StoredTokenizer,
@@ -59,19 +65,55 @@ class TokenizerChooser:
                     )
             doing("training its tokenizer")
             share, size = spec.data.held_out_share, choice.train
-            name = digest_of([corpus.key for corpus in training], share, size)
+            name = digest_of([corpus.key for corpus in training], share, size, PREPARATION)
             return self._stored(name, lambda: self._run(train_bpe, list(_sample(training, share)), size))
         if choice == "bytes":
-            return self._stored("bytes", bytes_tokenizer)
+            return self._stored(f"bytes:{PREPARATION}", bytes_tokenizer)
         doing("loading its tokenizer")
-        return self._stored(self._identity(str(choice)), lambda: self._run(load_pretrained, choice))
+        return self._loaded(str(choice))
 
-    def with_template(self, tokenizer_id: str, template: str | None, has_chats: bool) -> str:
+    def _loaded(self, name: str) -> str:
+        return self._stored(self._identity(name), lambda: self._run(load_pretrained, name))
+
+    def own_of(self, base: str, name: str) -> str | None:
+        """The tokenizer of a model that is fine-tuned, if it brings one."""
+        with suppress(DataError):
+            return self._bases.tokenizer_of(base) or (None if kept_as(name) else self._loaded(name))
+        return None
+
+    def require_same_ids(self, tokenizer_id: str, own_id: str) -> None:
+        """The weights mean the ids of the model's own tokenizer. Tokens may only be added to it."""
+        own, chosen = (
+            Tokenizer.from_str(self._tokenizers.get(each).definition) for each in (own_id, tokenizer_id)
+        )
+        reserved, ids = own.get_added_tokens_decoder(), chosen.get_vocab()
+        for token, number in sorted(own.get_vocab().items(), key=lambda pair: pair[1]):
+            # A special token may get another name, as the reserved ones are meant to.
+            if ids.get(token, number if number in reserved else None) != number:
+                raise DataError(
+                    f"data.tokenizer is not the tokenizer of model.from, where {quoted(token)} has the id "
+                    f"{number:,}. Leave it out to take the model's, or give a copy of that with tokens added"
+                )
+
+    def stop_ids(self, tokenizer_id: str) -> tuple[int, ...]:
+        """Those that end a turn in its chat template."""
+        if not self._tokenizers.has_template(tokenizer_id):
+            return ()
+
+        def find() -> str:
+            return json.dumps(self._tasks.submit(turn_end_ids, self._tokenizers.get(tokenizer_id)).result())
+
+        return tuple(json.loads(self._memos.once(f"stops:{tokenizer_id}", find)))
+
+    def with_template(self, tokenizer_id: str, template: str | None, chats: list[Corpus]) -> str:
         """The template is stored with the tokenizer, so that an export is prompted as it was trained."""
-        if not (template or has_chats):
+        if not (template or chats):
             return tokenizer_id
         plain = self._tokenizers.get(tokenizer_id)
-        tokenizer = plain.with_chat_template(template or plain.chat_template or DEFAULT_TEMPLATE)
+        if not (template := template or plain.chat_template):
+            is_old = any(corpus.preparation == 1 for corpus in chats)
+            template = DEFAULT_TEMPLATE if is_old else default_template(plain)
+        tokenizer = plain.with_chat_template(template)
         self._tokenizers.add(tokenizer)
         return tokenizer.id
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from functools import cache, cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,16 @@ class StoredTokenizer:
     def id(self) -> str:
         return digest_of(sorted(self.files.items()), self.eos_id)
 
+    def __hash__(self) -> int:
+        return hash(self.definition)
+
+
+def leading_ids(tokenizer: Tokenizer) -> list[int]:
+    """What it puts before any text, such as a BOS token."""
+    encoding = tokenizer.encode("a 1 .")
+    added = takewhile(lambda pair: pair[1] is None, zip(encoding.ids, encoding.sequence_ids, strict=True))
+    return [token for token, _ in added]
+
 
 class TokenizerStore:
     def __init__(self, root: Path) -> None:
@@ -107,6 +118,9 @@ class TokenizerStore:
         if facts["version"] > _FORMAT_VERSION:
             raise NewerFormat(self._root / tokenizer_id, facts["version"], _FORMAT_VERSION)
         return facts["size"], facts["eos_id"]
+
+    def has_template(self, tokenizer_id: str) -> bool:
+        return (self._root / tokenizer_id / _TEMPLATE).exists()
 
     def get(self, tokenizer_id: str) -> StoredTokenizer:
         files = {path.name: path.read_bytes().decode() for path in self.files(tokenizer_id)}
@@ -165,7 +179,14 @@ def _from_backend(tokenizer: Tokenizer) -> StoredTokenizer:
         (token for token in _USUAL_END_TOKENS if tokenizer.token_to_id(token) is not None), END_OF_TEXT
     )
     tokenizer.add_special_tokens([AddedToken(end, special=True)])
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end, "bos_token": end}
+    tokenizer.no_padding()
+    begin = next(map(tokenizer.id_to_token, leading_ids(tokenizer)), end)
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": end,
+        "bos_token": begin,
+        "pad_token": end,
+    }
     return _stored(tokenizer, end, {"tokenizer_config.json": json.dumps(config, indent=2)})
 
 

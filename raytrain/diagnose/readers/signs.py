@@ -7,6 +7,7 @@ from raytrain.diagnose.trail import Failure
 
 MAX_CAUSE_CHARS = 160
 MAX_TRACEBACK_LINES = 1000
+MAX_LATE_STEPS = 2  # that a dying process may still print after its traceback
 _STARTS = (
     "Running training",
     "Loading checkpoint shards",
@@ -24,10 +25,16 @@ _OUT_OF_MEMORY = re.compile(
     r"OutOfMemoryError|(?:CUDA|HIP|MPS backend|error:) out of memory|\bMemoryError|can't allocate memory"
     r"|std::bad_alloc|CUBLAS_STATUS_ALLOC_FAILED|RESOURCE_EXHAUSTED|oom[-_]kill|Out of memory: Kill"
 )
+_SIGNAL = r"\bSIG(?:INT|TERM|HUP|KILL|QUIT|SEGV|ABRT|BUS|ILL|FPE|XCPU|PIPE)\b"
 _KILLED = re.compile(
     r"(?:^|\d |\]|: )(?:Killed|Terminated|Segmentation fault|Aborted|Bus error)(?=: \d| *$| \(core|  )"
     r"|CANCELLED AT |Signal \d+ \(SIG|exitcode *: -\d+|exits with return code = -\d+|died with <Signals"
-    r"|Received .*(?:SIGTERM|SIGHUP|death signal)|KeyboardInterrupt"
+    r"|(?i:received|caught|got|terminated (?:by|with|due to)|killed (?:by|with)|exited (?:on|with|due to))"
+    rf" .{{0,80}}(?:{_SIGNAL}|[Ss]ignal:? ?\(?\d|death signal)"
+    rf"|{_SIGNAL} (?:signal )?received|closing signal SIG|Killing subprocess \d"
+    r"|KeyboardInterrupt|Fatal Python error|(?:Illegal instruction|Floating point exception) \(core"
+    r"|^(?:Hangup|Quit)(?: \(core| *$)"
+    r"|(?:exit(?:ed with)? (?:code|status):? |non-zero exit status )(?:-\d|1(?:29|3\d|43)\b)"
 )
 _HINTS = (
     "emory",
@@ -45,6 +52,11 @@ _HINTS = (
     "exit",
     "Keyboard",
     "SIG",
+    "Killing",
+    "Fatal",
+    "(core",
+    "Hangup",
+    "Quit",
 )
 _PACKING = re.compile(r"(?i)\bpacking\b")
 _PACKING_IS_FINE = re.compile(r"""(?i)packing['"]?\s*[=:]\s*false|implementation['"]?\s*[=:]\s*['"]?flash""")
@@ -57,6 +69,7 @@ class Signs:
         self._attempts = attempts
         self._lines_left = 0  # in which an open traceback may still name its exception
         self._is_chained = self._is_harmless = False
+        self._steps_since = MAX_LATE_STEPS + 1  # the last traceback, unless that named its exception
 
     def read(self, line: str) -> bool:
         """True if the attempt may be another from here on."""
@@ -69,7 +82,12 @@ class Signs:
             self._attempts.fail(failure, self._is_chained)
         if failure:
             self._lines_left, self._is_chained, self._is_harmless = 0, False, False
+            self._steps_since = MAX_LATE_STEPS + 1
         return failure is not None
+
+    def note_a_step(self) -> None:
+        """The training went on, so a traceback that named no exception did not end it."""
+        self._steps_since += 1
 
     def _read_notices(self, line: str) -> None:
         if "acking" in line.lower() and _PACKING.search(line) and _FLASH.search(line):
@@ -79,7 +97,7 @@ class Signs:
 
     def _failure_in(self, line: str) -> Failure | None:
         if "Traceback (most recent" in line:
-            self._lines_left = MAX_TRACEBACK_LINES
+            self._lines_left, self._steps_since = MAX_TRACEBACK_LINES, 0
             return None
         self._is_chained |= "above exception" in line
         self._is_harmless |= "Exception ignored" in line or "--- Logging error" in line
@@ -90,7 +108,8 @@ class Signs:
             return Failure("killed" if _KILLED.search(text) else "traceback", _short(text))
         if self._lines_left:
             self._lines_left -= 1
-            return None
+            is_cut_off = line[:1].strip() and _KILLED.search(line)  # its own lines are indented
+            return Failure("killed", _short(line)) if is_cut_off and "  File " not in line else None
         if not any(hint in line for hint in _HINTS) or "arning" in line:
             return None
         if found := _OUT_OF_MEMORY.search(line):
@@ -98,7 +117,7 @@ class Signs:
         return Failure("killed", _short(line)) if _KILLED.search(line) else None
 
     def unfinished_traceback(self) -> bool:
-        return bool(self._lines_left) and not self._is_harmless
+        return self._steps_since <= MAX_LATE_STEPS and not self._is_harmless
 
 
 def _short(text: str) -> str:

@@ -1,14 +1,21 @@
-"""How a run's own code gets to its worker, and how its errors come back."""
+"""How a run's own code gets to its worker, and how its output and its errors come back."""
 
 import shutil
+import sys
 import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from raytrain.artifacts.code import CODE_FILE
 from raytrain.home import Home
 from raytrain.runtime.ray_compat import upload_working_dir
+from raytrain.store.history import MAX_LINE_CHARS
 from raytrain.utils.scratch import scratch_folder
+
+MAX_PRINTED_LINES = 20_000  # of an attempt
 
 
 def runtime_env_of(home: Home, code: str) -> dict[str, Any]:
@@ -26,3 +33,49 @@ def place_in_custom_code(error: BaseException) -> str | None:
     return next(
         (f"{path.relative_to(root)}:{line}" for path, line in own[::-1] if path.is_relative_to(root)), None
     )
+
+
+class _Tee:
+    """It stays in place from one attempt to the next, because logging handlers keep their stream."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._unfinished = stream, ""
+        self.log: Callable[[str], None] | None = None
+
+    def write(self, text: str) -> int:
+        if not self.log:
+            return self._stream.write(text)
+        *lines, rest = (self._unfinished + text).split("\n")
+        self._unfinished = rest[rest.rfind("\r", 0, -1) + 1 :][:MAX_LINE_CHARS]  # a bar's last state
+        for line in lines:
+            self.log(line.rstrip("\r").rpartition("\r")[2][:MAX_LINE_CHARS])
+        return len(text)
+
+    def release(self) -> None:
+        if self._unfinished:
+            self.write("\n")
+        self.log = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def printing_to(log: Callable[[str], None]) -> Iterator[None]:
+    numbers = count(1)
+
+    def limited(line: str) -> None:
+        if (number := next(numbers)) <= MAX_PRINTED_LINES:
+            log(line)
+        elif number == MAX_PRINTED_LINES + 1:
+            log(f"warning: its code has printed {MAX_PRINTED_LINES:,} lines, and the log keeps no more")
+
+    tees = [stream if isinstance(stream, _Tee) else _Tee(stream) for stream in (sys.stdout, sys.stderr)]
+    sys.stdout, sys.stderr = tees
+    for tee in tees:
+        tee.log = limited
+    try:
+        yield
+    finally:
+        for tee in tees:
+            tee.release()

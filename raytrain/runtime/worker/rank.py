@@ -4,7 +4,7 @@ import os
 import socket
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from ray.exceptions import RayError
 
@@ -20,7 +20,7 @@ from raytrain.metrics import Record
 from raytrain.runtime import actors
 from raytrain.runtime.service.environment import node_folder
 from raytrain.runtime.worker.checkpointing import CopiedCheckpoints, InPlaceCheckpoints
-from raytrain.runtime.worker.custom_code import place_in_custom_code
+from raytrain.runtime.worker.custom_code import place_in_custom_code, printing_to
 from raytrain.runtime.worker.meter import Meter
 from raytrain.runtime.worker.reporting import NullReporter, Reports
 from raytrain.spec import cost, parse_spec
@@ -96,7 +96,11 @@ def _train(
         _storage(assignment, slot, recorder, reports) as (supply, checkpoints),
     ):
         loader = DataLoader(spec, plan, supply, process_group.rank, process_group.size)
-        return train(spec, loader, reports, checkpoints, device, process_group)
+        with printing_to(reports.log) if assignment.launch.code else nullcontext():
+            result = train(spec, loader, reports, checkpoints, device, process_group)
+        for warning in loader.later_warnings() if result != "yielded" else ():
+            reports.log(f"warning: {warning}")
+        return result
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from raytrain.metrics import Record
+from raytrain.metrics import Record, is_custom
 from raytrain.runtime.actors import ServiceActor
 from raytrain.runtime.recorder import CHUNK_BYTES
 from raytrain.runtime.worker.wandb_relay import WandbRelay
@@ -134,7 +134,8 @@ class Reports(NullReporter):
         self._step = step or self._step
 
     def record(self, record: Record) -> None:
-        shown = [name for name in ("loss", "val_loss", "test_loss", "lr", "grad_norm") if name in record]
+        usual = ("loss", "val_loss", "test_loss", "lr", "grad_norm")
+        shown = [name for name in (*usual, *filter(is_custom, record)) if name in record]
         values = "  ".join(f"{name} {record[name]:.5g}" for name in shown)
         speed = f"  {record['tokens_per_second']:,.0f} tokens/s" if "tokens_per_second" in record else ""
         self.log(f"step {record['step']:,}{self._of_total}  {values}{speed}")

@@ -20,11 +20,13 @@ export function formView() {
     kind: h("select", null, Object.entries(KINDS).map(([value, { label }]) => h("option", { value }, label))),
     where: h("input", { spellcheck: "false", autocapitalize: "off" }),
     file: h("input", { type: "file", onchange: sendFile }),
+    column: h("input", { spellcheck: "false", autocapitalize: "off", placeholder: "For a table or records. Default: the evident one" }),
     tokens: h("input", { required: true, value: "2M" }),
   };
   const [whereLabel, cost] = [h("span"), h("div", { class: "cost", "aria-live": "polite" })];
   const [where, submit] = [h("label", null, whereLabel, fields.where), h("button", { class: "primary" }, "Submit")];
   const file = labelled("File", fields.file);
+  const [columnLabel, seen] = [labelled("Column", fields.column), h("div", { class: "preview" })];
   let [timer, asked, requestKey, uploaded] = [];
 
   async function sendFile() {
@@ -47,10 +49,11 @@ export function formView() {
   function spec() {
     const where = fields.where.value.trim();
     const sources = { builtin: { builtin: "python-stdlib" }, upload: { path: uploaded }, path: { path: where }, hub: { hub: where } };
+    const column = (!columnLabel.hidden && fields.column.value.trim()) || undefined;
     return {
       name: fields.name.value.trim() || "run",
       model: { preset: fields.preset.value },
-      data: { sources: [sources[fields.kind.value]] },
+      data: { sources: [{ ...sources[fields.kind.value], column }] },
       train: { tokens: fields.tokens.value.trim() },
     };
   }
@@ -59,6 +62,7 @@ export function formView() {
     const kind = KINDS[fields.kind.value];
     where.hidden = !(fields.where.required = Boolean(kind.where));
     file.hidden = !(fields.file.required = fields.kind.value === "upload");
+    columnLabel.hidden = fields.kind.value === "builtin";
     whereLabel.textContent = kind.where ?? "";
     fields.where.placeholder = kind.hint ?? "";
     requestKey = crypto.getRandomValues(new Uint32Array(4)).join("-"); // a second click makes no second run
@@ -72,9 +76,16 @@ export function formView() {
     asked = question;
     const lacksData = (!where.hidden && !fields.where.value.trim()) || (!file.hidden && !uploaded);
     update(cost, h("p", { class: "quiet" }, lacksData ? "Name the data to see the cost." : "Working out the cost…"));
+    update(seen);
     if (lacksData) return;
-    const shown = await call("POST", "/plan", { spec: JSON.parse(question) }).then(costOf, problemOf);
-    if (question === asked) update(cost, shown);
+    const ask = (path, show) => call("POST", path, { spec: JSON.parse(question) }).then(show, problemOf);
+    const shown = await ask("/plan", costOf);
+    if (question !== asked) return;
+    update(cost, shown);
+    if (!Array.isArray(shown)) return;
+    update(seen, h("p", { class: "quiet" }, "Reading the data…"));
+    const documents = await ask("/preview?count=2", previewOf);
+    if (question === asked) update(seen, documents);
   }
 
   async function onsubmit(event) {
@@ -98,10 +109,10 @@ export function formView() {
     h("h1", null, "New run"),
     h("div", { class: "pair" }, labelled("Name", fields.name), labelled("Author", fields.owner)),
     h("div", { class: "pair" }, labelled("Size", fields.preset), labelled("Token budget", fields.tokens)),
-    labelled("Data", fields.kind), where, file, cost, submit,
+    labelled("Data", fields.kind), where, file, columnLabel, cost, submit, seen,
   );
   document.title = "New run · raytrain";
-  where.hidden = file.hidden = true;
+  where.hidden = file.hidden = columnLabel.hidden = true;
 
   async function refresh() {
     if (fields.preset.length) return;
@@ -127,5 +138,17 @@ function costOf(cost) {
     ]),
     h("p", { class: "quiet" }, `It needs ${cost.needs}.${passes}${untimed}`),
     cost.warnings.map((warning) => h("p", { class: "caution" }, warning)),
+  ];
+}
+
+function previewOf({ sources: [source], warnings }) {
+  const shortened = (text) => (text.length > 500 ? `${text.slice(0, 300)} […] ${text.slice(-100)}` : text);
+  const stretch = ({ text, has_loss }) => (has_loss ? h("mark", null, shortened(text)) : shortened(text));
+  return [
+    h("h2", null, "What the model sees"),
+    h("p", { class: "quiet" }, `It is ${source.reading}. The `, h("mark", null, "marked text"), " has a loss."),
+    // The cost has told of repeats already.
+    warnings.filter((each) => !each.includes(" is repeated ")).map((each) => h("p", { class: "caution" }, each)),
+    source.documents.map(({ stretches }) => h("pre", { class: "card" }, stretches.slice(0, 8).map(stretch))),
   ];
 }

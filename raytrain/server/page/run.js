@@ -23,9 +23,10 @@ export function runView(reference) {
     chart("GPU power, W", [["gpu_watts", ""]], 130),
   ];
   const folded = (title, content) => h("details", { class: "card" }, h("summary", null, title), content);
+  const [charts, ownCharts] = [h("div", { class: "charts" }, others.map((each) => each.element)), new Set()];
   const publish = publishForm(path, refresh);
   const element = h(
-    "div", { hidden: true }, top, publish, problem, loss.element, h("div", { class: "charts" }, others.map((each) => each.element)),
+    "div", { hidden: true }, top, publish, problem, loss.element, charts,
     middle, bottom, section("Log", log), folded("Every metric", readings), folded("Spec", spec),
   );
   let lines = [];
@@ -39,6 +40,11 @@ export function runView(reference) {
     if (element.isConnected) document.title = `${run.name} · raytrain`;
     element.hidden = false;
     update(top, heading(run, act), numbers(run, diagnosis), findings(diagnosis, curve));
+    for (const { metric } of diagnosis.readings.filter((each) => each.origin === "code" && !ownCharts.has(each.metric))) {
+      ownCharts.add(metric);
+      others.push(chart(metric, [[metric, ""]], 130));
+      charts.append(others.at(-1).element);
+    }
     for (const each of [loss, ...others]) each.show(curve);
     update(middle, section("Samples", samples(insight)));
     update(bottom, section("Attempts", attempts(run)));

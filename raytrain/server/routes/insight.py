@@ -1,14 +1,15 @@
 """How a run is doing, and what one would cost."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Query, Response
 
 from raytrain.control.commands import Control
 from raytrain.control.estimates import Timing, outlook
 from raytrain.control.fitting import job_size
 from raytrain.control.health import health_of_loops, warnings_about
+from raytrain.control.previews import preview_for
 from raytrain.data.estimate import SourceEstimate, estimate
 from raytrain.diagnose.native_runs import trail_of
 from raytrain.diagnose.report import diagnose
@@ -20,6 +21,7 @@ from raytrain.spec import cost, parse_spec
 from raytrain.spec.presets import PRESETS
 from raytrain.store import Store
 from raytrain.types.findings import Diagnosis, Insight
+from raytrain.types.previews import MAX_DOCUMENTS, Preview
 from raytrain.types.status import Outlook
 
 POINTS = 1000  # the diagnosis always reads as many, so that every view has the same findings
@@ -82,6 +84,13 @@ def insight_routes(home: Home, store: Store, control: Control) -> APIRouter:
             sources=data.sources,
             warnings=data.warnings + ahead.troubles,
         )
+
+    @router.post("/preview", **MEMBER)
+    def preview(
+        body: Draft, caller: Who, count: Annotated[int, Query(ge=0, le=MAX_DOCUMENTS)] = 3
+    ) -> Preview:
+        """What a model would see of the spec's data: the first documents of each source, and warnings."""
+        return preview_for(home, store, parse_spec(body.spec), count, caller)
 
     @router.post("/plan/outlook", **MEMBER)
     def plan_outlook(body: Draft) -> Outlook:

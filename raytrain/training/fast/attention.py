@@ -18,6 +18,7 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """In bf16 on a CPU, torch's fused kernel would take half of a small model's step."""
     is_slow, (tokens, width) = query.is_cpu and value.dtype == torch.bfloat16, query.shape[2:]
+    mask = _within_window(mask, tokens, key, named.get("sliding_window"))
     is_plain = mask is None and not named.get("dropout")
     if is_slow and is_plain and tokens <= MAX_WRITTEN_OUT and torch.compiler.is_compiling():
         return _written_out(query, key, value, named.get("scaling") or width**-0.5), None
@@ -26,6 +27,16 @@ def _attend(
     with torch.autocast("cpu", enabled=False):
         mixed, _ = sdpa_attention_forward(module, query.float(), key.float(), value.float(), mask, **named)
     return mixed.to(value.dtype), None
+
+
+def _within_window(mask: Tensor | None, tokens: int, key: Tensor, window: int | None) -> Tensor | None:
+    """Some layers see only so many of the last tokens. The queries are the last of the keys."""
+    if window is None or key.shape[2] <= window:
+        return mask
+    places = torch.arange(key.shape[2], device=key.device)
+    distances = places[-tokens:, None] - places
+    near = ((distances >= 0) & (distances < window))[None, None]
+    return near if mask is None else mask & near
 
 
 def _written_out(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raytrain.data.sources.listing import compression_of
-from raytrain.data.sources.readers.columns import Picker, Records
+from raytrain.data.sources.readers.records import Picker, Rows, unpadded
 from raytrain.data.sources.readers.streams import (
     MAX_EXPANSION,
     MAX_RECORD_CHARS,
@@ -17,17 +17,18 @@ from raytrain.data.sources.readers.streams import (
     open_seekable,
     require_small_record,
 )
+from raytrain.data.sources.recipes import Corpus
 from raytrain.errors import DataError
 
 BATCH_ROWS = 256
 _FRAME_MAGICS = (0xFD2FB528, 0x184D2204)  # of Zstandard and LZ4
 
 
-def read_parquet(path: str, pick: Picker) -> Records:
+def read_parquet(path: str, pick: Picker, corpus: Corpus) -> Rows:
     with _open(path) as file:
         parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         names = _picked_columns(parquet.schema_arrow, pick, path)
-        yield from _records(_parquet_batches(parquet, names, path), names, pick, path)
+        yield from _records(_parquet_batches(parquet, names, path), names, pick, corpus, path)
 
 
 def _parquet_batches(parquet: pq.ParquetFile, names: list[str], path: str) -> Iterator[pa.RecordBatch]:
@@ -45,7 +46,7 @@ def _parquet_batches(parquet: pq.ParquetFile, names: list[str], path: str) -> It
         yield from parquet.iter_batches(rows, [number], names, use_threads=False)
 
 
-def read_arrow(path: str, pick: Picker) -> Records:
+def read_arrow(path: str, pick: Picker, corpus: Corpus) -> Rows:
     """Both of Arrow's layouts: the file format, and the stream format that `datasets` saves."""
     with _open(path) as file:
         is_file_format = file.read(6) == b"ARROW1"
@@ -57,7 +58,7 @@ def read_arrow(path: str, pick: Picker) -> Records:
         else:
             batches = reader = pa.ipc.open_stream(checked, options=options)
         names = _picked_columns(reader.schema, pick, path)
-        yield from _records((_validated(batch.select(names)) for batch in batches), names, pick, path)
+        yield from _records((_validated(batch.select(names)) for batch in batches), names, pick, corpus, path)
 
 
 def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -115,12 +116,17 @@ def _picked_columns(schema: pa.Schema, pick: Picker, path: str) -> list[str]:
     return pick.columns(schema.names, [field.name for field in schema if is_text(field.type)], path)
 
 
-def _records(batches: Iterable[pa.RecordBatch], names: list[str], pick: Picker, path: str) -> Records:
+def _records(
+    batches: Iterable[pa.RecordBatch], names: list[str], pick: Picker, corpus: Corpus, path: str
+) -> Rows:
     """A row at a time, since many rows may share the bytes of one long text."""
-    rows = (row for batch in batches for row in zip(*batch.select(names).columns, strict=True))
-    for number, row in enumerate(rows, start=1):
-        place = f"{path}: row {number}"
-        yield pick({name: _value(cell, place) for name, cell in zip(names, row, strict=True)}, place)
+    number = 0
+    for batch in batches:
+        names = [pick.chosen] if pick.chosen and pick.chosen in names else names
+        for row in zip(*batch.select(names).columns, strict=True):
+            place = f"{path}: row {(number := number + 1)}"
+            record = {name: _value(cell, place) for name, cell in zip(names, row, strict=True)}
+            yield unpadded(record) if corpus.preparation > 1 else record, place
 
 
 def _value(cell: pa.Scalar, place: str) -> Any:

@@ -1,75 +1,183 @@
-"""Which field of a record is its text."""
+"""Which column of a record is its text. Many records decide, and a doubt is an error."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+import re
+from collections.abc import Sequence
+from os.path import commonprefix
+from typing import Any
 
-from raytrain.data.sources.pieces import Example
-from raytrain.data.sources.readers.streams import require_small_record
+from raytrain.data.sources.notes import COLUMN, Note, quoted
+from raytrain.data.sources.readers.examples import CHATS, advice_on_examples, holds_messages
+from raytrain.data.sources.readers.records import (
+    Records,
+    Rows,
+    columns_of,
+    field,
+    filled,
+    leaves,
+    listed,
+    named,
+    require_columns,
+    require_text,
+    sampled,
+    size_of,
+)
+from raytrain.data.sources.recipes import Corpus
 from raytrain.errors import DataError
 
-Records = Iterator[str | Example]
 _OBVIOUS = ("text", "content")
+_ANSWERS = ("answer", "output", "response", "completion", "target", "solution")
+_LABEL_NAME = re.compile(
+    r"(.*[\W_])?((uu|gu|doc)?id|idx|index|key|url|uri|link|hash|sha\d*|md5|path|file(name)?|date|timestamp)",
+    re.IGNORECASE,
+)
+_LABEL = re.compile(r"(\w+://|www\.|<?urn:)\S+|[\w-]+(\.[\w-]+)+/\S*|[0-9a-fA-F-]{16,}", re.ASCII)
 
 
-class Picker(Protocol):
-    """Takes what is trained on out of a source's records."""
-
-    wanted: str | None  # the source's `column`
+class TextPicker:
+    def __init__(self, corpus: Corpus) -> None:
+        self.wanted, self._template = corpus.column, corpus.template
+        self.chosen: str | None = None
+        self._header: str | None = None  # its place
+        self._without_text: set[str] = set()  # of a table's columns
 
     def columns(self, names: Sequence[str], strings: Sequence[str], place: str) -> list[str]:
-        """Those that it needs. `strings` are those of `names` that hold text."""
+        self._header, self._without_text = place, {*names} - {*strings}
+        if not (self.wanted or self._template) and any(named(name, strings) for name in _OBVIOUS):
+            return [name for name in names if name in strings or name.lower() in CHATS]  # and no pictures
+        paths = columns_of(self._template) if self._template else [self.wanted] if self.wanted else []
+        tops = [_column_holding(path, names) for path in paths]
+        return list(dict.fromkeys(filter(None, tops))) if tops and all(tops) else list(names)
 
-    def __call__(self, record: Any, place: str) -> str | Example: ...
+    def records(self, rows: Rows) -> Records:
+        sample, place, rows = sampled(rows)
+        if not sample:
+            return
+        place = self._header or place
+        if self._template:
+            require_columns(paths := columns_of(self._template), sample, place)
+            yield Note(", ".join(dict.fromkeys(paths)), COLUMN)
+            yield from self._joined(self._template, paths, rows)
+            return
+        columns = leaves(sample)
+        if not columns and not any(isinstance(record, dict) for record in sample):
+            yield from (require_text(record, place) for record, place in rows)
+            return
+        if self.wanted:
+            require_columns([self.wanted], sample, place)
+        column = self.wanted or _text_column(columns, self._numeric(columns), sample, place)
+        yield Note(named(column, list(columns)) or column, COLUMN)
+        if not self.wanted:
+            yield from _doubts(column, columns)
+        self.chosen = column
+        for record, place in rows:
+            value = field(record, column) if isinstance(record, dict) else record
+            if value is None and self.wanted:
+                yield Note(f"{quoted(column)} is null or missing, so the record is left out", "record")
+            elif isinstance(value, str):
+                yield require_text(value, place)
+            else:
+                raise DataError(f"{place}: {_no_text(column, record, value, list(columns))}")
+
+    def _numeric(self, columns: dict[str, list[Any]]) -> set[str]:
+        """A CSV file has only strings, but its reader knows which are numbers."""
+        return {name for name in self._without_text if all(map(_is_text, columns.get(name, [])))}
+
+    @staticmethod
+    def _joined(template: str, paths: list[str], rows: Rows) -> Records:
+        for record, place in rows:
+            for path in {path for path in paths if field(record, path) is None}:
+                yield Note(f"{quoted(path)} is null or missing, so it gives no text", "record")
+            yield filled(template, record, place)
 
 
-def named(wanted: str, names: Sequence[str]) -> str | None:
-    """In any letter case."""
-    alike = (name for name in names if name.strip().lower() == wanted.lower())
-    return wanted if wanted in names else next(alike, None)
+def _column_holding(path: str, names: Sequence[str]) -> str | None:
+    outer = (name for name in names if path.lower().startswith(f"{name.strip().lower()}."))
+    return named(path, names) or next(outer, None)
 
 
-def _text_column(names: Sequence[str], strings: Sequence[str], wanted: str | None, place: str) -> str:
-    for candidate in [wanted] if wanted else _OBVIOUS:
-        if found := named(candidate, names):
-            return found
-    if not wanted and len(strings) == 1:
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _is_label(name: str, values: list[Any]) -> bool:
+    """Ids, URLs and the like: they name a document, and are not its text."""
+    texts = [value.strip() for value in values if isinstance(value, str) and value.strip()]
+    if not texts or any(len(text.split(maxsplit=2)) > 2 for text in texts):
+        return False
+    stem = commonprefix(texts)  # noqa: RUF071  (by characters, as meant)
+    is_serial = len(texts) > 2 and bool(stem) and all(text[len(stem) :].isdecimal() for text in texts)
+    is_named_so = bool(_LABEL_NAME.fullmatch(name.strip()))
+    return is_named_so or (is_serial and " " not in stem) or all(map(_LABEL.fullmatch, texts))
+
+
+def _text_column(columns: dict[str, list[Any]], numeric: set[str], sample: list[Any], place: str) -> str:
+    sizes = {name: size_of(values) for name, values in columns.items() if name not in numeric}
+    strings = [name for name in sizes if any(_is_text(each) and each.strip() for each in columns[name])]
+    wordy = [name for name in strings if not _is_label(name, columns[name])]
+    lists = [name for name in sizes if any(isinstance(value, list) and value for value in columns[name])]
+    for name in filter(None, (named(obvious, list(columns)) for obvious in _OBVIOUS)):
+        is_outweighed = any(sizes[other] > sizes.get(name, 0) for other in (*wordy, *lists))
+        if name in wordy or not is_outweighed:
+            return name
+    if len(columns) == 1 and strings and not holds_messages(columns[strings[0]]):
         return strings[0]
-    cause = f'no column "{wanted}"' if wanted else "cannot tell which column holds the text"
-    listed = ", ".join(name[:60] for name in names[:50]) or "none"
+    top_level = {name for record in sample if isinstance(record, dict) for name in record}
+    longest = max(wordy, key=sizes.__getitem__, default=None)
+    if longest and not holds_messages(columns[longest]):
+        # Short metadata, in a list or a nested field, is no rival. Any other string or an answer is.
+        rivals = [name for name in (*wordy, *lists) if 2 * sizes[name] > sizes[longest]]
+        rivals += [name for name in wordy if name in top_level]
+        rivals += [name for name in columns if name.lower() in _ANSWERS or holds_messages(columns[name])]
+        if set(rivals) == {longest}:
+            return longest
+    candidates = sorted(wordy, key=sizes.__getitem__, reverse=True)
     raise DataError(
-        f"{place}: {cause}. The columns are: {listed}. Set `column` on the source, or `examples: true`"
+        f"{place}: cannot tell which column holds the text. The columns are: {listed(list(columns))}. "
+        + (
+            advice_on_examples(columns)
+            or _advice([name for name in columns if name in candidates[:2]], longest)
+        )
     )
 
 
-class RecordText:
-    """Takes the text out of each record, from the column that the first one decides on."""
-
-    def __init__(self, wanted: str | None) -> None:
-        self.wanted = wanted
-        self._column: str | None = None
-
-    def columns(self, names: Sequence[str], strings: Sequence[str], place: str) -> list[str]:
-        self._column = _text_column(names, strings, self.wanted, place)
-        return [self._column]
-
-    def __call__(self, record: Any, place: str) -> str:
-        if isinstance(record, Mapping):
-            if self._column is None:
-                strings = [name for name, value in record.items() if isinstance(value, str)]
-                self.columns(list(record), strings, place)
-            if self._column not in record:
-                raise DataError(f'{place}: the record has no "{self._column}"')
-            record = record[self._column]
-        return require_text(record, place)
+def _advice(likeliest: list[str], longest: str | None) -> str:
+    if longest is None:
+        return "None of them holds plain text; to train on one all the same, set `column` on the source"
+    advice = f"Set `column: {longest}` on the source"
+    if len(likeliest) < 2:
+        return advice
+    first, second = (f"{{{name}}}" for name in likeliest)
+    return (
+        f'{advice}, or `template: "{first}\\n\\n{second}"` to join two, or '
+        f'`prompt: "{first}", completion: "{second}"` to learn the second alone'
+    )
 
 
-def require_text(value: Any, place: str) -> str:
-    if not isinstance(value, str):
-        raise DataError(f"{place}: expected text, not {'null' if value is None else type(value).__name__}")
-    require_small_record(place, len(value))
-    if not value.isascii():
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise DataError(f"{place}: the text holds half of a surrogate pair") from None
-    return value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value
+def _doubts(column: str, columns: dict[str, list[Any]]) -> Records:
+    """A column that has the usual name is taken, but it may not be what was meant."""
+    if named("role", list(columns)) and column.lower() == "content":
+        yield Note("each record looks like one message, and is trained on as text without its role", "file")
+    for name, values in columns.items():
+        if holds_messages(values):
+            yield Note(
+                f"{quoted(column)} is read as text, and the messages in {quoted(name)} are not", "file"
+            )
+        elif any(map(_is_text, values)) and not _is_label(name, values):
+            is_longer = size_of(values) > 2 * size_of(columns[column])
+            if name != column and (is_longer or name.lower() in _ANSWERS):
+                yield Note(f"{quoted(column)} is read, and {quoted(name)} is not: `column` chooses", "file")
+
+
+def _no_text(column: str, record: Any, value: Any, names: list[str]) -> str:
+    if holds_messages([value]):
+        return f'"{column}" holds messages, not text. Set `examples: true` on the source'
+    if value is not None or not isinstance(record, dict):
+        inner = [name for name in names if name.startswith(f"{column}.")]
+        found = "null" if value is None else type(value).__name__
+        return f'expected text, not {found}, in "{column}". The columns are: {listed(inner or names)}'
+    is_there = named(column, list(leaves([record])))
+    cause = f'expected text, not null, in "{column}"' if is_there else f'the record has no "{column}"'
+    return (
+        f"{cause}. The columns are: {listed(names)}. "
+        f"Set `column: {column}` on the source to leave such records out"
+    )

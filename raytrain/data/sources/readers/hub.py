@@ -11,8 +11,7 @@ import datasets
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 
-from raytrain.data.sources.pieces import Example, Piece, record_pieces
-from raytrain.data.sources.readers.columns import Picker
+from raytrain.data.sources.readers.records import Rows
 from raytrain.data.sources.recipes import PinnedHub
 from raytrain.errors import DataError
 from raytrain.spec import Source
@@ -37,12 +36,11 @@ def pin(source: Source) -> PinnedHub:
     return PinnedHub(repo, str(info.sha), source.subset, source.split or "train")
 
 
-def part_readers(hub: PinnedHub, picker: Callable[[], Picker]) -> list[Callable[[], Iterator[Piece]]]:
+def part_readers(hub: PinnedHub) -> list[Callable[[], Rows]]:
     dataset = _retrying(hub.repo, partial(_open, hub), RETRY_SECONDS)
 
-    def read(index: int) -> Iterator[Piece]:
-        part = dataset.shard(dataset.num_shards, index)
-        return record_pieces(_documents(part, picker(), f"{hub.repo}, file {index + 1}"))
+    def read(index: int) -> Rows:
+        return _rows(dataset.shard(dataset.num_shards, index), f"{hub.repo}, file {index + 1}")
 
     return [partial(read, index) for index in range(dataset.num_shards)]
 
@@ -56,14 +54,14 @@ def _open(hub: PinnedHub) -> Any:
     return dataset.decode(False) if dataset.features else dataset  # pictures beside the text stay bytes
 
 
-def _documents(part: Any, pick: Picker, place: str) -> Iterator[str | Example]:
+def _rows(part: Any, place: str) -> Rows:
     """After a fault the file is opened again, and the rows already given are passed over."""
     given, pauses = 0, iter(RETRY_SECONDS)
     while True:
         before = given
         try:
             for record in islice(part, given, None):
-                yield pick(record, f"{place}: row {given + 1}")
+                yield record, f"{place}: row {given + 1}"
                 given += 1
             return
         except Exception as error:

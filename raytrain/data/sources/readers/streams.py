@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from raytrain.data.sources.listing import compression_of
 from raytrain.data.sources.pieces import Fragment
+from raytrain.data.sources.recipes import Corpus
 from raytrain.errors import DataError
 
 MAX_RECORD_CHARS = 128 * 2**20
@@ -38,9 +39,10 @@ def open_bytes(path: str) -> pa.NativeFile:
     return pa.input_stream(open_seekable(path), compression=compression_of(path), buffer_size=2**20)
 
 
-def open_text(path: str) -> TextIO:
+def open_text(path: str, encoding: str | None) -> TextIO:
     # Bad bytes pass as surrogates, for `require_unicode` to report with their line.
-    return io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig", errors="surrogateescape")
+    encoding = "utf-8-sig" if encoding in (None, "utf-8") else encoding
+    return io.TextIOWrapper(open_bytes(path), encoding=encoding, errors="surrogateescape")
 
 
 def require_unicode(text: str, path: str, first_line: int) -> None:
@@ -53,7 +55,9 @@ def require_unicode(text: str, path: str, first_line: int) -> None:
     if position >= 0:
         line = first_line + text.count("\n", 0, position)
         sign = " (it holds a NUL byte)" if text[position] == "\0" else ""
-        raise DataError(f"{path}:{line}: not UTF-8 text{sign}; save the file as UTF-8")
+        raise DataError(
+            f"{path}:{line}: not UTF-8 text{sign}; save the file as UTF-8, or set the source's `encoding`"
+        )
 
 
 def numbered_lines(file: TextIO, path: str) -> Iterator[tuple[int, str]]:
@@ -69,10 +73,10 @@ _LONGEST_DIVIDER = 4096
 _DIVIDERS = {"line": r"\n", "blank_line": r"\n[ \t]*\n"}
 
 
-def read_text(path: str, documents: str | None, separator: str | None) -> Iterator[Fragment]:
-    divider = re.escape(separator) if separator else _DIVIDERS.get(documents or "file")
+def read_text(path: str, corpus: Corpus) -> Iterator[Fragment]:
+    divider = re.escape(corpus.separator) if corpus.separator else _DIVIDERS.get(corpus.documents or "file")
     line, tail = 1, ""
-    with open_text(path) as file:
+    with open_text(path, corpus.encoding) as file:
         while chunk := file.read(READ_CHARS):
             require_unicode(chunk, path, line)
             line += chunk.count("\n")

@@ -1,109 +1,86 @@
-"""JSON and CSV files. They go through Python's parsers, whose errors have a line."""
+"""CSV and TSV files. They go through Python's parser, whose errors have a line."""
 
 import csv
-import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
+from typing import Literal
 
-from raytrain.data.sources.readers.columns import Picker, Records
+from raytrain.data.sources.notes import quoted
+from raytrain.data.sources.readers.records import Picker, Rows
 from raytrain.data.sources.readers.streams import (
     MAX_RECORD_CHARS,
     MAX_RECORD_VALUES,
     numbered_lines,
     open_text,
     require_small_record,
-    require_unicode,
 )
+from raytrain.data.sources.recipes import Corpus
 from raytrain.errors import DataError
 
 Row = tuple[int, list[str]]  # the line on which it begins, and its fields
 SAMPLE_ROWS, SAMPLE_CHARS = 100, 2**22  # that show which columns hold text
 _HEADER_CHARS = 2**16  # that show the delimiter
 _NUMBER_OR_BLANK = re.compile(r"\s*+([-+]?[\d.,]+([eE][-+]?\d+)?|true|false)?\s*", re.IGNORECASE)
+_DATA_NOT_A_NAME = re.compile(r"^[-+]?\d*\.?\d+$|(\S+\s+){5}|\s\S+[.!?]$|.{60}")
+_QUOTED_FIELD = re.compile(r'"(?:[^"]|"")*+"')
+_QUOTED_LINES = re.compile(f"^{_QUOTED_FIELD.pattern}$", re.MULTILINE)
+_LOOKAHEAD_LINES = 1000  # from a TSV file's first quote on, that show what its quotes mean
 
 
-def read_json_lines(path: str, pick: Picker) -> Records:
-    with open_text(path) as file:
-        for number, line in numbered_lines(file, path):
-            # `cat a.jsonl b.jsonl` leaves b's byte-order mark at the start of a line.
-            if line := line.lstrip("\ufeff").strip():
-                if line == "[":
-                    raise DataError(
-                        f"{path}:{number}: this is a JSON list, not JSON Lines; set `format: json`"
-                    )
-                yield pick(_parse_json(line, path, number), f"{path}:{number}")
-
-
-def read_json(path: str, pick: Picker) -> Records:
-    """A list of records, bare or under one key; or JSON Lines, which C4 and others call `.json`."""
-    with open_text(path) as file:
-        lines = (line.strip() for _, line in numbered_lines(file, path) if not line.isspace())
-        first, second = next(lines, ""), next(lines, "")
-    if not first or (second and first.startswith("{") and first.endswith("}")):
-        yield from read_json_lines(path, pick)
-        return
-    with open_text(path) as file:
-        whole = file.read(MAX_RECORD_CHARS + 1)
-    if len(whole) > MAX_RECORD_CHARS:
-        raise DataError(
-            f"{path}: a JSON file is {MAX_RECORD_CHARS // 2**20} MiB at most; save it as JSON Lines"
-        )
-    require_unicode(whole, path, 1)
-    for number, record in enumerate(_records_in(_parse_json(whole, path, 1), pick.wanted), start=1):
-        yield pick(record, f"{path}: record {number}")
-
-
-def _records_in(value: object, column: str | None) -> list[object]:
-    if isinstance(value, dict):
-        for name, inner in value.items():
-            if name.lower() in ([column.lower()] if column else ["text", "content"]):
-                return inner if isinstance(inner, list) else [value]
-        lists = [inner for name, inner in value.items() if isinstance(inner, list) and name != "messages"]
-        return lists[0] if len(lists) == 1 else [value]
-    return value if isinstance(value, list) else [value]
-
-
-def _parse_json(text: str, path: str, first_line: int) -> object:
-    if len(text) > MAX_RECORD_VALUES and sum(map(text.count, ",:[{")) > MAX_RECORD_VALUES:
-        raise DataError(
-            f"{path}:{first_line}: a JSON text has {MAX_RECORD_VALUES:,} commas, colons and brackets "
-            "at most; save it as JSON Lines, with a document on each line"
-        )
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise DataError(f"{path}:{line}: not valid JSON: {error.msg} (column {error.colno})") from None
-    except (RecursionError, ValueError) as error:
-        raise DataError(f"{path}:{first_line}: not valid JSON: {error}") from None
-
-
-def read_delimited(path: str, pick: Picker, *, prefers_tabs: bool = False) -> Records:
-    with open_text(path) as file:
-        rows = _rows(numbered_lines(file, path), path, prefers_tabs)
+def read_delimited(path: str, pick: Picker, corpus: Corpus, *, prefers_tabs: bool = False) -> Rows:
+    with open_text(path, corpus.encoding) as file:
+        rows = _rows(numbered_lines(file, path), path, corpus, prefers_tabs)
         header_line, header = next(rows, (0, []))
         if not header:
             return
+        if corpus.header is False:
+            rows, header = chain([(header_line, header)], rows), [str(n + 1) for n in range(len(header))]
         sample = list(_sample(rows))
         wordy = {i for _, row in sample for i, cell in enumerate(row) if not _NUMBER_OR_BLANK.fullmatch(cell)}
         strings = [name for i, name in enumerate(header) if i in wordy]
+        if corpus.preparation > 1:
+            _check_header(header, sample, corpus, f"{path}:{header_line}")
         names = pick.columns(header, strings, f"{path}:{header_line}, taken as the header")
         positions = {name: header.index(name) for name in names}
         needed = max(positions.values()) + 1
+        if corpus.preparation > 1:  # some programs leave out the empty fields that end a row
+            usual = [name for name in names if name.strip().lower() in ("text", "content")]
+            needed = max((positions[name] for name in usual or strings if name in positions), default=0) + 1
         for line, row in chain(sample, rows):
             if len(row) < needed or any(row[len(header) :]):
-                expected = f"the header on line {header_line} has {len(header)}"
-                raise DataError(f"{path}:{line}: {len(row)} fields, where {expected}")
-            yield pick({name: row[position] for name, position in positions.items()}, f"{path}:{line}")
+                first = "the first row" if corpus.header is False else "the header"
+                raise DataError(
+                    f"{path}:{line}: {len(row)} fields, where {first} on line {header_line} has {len(header)}"
+                )
+            yield {name: row[at] for name, at in positions.items() if at < len(row)}, f"{path}:{line}"
 
 
-def _sample(rows: Iterator[Row]) -> Iterator[Row]:
+def _check_header(header: list[str], sample: list[Row], corpus: Corpus, place: str) -> None:
+    """A first row that is data would be lost in silence, and so would one of two columns with one name."""
+    names = [name.strip().lower() for name in header if name.strip()]
+    if corpus.header is None and not (corpus.column or corpus.template or corpus.prompt):
+        is_titled = len(names) == 1 < len(header) and any(all(row) for _, row in sample)
+        if is_titled and header[0].strip():
+            raise DataError(
+                f"{place}, taken as the header: cannot tell its columns. Remove the lines above them"
+            )
+        if "text" not in names and any(map(_DATA_NOT_A_NAME.search, names)):
+            raise DataError(
+                f"{place}: the first row looks like data, not like names of columns. "
+                "Set `header: false` on the source, or `header: true`"
+            )
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise DataError(f"{place}: two columns are named {quoted(repeated[0])}; rename one")
+
+
+def _sample(rows: Iterator[Row], most: int = SAMPLE_ROWS) -> Iterator[Row]:
     chars = 0
     for count, row in enumerate(rows, start=1):
         yield row
         chars += len(row[1]) + sum(map(len, row[1]))
-        if count == SAMPLE_ROWS or chars > SAMPLE_CHARS:
+        if count == most or chars > SAMPLE_CHARS:
             return
 
 
@@ -113,7 +90,7 @@ def _delimiter_of(header: str, prefers_tabs: bool) -> str:
     return "\t" if prefers_tabs and ("\t" in unquoted or commonest not in unquoted) else commonest
 
 
-def _rows(lines: Iterator[tuple[int, str]], path: str, prefers_tabs: bool) -> Iterator[Row]:
+def _rows(lines: Iterator[tuple[int, str]], path: str, corpus: Corpus, prefers_tabs: bool) -> Iterator[Row]:
     """Those that are not blank."""
     offset, first = next(((n - 1, line) for n, line in lines if line.strip()), (0, ""))
     if excel_hint := re.fullmatch(r"sep=(.)\n", first):
@@ -123,22 +100,76 @@ def _rows(lines: Iterator[tuple[int, str]], path: str, prefers_tabs: bool) -> It
     csv.field_size_limit(MAX_RECORD_CHARS)
     # Only the header can tell whether a space after a delimiter is layout, or the start of a text.
     is_padded = first.count(f"{delimiter} ") == first.count(delimiter) > 0
+    texts = chain([first], (line for _, line in lines))
+    quoting = True if corpus.preparation == 1 or delimiter != "\t" else None
+    quoting = quoting if corpus.quoting is None else corpus.quoting
+    if quoting is not None:
+        yield from _parsed(texts, path, offset, delimiter, is_padded, quoting)
+        return
+    # Up to the first quote, both readings give the same rows.
+    width, ahead = first.count("\t"), list[str]()
+
+    def unquoted() -> Iterator[str]:
+        nonlocal offset
+        for line in texts:
+            if '"' in line:
+                as_rows = ((0, [each]) for each in chain([line], texts))
+                ahead.extend(row[0] for _, row in _sample(as_rows, _LOOKAHEAD_LINES))
+                return
+            offset += 1
+            yield line
+
+    yield from _parsed(unquoted(), path, offset, delimiter, is_padded, quoting=False)
+    quoting = _has_quoted_fields(ahead, width)
+    for line, row in _parsed(chain(ahead, texts), path, offset, delimiter, is_padded, quoting):
+        if quoting and _may_be_several(row, width):
+            raise DataError(
+                f"{path}:{line}: a quote here would join several rows. If quotes are part of the text, set "
+                "`quoting: false` on the source; otherwise `quoting: true`"
+            )
+        yield line, row
+
+
+def _has_quoted_fields(lines: list[str], tabs: int) -> bool:
+    """Plain TSV has one row on each line, and its quotes are text. Programs that quote do so tidily."""
+    lines = [line.rstrip("\n") for line in lines if line.strip()]
+    if any(line.count("\t") != tabs for line in lines):
+        return any(cell.startswith('"') for line in lines for cell in line.split("\t"))
+    cells = [cell for line in lines for cell in line.split("\t") if '"' in cell]
+    if not tabs and any(cell.count('"') % 2 for cell in cells):  # a field may go on over the next lines
+        return '"' not in _QUOTED_LINES.sub("", "\n".join(lines))
+    return bool(cells) and all(map(_QUOTED_FIELD.fullmatch, cells))
+
+
+def _may_be_several(row: list[str], tabs: int) -> bool:
+    """Each of its lines would be a whole row too."""
+    lines = "\t".join(row).split("\n")
+    return len(lines) > 1 and all(line.count("\t") == tabs for line in lines if line)
+
+
+def _parsed(
+    lines: Iterator[str], path: str, offset: int, delimiter: str, is_padded: bool, quoting: bool
+) -> Iterator[Row]:
     begins, chars, fields = offset + 1, 0, 0
 
     def measured() -> Iterator[str]:
         """With quoted line breaks, a row may span any number of lines."""
         nonlocal chars, fields
-        for line in chain([first], (line for _, line in lines)):
+        for line in lines:
             chars, fields = chars + len(line), fields + line.count(delimiter)
             if chars > MAX_RECORD_CHARS or fields > MAX_RECORD_VALUES:
                 require_small_record(f"{path}:{begins}", chars, fields)
             yield line
 
-    reader = csv.reader(measured(), delimiter=delimiter, skipinitialspace=is_padded, strict=True)
+    quotes: Literal[0, 3] = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+    reader = csv.reader(
+        measured(), delimiter=delimiter, skipinitialspace=is_padded, strict=True, quoting=quotes
+    )
     try:
         for row in reader:
             if any(field.strip() for field in row):
                 yield begins, row
             begins, chars, fields = offset + reader.line_num + 1, 0, 0
     except csv.Error as error:
-        raise DataError(f"{path}:{begins}: broken quoting: {error}".replace("\t", "\\t")) from None
+        advice = "If quotes are part of the text, set `quoting: false` on the source"
+        raise DataError(f"{path}:{begins}: broken quoting: {error}. {advice}".replace("\t", "\\t")) from None

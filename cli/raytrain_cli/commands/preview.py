@@ -1,0 +1,73 @@
+"""`preview`. It needs no service, unless the spec starts from one of a service's runs."""
+
+import math
+import sys
+from typing import Annotated
+
+import typer
+
+from raytrain.types.previews import LOSS_BEGINS, LOSS_ENDS, MAX_DOCUMENTS, Document, Stretch
+from raytrain_cli.commands.specs import check_files, may_name_a_run
+from raytrain_cli.connect import client
+from raytrain_cli.options import Json, Overrides, SpecPath
+from raytrain_cli.output import harmless, one_line, print_json, say, tell
+
+commands = typer.Typer()
+SHOWN_CHARS = 700  # of a stretch, on the screen
+
+
+@commands.command()
+def preview(
+    spec: SpecPath,
+    overrides: Overrides = None,
+    count: Annotated[int, typer.Option(min=0, max=MAX_DOCUMENTS, help="Documents of each source.")] = 3,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Check each source to its end. Default: for about 10 seconds.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Show what the model would see of a spec's data, and what it would learn."""
+    from raytrain.data import preview as local
+    from raytrain.spec import load_spec
+
+    loaded = load_spec(spec, overrides or ())
+    if may_name_a_run(loaded.spec):
+        seen = client().preview(spec, overrides or (), count=count)
+    else:
+        check_files(loaded)
+        with loaded.origins.tracing():
+            seen = local.preview(loaded.spec, count, math.inf if everything else local.SECONDS)
+    if as_json:
+        print_json(seen)
+        return
+    for source in seen.sources:
+        role = "" if source.section == "sources" else f" ({source.section})"
+        say(one_line(f"{source.name}{role}: {source.reading}"))
+        for number, document in enumerate(source.documents, start=1):
+            say(f"\n#{number}, {len(document.ids):,} tokens{' of a longer one' * document.is_partial}")
+            _print(document)
+        say("" if source.is_whole else "\nOnly its beginning was checked; --all checks the rest.\n")
+    say(f"The text {LOSS_BEGINS}in brackets{LOSS_ENDS} has a loss.")
+    for note in seen.notes:
+        tell(f"note: {note}")
+    for warning in seen.warnings:
+        tell(f"warning: {warning}")
+
+
+def _print(document: Document) -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    text = Text()
+    for stretch in document.stretches:
+        shown = harmless(_shortened(stretch))
+        text.append(
+            f"{LOSS_BEGINS}{shown}{LOSS_ENDS}" if stretch.has_loss else shown, "green" * stretch.has_loss
+        )
+    Console(file=sys.stdout, soft_wrap=True).print(text)
+
+
+def _shortened(stretch: Stretch) -> str:
+    text, half = stretch.text, SHOWN_CHARS // 2
+    hidden = len(text) - SHOWN_CHARS
+    return text if hidden < 100 else f"{text[:half]} [… {hidden:,} characters …] {text[-half:]}"

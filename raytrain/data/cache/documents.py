@@ -1,0 +1,25 @@
+"""Flagged ids as text again, to show what a model sees and what it learns."""
+
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+
+import numpy as np
+
+from raytrain.data.cache.shards import Ids
+from raytrain.types.previews import Document, Stretch
+from raytrain.types.token_flags import ID_BITS, NOT_A_TARGET
+
+_LEAD_TOKENS = 8
+
+
+def document_of(flagged: Ids, decode: Callable[[Iterable[int]], str]) -> Document:
+    ids, has_loss = (flagged & ID_BITS).tolist(), flagged < NOT_A_TARGET
+    edges, stretches = [0, *(np.flatnonzero(np.diff(has_loss)) + 1).tolist(), len(ids)], []
+    for start, end in pairwise(edges if ids else []):
+        # Decoded after its neighbours, because some tokenizers drop a space at the start of a text.
+        lead = max(0, start - _LEAD_TOKENS)
+        before, text = decode(ids[lead:start]), decode(ids[lead:end])
+        text = text[len(before) :] if text.startswith(before) else decode(ids[start:end])
+        stretches.append(Stretch(text, bool(has_loss[start])))
+    trained = "".join(each.text for each in stretches if each.has_loss)
+    return Document(decode(ids), ids, trained, stretches)

@@ -1,0 +1,121 @@
+"""What a model would see of a spec's data. It runs the cache's own code, in a folder that is thrown away."""
+
+import json
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from itertools import islice, pairwise
+from typing import Any
+
+import numpy as np
+
+from raytrain.data.base_models import CONFIG, BaseModels, kept_as
+from raytrain.data.cache.cutting import Cut, cut_shards
+from raytrain.data.cache.documents import document_of
+from raytrain.data.cache.encoding import encode_cut
+from raytrain.data.cache.index import CacheIndex
+from raytrain.data.cache.packing import mark_examples
+from raytrain.data.cache.pinning import Pinner
+from raytrain.data.cache.readiness import check_trainable, reading_of
+from raytrain.data.cache.shards import Ids
+from raytrain.data.cache.tasks import Tasks
+from raytrain.data.loading.loader import Layout
+from raytrain.data.sources.access_policy import AccessPolicy
+from raytrain.data.sources.notes import columns_in
+from raytrain.data.sources.pieces import Piece
+from raytrain.data.sources.recipes import Recipe
+from raytrain.data.tokenizers.store import StoredTokenizer, TokenizerStore
+from raytrain.data.tokenizers.text import encoder_of
+from raytrain.spec import Spec
+from raytrain.spec.configs import config_of
+from raytrain.types.previews import Document, Preview, SourcePreview
+from raytrain.types.token_flags import NOT_A_TARGET
+from raytrain.utils.scratch import scratch_folder
+
+SECONDS = 10.0  # for reading on past the documents that are shown, over all sources
+MAX_SHOWN_SHARDS = 8
+SHOWN_IDS = 512  # of each stretch of tokenized data, which has no documents
+
+
+def preview(
+    spec: Spec,
+    count: int,
+    seconds: float = SECONDS,
+    access: AccessPolicy | None = None,
+    inherited: StoredTokenizer | None = None,
+) -> Preview:
+    """Raises what would fail the run. `inherited` is the tokenizer of the run that the spec starts from."""
+    with scratch_folder() as folder:
+        tokenizers, bases = TokenizerStore(folder / "tokenizers"), BaseModels(folder / "models")
+        if inherited:
+            tokenizers.add(inherited)
+        if base := kept_as(spec.model.base):
+            config = config_of(spec, None) | {"model_type": spec.model.family}
+            (folder / CONFIG).write_text(json.dumps(config))
+            own = inherited.id if inherited else None
+            bases.add(base, {CONFIG: folder / CONFIG}, immutable=False, tokenizer=own)
+        pinner = Pinner(CacheIndex(folder / "cache"), tokenizers, bases, Tasks(_at_once, 1), is_preview=True)
+        pinned = pinner.pin(spec, access=access)
+        tokenizer = tokenizers.get(pinned.plan.tokenizer) if pinned.plan.tokenizer else None
+    plan, layouts, sources = pinned.plan, dict[str, Layout](), []
+    planned = {"sources": plan.sources, "validation": plan.validation, "test": plan.test}
+    listed = [(section, source) for section, each in planned.items() for source in each]
+    for (section, source), recipe in zip(listed, pinned.recipes, strict=True):
+        patience = 0 if recipe.corpus.hub and math.isfinite(seconds) else seconds / len(listed)
+        layout, documents = _read(recipe, tokenizer, count, time.monotonic() + patience)
+        layouts[source.key], column = layout, "; ".join(columns_in(layout.notes)) or None
+        reading = reading_of(source, layout)
+        sources.append(SourcePreview(source.name, section, reading, column, documents, layout.complete))
+    warnings = pinned.warnings + check_trainable(layouts.__getitem__, pinned.spec, plan)
+    return Preview(sources, warnings, pinned.notes)
+
+
+def _at_once(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    done: Future[Any] = Future()
+    done.set_result(function(*arguments))
+    return done
+
+
+def _read(
+    recipe: Recipe, tokenizer: StoredTokenizer | None, count: int, deadline: float
+) -> tuple[Layout, list[Document]]:
+    shards, documents, cuts = [], list[Document](), cut_shards(recipe)
+    encoding = tokenizer if recipe.tokenizer else None, recipe.row_length, recipe.corpus.preparation
+    for cut in cuts:
+        shards.append(encode_cut(cut, *encoding).info)
+        if len(documents) < count:
+            documents += islice(_documents(cut, recipe, tokenizer), count - len(documents))
+        wants_more = len(documents) < count and len(shards) < MAX_SHOWN_SHARDS
+        if not cut.following or (time.monotonic() > deadline and not wants_more):
+            break
+    return Layout(shards, complete=not cut.following), documents
+
+
+def _documents(cut: Cut, recipe: Recipe, tokenizer: StoredTokenizer | None) -> Iterator[Document]:
+    """Those that begin in this shard, and are trained on."""
+    decode = encoder_of(tokenizer).decode if tokenizer else lambda ids: " ".join(map(str, ids))
+    if tokenizer is None or recipe.corpus.tokenized:
+        for piece in (piece for piece in cut.pieces if not piece.held_out):
+            ids = np.asarray(piece.content[:SHOWN_IDS], np.uint32)
+            yield replace(document_of(ids, decode), is_partial=True)
+        return
+    for pieces in _by_document(cut.pieces):
+        if not all(piece.held_out for piece in pieces):
+            document = document_of(_flagged(pieces, recipe, tokenizer), decode)
+            yield replace(document, is_partial=not pieces[-1].ends_document)
+
+
+def _by_document(pieces: Sequence[Piece]) -> Iterator[Sequence[Piece]]:
+    starts = [index for index, piece in enumerate(pieces) if piece.starts_document]
+    return (pieces[start:end] for start, end in pairwise([*starts, len(pieces)]))
+
+
+def _flagged(pieces: Sequence[Piece], recipe: Recipe, tokenizer: StoredTokenizer) -> Ids:
+    preparation = recipe.corpus.preparation
+    if recipe.row_length:
+        return mark_examples(tokenizer, pieces, recipe.row_length, preparation, Counter())[0].ids
+    encoded = zip(encoder_of(tokenizer).piece_ids(pieces, preparation), pieces, strict=True)
+    return np.concatenate([ids | np.uint32(NOT_A_TARGET * piece.held_out) for ids, piece in encoded])
