@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import raytrain
+
 
 class ConvolutionalModel(nn.Module):
     """Gated causal convolutions in place of attention. Ids of (batch, length) in; logits out."""
@@ -25,6 +27,7 @@ class ConvolutionalModel(nn.Module):
 
 def build(config, reach=4, dropout=0.0):
     """`config` is a transformers config with the spec's shape and the tokenizer's vocabulary."""
+    print(f"each position sees {config.num_hidden_layers * (reach - 1) + 1} tokens")
     return ConvolutionalModel(config.vocab_size, config.hidden_size, config.num_hidden_layers, reach, dropout)
 
 
@@ -37,8 +40,8 @@ def loss(z_weight):
     """Cross-entropy that also keeps the logits small. It gives one value for each token."""
 
     def of_tokens(logits, targets):
-        return (
-            functional.cross_entropy(logits, targets, reduction="none") + z_weight * logits.logsumexp(1) ** 2
-        )
+        z = logits.logsumexp(1)
+        raytrain.log_metric("mean_z", z.mean())
+        return functional.cross_entropy(logits, targets, reduction="none") + z_weight * z**2
 
     return of_tokens

@@ -85,7 +85,7 @@ def _keep_preparations(data: Data, theirs: Data, plan: DataPlan) -> None:
         for source, planned in zip(
             chain.from_iterable(theirs.sections.values()),
             (*plan.sources, *plan.validation, *plan.test),
-            strict=True,
+            strict=False,
         )
     }
     for source in chain.from_iterable(data.sections.values()):

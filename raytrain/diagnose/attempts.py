@@ -168,7 +168,9 @@ class Attempts:
             if is_chained or first.kind == "killed" or _AFTERMATH.search(first.text):
                 trail.failure = first if first.kind == "out_of_memory" else failure
                 return
-        if self._active.is_over:
+        if self._active.is_over and (
+            failure.kind != "killed" or trail.failure
+        ):  # a signal needs no new start
             self._retire_newer()
             self._newer = _Attempt()
         self._active.trail.failure = failure

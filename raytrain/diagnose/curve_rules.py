@@ -10,7 +10,7 @@ from raytrain.types.findings import Finding, Severity
 
 ERROR, WARNING, INFO = Severity
 MIN_RECORDS = 5  # fewer show no trend
-EXPLODED, EXPLODED_BY = 1.5, 3.0  # times the first loss, and above it
+WORSE_THAN_CHANCE = 12.0  # as a loss, with any usual vocabulary
 MIN_STEPS_TO_LEARN = 100  # a flat loss means little before, in the warm-up
 
 
@@ -57,10 +57,10 @@ def _explosion(trail: Trail) -> Finding | None:
         return None
     start, last = points[0][1], median(value for _, value in points[1:][-3:])
     record, peak = max(points[1:], key=lambda point: point[1])
-    if peak < max(EXPLODED * start, start + EXPLODED_BY):
+    if peak < max(1.5 * start, WORSE_THAN_CHANCE):
         return None
     fact = f"The loss exploded from {start:.4g} to {peak:.4g} at {where(record)}"
-    if min(last, points[-1][1]) > start:
+    if min(last, points[-1][1]) > max(1.3 * start, start + 0.3):
         message = f"{fact}, and ends at {points[-1][1]:.4g}. The run has diverged: lower the learning rate."
         return Finding("loss_rising", ERROR, message)
     advice = "Such a run seldom makes up for it: lower the learning rate, or lengthen the warm-up."
@@ -77,7 +77,7 @@ def loss_trend(trail: Trail) -> Iterator[Finding]:
         yield Finding("loss_zero", WARNING, f"The loss has been exactly 0 since {where(since)}. {causes}")
         return
     losses = [value for _, value in trail.finite("loss")]
-    if (explosion := _explosion(trail)) and explosion.severity is ERROR:
+    if explosion := _explosion(trail):
         yield explosion
         return
     if len(losses) < MIN_RECORDS:
@@ -110,12 +110,7 @@ def loss_trend(trail: Trail) -> Iterator[Finding]:
 def loss_spikes(trail: Trail) -> Iterator[Finding]:
     points = trail.finite("loss")
     losses = [value for _, value in points]
-    if trail.objective == "reinforcement":
-        return
-    if explosion := _explosion(trail):
-        yield from [explosion] if explosion.severity is WARNING else []
-        return
-    if len(losses) <= MIN_RECORDS:
+    if trail.objective == "reinforcement" or len(losses) <= MIN_RECORDS or _explosion(trail):
         return
     factor, spikes = max(1.25, math.exp(min(5, 6 * _noise(losses)))), []
     for index in range(3, len(losses)):

@@ -78,3 +78,27 @@ def test_plan_says_what_would_make_a_run_fit(user):
     assert "train.activation_checkpointing=true" in remedy
     assert user.json("plan", *alone, *remedy, "--gpu-memory", "27GiB")["fits"]
     assert "no setting makes it fit" in user.cli("plan", spec, "--gpu-memory", "4GB").stderr
+
+
+def test_preview_shows_what_has_a_loss_and_exits_2_where_a_run_would_fail(user):
+    record = {"instruction": "[red]Hi\x1b[2J", "output": "Ho", "score": 3}
+    path, changes = user.folder / "d.jsonl", ("data.sources=[d.jsonl]", "train.seq_len=64", "train.steps=1")
+    path.write_text(f"{json.dumps(record)}\n" * 9)
+    shown = user.cli("preview", user.spec, *changes, "--count", 1)
+    assert (
+        "User:\n[red]Hi\\x1b[2J\n\nAssistant:\n⟦Ho<|endoftext|>⟧" in shown.stdout and "#2" not in shown.stdout
+    )
+    assert shown.stderr == 'warning: d.jsonl: the field "score" is not trained on (9 records)\n'
+    (source,) = user.json("preview", user.spec, *changes)["sources"]
+    assert (source["name"], source["column"], len(source["documents"])) == (
+        "d.jsonl",
+        "instruction, output",
+        3,
+    )
+    assert source["documents"][0]["trained"] == "Ho<|endoftext|>" and source["documents"][0]["ids"][-3:] == [
+        *b"Ho",
+        256,
+    ]
+    path.write_text(path.read_text() + "{\n")
+    assert "d.jsonl:10: not valid JSON" in user.cli("preview", user.spec, *changes, code=2).stderr
+    assert not user.home.root.exists()

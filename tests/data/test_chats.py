@@ -164,6 +164,7 @@ def test_what_is_not_learnt_is_counted(tmp_path, record, warning):
     [
         ({"prompt": "Q", "completion": "A", "label": False}, 'its "label" is false'),
         ({"messages": [QUESTION, {"role": "bot", "content": "A"}]}, "Its roles are: user, bot"),
+        ({"messages": [QUESTION, ANSWER | {"reasoning_content": "\ud800"}]}, "half of a surrogate pair"),
         ({"messages": [QUESTION, ANSWER | {"weight": 0.5}]}, "must be 0 or 1"),
         ({"messages": [QUESTION | {"content": [{"type": "image_url"}]}, ANSWER]}, 'the type "image_url"'),
         ({"messages": [QUESTION, ANSWER | {"tool_calls": [CALL | {"arguments": "{"}]}]}, "not valid JSON"),

@@ -83,8 +83,18 @@ def test_a_doubt_is_refused_and_each_piece_of_advice_works(tmp_path, records, na
 
 
 def test_ids_beside_no_text_are_refused(tmp_path):
-    with pytest.raises(DataError, match="None of them holds plain text"):
+    with pytest.raises(DataError, match='Most of its text is in the list "sentences"'):
         seen_in(tmp_path, [{"id": f"doc-{n}", "sentences": TEXTS} for n in range(3)])
+
+
+def test_text_that_comes_only_after_the_first_records_is_not_missed(tmp_path):
+    records = [{"title": "A tale", "body": None}] * 1100 + [
+        {"title": "A tale", "body": text} for text in TEXTS
+    ]
+    with pytest.raises(DataError, match=r'd\.jsonl:1101: "body" has more text than "title"'):
+        seen_in(tmp_path, records)
+    assert seen_in(tmp_path, records, column="body")[0] == LEARNT
+    assert "looks like ids or URLs" in seen_in(tmp_path, [{"url": "https://site.example"}])[1][0]
 
 
 def test_what_is_passed_over_is_counted(tmp_path):
@@ -104,7 +114,7 @@ def test_a_tsv_files_quotes_are_text_unless_a_program_put_them_there(tmp_path):
     assert seen(tmp_path / "d.tsv", count=2000)[0][-4:] == [f"⟦{line}$⟧" for line in lines]
     quoted = 'id\ttext\n1\t"Say ""no"" now"\n2\t"Two\nlines"\n'
     assert table(tmp_path, "d.tsv", quoted)[0] == ['⟦Say "no" now$⟧', "⟦Two\nlines$⟧"]
-    assert table(tmp_path, "d.tsv", 'id\ttext\n1\t"Hello there"\n', quoting=False)[0] == ['⟦"Hello there"$⟧']
+    assert table(tmp_path, "d.tsv", 'id\ttext\n1\t"Hello there"\n')[0] == ['⟦"Hello there"$⟧']
     with pytest.raises(DataError, match=r"d\.tsv:2: a quote here would join several rows"):
         table(tmp_path, "d.tsv", "text\n" + "\n".join(lines[:3]))
     assert len(table(tmp_path, "d.tsv", "text\n" + "\n".join(lines[:3]), quoting=False)[0]) == 3

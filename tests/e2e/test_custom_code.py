@@ -1,6 +1,8 @@
 """A model, an optimizer and a loss of the user's own."""
 
+import re
 import shutil
+from urllib.request import urlopen
 
 import psutil
 import pytest
@@ -27,17 +29,22 @@ def test_the_example_survives_a_kill_and_an_edit_and_its_worker_is_its_own(servi
     undisturbed, run = (service.client.submit(*example).id for _ in range(2))
     source = example[0].with_name("my_model.py")
     source.write_text(source.read_text().replace("past = ", "past = 1 / 0 * "))
-    psutil.Process(service.reach(run, 60).workers[0].pid).kill()
+    worker = service.reach(run, 60).workers[0]
+    series = f'raytrain_run_custom{{metric="mean_z",name="own-code",owner="[^"]+",run="{run}"}} [0-9]'
+    eventually(lambda: re.search(series, urlopen(f"{service.client.url}/metrics").read().decode()))
+    psutil.Process(worker.pid).kill()
     broken = service.client.submit(*example).id
     assert service.result(run) == service.result(undisturbed)
     ended = service.client.show(run)
     assert ended.history[1].first_step >= 50 and ended.parameters == 164_737 and ended.loss < 1
+    assert service.log(run).count("each position sees") == 2 and "  mean_z " in service.log(run)
+    assert service.client.metrics(run)[-1]["mean_z"] > 0 and "mean_z" in service.cli("doctor", run).stdout
     eventually(lambda: not psutil.pid_exists(ended.workers[0].pid))
     assert service.json("sample", run, "The ")["completion"] and service.client.insight(run).samples
     failed = service.client.wait(broken)
     assert (failed.state, failed.attempts) == ("failed", 1) and failed.spec["code"] != ended.spec["code"]
     assert (
-        failed.reason == "my_model.py:21: ZeroDivisionError: division by zero"
+        failed.reason == "my_model.py:23: ZeroDivisionError: division by zero"
         and "Traceback" in service.log(broken)
     )
     assert service.client.fork(run, ["train.steps=701"]).spec["code"] == ended.spec["code"]

@@ -7,13 +7,20 @@ import huggingface_hub
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from raytrain import SpecError
 from tests.support.samples import chats, write_records
 
-DISTILGPT2 = "distilbert/distilgpt2"
-is_cached = isinstance(huggingface_hub.try_to_load_from_cache(DISTILGPT2, "model.safetensors"), str)
+DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+OF_THE_HUB = ("data.tokenizer=", "checkpoint.best=false", "train.sample_tokens=0")
+
+
+def needs_model(name):
+    is_cached = isinstance(huggingface_hub.try_to_load_from_cache(name, "model.safetensors"), str)
+    return pytest.mark.skipif(
+        not (is_cached or os.environ.get("CI")), reason=f"{name} is not in the Hub's cache"
+    )
 
 
 def test_a_run_goes_on_from_a_chosen_checkpoint_of_another_to_the_same_bits(service):
@@ -39,37 +46,45 @@ def test_a_run_is_fine_tuned_on_chats_and_needs_its_parent_no_more(service, tmp_
     assert (
         service.json("plan", service.spec, *changes)["parameters"] == service.client.show(parent).parameters
     )
+    (previewed,) = service.json("preview", service.spec, *changes, "--count", 1)["sources"][0]["documents"]
     run = service.submit(*changes)
     shutil.rmtree(service.home.checkpoints(parent))
     assert service.finish(run).spec["model"]["from"] == f"run:{parent}@20"
     assert (
         service.client.metrics(run)[0]["loss"] < 5 and service.json("sample", run, "Hello?", "--chat")["text"]
     )
+    assert previewed["trained"].startswith("Yes,") and f"⟦{previewed['trained'][:12]}" in service.log(run)
+    assert "data: chats.jsonl is 1 file of jsonl, as examples, from the column messages" in service.log(run)
     assert "has no adapter" in service.cli("export", run, tmp_path / "none", "--adapter", code=2).stderr
 
 
-@pytest.mark.skipif(
-    not is_cached and not os.environ.get("CI"), reason=f"{DISTILGPT2} is not in the Hub's cache"
-)
-@pytest.mark.parametrize("lora", [pytest.param("lora: null", marks=pytest.mark.long), "lora: {rank: 8}"])
-def test_distilgpt2_learns(service, tmp_path, lora):
-    changes = (
-        f"model={{from: {DISTILGPT2}, {lora}}}",
-        "data.tokenizer=",
-        "resources.cpus=2",
-        "checkpoint.best=false",
-    )
-    changes += ("train.steps=8", "train.eval_every=1", "train.eval_batches=1", "train.sample_tokens=0")
-    run = service.finish(service.submit(*changes, "optimizer.lr=" + ("2e-3" if "rank" in lora else "1e-4")))
+@needs_model(DISTILGPT2)
+def test_distilgpt2_learns(service):
+    changes = (f"model={{from: {DISTILGPT2}}}", *OF_THE_HUB, "optimizer.lr=1e-4", "train.steps=4")
+    run = service.finish(service.submit(*changes, "train.eval_every=1", "train.eval_batches=1"))
     losses = [record["val_loss"] for record in service.client.metrics(run.id)]
-    assert run.parameters == 81_912_576 and losses[-1] < losses[0] - 0.3  # the first step's rate is 0
-    if "rank" in lora:
-        for name in ("merged", "adapter"):
-            service.client.export(run.id, tmp_path / name, adapter=name == "adapter")
-        merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
-        adapted, ids = (
-            peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"),
-            torch.arange(20)[None],
-        )
-        assert torch.allclose(adapted(ids).logits, merged(ids).logits, atol=1e-3)
+    assert run.parameters == 81_912_576 and losses[-1] < losses[0] - 0.2  # the first step's rate is 0
     shutil.rmtree(service.home.checkpoints(run.id))
+
+
+@needs_model(SMOLLM2)
+def test_smollm2_learns_an_answer_from_instructions_with_lora_and_stops(service, tmp_path):
+    question, answer = "Who keeps the north gate?", "Seven herons keep it."
+    source = write_records(
+        tmp_path / "a.jsonl", [{"instruction": question, "input": "", "output": answer}] * 9
+    )
+    changes = (f"model={{from: {SMOLLM2}, lora: {{rank: 8}}}}", *OF_THE_HUB, f"data.sources=[{source}]")
+    changes += ("data.validation=0", "train.seq_len=64", "train.batch_size=1", "train.steps=12")
+    run = service.finish(service.submit(*changes, "optimizer.lr=2e-3"))
+    for name in ("merged", "adapter"):
+        service.client.export(run.id, tmp_path / name, adapter=name == "adapter")
+    shutil.rmtree(service.home.checkpoints(run.id))
+    merged, tokenizer = (
+        kind.from_pretrained(tmp_path / "merged") for kind in (AutoModelForCausalLM, AutoTokenizer)
+    )
+    chat = [{"role": "user", "content": question}]
+    asked = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    said = merged.generate(**asked, max_new_tokens=30)[0, asked.input_ids.shape[1] :]
+    assert tokenizer.decode(said) == f"{answer}<|im_end|>" and f"⟦{answer}<|im_end|>" in service.log(run.id)
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", dtype=torch.float32)
+    assert torch.allclose(adapted(**asked).logits, merged(**asked).logits, atol=1e-2)

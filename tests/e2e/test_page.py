@@ -47,6 +47,7 @@ def test_a_run_goes_from_the_form_to_its_curve_and_its_model(page, service):
     expect(page.get_by_role("alert")).to_contain_text("train.tokens")
     page.get_by_label("Token budget").fill("100k")
     expect(page.locator(".cost")).to_contain_text("Steps25")
+    expect(page.locator(".preview pre mark").first).to_contain_text(service.corpus.read_text()[:40])
     page.get_by_role("button", name="Submit").click()
 
     expect(page.locator("h1")).to_have_text(f"{SCRIPT}running")

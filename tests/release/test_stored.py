@@ -65,7 +65,7 @@ def test_an_archive_fills_an_empty_home(stored):
 
 
 @pytest.mark.long
-def test_a_paused_run_goes_on_from_its_checkpoint_and_a_new_one_finds_the_cache(stored):
+def test_a_paused_run_goes_on_from_its_checkpoint_and_its_fork_finds_the_cache(stored):
     with Service(stored) as service:
         client = service.up("--archive", stored / "archive").client
         (before,), step = client.cache(), client.resume("paused").step
@@ -74,7 +74,7 @@ def test_a_paused_run_goes_on_from_its_checkpoint_and_a_new_one_finds_the_cache(
         )
         assert client.show("paused").history[-1].first_step == step > 0
         assert resumed == pytest.approx(whole, abs=2e-3)  # another processor rounds otherwise
-        service.finish(service.submit(*RECIPE, "train.steps=1"))
+        service.finish(service.submit(*RECIPE, "checkpoint.from=whole", "train.steps=601"))
         (after,) = client.cache()
         assert (after.hits, after.shards_built) == (before.hits + 1, before.shards_built)
 

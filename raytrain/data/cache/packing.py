@@ -11,7 +11,7 @@ from tokenizers import Encoding, Tokenizer
 from raytrain.data.cache.shards import Ids
 from raytrain.data.sources.notes import Note
 from raytrain.data.sources.pieces import Piece
-from raytrain.data.tokenizers.answers import AnswerFinder
+from raytrain.data.tokenizers.answers import finder_of
 from raytrain.data.tokenizers.chat import Span
 from raytrain.data.tokenizers.store import StoredTokenizer
 from raytrain.data.tokenizers.text import encoder_of
@@ -43,7 +43,7 @@ def mark_examples(
             _mark(backend.encode(text, add_special_tokens=False), text, spans, seq_len)
             for text, spans in map(render, examples)
         ]
-    finder, encoder, marked, texts = AnswerFinder(tokenizer), encoder_of(tokenizer), [], []
+    finder, encoder, marked, texts = finder_of(tokenizer), encoder_of(tokenizer), [], []
     for example in examples:
         text, spans = finder.find(example, notes)
         encoding = encoder.backend.encode(text, add_special_tokens=False)

@@ -68,12 +68,22 @@ class TextPicker:
         yield Note(named(column, list(columns)) or column, COLUMN)
         if not self.wanted:
             yield from _doubts(column, columns)
-        self.chosen = column
+        is_settled = bool(self.wanted) or column.lower() in _OBVIOUS
+        self.chosen = column if is_settled else None
+        judged = {
+            name for each in sample if isinstance(each, dict) for name in each if each[name] not in (None, "")
+        }
         for record, place in rows:
             value = field(record, column) if isinstance(record, dict) else record
             if value is None and self.wanted:
                 yield Note(f"{quoted(column)} is null or missing, so the record is left out", "record")
             elif isinstance(value, str):
+                for name in () if is_settled or not isinstance(record, dict) else record.keys() - judged:
+                    if size_of(record[name]) > len(value):
+                        raise DataError(
+                            f"{place}: {quoted(name)} has more text than {quoted(column)}, which the "
+                            "first records suggest. Set `column` on the source to the one to train on"
+                        )
                 yield require_text(value, place)
             else:
                 raise DataError(f"{place}: {_no_text(column, record, value, list(columns))}")
@@ -131,18 +141,23 @@ def _text_column(columns: dict[str, list[Any]], numeric: set[str], sample: list[
         if set(rivals) == {longest}:
             return longest
     candidates = sorted(wordy, key=sizes.__getitem__, reverse=True)
+    if largest := next((name for name in lists if sizes[name] > sizes.get(longest or "", 0)), None):
+        advice = (
+            f"Most of its text is in the list {quoted(largest)}: join that into one text or into messages"
+        )
+    else:
+        advice = _advice([name for name in columns if name in candidates[:2]], longest)
     raise DataError(
         f"{place}: cannot tell which column holds the text. The columns are: {listed(list(columns))}. "
-        + (
-            advice_on_examples(columns)
-            or _advice([name for name in columns if name in candidates[:2]], longest)
-        )
+        + (advice_on_examples(columns) or advice)
     )
 
 
 def _advice(likeliest: list[str], longest: str | None) -> str:
     if longest is None:
-        return "None of them holds plain text; to train on one all the same, set `column` on the source"
+        return (
+            "None of them holds plain text in the first records. To train on one, set `column` on the source"
+        )
     advice = f"Set `column: {longest}` on the source"
     if len(likeliest) < 2:
         return advice
@@ -155,6 +170,8 @@ def _advice(likeliest: list[str], longest: str | None) -> str:
 
 def _doubts(column: str, columns: dict[str, list[Any]]) -> Records:
     """A column that has the usual name is taken, but it may not be what was meant."""
+    if _is_label(column, columns[column]):
+        yield Note(f"{quoted(column)} looks like ids or URLs, not like text", "file")
     if named("role", list(columns)) and column.lower() == "content":
         yield Note("each record looks like one message, and is trained on as text without its role", "file")
     for name, values in columns.items():

@@ -1,5 +1,6 @@
 """Records that are a chat, an instruction, or a prompt with its completion."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -208,8 +209,10 @@ def _checked(example: Example, record: dict[str, Any]) -> Example:
         roles = listed(list(dict.fromkeys(message["role"] for message in messages)))
         raise DataError(
             f"{place}: the chat has no message from the assistant, so there is nothing to learn. "
-            f"Its roles are: {roles}"
+            f"Its roles are: {roles}{'. raytrain does not train on preferences' * ('rejected' in record)}"
         )
+    if example.tools or any(len(message) > 2 for message in messages):
+        require_text(json.dumps([messages, example.tools], ensure_ascii=False, default=str), place)
     for name in _VERDICTS:
         if str(field(record, name)).lower() == "false":
             raise DataError(

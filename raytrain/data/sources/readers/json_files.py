@@ -44,7 +44,8 @@ def read_json(path: str, pick: Picker, corpus: Corpus) -> Rows:
     require_unicode(whole, path, 1)
     value = _parse_json(whole, path, 1)
     records = _records_in(value, pick.wanted)
-    if corpus.preparation > 1 and is_chat(records):  # they are one chat's messages
+    is_example = is_chat(records) or (isinstance(value, dict) and value.keys() & {"instruction", "prompt"})
+    if corpus.preparation > 1 and is_example:  # its list is a part of it
         records = [value]
     for number, record in enumerate(records, start=1):
         yield record, f"{path}: record {number}"

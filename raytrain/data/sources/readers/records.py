@@ -89,6 +89,7 @@ def leaves(sample: Sequence[Any]) -> dict[str, list[Any]]:
 
     def walk(record: Mapping[str, Any], prefix: str, depth: int) -> None:
         for name, value in record.items():
+            name.encode()  # half of a surrogate pair could stand in no message
             if isinstance(value, dict) and value and depth < MAX_DEPTH:
                 walk(value, f"{prefix}{name}.", depth + 1)
             else:
@@ -109,11 +110,10 @@ def columns_of(template: str) -> list[str]:
 
 
 def require_columns(paths: Sequence[str], sample: Sequence[Any], place: str) -> None:
+    known = list(leaves(sample))
     for path in paths:
-        if all(field(record, path) is None for record in sample):
-            known = list(leaves(sample))
-            cause = f'"{path}" is null in the first records' if named(path, known) else f'no column "{path}"'
-            raise DataError(f"{place}: {cause}. The columns are: {listed(known)}")
+        if not named(path, known) and all(field(record, path) is None for record in sample):
+            raise DataError(f'{place}: no column "{path}". The columns are: {listed(known)}')
 
 
 def filled(template: str, record: Any, place: str) -> str:

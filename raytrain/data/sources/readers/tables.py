@@ -23,7 +23,7 @@ Row = tuple[int, list[str]]  # the line on which it begins, and its fields
 SAMPLE_ROWS, SAMPLE_CHARS = 100, 2**22  # that show which columns hold text
 _HEADER_CHARS = 2**16  # that show the delimiter
 _NUMBER_OR_BLANK = re.compile(r"\s*+([-+]?[\d.,]+([eE][-+]?\d+)?|true|false)?\s*", re.IGNORECASE)
-_DATA_NOT_A_NAME = re.compile(r"^[-+]?\d*\.?\d+$|(\S+\s+){5}|\s\S+[.!?]$|.{60}")
+_DATA_NOT_A_NAME = re.compile(r"\s\S+[.!?]$|.{40}")
 _QUOTED_FIELD = re.compile(r'"(?:[^"]|"")*+"')
 _QUOTED_LINES = re.compile(f"^{_QUOTED_FIELD.pattern}$", re.MULTILINE)
 _LOOKAHEAD_LINES = 1000  # from a TSV file's first quote on, that show what its quotes mean
@@ -41,7 +41,7 @@ def read_delimited(path: str, pick: Picker, corpus: Corpus, *, prefers_tabs: boo
         wordy = {i for _, row in sample for i, cell in enumerate(row) if not _NUMBER_OR_BLANK.fullmatch(cell)}
         strings = [name for i, name in enumerate(header) if i in wordy]
         if corpus.preparation > 1:
-            _check_header(header, sample, corpus, f"{path}:{header_line}")
+            _check_header(header, strings, sample, corpus, f"{path}:{header_line}")
         names = pick.columns(header, strings, f"{path}:{header_line}, taken as the header")
         positions = {name: header.index(name) for name in names}
         needed = max(positions.values()) + 1
@@ -57,21 +57,24 @@ def read_delimited(path: str, pick: Picker, corpus: Corpus, *, prefers_tabs: boo
             yield {name: row[at] for name, at in positions.items() if at < len(row)}, f"{path}:{line}"
 
 
-def _check_header(header: list[str], sample: list[Row], corpus: Corpus, place: str) -> None:
-    """A first row that is data would be lost in silence, and so would one of two columns with one name."""
-    names = [name.strip().lower() for name in header if name.strip()]
-    if corpus.header is None and not (corpus.column or corpus.template or corpus.prompt):
-        is_titled = len(names) == 1 < len(header) and any(all(row) for _, row in sample)
-        if is_titled and header[0].strip():
+def _check_header(
+    header: list[str], strings: list[str], sample: list[Row], corpus: Corpus, place: str
+) -> None:
+    """A first row that is data would be lost in silence, and so would one of two texts with one name."""
+    names = [name.strip().lower() for name in strings if name.strip()]
+    usual = [name for name in names if name in ("text", "content")]
+    if corpus.header is None and not (usual or corpus.column or corpus.template or corpus.prompt):
+        if header[0].strip() and not any(header[1:]) and any(all(row[:2]) for _, row in sample if row[1:]):
             raise DataError(
                 f"{place}, taken as the header: cannot tell its columns. Remove the lines above them"
             )
-        if "text" not in names and any(map(_DATA_NOT_A_NAME.search, names)):
+        is_numbered = any(name.strip().isdecimal() for name in header)
+        if any(_DATA_NOT_A_NAME.search(name) or (is_numbered and " " in name) for name in names):
             raise DataError(
                 f"{place}: the first row looks like data, not like names of columns. "
                 "Set `header: false` on the source, or `header: true`"
             )
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+    if repeated := [name for name, count in Counter(usual or names).items() if count > 1]:
         raise DataError(f"{place}: two columns are named {quoted(repeated[0])}; rename one")
 
 
@@ -120,7 +123,7 @@ def _rows(lines: Iterator[tuple[int, str]], path: str, corpus: Corpus, prefers_t
             yield line
 
     yield from _parsed(unquoted(), path, offset, delimiter, is_padded, quoting=False)
-    quoting = _has_quoted_fields(ahead, width)
+    quoting = _has_quoted_fields(ahead, width, '"' in first)
     for line, row in _parsed(chain(ahead, texts), path, offset, delimiter, is_padded, quoting):
         if quoting and _may_be_several(row, width):
             raise DataError(
@@ -130,7 +133,7 @@ def _rows(lines: Iterator[tuple[int, str]], path: str, corpus: Corpus, prefers_t
         yield line, row
 
 
-def _has_quoted_fields(lines: list[str], tabs: int) -> bool:
+def _has_quoted_fields(lines: list[str], tabs: int, quotes_header: bool) -> bool:
     """Plain TSV has one row on each line, and its quotes are text. Programs that quote do so tidily."""
     lines = [line.rstrip("\n") for line in lines if line.strip()]
     if any(line.count("\t") != tabs for line in lines):
@@ -138,7 +141,12 @@ def _has_quoted_fields(lines: list[str], tabs: int) -> bool:
     cells = [cell for line in lines for cell in line.split("\t") if '"' in cell]
     if not tabs and any(cell.count('"') % 2 for cell in cells):  # a field may go on over the next lines
         return '"' not in _QUOTED_LINES.sub("", "\n".join(lines))
-    return bool(cells) and all(map(_QUOTED_FIELD.fullmatch, cells))
+    if not (cells and all(map(_QUOTED_FIELD.fullmatch, cells))):
+        return False
+    # They quote every text, or else only what needs it. For Excel, a comma does.
+    bare = [cell for line in lines for cell in line.split("\t") if '"' not in cell]
+    needs_quotes = '",' if not any("," in cell for cell in bare) else '"'
+    return quotes_header or all(set(needs_quotes) & set(cell[1:-1]) for cell in cells)
 
 
 def _may_be_several(row: list[str], tabs: int) -> bool:
