@@ -59,6 +59,12 @@ def adopt(spec: Spec, config: Mapping[str, Any]) -> Spec:
     stated = {field: value for field, value in config.items() if value is not None or field in family.unset}
     theirs = {"tie_word_embeddings": False} | family.assumed | stated
     theirs = {field: value for field, value in theirs.items() if field in kept}
+    if (
+        isinstance(given := theirs.get("rope_parameters"), dict)
+        and "rope_theta" in given
+        and not theirs.get("rope_scaling")
+    ):
+        theirs.pop("rope_theta", None)  # transformers ignores it then
     model["config"] = _on_top(theirs, model["config"], family, spec.train.seq_len)
     adopted = parse_spec(values)
     _require_same_weights(adopted.model, theirs)

@@ -7,7 +7,17 @@ from raytrain.spec.yaml_text import MAX_DEPTH, YamlError, read_yaml
 
 # Setting one of a pair drops the other, so that `train.steps=20` shortens any spec.
 _ALTERNATIVES: dict[Key, str] = {("train", "steps"): "tokens", ("train", "tokens"): "steps"}
-TEXT_KEYS = ("name", "separator", "revision", "column", "from", "chat_template")
+TEXT_KEYS = (
+    "template",
+    "prompt",
+    "completion",
+    "name",
+    "separator",
+    "revision",
+    "column",
+    "from",
+    "chat_template",
+)
 
 
 def parse_override(override: str) -> tuple[Key, Any]:

@@ -128,6 +128,13 @@ def test_a_table_without_a_header_loses_no_row(tmp_path, row):
     assert table(tmp_path, "d.csv", content, header=False) == (LEARNT, [])
 
 
+def test_commas_do_not_divide_a_tsv_file_without_a_header(tmp_path):
+    assert table(tmp_path, "d.tsv", "Yes, it is.\nNo, not yet.\n", header=False)[0] == [
+        "⟦Yes, it is.$⟧",
+        "⟦No, not yet.$⟧",
+    ]
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "UTF-16", "latin-1", "utf-8-sig"])
 @pytest.mark.parametrize(
     ("name", "content"),

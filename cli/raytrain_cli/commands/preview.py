@@ -1,16 +1,20 @@
-"""`preview`. It needs no service, unless the spec starts from one of a service's runs."""
+"""`preview`. It needs no service, unless the spec names a service's run or files."""
 
 import math
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from raytrain.errors import SpecError
 from raytrain.types.previews import LOSS_BEGINS, LOSS_ENDS, MAX_DOCUMENTS, Document, Stretch
 from raytrain_cli.commands.specs import check_files, may_name_a_run
-from raytrain_cli.connect import client
+from raytrain_cli.connect import client, is_remote
 from raytrain_cli.options import Json, Overrides, SpecPath
 from raytrain_cli.output import harmless, one_line, print_json, say, tell
+
+if TYPE_CHECKING:
+    from raytrain.spec import SpecFile
 
 commands = typer.Typer()
 SHOWN_CHARS = 700  # of a stretch, on the screen
@@ -31,7 +35,7 @@ def preview(
     from raytrain.spec import load_spec
 
     loaded = load_spec(spec, overrides or ())
-    if may_name_a_run(loaded.spec):
+    if may_name_a_run(loaded.spec) or (is_remote() and not _is_here(loaded)):
         seen = client().preview(spec, overrides or (), count=count)
     else:
         check_files(loaded)
@@ -52,6 +56,15 @@ def preview(
         tell(f"note: {note}")
     for warning in seen.warnings:
         tell(f"warning: {warning}")
+
+
+def _is_here(loaded: "SpecFile") -> bool:
+    """A path that is not here may be the service's."""
+    try:
+        check_files(loaded)
+    except SpecError:
+        return False
+    return True
 
 
 def _print(document: Document) -> None:
