@@ -47,7 +47,8 @@ def main() -> None:
                 f"{name:18} peak {peak // MB:6,} MB  granted {grant // MB:6,} MB  {peak / grant:.2f}",
                 flush=True,
             )
-        print(f"the service: {site.megabytes().total() - site.megabytes()['workers']:,} MB")
+        time.sleep(5)  # the last worker leaves
+        print(f"the service, in MB: {dict(site.megabytes())}")
 
 
 if __name__ == "__main__":

@@ -112,7 +112,7 @@ def map_with_datasets(
 
 
 def feed_seconds(home: Home, build_id: str) -> float:
-    values, plan = Store(home.store_file).tokens.spec_and_plan(Order(build_id, False, True, 0, 0))
+    values, plan = Store(home.store_file).tokens.spec_and_plan(Order(build_id, False, True, 0, 0, None))
     index = CacheIndex(home.cache)
     access = argparse.Namespace(layout=lambda key, *_: index.layout(key))
     began = time.perf_counter()

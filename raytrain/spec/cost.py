@@ -185,7 +185,12 @@ def host_bytes(spec: Spec) -> int:
         chunk = max(CPU_CHUNK_LOGITS, 256 * vocabulary(spec)) if spec.train.fused_loss else 0
         logits = BYTES_PER_LOGIT * min(chunk, spec.tokens_per_step * vocabulary(spec))
         activations = micro_batch_size(spec, CPU_ACTIVATION_BYTES) * sequence_bytes(spec)
-        needed = state_bytes(spec) + int(1.2 * (activations + logits))
+        scratch = (
+            4
+            * ALGORITHMS[spec.optimizer.name].scratch
+            * min(trained_parameters(spec), non_embedding_parameters(spec))
+        )
+        needed = state_bytes(spec) + scratch + int(1.2 * (activations + logits))
     return math.ceil((WORKER_BYTES + needed) / HOST_GRAIN) * HOST_GRAIN
 
 

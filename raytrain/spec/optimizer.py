@@ -27,6 +27,7 @@ class Algorithm:
     target: str  # a torch optimizer, as MODULE:CLASS. It is given groups of weights, each with its decay
     arguments: Callable[["Optimizer", str], dict[str, Any]]  # from the section and `train.precision`
     moments: int  # the values that it keeps for each weight
+    scratch: int = 0  # further ones, that it holds during a step
     matrices_only: bool = False  # it takes the blocks' matrices, and AdamW the rest
     reads_found_inf: bool = False  # it skips a bad step by itself, so that the host need not wait to know
 
@@ -42,6 +43,7 @@ ALGORITHMS = {
         "raytrain.training.optim.muon:Muon",
         lambda settings, precision: {"momentum": settings.momentum, "bf16": precision == "bf16"},
         moments=1,
+        scratch=2,
         matrices_only=True,
         reads_found_inf=True,
     ),
