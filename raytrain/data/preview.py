@@ -29,6 +29,7 @@ from raytrain.data.sources.pieces import Piece
 from raytrain.data.sources.recipes import Recipe
 from raytrain.data.tokenizers.store import StoredTokenizer, TokenizerStore
 from raytrain.data.tokenizers.text import encoder_of
+from raytrain.errors import DataError
 from raytrain.spec import Spec
 from raytrain.spec.configs import config_of
 from raytrain.types.previews import Document, Preview, SourcePreview
@@ -48,6 +49,9 @@ def preview(
     inherited: StoredTokenizer | None = None,
 ) -> Preview:
     """Raises what would fail the run. `inherited` is the tokenizer of the run that the spec starts from."""
+    run = spec.checkpoint.start or (kept_as(spec.model.base) and spec.model.base)
+    if run and not (inherited or spec.data.tokenizer == "none" or (spec.model.base and spec.model.is_known)):
+        raise DataError(f"the spec starts from {run}, and no service has that run")
     with scratch_folder() as folder:
         tokenizers, bases = TokenizerStore(folder / "tokenizers"), BaseModels(folder / "models")
         if inherited:

@@ -101,4 +101,5 @@ def test_preview_shows_what_has_a_loss_and_exits_2_where_a_run_would_fail(user):
     ]
     path.write_text(path.read_text() + "{\n")
     assert "d.jsonl:10: not valid JSON" in user.cli("preview", user.spec, *changes, code=2).stderr
+    assert "no service has that run" in user.cli("preview", user.spec, "checkpoint.from=old", code=2).stderr
     assert not user.home.root.exists()

@@ -1,8 +1,6 @@
 """A model, an optimizer and a loss of the user's own."""
 
-import re
 import shutil
-from urllib.request import urlopen
 
 import psutil
 import pytest
@@ -29,10 +27,7 @@ def test_the_example_survives_a_kill_and_an_edit_and_its_worker_is_its_own(servi
     undisturbed, run = (service.client.submit(*example).id for _ in range(2))
     source = example[0].with_name("my_model.py")
     source.write_text(source.read_text().replace("past = ", "past = 1 / 0 * "))
-    worker = service.reach(run, 60).workers[0]
-    series = f'raytrain_run_custom{{metric="mean_z",name="own-code",owner="[^"]+",run="{run}"}} [0-9]'
-    eventually(lambda: re.search(series, urlopen(f"{service.client.url}/metrics").read().decode()))
-    psutil.Process(worker.pid).kill()
+    psutil.Process(service.reach(run, 60).workers[0].pid).kill()
     broken = service.client.submit(*example).id
     assert service.result(run) == service.result(undisturbed)
     ended = service.client.show(run)

@@ -39,11 +39,13 @@ def scraped(service):
 
 
 @needs("prometheus")
-def test_every_panel_has_data_from_a_real_run(service, tmp_path, monkeypatch):
+def test_every_panel_has_data_from_a_real_run(service, tmp_path, monkeypatch, pytestconfig):
     (tmp_path / "grafana").write_text(GRAFANA_STAND_IN)
     (tmp_path / "grafana").chmod(0o755)
     monkeypatch.setitem(service.env, "PATH", f"{tmp_path}:{os.environ['PATH']}")
-    run = service.submit(ENDLESS, f"name={NAME}", "train.log_every=20", "train.eval_every=100")
+    example = pytestconfig.rootpath / "examples/own_code/my_model.py"  # it logs a metric of its own
+    own_loss = f"loss.factory={example}:loss", "loss.options={z_weight: 0}"
+    run = service.submit(ENDLESS, f"name={NAME}", "train.log_every=20", "train.eval_every=100", *own_loss)
     service.reach(run, 1)
     service.until(service.submit("resources.cpus=2"), lambda waiting: waiting.place)
     nvml_stand_in.install(monkeypatch)
@@ -73,6 +75,7 @@ def test_every_panel_has_data_from_a_real_run(service, tmp_path, monkeypatch):
             eventually(all_have_answered)
             (series,) = query(f'raytrain_run_loss{{run="{run}"}}')
             assert series["metric"]["name"] == NAME and 0 < float(series["value"][1]) < 6
+            assert [each["metric"]["metric"] for each in query("raytrain_run_custom")] == ["mean_z"]
             grafana = json.load(urlopen(urls["grafana"]))
             assert grafana["RAYTRAIN_PROMETHEUS"] == urls["prometheus"]
             assert Path(grafana["RAYTRAIN_BOARDS"], "run.json").exists()

@@ -1,6 +1,8 @@
 """A run's model: as a folder, as text, and on the Hub."""
 
 import math
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -66,9 +68,10 @@ def sample(
             tell(f"note: this runs the model's own code, which {found.owner} submitted")
         from raytrain.training import sampling
 
-        completion = sampling.sample(
-            folder, prompt, tokens=tokens, temperature=temperature, seed=seed, chat=chat
-        )
+        with redirect_stdout(sys.stderr):  # what the model's own code prints is not its text
+            completion = sampling.sample(
+                folder, prompt, tokens=tokens, temperature=temperature, seed=seed, chat=chat
+            )
     text = completion if chat else prompt + completion
     _note_if_unfinished(step, found, at)
     if as_json:
