@@ -56,8 +56,8 @@ head_setup_commands:
 head_start_ray_commands:
   - raytrain down
   - ray stop
-  - ray start --head --num-cpus=0 --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+  - RAY_worker_niceness=0 ray start --head --num-cpus=0 --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
   - raytrain up --ray-address auto --port 8400
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379
+  - RAY_worker_niceness=0 ray start --address=$RAY_HEAD_IP:6379

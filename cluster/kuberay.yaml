@@ -53,6 +53,7 @@ spec:
             env:
               - *auth-mode
               - *auth-token
+              - &niceness {name: RAY_worker_niceness, value: "0"}
               - {name: RAY_enable_autoscaler_v2, value: "1"}
               - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
             lifecycle:
@@ -93,6 +94,6 @@ spec:
           containers:
             - name: worker
               image: *image
-              env: [*auth-mode, *auth-token]
+              env: [*auth-mode, *auth-token, *niceness]
               resources:
                 limits: {cpu: "4", memory: 32Gi, nvidia.com/gpu: "1"}

@@ -15,7 +15,7 @@ import torch
 from benchmarks.speed.loops import bare_loop, in_a_new_process, trainer, write_random_batches
 from benchmarks.speed.rounds import alternate, ratios, spread
 from benchmarks.speed.works import WORKS, Result, Work
-from raytrain.training.devices import has_fast_bf16
+from raytrain.training.devices import cpu_has_fast_bf16
 
 if TYPE_CHECKING:
     from benchmarks.speed.service import Service
@@ -127,7 +127,7 @@ def main() -> None:
             service = Service(Home(Path(folder, "home")))
         for row in rows:
             work = WORKS["nano" if has_gpu else "cpu"] if row in ("start", "many") else WORKS[row]
-            work = replace(work, bf16=work.on_gpu or has_fast_bf16(torch.device("cpu")))
+            work = replace(work, bf16=work.on_gpu or cpu_has_fast_bf16())
             work = replace(work, steps=2000 if has_gpu else 30) if row == "many" else work
             print(f"{row}, in {'bf16' if work.bf16 else 'fp32'}:", flush=True)
             if service:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from raytrain.home import Home
 from raytrain.store.attempts import AttemptId
+from raytrain.types.fast_paths import ProofTerms
 from raytrain.types.runs import Outcome, Slot
 
 
@@ -18,6 +19,7 @@ class Launch:
     affinity: str = ""  # a warm worker that has had the same is preferred, for its compiled code
     code: str | None = None  # the hash of the user's own, which takes a process that nobody else gets
     may_share_process: bool = False  # with others of the same affinity, on the same device
+    proof: ProofTerms | None = None  # None: its fast paths are not proved
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,3 +39,7 @@ class Ending(NamedTuple):
     detail: str | None = None
     was_killed_for_memory: bool = False
     full_node: str | None = None  # whose own disk is full, if it is not the service's
+    is_step_fault: bool = (
+        False  # its computing went wrong, so a fast path may be at fault, and its worker spoilt
+    )
+    unusable_gpu: tuple[str, int] | None = None  # a node and a device

@@ -4,6 +4,7 @@ import shutil
 import time
 
 from raytrain.artifacts.checkpoints import CheckpointFolder
+from raytrain.control import unusable_gpus
 from raytrain.control.assignments import Ending
 from raytrain.control.kinds import kind_of
 from raytrain.home import Home
@@ -38,12 +39,20 @@ def _close(store: Store, attempt: OpenAttempt, ending: Ending, at: float, saved:
         return
     if ending.outcome in (Outcome.YIELDED, Outcome.STOPPED):
         asked = store.runs.request_reason(run_id)
-        detail = asked if ending.outcome is Outcome.STOPPED else attempt.yield_reason or asked or "resumed"
+        detail = (
+            asked
+            if ending.outcome is Outcome.STOPPED
+            else attempt.yield_reason or asked or ending.detail or "resumed"
+        )
         ending = Ending(ending.outcome, detail)
     elif ending.outcome is Outcome.FINISHED:
         ending = kind_of(store, run_id).finished(store, run_id)
     elif ending.outcome is Outcome.OUT_OF_MEMORY:
         ending = kind_of(store, run_id).make_room(store, run_id, ending)
+    elif ending.unusable_gpu:
+        ending = unusable_gpus.set_aside(store, run_id, ending)
+    elif ending.is_step_fault:
+        ending = kind_of(store, run_id).after_a_step_fault(store, run_id, ending)
     store.attempts.close(attempt.id, ending.outcome, ending.detail, at)
     verdict = verdict_on(
         ending.outcome, ending.detail, attempt.failures, is_pausing=attempt.phase is Phase.PAUSING

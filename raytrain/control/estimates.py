@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from raytrain.control.fitting import ASSUMED_GPU_BYTES, USABLE_GPU_MEMORY, job_size
+from raytrain.control.fitting import job_size
+from raytrain.control.gpu_fitting import ASSUMED_GPU_BYTES, USABLE_GPU_MEMORY, with_remedies
 from raytrain.errors import SpecError
 from raytrain.scheduling.estimates import START_SECONDS, Speeds, Work
 from raytrain.spec import Spec, cost, parse_spec
@@ -63,6 +64,11 @@ def outlook(spec: Spec, machines: Sequence[MachineType], speeds: Speeds) -> Outl
         min(filter(None, (by_steps, spec.stop.time)), default=None),
         bool(speeds.measured_like(work)),
         troubles,
+        [
+            f"train.{name}"
+            for name in ("fused_loss", "activation_checkpointing")
+            if getattr(resolved.train, name) != getattr(spec.train, name)
+        ],
     )
 
 
@@ -73,8 +79,9 @@ def _least_bytes(spec: Spec) -> int:
 def _memory_troubles(spec: Spec, memory: int) -> Iterator[str]:
     share = 1.0 if spec.resources.gpu == "auto" else spec.resources.gpu
     room = memory * min(share, USABLE_GPU_MEMORY)
-    if (needed := _least_bytes(spec)) <= room:
+    if any(_least_bytes(each) <= room for each in with_remedies(spec)):
         return
+    needed = _least_bytes(spec)
     yield f"it cannot fit: a worker needs {needed / cost.GIB:,.1f} GiB, and has {room / cost.GIB:,.1f} GiB"
     changes: list[str] = []
     for remedy in _remedies(spec):

@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 from typing import Literal
 
+from raytrain.control import unusable_gpus
 from raytrain.control.health import health_of_loops, warnings_about
 from raytrain.data.cache.index import CacheIndex, EntrySummary
 from raytrain.data.loading.order import UNBOUNDED
@@ -78,7 +79,7 @@ def status(home: Home, store: Store, index: CacheIndex, limit: int) -> Status:
             cache=cache,
             storage=_storage(home, store, sum(entry.bytes for entry in cache)),
             loops=loops,
-            warnings=warnings_about(loops),
+            warnings=[*warnings_about(loops), *unusable_gpus.warnings_of(view)],
         )
 
 

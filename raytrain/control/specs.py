@@ -3,9 +3,10 @@
 from raytrain.errors import BadInput
 from raytrain.spec import Spec, parse_spec
 from raytrain.store import Store
+from raytrain.types.fast_paths import FAST_PATHS
 from raytrain.types.runs import TRAINING
 
-_RESOLVED_BY_WORKER = ("precision", "micro_batch_size", "compile", "fused_loss", "cuda_graph")
+_RESOLVED_BY_WORKER = ("precision", "micro_batch_size", "activation_checkpointing", *FAST_PATHS)
 
 
 def spec_of(store: Store, run_id: str) -> Spec:

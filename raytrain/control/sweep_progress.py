@@ -78,6 +78,9 @@ def _inherit(store: Store, branch: Branch) -> None:
     take_resolved(spec, resolved)
     spec.resources = resolved.resources
     store.runs.set_spec(branch.run, spec.to_json())
+    store.proofs.set_paths(
+        branch.run, store.proofs.paths_of(branch.parent), store.proofs.key_of(branch.parent)
+    )
     store.curves.copy(branch.parent, branch.run, branch.step)
     store.runs.set_parent(branch.run, branch.parent, branch.step)
     store.sweeps.release(branch.run)

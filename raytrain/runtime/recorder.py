@@ -10,8 +10,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
+from raytrain.control import fast_paths
 from raytrain.control.health import RECORDER, Heartbeat
-from raytrain.control.specs import spec_of, take_resolved
+from raytrain.control.specs import spec_of
 from raytrain.control.tensorboard import TensorBoardWriter
 from raytrain.control.webhook import send_due_notices
 from raytrain.data.base_models import BaseModels
@@ -23,6 +24,7 @@ from raytrain.runtime.service.environment import enter_service_process
 from raytrain.spec import parse_spec
 from raytrain.store import Store
 from raytrain.store.attempts import AttemptId, Orders, Report
+from raytrain.types.fast_paths import Choice, FastPath, Trial
 from raytrain.types.runs import Worker
 
 CHUNK_BYTES = 16 * 2**20
@@ -59,15 +61,31 @@ class Recorder:
     def set_doing(self, attempt: AttemptId, doing: str | None) -> None:
         self._attempts.set_doing(attempt, doing)
 
-    def note_resolved(self, attempt: AttemptId, resolved: dict[str, Any], parameters: int) -> None:
+    def claim_proof(self, attempt: AttemptId, key: str) -> list[Trial] | None:
         with self._attempts.fenced(attempt, durable=False):
-            take_resolved(spec := spec_of(self._store, attempt.run), parse_spec(resolved))
-            self._store.runs.set_spec(attempt.run, spec.to_json())
-            if spec.model.factory:  # until now its size was a guess
-                self._store.runs.set_parameters(attempt.run, parameters)
+            return self._store.proofs.claim(key, attempt)
 
-    def begin(self, attempt: AttemptId, step: int) -> None:
-        self._attempts.begin(attempt, step)
+    def note_trial(self, attempt: AttemptId, key: str, trial: Trial) -> None:
+        with self._attempts.fenced(attempt, durable=False):
+            self._store.proofs.note_trial(key, trial)
+
+    def note_choice(self, attempt: AttemptId, resolved: dict[str, Any], choice: Choice) -> list[FastPath]:
+        with self._attempts.fenced(attempt, durable=False):
+            is_measured = fast_paths.note_choice(self._store, attempt.run, parse_spec(resolved), choice)
+        if is_measured:
+            fast_paths.resize_waiting(self._store, attempt.run)
+        return self._store.proofs.paths_of(attempt.run)
+
+    def note_peak(self, attempt: AttemptId, peak_bytes: int) -> None:
+        with self._attempts.fenced(attempt, durable=False):
+            self._store.runs.note_peak(attempt.run, peak_bytes)
+
+    def begin(self, attempt: AttemptId, step: int, own_parameters: int | None) -> None:
+        """Until now, the size of a model of the spec's own was a guess."""
+        with self._attempts.fenced(attempt):
+            if own_parameters is not None:
+                self._store.runs.set_parameters(attempt.run, own_parameters)
+            self._attempts.begin(attempt, step)
 
     def report(self, attempt: AttemptId, report: Report) -> Orders:
         orders = self._attempts.report(attempt, report)

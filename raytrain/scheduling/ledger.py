@@ -29,6 +29,8 @@ class Ledger:
         self._positions = {(node, device.index): i for i, (node, device) in enumerate(self._devices)}
         self._has_gpus = {node.id: bool(node.devices) for node in open_nodes}
         self._cpus = {node.id: node.cpus for node in open_nodes}
+        # A worker on a real GPU keeps a core busy, even if it reserves none.
+        self._feeders = {node.id: max(node.cpus, len(node.devices)) for node in open_nodes}
         self._memory = {
             node.id: math.inf
             if node.memory_bytes is None
@@ -45,6 +47,12 @@ class Ledger:
         other = copy(self)
         other._cpus, other._memory, other._parts = dict(self._cpus), dict(self._memory), list(self._parts)
         other._bytes, other._fullest_first = list(self._bytes), list(self._fullest_first)
+        other._feeders = dict(self._feeders)
+        return other
+
+    def with_idle_cores(self) -> "Ledger":
+        other = self.copy()
+        other._feeders = dict.fromkeys(self._feeders, len(self._devices))
         return other
 
     def without(self, nodes: Collection[str]) -> "Ledger":
@@ -79,6 +87,7 @@ class Ledger:
             if slot.node in self._cpus:
                 self._cpus[slot.node] += sign * slot.cpus
                 self._memory[slot.node] += sign * slot.memory_bytes
+                self._feeders[slot.node] += sign * (slot.gpu_bytes > 0)
             if slot.device is not None and (i := self._positions.get((slot.node, slot.device))) is not None:
                 del self._fullest_first[bisect_left(self._fullest_first, (self._parts[i], i))]
                 self._parts[i] += sign * parts(slot.share)
@@ -119,7 +128,7 @@ class Ledger:
             for ledger in ledgers:
                 if (
                     ledger._parts[i] < needed
-                    or (memory and ledger._bytes[i] < demand.gpu_bytes)
+                    or (memory and (ledger._bytes[i] < demand.gpu_bytes or ledger._feeders[node] < workers))
                     or (cpus and ledger._cpus[node] < cpus)
                     or (host_bytes and ledger._memory[node] < host_bytes)
                 ):

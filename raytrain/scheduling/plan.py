@@ -68,6 +68,8 @@ def _what_is_lacking(demand: Demand, free: Ledger) -> str:
     cores, memory = plural(demand.cpus, "core"), f"{gibibytes(demand.memory_bytes)} of memory"
     if free.find(demand):
         return str(demand)
+    if demand.gpu and free.with_idle_cores().find(demand):
+        return f"a core{each}: every one feeds a GPU's run"
     if free.find(replace(demand, memory_bytes=0)):
         return f"{memory}{each}"
     if demand.gpu and free.find(replace(demand, cpus=0)):

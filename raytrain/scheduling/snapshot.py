@@ -18,6 +18,8 @@ class Device:
     memory_bytes: int | None = None  # unknown for a logical GPU
     foreign_bytes: int = 0  # held by processes that are not ours
     drained: bool = False
+    capability: float | None = None
+    fault: str | None = None  # why it is drained for good
 
 
 @dataclass(frozen=True, slots=True)

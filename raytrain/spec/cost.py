@@ -2,6 +2,7 @@
 
 import math
 from itertools import chain
+from typing import Literal
 
 from raytrain.errors import SpecError
 from raytrain.spec.model import Model
@@ -17,13 +18,32 @@ HOST_GRAIN = 64 * 2**20  # estimates are rounded up to it, so that like runs hav
 # A step with this much arithmetic is taken to keep a GPU busy. Smaller ones leave room for neighbours.
 SATURATING_STEP_FLOPS = 2e12
 MIN_GPU_SHARE = 1 / 16
+PROOF_SECONDS = 10.0  # a guess, without compiling
 BYTES_PER_LOGIT = 14  # in bf16 and fp32, with their softmax and gradient
+VALIDATION_BYTES_PER_LOGIT = 8
 GPU_CHUNK_LOGITS, CPU_CHUNK_LOGITS = 2**27, 2**22  # that the fused loss holds at once
 
 
 def vocabulary(spec: Spec) -> int:
     """A Hub tokenizer's size is unknown until it is loaded; until then, assume the preset's."""
     return spec.model.vocab or spec.model.padded(spec.model.defaults.vocab)
+
+
+def gpu_precision(spec: Spec, capability: float | None) -> Literal["bf16", "fp16", "fp32"]:
+    """On a card of that compute capability. One that nobody has seen yet is taken to be recent."""
+    if spec.train.precision != "auto":
+        return spec.train.precision
+    if capability is None or capability >= 8:
+        return "bf16"
+    # Weights that were trained in bf16 may overflow in fp16, and so may a spec's own code.
+    return "fp16" if capability >= 7 and not (spec.model.base or spec.factories) else "fp32"
+
+
+def attention_window(spec: Spec) -> int | None:
+    kind = spec.model.kind
+    usual = 4096 if "sliding_window" in kind.fields and "sliding_window" not in kind.unset else None
+    window = spec.model.config.get("sliding_window", usual)
+    return window if isinstance(window, int) else None
 
 
 def _linear_layers(model: Model) -> dict[str, list[tuple[int, int, bool]]]:
@@ -131,21 +151,33 @@ def kept_bytes(spec: Spec) -> int:
     return min(2**62, checkpoint_bytes(spec) * (count + sum(step < spec.last_step for step in wanted.at)))
 
 
+def _bytes_per_logit(spec: Spec) -> int:
+    """A CUDA graph keeps the step's memory to itself, so a validation needs its own."""
+    return BYTES_PER_LOGIT + (VALIDATION_BYTES_PER_LOGIT if spec.train.cuda_graph is True else 0)
+
+
 def sequence_bytes(spec: Spec) -> int:
     """The activations and logits that one sequence holds until its backward pass."""
     model = spec.model
     width = 4 if spec.train.precision == "fp32" else 2
-    block = 16 * model.hidden + width * (9 * model.hidden + (4 if model.kind.is_gated else 3) * model.ffn)
+    normed = model.kind.norms * model.hidden
+    normed += (model.heads + model.kv_heads) * model.head_dim if model.kind.qk_norm else 0
+    block = 8 * normed + width * (9 * model.hidden + (4 if model.kind.is_gated else 3) * model.ffn)
     recomputed = spec.train.activation_checkpointing
     blocks = block + 4 * model.hidden * model.layers if recomputed else block * model.layers
     logits = 0 if spec.train.fused_loss is True else vocabulary(spec)
-    return max(1, spec.train.seq_len * (blocks + BYTES_PER_LOGIT * logits))
+    return max(1, spec.train.seq_len * (blocks + _bytes_per_logit(spec) * logits))
 
 
 def _fixed_gpu_bytes(spec: Spec) -> int:
     """Whatever the micro-batch."""
     chunk = min(GPU_CHUNK_LOGITS, spec.tokens_per_step * vocabulary(spec))
-    return state_bytes(spec) + (BYTES_PER_LOGIT * chunk if spec.train.fused_loss is True else 0)
+    needed = state_bytes(spec) + (_bytes_per_logit(spec) * chunk if spec.train.fused_loss is True else 0)
+    if spec.resources.workers > 1:  # DDP's buckets
+        needed += 4 * trained_parameters(spec)
+    if spec.model.lora and spec.train.precision != "fp32":  # the frozen blocks have only their 16-bit copy
+        needed -= 4 * non_embedding_parameters(spec)
+    return needed
 
 
 def worker_batch_size(spec: Spec) -> int:
@@ -166,20 +198,20 @@ def gpu_bytes(spec: Spec, micro_batch: int) -> int:
     return CUDA_CONTEXT_BYTES + int(1.2 * (_fixed_gpu_bytes(spec) + micro_batch * sequence_bytes(spec)))
 
 
-def gpu_activation_bytes(spec: Spec, granted_bytes: float) -> float:
-    """The inverse of `gpu_bytes`: what a grant leaves for activations."""
-    return (granted_bytes - CUDA_CONTEXT_BYTES) / 1.2 - _fixed_gpu_bytes(spec) + 1
-
-
 def gpu_load(spec: Spec) -> float:
     """The share of a GPU's time that one worker can use."""
     return min(1.0, max(MIN_GPU_SHARE, flops_per_step(spec) / spec.resources.workers / SATURATING_STEP_FLOPS))
 
 
+def repays_a_proof(spec: Spec, steps: int) -> bool:
+    """Whether so many plain steps on a GPU would take longer than proving a faster path."""
+    return steps * (0.01 + flops_per_step(spec) / spec.resources.workers / 5e13) > PROOF_SECONDS
+
+
 def host_bytes(spec: Spec) -> int:
     """The host memory of one worker, for a spec whose `resources.gpu` is a number."""
     if spec.resources.gpu:  # the model is built on the host, and a checkpoint passes through it
-        needed = CUDA_HOST_BYTES + checkpoint_bytes(spec)
+        needed = CUDA_HOST_BYTES + checkpoint_bytes(spec) + (4 * parameters(spec) if spec.model.lora else 0)
     else:
         spec = as_on_the_cpu(spec)
         chunk = max(CPU_CHUNK_LOGITS, 256 * vocabulary(spec)) if spec.train.fused_loss else 0

@@ -55,7 +55,7 @@ class Train(Section):
     micro_batch_size: Annotated[Count | Auto, expect('a whole number above 0, or "auto"')] = "auto"
     """Sequences in one forward pass of one worker. `auto`: as many as fit."""
     precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], AnyCase] = "auto"
-    """`bf16`, `fp16` or `fp32`, for the forward pass. `auto`: bf16 where it is faster."""
+    """`bf16`, `fp16` or `fp32`, for the forward pass. `auto`: bf16 where it is faster; fp16 on a T4."""
     loss_scale: LossScale | None = None
     """How fp16's gradients are kept in range. A step that overflows is skipped."""
     activation_checkpointing: bool = False
@@ -63,13 +63,15 @@ class Train(Section):
     mask_end_tokens: bool = False
     """No loss at an end token, where the next document's first token would be guessed."""
     compile: Switch = "auto"
-    """Use `torch.compile`. `auto`: on the CPU, when the run is long enough to repay it."""
+    """Use `torch.compile`. `auto`: where the run is long enough to repay it."""
     fused_loss: Switch = "auto"
-    """Compute the output layer and the loss in chunks, in far less memory. `auto`: on the CPU."""
+    """Compute the output layer and the loss in chunks, in far less memory."""
+    sparse_attention: Switch = "auto"
+    """In compiled code on a GPU, skip the blocks of attention between packed examples."""
     cuda_graph: Switch = "auto"
-    """Replay each step of a single GPU worker as one CUDA graph. `auto`: off."""
+    """Replay each step of a single GPU worker as one CUDA graph."""
     deterministic: bool = False
-    """On a GPU, use only kernels that give the same bits every time. CPU runs always do."""
+    """On a GPU, use only kernels that give the same bits every time, and no TF32. CPU runs always do."""
     seed: Whole = 0
     """Decides the initial weights, the order of the data and dropout."""
     log_every: Annotated[Count, Affects.EXECUTION] = 10
@@ -185,6 +187,7 @@ class Spec(Section):
         train, model = self.train, self.model
         ruled_out = {
             ("train", "cuda_graph"): self.factories and train.cuda_graph is True,
+            ("train", "sparse_attention"): self.factories and train.sparse_attention is True,
             ("train", "fused_loss"): self.factories.keys() - {"optimizer"} and train.fused_loss is True,
             ("train", "activation_checkpointing"): model.factory and train.activation_checkpointing,
             ("model", "from"): model.factory and model.base,
@@ -246,6 +249,12 @@ class Spec(Section):
         """The sections that name one."""
         parts = {"model": self.model, "optimizer": self.optimizer, "loss": self.loss}
         return {name: part for name, part in parts.items() if part and part.factory}
+
+    @property
+    def has_dropout(self) -> bool:
+        model = self.model
+        configured = map(model.config.get, model.kind.dropout_fields)
+        return any([model.dropout, model.lora and model.lora.dropout, *configured])
 
     @property
     def tokens_per_step(self) -> int:

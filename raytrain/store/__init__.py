@@ -12,6 +12,7 @@ from raytrain.store.extracts import Extracts
 from raytrain.store.history import History
 from raytrain.store.migrations import MIGRATIONS
 from raytrain.store.notices import Notices
+from raytrain.store.proofs import Proofs
 from raytrain.store.publications import Publications
 from raytrain.store.queue import Queue
 from raytrain.store.runs import Runs
@@ -38,7 +39,7 @@ class Store:
         self.users, self.credentials, self.uploads = Users(db), Credentials(db), Uploads(db)
         self.archiving, self.extracts = Archiving(db), Extracts(db)
         self.publications = Publications(db, self.history)
-        self.cluster = Cluster(db)
+        self.cluster, self.proofs = Cluster(db), Proofs(db)
 
     def revision(self) -> int:
         return int(self._db.value("SELECT number FROM revision"))

@@ -23,6 +23,17 @@ class Cluster:
         rows = [(name, to_json(value)) for name, value in changes.items()]
         self._db.write_many("INSERT OR REPLACE INTO settings VALUES (?, ?)", rows)
 
+    def was_changed(self, name: str) -> bool:
+        return name in self._values()
+
+    def unusable_gpus(self) -> dict[str, str]:
+        """The cause for each "node:index"."""
+        text = self._db.value("SELECT value FROM views WHERE name = 'unusable'")
+        return from_json(text or "{}", type=dict[str, str])
+
+    def set_unusable_gpus(self, causes: dict[str, str]) -> None:
+        self._db.write("INSERT OR REPLACE INTO views VALUES ('unusable', ?)", to_json(causes))
+
     def is_stopping(self) -> bool:
         return bool(self._values().get("stopping"))
 

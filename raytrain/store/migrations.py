@@ -308,6 +308,31 @@ _VERSION_2 = """
     UPDATE views SET value = replace(value, '"shapes":', '"machine_types":') WHERE name = 'cluster';
     ALTER TABLE runs ADD COLUMN kind TEXT NOT NULL DEFAULT 'training';
     ALTER TABLE runs ADD COLUMN written TEXT;  -- as its user wrote it, with no default filled in
+    ALTER TABLE runs ADD COLUMN fast_paths TEXT NOT NULL DEFAULT '[]';
+    ALTER TABLE runs ADD COLUMN proof TEXT;  -- that its fast paths rest on
+    ALTER TABLE runs ADD COLUMN peak_bytes INTEGER;
+    -- Sharing processes is the default of a new home. One that is in use keeps the setting that it had.
+    INSERT OR IGNORE INTO settings SELECT 'share_processes', 'false' WHERE EXISTS (SELECT 1 FROM counters);
+    CREATE TABLE proofs (
+        key TEXT PRIMARY KEY,
+        prover_run TEXT,  -- with the next: who is making it, while that attempt is open
+        prover_attempt INTEGER,
+        shape TEXT,  -- with the rest: what the last run that used it came to
+        card TEXT,
+        micro_batch INTEGER,
+        peak_bytes INTEGER,
+        has_graph INTEGER
+    );
+    CREATE INDEX proofs_by_shape ON proofs (shape);
+    CREATE TABLE trials (
+        proof TEXT NOT NULL REFERENCES proofs (key),
+        paths TEXT NOT NULL,
+        trial TEXT NOT NULL,
+        at REAL NOT NULL,
+        later_fault TEXT,
+        later_run TEXT,
+        PRIMARY KEY (proof, paths)
+    );
     CREATE TRIGGER wake_8 AFTER UPDATE OF request ON runs BEGIN
         UPDATE revision SET number = number + 1;
     END;

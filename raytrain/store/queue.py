@@ -65,6 +65,22 @@ class Queue:
             "finished_at IS NOT NULL AND tokens_per_second > 0 ORDER BY finished_at DESC LIMIT 200"
         )[::-1]
 
+    def unstarted_like(self, run_id: str) -> list[str]:
+        """The waiting runs that have its size."""
+        sql = (
+            "SELECT other.id FROM runs JOIN runs AS other USING (parameters, flops_per_step) "
+            "WHERE runs.id = ? AND other.state = 'queued' AND other.attempts = 0"
+        )
+        return [row[0] for row in self._db.rows(sql, run_id)]
+
+    def count_alike_in_sweep(self, run_id: str) -> int:
+        """The runs of its size, itself included."""
+        sql = (
+            "SELECT count(*) FROM runs JOIN runs AS other USING (sweep, parameters, flops_per_step) "
+            "WHERE runs.id = ?"
+        )
+        return max(1, int(self._db.value(sql, run_id)))
+
     def oldest_wait(self) -> float | None:
         since: float | None = self._db.value("SELECT min(queued_at) FROM runs WHERE state = 'queued'")
         return since

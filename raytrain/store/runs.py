@@ -213,6 +213,15 @@ class Runs:
     def set_parameters(self, run_id: str, parameters: int) -> None:
         self._db.write("UPDATE runs SET parameters = ? WHERE id = ?", parameters, run_id)
 
+    def expect_speed(self, run_id: str, step_seconds: float) -> None:
+        """Until its first record tells."""
+        sql = "UPDATE runs SET tokens_per_second = tokens_per_step / ? WHERE id = ?"
+        self._db.write(sql, step_seconds, run_id)
+
+    def note_peak(self, run_id: str, peak_bytes: int) -> None:
+        sql = "UPDATE runs SET peak_bytes = max(?, coalesce(peak_bytes, 0)) WHERE id = ?"
+        self._db.write(sql, peak_bytes, run_id)
+
     def set_priority(self, run_id: str, priority: Priority) -> None:
         with self._db.transaction():
             self._db.write(

@@ -8,6 +8,7 @@ from typing import Any
 from raytrain.errors import NotFound
 from raytrain.store.columns import STEPS_LEFT, TIME_LEFT, from_json
 from raytrain.store.history import History
+from raytrain.types.fast_paths import FastPath
 from raytrain.types.lifecycle import WHAT_NEXT, Phase, State
 from raytrain.types.runs import Attempt, Outcome, Priority, Run, RunDetail, Worker
 from raytrain.types.status import Totals
@@ -83,9 +84,12 @@ class RunViews:
                 )
                 for row in self._db.rows("SELECT * FROM attempts WHERE run_id = ? ORDER BY number", run_id)
             ]
+            more = self._db.rows("SELECT spec, fast_paths, peak_bytes FROM runs WHERE id = ?", run_id)[0]
             return RunDetail(
                 **_fields(self._db.rows(f"{_SELECT} WHERE id = ?", run_id)[0]),
-                spec=from_json(self._db.value("SELECT spec FROM runs WHERE id = ?", run_id)),
+                spec=from_json(more["spec"]),
+                fast_paths=from_json(more["fast_paths"], type=list[FastPath]),
+                peak_bytes=more["peak_bytes"],
                 history=history,
                 events=self._history.events(run_id),
             )

@@ -15,9 +15,8 @@ from raytrain.spec.configs import config_of
 from raytrain.spec.optimizer import ALGORITHMS
 from raytrain.training import compat
 from raytrain.training.custom_code import CustomLoss, CustomModel, call_factory
-from raytrain.training.devices import LAUNCH_LOCK
+from raytrain.training.devices import LAUNCH_LOCK, tf32
 from raytrain.training.learner import Learner, StepConfig
-from raytrain.training.losses import PlainLoss
 from raytrain.training.models import build_model, load_model, name_stop_tokens
 from raytrain.training.optim.custom import CustomOptimizer
 from raytrain.training.optim.loss_scaling import LossScaleConfig
@@ -25,6 +24,7 @@ from raytrain.training.optim.optimizer import Optimizer, OptimizerConfig, Part
 from raytrain.training.process_group import ProcessGroup
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+NARROW_BASE_ON = ("cuda",)  # the host keeps the fp32 weights in any case
 
 
 def build_learner(
@@ -38,7 +38,17 @@ def build_learner(
 ) -> Learner:
     train, settings = spec.train, spec.optimizer
     with LAUNCH_LOCK:
-        model = _model(spec, eos_id, weights).to(device)
+        model = _model(spec, eos_id, weights)
+        if spec.model.lora and train.precision in _DTYPES and device.type in NARROW_BASE_ON:
+            from raytrain.training.lora import narrow_base
+
+            narrow_base(model, _DTYPES[train.precision])
+        model.to(device)
+    has_tf32 = (
+        device.type == "cuda" and train.precision == "fp32" and not (train.deterministic or spec.factories)
+    )
+    for rotary in compat.rotary_embeddings(model) if has_tf32 else ():
+        rotary.forward = tf32(False)(rotary.forward)  # its angles need all their digits
     masked_id = _end_token(model, eos_id) if train.mask_end_tokens else None
     name_stop_tokens(model, [*([] if eos_id is None else [eos_id]), *stop_ids])
     step_config = StepConfig(
@@ -53,6 +63,8 @@ def build_learner(
         scaling=LossScaleConfig(**dict(train.loss_scale))
         if train.loss_scale and train.precision == "fp16"
         else None,
+        sparse_attention=train.sparse_attention is True,
+        tf32=has_tf32,
     )
     if settings.factory:
         built = call_factory(settings.factory, settings.options, getattr(model, "inner", model))
@@ -61,7 +73,7 @@ def build_learner(
         optimizer = Optimizer(model, _optimizer_config(spec), process_group)
     criterion = spec.loss and spec.loss.factory and call_factory(spec.loss.factory, spec.loss.options)
     is_own = criterion or spec.model.factory
-    loss = CustomLoss(PlainLoss(model, packed), packed, criterion or None) if is_own else None
+    loss = CustomLoss(model, packed, criterion or None) if is_own else None
     return Learner(model, optimizer, step_config, process_group, loss)
 
 
@@ -88,6 +100,7 @@ def _model(spec: Spec, eos_id: int | None, weights: Path | None) -> Any:
     else:
         output_std = None if wanted.output_init is None else wanted.deviation(wanted.output_init)
         model = build_model(wanted.family, config, spec.train.seed, output_std)
+    compat.skip_host_checks(model, spec.train.seq_len)
     if wanted.lora:
         from raytrain.training.lora import adapt  # peft takes seconds to import
 

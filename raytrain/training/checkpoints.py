@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from safetensors import safe_open
@@ -37,6 +37,7 @@ class Best(NamedTuple):
 class State:
     tensors: dict[str, Tensors]  # by file
     texts: dict[str, str]
+    adapted: Any = None  # the model whose adapter is merged as the files are written
 
     @classmethod
     def of(cls, learner: Learner, moments: Tensors, step: int, best: Best | None) -> Self:
@@ -60,15 +61,16 @@ class State:
             return cls({WEIGHTS: trained, OPTIMIZER: moments}, texts)
         from raytrain.training import lora
 
-        adapter = {_adapter_name(name): weight for name, weight in trained.items()}
         return cls(
-            {WEIGHTS: lora.merged_weights(model), ADAPTER: adapter, OPTIMIZER: moments},
+            {ADAPTER: trained, OPTIMIZER: moments},
             texts | {"adapter_config.json": lora.config_json(model)},
+            model,
         )
 
     @property
     def size(self) -> int:
-        return sum(tensor.nbytes for tensors in self.tensors.values() for tensor in tensors.values())
+        files = [*self.tensors.values(), *([self.adapted.frozen_weights] if self.adapted else [])]
+        return sum(tensor.nbytes for tensors in files for tensor in tensors.values())
 
     def copy(self) -> Self:
         def on_host(tensors: Tensors) -> Tensors:
@@ -77,7 +79,13 @@ class State:
         return replace(self, tensors={file: on_host(tensors) for file, tensors in self.tensors.items()})
 
     def write(self, folder: Path) -> None:
-        for file, tensors in self.tensors.items():
+        files = dict(self.tensors)
+        if self.adapted:
+            from raytrain.training import lora
+
+            files[WEIGHTS] = lora.merged_weights(self.adapted, files[ADAPTER])
+            files[ADAPTER] = {_adapter_name(name): weight for name, weight in files[ADAPTER].items()}
+        for file, tensors in files.items():
             save_file(
                 {name: each.contiguous() for name, each in tensors.items()}, folder / file, {"format": "pt"}
             )

@@ -1,5 +1,7 @@
 """Every private or renamed name of torch and transformers that training uses. A test calls each."""
 
+import os
+import sys
 from typing import Any
 
 import torch
@@ -27,6 +29,13 @@ def lift_recompile_limit() -> None:
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10_000
 
 
+def limit_compile_workers(count: int) -> None:
+    """Otherwise every run that compiles would start a process for each of the machine's cores."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(count)
+    if loaded := sys.modules.get("torch._inductor.config"):
+        loaded.compile_threads = count  # type: ignore[attr-defined]
+
+
 def graphs_compiled() -> int:
     return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
@@ -45,6 +54,20 @@ def enable_activation_checkpointing(model: Any) -> None:
 def has_activation_checkpointing(model: Any) -> bool:
     is_new = hasattr(type(model), "is_activation_checkpointing")
     return bool(model.is_activation_checkpointing if is_new else model.is_gradient_checkpointing)
+
+
+def skip_host_checks(model: Any, seq_len: int) -> None:
+    """transformers reads ids and positions on the host, to warn of padding and to rescale a dynamic rope."""
+    model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
+    for module in model.modules() if seq_len <= model.config.max_position_embeddings else ():
+        if isinstance(kinds := getattr(module, "rope_type", None), dict):
+            module.rope_type = {layer: kind.replace("dynamic", "default") for layer, kind in kinds.items()}
+        elif kinds == "dynamic":
+            module.rope_type = "default"
+
+
+def rotary_embeddings(model: torch.nn.Module) -> list[torch.nn.Module]:
+    return [module for module in model.modules() if type(module).__name__.endswith("RotaryEmbedding")]
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

@@ -18,7 +18,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 from raytrain.custom_metrics import NAME, log_metric
 from raytrain.errors import BadInput
 from raytrain.metrics import METRICS
-from raytrain.training.losses import IGNORED, inputs_of, targets_of
+from raytrain.training.losses import IGNORED, PlainLoss, targets_of
 from raytrain.training.models import config_text
 from raytrain.training.stock import is_stock
 
@@ -106,21 +106,21 @@ def load_custom_model(folder: Path) -> CustomModel:
     return model.eval()
 
 
-class CustomLoss(nn.Module):
+class CustomLoss(PlainLoss):
     """In training only: validation stays the cross-entropy, so that runs can be compared."""
 
     def __init__(
-        self, plain: nn.Module, packed: bool, criterion: Callable[[Tensor, Tensor], Tensor] | None
+        self, model: Any, packed: bool, criterion: Callable[[Tensor, Tensor], Tensor] | None
     ) -> None:
-        super().__init__()
-        self.plain, self.packed, self._criterion = plain, packed, criterion
+        super().__init__(model, packed)
+        self._criterion = criterion
 
     def forward(self, rows: Tensor) -> Tensor:
-        plain: Any = self.plain
         if not self.training:
-            return torch.as_tensor(plain(rows))
-        targets, output = targets_of(rows), plain.model(**inputs_of(rows, self.packed))
+            return super().forward(rows)
+        targets, output = targets_of(rows), self.model(**self.inputs(rows))
         logits, counts = output.logits.flatten(0, 1), targets != IGNORED
+        self.token_metrics.keep(logits, targets)
         if self._criterion:
             losses = self._criterion(logits[counts].float(), targets[counts])
             if losses.shape != targets[counts].shape:

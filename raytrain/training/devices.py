@@ -9,7 +9,8 @@ from contextlib import contextmanager
 
 import torch
 
-from raytrain.errors import BadInput
+from raytrain.training import compat, cuda_errors
+from raytrain.training.cuda_errors import UnusableGpu
 
 # Runs that share a process hold this while they launch work. Tracing, graph capture and the default
 # random generator all belong to the process, and the GIL would make launches take turns anyway.
@@ -22,19 +23,22 @@ _allowances: list[int] = []
 
 def claim_device(gpu: int | None, threads: int, deterministic: bool) -> torch.device:
     torch.set_num_threads(max(1, threads))
+    compat.limit_compile_workers(max(1, threads))
     # Even on the CPU, compiled code would otherwise sum embedding gradients in a racy order.
     torch.use_deterministic_algorithms(deterministic or gpu is None)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if gpu is None:
         _keep_freed_memory()
         return torch.device("cpu")
-    if gpu >= torch.cuda.device_count():
-        raise BadInput(
-            f"this node has GPU {gpu}, but torch {torch.__version__} cannot use it: install a CUDA "
-            "build that suits the driver, or set resources.gpu to 0"
-        )
     device = torch.device("cuda", gpu)
-    torch.cuda.set_device(device)
+    try:
+        torch.cuda.set_device(device)
+        # torch counts cards through NVML, so only a kernel shows that it can use one.
+        torch.ones(1, device=device).add_(1).item()
+    except (RuntimeError, AssertionError, AttributeError) as error:
+        if torch.version.cuda and not cuda_errors.is_unusable(error):
+            raise
+        raise UnusableGpu(cuda_errors.why_unusable(error, torch.__version__, torch.version.cuda)) from error
     return device
 
 
@@ -46,12 +50,37 @@ def _keep_freed_memory() -> None:
         _glibc.mallopt(_M_TOP_PAD, 2**26)  # as large as a thread's heap, so that an empty one is kept
 
 
-def has_fast_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
+def cpu_has_fast_bf16() -> bool:
     cpu = torch.cpu.get_capabilities()
     # Without AMX, Intel's bf16 instructions multiply at half the speed of fp32.
     return bool(cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "Intel" not in cpu["cpu_name"]))
+
+
+def processor_name() -> str:
+    return (
+        f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')} ({torch.backends.cpu.get_cpu_capability()})"
+    )
+
+
+def capability(device: torch.device) -> float:
+    major, minor = torch.cuda.get_device_capability(device)
+    return major + minor / 10
+
+
+@contextmanager
+def tf32(is_on: bool) -> Iterator[None]:
+    """For fp32 matrix products. It is the process's setting, so hold `LAUNCH_LOCK`."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if is_on else "highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def sent_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """From pinned memory the copy only joins the queue, so the host runs steps ahead of the GPU."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def use_own_stream(device: torch.device) -> None:
@@ -80,6 +109,15 @@ def _apply_cap(device: torch.device) -> None:
         torch.cuda.set_per_process_memory_fraction(min(1.0, max(2**28, sum(_allowances)) / total), device)
 
 
+def forget_peak(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def peak_gpu_bytes(device: torch.device) -> int:
+    return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0
+
+
 def release_memory() -> None:
     with LAUNCH_LOCK:
         gc.collect()
@@ -87,10 +125,3 @@ def release_memory() -> None:
             torch.cuda.empty_cache()
         if _glibc:
             _glibc.malloc_trim(0)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("can't allocate memory", "out of memory", "bad_alloc", "CUBLAS_STATUS_ALLOC_FAILED")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        sign in str(error) for sign in signs
-    )

@@ -1,4 +1,4 @@
-"""A model and its optimizer, and what is done with them: a step, a score and token metrics.
+"""A model and its optimizer, and what is done with them: a step and a score.
 
 This module and those that it imports need only torch and transformers, so the speed benchmark
 can take them to any machine.
@@ -14,19 +14,16 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from raytrain.training import compat
-from raytrain.training.devices import LAUNCH_LOCK
+from raytrain.training.devices import LAUNCH_LOCK, sent_to, tf32
 from raytrain.training.fast import compiling
 from raytrain.training.fast.graphs import GraphedUpdate
-from raytrain.training.losses import IGNORED, FusedLoss, PlainLoss, inputs_of, targets_of
+from raytrain.training.losses import FusedLoss, Loss, PlainLoss
 from raytrain.training.optim.loss_scaling import LossScale, LossScaleConfig
 from raytrain.training.optim.optimizer import Optimizer
 from raytrain.training.process_group import ProcessGroup
 from raytrain.types.token_flags import ID_BITS, NOT_A_TARGET
-
-METRICS_TOKENS, METRICS_CHUNK_TOKENS = 1024, 256
 
 
 @dataclass(frozen=True)
@@ -40,6 +37,8 @@ class StepConfig:
     packed: bool = False  # rows may hold several examples, and tokens that are no targets
     masked_id: int | None = None  # what follows this token is no target
     scaling: LossScaleConfig | None = None
+    sparse_attention: bool = False
+    tf32: bool = False
 
 
 class Learner:
@@ -49,7 +48,7 @@ class Learner:
         optimizer: Optimizer,
         step_config: StepConfig,
         process_group: ProcessGroup,
-        loss: nn.Module | None = None,
+        loss: Loss | None = None,
     ) -> None:
         self.model, self.optimizer, self.step_config, self._process_group = (
             model.train(),
@@ -68,10 +67,12 @@ class Learner:
         )  # of a step, on all workers
         self._parameters = list(optimizer.trained.values())
         self._own_loss = loss or (FusedLoss if step_config.fused_loss else PlainLoss)(
-            model, step_config.packed
+            model, step_config.packed, step_config.sparse_attention
         )
+        self.token_metrics = self._own_loss.token_metrics
         self._loss: nn.Module = self._own_loss
         self._graphed: GraphedUpdate | None = None
+        self._is_capturing = False
 
     def compile(self, batch: NDArray[Any]) -> None:
         """Compiles now rather than in the first step, so that a failure leaves the weights untouched."""
@@ -97,6 +98,7 @@ class Learner:
 
     def stay_uncompiled(self) -> None:
         compiling.undo(self._own_loss)
+        self._own_loss.sparse = False
 
     def join_group(self, batch: NDArray[Any]) -> None:
         if self._process_group.size > 1:
@@ -113,6 +115,7 @@ class Learner:
             counters = [self.bad_steps, *([self.loss_scale.state] if self.loss_scale else [])]
             before = [counter.clone() for counter in counters]
             self._is_warmup.fill_(1)
+            self._is_capturing = True
             self._graphed = GraphedUpdate(self._update, torch.tensor(batch, device=self.device))
             self._is_warmup.zero_()
             compat.foreach_copy_(counters, before)
@@ -120,22 +123,29 @@ class Learner:
     def _warmup_pass(self, rows: Tensor) -> None:
         buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
         try:
-            with self._autocast():
-                total = self._loss(rows.clone())
-            total.backward()
+            with self._matmul_precision():
+                with self.autocast():
+                    total = self._loss(rows.clone())
+                total.backward()
         finally:
             self.optimizer.zero_grad()
             for buffer, before in buffers.items():
                 buffer.data.copy_(before)
 
-    def _autocast(self) -> AbstractContextManager[Any]:
+    def _matmul_precision(self) -> AbstractContextManager[None]:
+        return tf32(True) if self.step_config.tf32 else nullcontext()
+
+    def autocast(self) -> AbstractContextManager[Any]:
         # Casts that were cached before a capture would be stale in every replay.
         is_mixed = self.step_config.dtype != torch.float32
         dtype = self.step_config.dtype if is_mixed else None
         return torch.autocast(self.device.type, dtype, is_mixed, cache_enabled=False)
 
-    def step(self, step: int, batch: NDArray[Any], lr: float, *, timed: bool = False) -> Tensor:
-        """This worker's part of the mean loss, and the gradient's norm. Reading them waits for the device."""
+    def step(self, step: int, batch: NDArray[Any], lr: float, *, logged: bool = False) -> Tensor:
+        """This worker's part of the mean loss, and the gradient's norm. Reading them waits for the device.
+
+        A step that is `logged` is timed, and leaves its `token_metrics`.
+        """
         if self.step_config.packed or self.step_config.masked_id is not None:
             batch = self._count_targets(batch)
         with LAUNCH_LOCK:
@@ -145,7 +155,7 @@ class Learner:
                     group["lr"].fill_(lr)
                 return self._graphed(torch.from_numpy(batch))
             self.optimizer.set_rate(lr)
-            return self._update(torch.from_numpy(batch).to(self.device, non_blocking=True), timed)
+            return self._update(sent_to(self.device, torch.from_numpy(batch)), logged)
 
     def _count_targets(self, batch: NDArray[Any]) -> NDArray[Any]:
         if self.step_config.masked_id is not None:
@@ -154,9 +164,11 @@ class Learner:
         self._targets.fill_(max(1, self._process_group.sum([float((batch[:, 1:] < NOT_A_TARGET).sum())])[0]))
         return batch
 
-    def _update(self, batch: Tensor, timed: bool = False) -> Tensor:
-        loss = self._accumulate(batch)
-        began = self._clock() if timed else None
+    def _update(self, batch: Tensor, logged: bool = False) -> Tensor:
+        self.token_metrics.is_wanted = logged or self._is_capturing
+        with self._matmul_precision():
+            loss = self._accumulate(batch)
+        began = self._clock() if logged else None
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         if self.loss_scale:
             compat.foreach_div_(gradients, self.loss_scale.factor)
@@ -185,7 +197,7 @@ class Learner:
         factor = self._process_group.size * (self.loss_scale.factor if self.loss_scale else 1)
         for index, rows in enumerate(passes, start=1):
             with self._process_group.no_sync(self._loss) if index < len(passes) else nullcontext():
-                with self._autocast():
+                with self.autocast():
                     part = self._loss(rows.clone()) / self._targets
                 (part * factor).backward()
             mean += part.detach()
@@ -206,32 +218,8 @@ class Learner:
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         for start in range(0, len(sequences), self.step_config.micro_batch):
             rows = torch.from_numpy(sequences[start : start + self.step_config.micro_batch])
-            with LAUNCH_LOCK, self._autocast():
+            with LAUNCH_LOCK, self.autocast():
                 total += self._own_loss(rows.to(self.device))
             heartbeat()  # a long validation is no hang
         self._own_loss.train()
         return total.item()
-
-    @torch.no_grad()
-    def token_metrics(self, batch: NDArray[Any]) -> Tensor:
-        """Accuracy and entropy on the batch's first rows. A pass of its own leaves the step as it is."""
-        count = min(self.step_config.micro_batch, max(1, METRICS_TOKENS // (batch.shape[1] - 1)))
-        rows, sums = torch.from_numpy(batch[:count]).to(self.device), torch.zeros(3, device=self.device)
-        self.model.eval()
-        with LAUNCH_LOCK, self._autocast():
-            inputs, is_stock = (
-                inputs_of(rows, self.step_config.packed),
-                isinstance(self.model, PreTrainedModel),
-            )
-            hidden = (
-                self.model.base_model(**inputs).last_hidden_state if is_stock else self.model(**inputs).logits
-            )
-            output = self.model.get_output_embeddings() if is_stock else nn.Identity()
-            flat = hidden.flatten(0, 1), targets_of(rows)
-            for states, targets in zip(*(each.split(METRICS_CHUNK_TOKENS) for each in flat), strict=True):
-                log_probs = output(states).log_softmax(1, dtype=torch.float32)
-                is_right, counts = log_probs.argmax(1) == targets, targets != IGNORED
-                entropies = -log_probs.exp().mul_(log_probs).sum(1)
-                sums += torch.stack([is_right.sum(), (entropies * counts).sum(), counts.sum()])
-        self.model.train()
-        return sums[:2] / sums[2].clamp(min=1)

@@ -1,24 +1,23 @@
 """The training loop. What it needs from outside is in `Batches`, `Reporter` and `Checkpoints`."""
 
 import math
+from functools import cache
 from typing import Literal, NamedTuple, Protocol
 
 import torch
 
 from raytrain import custom_metrics
-from raytrain.data.cache.shards import Ids
 from raytrain.data.loading.scoring import ValidationSet
 from raytrain.errors import DIVERGED, BadInput
 from raytrain.metrics import Record
 from raytrain.spec import Spec
-from raytrain.training import compat
-from raytrain.training.auto import resolve_auto
 from raytrain.training.building import build_learner
 from raytrain.training.checkpoints import Best, Checkpoints, Saver, load_state
-from raytrain.training.devices import claim_device, is_out_of_memory, use_own_stream
-from raytrain.training.fast.compiling import why_compiling_cannot_work
+from raytrain.training.devices import claim_device, use_own_stream
+from raytrain.training.fast.proof import Proofs
 from raytrain.training.learner import Learner
 from raytrain.training.optim.schedules import learning_rate
+from raytrain.training.preparing import Chooser, FirstBatch, choose_paths, speed_up
 from raytrain.training.process_group import ProcessGroup
 from raytrain.training.profiling import TraceKeeper, Tracer
 from raytrain.training.samples import Sampler, SampleSink
@@ -29,12 +28,8 @@ MAX_BAD_STEPS = 5
 Result = Literal["finished", "stopped", "yielded"]
 
 
-class Batches(Protocol):
-    eos_id: int | None
+class Batches(FirstBatch, Protocol):
     stop_ids: tuple[int, ...]
-    has_examples: bool
-
-    def batch(self, step: int) -> Ids: ...
 
     def epoch(self, step: int) -> float | None: ...
 
@@ -43,10 +38,7 @@ class Batches(Protocol):
     def test(self) -> list[ValidationSet]: ...
 
 
-class Reporter(SampleSink, TraceKeeper, Protocol):
-    def doing(self, activity: str) -> None:
-        """Something slow is under way before the first step."""
-
+class Reporter(Chooser, SampleSink, TraceKeeper, Protocol):
     def begin(self, step: int, spec: Spec, parameters: int) -> None:
         """Training goes on from this step, with every `auto` of the spec resolved."""
 
@@ -80,6 +72,7 @@ def train(
     checkpoints: Checkpoints,
     device: torch.device | None = None,
     process_group: ProcessGroup | None = None,
+    proofs: Proofs | None = None,
 ) -> Result:
     """However it ends, the step that it ends at is saved."""
     custom_metrics.take()  # an earlier attempt's
@@ -88,7 +81,7 @@ def train(
         device or claim_device(None, torch.get_num_threads(), True),
     )
     learner, spec, done, best, is_stopped = _prepare(
-        spec, batches, report, checkpoints, device, process_group
+        spec, batches, report, checkpoints, device, process_group, proofs
     )
     timer, sampler = StepTimer(spec, device, done or 0), Sampler(spec, learner, batches.eos_id, report)
     last, extra_saves = spec.last_step, set(spec.checkpoint.at)
@@ -112,15 +105,15 @@ def train(
             tracer.before(step)
             with timer.timing("data"):
                 batch = batches.batch(step)
-            token_metrics = learner.token_metrics(batch) if logs and process_group.is_leader else None
-            numbers = learner.step(step, batch, learning_rate(spec, step), timed=logs)
+            numbers = learner.step(step, batch, learning_rate(spec, step), logged=logs)
             report.heartbeat(step)
             saver.raise_if_failed()
             yields, stops = map(bool, process_group.sum([report.should_yield(), report.should_stop(step)]))
             is_last = step == last or stops
             saves = is_last or yields or step % spec.checkpoint.every == 0 or step in extra_saves
             if logs or is_last:
-                record = _record(spec, step, learner, numbers, token_metrics, batches, process_group)
+                record = _record(spec, step, learner, numbers, batches, process_group)
+                record |= learner.token_metrics.read() if logs and process_group.is_leader else {}
                 record |= custom_metrics.take() if spec.factories else {}
                 record |= timer.record(step, learner.optimizer_seconds) | learner.compile_cost
                 if validates or is_last:
@@ -169,16 +162,17 @@ def _prepare(
     checkpoints: Checkpoints,
     device: torch.device,
     process_group: ProcessGroup,
+    proofs: Proofs | None,
 ) -> _Start:
-    spec = process_group.gather(resolve_auto(spec, device))[0]
-    if spec.train.cuda_graph and (device.type != "cuda" or process_group.size > 1):
-        report.log("training without a CUDA graph, which is for a single worker on a GPU")
-        spec.train.cuda_graph = False
+    base_model = cache(checkpoints.base_model)  # another node has to copy it
+    if process_group.is_leader:
+        spec = choose_paths(spec, batches, device, report, proofs, base_model)
+    spec = process_group.gather(spec)[0]
     if spec.train.cuda_graph:
         use_own_stream(device)
     weights = folder = checkpoints.newest()
     if spec.model.base and (spec.model.lora or not folder):
-        weights = checkpoints.base_model()
+        weights = base_model()
     learner = build_learner(
         spec,
         batches.eos_id,
@@ -194,41 +188,9 @@ def _prepare(
     has_steps_left = (done or 0) < spec.last_step
     is_stopped = has_steps_left and process_group.any(report.should_stop(done or 0))
     if has_steps_left and not is_stopped:
-        batch = batches.batch((done or 0) + 1)
-        if spec.train.compile:
-            report.doing("compiling")
-            if obstacle := next(filter(None, process_group.gather(_try_compiling(learner, batch))), None):
-                report.log(f"training uncompiled, because {obstacle}")
-                learner.stay_uncompiled()
-                spec.train.compile = False
-        learner.join_group(batch)
-        if spec.train.cuda_graph:
-            _capture(learner, batch)
+        speed_up(learner, spec, batches.batch((done or 0) + 1), report, process_group)
     report.begin(done or 0, spec, sum(weight.numel() for weight in learner.model.parameters()))
     return _Start(learner, spec, done, best, is_stopped)
-
-
-def _try_compiling(learner: Learner, batch: Ids) -> str | None:
-    if obstacle := why_compiling_cannot_work(learner.device):
-        return obstacle
-    try:
-        learner.compile(batch)
-    except compat.compile_error() as error:
-        if is_out_of_memory(error):
-            raise
-        return f"torch.compile failed: {' '.join(str(error).split())[:300]}"
-    return None
-
-
-def _capture(learner: Learner, batch: Ids) -> None:
-    """A failed capture can leave the stream unusable, so there is no going on without the graph."""
-    try:
-        learner.capture(batch)
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise
-        cause = " ".join(str(error).split())[:300]
-        raise BadInput(f"its step cannot be captured, so set train.cuda_graph to false: {cause}") from error
 
 
 def _record(
@@ -236,7 +198,6 @@ def _record(
     step: int,
     learner: Learner,
     numbers: torch.Tensor,
-    token_metrics: torch.Tensor | None,
     batches: Batches,
     process_group: ProcessGroup,
 ) -> Record:
@@ -252,8 +213,6 @@ def _record(
         record["loss_scale"] = learner.loss_scale.factor.item()
         if not math.isfinite(grad_norm) and not learner.bad_steps:  # the scale's overflow, not the run's
             del record["grad_norm"]
-    if token_metrics is not None:
-        record["accuracy"], record["entropy"] = token_metrics.tolist()
     if (epoch := batches.epoch(step)) is not None:
         record["epoch"] = round(epoch, 4)
     return record

@@ -7,12 +7,12 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from raytrain.spec import Spec, cost
 
 
-def adapt(model: PreTrainedModel, spec: Spec) -> None:
+def adapt(model: Any, spec: Spec) -> None:
     assert spec.model.lora
     lora, base = spec.model.lora, str(spec.model.base)
     name, _, revision = (base, "", "") if base.startswith(("/", "run:", "stored:")) else base.partition("@")
@@ -30,6 +30,8 @@ def adapt(model: PreTrainedModel, spec: Spec) -> None:
     inject_adapter_in_model(config, model)
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if lora.embeddings else ():
         layer.requires_grad_(True)  # peft saves and loads them beside the adapter, under their plain names
+    # They stay on the host and in fp32, wherever the model goes.
+    model.frozen_weights = {name: w.detach() for name, w in model.named_parameters() if not w.requires_grad}
 
 
 def config_json(model: Any) -> str:
@@ -37,16 +39,24 @@ def config_json(model: Any) -> str:
     return json.dumps(values, indent=2, sort_keys=True, default=sorted)
 
 
-@torch.no_grad()
-def merged_weights(model: nn.Module) -> dict[str, Tensor]:
-    """By the plain model's names. The model is left as it is, so that training goes on to the same bits."""
+def narrow_base(model: Any, dtype: torch.dtype) -> None:
+    """Autocast would round the frozen matrices in every pass. Rounded once, they take far less room."""
+    head = model.get_output_embeddings()
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear | Conv1D) and layer is not head and not layer.weight.requires_grad:
+            layer.weight.data = layer.weight.data.to(dtype)
+
+
+def merged_weights(model: Any, trained: dict[str, Tensor]) -> dict[str, Tensor]:
+    """By the plain model's names. It reads nothing that a step changes, so another thread can call it."""
     weights = {
-        name.replace(".base_layer.", "."): weight.detach()
-        for name, weight in model.named_parameters()
+        name.replace(".base_layer.", "."): weight.cpu()
+        for name, weight in (model.frozen_weights | trained).items()
         if ".lora_" not in name
     }
     for name, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
-            update = layer.get_delta_weight("default")  # type: ignore[attr-defined]
-            weights[f"{name}.weight"] = (weights[f"{name}.weight"] + update).contiguous().cpu()
+            down, up = (trained[f"{name}.lora_{part}.default.weight"].cpu() for part in "AB")
+            update = (up @ down).T if isinstance(layer.get_base_layer(), Conv1D) else up @ down
+            weights[f"{name}.weight"] = weights[f"{name}.weight"] + update * layer.scaling["default"]
     return weights

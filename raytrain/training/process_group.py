@@ -9,10 +9,13 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from raytrain.training import compat
+
 T = TypeVar("T")
 
 # The watchdog ends a hung run. A rank that waits while another compiles or saves must not give up first.
 PATIENCE = timedelta(days=1)
+BUCKET_BYTES = 64 * 2**20  # that one broadcast carries
 
 
 def join_group(rendezvous: str, rank: int, size: int, interface: str | None, about_me: T) -> list[T]:
@@ -86,8 +89,15 @@ class DistributedGroup(ProcessGroup):
         return gathered
 
     def broadcast(self, owned: list[tuple[Tensor, int]]) -> None:
-        for work in [distributed.broadcast(*each, self._gradients, async_op=True) for each in owned]:
-            work.wait()
+        for owner in range(self.size):
+            for bucket in _buckets([tensor for tensor, rank in owned if rank == owner]):
+                flat = torch.cat([tensor.flatten() for tensor in bucket]) if len(bucket) > 1 else bucket[0]
+                distributed.broadcast(flat, owner, self._gradients)
+                if len(bucket) > 1 and owner != self.rank:
+                    parts = flat.split([tensor.numel() for tensor in bucket])
+                    compat.foreach_copy_(
+                        bucket, [part.view_as(like) for part, like in zip(parts, bucket, strict=True)]
+                    )
 
     def collect(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """One at a time, so that nothing is held twice."""
@@ -102,3 +112,14 @@ class DistributedGroup(ProcessGroup):
                 collected[name] = torch.empty(shape, dtype=dtype)
                 distributed.recv(collected[name], rank)
         return collected
+
+
+def _buckets(tensors: list[Tensor]) -> list[list[Tensor]]:
+    buckets, size = list[list[Tensor]](), BUCKET_BYTES
+    for tensor in tensors:
+        if size + tensor.nbytes > BUCKET_BYTES:
+            buckets.append([])
+            size = 0
+        buckets[-1].append(tensor)
+        size += tensor.nbytes
+    return buckets

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from raytrain.types.fast_paths import FastPath
 from raytrain.types.lifecycle import Request, State
 from raytrain.utils.formatting import plural
 
@@ -163,3 +164,5 @@ class RunDetail(Run):
     spec: dict[str, Any]
     history: list[Attempt] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    fast_paths: list[FastPath] = field(default_factory=list)  # empty until a worker has chosen
+    peak_bytes: int | None = None  # the most that a worker held: of its GPU, or else of its host

@@ -17,6 +17,7 @@ class MachineType:
     gpu_bytes: int | None  # unknown until a machine of this kind has been seen
     count: int
     memory_bytes: int | None = None  # that runs can have; unknown in the same way
+    capability: float | None = None  # CUDA's compute capability, such as 7.5 for a T4
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class WorkerStatus:
     memory_bytes: int | None = None  # of the GPU, or what runs can have of the node's
     foreign_bytes: int | None = None  # held by processes that are not raytrain's
     allocated_bytes: int = 0
+    fault: str | None = None  # why torch cannot use this GPU
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,7 @@ class Outlook:
     seconds: float | None
     is_measured: bool  # the time goes by a run on that kind of device, not by an assumed speed
     troubles: list[str]  # why it cannot run, and what would help
+    remedies: list[str] = field(default_factory=list)  # the keys that are turned on so that it fits
 
 
 @dataclass(frozen=True)
@@ -152,7 +155,8 @@ class Settings:
     min_run_seconds: float = 30.0
     hang_seconds: float = 900.0
     warm_seconds: float = 600.0
-    share_processes: bool = False  # runs of one shape on one GPU train in one process, a stream each
+    share_processes: bool = True  # runs of one shape that replay CUDA graphs train in one process
+    proof: Literal["gpu", "always", "off"] = "gpu"  # where fast paths are proved; `off`: a GPU takes none
     webhook: str | None = None  # the host of the URL that is told of each run that ends
     public_queue: bool = False  # anyone may see the queue, without a token
     allowed: list[str] = field(default_factory=list)  # what members' specs may read, besides their uploads

@@ -1,8 +1,8 @@
 import pytest
 
-from raytrain.control.fitting import fitted, job_size
+from raytrain.control.fitting import job_size
 from raytrain.errors import SpecError
-from raytrain.spec import load_spec
+from raytrain.spec import load_spec, parse_spec
 from raytrain.spec.cost import GIB
 from raytrain.types.status import MachineType
 
@@ -12,6 +12,10 @@ SMALL, LARGE = MachineType(8, 2, "Tesla T4", 15 * GIB, 1), MachineType(32, 4, "N
 
 def spec(*overrides):
     return load_spec({"data": {"sources": ["x"]}, "train": {"steps": 10}}, overrides).spec
+
+
+def fitted(spec, machines, **more):
+    return parse_spec(job_size(spec, machines, **more).spec)
 
 
 @pytest.mark.parametrize(("workers", "cores"), [(1, 8), (2, 6), (5, 2)])
@@ -74,3 +78,37 @@ def test_a_micro_batch_of_auto_shrinks_only_where_the_host_is_too_small():
 def test_what_no_host_can_hold_is_refused(changes, message):
     with pytest.raises(SpecError, match=message):
         fitted(spec(*changes), with_memory(2, count=2))
+
+
+def card(gibibytes, capability=8.6):
+    return [MachineType(8, 1, "Card", gibibytes * GIB, 1, capability=capability)]
+
+
+def test_a_run_is_made_to_fit_or_refused_at_once():
+    def remedies(gibibytes, *changes):
+        train = fitted(spec(*changes), card(gibibytes)).train
+        return train.fused_loss, train.activation_checkpointing
+
+    wide = "model.preset=micro", "model.vocab=256000", "train.seq_len=4096"
+    assert remedies(80, *wide) == ("auto", False) and remedies(12, *wide) == (True, False)
+    assert remedies(32, "model.preset=large") == (True, True)
+    for changes, key in (
+        (["model.preset=large"], "model"),
+        (["model.preset=medium", "train.micro_batch_size=256"], "train.micro_batch_size"),
+        (["model.preset=medium", "resources.gpu=0.25"], "resources.gpu"),
+    ):
+        with pytest.raises(SpecError, match=f"^{key}: a worker needs about"):
+            fitted(spec(*changes), card(24))
+        assert fitted(spec(*changes), card(24), strict=False).resources.gpu
+
+
+@pytest.mark.parametrize("gibibytes", [6, 8, 12, 24])
+def test_a_micro_batch_leaves_room_for_a_desktop(gibibytes):
+    assert job_size(spec("model.preset=mini"), card(gibibytes)).demand.gpu_bytes <= (gibibytes - 2) * GIB
+
+
+def test_memory_is_planned_for_the_precision_that_the_card_will_take():
+    def planned(capability, *changes):
+        return job_size(spec("model.preset=micro", *changes), card(24, capability)).demand.gpu_bytes
+
+    assert planned(7.5) == planned(8.6) < planned(6.1) == planned(8.6, "train.precision=fp32")

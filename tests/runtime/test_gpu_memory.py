@@ -110,7 +110,7 @@ def test_memory_that_an_ended_run_has_not_freed_yet_is_not_taken_for_another_pro
     assert foreign == [10, 10, 10, 10, 55]
 
 
-def test_out_of_memory_widens_the_share_then_cuts_the_micro_batch_then_fails(tmp_path):
+def test_out_of_memory_widens_the_share_then_cuts_the_micro_batch_then_recomputes_then_fails(tmp_path):
     home, machines = Home(tmp_path), [MachineType(8, 1, "A", 80 * 2**30, 1)]
     store, spec, tried = Store(home.store_file), tiny_spec("x", overrides=["resources={}"]), []
     store.cluster.set_view(ClusterView(machine_types=machines))
@@ -128,7 +128,9 @@ def test_out_of_memory_widens_the_share_then_cuts_the_micro_batch_then_fails(tmp
         (1, 4, 4),
         (1, 2, 4),
         (1, 1, 4),
+        (1, 1, 4),
     ]
+    assert store.runs.spec(run)["train"]["activation_checkpointing"]
     assert "even with one sequence" in store.views.get(run).reason
     assert store.views.get(run).reason.endswith(
         "caf?"

@@ -201,3 +201,10 @@ def test_a_run_gets_a_node_that_it_avoids_only_if_no_other_has_room(demand):
     queue = [replace(waiting("w", **demand), avoid=("n",))]
     assert decide([node(1), node(1, "m")], queue).starts[0].slots[0].node == "m"
     assert decide([node(1)], queue).starts[0].slots[0].node == "n"
+
+
+def test_a_real_gpu_takes_no_more_runs_than_its_host_has_cores():
+    queue = [waiting(f"run {n}", gpu=1 / 16, gpu_bytes=GIB, age=20 - n) for n in range(16)]
+    decided = decide([node(1, memory_bytes=80 * GIB)], queue)
+    assert len(decided.starts) == 8
+    assert decided.waits[0].reason == "next in line: waiting for a core: every one feeds a GPU's run"

@@ -17,16 +17,20 @@ class Bench:
         )
         self.records, self.lines, self.saved, self.step = [], [], [], 0
         self.samples, self.sample_at, self.files, self.end_at = {}, (), {}, math.inf
+        self.reasons = {}
         self.record, self.log, self.doing = self.records.append, self.lines.append, self.lines.append
 
-    def train(self, stop_at=math.inf, device=None, process_group=None):
+    def train(self, stop_at=math.inf, device=None, process_group=None, proofs=None):
         loader = self.cache.loader(
             self.pinned, *((process_group.rank, process_group.size) if process_group else ())
         )
         self.yield_at = stop_at
-        self.ending = loop.train(self.pinned.spec, loader, self, self, device, process_group)
+        self.ending = loop.train(self.pinned.spec, loader, self, self, device, process_group, proofs)
         self.finished = self.ending == "finished"
         return self
+
+    def chose(self, spec, choice):
+        self.reasons |= {path.name: path.reason for path in choice.paths}
 
     def begin(self, step, spec, parameters):
         self.step, self.resolved = step, spec

@@ -34,9 +34,16 @@ _QUICK_HEALTH_CHECKS = {
 }
 
 
+_handed_out = set()
+
+
 def free_port():
+    """The kernel may give one port twice before it is taken."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+        if (port := listener.getsockname()[1]) in _handed_out:
+            return free_port()
+    _handed_out.add(port)
+    return port
 
 
 class RayCluster:

@@ -13,12 +13,13 @@ import torch
 
 from raytrain.data.loading.scoring import PADDING
 from raytrain.spec import cost
-from raytrain.training import losses
+from raytrain.training import devices, losses
 from raytrain.training.auto import resolve_auto
 from raytrain.training.building import build_learner
 from raytrain.training.devices import claim_device, use_own_stream
 from raytrain.training.fast import attention, compiling, graphs
 from raytrain.training.process_group import ProcessGroup
+from raytrain.types.token_flags import NOT_A_TARGET, STARTS_EXAMPLE
 from tests.support import graph_stand_in
 from tests.support.samples import tiny_spec
 
@@ -165,6 +166,9 @@ def test_a_graph_replays_the_step_with_each_new_batch_and_rate(gpu, change, prec
     use_own_stream(graphed.device)
     graphed.capture(batch_of(0))
     assert_close(curve_and_weights(graphed), curve_and_weights(plain), TOLERANCE[precision])
+    for learner in (graphed, plain):
+        learner.step(9, batch_of(9), 0.0, logged=True)
+    assert graphed.token_metrics.read() == pytest.approx(plain.token_metrics.read(), abs=0.02)
 
 
 @needs_a_gpu
@@ -189,16 +193,74 @@ def test_runs_in_one_process_keep_their_own_numbers(gpu):
         assert_close(found, run(seed), tolerance=0)
 
 
-def test_auto_compiles_only_a_long_run_and_takes_no_untried_path_on_a_gpu():
-    def resolved(steps, kind):
+def test_on_the_cpu_auto_compiles_only_a_long_run():
+    def resolved(steps):
         changes = ["model={preset: nano}", f"train={{steps: {steps}, seq_len: 256, batch_size: 16}}"]
-        spec = tiny_spec("unread.txt", overrides=[*changes, "train.precision=fp32"])
-        train = resolve_auto(spec, torch.device(kind)).train
+        train = resolve_auto(tiny_spec("unread.txt", overrides=changes), torch.device("cpu")).train
         return train.compile, train.fused_loss, train.cuda_graph
 
-    assert resolved(100, "cpu") == (False, True, False)
-    assert resolved(100_000, "cpu") == (True, True, False)
-    assert resolved(100_000, "cuda") == (False, False, False)
+    assert resolved(100) == (False, True, False)
+    assert resolved(100_000) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    ("capability", "change", "precision"),
+    [
+        (9, "name=a", "bf16"),
+        (7.5, "name=a", "fp16"),
+        (7.5, "model={from: org/model}", "fp32"),
+        (6.1, "name=a", "fp32"),
+    ],
+)
+def test_a_gpu_takes_the_precision_that_suits_it_and_no_path_without_a_proof(
+    capability, change, precision, monkeypatch
+):
+    monkeypatch.setattr(devices, "capability", lambda _: capability)
+    spec = tiny_spec("unread.txt", overrides=["train={steps: 1M, micro_batch_size: 1}", change])
+    train = resolve_auto(spec, torch.device("cuda")).train
+    assert (train.precision, bool(train.loss_scale)) == (precision, precision == "fp16")
+    assert train.compile is train.fused_loss is train.cuda_graph is train.sparse_attention is False
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_padded_vocabulary_changes_neither_the_loss_nor_a_gradient(precision, monkeypatch):
+    monkeypatch.setattr(losses, "VOCAB_MULTIPLE", {"cpu": 64})
+    changes = f"train.precision={precision}", "train.loss_scale={initial: 1024}"
+    fused, plain = (learner_for(None, *changes, f"train.fused_loss={on}") for on in ("true", "false"))
+    widths, batch = [], batch_of(1, padded=True)
+    fused._own_loss.score.register_forward_hook(lambda _, inputs, __: widths.append(len(inputs[1])))
+    tolerance = {"fp32": 1e-5, "fp16": 3e-3}[precision]
+    assert_close(loss_and_gradients(fused, batch), loss_and_gradients(plain, batch), tolerance)
+    assert widths == [320]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_bigcode"])
+def test_grouped_heads_without_flash_attention(family, monkeypatch):
+    shape = f"model.family={family}", "model.heads=4", "model.kv_heads=1"
+    expected = loss_and_gradients(learner_for(None, *shape), batch_of(1))
+    monkeypatch.setattr(attention, "_may_lack_flash", lambda _: True)
+    monkeypatch.setattr(attention, "sdpa_attention_forward", None)
+    assert_close(loss_and_gradients(learner_for(None, *shape), batch_of(1)), expected, 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("shape", ["{family: llama, kv_heads: 2}", "{family: gpt2}", "{family: gemma3_text}"])
+def test_sparse_attention_gives_the_dense_masks_loss(shape):
+    """torch has no backward pass of it for the CPU."""
+    spec = tiny_spec(
+        "unread.txt",
+        overrides=[f"model={shape[:-1]}, layers: 1, hidden: 64, heads: 4, init: 0.3}}", "train.seq_len=300"],
+    )
+    model = build_learner(spec, 256, torch.device("cpu"), ProcessGroup()).model
+    rows = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (2, 301)))
+    rows[0, [0, 40, 200]] |= STARTS_EXAMPLE | NOT_A_TARGET
+    with torch.no_grad():
+        sparse, dense, unpacked = (
+            losses.PlainLoss(model, *flags)(rows) for flags in ([True, True], [True], [False])
+        )
+    assert sparse == pytest.approx(dense, rel=1e-5) and unpacked != pytest.approx(dense, rel=1e-4)
+    last_queries = losses.inputs_of(rows, True, True)["attention_mask"].to_dense()[:, 0, 2]
+    assert last_queries.tolist() == [[0, 1, 1], [1, 1, 1]]
 
 
 def test_the_memory_estimate_knows_the_size_of_a_chunk():

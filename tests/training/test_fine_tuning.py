@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from raytrain.errors import BadInput
 from raytrain.spec import cost
 from raytrain.spec.families import FAMILIES
+from raytrain.training import building
+from raytrain.training.process_group import ProcessGroup
 from raytrain.training.sampling import sample
 from tests.support.samples import chats, write_records
 
@@ -148,3 +150,18 @@ def test_a_pickle_is_not_loaded(bench, base):
     (base / "model.safetensors").rename(base / "pytorch_model.bin")
     with pytest.raises(BadInput, match="loads no pickle"):
         bench(*tuning(base))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_lora_base_in_16_bits_changes_no_bit_of_the_run_or_its_export(bench, family, monkeypatch):
+    base = with_tokenizer(bench(f"model.family={family}", "train.steps=5").train())
+    changes = tuning(
+        base, "model.lora={rank: 4}", "train.precision=bf16", "train.steps=6", "checkpoint.every=3"
+    )
+    wide = bench(*changes).train()
+    monkeypatch.setattr(building, "NARROW_BASE_ON", ("cpu",))
+    narrow = bench(*changes).train(stop_at=4).train()
+    assert narrow.result() == wide.result() and narrow.samples
+    model = building.build_learner(narrow.resolved, 256, torch.device("cpu"), ProcessGroup(), base).model
+    matrices = {weight.dtype for name, weight in model.named_parameters() if "base_layer.weight" in name}
+    assert matrices == {torch.bfloat16}

@@ -9,13 +9,14 @@ from raytrain.diagnose.report import diagnose
 from raytrain.diagnose.trail import Trail
 from raytrain.metrics import METRICS, latest
 from raytrain.training.building import build_learner
-from raytrain.training.learner import Learner
 from raytrain.training.process_group import ProcessGroup
 from raytrain.training.timing import peak_tflops
+from raytrain.training.token_metrics import TokenMetrics
 
 
-def test_accuracy_and_entropy_are_those_of_the_steps_own_weights(bench):
-    run = bench("model.config.initializer_range=0.5").train()
+@pytest.mark.parametrize("fused", [True, False])
+def test_accuracy_and_entropy_are_those_of_the_steps_own_logits(bench, fused):
+    run = bench("model.config.initializer_range=0.5", f"train.fused_loss={fused}").train()
     model = build_learner(run.pinned.spec, 256, torch.device("cpu"), ProcessGroup()).model
     rows = torch.from_numpy(run.cache.loader(run.pinned).batch(1))
     logits, first = model(rows[:, :-1]).logits, run.records[0]
@@ -50,7 +51,7 @@ def test_samples_and_glances_change_no_number(bench, monkeypatch):
     sampled.sample_at = (3, 11)
     assert sampled.train().samples.keys() == {3, 11, 20}
     assert all(text.startswith("The miller") and len(text) > 10 for text in sampled.samples.values())
-    monkeypatch.setattr(Learner, "token_metrics", lambda *_: None)
+    monkeypatch.setattr(TokenMetrics, "keep", lambda *_: None)
     plain = bench(dropout, "train.sample_tokens=0").train()
     assert not plain.samples and plain.values("loss") == sampled.values("loss")
     assert plain.result()[1] == sampled.result()[1]

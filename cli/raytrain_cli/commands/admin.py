@@ -1,7 +1,7 @@
 """How the cluster is shared: drains and settings."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -61,7 +61,14 @@ def settings(
     ] = None,
     share_processes: Annotated[
         bool | None,
-        typer.Option(help="Train runs of one shape on one GPU in one process.", show_default=False),
+        typer.Option(
+            help="Runs of one shape that replay CUDA graphs share a process. At first: on.",
+            show_default=False,
+        ),
+    ] = None,
+    proof: Annotated[
+        Literal["gpu", "always", "off"] | None,
+        typer.Option(help="Where fast paths are proved; `off` keeps GPUs on the plain one. At first: gpu."),
     ] = None,
     webhook: Annotated[
         str | None, typer.Option(help='A URL that is told when a run ends, or "none".')
@@ -96,6 +103,8 @@ def settings(
         changes["allowed"] = [each for each in allowed if each not in gone] + (allow or [])
     if share_processes is not None:
         changes["share_processes"] = share_processes
+    if proof:
+        changes["proof"] = proof
     if webhook is not None:
         changes["webhook"] = None if webhook in ("none", "") else webhook
     if devices is not None:
@@ -114,6 +123,7 @@ def settings(
             ("hang-seconds", f"{current.hang_seconds:g}"),
             ("warm-seconds", f"{current.warm_seconds:g}"),
             ("share-processes", "yes" if current.share_processes else "no"),
+            ("proof", current.proof),
             ("webhook", current.webhook or "none"),
             ("public-queue", "yes" if current.public_queue else "no"),
             ("allowed", ", ".join(current.allowed) or "nothing but members' own uploads"),

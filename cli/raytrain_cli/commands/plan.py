@@ -102,6 +102,7 @@ def _fields(spec: "Spec", numbers: dict[str, Any], ahead: Outlook) -> list[tuple
         ("tokens", tokens and f"{tokens:,} ({tokens / parameters:,.2f} for each parameter)"),
         ("arithmetic", steps and f"{numbers['flops']:.2e} FLOPs"),
         ("memory", f"about {ahead.worker_bytes / 2**30:,.1f} GiB for each worker, {place}"),
+        ("to fit", f"{' and '.join(ahead.remedies)} will be turned on" if ahead.remedies else None),
         ("checkpoint", fmt.size(numbers["checkpoint_bytes"])),
         (
             "time",

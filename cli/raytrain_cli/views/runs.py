@@ -100,11 +100,15 @@ def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
             ("checkpoints", _listed(checkpoints)),
             ("speed", f"{run.tokens_per_second:,.0f} tokens/s" if run.tokens_per_second else None),
             ("time left", None if run.seconds_left is None else fmt.duration(run.seconds_left)),
+            ("peak memory", fmt.size(run.peak_bytes) if run.peak_bytes else None),
             ("hub", run.hub_url),
             ("publishing", run.publishing),
             ("attempts", str(run.attempts)),
             ("workers", workers),
         ]
     )
+    if run.fast_paths:
+        rows = [[path.name, "on" if path.used else "off", path.reason] for path in run.fast_paths]
+        print_table(["train.", "is", "~why"], rows, "Fast paths")
     events = [[fmt.moment(event.at), event.kind, event.message] for event in run.events]
     print_table(["time", "event", "~detail"], events, "History")

@@ -30,3 +30,7 @@ class Kind(ABC):
     def make_room(self, store: Store, run_id: str, ending: Ending) -> Ending:
         """After it ran out of memory: changes it so that it may fit, or fails it."""
         return Ending(Outcome.FAILED, f"out of memory: {ending.detail}")
+
+    def after_a_step_fault(self, store: Store, run_id: str, ending: Ending) -> Ending:
+        """It may go on in a safer way."""
+        return ending

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 
+from raytrain.control import fast_paths
 from raytrain.control.assignments import Ending, Launch
 from raytrain.control.fitting import admitted_machines, host_room, refitted
 from raytrain.control.kinds.base import Kind
@@ -11,6 +12,7 @@ from raytrain.errors import SpecError
 from raytrain.spec import Spec, cost
 from raytrain.spec.values import MAX_SIZE
 from raytrain.store import Store
+from raytrain.types.fast_paths import ProofTerms
 from raytrain.types.runs import Outcome, Slot
 from raytrain.types.users import Caller
 from raytrain.utils.formatting import gibibytes, plural
@@ -21,17 +23,24 @@ class Training(Kind):
 
     def launch(self, store: Store, run_id: str, slots: Sequence[Slot], attempt_number: int) -> Launch:
         spec = spec_of(store, run_id)
-        spec.checkpoint.at += store.sweeps.awaited_steps(run_id)
-        spec.stop.steps = store.sweeps.rung_of(run_id) or spec.stop.steps
+        terms = fast_paths.terms_of(store, run_id, spec, slots[0])
         # Only a first attempt shares, so a run that brings a process down is alone from then on.
         is_packed = attempt_number == 1 and len(slots) == 1 and 0 < slots[0].share < 1
+        may_share = (
+            is_packed
+            and not _needs_its_own_process(spec)
+            and _gains_by_sharing(store, run_id, spec, slots[0], terms)
+        )
+        spec.checkpoint.at += store.sweeps.awaited_steps(run_id)
+        spec.stop.steps = store.sweeps.rung_of(run_id) or spec.stop.steps
         return Launch(
             runner="raytrain.runtime.worker.rank:run_rank",
             spec=spec.to_json(),
             data_plan=store.runs.data_plan(run_id) or "",
             affinity=_affinity(spec, slots),
             code=spec.code,
-            may_share_process=is_packed and not _needs_its_own_process(spec),
+            may_share_process=may_share,
+            proof=terms,
         )
 
     def kill_switch(self, store: Store, run_id: str) -> str | None:
@@ -57,6 +66,7 @@ class Training(Kind):
         change = (_reserve_more if on_the_host else _widen_share)(store, run_id, spec) or _halve_micro_batch(
             spec
         )
+        change = change or (None if on_the_host else _recompute(spec))
         if not change:
             advice = "Lower train.seq_len, or choose a smaller model"
             advice += ", or raise resources.gpu" if spec.resources.gpu and not on_the_host else ""
@@ -64,11 +74,14 @@ class Training(Kind):
                 Outcome.FAILED, f"out of memory, even with one sequence at a time. {advice}. {ending.detail}"
             )
         try:
-            store.runs.set_size(run_id, refitted(store, run_id, spec))
+            store.runs.set_size(run_id, refitted(store, run_id, spec, strict=False))
         except SpecError as error:
             return Ending(Outcome.FAILED, f"out of memory, and the cluster cannot give it more: {error}")
         cause = ending.detail if on_the_host else "out of memory"
         return Ending(Outcome.OUT_OF_MEMORY, f"{cause}, so it goes on with {change}")
+
+    def after_a_step_fault(self, store: Store, run_id: str, ending: Ending) -> Ending:
+        return fast_paths.step_down(store, run_id, ending)
 
 
 def require_trust(store: Store, spec: Spec, caller: Caller) -> None:
@@ -85,13 +98,14 @@ def _affinity(spec: Spec, slots: Sequence[Slot]) -> str:
 
 def _needs_its_own_process(spec: Spec) -> bool:
     """A process has one profiler, and a device one random generator, which graphs would race for."""
-    model = spec.model
-    dropouts = [
-        model.dropout,
-        model.lora and model.lora.dropout,
-        *map(model.config.get, model.kind.dropout_fields),
-    ]
-    return bool(spec.code or spec.logging.profile or any(dropouts))
+    return bool(spec.code or spec.logging.profile or spec.has_dropout)
+
+
+def _gains_by_sharing(store: Store, run_id: str, spec: Spec, slot: Slot, terms: ProofTerms | None) -> bool:
+    """Without graphs the runs would take turns at the GIL. On a logical GPU they share only if told."""
+    if not slot.gpu_bytes:
+        return store.cluster.was_changed("share_processes")
+    return fast_paths.expects_a_graph(store, run_id, spec, terms)
 
 
 def _reserve_more(store: Store, run_id: str, spec: Spec) -> str | None:
@@ -115,3 +129,10 @@ def _halve_micro_batch(spec: Spec) -> str | None:
         return None
     spec.train.micro_batch_size = (before + 1) // 2
     return f"a micro-batch of {spec.train.micro_batch_size} instead of {before}"
+
+
+def _recompute(spec: Spec) -> str | None:
+    if not spec.resources.gpu or spec.train.activation_checkpointing or spec.model.factory:
+        return None
+    spec.train.activation_checkpointing = True
+    return "train.activation_checkpointing"

@@ -19,6 +19,7 @@ class GpuReading:
     memory_bytes: int
     used_bytes: int
     used_by: dict[int, int]  # by process id
+    capability: float | None = None
 
     def foreign_bytes(self, our_pids: Collection[int], our_limit: int, before: int) -> int:
         """What other programs hold. Ours hold `our_limit` at most, and `before` is the last answer."""
@@ -41,6 +42,11 @@ def read_gpus(count: int) -> list[GpuReading | str]:
         return [_reading(find) for find in _visible()]
     except pynvml.NVMLError as error:
         return [] if error.value in _NO_DRIVER else [str(error)] * count
+
+
+def card_and_driver(index: int) -> tuple[str, str]:
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetName(_visible()[index]()), pynvml.nvmlSystemGetDriverVersion()
 
 
 def read_sensors(index: int) -> dict[str, float]:
@@ -96,9 +102,16 @@ def _reading(find: Callable[[], Any]) -> GpuReading | str:
         with suppress(pynvml.NVMLError):  # WSL and some containers list no processes
             processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
             used_by = {process.pid: process.usedGpuMemory for process in processes if process.usedGpuMemory}
-        return GpuReading(pynvml.nvmlDeviceGetName(handle), *_memory(handle), used_by)
+        return GpuReading(pynvml.nvmlDeviceGetName(handle), *_memory(handle), used_by, _capability(handle))
     except pynvml.NVMLError as error:
         return str(error)
+
+
+def _capability(handle: Any) -> float | None:
+    with suppress(pynvml.NVMLError):  # a MIG slice does not tell
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        return float(major + minor / 10)
+    return None
 
 
 def _memory(handle: Any) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,6 +37,7 @@ class Machines:
         self._home_node = home_node
         self._gpus: dict[str, NodeGpus] = {}
         self._memory: dict[str, NodeMemory] = {}
+        self._unusable: Mapping[str, str] = {}
 
     @property
     def has_read_all(self) -> bool:
@@ -49,7 +50,9 @@ class Machines:
         attempts: Sequence[OpenAttempt],
         idle: Sequence[PooledWorker],
         waiting: Sequence[Scheduled],
+        unusable: Mapping[str, str],
     ) -> list[Machine]:
+        self._unusable = unusable
         gpus_wanted = any(run.demand.gpu for run in waiting)
         alive = {entry["NodeID"]: entry for entry in ray.nodes() if entry["Alive"]}
         self._gpus = {
@@ -86,9 +89,12 @@ class Machines:
         def is_drained(suffix: str = "") -> bool:
             return any(f"{name}{suffix}" in settings.drained for name in (host, node))
 
+        devices = [replace(d, fault=self._unusable.get(f"{node}:{d.index}")) for d in devices]
         # A device that is not chosen counts as drained, so that the runs which are on it move.
         seen = tuple(
-            replace(d, drained=d.drained or d.index not in chosen or is_drained(f":{d.index}"))
+            replace(
+                d, drained=d.drained or bool(d.fault) or d.index not in chosen or is_drained(f":{d.index}")
+            )
             for d in devices
         )
         # raytrain reserves nothing in Ray, so what is reserved there belongs to other jobs.

@@ -75,5 +75,7 @@ class NodeGpus:
         if isinstance(reading, str):
             return replace(before, kind=f"{before.kind} (unreadable: {reading})", drained=True)
         foreign = reading.foreign_bytes(self._our_pids, self._our_limits[index], before.foreign_bytes)
-        self._last_read[index] = Device(index, reading.name, reading.memory_bytes, foreign)
+        self._last_read[index] = Device(
+            index, reading.name, reading.memory_bytes, foreign, capability=reading.capability
+        )
         return self._last_read[index]

@@ -40,6 +40,7 @@ def workers_of(machines: Sequence[Machine], attempts: Sequence[OpenAttempt]) -> 
                     memory_bytes=device.memory_bytes,
                     foreign_bytes=device.foreign_bytes if device.memory_bytes else None,
                     allocated_bytes=granted[node.id, device.index],
+                    fault=device.fault,
                 )
             )
         if machine.total_cpus:
@@ -70,9 +71,10 @@ def machine_types_of(machines: Sequence[Machine], launchable: Sequence[MachineTy
     """The machines that are up, and as many more as the autoscaler may start."""
     up = Counter[MachineType]()
     for machine in machines:
-        kinds = Counter((device.kind, device.memory_bytes) for device in machine.allowed)
-        for (kind, gpu_bytes), gpus in kinds.items() or [((None, None), 0)]:
-            up[MachineType(machine.total_cpus, gpus, kind, gpu_bytes, 1, machine.node.memory_bytes)] += 1
+        kinds = Counter((d.kind, d.memory_bytes, d.capability) for d in machine.allowed if not d.fault)
+        for (kind, gpu_bytes, capability), gpus in kinds.items() or [((None, None, None), 0)]:
+            memory = machine.node.memory_bytes
+            up[MachineType(machine.total_cpus, gpus, kind, gpu_bytes, 1, memory, capability)] += 1
     return [*(replace(machine_type, count=count) for machine_type, count in up.items()), *launchable]
 
 

@@ -83,7 +83,9 @@ class Scheduler:
                 store.attempts.ask_to_yield(attempt.id.run, YieldCause.SHUTDOWN, "the service was stopped")
             return
         waiting = store.queue.waiting()
-        machines = self._machines.survey(settings, store.attempts.open(), execution.pool.idle, waiting)
+        machines = self._machines.survey(
+            settings, store.attempts.open(), execution.pool.idle, waiting, store.cluster.unusable_gpus()
+        )
         now = time.time()
         decided = plan(
             snapshot_of(store, waiting, [each.node for each in machines], self._reserved, now), now

@@ -29,6 +29,11 @@ _LEAVES_WORKER_SOUND = (Outcome.FINISHED, Outcome.STOPPED, Outcome.YIELDED, Outc
 _MAY_BE_A_NEIGHBOURS = (Outcome.LOST, Outcome.OUT_OF_MEMORY)
 
 
+def _leaves_worker_sound(ending: Ending) -> bool:
+    """A CUDA error stays with its process."""
+    return ending.outcome in _LEAVES_WORKER_SOUND and not (ending.is_step_fault or ending.unusable_gpu)
+
+
 @dataclass
 class _Watched:
     worker: PooledWorker
@@ -127,7 +132,7 @@ class Execution:
                 if attempt.id not in self._watched:
                     self._adopt(attempt)
                 elif ending := self._answer_of(attempt):
-                    self._end(attempt, ending, keep_worker=ending.outcome in _LEAVES_WORKER_SOUND)
+                    self._end(attempt, ending, keep_worker=_leaves_worker_sound(ending))
                 elif ending := self._grounds_to_kill(attempt, settings.hang_seconds, step_seconds):
                     self._end(attempt, ending, keep_worker=False)
 
@@ -160,7 +165,7 @@ class Execution:
                 ending: Ending = ray.get(watched.answer)
             except ray.exceptions.RayError as error:
                 ending = Ending(Outcome.LOST, cause_of_death(error))
-            if ending.outcome is not Outcome.LOST:
+            if ending.outcome is not Outcome.LOST or ending.is_step_fault or ending.unusable_gpu:
                 return ending
             readings = self._store.attempts.readings(attempt.id.run)
             watched.post_mortem = PostMortem(attempt, ending, readings, self._home_node)
@@ -181,7 +186,8 @@ class Execution:
             watched.advances, watched.advanced_at = attempt.advances, now
         limit = hang_seconds if attempt.has_begun else max(hang_seconds, Settings.hang_seconds)
         if (silent := now - watched.advanced_at) > limit and silent > 20 * step_seconds(attempt.id.run):
-            return Ending(Outcome.LOST, f"it hung: no progress for {silent:,.0f} s")
+            is_alone = len(attempt.slots) == 1  # a gang may hang on its network
+            return Ending(Outcome.LOST, f"it hung: no progress for {silent:,.0f} s", is_step_fault=is_alone)
         return None
 
     def _end(self, attempt: OpenAttempt, ending: Ending, *, keep_worker: bool) -> None:
@@ -192,7 +198,8 @@ class Execution:
         if (
             watched
             and (has_company or watched.assignment.shares_process)
-            and ending.outcome in _MAY_BE_A_NEIGHBOURS
+            and (ending.outcome in _MAY_BE_A_NEIGHBOURS or ending.is_step_fault)
+            and not ending.unusable_gpu
         ):
             ending = Ending(
                 Outcome.INTERRUPTED, f"it goes on in a process of its own, because {ending.detail}"

@@ -61,6 +61,7 @@ class Supervisor:
     def run(self, options: Options, mark: str) -> None:
         self._interrupt_open_attempts("the service ended without a checkpoint")
         self._store.cluster.set_view(None)
+        self._store.cluster.set_unusable_gpus({})
         self._store.cluster.set_stopping(False)
         self._keep_api()
         self._connect(options, mark)

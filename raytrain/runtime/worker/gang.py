@@ -46,4 +46,8 @@ def lead_gang(assignment: Assignment, rank_endings: list[Ending]) -> Ending:
             failures = getattr(error, "worker_failures", None) or {0: error}
             cause = cause_of_death(next(iter(failures.values())))
     # One rank's fault breaks the others' connections, and those errors say nothing about the cause.
-    return min(rank_endings, key=lambda e: e.outcome is Outcome.LOST, default=Ending(Outcome.LOST, cause))
+    return min(
+        rank_endings,
+        key=lambda e: e.outcome is Outcome.LOST and not e.unusable_gpu,
+        default=Ending(Outcome.LOST, cause),
+    )

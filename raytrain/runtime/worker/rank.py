@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
+import psutil
 from ray.exceptions import RayError
 
 from raytrain.artifacts.checkpoints import DamagedCheckpoint
@@ -20,20 +21,24 @@ from raytrain.metrics import Record
 from raytrain.runtime import actors
 from raytrain.runtime.service.environment import node_folder
 from raytrain.runtime.worker.checkpointing import CopiedCheckpoints, InPlaceCheckpoints
+from raytrain.runtime.worker.crashes import leave_a_trace
 from raytrain.runtime.worker.custom_code import place_in_custom_code, printing_to
 from raytrain.runtime.worker.meter import Meter
-from raytrain.runtime.worker.reporting import NullReporter, Reports
+from raytrain.runtime.worker.proofs import StoredProofs
+from raytrain.runtime.worker.reporting import NeedsOwnProcess, NullReporter, Reports
 from raytrain.spec import cost, parse_spec
 from raytrain.store.attempts import StaleAttempt
-from raytrain.training import devices
+from raytrain.training import cuda_errors, devices
+from raytrain.training.cuda_errors import UnusableGpu
 from raytrain.training.loop import Result, train
+from raytrain.training.preparing import CaptureFailed
 from raytrain.training.process_group import DistributedGroup, ProcessGroup
 from raytrain.types.runs import Outcome, Slot, Worker
 from raytrain.utils.files import is_disk_full
 from raytrain.utils.memory import oom_kills
 from raytrain.utils.scratch import scratch_folder
 
-_MACHINE_SIGNS = ("cuda", "cublas", "cudnn", "nccl", "gloo", "connection", "database is locked", "disk i/o")
+_MACHINE_SIGNS = ("nccl", "gloo", "connection", "busy or unavailable", "database is locked", "disk i/o")
 
 
 class _CacheAccess:
@@ -53,18 +58,22 @@ class _CacheAccess:
 
 def run_rank(assignment: Assignment, slot: Slot, rank: int) -> Ending:
     recorder = actors.ServiceActor(health.RECORDER)
-    reports = NullReporter() if rank else Reports(recorder, assignment.attempt)
+    needs_a_graph = assignment.shares_process and slot.gpu_bytes > 0
+    reports = NullReporter() if rank else Reports(recorder, assignment.attempt, needs_a_graph)
     try:
         with reports:
             try:
                 return Ending(Outcome(_train(assignment, slot, recorder, reports)))
             except Exception as error:
-                if not isinstance(error, RaytrainError | StaleAttempt):
+                if not isinstance(error, RaytrainError | StaleAttempt | NeedsOwnProcess | UnusableGpu):
                     reports.log(traceback.format_exc())
                 raise
     except Exception as error:
         if is_disk_full(error):
             return _full_disk(assignment, slot, error)
+        if slot.device is not None and (isinstance(error, UnusableGpu) or cuda_errors.is_broken_card(error)):
+            cause = str(error).strip().partition("\n")[0]
+            return Ending(Outcome.LOST, cause, unusable_gpu=(slot.node, slot.device))
         ending, place = ending_of(error), assignment.launch.code and place_in_custom_code(error)
         is_its_fault = place and ending.outcome in (Outcome.FAILED, Outcome.LOST)
         return Ending(Outcome.FAILED, f"{place}: {ending.detail}") if is_its_fault else ending
@@ -81,10 +90,27 @@ def _train(
     reports.introduce(process_group.gather(Worker(slot.node, os.getpid(), place, socket.gethostname())))
     if gpu is None and slot.device is not None:
         reports.log(f"{place} is a logical GPU with no hardware behind it, so the run trains on the CPU")
+    if niceness := os.nice(0):
+        reports.log(f"note: it runs at a niceness of {niceness}; start Ray with RAY_worker_niceness=0")
     if assignment.shares_process:
         devices.use_own_stream(device)
+    room_bytes, proofs = max(2**28, slot.gpu_bytes - cost.CUDA_CONTEXT_BYTES) if slot.gpu_bytes else 0, None
+    if terms := assignment.launch.proof:
+        leave_a_trace()
+        proofs = StoredProofs(recorder, assignment.attempt, terms, gpu, room_bytes)
+    devices.forget_peak(device)
+    noted_peak = 0
+
+    def note_peak() -> None:
+        """Runs that share a process cannot tell their memory apart."""
+        nonlocal noted_peak
+        held = psutil.Process().memory_info()  # freed memory is kept, so this is the run's peak so far
+        peak = held.rss - getattr(held, "shared", 0) if gpu is None else devices.peak_gpu_bytes(device)
+        if peak > noted_peak and not assignment.shares_process:
+            recorder.call("note_peak", assignment.attempt, noted_peak := peak)
 
     def tell(readings: Record) -> None:
+        note_peak()
         reports.note_readings(readings)
         recorder.call(
             "note_readings", assignment.attempt, process_group.rank, readings | {"oom_kills": oom_kills()}
@@ -92,12 +118,13 @@ def _train(
 
     with (
         Meter(gpu, tell),
-        devices.memory_cap(device, slot.gpu_bytes - cost.CUDA_CONTEXT_BYTES),
+        devices.memory_cap(device, room_bytes),
         _storage(assignment, slot, recorder, reports) as (supply, checkpoints),
     ):
         loader = DataLoader(spec, plan, supply, process_group.rank, process_group.size)
         with printing_to(reports.log) if assignment.launch.code else nullcontext():
-            result = train(spec, loader, reports, checkpoints, device, process_group)
+            result = train(spec, loader, reports, checkpoints, device, process_group, proofs)
+        note_peak()
         for warning in loader.later_warnings() if result != "yielded" else ():
             reports.log(f"warning: {warning}")
         return result
@@ -131,11 +158,14 @@ def ending_of(error: Exception) -> Ending:
     cause = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
     if isinstance(error, StaleAttempt):
         return Ending(Outcome.CANCELLED)
+    if isinstance(error, NeedsOwnProcess):
+        return Ending(Outcome.YIELDED, "it goes on in a process of its own, because it has no CUDA graph")
     if isinstance(error, RaytrainError) and not isinstance(error, DamagedCheckpoint):
-        return Ending(Outcome.FAILED, str(error))
-    if devices.is_out_of_memory(error):
+        return Ending(Outcome.FAILED, str(error), is_step_fault=isinstance(error, CaptureFailed))
+    if cuda_errors.is_out_of_memory(error):
         return Ending(Outcome.OUT_OF_MEMORY, cause)
     is_machine = isinstance(error, OSError | RayError | DamagedCheckpoint | DamagedShard)
     if is_machine or any(sign in cause.lower() for sign in _MACHINE_SIGNS):
         return Ending(Outcome.LOST, cause)
-    return Ending(Outcome.FAILED, cause)
+    outcome = Outcome.LOST if cuda_errors.is_of_the_machine(error) else Outcome.FAILED
+    return Ending(outcome, cause, is_step_fault=True)

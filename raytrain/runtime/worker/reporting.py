@@ -12,10 +12,15 @@ from raytrain.runtime.recorder import CHUNK_BYTES
 from raytrain.runtime.worker.wandb_relay import WandbRelay
 from raytrain.spec import Spec
 from raytrain.store.attempts import AttemptId, Orders, Report
+from raytrain.types.fast_paths import FAST_PATHS, Choice, FastPath
 from raytrain.types.runs import Sample, Worker
 from raytrain.utils.backoff import pauses
 
 SEND_SECONDS = 0.25
+
+
+class NeedsOwnProcess(Exception):
+    """The run shares a process, and has turned out to have no CUDA graph."""
 
 
 class NullReporter:
@@ -32,6 +37,8 @@ class NullReporter:
     def introduce(self, workers: list[Worker]) -> None: ...
 
     def doing(self, activity: str | None) -> None: ...
+
+    def chose(self, spec: Spec, choice: Choice) -> None: ...
 
     def begin(self, step: int, spec: Spec, parameters: int) -> None: ...
 
@@ -62,8 +69,9 @@ class NullReporter:
 
 
 class Reports(NullReporter):
-    def __init__(self, recorder: ServiceActor, attempt: AttemptId) -> None:
-        self._recorder, self._attempt = recorder, attempt
+    def __init__(self, recorder: ServiceActor, attempt: AttemptId, needs_a_graph: bool = False) -> None:
+        self._recorder, self._attempt, self._needs_a_graph = recorder, attempt, needs_a_graph
+        self._paths: list[FastPath] = []
         self._buffering, self._sending = threading.Lock(), threading.Lock()
         self._records: list[Record] = []
         self._lines: list[tuple[float, str]] = []
@@ -113,18 +121,25 @@ class Reports(NullReporter):
         self.heartbeat()
         self._recorder.call("set_doing", self._attempt, activity)
 
+    def chose(self, spec: Spec, choice: Choice) -> None:
+        self._paths = self._recorder.call("note_choice", self._attempt, spec.to_json(), choice)
+        if self._needs_a_graph and not spec.train.cuda_graph:
+            raise NeedsOwnProcess
+
     def begin(self, step: int, spec: Spec, parameters: int) -> None:
         train = spec.train
         self._of_total = "" if spec.is_endless else f"/{spec.last_step:,}"
         if spec.logging.wandb:
             self._wandb = WandbRelay(self._attempt.run, spec, self.log)
-        self._recorder.call("note_resolved", self._attempt, spec.to_json(), parameters)
-        self._recorder.call("begin", self._attempt, step)
+        self._recorder.call("begin", self._attempt, step, parameters if spec.model.factory else None)
+        more = [FAST_PATHS[name] for name in FAST_PATHS if name != "compile" and getattr(train, name)]
+        more += ["recomputed activations"] * train.activation_checkpointing
         self.log(
             f"{f'resuming after step {step:,}' if step else 'training'}: {train.precision}, micro-batch "
             f"{train.micro_batch_size}, {'compiled' if train.compile else 'uncompiled'}"
-            f"{', fused loss' if train.fused_loss else ''}{', CUDA graph' if train.cuda_graph else ''}"
+            + "".join(f", {each}" for each in more)
         )
+        self.log("\n".join(f"  {path}" for path in self._paths))
         self.heartbeat()
 
     def heartbeat(self, step: int | None = None) -> None:

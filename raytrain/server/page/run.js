@@ -47,7 +47,7 @@ export function runView(reference) {
     }
     for (const each of [loss, ...others]) each.show(curve);
     update(middle, section("Samples", samples(insight)));
-    update(bottom, section("Attempts", attempts(run)));
+    update(bottom, section("Attempts", attempts(run)), section("Fast paths", fastPaths(run)));
     update(readings, table(
       ["Metric", ">Value", "Unit", "Origin"],
       diagnosis.readings.map((each) => [each.metric, words.number(each.value), each.unit, each.origin]),
@@ -142,6 +142,11 @@ function samples({ samples, run }) {
   const shown = samples.length > 3 ? [samples[0], samples[1], samples.at(-1)] : samples;
   return h("div", { class: "cards" }, shown.map(({ step, text }) =>
     h("figure", { class: "card sample" }, h("figcaption", { class: "quiet" }, `Step ${words.whole(step)}`), h("pre", null, text))));
+}
+
+function fastPaths({ fast_paths: paths }) {
+  if (!paths.length) return empty("Its first worker chooses them.");
+  return table(["Path", "Used", "Why"], paths.map((each) => [`train.${each.name}`, each.used ? "yes" : "no", each.reason]));
 }
 
 function attempts({ history }) {

@@ -1,11 +1,11 @@
 """The routes about the cluster as a whole, and its settings."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
 from pydantic import Field, HttpUrl, PlainSerializer
 
-from raytrain.control import overview
+from raytrain.control import overview, unusable_gpus
 from raytrain.control.gc import Collector
 from raytrain.data.cache.index import CacheIndex
 from raytrain.data.sources.access_policy import checked_allowance
@@ -29,6 +29,7 @@ class SettingsChange(Body):
     hang_seconds: Annotated[float, Field(ge=1)] = Settings.hang_seconds
     warm_seconds: Seconds = Settings.warm_seconds
     share_processes: bool = Settings.share_processes
+    proof: Literal["gpu", "always", "off"] = Settings.proof
     webhook: Annotated[HttpUrl, PlainSerializer(str)] | None = None
     devices: list[Whole] | None = None
     public_queue: bool = False
@@ -90,6 +91,8 @@ def cluster_routes(home: Home, store: Store, index: CacheIndex) -> APIRouter:
             place = given if given in drained else f"{_node_name(store, body)}{suffix}"
             drained = drained | {place} if body.drained else drained - {place}
             store.cluster.change_settings(drained=sorted(drained))
+            if not body.drained:
+                unusable_gpus.try_again(store, place)
         return store.cluster.settings()
 
     return router

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from raytrain.training.devices import sent_to
+
 Update = Callable[[Tensor], Tensor]  # from a batch to the step's numbers
 WARM_UP_STEPS = 2  # they make the optimizer's state and let cuBLAS and Triton choose their kernels
 
@@ -28,7 +30,6 @@ class GraphedUpdate:
         self._replay, self._numbers = record(lambda: update(batch))
 
     def __call__(self, batch: Tensor) -> Tensor:
-        # From pinned memory the copy only joins the queue, so the host runs steps ahead of the GPU.
-        self._batch.copy_(batch.pin_memory() if self._batch.is_cuda else batch, non_blocking=True)
+        self._batch.copy_(sent_to(self._batch.device, batch))
         self._replay()
         return self._numbers

@@ -1,0 +1,1 @@
+"""`raytrain selftest`: this machine, checked through a service of its own."""

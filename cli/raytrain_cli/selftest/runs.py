@@ -1,0 +1,202 @@
+"""The checks that train, through a real service."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from raytrain import Client
+from raytrain.errors import RaytrainError
+from raytrain.home import Home
+from raytrain.runtime.service import launcher
+from raytrain.spec.cost import CUDA_CONTEXT_BYTES
+from raytrain.types.lifecycle import State
+from raytrain.types.runs import Outcome, RunDetail
+from raytrain.utils import formatting as fmt
+from raytrain_cli.selftest.machine import NO_GPU
+from raytrain_cli.selftest.report import Skipped, require
+
+WAIT_SECONDS = 300
+TINY = (
+    "model={layers: 2, hidden: 32, heads: 2, ffn: 64}",
+    "data.tokenizer=bytes",
+    "train={steps: 20, seq_len: 32, batch_size: 4, compile: false, log_every: 1}",
+    "resources.cpus=1",
+)
+FAULTS = "from raytrain.training.selftest import asserting_loss, greedy_loss\n"
+
+
+class Runs:
+    def __init__(self, folder: Path, gpus: list[int]) -> None:
+        self._home, self._faults, self._gpus = Home(folder / "home"), folder / "code" / "faults.py", gpus
+        self._spec = {
+            "model": {"preset": "nano"},
+            "data": {"sources": [{"builtin": "python-stdlib"}]},
+            "train": {"steps": 1000},
+        }
+        self._client: Client | None = None
+
+    @property
+    def client(self) -> Client:
+        if not self._client:
+            raise Skipped("the service did not start")
+        return self._client
+
+    def start(self) -> str:
+        self._faults.parent.mkdir()
+        self._faults.write_text(FAULTS)
+        service, _ = launcher.start(self._home, launcher.Options(gpus=None if self._gpus else 0))
+        self._client = Client(service.url, self._home.token)
+        self.client.change_settings(devices=self._gpus)
+        run = self._finish(self._submit(*TINY))
+        niceness = psutil.Process(run.workers[0].pid).nice() - psutil.Process().nice()
+        require(niceness <= 0, f"its trainers run at a niceness of {niceness}")
+        return f"a run trained on {run.workers[0].device}"
+
+    def cancel_all(self) -> None:
+        with suppress(Skipped, RaytrainError):  # the next check tells of a service that is gone
+            for run in self.client.runs([State.PREPARING, State.QUEUED, State.RUNNING]):
+                self.client.cancel(run.id)
+
+    def stop(self) -> None:
+        launcher.stop(self._home)
+
+    def _submit(self, *changes: str) -> str:
+        return self.client.submit(self._spec, changes).id
+
+    def _until(self, run_id: str, is_met: Callable[[RunDetail], object]) -> RunDetail:
+        deadline = time.monotonic() + WAIT_SECONDS
+        while not is_met(run := self.client.show(run_id)):
+            state = f"{run.state} at step {run.step:,}" + (f": {run.reason}" if run.reason else "")
+            require(not run.state.is_final, f"a run is {state}")
+            require(time.monotonic() < deadline, f"after {WAIT_SECONDS} s a run is still {state}")
+            time.sleep(0.2)
+        return run
+
+    def _finish(self, run_id: str) -> RunDetail:
+        return self._until(run_id, lambda run: run.state == "succeeded")
+
+    def _losses(self, run_id: str) -> list[float]:
+        return [record["loss"] or float("nan") for record in self.client.metrics(run_id)]
+
+    def _need_gpus(self, count: int) -> None:
+        if len(self._gpus) < count:
+            raise Skipped(NO_GPU if count == 1 else f"it needs {count} GPUs")
+
+    def memory(self) -> str:
+        changes = ["train.steps=5", "train.eval_batches=2"]
+        changes += ["model.preset=mini", "model.vocab=4096", "resources.gpu=1"] if self._gpus else []
+        run = self._finish(self._submit(*changes))
+        estimate = self.client.outlook(run.spec).worker_bytes - (CUDA_CONTEXT_BYTES if self._gpus else 0)
+        found = f"a run held {fmt.size(run.peak_bytes)} of its {'GPU' if self._gpus else 'host'}"
+        require(run.attempts == 1, f"a run did not fit as it was estimated: {run.history[0].detail}")
+        require(
+            0 < (run.peak_bytes or 0) <= 1.1 * estimate, f"{found}, and {fmt.size(estimate)} was estimated"
+        )
+        return f"{found}, {(run.peak_bytes or 0) / estimate:.0%} of the estimate"
+
+    def ladder(self) -> str:
+        self.client.change_settings(proof="always")
+        try:
+            run_id = self._submit("train.steps=1M", "schedule.warmup=20")
+            run = self._until(run_id, lambda run: run.step >= (200 if self._gpus else 40))
+        finally:
+            self.client.change_settings(proof="gpu")
+        require(not (failed := [str(path) for path in run.fast_paths if path.failed]), "\n".join(failed))
+        first, *_, last = self._losses(run_id)
+        require(last < first - 0.5, f"the loss went from {first:.3f} to {last:.3f}")
+        speed = (
+            f"nano trains at {run.tokens_per_second or 0:,.0f} tokens/s in {run.spec['train']['precision']}"
+        )
+        return "\n".join([speed, *map(str, run.fast_paths)])
+
+    def out_of_memory(self) -> str:
+        greedy = f"loss.factory={self._faults}:greedy_loss", "loss.options={most_tokens: 64}"
+        run = self._finish(self._submit(*TINY, *greedy, f"resources.gpu={min(1, len(self._gpus))}"))
+        outcomes = [attempt.outcome for attempt in run.history]
+        require(
+            outcomes == [Outcome.OUT_OF_MEMORY, Outcome.FINISHED],
+            f"its attempts: {', '.join(map(str, outcomes))}",
+        )
+        return str(run.history[0].detail)
+
+    def kill_and_resume(self) -> str:
+        changes = (
+            *TINY,
+            "train.steps=1M",
+            "train.deterministic=true",
+            "checkpoint.every=50",
+            "model.dropout=0.1",
+        )
+        victim = self._submit(*changes)
+        psutil.Process((run := self._until(victim, lambda run: run.step > 120)).workers[0].pid).kill()
+        run = self._until(victim, lambda now: now.history[-1].first_step and now.step > run.step + 200)
+        self.client.cancel(victim)
+        self.client.cancel(self._until(calm := self._submit(*changes), lambda now: now.step > run.step).id)
+        pairs = list(zip(self._losses(victim), self._losses(calm), strict=False))
+        require(len(pairs) > (resumed := run.history[-1].first_step or 0), "the resumed run logged nothing")
+        parting = next((step for step, (one, other) in enumerate(pairs, start=1) if one != other), None)
+        require(
+            not parting, f"it resumed after step {resumed:,}, and its curve is another from step {parting}"
+        )
+        return f"it resumed after step {resumed:,}, and {len(pairs):,} losses are those of a run left alone"
+
+    def device_assert(self) -> str:
+        self._need_gpus(1)
+        broken = self._submit(*TINY, f"loss.factory={self._faults}:asserting_loss")
+        run = self._until(broken, lambda run: run.state.is_final)
+        require(
+            (run.state, run.attempts) == ("failed", 1), f"it is {run.state} after {run.attempts} attempts"
+        )
+        require(self._finish(self._submit(*TINY)).attempts == 1, "the next run needed another attempt")
+        return "it failed its run at once, and the next run was clean"
+
+    def packed(self, count: int) -> str:
+        self._need_gpus(1)
+        self.client.change_settings(devices=self._gpus[:1])
+        try:
+            began = time.monotonic()
+            submitted = [self._submit(f"train.seed={seed}", "train.compile=false") for seed in range(count)]
+            runs, seconds = [self._finish(each) for each in submitted], time.monotonic() - began
+        finally:
+            self.client.change_settings(devices=self._gpus)
+        sound = (Outcome.FINISHED, Outcome.YIELDED)
+        troubles = [str(each.detail) for run in runs for each in run.history if each.outcome not in sound]
+        require(not troubles, "\n".join(dict.fromkeys(troubles)))
+        processes = fmt.plural(len({run.workers[0].pid for run in runs}), "worker")
+        return f"{seconds:,.0f} s on {processes}: {sum(run.tokens for run in runs) / seconds:,.0f} tokens/s"
+
+    def two_cards(self) -> str:
+        self._need_gpus(2)
+        return self._two_workers("resources.gpu=1")
+
+    def two_cores(self) -> str:
+        cores = sum(each.capacity for each in self.client.status().workers if each.device == "cpu")
+        if cores < 2:
+            raise Skipped("it needs 2 cores")
+        return self._two_workers("resources.gpu=0")
+
+    def _two_workers(self, place: str) -> str:
+        changes = (*TINY, place, "train.precision=fp32", "train.deterministic=true")
+        alone = self._losses(self._finish(self._submit(*changes)).id)
+        both = self._losses(
+            self._finish(self._submit(*changes, "resources.workers=2", "optimizer.shard=true")).id
+        )
+        gaps = [abs(one - other) for one, other in zip(alone, both, strict=True)]
+        require(all(gap < 1e-2 for gap in gaps), f"their loss is up to {max(gaps):.3f} from one worker's")
+        return f"with a sharded optimizer, their loss is within {max(gaps):.1e} of one worker's"
+
+
+CHECKS: dict[str, Callable[[Runs], str]] = {
+    "memory estimate": Runs.memory,
+    "ladder": Runs.ladder,
+    "out of memory": Runs.out_of_memory,
+    "kill and resume": Runs.kill_and_resume,
+    "device assert": Runs.device_assert,
+    **{f"{count} packed": partial(Runs.packed, count=count) for count in (1, 4, 16)},
+    "two workers under gloo": Runs.two_cores,
+    "two cards under NCCL": Runs.two_cards,
+}

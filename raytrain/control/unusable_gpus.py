@@ -1,0 +1,50 @@
+"""GPUs that a worker found it cannot use. They count as drained until the next `up`, or `drain --undo`."""
+
+from raytrain.control.assignments import Ending
+from raytrain.scheduling.ledger import has_type
+from raytrain.store import Store
+from raytrain.types.runs import Outcome
+from raytrain.types.status import ClusterView, WorkerStatus
+
+
+def _gpus(store: Store) -> dict[str, WorkerStatus]:
+    workers = (store.cluster.view() or ClusterView()).workers
+    return {f"{each.node}:{each.device[4:]}": each for each in workers if each.device.startswith("gpu:")}
+
+
+def set_aside(store: Store, run_id: str, ending: Ending) -> Ending:
+    """The run goes on elsewhere and spends no retry, or fails if no GPU is left for it."""
+    assert ending.unusable_gpu and ending.detail
+    (node, index), gpus, demand = ending.unusable_gpu, _gpus(store), store.runs.demand(run_id)
+    store.cluster.set_unusable_gpus(
+        causes := store.cluster.unusable_gpus() | {(place := f"{node}:{index}"): ending.detail}
+    )
+    detail = (
+        f"GPU {index} of {gpus[place].host if place in gpus else node[:8]} cannot be used: {ending.detail}"
+    )
+    left = [
+        each for name, each in gpus.items() if name not in causes and has_type(each.kind, demand.gpu_type)
+    ]
+    if len(left) >= demand.workers:
+        return Ending(Outcome.INTERRUPTED, detail)
+    return Ending(Outcome.FAILED, f"{detail}. resources.gpu=0 trains on the CPU")
+
+
+def try_again(store: Store, place: str) -> None:
+    """`place` is as in the settings: a host or a node, with or without an index."""
+    named = {
+        name
+        for name, each in _gpus(store).items()
+        if place in (each.host, each.node, name, f"{each.host}:{each.device[4:]}")
+    }
+    causes = store.cluster.unusable_gpus()
+    store.cluster.set_unusable_gpus({name: cause for name, cause in causes.items() if name not in named})
+
+
+def warnings_of(view: ClusterView) -> list[str]:
+    return [
+        f"{each.device} of {each.host} is drained, because {each.fault}. "
+        f"`raytrain drain {each.host} --undo` tries it again"
+        for each in view.workers
+        if each.fault
+    ]

@@ -1,0 +1,112 @@
+"""What would make a step slow or too large on a GPU, as far as the CPU can show it."""
+
+import weakref
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from raytrain.spec import cost, load_spec
+from raytrain.spec.families import FAMILIES
+from raytrain.training.building import build_learner
+from raytrain.training.fast import attention
+from raytrain.training.process_group import ProcessGroup
+from tests.support.graph_stand_in import WAITS_FOR_THE_DEVICE
+from tests.support.samples import tiny_spec
+
+CPU = torch.device("cpu")
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), named=None):
+        self.counts[operation.overloadpacket.__name__] += not operation.is_view
+        return operation(*arguments, **(named or {}))
+
+
+def calls_of_a_step(spec, packed=False, logged=False):
+    learner = build_learner(spec, 256, CPU, ProcessGroup(), packed=packed)
+    batch = np.random.default_rng(0).integers(0, 257, (spec.train.batch_size, spec.train.seq_len + 1))
+    learner.step(1, batch, 1e-3)
+    with Calls() as calls:
+        learner.step(2, batch, 1e-3, logged=logged)
+    return +calls.counts
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *([f"model.family={name}", "model.config.pad_token_id=0"] for name in FAMILIES),
+        ["model.config.rope_scaling={rope_type: dynamic, factor: 2.0}"],
+        ["train.precision=fp16", "train.fused_loss=true", "train.micro_batch_size=3"],
+        ["optimizer.name=muon", "train.activation_checkpointing=true", "train.mask_end_tokens=true"],
+    ],
+    ids=" ".join,
+)
+def test_no_step_waits_for_the_device(changes, packed):
+    calls = calls_of_a_step(tiny_spec("unread", overrides=changes), packed, logged=True)
+    assert calls.total() > 50 and not calls.keys() & {*WAITS_FOR_THE_DEVICE}
+
+
+def test_a_nano_step_keeps_to_its_budget_of_calls(monkeypatch):
+    monkeypatch.setattr(attention, "MAX_HEAD_FOR_FP32", 0)  # as on a GPU
+    changes = "model={preset: nano}", "train.precision=bf16", "train.fused_loss=true", "optimizer.name=adamw"
+    spec = tiny_spec("unread", overrides=changes)
+    usual, logged = calls_of_a_step(spec).total(), calls_of_a_step(spec, logged=True).total()
+    assert 300 < usual <= 740 and logged <= usual + 10
+
+
+class Memory(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.held, self.peak = {}, 0
+
+    def note(self, tensor):
+        storage = tensor.untyped_storage()
+        if id(storage) not in self.held:
+            self.held[id(storage)] = storage.nbytes()
+            weakref.finalize(storage, self.held.pop, id(storage))
+
+    def __torch_dispatch__(self, operation, types, arguments=(), named=None):
+        result = operation(*arguments, **(named or {}))
+        if made := [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]:
+            list(map(self.note, made))
+            self.peak = max(self.peak, sum(self.held.values()))
+        return result
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        ["model.preset=micro"],
+        ["model.preset=micro", "model.vocab=50304"],
+        ["model.preset=micro", "model.vocab=50304", "train.fused_loss=true"],
+        ["model.preset=micro", "train.activation_checkpointing=true"],
+        ["model.preset=micro", "model.family=gpt2"],
+        ["model.preset=micro", "model.kv_heads=2", "train.precision=fp32"],
+        ["model.preset=micro", "model.family=gemma3_text"],
+    ],
+    ids=" ".join,
+)
+def test_traced_memory_is_within_the_estimate(changes, monkeypatch):
+    """On fake tensors, which have sizes and no values."""
+    monkeypatch.setattr("raytrain.training.losses.CHUNK_LOGITS", {"cpu": cost.GPU_CHUNK_LOGITS})
+    monkeypatch.setattr(attention, "_may_lack_flash", lambda value: value.dtype != torch.bfloat16)
+    values = {"data": {"sources": ["x"]}, "train": {"steps": 2, "precision": "bf16", "micro_batch_size": 16}}
+    spec = load_spec(values, changes).spec
+    learner = build_learner(spec, 0, CPU, ProcessGroup())
+    with FakeTensorMode(allow_non_fake_inputs=True), Memory() as memory:
+        weights = sum(weight.nbytes for weight in learner.model.parameters())
+        with learner.autocast():
+            loss = learner._own_loss(torch.zeros(16, spec.train.seq_len + 1, dtype=torch.long))
+        loss.backward()
+    traced = memory.peak + 3 * weights  # with Adam's moments
+    assert 0.55 < traced / (cost.gpu_bytes(spec, 16) - cost.CUDA_CONTEXT_BYTES) <= 1
