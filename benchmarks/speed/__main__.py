@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from benchmarks.speed.service import Service
 
 LOSS_TOLERANCE = 0.03  # as a share; bf16 rounds otherwise in compiled code, and the curves drift apart
+SPECIAL_ROWS = ("start", "many", "status")
 H100_FLOPS = 989e12  # dense bf16, SXM
 
 
@@ -50,6 +51,7 @@ def compare_loops(work: Work, batches: Path, service: "Service | None", rounds: 
     for name in list(results)[2:]:
         print(f"  {name} / {peer}: {ratios(speeds[name], speeds[peer])}")
     if service:
+        print("\n".join(f"  {path}" for path in service.fast_paths))
         print(f"  service / bare loop: {ratios(speeds['service'], speeds['bare loop'])}")
         print(f"  the service's other processes use {spread(busy_cores, '.3f')} cores")
     losses = [result.loss for each in results.values() for result in each]
@@ -72,6 +74,11 @@ def compare_starts(work: Work, batches: Path, service: "Service", rounds: int) -
     for index, what in enumerate(("to the first step", "for a 2-step run")):
         mine, theirs = ([pair[index] for pair in each] for each in results.values())
         print(f"  seconds {what}: {spread(mine)}; Ray Train {spread(theirs)}; ratio {ratios(theirs, mine)}")
+
+
+def time_status(work: Work, batches: Path, service: "Service", rounds: int) -> None:
+    with service.running():
+        print(f"  seconds: {spread([service.seconds_for_status() for _ in range(10 * rounds)], '.3f')}")
 
 
 def compare_many(work: Work, batches: Path, service: "Service", rounds: int, count: int) -> None:
@@ -101,10 +108,12 @@ def compare_many(work: Work, batches: Path, service: "Service", rounds: int, cou
 
 
 def main() -> None:
+    # With several cards, Trainer would take them all through DataParallel.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     has_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     parser.add_argument(
-        "rows", nargs="*", help=f"of {', '.join(WORKS)}, start and many. Default: all that can run"
+        "rows", nargs="*", help=f"of {', '.join(WORKS)}, start, many and status. Default: all that can run"
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
@@ -113,7 +122,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=16 if has_gpu else 6, help="for the row `many`")
     options = parser.parse_args()
     rows = [name for name, work in WORKS.items() if work.on_gpu == has_gpu]
-    rows = options.rows or rows + ([] if options.loop_only else ["start", "many"])
+    rows = options.rows or rows + ([] if options.loop_only else [*SPECIAL_ROWS])
     print(
         torch.cuda.get_device_name() if has_gpu else f"{os.cpu_count()} cores", f"torch {torch.__version__}"
     )
@@ -126,7 +135,7 @@ def main() -> None:
 
             service = Service(Home(Path(folder, "home")))
         for row in rows:
-            work = WORKS["nano" if has_gpu else "cpu"] if row in ("start", "many") else WORKS[row]
+            work = WORKS["nano" if has_gpu else "cpu"] if row in SPECIAL_ROWS else WORKS[row]
             work = replace(work, bf16=work.on_gpu or cpu_has_fast_bf16())
             work = replace(work, steps=2000 if has_gpu else 30) if row == "many" else work
             print(f"{row}, in {'bf16' if work.bf16 else 'fp32'}:", flush=True)
@@ -136,6 +145,7 @@ def main() -> None:
             else:
                 write_random_batches(work, batches)
             special = {"start": compare_starts, "many": partial(compare_many, count=options.runs)}
+            special["status"] = time_status
             special.get(row, compare_loops)(work, batches, service, options.rounds)
 
 

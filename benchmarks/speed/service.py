@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from benchmarks.speed.works import Result, Work, speed_of
+from benchmarks.speed.works import LOG_EVERY, Result, Work, speed_of
 from raytrain import Client
 from raytrain.data.cache.index import CacheIndex
 from raytrain.data.loading.loader import DataLoader
@@ -25,6 +25,8 @@ from raytrain.runtime.service.processes import marked
 from raytrain.spec import parse_spec
 from raytrain.store import Store
 from raytrain.types.runs import RunDetail
+
+LONG_RUN_STEPS = 20_000  # so that `auto` decides as for a real run
 
 
 class Service:
@@ -61,14 +63,30 @@ class Service:
         return {int(step[1].replace(",", "")): at for step, at in lines if step}
 
     def train(self, work: Work) -> tuple[Result, float]:
-        """Also the cores that the service's other processes use meanwhile, with a client that waits."""
-        run_id = self.client.submit(work.spec()).id
-        trainer = next(run for run in self.client.watch(run_id) if run.step or run.state.is_final).workers[0]
+        """The start of a long run. Also the cores that the service's other processes use, with a client."""
+        run_id = self.client.submit(work.spec(), [f"train.steps={LONG_RUN_STEPS}"]).id
+        watched = self.client.watch(run_id)
+        trainer = next(run for run in watched if run.step or run.state.is_final).workers[0]
         others = [process for process in marked(self._service.mark) if process.pid != trainer.pid]
         began, used = time.monotonic(), -sum(sum(process.cpu_times()[:2]) for process in others)
-        run = self._finish(run_id)
+        next(run for run in watched if run.step > work.steps + LOG_EVERY or run.state.is_final)
         used += sum(sum(process.cpu_times()[:2]) for process in others)
-        return Result(speed_of(work, self._logged_at(run_id)), run.loss), used / (time.monotonic() - began)
+        cores, run = used / (time.monotonic() - began), self.client.show(run_id)
+        assert run.state == "running", run.reason
+        self.client.cancel(run_id)
+        self.fast_paths = run.fast_paths
+        loss = next(each["loss"] for each in self.client.metrics(run_id) if each["step"] == work.steps)
+        return Result(speed_of(work, self._logged_at(run_id)), loss, run.peak_bytes), cores
+
+    def seconds_for_status(self) -> float:
+        return self._seconds_for("status")
+
+    def _seconds_for(self, *arguments: str | Path) -> float:
+        command, began = [sys.executable, "-m", "raytrain_cli", *arguments], time.monotonic()
+        subprocess.run(
+            command, env=os.environ | {"RAYTRAIN_HOME": str(self.home.root)}, check=True, capture_output=True
+        )
+        return time.monotonic() - began
 
     def seconds_to_first_step(self, work: Work, overrides: Sequence[str]) -> float:
         began = time.time()
@@ -77,12 +95,7 @@ class Service:
     def seconds_for_the_command(self, work: Work, overrides: Sequence[str]) -> float:
         spec = self.home.root / "spec.yaml"
         spec.write_text(json.dumps(work.spec()))
-        command = [Path(sys.executable).with_name("raytrain"), "submit", spec, *overrides, "--wait"]
-        began = time.monotonic()
-        subprocess.run(
-            command, env=os.environ | {"RAYTRAIN_HOME": str(self.home.root)}, check=True, capture_output=True
-        )
-        return time.monotonic() - began
+        return self._seconds_for("submit", spec, *overrides, "--wait")
 
     def seconds_for_many(self, work: Work, count: int, overrides: Sequence[str]) -> float:
         began = time.time()

@@ -43,11 +43,9 @@ class Work:
         }
 
     def spec(self) -> dict[str, Any]:
-        """With every fast path on, a constant rate, and a checkpoint half way."""
+        """With no setting for speed, a constant rate, and a checkpoint half way."""
         shape = {key: getattr(self, key) for key in ("layers", "hidden", "heads", "ffn", "vocab")}
         train = {key: getattr(self, key) for key in ("steps", "batch_size", "seq_len")}
-        train |= {"micro_batch_size": self.batch_size, "precision": "bf16" if self.bf16 else "fp32"}
-        train |= {"compile": True, "fused_loss": True, "cuda_graph": self.on_gpu}
         return {
             "model": shape | {"config": {"initializer_range": 0.02}},
             "data": {"sources": [{"builtin": "python-stdlib"}], "validation": 0},
@@ -62,7 +60,7 @@ class Work:
             },
             "schedule": {"warmup": 0, "min_lr": LR},
             "checkpoint": {"every": self.steps // 2},
-            "resources": {"gpu": int(self.on_gpu), "cpus": self.cores or "auto"},
+            "resources": {"gpu": "auto" if self.on_gpu else 0, "cpus": self.cores or "auto"},
         }
 
 

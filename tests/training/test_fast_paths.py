@@ -256,7 +256,7 @@ def test_sparse_attention_gives_the_dense_masks_loss(shape):
     rows[0, [0, 40, 200]] |= STARTS_EXAMPLE | NOT_A_TARGET
     with torch.no_grad():
         sparse, dense, unpacked = (
-            losses.PlainLoss(model, *flags)(rows) for flags in ([True, True], [True], [False])
+            losses.PlainLoss(model, *flags)(rows).item() for flags in ([True, True], [True], [False])
         )
     assert sparse == pytest.approx(dense, rel=1e-5) and unpacked != pytest.approx(dense, rel=1e-4)
     last_queries = losses.inputs_of(rows, True, True)["attention_mask"].to_dense()[:, 0, 2]
