@@ -46,6 +46,7 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session", autouse=True)
 def _own_node_cache(tmp_path_factory):
     os.environ["RAYTRAIN_NODE_CACHE"] = str(tmp_path_factory.mktemp("node"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))  # for commands' handovers
 
 
 @pytest.fixture(autouse=True)

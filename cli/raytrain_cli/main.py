@@ -3,63 +3,58 @@
 import io
 import os
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from raytrain import __version__
 from raytrain.errors import BadInput, RaytrainError
-from raytrain_cli.commands import (
-    admin,
-    cache,
-    compare,
-    control,
-    gc,
-    importing,
-    login,
-    models,
-    monitor,
-    monitoring,
-    plan,
-    preview,
-    runs,
-    selftest,
-    service,
-    specs,
-    sweeps,
-    users,
-)
 from raytrain_cli.output import tell
 
-app = typer.Typer(
-    help="Train small language models on a shared Ray cluster. Start with `raytrain init`.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-for group in (
-    specs,
-    plan,
-    preview,
-    importing,
-    runs,
-    control,
-    models,
-    sweeps,
-    compare,
-    monitoring,
-    monitor,
-    service,
-    selftest,
-    gc,
-    login,
-    users,
-    admin,
-):
-    app.add_typer(group.commands)
-app.add_typer(cache.commands, name="cache")
-app.add_typer(users.user_commands, name="user")
+# Each module's commands, so that one of them starts without loading the others.
+MODULES = {
+    "specs": "init",
+    "plan": "plan",
+    "preview": "preview",
+    "importing": "import",
+    "runs": "submit wait show ls metrics logs",
+    "run": "run lease extend",
+    "control": "cancel pause stop resume retry priority",
+    "models": "export sample publish files",
+    "sweeps": "sweep sweeps fork",
+    "compare": "compare fit",
+    "monitoring": "doctor watch open",
+    "monitor": "monitor",
+    "service": "up down status",
+    "selftest": "selftest",
+    "gc": "rm gc",
+    "login": "login logout",
+    "users": "usage user",
+    "admin": "drain settings",
+    "cache": "cache",
+}
+
+
+def app_for(command: str = "") -> typer.Typer:
+    """With every command, unless that one is known."""
+    app = typer.Typer(
+        help="Train small language models on a shared Ray cluster. Start with `raytrain init`.",
+        callback=_options,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for name in [name for name, own in MODULES.items() if command in own.split()] or MODULES:
+        module = import_module(f"raytrain_cli.commands.{name}")
+        if name == "cache":
+            app.add_typer(module.commands, name=name)
+        else:
+            app.add_typer(module.commands)
+        if name == "users":
+            app.add_typer(module.user_commands, name="user")
+    return app
 
 
 def _show_version(wanted: bool) -> None:
@@ -68,7 +63,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
@@ -80,7 +74,7 @@ def run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
-        app()
+        app_for(*sys.argv[1:2])()
     except RaytrainError as error:
         for line in str(error).splitlines():
             tell(f"error: {line}")

@@ -16,6 +16,10 @@ Overrides = Annotated[
     typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the spec, as in train.steps=50."),
 ]
 Wait = Annotated[bool, typer.Option("--wait", "-w", help="Show its progress until it is over.")]
+After = Annotated[
+    list[str] | None,
+    typer.Option("--after", help="Start only once this run or sweep has ended well. May be repeated."),
+]
 Owner = Annotated[
     str | None, typer.Option("--user", help="Its owner. Default: your account, RAYTRAIN_USER or your login.")
 ]

@@ -12,6 +12,7 @@ from raytrain.errors import BadInput, Damage, Outage, RaytrainError
 from raytrain.home import Home
 from raytrain.store import Store
 from raytrain.store.archiving import ACCOUNTS
+from raytrain.store.runs import preparing_reason
 from raytrain.types.lifecycle import Trigger
 from raytrain.types.runs import Outcome
 from raytrain.utils.scratch import scratch_folder
@@ -111,4 +112,7 @@ def _take_in(home: Home, store: Store, name: str, entry: Entry, scratch: Path) -
 def carry_on(store: Store, run_id: str) -> None:
     for attempt in store.attempts.open(run_id):
         store.attempts.close(attempt.id, Outcome.INTERRUPTED, "the service's disk was lost", attempt.seen_at)
-    store.runs.transition(run_id, Trigger.RESTORE, "waiting for the token cache", "restored from the archive")
+        if attempt.holding and attempt.is_current:  # it may have ended since, and must not run twice
+            store.runs.transition(run_id, Trigger.FAIL, "the service's disk was lost while it ran")
+    reason = preparing_reason(store.runs.kind(run_id))
+    store.runs.transition(run_id, Trigger.RESTORE, reason, "restored from the archive")

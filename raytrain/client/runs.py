@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from raytrain.client.base import POLL_SECONDS, Base, SpecSource, loaded_spec
+from raytrain.client.base import POLL_SECONDS, Base, SpecSource, loaded_spec, segment
 from raytrain.metrics import Record
 from raytrain.types.findings import Diagnosis, Insight
 from raytrain.types.lifecycle import State
@@ -28,12 +28,14 @@ class Runs(Base):
         owner: str | None = None,
         request_key: str | None = None,
         progress: "Progress" = lambda *_: None,
+        after: Sequence[str] = (),
     ) -> RunDetail:
         """Submits with the same `request_key` make one run. The client's own retries always do."""
         loaded = loaded_spec(spec, overrides)
         headers = {"Idempotency-Key": quote(request_key or secrets.token_hex(16))}
         with loaded.origins.tracing():
-            return self._call(RunDetail, "POST", "/runs", self._submission(loaded, owner, progress), headers)
+            body = self._submission(loaded, owner, progress) | ({"after": after} if after else {})
+            return self._call(RunDetail, "POST", "/runs", body, headers)
 
     def runs(
         self,
@@ -50,7 +52,7 @@ class Runs(Base):
         """The run, again and again, until it is over."""
         yield (current := self.show(run))
         for pause in pauses(POLL_SECONDS):
-            if current.state.is_final:
+            if current.has_ended:
                 return
             time.sleep(pause)
             yield (current := self.show(current.id))
@@ -79,11 +81,15 @@ class Runs(Base):
     def last_log_lines(self, run: str, count: int, after_id: int = 0) -> list[LogLine]:
         return self._call(list[LogLine], "GET", self._path(run, "logs"), last=count, after=after_id)
 
+    def log_lines(self, run_id: str, after_id: int = 0) -> list[LogLine]:
+        """The next 10,000 at most."""
+        return self._call(list[LogLine], "GET", f"/runs/{segment(run_id)}/logs", after=after_id)
+
     def logs(self, run: str, *, follow: bool = False) -> Iterator[LogLine]:
         run_id, after = self.show(run).id, 0
         for pause in pauses(POLL_SECONDS):
-            is_over = not follow or self.show(run_id).state.is_final
-            while lines := self._call(list[LogLine], "GET", f"/runs/{run_id}/logs", after=after):
+            is_over = not follow or self.show(run_id).has_ended
+            while lines := self.log_lines(run_id, after):
                 yield from lines
                 after = lines[-1].id
             if is_over:
@@ -103,9 +109,6 @@ class Runs(Base):
 
     def resume(self, run: str, workers: int | None = None) -> Run:
         return self._call(Run, "POST", self._path(run, "resume"), {"workers": workers})
-
-    def retry(self, run: str) -> Run:
-        return self._call(Run, "POST", self._path(run, "retry"))
 
     def restart(self, run: str) -> Run:
         """From its newest checkpoint, without writing another."""

@@ -23,7 +23,7 @@ def with_uploads(connection: Connection, spec: Spec, progress: Progress, sent: d
     """A path that is not here is left for the service to find. `sent` remembers what was sent."""
     spec, me = spec.model_copy(deep=True), connection.identity
     shared = [Path(each) for each in me.allowed if each.startswith("/") and me.host == socket.gethostname()]
-    sender = _Sender(connection, progress, sent)
+    sender = Sender(connection, progress, sent)
 
     for setting in naming(spec, Names.DATA, Names.TOKENIZER, Names.MODEL, Names.CODE):
         name, colon, function = (
@@ -62,7 +62,7 @@ def _beside(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     return files
 
 
-class _Sender:
+class Sender:
     def __init__(self, connection: Connection, progress: Progress, sent: dict[Any, str]) -> None:
         self._connection, self._progress, self._sent = connection, progress, sent
         self._done = self._total = 0

@@ -14,6 +14,7 @@ from raytrain.home import Home
 from raytrain.spec import Spec
 from raytrain.store import Store
 from raytrain.store.runs import JobSize
+from raytrain.types.runs import KEPT
 from raytrain.types.users import Caller
 
 
@@ -60,6 +61,8 @@ class Admission:
     def check_again(self, run_id: str) -> None:
         """Its owner's limits and trust may have changed since it was submitted."""
         self._check([self._store.runs.size(run_id)], run_id)
+        if self._store.runs.kind(run_id) in KEPT and not self._caller.is_admin:
+            self._quotas.check_time(self._store.runs.size(run_id).max_seconds or 0)
         kind_of(self._store, run_id).check_trust(self._store, run_id, self._caller)
 
     def cap_priority(self, run_id: str) -> None:

@@ -1,11 +1,13 @@
 """What users do to runs. Each change is one transaction; the actors follow the store."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
+from raytrain.control import dependencies
 from raytrain.control.admission import Admission, take_code
 from raytrain.control.fitting import job_size
 from raytrain.control.forks import Lineage
@@ -15,11 +17,13 @@ from raytrain.control.quotas import Quotas, access_policy_of
 from raytrain.control.specs import spec_of, submitted_spec_of
 from raytrain.data.sources.listing import check_local_files
 from raytrain.errors import BadInput, Damage, ServiceUnreachable, SpecError
+from raytrain.handover import NewKeeper, saved_handover
 from raytrain.home import Home
 from raytrain.spec import Spec, parse_spec
 from raytrain.spec.loading import as_unicode
 from raytrain.store import Store
-from raytrain.store.runs import JobSize, RequestKey
+from raytrain.store.runs import JobSize, RequestKey, preparing_reason
+from raytrain.types.commands import Keeper
 from raytrain.types.lifecycle import Phase, State, Trigger, WrongState
 from raytrain.types.runs import TRAINING, Priority, YieldCause
 from raytrain.types.status import MachineType
@@ -27,6 +31,7 @@ from raytrain.types.users import Caller
 from raytrain.utils.threads import in_thread
 
 SWITCH_SECONDS = 2.0
+_TO_RETRY = (State.FAILED, State.CANCELLED)
 
 
 class Control:
@@ -39,12 +44,13 @@ class Control:
             raise ServiceUnreachable("the service has not seen its cluster yet; try again in a moment")
         return view.machine_types
 
-    def admitted(self, spec: Spec, caller: Caller) -> Spec:
+    def admitted(self, spec: Spec, caller: Caller, *, has_files: bool = True) -> Spec:
         """Resolved, and known to name only what is there and what the caller may use."""
         access = access_policy_of(self._home, self._store, None if caller.is_admin else caller.name)
         take_code(self._home, self._store, spec, caller, access)
         spec = self.lineage.resolved(spec, caller)
-        check_local_files(spec, access)
+        if has_files:  # otherwise an earlier run makes them, and they are checked when they are pinned
+            check_local_files(spec, access)
         return spec
 
     def submit(
@@ -55,6 +61,7 @@ class Control:
         caller: Caller,
         hub_token: str | None,
         written: dict[str, Any] | None = None,
+        after: Sequence[str] = (),
     ) -> str:
         """`written` is the spec before a client filled in defaults and paths."""
         spec = parse_spec(values)
@@ -63,7 +70,8 @@ class Control:
             return earlier
         if spec.publish and not hub_token:
             raise SpecError.at(("publish",), "needs your Hub token, as `hub_token` beside the spec")
-        spec = self.admitted(spec, caller)
+        earlier_runs = dependencies.resolve(self._store, after, caller)
+        spec = self.admitted(spec, caller, has_files=not after)
         self.lineage.check_whole(spec)
         size = job_size(spec, self.machines(), resolve=False)
         admission = Admission(self._home, self._store, owner, caller)
@@ -73,6 +81,7 @@ class Control:
                 return earlier
             admission.check_new([size], [spec.priority])
             run_id = self.create(spec, written or values, size, owner, caller, request)
+            dependencies.line_up(self._store, run_id, earlier_runs)
             if spec.publish and hub_token:
                 order_publication(
                     self._home, self._store, run_id, spec.publish.repo, spec.publish.private, hub_token
@@ -107,6 +116,7 @@ class Control:
     def stop(self, run_id: str) -> None:
         """`stopped` means scored and saved at the step shown, which takes a worker except at a rung."""
         with self._store.transaction():
+            self._check(run_id, Trigger.STOP)
             phase, reason = self._runs.phase(run_id), "it was asked to"
             is_waiting = phase in (Phase.PREPARING, Phase.QUEUED, Phase.PAUSED)
             if is_waiting and self._store.sweeps.is_held(run_id):
@@ -125,7 +135,9 @@ class Control:
         self._runs.transition(run_id, Trigger.CANCEL, "cancelled on request")
 
     def pause(self, run_id: str) -> None:
-        self._runs.transition(run_id, Trigger.PAUSE, "paused on request")
+        with self._store.transaction():
+            self._check(run_id, Trigger.PAUSE)
+            self._runs.transition(run_id, Trigger.PAUSE, "paused on request")
 
     def resume(self, run_id: str, caller: Caller, workers: int | None = None) -> None:
         admission = self._admission(run_id, caller)
@@ -141,7 +153,21 @@ class Control:
             else:
                 self._runs.transition(run_id, Trigger.RESUME, "the pause is called off")
 
-    def retry(self, run_id: str, caller: Caller) -> None:
+    def retry(self, run_id: str, caller: Caller, keeper: Keeper | None = None) -> None:
+        """A command needs a new keeper. The service starts one only for what its own account submitted."""
+        self._check(run_id, Trigger.RETRY)
+        if keeper or not self._store.keepers.of(run_id) or self._runs.state(run_id) not in _TO_RETRY:
+            return self._retry(run_id, caller, keeper)
+        if not (handover := saved_handover(run_id)):
+            raise WrongState(
+                f"run {run_id} starts in its submitter's account and environment, so it takes "
+                f"`raytrain retry {run_id}` from that account on {self._runs.demand(run_id).host}"
+            )
+        with NewKeeper() as new:
+            self._retry(run_id, caller, new.keeper)
+            return new.hand(handover)
+
+    def _retry(self, run_id: str, caller: Caller, keeper: Keeper | None) -> None:
         admission = self._admission(run_id, caller)
         is_damaged = self._runs.state(run_id) is State.SUCCEEDED and self._lacks_its_model(run_id)
         switch, is_switched_off = kind_of(self._store, run_id).kill_switch(self._store, run_id), False
@@ -157,6 +183,8 @@ class Control:
                 raise WrongState(f"run {run_id} would stop at once: remove its kill switch, {switch}")
             if not self._store.views.get(run_id).attempts and self._runs.data_plan(run_id):
                 self._store.tokens.unpin(run_id)
+            if keeper and self._store.keepers.of(run_id):
+                self._store.keepers.appoint(run_id, keeper)
             self._prepare_again(run_id, Trigger.RETRY, admission)
             admission.cap_priority(run_id)
 
@@ -164,6 +192,7 @@ class Control:
         """From its newest checkpoint. A running run loses the steps since, and takes them again."""
         admission = self._admission(run_id, caller)
         with self._store.transaction():
+            self._check(run_id, Trigger.RESTART)
             if (state := self._runs.state(run_id)) in (State.RUNNING, State.PAUSED):
                 self._prepare_again(run_id, Trigger.RESTART, admission)
             elif not state.is_final:
@@ -186,6 +215,9 @@ class Control:
             self._unfinished(run_id, "given another priority")
             self._runs.set_priority(run_id, priority)
 
+    def _check(self, run_id: str, trigger: Trigger) -> None:
+        kind_of(self._store, run_id).check_trigger(self._store, run_id, trigger)
+
     def _unfinished(self, run_id: str, action: str) -> State:
         if (state := self._runs.state(run_id)).is_final:
             raise WrongState(f"run {run_id} is over ({state}), so it cannot be {action}")
@@ -202,7 +234,8 @@ class Control:
     def _prepare_again(self, run_id: str, trigger: Trigger, admission: Admission) -> None:
         admission.check_again(run_id)
         self._runs.set_failures(run_id, 0)
-        self._runs.transition(run_id, trigger, "waiting for the token cache", trigger)
+        self._runs.transition(run_id, trigger, preparing_reason(self._runs.kind(run_id)), trigger)
+        dependencies.line_up(self._store, run_id)
 
     def _change_workers(self, run_id: str, workers: int) -> None:
         spec = spec_of(self._store, run_id)

@@ -20,8 +20,15 @@ from raytrain.utils.formatting import storable
 def end_attempt(home: Home, store: Store, attempt_id: AttemptId, ending: Ending, at: float) -> None:
     # First, because on a full disk this makes the room for the rest.
     shutil.rmtree(home.staging(*attempt_id), ignore_errors=True)
-    ending = ending._replace(detail=ending.detail and storable(ending.detail))
     saved = max(CheckpointFolder(home.checkpoints(attempt_id.run)).steps(), default=None)
+    record_ending(store, attempt_id, ending, at, saved)
+
+
+def record_ending(
+    store: Store, attempt_id: AttemptId, ending: Ending, at: float, saved: int | None = None
+) -> None:
+    """It touches no file. `saved` is the step of the newest checkpoint."""
+    ending = ending._replace(detail=ending.detail and storable(ending.detail))
     with store.transaction():
         for attempt in store.attempts.open(attempt_id.run):
             if attempt.id == attempt_id:
@@ -40,7 +47,7 @@ def _close(store: Store, attempt: OpenAttempt, ending: Ending, at: float, saved:
     if ending.outcome in (Outcome.YIELDED, Outcome.STOPPED):
         asked = store.runs.request_reason(run_id)
         detail = (
-            asked
+            asked or ending.detail
             if ending.outcome is Outcome.STOPPED
             else attempt.yield_reason or asked or ending.detail or "resumed"
         )
@@ -62,7 +69,8 @@ def _close(store: Store, attempt: OpenAttempt, ending: Ending, at: float, saved:
     store.runs.set_failures(
         run_id, verdict.failures, verdict.backoff_seconds and time.time() + verdict.backoff_seconds
     )
-    event = f"{store.views.get(run_id).step:,} steps done" if verdict.trigger is Trigger.SUCCEED else None
+    is_trained = verdict.trigger is Trigger.SUCCEED and not attempt.holding
+    event = f"{store.views.get(run_id).step:,} steps done" if is_trained else None
     store.runs.transition(run_id, verdict.trigger, verdict.reason, event)
 
 

@@ -11,6 +11,7 @@ from raytrain.spec import Spec, cost, parse_spec
 from raytrain.spec.overrides import parse_override, with_override
 from raytrain.store import Store
 from raytrain.store.queue import Scheduled
+from raytrain.types.runs import KEPT
 from raytrain.types.status import MachineType, Outlook
 
 
@@ -28,6 +29,8 @@ class Timing:
         return run.step_seconds or self.speeds.step_seconds(Work.of(run.flops_per_step, run.demand))
 
     def seconds_left(self, run: Scheduled) -> float:
+        if run.kind in KEPT:  # only its limit is certain
+            return run.time_left or 0.0
         by_steps = run.steps_left * self.step_seconds(run)
         return by_steps if run.time_left is None else min(by_steps, run.time_left)
 

@@ -25,7 +25,9 @@ class Limits:
 
     def enforce(self) -> None:
         attempts = [
-            each for each in self._store.attempts.open() if each.has_begun and each.phase is Phase.RUNNING
+            each
+            for each in self._store.attempts.open()
+            if each.has_begun and each.phase is Phase.RUNNING and not each.holding
         ]
         self._looks = {each.id: self._looks[each.id] for each in attempts if each.id in self._looks}
         for attempt in attempts:

@@ -130,4 +130,5 @@ def as_seen_by(caller: Caller, status: Status) -> Status:
     storage = replace(
         status.storage, home="", archive=status.storage.archive and "an archive", damaged=[], warning=None
     )
-    return replace(status, **lists, cache=[], storage=storage)  # type: ignore[arg-type]
+    workers = [replace(each, others=[]) for each in status.workers]
+    return replace(status, **lists, workers=workers, cache=[], storage=storage)  # type: ignore[arg-type]

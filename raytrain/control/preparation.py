@@ -83,11 +83,6 @@ class Preparation:
         return None
 
     def _advance(self, order: Order, work: _Work) -> None:
-        if order.is_run and not KINDS[order.kind].needs_tokens:
-            with self._store.transaction():
-                if self._store.tokens.is_open(order):
-                    self._store.runs.transition(order.id, Trigger.READY, "waiting for the scheduler")
-            return
         if not work.fetching:
             work.fetching = _NOTHING_TO_FETCH
             if order.is_run and self._store.archiving.files(order.id):
@@ -95,6 +90,11 @@ class Preparation:
         if not work.fetching.done():
             return
         work.fetching.result()
+        if order.is_run and not KINDS[order.kind].needs_tokens:
+            with self._store.transaction():
+                if self._store.tokens.is_open(order):
+                    self._store.runs.transition(order.id, Trigger.READY, "waiting for the scheduler")
+            return
         if work.pinning:
             if not work.pinning.done():
                 return

@@ -43,11 +43,23 @@ class Quotas:
                 owner, "max-parameters", f"{policy.max_parameters:,}", f"the model has {size.parameters:,}"
             )
         tokens = size.last_step and size.last_step * size.tokens_per_step
-        if policy.max_tokens is not None and (tokens is None or tokens > policy.max_tokens):
+        is_counted = policy.max_tokens is not None and size.tokens_per_step  # a command's are not known
+        if is_counted and (tokens is None or tokens > (policy.max_tokens or 0)):
             instead = "the run has no end" if tokens is None else f"the run takes {tokens:,}"
             raise OverLimit(owner, "max-tokens", f"{policy.max_tokens:,}", instead)
-        if policy.max_gpus is not None and (gpus := size.demand.workers * size.demand.gpu) > policy.max_gpus:
+        if policy.max_gpus is not None and (gpus := size.demand.gpus) > policy.max_gpus:
             raise OverLimit(owner, "max-gpus", f"{policy.max_gpus:g}", f"the run needs {gpus:g}")
+
+    @property
+    def max_seconds(self) -> float:
+        """Of a command or a lease."""
+        return self._policy.max_time_seconds or self._store.cluster.settings().max_time_seconds
+
+    def check_time(self, seconds: float) -> None:
+        if seconds > (limit := self.max_seconds):
+            raise OverLimit(
+                self._owner, "max-time", fmt.duration(limit), f"this asks for {fmt.duration(seconds)}"
+            )
 
     def allowed_priority(self, wanted: Priority) -> Priority:
         return min(wanted, self._policy.max_priority or wanted, key=list(Priority).index)

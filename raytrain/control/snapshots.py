@@ -21,7 +21,7 @@ def snapshot_of(
     for attempt in attempts:
         run = timing.on_workers[attempt.id.run]
         # Until a run has been measured, a guess that it is about to end must not shield it from preemption.
-        least = 0.0 if run.step_seconds else 2 * policy.leaving_seconds
+        least = 0.0 if run.step_seconds or attempt.holding else 2 * policy.leaving_seconds
         running.append(
             Running(
                 id=run.id,
@@ -34,6 +34,7 @@ def snapshot_of(
                 stopping=attempt.is_yielding or not attempt.is_current,
                 borrowed_from=attempt.borrowed_from,
                 was_overdue=attempt.was_overdue,
+                is_preemptible=run.is_preemptible,
             )
         )
     queue = [
@@ -46,6 +47,7 @@ def snapshot_of(
             priority=run.priority,
             not_before=run.not_before,
             avoid=tuple(json.loads(run.full_nodes)) if run.full_nodes else (),
+            is_preemptible=run.is_preemptible,
         )
         for run in waiting
     ]

@@ -1,5 +1,6 @@
 """From the store to what experiments are given."""
 
+import shlex
 import time
 from collections.abc import Iterator, Sequence
 from functools import reduce
@@ -10,11 +11,12 @@ from raytrain.control.specs import spec_of, submitted_spec_of
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.sources.recipes import digest_of
 from raytrain.errors import DIVERGED, NotFound, dotted
-from raytrain.experiments.ranking import Trial
+from raytrain.experiments.ranking import OWN_SETTING, Trial
 from raytrain.spec import Spec, cost
 from raytrain.spec.traits import Affects, settings_of
 from raytrain.store import Store
 from raytrain.types.lifecycle import FINISHED_WELL
+from raytrain.types.runs import COMMAND
 
 _SEEDS = ("train.seed", "data.seed")
 
@@ -32,7 +34,33 @@ def run_ids_of(store: Store, references: Sequence[str], asker: str | None) -> li
 
 def trials_of(store: Store, run_ids: Sequence[str]) -> list[Trial]:
     with store.snapshot():
-        return [_trial(store, run_id) for run_id in run_ids]
+        return [(_command if store.runs.kind(each) == COMMAND else _trial)(store, each) for each in run_ids]
+
+
+def _command(store: Store, run_id: str) -> Trial:
+    """Its environment and its files may differ from another's, so each is a setting of its own."""
+    run, last = store.views.get(run_id), store.curves.last(run_id, validated=True)
+    seconds, gpu_seconds = store.attempts.time_of(run_id, time.time())
+    return Trial(
+        id=run.id,
+        name=run.name,
+        state=run.state,
+        settings={"command": shlex.join(store.runs.spec(run_id)["command"]), OWN_SETTING: run.id},
+        seed=(0, 0),
+        overrides={},
+        is_complete=run.state in FINISHED_WELL,
+        has_diverged=False,
+        val_loss=last.get("val_loss"),
+        val_bpb=None,
+        validation=COMMAND,
+        tokenizer=None,
+        parameters=0,
+        non_embedding_parameters=0,
+        tokens=0,
+        flops=0,
+        seconds=seconds,
+        gpu_hours=gpu_seconds / 3600,
+    )
 
 
 def _trial(store: Store, run_id: str) -> Trial:

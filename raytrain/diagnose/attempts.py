@@ -67,6 +67,11 @@ class Attempts:
     def last_record(self) -> Record:
         return self._active.trained.last
 
+    @property
+    def current(self) -> Trail:
+        """Of the attempt that goes on now, without its records."""
+        return self._active.trail
+
     def start(self, is_sure: bool = False) -> None:
         """A line that a trainer prints as it starts."""
         if self._active.has_news:

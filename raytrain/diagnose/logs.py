@@ -20,12 +20,12 @@ from raytrain.errors import BadInput
 
 MAX_LINE_CHARS = 2**14  # a longer one is read as several
 KEPT_LINES = 1000
-_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
+COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 
 
 class LogReader:
-    def __init__(self) -> None:
-        self.attempts = attempts = Attempts()
+    def __init__(self, attempts: Attempts | None = None) -> None:
+        self.attempts = attempts = attempts or Attempts()
         self._signs, self._hugging_face = Signs(attempts), HuggingFace(attempts)
         self._readers = [
             Ane(attempts).read,
@@ -36,7 +36,7 @@ class LogReader:
         ]
 
     def read(self, line: str) -> None:
-        line = _COLOUR.sub("", line) if "\x1b" in line else line
+        line = COLOUR.sub("", line) if "\x1b" in line else line
         before = self.attempts.last_record
         if not any(read(line) for read in self._readers) and self._signs.read(line):
             self._hugging_face.forget_bars()
@@ -116,5 +116,5 @@ class LogFollower:
             self._half_line = ""
             self._reader.read(line)
             if line.strip() and not line.rstrip().endswith(("it/s]", "s/it]", "[A")):
-                self.lines.append(_COLOUR.sub("", line).rstrip())
+                self.lines.append(COLOUR.sub("", line).rstrip())
         return self._reader.trail()

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from raytrain.diagnose.readers.signs import OUT_OF_MEMORY
 from raytrain.diagnose.report import RAYTRAIN
 from raytrain.diagnose.trail import Failure, Trail
 from raytrain.errors import DIVERGED
 from raytrain.metrics import Record, latest, rounded
 from raytrain.types.lifecycle import FINISHED_WELL, State
-from raytrain.types.runs import Outcome, RunDetail
+from raytrain.types.runs import KEPT, Outcome, RunDetail
 
 _FAULTS = (Outcome.LOST, Outcome.OUT_OF_MEMORY, Outcome.DISK_FULL)
 
@@ -28,12 +29,21 @@ def trail_of(
     trail.end = "finished" if run.state in FINISHED_WELL else "open"
     if not run.state.is_final:
         trail.service_warnings = [*filter(None, [run.warning]), *service_warnings]
+    if run.kind in KEPT:
+        trail.format = run.kind
+        trail.failure = _exit_failure(run) if run.state is State.FAILED else None
+        return trail
     faults = [attempt for attempt in run.history if attempt.outcome in _FAULTS]
     if run.state is State.FAILED:
         trail.failure = _failure(run.reason or "")
     elif faults:
         trail.survived = Failure("failed", faults[-1].detail or "")
     return trail
+
+
+def _exit_failure(run: RunDetail) -> Failure:
+    reason = run.reason or ""
+    return Failure("out_of_memory" if OUT_OF_MEMORY.search(reason) else "command_failed", reason)
 
 
 def _failure(reason: str) -> Failure:

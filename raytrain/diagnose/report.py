@@ -7,9 +7,15 @@ from raytrain.diagnose import course_rules, curve_rules
 from raytrain.diagnose.trail import Trail
 from raytrain.metrics import METRICS, Record, in_catalogue_order, is_custom
 from raytrain.types.findings import Diagnosis, Finding, Reading, Severity
+from raytrain.types.runs import KEPT
 from raytrain.utils.formatting import plural
 
 RAYTRAIN = "raytrain"
+_TIMINGS = (
+    "eval_runtime",
+    "eval_samples_per_second",
+    "eval_steps_per_second",
+)  # of Trainer: not worth a chart
 MAIN = (
     "step",
     "loss",
@@ -48,7 +54,7 @@ def diagnose(trail: Trail) -> Diagnosis:
 
 
 def _time_left(trail: Trail) -> Record:
-    is_known = "seconds_left" in trail.latest or trail.format == RAYTRAIN
+    is_known = "seconds_left" in trail.latest or trail.format in (RAYTRAIN, *KEPT)
     if is_known or not (trail.total_steps and (each := trail.latest.get("step_ms"))):
         return {}
     return {"seconds_left": (trail.total_steps - (trail.step or 0)) * each / 1000}
@@ -81,7 +87,7 @@ def _readings(trail: Trail) -> list[Reading]:
         metric = METRICS.get(name.partition("/")[0] if trail.format == RAYTRAIN else name)
         unit = metric.unit if metric and (is_entropy or not name.endswith("loss")) else ""
         origin = metric.origin if metric and trail.format == RAYTRAIN else "log"
-        is_own = trail.format == RAYTRAIN and is_custom(name)
+        is_own = trail.format in (RAYTRAIN, *KEPT) and is_custom(name) and not name.endswith(_TIMINGS)
         readings.append(
             Reading(name, values[name], unit, "code" if is_own else origin, is_own or name in MAIN)
         )

@@ -13,7 +13,7 @@ MAX_NAMES = 200
 
 @dataclass(frozen=True)
 class Failure:
-    kind: Literal["out_of_memory", "killed", "traceback", "loss_nan", "failed"]
+    kind: Literal["out_of_memory", "killed", "traceback", "loss_nan", "failed", "command_failed"]
     text: str
 
 

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 from raytrain.experiments.ranking import (
+    OWN_SETTING,
     Incomparable,
     Measure,
     Scores,
@@ -72,7 +73,7 @@ def _differences(firsts: Sequence[Trial], is_one_sweep: bool) -> list[dict[str, 
     """For each, the settings that differ, less those that follow from a sweep's overrides or a preset."""
 
     def varying(tables: Sequence[dict[str, Any]]) -> list[str]:
-        keys = dict.fromkeys(key for table in tables for key in table if key not in _SEEDS)
+        keys = dict.fromkeys(key for table in tables for key in table if key not in (*_SEEDS, OWN_SETTING))
         return [key for key in keys if len({repr(table.get(key)) for table in tables}) > 1]
 
     def variants(tables: Sequence[dict[str, Any]], *keys: str) -> int:
@@ -121,6 +122,10 @@ def _notes(trials: Sequence[Trial], rows: Sequence[Row], measure: Measure, finis
     notes = []
     if measure == "val_bpb":
         notes.append("The tokenizers differ, so the score is bits per byte.")
+    if any(each.is_command for each in trials):
+        notes.append(
+            "A command's scores are those that it printed. Check that all were scored on the same data."
+        )
     if diverged := sum(each.has_diverged for each in trials):
         notes.append(f"{fmt.plural(diverged, 'run')} diverged. A setting with such a run ranks last.")
     if short := sum(not (each.is_complete or each.has_diverged) for each in trials):
@@ -143,19 +148,22 @@ def _overlays(
         furthest = max(each.tokens for each in counted(group))
         curves.append([curve_of(each.id) for each in counted(group) if each.tokens == furthest])
     overlays = []
+    axis: Literal["tokens", "step"] = "step" if any(group[0].is_command for group in groups) else "tokens"
     # A training loss is for each token, so it cannot be overlaid across tokenizers.
     for metric in (measure,) if measure == "val_bpb" else (measure, "loss"):
-        lines = [Line(row.label, _mean_curve(each, metric)) for row, each in zip(rows, curves, strict=False)]
+        lines = [
+            Line(row.label, _mean_curve(each, metric, axis)) for row, each in zip(rows, curves, strict=False)
+        ]
         if peaks := [max(value for _, value in line.points) for line in lines if line.points]:
             ceiling = 1.02 * max(peak for peak in peaks if peak <= BLOWN_UP * abs(peaks[0]))
-            overlays.append(Overlay(metric, MEASURE_NAMES[metric].capitalize(), lines, ceiling))
+            overlays.append(Overlay(metric, MEASURE_NAMES[metric].capitalize(), lines, ceiling, axis))
     return overlays
 
 
-def _mean_curve(curves: Sequence[Sequence[Record]], metric: str) -> list[tuple[float, float]]:
+def _mean_curve(curves: Sequence[Sequence[Record]], metric: str, axis: str) -> list[tuple[float, float]]:
     """Only where every seed has a value, since a mean over fewer would jump."""
     seeds = [
-        {each.get("tokens") or 0: value for each in curve if (value := each.get(metric)) is not None}
+        {each.get(axis) or 0: value for each in curve if (value := each.get(metric)) is not None}
         for curve in curves
     ]
     shared = [tokens for tokens in seeds[0] if all(tokens in seed for seed in seeds)]

@@ -10,6 +10,7 @@ from raytrain.errors import BadInput
 from raytrain.types.lifecycle import State
 
 Measure = Literal["val_loss", "val_bpb"]
+OWN_SETTING = "run"  # only a command has it, which tells neither its seed, its data nor its tokens
 Scores = Mapping[tuple[int, int], float]  # by seed
 
 
@@ -40,11 +41,19 @@ class Trial:
     seconds: float  # on workers
     gpu_hours: float
 
+    @property
+    def is_command(self) -> bool:
+        return OWN_SETTING in self.settings
+
 
 def measure_of(trials: Sequence[Trial]) -> Measure:
     """Bits per byte where the tokenizers differ, since a loss is for each token."""
     scored = [each for each in trials if each.val_loss is not None]
     for other in scored:
+        if other.is_command != scored[0].is_command:
+            raise Incomparable(
+                "a command's validation data is not known, so it cannot be held against a spec's"
+            )
         if other.validation != scored[0].validation:
             raise Incomparable(f"{scored[0].id} and {other.id} were scored on different validation data")
     if len({each.tokenizer for each in scored}) <= 1:

@@ -24,7 +24,7 @@ class Forecast:
         self._clock = max(self._clock, self._first_end, until)
 
     def next_start(self, demand: Demand, seconds: float, not_before: float) -> float:
-        gpus, cpus = demand.workers * demand.gpu, demand.workers * demand.cpus
+        gpus, cpus = demand.gpus, demand.workers * demand.cpus
         memory = demand.workers * demand.memory_bytes
         while self._ends and (self._gpus < gpus - 1e-6 or self._cpus < cpus or self._memory < memory):
             ends_at, freed_gpus, freed_cpus, freed_memory = heapq.heappop(self._ends)

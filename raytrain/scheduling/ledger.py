@@ -28,6 +28,7 @@ class Ledger:
         ]
         self._positions = {(node, device.index): i for i, (node, device) in enumerate(self._devices)}
         self._has_gpus = {node.id: bool(node.devices) for node in open_nodes}
+        self._hosts = {node.id: node.host for node in open_nodes}
         self._cpus = {node.id: node.cpus for node in open_nodes}
         # A worker on a real GPU keeps a core busy, even if it reserves none.
         self._feeders = {node.id: max(node.cpus, len(node.devices)) for node in open_nodes}
@@ -103,7 +104,7 @@ class Ledger:
         free = {
             node: min(ledger._cpus[node] for ledger in ledgers)
             for node, cpus in self._cpus.items()
-            if cpus >= demand.cpus
+            if cpus >= demand.cpus and demand.host in (None, self._hosts[node])
         }
         # Best fit, and nodes without GPUs first.
         by_node = {}
@@ -121,9 +122,12 @@ class Ledger:
         for position in range(bisect_left(fullest_first, (least, 0)), len(fullest_first)):
             i = fullest_first[position][1]
             node, device = self._devices[i]
+            if demand.host and demand.host != self._hosts[node]:
+                continue
             memory = device.memory_bytes
             needed = max(least, math.ceil(WHOLE * demand.gpu_bytes / memory)) if memory else least
-            workers = len(by_node.get(node, ())) + 1
+            workers, is_further_card = divmod(len(by_node.get(node, ())), demand.cards)
+            workers += 1
             cpus, host_bytes = workers * demand.cpus, workers * demand.memory_bytes
             for ledger in ledgers:
                 if (
@@ -139,12 +143,11 @@ class Ledger:
                         min(memory * needed // WHOLE, *(each._bytes[i] for each in ledgers)) if memory else 0
                     )
                     slots = by_node.setdefault(node, [])
-                    slots.append(
-                        Slot(node, demand.cpus, device.index, needed / WHOLE, granted, demand.memory_bytes)
-                    )
-                    if len(slots) == demand.workers:
+                    cores, host_bytes = (0, 0) if is_further_card else (demand.cpus, demand.memory_bytes)
+                    slots.append(Slot(node, cores, device.index, needed / WHOLE, granted, host_bytes))
+                    if len(slots) == demand.workers * demand.cards:
                         return tuple(slots)
-        return _on_fewest_nodes(by_node, demand.workers)
+        return _on_fewest_nodes(by_node, demand.workers) if demand.cards == 1 else None
 
 
 def _on_fewest_nodes(by_node: dict[str, list[Slot]], workers: int) -> tuple[Slot, ...] | None:

@@ -114,7 +114,11 @@ class _Cycle:
             (node.id, None) for node in self.snapshot.nodes if node.drained
         }
         drained |= {(n.id, d.index) for n in self.snapshot.nodes for d in n.devices if d.drained}
-        for run in [run for run in self.snapshot.running if not run.stopping] if drained else ():
+        for run in (
+            [run for run in self.snapshot.running if run.is_preemptible and not run.stopping]
+            if drained
+            else ()
+        ):
             if any((slot.node, None) in drained or (slot.node, slot.device) in drained for slot in run.slots):
                 if run.id in self.staying:
                     self.soon.give_back(run.slots)
@@ -153,7 +157,7 @@ class _Cycle:
         user = self.snapshot.user(run.user)
         if user.max_running is not None and self.runs_held[run.user] >= user.max_running:
             return f"its owner's limit on runs at once is {user.max_running}"
-        gpus = run.demand.gpu * run.demand.workers
+        gpus = run.demand.gpus
         if gpus and user.max_gpus is not None and self.gpus_held[run.user] + gpus > user.max_gpus + 1e-6:
             return f"its owner's limit on GPUs at once is {user.max_gpus:g}"
         return None
@@ -179,7 +183,8 @@ class _Cycle:
 
     def _may_borrow(self, run: Waiting, reservation: _Reservation) -> bool:
         """It ends in time, or there is so long to go that stopping it then beats idling."""
-        return reservation.at - self.now >= min(run.seconds, self.policy.lend_seconds)
+        needs = min(run.seconds, self.policy.lend_seconds) if run.is_preemptible else run.seconds
+        return reservation.at - self.now >= needs
 
     def _place(self, run: Waiting, ledger: Ledger) -> _Place | None:
         reservations = self._in_the_way_of(run)
@@ -226,7 +231,7 @@ class _Cycle:
         self.reservations.setdefault(
             ("soon", run.demand.gpu > 0), _Reservation(run.id, self.now, run.demand.gpu > 0, self.soon)
         )
-        if run.demand.workers > 1:
+        if run.demand.workers * run.demand.cards > 1:
             self.reserved_gangs.add(run.id)
         return _Blocked(run, "about to start: another run is making room", lacks_room=False)
 
@@ -253,11 +258,11 @@ class _Cycle:
         return bool(victims)
 
     def _wait_in_line(self, run: Waiting, known: _DemandState) -> _Blocked:
-        pool = run.demand.gpu > 0, run.demand.gpu_type
+        pool = run.demand.gpu > 0, run.demand.gpu_type, run.demand.host
         known.lacks = known.lacks or _what_is_lacking(run.demand, self.free)
         if pool not in self.reservations:
             reservation = self.reservations[pool] = self._reserve(run)
-            if run.demand.workers > 1:
+            if run.demand.workers * run.demand.cards > 1:
                 self.reserved_gangs.add(run.id)
             return _Blocked(run, f"next in line: waiting for {known.lacks}", earliest=reservation.at)
         if known.no_room:
@@ -271,7 +276,11 @@ class _Cycle:
         """Play the running runs to their ends until this one fits."""
         ledger, at = self.soon.copy(), self.now
         ends = [
-            (self.now + (0 if other.borrowed_from == run.id else other.seconds_left), other.slots)
+            (
+                self.now
+                + (0 if other.borrowed_from == run.id and other.is_preemptible else other.seconds_left),
+                other.slots,
+            )
             for other in self.staying.values()
         ]
         ends += self.holding[len(self.snapshot.running) :]

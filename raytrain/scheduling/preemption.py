@@ -29,6 +29,8 @@ class Entitlements:
 def grounds(turn: Turn, victim: Running, snapshot: Snapshot, shares: Entitlements, now: float) -> str | None:
     """Why the waiting run may take the victim's place, if it may."""
     run, policy, age = turn.run, snapshot.policy, now - victim.started_at
+    if not victim.is_preemptible:
+        return None
     if victim.borrowed_from == run.id:
         return f"gave back the space that was reserved for run {run.id}"
     if age < (policy.overdue_run_seconds if victim.was_overdue else policy.min_run_seconds):

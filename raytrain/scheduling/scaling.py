@@ -18,7 +18,7 @@ def demand_for(nodes: Sequence[Node], taken: Iterable[Slot], unplaced: Sequence[
     Shares are packed here and asked for as whole GPUs, because Ray would add up fractions that no
     single device can hold.
     """
-    wanted = list(_packed(unplaced))
+    wanted = list(_packed([demand for demand in unplaced if not demand.host]))
     if not wanted:
         return []
     slots = list(taken)
@@ -50,14 +50,14 @@ def _packed(demands: Sequence[Demand]) -> Iterable[Bundle]:
         if count >= MAX_NEW_WORKERS:
             return
         kind, needed = (demand.gpu_type, demand.gpu), parts(demand.gpu)
-        if demand.gpu and demand.workers == 1 and not demand.cpus:
+        if demand.gpu and demand.workers == demand.cards == 1 and not demand.cpus:
             if room.get(kind, 0) >= needed:
                 room[kind] -= needed
                 continue
             room[kind] = WHOLE - needed
         count += demand.workers
         yield from [
-            Bundle(demand.cpus, int(demand.gpu > 0), demand.gpu_type, demand.memory_bytes)
+            Bundle(demand.cpus, demand.cards * (demand.gpu > 0), demand.gpu_type, demand.memory_bytes)
         ] * demand.workers
 
 

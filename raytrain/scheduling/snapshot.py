@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from raytrain.types.runs import Demand, Priority, Slot
+from raytrain.types.status import GpuProcess
 
 RANKS = {Priority.LOW: 0, Priority.NORMAL: 1, Priority.HIGH: 2}
 
@@ -20,6 +21,8 @@ class Device:
     drained: bool = False
     capability: float | None = None
     fault: str | None = None  # why it is drained for good
+    label: str = ""  # in its node's CUDA_VISIBLE_DEVICES
+    others: tuple[GpuProcess, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,7 @@ class Node:
     closed: bool = False  # takes nothing for now, and its runs stay
     memory_bytes: int | None = None  # that runs can have; None is unknown, and holds up no run
     foreign_bytes: int = 0  # of that, what other programs hold
+    host: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +47,7 @@ class Waiting:
     priority: Priority = Priority.NORMAL
     not_before: float = 0.0
     avoid: tuple[str, ...] = ()  # nodes that it gets only if no other has room
+    is_preemptible: bool = True  # otherwise `seconds` is a limit
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +62,7 @@ class Running:
     stopping: bool = False
     borrowed_from: str | None = None  # it runs in space reserved for that run
     was_overdue: bool = False
+    is_preemptible: bool = True
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,7 @@ def rate_of(slots: Iterable[Slot]) -> float:
 
 
 def rate_asked(demand: Demand) -> float:
-    return demand.workers * (demand.gpu or demand.cpus / CORES_PER_GPU)
+    return demand.gpus or demand.workers * demand.cpus / CORES_PER_GPU
 
 
 def decayed(usage: float, seconds: float) -> float:

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 
 from raytrain.control.commands import Control
 from raytrain.control.health import health_of_loops
+from raytrain.control.keepers import Keepers
 from raytrain.control.sweeps import Sweeps
 from raytrain.data.cache.index import CacheIndex
 from raytrain.errors import RaytrainError
@@ -20,6 +21,7 @@ from raytrain.server.auth.tickets import Tickets
 from raytrain.server.prometheus import StoreCollector
 from raytrain.server.routes.cache import cache_routes
 from raytrain.server.routes.cluster import cluster_routes
+from raytrain.server.routes.commands import command_routes
 from raytrain.server.routes.comparisons import compare_routes
 from raytrain.server.routes.insight import insight_routes
 from raytrain.server.routes.models import model_routes
@@ -60,6 +62,7 @@ def create_app(home: Home) -> FastAPI:
     app.state.store = store
     for router in (
         run_routes(home, store, control),
+        command_routes(store, Keepers(home, store)),
         model_routes(home, store),
         insight_routes(home, store, control),
         sweep_routes(store, Sweeps(home, store, control)),

@@ -8,8 +8,10 @@ from raytrain.store.cluster import Cluster
 from raytrain.store.counters import Counters
 from raytrain.store.credentials import Credentials
 from raytrain.store.curves import Curves
+from raytrain.store.dependencies import Dependencies
 from raytrain.store.extracts import Extracts
 from raytrain.store.history import History
+from raytrain.store.keepers import Keepers
 from raytrain.store.migrations import MIGRATIONS
 from raytrain.store.notices import Notices
 from raytrain.store.proofs import Proofs
@@ -33,6 +35,7 @@ class Store:
         self.runs = Runs(db, self.history, self.counters, self.notices)
         self.attempts = Attempts(db, self.runs, self.history, self.curves, self.counters)
         self.sweeps = Sweeps(db)
+        self.keepers, self.dependencies = Keepers(db, self.history, self.curves), Dependencies(db)
         self.queue = Queue(db)
         self.views = RunViews(db, self.history)
         self.tokens = TokenOrders(db)

@@ -12,8 +12,9 @@ from raytrain.store.counters import Counters
 from raytrain.store.curves import Curves
 from raytrain.store.history import History
 from raytrain.store.runs import Runs
+from raytrain.types.commands import Holding
 from raytrain.types.lifecycle import Phase, Request, State, Trigger
-from raytrain.types.runs import Outcome, Sample, Slot, Worker, YieldCause
+from raytrain.types.runs import KEPT, Outcome, Sample, Slot, Worker, YieldCause
 from raytrain.utils.sqlite import Database
 
 
@@ -59,6 +60,7 @@ class OpenAttempt:
     advances: int
     yield_reason: str | None
     has_begun: bool
+    holding: Holding | None = None  # if a keeper has it, and no worker
 
     @property
     def is_current(self) -> bool:
@@ -140,6 +142,7 @@ class Attempts:
                 advances=row["advances"],
                 yield_reason=row["stop_reason"],
                 has_begun=row["first_step"] is not None,
+                holding=from_json(row["holding"], type=Holding) if row["holding"] else None,
             )
             for row in rows
         ]
@@ -240,7 +243,8 @@ class Attempts:
                 reason,
                 run_id,
             ):
-                self._runs.set_reason(run_id, State.RUNNING, f"writing a checkpoint: {reason}")
+                doing = "ending" if self._runs.kind(run_id) in KEPT else "writing a checkpoint"
+                self._runs.set_reason(run_id, State.RUNNING, f"{doing}: {reason}")
 
     def seconds_since_last_end(self, run_id: str, now: float) -> float:
         """On workers. A run that was stopped and retried has its time anew."""

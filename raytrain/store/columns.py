@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from raytrain.types.lifecycle import UNFINISHED
+from raytrain.types.runs import KEPT
 
 UNFINISHED_STATES = f"({', '.join(repr(state.value) for state in UNFINISHED)})"
 
@@ -12,10 +13,11 @@ UNFINISHED_STATES = f"({', '.join(repr(state.value) for state in UNFINISHED)})"
 STEPS_LEFT = """max(0, iif(
     request = 'stop', min(request_step, coalesce(rung, last_step, request_step)), coalesce(rung, last_step)
 ) - step)"""
-TIME_LEFT = """iif(max_seconds IS NULL, NULL, max(0, max_seconds - (
+# A command has its whole time in each attempt.
+TIME_LEFT = f"""iif(max_seconds IS NULL, NULL, max(0, max_seconds - (
     SELECT total(coalesce(ended_at, seen_at) - started_at) FROM attempts WHERE run_id = runs.id AND number > (
         SELECT coalesce(max(number), 0) FROM attempts WHERE run_id = runs.id AND outcome = 'stopped'
-    )
+    ) AND (ended_at IS NULL OR kind NOT IN {KEPT})
 )))"""
 
 

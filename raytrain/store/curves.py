@@ -34,6 +34,15 @@ class Curves:
             rows.append((run_id, record["step"], loss, norm, "val_loss" in record, text))
         self._db.write_many("INSERT OR REPLACE INTO metrics VALUES (?, ?, ?, ?, ?, ?)", rows)
 
+    def fit_in(self, run_id: str, record: Record) -> bool:
+        """For a command's, which come in any order. True if its training began again from an earlier step."""
+        step, last = int(record["step"] or 0), self.last(run_id)
+        if is_again := "loss" in record and step < (last.get("step") or 0):
+            self.drop_after(run_id, step - 1)
+        known = self._db.value("SELECT record FROM metrics WHERE run_id = ? AND step = ?", run_id, step)
+        self.add(run_id, [(from_json(known) if known else {}) | record | {"step": step}])
+        return is_again
+
     def drop_after(self, run_id: str, step: int) -> None:
         self._db.write("DELETE FROM metrics WHERE run_id = ? AND step > ?", run_id, step)
 
@@ -46,7 +55,8 @@ class Curves:
 
     def as_json(self, run_id: str, after: int = 0) -> str:
         sql = "SELECT record FROM metrics WHERE run_id = ? AND step > ? ORDER BY step"
-        return f"[{','.join(row[0] for row in self._db.rows(sql, run_id, after))}]"
+        first = after or -1  # a command may log a step 0
+        return f"[{','.join(row[0] for row in self._db.rows(sql, run_id, first))}]"
 
     def last(self, run_id: str, *, validated: bool = False) -> Record:
         rows = "INDEXED BY validations WHERE validated AND" if validated else "WHERE"

@@ -9,6 +9,7 @@ from raytrain.utils.sqlite import Database
 
 MAX_LINE_CHARS = 10_000
 KEPT_SAMPLES = 20
+_LINES = "SELECT id, at, text, is_output FROM log_lines WHERE run_id = ? AND id > ?"
 
 
 class History:
@@ -26,17 +27,21 @@ class History:
         rows = self._db.rows("SELECT at, kind, message FROM events WHERE run_id = ? ORDER BY id", run_id)
         return [Event(*row) for row in rows]
 
-    def add_lines(self, run_id: str, lines: Sequence[tuple[float, str]]) -> None:
-        rows = [(run_id, at, storable(text[:MAX_LINE_CHARS])) for at, text in lines]
-        self._db.write_many("INSERT INTO log_lines VALUES (NULL, ?, ?, ?)", rows)
+    def add_lines(self, run_id: str, lines: Sequence[tuple[float, str]], *, is_output: bool = False) -> None:
+        rows = [(run_id, at, storable(text[:MAX_LINE_CHARS]), is_output) for at, text in lines]
+        self._db.write_many("INSERT INTO log_lines VALUES (NULL, ?, ?, ?, ?)", rows)
 
     def lines(self, run_id: str, after: int = 0, limit: int = -1) -> list[LogLine]:
-        sql = "SELECT id, at, text FROM log_lines WHERE run_id = ? AND id > ? ORDER BY id LIMIT ?"
-        return [LogLine(*row) for row in self._db.rows(sql, run_id, after, limit)]
+        sql = f"{_LINES} ORDER BY id LIMIT ?"
+        return [
+            LogLine(row[0], row[1], row[2], bool(row[3])) for row in self._db.rows(sql, run_id, after, limit)
+        ]
 
     def last_lines(self, run_id: str, after: int, limit: int) -> list[LogLine]:
-        sql = "SELECT id, at, text FROM log_lines WHERE run_id = ? AND id > ? ORDER BY id DESC LIMIT ?"
-        return [LogLine(*row) for row in self._db.rows(sql, run_id, after, limit)][::-1]
+        sql = f"{_LINES} ORDER BY id DESC LIMIT ?"
+        return [
+            LogLine(row[0], row[1], row[2], bool(row[3])) for row in self._db.rows(sql, run_id, after, limit)
+        ][::-1]
 
     def add_samples(self, run_id: str, samples: Sequence[Sample]) -> None:
         for sample in samples:

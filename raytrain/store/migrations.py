@@ -333,7 +333,16 @@ _VERSION_2 = """
         later_run TEXT,
         PRIMARY KEY (proof, paths)
     );
-    CREATE TRIGGER wake_8 AFTER UPDATE OF request ON runs BEGIN
+    ALTER TABLE runs ADD COLUMN is_preemptible INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE runs ADD COLUMN follows TEXT;  -- the runs that must end well first
+    ALTER TABLE runs ADD COLUMN is_blocked INTEGER NOT NULL DEFAULT 0;  -- until they have
+    CREATE INDEX blocked_runs ON runs (state) WHERE is_blocked;
+    ALTER TABLE runs ADD COLUMN keeper TEXT;  -- that waits to start its command
+    ALTER TABLE runs ADD COLUMN step_seconds REAL;  -- as a command's output tells
+    ALTER TABLE attempts ADD COLUMN holding TEXT;
+    ALTER TABLE attempts ADD COLUMN exit_code INTEGER;
+    ALTER TABLE log_lines ADD COLUMN is_output INTEGER NOT NULL DEFAULT 0;
+    CREATE TRIGGER wake_8 AFTER UPDATE OF request, is_blocked ON runs BEGIN
         UPDATE revision SET number = number + 1;
     END;
 """

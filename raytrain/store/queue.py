@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from raytrain.store.columns import STEPS_LEFT, TIME_LEFT, from_json
 from raytrain.types.lifecycle import State
-from raytrain.types.runs import Demand, Priority
+from raytrain.types.runs import TRAINING, Demand, Priority
 from raytrain.utils.sqlite import Database
 
 ENDLESS_STEPS = 10**8  # what is taken to be left of a run without an end
@@ -25,6 +25,8 @@ class Scheduled(NamedTuple):
     queued_at: float
     not_before: float
     full_nodes: str | None  # a JSON list
+    is_preemptible: bool = True
+    kind: str = TRAINING
 
 
 @lru_cache(maxsize=4096)
@@ -43,7 +45,7 @@ class Queue:
         rows = self._db.rows(
             f"SELECT id, owner, priority, demand, coalesce({STEPS_LEFT}, {ENDLESS_STEPS}), {TIME_LEFT}, "
             "flops_per_step, tokens_per_step / tokens_per_second, parameters, queued_at, not_before, "
-            "full_nodes "
+            "full_nodes, is_preemptible, kind "
             f"FROM runs WHERE {condition}",
             *values,
         )
@@ -90,9 +92,8 @@ class Queue:
         return int(self._db.value(sql))
 
     def is_anything_preparing(self) -> bool:
-        return bool(
-            self._db.value("SELECT 1 FROM runs WHERE state = ? AND awaits IS NULL LIMIT 1", State.PREPARING)
-        )
+        sql = "SELECT 1 FROM runs WHERE state = ? AND kind = ? AND awaits IS NULL AND NOT is_blocked LIMIT 1"
+        return bool(self._db.value(sql, State.PREPARING, TRAINING))
 
     def set_waits(self, waits: Sequence[tuple[str, int, str, float | None]]) -> None:
         with self._db.transaction(durable=False):

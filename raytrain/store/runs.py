@@ -32,6 +32,7 @@ class JobSize:
     kept_bytes: int = 0
     last_step: int | None = None  # with the limits on steps and tokens; None if it has no end
     max_seconds: float | None = None
+    is_preemptible: bool = True
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -47,6 +48,10 @@ class RequestKey(NamedTuple):
     @classmethod
     def of(cls, key: str, spec: dict[str, Any]) -> "RequestKey":
         return cls(key, hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest())
+
+
+def preparing_reason(kind: str) -> str:
+    return "waiting for the token cache" if kind == TRAINING else "about to join the queue"
 
 
 _SIZE_COLUMNS = ", ".join(field.name for field in fields(JobSize))
@@ -78,7 +83,7 @@ class Runs:
                 "name": submitted["name"],
                 "owner": owner,
                 "state": State.PREPARING,
-                "reason": "waiting for the token cache",
+                "reason": preparing_reason(kind),
                 "priority": submitted["priority"],
                 "created_at": now,
                 "queued_at": now,

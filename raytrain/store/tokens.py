@@ -34,7 +34,7 @@ class TokenOrders:
     def open_orders(self) -> list[Order]:
         rows = self._db.rows(
             "SELECT id, 1, 0, step, queued_at, iif(confined, owner, NULL), kind "
-            "FROM runs WHERE state = 'preparing' AND (awaits IS NULL OR data IS NULL) "
+            "FROM runs WHERE state = 'preparing' AND NOT is_blocked AND (awaits IS NULL OR data IS NULL) "
             "UNION ALL SELECT id, 0, whole, 0, 0, member, '' "
             "FROM cache_builds WHERE state = 'building' ORDER BY 5"
         )

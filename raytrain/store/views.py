@@ -10,7 +10,7 @@ from raytrain.store.columns import STEPS_LEFT, TIME_LEFT, from_json
 from raytrain.store.history import History
 from raytrain.types.fast_paths import FastPath
 from raytrain.types.lifecycle import WHAT_NEXT, Phase, State
-from raytrain.types.runs import Attempt, Outcome, Priority, Run, RunDetail, Worker
+from raytrain.types.runs import KEPT, Attempt, Outcome, Priority, Run, RunDetail, Worker
 from raytrain.types.status import Totals
 from raytrain.utils.sqlite import Database
 
@@ -19,24 +19,28 @@ _SELECT = f"""
         loss, val_loss, test_loss, tokens_per_second, attempts, created_at, runs.started_at, finished_at,
         queued_at, hub_url, publishing, sweep, parent, parent_step, request, last_step, kind,
         {STEPS_LEFT} AS steps_left, {TIME_LEFT} AS time_left,
-        place, waits.reason AS wait_reason, expected_start, workers, warning
+        place, waits.reason AS wait_reason, expected_start, workers, warning, exit_code, follows,
+        step_seconds, iif(kind IN {KEPT} AND ended_at IS NULL, last.started_at + max_seconds, NULL) AS until
     FROM runs
     LEFT JOIN waits ON waits.run_id = id AND state = 'queued'
     LEFT JOIN attempts AS last ON last.run_id = id AND last.number = runs.attempts
 """
-_DERIVED = {"tokens", "total_tokens", "planned_tokens", "seconds_left", "what_next"}
+_DERIVED = {"tokens", "total_tokens", "planned_tokens", "seconds_left", "what_next", "after"}
 _COPIED = [field.name for field in fields(Run) if field.name not in _DERIVED]
 
 
 def _seconds_left(row: sqlite3.Row) -> float | None:
     speed, steps = row["tokens_per_second"], row["steps_left"]
-    by_steps = steps * row["tokens_per_step"] / speed if speed and steps is not None else None
+    step_seconds = row["step_seconds"] or (speed and row["tokens_per_step"] / speed)
+    by_steps = steps * step_seconds if step_seconds and steps is not None else None
     return min((each for each in (by_steps, row["time_left"]) if each is not None), default=None)
 
 
 def _fields(row: sqlite3.Row) -> dict[str, Any]:
     phase = Phase.of(row["state"], row["request"])
     state, what_next = phase.state, WHAT_NEXT.get(phase)
+    if phase is Phase.PAUSING and row["kind"] in KEPT:
+        what_next = "its command is ended; then it is paused"
     tokens, total_tokens = (
         row["step"] * row["tokens_per_step"],
         row["total_steps"] and row["total_steps"] * row["tokens_per_step"],
@@ -47,6 +51,8 @@ def _fields(row: sqlite3.Row) -> dict[str, Any]:
         "reason": row["wait_reason"] or row["reason"] or (phase.request and what_next),
         "warning": row["warning"] if state is State.RUNNING else None,
         "request": phase.request,
+        "exit_code": row["exit_code"] if state.is_final else None,
+        "after": from_json(row["follows"]) if row["follows"] else [],
         "what_next": what_next,
         "priority": Priority(row["priority"]),
         "tokens": tokens,
@@ -81,6 +87,7 @@ class RunViews:
                     outcome=row["outcome"] and Outcome(row["outcome"]),
                     detail=row["detail"],
                     workers=from_json(row["workers"], type=list[Worker]),
+                    exit_code=row["exit_code"],
                 )
                 for row in self._db.rows("SELECT * FROM attempts WHERE run_id = ? ORDER BY number", run_id)
             ]

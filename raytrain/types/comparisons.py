@@ -62,12 +62,13 @@ class Line:
 
 @dataclass(frozen=True)
 class Overlay:
-    """One metric against tokens. Its lines are those of the first rows, in their order."""
+    """One metric. Its lines are those of the first rows, in their order."""
 
     metric: str
     title: str
     lines: list[Line]
     ceiling: float  # where to cut the axis, so that a curve that blew up does not flatten the others
+    axis: Literal["tokens", "step"] = "tokens"  # steps, if a command is among them
 
 
 @dataclass(frozen=True, kw_only=True)

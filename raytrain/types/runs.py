@@ -11,6 +11,8 @@ from raytrain.types.lifecycle import Request, State
 from raytrain.utils.formatting import plural
 
 TRAINING = "training"  # the kind of job that a spec describes
+COMMAND, LEASE = "command", "lease"
+KEPT = (COMMAND, LEASE)  # the kinds that have a keeper instead of a worker
 
 
 class Priority(StrEnum):
@@ -50,6 +52,12 @@ class Demand(Struct, frozen=True):
     gpu_bytes: int = 0
     gpu_type: str | None = None
     memory_bytes: int = 0  # on the host
+    cards: int = 1  # whole GPUs that one worker has together
+    host: str | None = None  # the only machine where it can run
+
+    @property
+    def gpus(self) -> float:
+        return self.workers * self.cards * self.gpu
 
     def __str__(self) -> str:
         kind = f"{self.gpu_type} GPU" if self.gpu_type else "GPU"
@@ -57,7 +65,9 @@ class Demand(Struct, frozen=True):
             each = plural(self.cpus, "core")
         else:
             each = f"a whole {kind}" if self.gpu == 1 else f"{self.gpu:.0%} of a {kind}"
+            each = each if self.cards == 1 else f"{self.cards} whole {kind}s"
             each += f" and {plural(self.cpus, 'core')}" if self.cpus else ""
+        each += f" on {self.host}" if self.host else ""
         return each if self.workers == 1 else f"{self.workers} workers at once, each with {each}"
 
 
@@ -90,6 +100,7 @@ class Attempt:
     outcome: Outcome | None
     detail: str | None
     workers: list[Worker]
+    exit_code: int | None = None  # of a command
 
 
 @dataclass(frozen=True)
@@ -104,6 +115,7 @@ class LogLine:
     id: int
     at: float
     text: str
+    is_output: bool = False  # a command printed it
 
 
 @dataclass(frozen=True)
@@ -157,6 +169,9 @@ class Run:
     warning: str | None = None  # what the service cannot do for it now
     request: Request | None = None  # what was asked of it, and is not done yet
     what_next: str | None = None  # None once it is over
+    exit_code: int | None = None  # of a command that is over; 128 and the signal's number if one ended it
+    until: float | None = None  # when the time of a running command or lease is up
+    after: list[str] = field(default_factory=list)  # the runs that must end well before it starts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,3 +181,9 @@ class RunDetail(Run):
     events: list[Event] = field(default_factory=list)
     fast_paths: list[FastPath] = field(default_factory=list)  # empty until a worker has chosen
     peak_bytes: int | None = None  # the most that a worker held: of its GPU, or else of its host
+
+    @property
+    def has_ended(self) -> bool:
+        """A cancelled command has its exit code and its last lines only once its processes are gone."""
+        is_ending = self.kind in KEPT and any(attempt.ended_at is None for attempt in self.history)
+        return self.state.is_final and not is_ending

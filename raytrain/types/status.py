@@ -21,6 +21,14 @@ class MachineType:
 
 
 @dataclass(frozen=True)
+class GpuProcess:
+    pid: int
+    user: str
+    name: str
+    bytes: int
+
+
+@dataclass(frozen=True)
 class WorkerStatus:
     """One place to train: a GPU, or a node's cores."""
 
@@ -36,6 +44,7 @@ class WorkerStatus:
     foreign_bytes: int | None = None  # held by processes that are not raytrain's
     allocated_bytes: int = 0
     fault: str | None = None  # why torch cannot use this GPU
+    others: list[GpuProcess] = field(default_factory=list)  # on this GPU, and through no queue
 
 
 @dataclass(frozen=True)
@@ -157,6 +166,10 @@ class Settings:
     warm_seconds: float = 600.0
     share_processes: bool = True  # runs of one shape that replay CUDA graphs train in one process
     proof: Literal["gpu", "always", "off"] = "gpu"  # where fast paths are proved; `off`: a GPU takes none
+    default_time_seconds: float = 86400.0  # of a command or a lease
+    max_time_seconds: float = 7 * 86400.0
+    grace_seconds: float = 10.0  # between SIGTERM and SIGKILL
+    idle_lease_seconds: float = 1800.0  # after which a lease is warned, and then ended; 0: never
     webhook: str | None = None  # the host of the URL that is told of each run that ends
     public_queue: bool = False  # anyone may see the queue, without a token
     allowed: list[str] = field(default_factory=list)  # what members' specs may read, besides their uploads

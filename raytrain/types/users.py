@@ -24,6 +24,7 @@ class UserPolicy:
     max_tokens: int | None = None  # in one run
     max_storage_bytes: int | None = None
     may_run_code: bool = False  # whoever may, can do all that the service's account can
+    max_time_seconds: float | None = None  # of a command or a lease, in place of the service's
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """This machine's memory as this process may use it. psutil alone knows nothing of a cgroup's limit."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -39,6 +40,8 @@ def host_memory() -> Memory:
             cached = sum(stat.get(f"{names.stat_prefix}{kind}_file", 0) for kind in ("active", "inactive"))
             used = int((folder / names.usage).read_text()) - cached
             total, available = min(total, limit), min(available, max(0, limit - used))
+    if allotted := int(os.environ.get("RAYTRAIN_NODE_MEMORY") or 0):  # by a batch system that has no cgroups
+        total, available = min(total, allotted), min(available, allotted)
     return Memory(total, available)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
-from raytrain_cli.main import app
+from raytrain_cli.main import app_for
 from tests.release.stored import RELEASES, unpacked
 from tests.support.samples import tiny_values, write_corpus
 
@@ -34,5 +34,5 @@ def printed_fields():
             ("logout",),
         ):
             words = [*command.split(), *map(str, arguments), "--json"]
-            printed = CliRunner().invoke(app, words, env=env, catch_exceptions=False).stdout
+            printed = CliRunner().invoke(app_for(words[0]), words, env=env, catch_exceptions=False).stdout
             yield from (f"command {command} prints {field}" for field in json.loads(printed))

@@ -9,13 +9,13 @@ from raytrain.data.cache.index import CacheIndex
 from raytrain.home import Home
 from raytrain.server.prometheus import StoreCollector
 from raytrain.store import Store
-from raytrain_cli.main import app
+from raytrain_cli.main import app_for
 
 
 def commands():
     """By their names, such as `cache ls`."""
     found = {}
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in typer.main.get_command(app_for()).commands.items():
         inner = getattr(command, "commands", {"": command})
         found |= {f"{name} {word}".strip(): each for word, each in inner.items()}
     return found

@@ -70,7 +70,8 @@ class Service:
         return subprocess.CompletedProcess(arguments, code, out, err)
 
     def json(self, *arguments, code=0):
-        return json.loads(self.cli(*arguments, "--json", code=code).stdout)
+        at = arguments.index("--") if "--" in arguments else len(arguments)
+        return json.loads(self.cli(*arguments[:at], "--json", *arguments[at:], code=code).stdout)
 
     def up(self, *options):
         self.client = Client(self.json("up", *options)["url"], self.home.token)

@@ -15,7 +15,7 @@ from raytrain_cli.output import print_fields, print_json, say
 commands = typer.Typer()
 
 
-def _given(**options: float | None) -> dict[str, float]:
+def _given(**options: object) -> dict[str, object]:
     return {name: value for name, value in options.items() if value is not None}
 
 
@@ -70,6 +70,22 @@ def settings(
         Literal["gpu", "always", "off"] | None,
         typer.Option(help="Where fast paths are proved; `off` keeps GPUs on the plain one. At first: gpu."),
     ] = None,
+    default_time: Annotated[
+        str | None, typer.Option(help="The time of a command or a lease that gives none. At first: 1d.")
+    ] = None,
+    max_time: Annotated[str | None, typer.Option(help="The most that one may ask for. At first: 7d.")] = None,
+    grace_seconds: Annotated[
+        float | None,
+        typer.Option(
+            help=f"Between a command's SIGTERM and its SIGKILL. At first: {Settings.grace_seconds:g}."
+        ),
+    ] = None,
+    idle_lease: Annotated[
+        str | None,
+        typer.Option(
+            help='A lease whose GPU idles this long is warned and ended, or "never". At first: 30m.'
+        ),
+    ] = None,
     webhook: Annotated[
         str | None, typer.Option(help='A URL that is told when a run ends, or "none".')
     ] = None,
@@ -94,6 +110,10 @@ def settings(
             warm_seconds=warm_seconds,
             keep_days=keep_days,
             public_queue=public_queue,
+            default_time_seconds=default_time,
+            max_time_seconds=max_time,
+            grace_seconds=grace_seconds,
+            idle_lease_seconds=0 if idle_lease in ("never", "0") else idle_lease,
         )
     }
     if allow or disallow:
@@ -124,6 +144,13 @@ def settings(
             ("warm-seconds", f"{current.warm_seconds:g}"),
             ("share-processes", "yes" if current.share_processes else "no"),
             ("proof", current.proof),
+            ("default-time", fmt.duration(current.default_time_seconds)),
+            ("max-time", fmt.duration(current.max_time_seconds)),
+            ("grace-seconds", f"{current.grace_seconds:g}"),
+            (
+                "idle-lease",
+                fmt.duration(current.idle_lease_seconds) if current.idle_lease_seconds else "never",
+            ),
             ("webhook", current.webhook or "none"),
             ("public-queue", "yes" if current.public_queue else "no"),
             ("allowed", ", ".join(current.allowed) or "nothing but members' own uploads"),

@@ -2,24 +2,38 @@
 
 import csv
 import sys
+import time
 from typing import Annotated
 
 import typer
 
 from raytrain.client import Client
-from raytrain.errors import ServiceUnreachable
+from raytrain.errors import BadInput, ServiceUnreachable
 from raytrain.metrics import in_catalogue_order
 from raytrain.types.findings import Diagnosis, Severity
 from raytrain.types.lifecycle import FINISHED_WELL
-from raytrain.types.runs import Checkpoints, RunDetail
+from raytrain.types.runs import TRAINING, Checkpoints, RunDetail
 from raytrain.utils import formatting as fmt
+from raytrain.utils.backoff import pauses
 from raytrain_cli.commands.specs import checked_spec
 from raytrain_cli.connect import client, is_service_down, started_client, upload_progress
-from raytrain_cli.options import ByName, ByState, ByUser, Json, Overrides, Owner, RunName, SpecPath, Wait
+from raytrain_cli.options import (
+    After,
+    ByName,
+    ByState,
+    ByUser,
+    Json,
+    Overrides,
+    Owner,
+    RunName,
+    SpecPath,
+    Wait,
+)
 from raytrain_cli.output import INTERRUPTED, one_line, print_json, say, tell
 from raytrain_cli.views import runs as run_views
 from raytrain_cli.views import sweeps as sweep_views
 from raytrain_cli.views.diagnosis import print_findings
+from raytrain_cli.views.status import totals_line
 
 commands = typer.Typer()
 
@@ -29,14 +43,21 @@ def submit(
     spec: SpecPath,
     overrides: Overrides = None,
     wait: Wait = False,
+    after: After = None,
     user: Owner = None,
+    request_key: Annotated[
+        str | None,
+        typer.Option(help="Submits with the same key make one run, for scripts that may start again."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Queue a run. The service is started if none runs."""
-    loaded = checked_spec(spec, overrides)
+    loaded = checked_spec(spec, overrides, has_files=not after)
     service = started_client()
     with upload_progress() as progress:
-        run = service.submit(loaded, owner=user, progress=progress)
+        run = service.submit(
+            loaded, owner=user, request_key=request_key, progress=progress, after=after or ()
+        )
     announce(service, run, wait, as_json)
 
 
@@ -51,15 +72,48 @@ def announce(service: Client, run: RunDetail, wait: bool, as_json: bool) -> None
 
 
 @commands.command()
-def wait(run: RunName, as_json: Json = False) -> None:
+def wait(
+    run: Annotated[
+        str | None, typer.Argument(metavar="RUN", help="An id, the start of one, or a name.")
+    ] = None,
+    everything: Annotated[
+        bool,
+        typer.Option(
+            "--all", help="Instead, wait until no run is running or waiting. Paused ones do not count."
+        ),
+    ] = False,
+    as_json: Json = False,
+) -> None:
     """Show a run's progress until it is over. Exits with 0 only if it succeeded, or stopped at a limit."""
+    if everything == (run is not None):
+        raise BadInput("either name a run, or give --all")
     service = client()
+    if run is None:
+        _wait_for_all(service, as_json)
+        return
     if sweep := service.find_sweep(run):
         sweep_views.wait_for(service, sweep, as_json)
         return
     current = service.show(run)
     _require_progress(current)
     _wait_for(service, current, as_json)
+
+
+def _wait_for_all(service: Client, as_json: bool) -> None:
+    for pause in pauses(0.1):
+        status = service.status(1000)
+        paused = {each.id for each in status.paused}
+        for each in status.queued:  # what follows a paused run is held with it
+            paused |= {each.id} if paused.intersection(each.after) else set()
+        if not status.running and status.totals.waiting <= len(paused) - len(status.paused):
+            break
+        if is_service_down():
+            raise ServiceUnreachable("the service is not running; its runs go on after `raytrain up`")
+        time.sleep(2 * pause)
+    if as_json:
+        print_json(status.totals)
+    else:
+        say(totals_line(status.totals))
 
 
 def _require_progress(run: RunDetail) -> None:
@@ -86,7 +140,8 @@ def _wait_for(service: Client, run: RunDetail, as_json: bool) -> None:
         for finding in diagnosis.findings:
             if finding.severity is not Severity.INFO:
                 tell(f"{finding.severity}: {finding.message}")
-        say(f'Next: raytrain sample {run.id} "a prompt", or raytrain export {run.id} FOLDER')
+        if run.kind == TRAINING:
+            say(f'Next: raytrain sample {run.id} "a prompt", or raytrain export {run.id} FOLDER')
     if run.state not in FINISHED_WELL:
         tell(run_views.outcome(run))
         raise typer.Exit(1)

@@ -86,18 +86,25 @@ def up(
 
 
 @commands.command()
-def down(as_json: Json = False) -> None:
-    """Stop the service. Running runs checkpoint first, and go on after the next `up`."""
+def down(
+    end_commands: Annotated[
+        bool, typer.Option("--end-commands", help="End those too. Preemptible ones start again after `up`.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Stop the service. Specs checkpoint first, and go on after the next `up`. Commands keep running."""
     from raytrain.runtime.service import launcher
 
     home = _own_home()
-    service, was_running = home.last_service(), launcher.stop(home)
+    service, was_running = home.last_service(), launcher.stop(home, end_commands=end_commands)
     storage = client().status().storage if service and service.options["archive"] else None
     left = storage.pending_runs if storage and storage.archive else 0
     if as_json:
         print_json({"url": service and service.url, "stopped": was_running, "pending_runs": left})
     else:
         say("The service is stopped." if was_running else "The service is not running.")
+    if was_running and (going_on := launcher.count_commands(home)):
+        tell(f"Still running: {fmt.plural(going_on, 'command')}. Their logs follow after the next `up`.")
     if storage and storage.archive and (left or storage.warning):
         what = f"the newest state of {fmt.plural(left, 'run')}" if left else "the newest accounts"
         tell(f"warning: the archive lacks {what}. Keep this disk: the next `up` sends it")

@@ -54,11 +54,16 @@ def may_name_a_run(spec: "Spec") -> bool:
     return has_runs and bool(spec.checkpoint.start or "/" not in (spec.model.base or "/"))
 
 
-def checked_spec(path: Path, overrides: list[str] | None) -> "SpecFile":
+def checked_spec(path: Path, overrides: list[str] | None, *, has_files: bool = True) -> "SpecFile":
     """A bad spec is refused before a service is started for it."""
     from raytrain.spec import load_spec
 
+    if path.suffix in (".py", ".sh"):
+        program = "python" if path.suffix == ".py" else "sh"
+        raise BadInput(
+            f"{path} is a script, not a spec. Queue it with: raytrain run --gpus 1 -- {program} {path}"
+        )
     loaded = load_spec(path, overrides or ())
-    if is_service_down():
+    if has_files and is_service_down():
         check_files(loaded)
     return loaded

@@ -62,6 +62,7 @@ def _limits(policy: UserPolicy) -> str:
         (policy.max_parameters, f"{fmt.count(policy.max_parameters)} parameters"),
         (policy.max_tokens, f"{fmt.count(policy.max_tokens)} tokens a run"),
         (policy.max_storage_bytes, fmt.size(policy.max_storage_bytes)),
+        (policy.max_time_seconds, f"{fmt.duration(policy.max_time_seconds)} a command"),
     )
     text = ", ".join(text for limit, text in limits if limit is not None) or "none"
     return f"{text}; may run code" if policy.may_run_code else text
@@ -158,12 +159,15 @@ def set_user(
     max_storage: Annotated[
         str | None, typer.Option(help="For their uploads and checkpoints, such as 20GB.")
     ] = None,
+    max_time: Annotated[
+        str | None, typer.Option(help="Their longest command or lease, such as 12h. Default: the service's.")
+    ] = None,
     no_limits: Annotated[bool, typer.Option("--no-limits", help="Lift the limits that they have.")] = False,
     role: Annotated[Role | None, typer.Option(help="member or admin.", case_sensitive=False)] = None,
     may_run_code: Annotated[
         bool | None,
         typer.Option(
-            help="Let their specs name code, which can do all that the service can.", show_default=False
+            help="Let them run code as the service: in a spec, or with `run --anywhere`.", show_default=False
         ),
     ] = None,
     as_json: Json = False,
@@ -178,6 +182,7 @@ def set_user(
         "max_parameters": max_parameters,
         "max_tokens": max_tokens,
         "max_storage_bytes": None if max_storage is None else byte_count(max_storage, "--max-storage"),
+        "max_time_seconds": max_time,
         "role": role,
         "may_run_code": may_run_code,
     }

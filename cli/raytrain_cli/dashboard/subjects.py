@@ -1,6 +1,7 @@
 """What the screen of one training shows: a run of the service, or another trainer's log."""
 
 import json
+import shlex
 import subprocess
 import sys
 import time
@@ -13,7 +14,7 @@ from raytrain.errors import RaytrainError
 from raytrain.metrics import Record
 from raytrain.types.findings import Diagnosis
 from raytrain.types.lifecycle import State
-from raytrain.types.runs import TRAINING, RunDetail, Sample
+from raytrain.types.runs import KEPT, TRAINING, RunDetail, Sample
 from raytrain.utils import formatting as fmt
 from raytrain_cli.connect import SERVICE_IS_DOWN, client, is_service_down
 
@@ -89,6 +90,8 @@ class RunSubject:
     def sample(self) -> str:
         """A run that is on no worker is sampled on this machine."""
         run = client().show(self._id)
+        if run.kind != TRAINING:
+            raise RaytrainError(f"a {run.kind} has no model to sample")
         if run.state is State.RUNNING and run.spec["train"]["sample_tokens"]:
             client().ask_for_a_sample(self._id)
             return "A sample follows the next step."
@@ -103,7 +106,7 @@ class RunSubject:
 
 def _about(run: RunDetail) -> str:
     if run.kind != TRAINING:
-        return run.kind
+        return shlex.join(run.spec["command"]) if run.kind in KEPT else run.kind
     model, train = run.spec["model"], run.spec["train"]
     shape = f"{model['layers']} × {model['hidden']}, {model['heads']} heads, ffn {model['ffn']}"
     vocab = f", vocab {model['vocab']:,}" if model.get("vocab") else ""

@@ -38,7 +38,7 @@ def _print_rows(comparison: Comparison) -> None:
         ">seeds": [str(row.seeds) for row in rows],
         f">{comparison.measure}": [fmt.loss(row.score) for row in rows],
         **({"behind by": [_gap(row.gap) for row in rows]} if any(row.gap for row in rows) else {}),
-        ">tokens": [fmt.count(row.tokens) for row in rows],
+        ">tokens": [fmt.count(row.tokens or None) for row in rows],
         ">time": [fmt.duration(row.seconds) for row in rows],
         ">GPU-h": [f"{row.gpu_hours:.2f}" for row in rows],
     }
@@ -87,7 +87,7 @@ def _print_overlay(overlay: Overlay) -> None:
     plotext.xticks(across, [fmt.count(tokens) for tokens in across])
     plotext.yticks(up, [f"{loss:.3f}" for loss in up])
     picture = plotext.build()
-    say(f"\n{overlay.title} by tokens")
+    say(f"\n{overlay.title} by {overlay.axis}")
     for text in (picture if has_colour else plotext.uncolorize(picture)).splitlines():
         print(text.rstrip())
     for number, _, label, colour in lines:

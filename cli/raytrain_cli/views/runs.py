@@ -1,11 +1,12 @@
 """Runs as text."""
 
 import csv
+import shlex
 import sys
 from collections.abc import Sequence
 
 from raytrain.types.lifecycle import FINISHED_WELL, State
-from raytrain.types.runs import Checkpoints, Run, RunDetail
+from raytrain.types.runs import KEPT, LEASE, Checkpoints, Run, RunDetail
 from raytrain.utils import formatting as fmt
 from raytrain_cli.output import one_line, print_fields, print_table, spreadsheet_text
 
@@ -34,12 +35,28 @@ def who(run: Run) -> list[str]:
 
 
 def steps(run: Run) -> str:
+    if run.kind in KEPT and not run.last_step:
+        return f"{run.step:,}" if run.step else "-"
     return f"{run.step:,}/{run.last_step:,}" if run.last_step else f"{run.step:,}/∞"
 
 
+def grant_of(run: RunDetail) -> str:
+    """What a command or a lease asks for."""
+    spec, gpus = run.spec, run.spec["gpus"]
+    parts = [
+        f"{gpus:.0%} of a GPU" if 0 < gpus < 1 else fmt.plural(gpus, "GPU") if gpus else "no GPU",
+        spec["cpus"] and fmt.plural(spec["cpus"], "core"),
+        spec["memory"] and fmt.size(spec["memory"]),
+    ]
+    return f"{', '.join(filter(None, parts))} and at most {fmt.duration(spec['time'])}"
+
+
 def outcome(run: Run) -> str:
-    title = f"Run {run.id} ({one_line(run.name)})"
-    if run.state in FINISHED_WELL:
+    title = f"{'Lease' if run.kind == LEASE else 'Run'} {run.id} ({one_line(run.name)})"
+    if run.kind in KEPT and run.state is State.SUCCEEDED:
+        took = fmt.duration((run.finished_at or 0) - (run.started_at or 0))
+        return f"{title} ended after {took}, with exit code 0."
+    if run.kind not in KEPT and run.state in FINISHED_WELL:
         took = fmt.duration((run.finished_at or 0) - run.created_at)
         validation = "" if run.val_loss is None else f", validation loss {fmt.loss(run.val_loss)}"
         ending = (
@@ -80,6 +97,25 @@ def _listed(checkpoints: Checkpoints) -> str:
     return ", ".join(steps if len(steps) <= 20 else [*steps[:10], "…", *steps[-9:]])
 
 
+def _training_fields(run: RunDetail) -> list[tuple[str, str | None]]:
+    return [
+        ("model", f"{fmt.count(run.parameters)} parameters"),
+        ("step", f"{steps(run)} ({fmt.count(run.tokens)} of {fmt.count(run.planned_tokens)} tokens)"),
+    ]
+
+
+def _command_fields(run: RunDetail) -> list[tuple[str, str | None]]:
+    spec = run.spec
+    return [
+        (run.kind, shlex.join(spec["command"])),
+        ("folder", f"{spec['folder']} on {spec['host']}" if spec["host"] else f"a copy of {spec['folder']}"),
+        ("asks for", grant_of(run) + "; it may be preempted" * spec["preemptible"]),
+        ("until", fmt.moment(run.until) if run.until else None),
+        ("exit code", None if run.exit_code is None else str(run.exit_code)),
+        ("step", steps(run) if run.step else None),
+    ]
+
+
 def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
     workers = "; ".join(f"{worker.device} on {worker.host}, pid {worker.pid}" for worker in run.workers)
     print_fields(
@@ -92,8 +128,8 @@ def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
             ("user", f"{run.owner}, at {run.priority} priority"),
             ("sweep", run.sweep),
             ("parent", run.parent and f"{run.parent}, at step {run.parent_step:,}"),
-            ("model", f"{fmt.count(run.parameters)} parameters"),
-            ("step", f"{steps(run)} ({fmt.count(run.tokens)} of {fmt.count(run.planned_tokens)} tokens)"),
+            ("after", ", ".join(run.after)),
+            *(_command_fields(run) if run.kind in KEPT else _training_fields(run)),
             ("loss", None if run.loss is None else fmt.loss(run.loss)),
             ("val loss", None if run.val_loss is None else fmt.loss(run.val_loss)),
             ("test loss", None if run.test_loss is None else fmt.loss(run.test_loss)),

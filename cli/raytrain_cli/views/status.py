@@ -32,6 +32,7 @@ def print_status(status: Status) -> None:
         say(f"warning: {warning}")
     if status.workers:
         _print_workers(status.workers)
+        _print_others(status.workers)
     for coming in status.coming:
         say(f"Coming: {fmt.plural(coming.count, 'node')} of kind {coming.kind}")
     if status.running:
@@ -77,7 +78,30 @@ def _print_more(hidden: int, command: str) -> None:
         say(f"and {hidden:,} more: `{command}` lists them")
 
 
+def _print_others(workers: Sequence[WorkerStatus]) -> None:
+    rows = [
+        [
+            fmt.shortened(worker.host, 20),
+            worker.device,
+            each.user,
+            str(each.pid),
+            each.name,
+            fmt.size(each.bytes),
+        ]
+        for worker in workers
+        for each in worker.others
+    ]
+    if rows:
+        print_table(
+            ["host", "device", "user", ">pid", "~program", ">holds"], rows, "On GPUs, through no queue"
+        )
+
+
 def pace_of(run: Run) -> str:
+    if run.until and not run.reason:
+        devices = ", ".join(worker.device for worker in run.workers)
+        left = f", {fmt.duration(run.seconds_left)} left" if run.last_step else ""
+        return f"{run.kind} on {devices} until {fmt.moment(run.until)[5:16]}{left}"
     if run.reason or not run.tokens_per_second:
         return run.reason or ""
     return f"{fmt.count(run.tokens_per_second)} tokens/s, {fmt.duration(run.seconds_left)} left"

@@ -1,11 +1,12 @@
 """The kinds of job. The queue, the attempts and the views reach what is particular to one only from here."""
 
 from raytrain.control.kinds.base import Kind
+from raytrain.control.kinds.command import Command
 from raytrain.control.kinds.training import Training
 from raytrain.store import Store
-from raytrain.types.runs import TRAINING
+from raytrain.types.runs import COMMAND, LEASE, TRAINING
 
-KINDS: dict[str, Kind] = {TRAINING: Training()}
+KINDS: dict[str, Kind] = {TRAINING: Training(), COMMAND: Command(), LEASE: Command()}
 
 
 def kind_of(store: Store, run_id: str) -> Kind:

@@ -1,19 +1,28 @@
 """What the service asks of a kind of job. Its demand and length are in its `JobSize`."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from raytrain.control.assignments import Ending, Launch
 from raytrain.store import Store
+from raytrain.types.lifecycle import Trigger
 from raytrain.types.runs import Outcome, Slot
 from raytrain.types.users import Caller
 
 
-class Kind(ABC):
+class Kind:
     needs_tokens = False  # it stays `preparing` until the token cache has its first ones
 
-    @abstractmethod
-    def launch(self, store: Store, run_id: str, slots: Sequence[Slot], attempt_number: int) -> Launch: ...
+    def launch(self, store: Store, run_id: str, slots: Sequence[Slot], attempt_number: int) -> Launch:
+        """For every kind that runs on workers."""
+        raise NotImplementedError
+
+    def needs_preparing(self, store: Store, run_id: str) -> bool:
+        """Otherwise it joins the queue at once, and the cache actor never sees it."""
+        return True
+
+    def check_trigger(self, store: Store, run_id: str, trigger: Trigger) -> None:
+        """Raises if a user may not ask that of it."""
+        return
 
     def kill_switch(self, store: Store, run_id: str) -> str | None:
         """A path on the service's machine. The run is stopped once it exists."""

@@ -10,7 +10,7 @@ from raytrain.diagnose.readers.numbers import Names, record_of
 from raytrain.metrics import Record
 
 FORMAT = "Hugging Face Trainer"
-_NAMES: Names = {
+NAMES: Names = {
     "learning_rate": "lr",
     "eval_loss": "val_loss",
     "mean_token_accuracy": "accuracy",
@@ -51,7 +51,7 @@ class HuggingFace:
             self._attempts.progress(bar.done, bar.total, bar.values)
 
     def _read_dict(self, text: str) -> bool:
-        record = record_of(_PAIR.findall(text), _NAMES)
+        record = record_of(_PAIR.findall(text), NAMES)
         kind = _kind_of(record)
         if kind == "train" and not self._attempts.last_record:
             self._bars.drop_finished()
@@ -100,7 +100,7 @@ def read_trainer_state(chunks: Iterable[str], attempts: Attempts) -> None:
         totals |= {name: int(value) for name, value in _STATE_TOTALS.findall(text)}
         for found in _DICT.finditer(text):
             try:
-                record, end = record_of(json.loads(found[0]).items(), _NAMES), found.end()
+                record, end = record_of(json.loads(found[0]).items(), NAMES), found.end()
             except (ValueError, RecursionError):
                 continue
             _tell(attempts, _kind_of(record), record)

@@ -21,7 +21,7 @@ _STARTS = (
 # Of a rank or a launcher. Never given back, since its parts can be divided in exponentially many ways.
 _PREFIX = r"(?>\[[^\]]*\]:? ?|\(\w+ pid=\d[^)]*\) |[\w.-]+: (?=\[rank)| *\d+: )*"
 _EXCEPTION = re.compile(_PREFIX + r"((?:\w+\.)*[A-Z]\w*(?:Error|Exception|Interrupt|Exit|Timeout|Found)\b.*)")
-_OUT_OF_MEMORY = re.compile(
+OUT_OF_MEMORY = re.compile(
     r"OutOfMemoryError|(?:CUDA|HIP|MPS backend|error:) out of memory|\bMemoryError|can't allocate memory"
     r"|std::bad_alloc|CUBLAS_STATUS_ALLOC_FAILED|RESOURCE_EXHAUSTED|oom[-_]kill|Out of memory: Kill"
 )
@@ -103,7 +103,7 @@ class Signs:
         self._is_harmless |= "Exception ignored" in line or "--- Logging error" in line
         if self._lines_left and (exception := _EXCEPTION.match(line.strip())):
             text = exception[1]
-            if _OUT_OF_MEMORY.search(text):
+            if OUT_OF_MEMORY.search(text):
                 return Failure("out_of_memory", _short(text))
             return Failure("killed" if _KILLED.search(text) else "traceback", _short(text))
         if self._lines_left:
@@ -112,7 +112,7 @@ class Signs:
             return Failure("killed", _short(line)) if is_cut_off and "  File " not in line else None
         if not any(hint in line for hint in _HINTS) or "arning" in line:
             return None
-        if found := _OUT_OF_MEMORY.search(line):
+        if found := OUT_OF_MEMORY.search(line):
             return Failure("out_of_memory", _short(line[max(0, line.rfind("]", 0, found.start()) + 1) :]))
         return Failure("killed", _short(line)) if _KILLED.search(line) else None
 

@@ -3,12 +3,15 @@
 import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import psutil
 import pynvml
+
+from raytrain.types.status import GpuProcess
+from raytrain.utils.formatting import storable
 
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
@@ -20,6 +23,21 @@ class GpuReading:
     used_bytes: int
     used_by: dict[int, int]  # by process id
     capability: float | None = None
+    label: str = ""  # what selects it in CUDA_VISIBLE_DEVICES
+    owners: dict[int, tuple[int, str, str]] = field(
+        default_factory=dict
+    )  # each one's parent, user and program
+
+    def others(self, our_pids: Collection[int], our_limit: int) -> list[GpuProcess]:
+        """None are named where ours cannot be told from them."""
+        if our_limit and not self.used_by.keys() & our_pids and not self.owners:
+            return []
+        owners = {pid: self.owners.get(pid, (0, "?", "?")) for pid in self.used_by.keys() - set(our_pids)}
+        return [
+            GpuProcess(pid, user, name, self.used_by[pid] // 2**26 * 2**26)
+            for pid, (parent, user, name) in sorted(owners.items())
+            if parent not in our_pids
+        ]
 
     def foreign_bytes(self, our_pids: Collection[int], our_limit: int, before: int) -> int:
         """What other programs hold. Ours hold `our_limit` at most, and `before` is the last answer."""
@@ -39,9 +57,15 @@ def read_gpus(count: int) -> list[GpuReading | str]:
     try:
         # NVML is left open: on a GPU that nothing else uses, each new start would wake the driver.
         pynvml.nvmlInit()
-        return [_reading(find) for find in _visible()]
+        return [_reading(find, label_of(index)) for index, find in enumerate(_visible())]
     except pynvml.NVMLError as error:
         return [] if error.value in _NO_DRIVER else [str(error)] * count
+
+
+def label_of(index: int) -> str:
+    """For a process that does not inherit this one's list of devices."""
+    listed = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    return listed[index] if index < len(listed) and listed[index] else str(index)
 
 
 def card_and_driver(index: int) -> tuple[str, str]:
@@ -96,15 +120,25 @@ def _has_uuid(find: Callable[[], Any], start: str) -> bool:
     return False
 
 
-def _reading(find: Callable[[], Any]) -> GpuReading | str:
+def _reading(find: Callable[[], Any], label: str) -> GpuReading | str:
     try:
         handle, used_by = find(), {}
         with suppress(pynvml.NVMLError):  # WSL and some containers list no processes
             processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
             used_by = {process.pid: process.usedGpuMemory for process in processes if process.usedGpuMemory}
-        return GpuReading(pynvml.nvmlDeviceGetName(handle), *_memory(handle), used_by, _capability(handle))
+        name, capability = pynvml.nvmlDeviceGetName(handle), _capability(handle)
+        return GpuReading(name, *_memory(handle), used_by, capability, label, _owners(used_by))
     except pynvml.NVMLError as error:
         return str(error)
+
+
+def _owners(pids: Collection[int]) -> dict[int, tuple[int, str, str]]:
+    owners = {}
+    for pid in pids:
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            owners[pid] = process.ppid(), storable(process.username()), storable(process.name())
+    return owners
 
 
 def _capability(handle: Any) -> float | None:

@@ -9,6 +9,7 @@ from typing import Any
 import ray
 
 from raytrain.runtime import ray_compat
+from raytrain.runtime.cluster.gpus import label_of
 from raytrain.runtime.cluster.node_gpus import NodeGpus
 from raytrain.runtime.cluster.node_memory import NodeMemory
 from raytrain.runtime.cluster.node_types import gpu_type_in
@@ -38,6 +39,7 @@ class Machines:
         self._gpus: dict[str, NodeGpus] = {}
         self._memory: dict[str, NodeMemory] = {}
         self._unusable: Mapping[str, str] = {}
+        self._excess = Counter[tuple[str, int | None]]()
 
     @property
     def has_read_all(self) -> bool:
@@ -52,7 +54,7 @@ class Machines:
         waiting: Sequence[Scheduled],
         unusable: Mapping[str, str],
     ) -> list[Machine]:
-        self._unusable = unusable
+        self._unusable, self._excess = unusable, _held_past_grants(attempts)
         gpus_wanted = any(run.demand.gpu for run in waiting)
         alive = {entry["NodeID"]: entry for entry in ray.nodes() if entry["Alive"]}
         self._gpus = {
@@ -68,7 +70,7 @@ class Machines:
             if entry["Resources"].get("CPU") or entry["Resources"].get("GPU")
         }
         for node, memory in self._memory.items():
-            memory.update(_our_grants(node, attempts, idle), bool(waiting))
+            memory.update(_our_grants(node, attempts, idle), bool(waiting), _held_by_commands(node, attempts))
         available, leaving = ray_compat.available_resources(), ray_compat.draining_nodes()
         return [
             self._machine(alive[node], available.get(node), node in leaving, settings, gpus_wanted)
@@ -80,7 +82,8 @@ class Machines:
     ) -> Machine:
         node, host, resources = entry["NodeID"], entry["NodeManagerHostname"], entry["Resources"]
         gpus, count = self._gpus.get(node), int(resources.get("GPU", 0))
-        logical = [Device(index, gpu_type_in(resources) or "logical GPU") for index in range(count)]
+        kind, label = gpu_type_in(resources) or "logical GPU", label_of if node == self._home_node else str
+        logical = [Device(index, kind, label=label(index)) for index in range(count)]
         devices = gpus.devices[:count] if gpus and gpus.devices else logical
         chosen = (
             settings.devices if node == self._home_node and settings.devices is not None else range(count)
@@ -89,7 +92,14 @@ class Machines:
         def is_drained(suffix: str = "") -> bool:
             return any(f"{name}{suffix}" in settings.drained for name in (host, node))
 
-        devices = [replace(d, fault=self._unusable.get(f"{node}:{d.index}")) for d in devices]
+        devices = [
+            replace(
+                d,
+                fault=self._unusable.get(f"{node}:{d.index}"),
+                foreign_bytes=d.foreign_bytes + self._excess[node, d.index],
+            )
+            for d in devices
+        ]
         # A device that is not chosen counts as drained, so that the runs which are on it move.
         seen = tuple(
             replace(
@@ -110,6 +120,7 @@ class Machines:
                 closed=is_unknown or (memory is not None and not memory.is_known),
                 memory_bytes=memory.capacity_bytes if memory else 0,
                 foreign_bytes=memory.foreign_bytes if memory else 0,
+                host=host,
             ),
             host,
             total_cpus=int(resources.get("CPU", 0)),
@@ -126,9 +137,29 @@ def _our_grants(node: str, attempts: Sequence[OpenAttempt], idle: Sequence[Poole
         float, {each.pid: math.inf for each in idle if each.node == node and each.pid}
     )
     for attempt in attempts:
-        for worker in (worker for worker in attempt.workers if worker.node == node):
+        for worker in (worker for worker in attempt.workers if worker.node == node and not attempt.holding):
             grants[worker.pid] += attempt.slots[0].memory_bytes
     return grants
+
+
+def _held_by_commands(node: str, attempts: Sequence[OpenAttempt]) -> int:
+    """The host memory that they hold within their grants, as their keepers tell."""
+    return sum(
+        min(attempt.holding.use.host_bytes, attempt.slots[0].memory_bytes)
+        for attempt in attempts
+        if attempt.holding and attempt.slots[0].node == node
+    )
+
+
+def _held_past_grants(attempts: Sequence[OpenAttempt]) -> Counter[tuple[str, int | None]]:
+    """Nothing caps a command's share of a GPU, so what it takes besides is not given to another run."""
+    excess = Counter[tuple[str, int | None]]()
+    for attempt in attempts:
+        for slot, held in zip(
+            attempt.slots, attempt.holding.use.gpu_bytes if attempt.holding else (), strict=False
+        ):
+            excess[slot.node, slot.device] += max(0, held - slot.gpu_bytes)
+    return excess
 
 
 def _our_use(
@@ -146,4 +177,8 @@ def _our_use(
     for warm in idle:
         if warm.node == node and warm.gpu is not None:
             limits[warm.gpu] += CUDA_CONTEXT_BYTES
-    return {worker.pid for worker in workers if worker.node == node and worker.pid}, limits
+    pids = {worker.pid for worker in workers if worker.node == node and worker.pid}
+    for attempt in attempts:
+        if attempt.holding and attempt.slots[0].node == node:
+            pids.update(pid for pid, _ in attempt.holding.use.processes)
+    return pids, limits

@@ -76,6 +76,12 @@ class NodeGpus:
             return replace(before, kind=f"{before.kind} (unreadable: {reading})", drained=True)
         foreign = reading.foreign_bytes(self._our_pids, self._our_limits[index], before.foreign_bytes)
         self._last_read[index] = Device(
-            index, reading.name, reading.memory_bytes, foreign, capability=reading.capability
+            index,
+            reading.name,
+            reading.memory_bytes,
+            foreign,
+            capability=reading.capability,
+            label=reading.label,
+            others=tuple(reading.others(self._our_pids, self._our_limits[index])),
         )
         return self._last_read[index]

@@ -31,7 +31,7 @@ class NodeMemory:
         self.capacity_bytes: int | None = None  # None if it cannot be read
         self.foreign_bytes = 0
 
-    def update(self, grants: Mapping[int, float], is_wanted: bool) -> None:
+    def update(self, grants: Mapping[int, float], is_wanted: bool, in_commands: int = 0) -> None:
         """`grants` is what each of our workers may hold, by process id. Any more counts as foreign."""
         try:
             if not (reading := self._read(list(grants), is_wanted)):
@@ -40,7 +40,7 @@ class NodeMemory:
             log.warning("cannot read the memory of node %s: %s", self._node[:8], actors.own_error(error))
         else:
             (total, available), held = reading
-            ours = sum(min(size, grants.get(pid, size)) for pid, size in held.items())
+            ours = in_commands + sum(min(size, grants.get(pid, size)) for pid, size in held.items())
             capacity = max(0, total - (SERVICE_BYTES if self._is_here else NODE_BYTES))
             self.capacity_bytes = capacity // GRAIN * GRAIN
             self.foreign_bytes = int(max(0, capacity - available - ours)) // GRAIN * GRAIN

@@ -41,6 +41,7 @@ def workers_of(machines: Sequence[Machine], attempts: Sequence[OpenAttempt]) -> 
                     foreign_bytes=device.foreign_bytes if device.memory_bytes else None,
                     allocated_bytes=granted[node.id, device.index],
                     fault=device.fault,
+                    others=list(device.others),
                 )
             )
         if machine.total_cpus:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from ray.exceptions import RayError
 
+from raytrain.control import dependencies
 from raytrain.control.ballast import drop_ballast, keep_ballast
 from raytrain.control.estimates import Timing
 from raytrain.control.health import SCHEDULER, Heartbeat
@@ -23,12 +24,13 @@ from raytrain.runtime.cluster.autoscaler import Autoscaler
 from raytrain.runtime.cluster.machines import Machine, Machines
 from raytrain.runtime.cluster.view import describe, machine_types_of, workers_of
 from raytrain.runtime.scheduler.execution import Execution
+from raytrain.runtime.scheduler.keepers import KeptAttempts
 from raytrain.runtime.service.environment import enter_service_process
 from raytrain.scheduling.plan import plan
 from raytrain.scheduling.snapshot import Plan, Wait
 from raytrain.store import Store
 from raytrain.store.queue import Scheduled
-from raytrain.types.runs import YieldCause
+from raytrain.types.runs import KEPT, YieldCause
 from raytrain.types.status import ClusterView, Settings
 from raytrain.utils.files import is_disk_full
 
@@ -46,6 +48,7 @@ class Scheduler:
         self._home, self._store, self._node = home, Store(home.store_file), actors.this_node()
         self._heartbeat, self._isolation = Heartbeat(home, SCHEDULER), Isolation(self._store, RayError)
         self._execution = Execution(home, self._store, self._node, self._isolation)
+        self._kept = KeptAttempts(home, self._store, self._node, self._isolation)
         self._machines, self._limits = Machines(self._node), Limits(self._store, self._isolation)
         self._sweeps = SweepProgress(home, self._store, self._isolation)
         service = home.last_service()
@@ -54,6 +57,7 @@ class Scheduler:
         self._waits: list[Wait] | None = None
         self._born_at, self._periodic_at = time.monotonic(), -math.inf
         self._wants_warm_worker = True
+        self._last_machines: Sequence[Machine] = ()
 
     def serve(self) -> None:
         while True:
@@ -78,14 +82,18 @@ class Scheduler:
         execution.reconcile(settings, self._step_seconds)
         self._limits.enforce()
         self._sweeps.advance()
+        dependencies.advance(store)
         if store.cluster.is_stopping():
-            for attempt in store.attempts.open():
+            for attempt in (each for each in store.attempts.open() if not each.holding):
                 store.attempts.ask_to_yield(attempt.id.run, YieldCause.SHUTDOWN, "the service was stopped")
+            self._kept.reconcile(self._last_machines)
             return
         waiting = store.queue.waiting()
         machines = self._machines.survey(
             settings, store.attempts.open(), execution.pool.idle, waiting, store.cluster.unusable_gpus()
         )
+        self._kept.reconcile(machines)
+        self._last_machines = machines
         now = time.time()
         decided = plan(
             snapshot_of(store, waiting, [each.node for each in machines], self._reserved, now), now
@@ -107,7 +115,10 @@ class Scheduler:
         for start in decided.starts:
             self._heartbeat.beat()
             with self._isolation.of("starting its worker", start.run):
-                self._execution.start(start, describe(start.slots, machines))
+                if self._store.runs.kind(start.run) in KEPT:
+                    self._kept.start(start, machines)
+                else:
+                    self._execution.start(start, describe(start.slots, machines))
             if start.was_overdue:
                 owner = next(run.owner for run in waiting if run.id == start.run)
                 self._store.users.note_overdue_start(owner, time.time())

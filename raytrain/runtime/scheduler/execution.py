@@ -124,7 +124,7 @@ class Execution:
         return bool(ray.wait(answers, timeout=seconds)[0])
 
     def reconcile(self, settings: Settings, step_seconds: Callable[[str], float]) -> None:
-        attempts = self._store.attempts.open()
+        attempts = [attempt for attempt in self._store.attempts.open() if not attempt.holding]
         for stray in self._watched.keys() - {attempt.id for attempt in attempts}:
             ray.kill(self._watched.pop(stray).worker.actor)
         for attempt in attempts:

@@ -5,9 +5,10 @@ import os
 import site
 from pathlib import Path
 
+from raytrain.handover import SERVICE_MARK
 from raytrain.home import Home
 
-MARK = "RAYTRAIN_SERVICE_MARK"
+MARK = SERVICE_MARK
 _USER_HOME = "RAYTRAIN_USER_HOME"
 # For a busy machine. At Ray's own niceness of 15, any other program would starve the scheduler and the runs.
 PATIENT_RAY = {
@@ -56,6 +57,10 @@ def restore_user_home() -> None:
     """Actors and tasks need the user's real one, for Hub and AWS credentials and caches."""
     if _USER_HOME in os.environ:
         os.environ["HOME"] = os.environ[_USER_HOME]
+
+
+def with_user_home() -> dict[str, str]:
+    return os.environ | ({"HOME": os.environ[_USER_HOME]} if _USER_HOME in os.environ else {})
 
 
 def enter_service_process(home: Home) -> None:

@@ -31,6 +31,7 @@ START_TRIES = 3  # Ray gives its own processes 30 s to start, and has no setting
 _TOO_SLOW = re.compile(r"did not start: .*timed out", re.IGNORECASE)
 CHECKPOINT_SECONDS = 600  # how long `down` waits for running runs
 ARCHIVE_SECONDS = 600  # and then for the archive
+END_COMMANDS = signal.SIGUSR2  # to the supervisor: stop, and end commands and leases too
 NO_ARCHIVE = "none"
 MAX_LOG_BYTES = 10 * 2**20
 
@@ -77,7 +78,7 @@ def start(
                 tell(f"Ray was too slow to start, so it is tried again ({tries + 1} of {START_TRIES}).")
 
 
-def stop(home: Home) -> bool:
+def stop(home: Home, *, end_commands: bool = False) -> bool:
     """Says whether a service was running."""
     if not home.root.is_dir():
         return False
@@ -85,12 +86,19 @@ def stop(home: Home) -> bool:
         service = home.running_service()
         for supervisor in [p for p in marked(service.mark) if p.pid == service.pid] if service else ():
             with suppress(psutil.NoSuchProcess):
-                supervisor.terminate()
+                supervisor.send_signal(END_COMMANDS if end_commands else signal.SIGTERM)
             deadline = time.monotonic() + CHECKPOINT_SECONDS + ARCHIVE_SECONDS + 30
             while is_alive(supervisor) and time.monotonic() < deadline:
                 time.sleep(0.05)
         _clear_remains(home)
         return service is not None
+
+
+def count_commands(home: Home) -> int:
+    """Those that run on without the service."""
+    from raytrain.store import Store
+
+    return sum(bool(attempt.holding) for attempt in Store(home.store_file).attempts.open())
 
 
 def stay_with(home: Home) -> None:

@@ -24,10 +24,11 @@ from raytrain.runtime.recorder import Recorder
 from raytrain.runtime.scheduler.actor import Scheduler
 from raytrain.runtime.scheduler.gc import remove_leaks
 from raytrain.runtime.service import environment
-from raytrain.runtime.service.launcher import ARCHIVE_SECONDS, CHECKPOINT_SECONDS, Options
+from raytrain.runtime.service.launcher import ARCHIVE_SECONDS, CHECKPOINT_SECONDS, END_COMMANDS, Options
 from raytrain.runtime.service.watchdog import Watchdog
 from raytrain.store import Store
-from raytrain.types.runs import Outcome
+from raytrain.store.attempts import OpenAttempt
+from raytrain.types.runs import Outcome, YieldCause
 
 log = logging.getLogger("raytrain.runtime.service.supervisor")
 
@@ -54,6 +55,7 @@ class Supervisor:
     def __init__(self, home: Home, listener: int) -> None:
         self._home, self._listener, self._store = home, listener, Store(home.store_file)
         self._stopping, self._watchdog = threading.Event(), Watchdog(home)
+        self._ends_commands = False
         self._programs: dict[str, subprocess.Popen[bytes]] = {}
         self._serving: dict[str, tuple[Any, Any]] = {}  # each actor, and the call that lasts as long as it
         self._started_at: dict[str, float] = {}
@@ -65,8 +67,8 @@ class Supervisor:
         self._store.cluster.set_stopping(False)
         self._keep_api()
         self._connect(options, mark)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self._stopping.set())
+        for number in (signal.SIGTERM, signal.SIGINT, END_COMMANDS):
+            signal.signal(number, self._stop)
         remove_leaks(self._home)
         log.info("started")
         try:
@@ -79,6 +81,10 @@ class Supervisor:
         self._let_the_archive_catch_up()
         ray.shutdown()
         log.info("stopped")
+
+    def _stop(self, number: int, _: object) -> None:
+        self._ends_commands |= number == END_COMMANDS
+        self._stopping.set()
 
     def _connect(self, options: Options, mark: str) -> None:
         embedded: dict[str, Any] = {
@@ -137,7 +143,9 @@ class Supervisor:
                 if owner == module and (loop != health.ARCHIVE or has_archive):
                     self._watchdog.heartbeats[loop].note_starting()
             command = [sys.executable, "-P", "-m", module, str(self._home.root), *map(str, descriptors)]
-            self._programs[module] = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=descriptors)
+            self._programs[module] = subprocess.Popen(
+                command, stdin=subprocess.PIPE, pass_fds=descriptors, env=environment.with_user_home()
+            )
 
     def _keep_actor(self, name: str) -> None:
         if name in self._serving and ray.wait([self._serving[name][1]], timeout=0)[0]:
@@ -159,7 +167,12 @@ class Supervisor:
     def _wind_down(self) -> None:
         self._store.cluster.set_stopping(True)
         deadline = time.monotonic() + CHECKPOINT_SECONDS
-        while self._store.attempts.open() and time.monotonic() < deadline:
+        awaited = self._store.attempts.open if self._ends_commands else self._on_workers
+        while (attempts := awaited()) and time.monotonic() < deadline:
+            for attempt in (each for each in attempts if each.holding):
+                self._store.attempts.ask_to_yield(
+                    attempt.id.run, YieldCause.SHUTDOWN, "the service was stopped"
+                )
             self._keep_alive()
         self._end_actors()
         self._interrupt_open_attempts("the service stopped before its checkpoint was written")
@@ -185,8 +198,12 @@ class Supervisor:
             self._keep_uploader()
             time.sleep(0.1)
 
+    def _on_workers(self) -> list[OpenAttempt]:
+        """Commands and leases go on without the service."""
+        return [attempt for attempt in self._store.attempts.open() if not attempt.holding]
+
     def _interrupt_open_attempts(self, why: str) -> None:
-        for attempt in self._store.attempts.open():
+        for attempt in self._on_workers():
             end_attempt(
                 self._home, self._store, attempt.id, Ending(Outcome.INTERRUPTED, why), attempt.seen_at
             )

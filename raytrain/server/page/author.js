@@ -11,6 +11,7 @@ const LIMITS = {
   max_queued: (n) => `${n} waiting`,
   max_priority: (level) => `${level} priority`,
   max_parameters: (n) => `${words.count(n)} parameters`,
+  max_time_seconds: (n) => `${words.duration(n)} a command`,
   max_tokens: (n) => `${words.count(n)} tokens a run`,
   max_storage_bytes: words.size,
 };
@@ -48,7 +49,7 @@ function standing(usage) {
 function listed(runs) {
   if (!runs.length) return empty("No runs yet.");
   const rows = runs.map((run) => [
-    [runLink(run), hubLink(run)], badge(run.state), words.count(run.parameters), words.steps(run),
+    [runLink(run), hubLink(run)], badge(run.state), words.runSize(run), words.steps(run),
     words.loss(run.loss), words.loss(run.val_loss), `${words.since(run.created_at)} ago`,
   ]);
   return [

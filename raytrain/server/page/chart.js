@@ -59,9 +59,9 @@ export function chart(title, series, height) {
       element.hidden = !lines.length;
       draw();
     },
-    // One metric of several runs, against tokens. What is above `top` runs along the upper edge.
-    overlay(curves, top) {
-      [ceiling, place] = [top, (tokens) => `${words.count(tokens)} tokens`];
+    // One metric of several runs, against tokens or steps. What is above `top` runs along the upper edge.
+    overlay(curves, top, axis = "tokens") {
+      [ceiling, place] = [top, (x) => (axis === "step" ? `step ${words.whole(x)}` : `${words.count(x)} tokens`)];
       lines = curves
         .map(({ points }, index) => ({ kind: `series-${index}`, name: `#${index + 1}`, points }))
         .filter((line) => line.points.length);

@@ -29,7 +29,7 @@ export function compareView(references) {
     }
     for (const [metric, each] of charts) {
       const overlay = comparison.overlays.find((one) => one.metric === metric);
-      each.overlay(overlay?.lines ?? [], overlay?.ceiling);
+      each.overlay(overlay?.lines ?? [], overlay?.ceiling, overlay?.axis);
     }
     update(rows, section("Runs", listed(comparison)));
   }

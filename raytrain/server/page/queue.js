@@ -19,7 +19,7 @@ function queue(status) {
   return [
     warnings.map((text) => h("p", { class: "caution", role: "alert" }, `${text[0].toUpperCase()}${text.slice(1)}.`)),
     tiles([
-      ["Training", words.whole(totals.running)],
+      ["Running", words.whole(totals.running)],
       ["Waiting", words.whole(totals.waiting + totals.paused)],
       ["Finished", words.whole(totals.finished)],
       ["Tokens trained", words.count(totals.tokens)],
@@ -44,6 +44,8 @@ function workers({ workers, running, coming }) {
       h("h3", null, worker.device === "cpu" ? "CPU" : `${worker.kind} (${worker.device})`, badge(worker.state)),
       h("p", { class: "quiet" }, `${worker.host} · ${use} in use`),
       here.map(runOnWorker),
+      worker.others.map((each) => h("p", { class: "caution" },
+        `${each.user} holds ${words.size(each.bytes)} through no queue: ${each.name}, pid ${each.pid}`)),
     );
   });
   const added = coming.map(({ kind, count }) => h("article", { class: "card coming" }, `${count} × ${kind} on the way`));
@@ -52,15 +54,17 @@ function workers({ workers, running, coming }) {
 }
 
 function runOnWorker(run) {
-  const pace = `${words.count(run.tokens_per_second)} tokens/s · ${words.duration(run.seconds_left)} left`;
+  const pace = run.until ? `until ${words.moment(run.until).slice(5, -3)}`
+    : run.tokens_per_second && `${words.count(run.tokens_per_second)} tokens/s · ${words.duration(run.seconds_left)} left`;
+  const hasSteps = run.step > 0 || !words.isCommand(run);
   return h(
     "div",
     { class: "on-worker" },
-    h("p", null, runLink(run), h("span", { class: "quiet" }, ` by ${run.owner} · ${words.count(run.parameters)} parameters`)),
-    h("progress", { max: run.last_step ?? Number.MAX_SAFE_INTEGER, value: run.step, "aria-label": "Progress" }),
+    h("p", null, runLink(run), h("span", { class: "quiet" }, ` by ${run.owner} · ${words.about(run)}`)),
+    hasSteps && h("progress", { max: run.last_step ?? Number.MAX_SAFE_INTEGER, value: run.step, "aria-label": "Progress" }),
     h("p", { class: "spread" },
-      h("span", null, `${words.steps(run)} · loss ${words.loss(run.loss)}`),
-      h("span", { class: "quiet" }, run.reason ?? (run.tokens_per_second ? pace : ""))),
+      h("span", null, hasSteps && `${words.steps(run)} · loss ${words.loss(run.loss)}`),
+      h("span", { class: "quiet" }, run.reason ?? (pace || ""))),
   );
 }
 
@@ -69,7 +73,7 @@ function waiting({ queued, paused, totals }) {
   const hidden = totals.waiting + totals.paused - runs.length;
   if (!runs.length) return empty("Nothing is waiting. ", h("a", { href: "#/new" }, "Start a run"), ".");
   const rows = runs.map((run) => [
-    run.place ?? badge(run.state), runLink(run), authorLink(run.owner), words.count(run.parameters), words.count(run.planned_tokens),
+    run.place ?? badge(run.state), runLink(run), authorLink(run.owner), words.runSize(run), words.count(run.planned_tokens || null),
     words.since(run.queued_at), run.reason, words.fromNow(run.expected_start),
   ]);
   return [
@@ -81,7 +85,7 @@ function waiting({ queued, paused, totals }) {
 function recent(runs) {
   if (!runs.length) return empty("Runs appear here when they end, with their loss and their model.");
   const rows = runs.map((run) => [
-    [runLink(run), hubLink(run)], authorLink(run.owner), badge(run.state), words.count(run.parameters), words.count(run.tokens),
+    [runLink(run), hubLink(run)], authorLink(run.owner), badge(run.state), words.runSize(run), words.count(words.isCommand(run) ? null : run.tokens),
     words.loss(run.loss), words.loss(run.val_loss), `${words.since(run.finished_at)} ago`,
   ]);
   return table(["Name", "Author", "State", ">Size", ">Tokens", ">Final loss", ">Validation", ">Ended"], rows);

@@ -39,15 +39,16 @@ export function runView(reference) {
     const { run, curve, diagnosis } = insight;
     if (element.isConnected) document.title = `${run.name} · raytrain`;
     element.hidden = false;
-    update(top, heading(run, act), numbers(run, diagnosis), findings(diagnosis, curve));
+    update(top, heading(run, act), numbers(run, diagnosis), findings(diagnosis, curve, run));
     for (const { metric } of diagnosis.readings.filter((each) => each.origin === "code" && !ownCharts.has(each.metric))) {
       ownCharts.add(metric);
       others.push(chart(metric, [[metric, ""]], 130));
       charts.append(others.at(-1).element);
     }
     for (const each of [loss, ...others]) each.show(curve);
-    update(middle, section("Samples", samples(insight)));
-    update(bottom, section("Attempts", attempts(run)), section("Fast paths", fastPaths(run)));
+    const isSpec = !words.isCommand(run);
+    update(middle, isSpec ? section("Samples", samples(insight)) : section("Command", command(run)));
+    update(bottom, section("Attempts", attempts(run)), isSpec && section("Fast paths", fastPaths(run)));
     update(readings, table(
       ["Metric", ">Value", "Unit", "Origin"],
       diagnosis.readings.map((each) => [each.metric, words.number(each.value), each.unit, each.origin]),
@@ -87,23 +88,24 @@ async function download(path) {
 }
 
 function heading(run, act) {
-  const isUnfinished = UNFINISHED.includes(run.state);
+  const [isUnfinished, isSpec] = [UNFINISHED.includes(run.state), !words.isCommand(run)];
+  const mayPause = isSpec || run.spec.preemptible || run.state !== "running";
   const button = (label, action, isShown) => h("button", { onclick: () => act(action), hidden: !isShown || !mayChange(run) }, label);
   const place = run.place ? ` (place ${run.place}, starts ${words.fromNow(run.expected_start)})` : "";
   return [
     h("div", { class: "heading" },
       h("h1", null, h("span", { class: "name" }, run.name), badge(run.state)),
       h("div", { class: "actions" },
-        button("Pause", "pause", isUnfinished && run.state !== "paused" && !run.request),
+        button("Pause", "pause", mayPause && isUnfinished && run.state !== "paused" && !run.request),
         button("Resume", "resume", run.state === "paused"),
-        button("Stop", "stop", isUnfinished && run.step > 0 && run.request !== "stop"),
+        button("Stop", "stop", isSpec && isUnfinished && run.step > 0 && run.request !== "stop"),
         button("Cancel", "cancel", isUnfinished),
-        button("Retry", "retry", ["failed", "cancelled", "stopped"].includes(run.state)),
-        button("Sample now", "sample", run.state === "running"),
-        button("Download", "download", run.step > 0),
-        button("Publish", "publish", ["succeeded", "stopped"].includes(run.state)))),
+        button("Retry", "retry", run.kind !== "lease" && ["failed", "cancelled", "stopped"].includes(run.state)),
+        button("Sample now", "sample", isSpec && run.state === "running"),
+        button("Download", "download", isSpec && run.step > 0),
+        button("Publish", "publish", isSpec && ["succeeded", "stopped"].includes(run.state)))),
     h("p", { class: "quiet" },
-      `${run.id} · by `, authorLink(run.owner), ` · ${words.count(run.parameters)} parameters`, hubLink(run),
+      `${run.id} · by `, authorLink(run.owner), ` · ${words.about(run)}`, hubLink(run),
       run.sweep && [" · ", h("a", { href: `#/compare/${run.sweep}` }, "its sweep")],
       run.parent && [` · from step ${words.whole(run.parent_step)} of `, h("a", { href: `#/runs/${run.parent}` }, run.parent)],
       run.publishing && ` · publishing: ${run.publishing}`,
@@ -121,17 +123,18 @@ function numbers(run, diagnosis) {
     ["Step", words.steps(run)],
     ["Loss", hasLoss && run.loss === null ? "NaN" : words.loss(run.loss)],
     ["Validation", words.loss(run.val_loss)],
-    ["Tokens", words.count(run.tokens)],
-    ["Tokens/s", words.count(run.tokens_per_second)],
+    ...(words.isCommand(run)
+      ? [["Exit code", `${run.exit_code ?? "–"}`], ["Time limit", words.duration(run.spec.time)]]
+      : [["Tokens", words.count(run.tokens)], ["Tokens/s", words.count(run.tokens_per_second)]]),
     time,
   ]);
 }
 
-function findings(diagnosis, curve) {
+function findings(diagnosis, curve, run) {
   const items = diagnosis.findings.map((each) => h("li", null, badge(each.severity), h("span", null, each.message)));
   return [
     h("ul", { class: "findings", "aria-label": "Findings" }, items),
-    !curve.length && empty("The curves appear with the first step."),
+    !curve.length && UNFINISHED.includes(run.state) && run.kind !== "lease" && empty("The curves appear with the first step."),
   ];
 }
 
@@ -142,6 +145,11 @@ function samples({ samples, run }) {
   const shown = samples.length > 3 ? [samples[0], samples[1], samples.at(-1)] : samples;
   return h("div", { class: "cards" }, shown.map(({ step, text }) =>
     h("figure", { class: "card sample" }, h("figcaption", { class: "quiet" }, `Step ${words.whole(step)}`), h("pre", null, text))));
+}
+
+function command({ spec }) {
+  const where = spec.host ? `In ${spec.folder} on ${spec.host}.` : `In a copy of ${spec.folder}.`;
+  return h("div", { class: "card" }, h("pre", null, words.commandLine(spec.command)), h("p", { class: "quiet" }, where));
 }
 
 function fastPaths({ fast_paths: paths }) {
@@ -163,6 +171,6 @@ function attempts({ history }) {
 function asYaml(spec) {
   const line = ([key, value]) => `${key}: ${JSON.stringify(value)}`;
   const block = ([key, value]) =>
-    typeof value === "object" ? [`${key}:`, ...Object.entries(value).map(line)].join("\n  ") : line([key, value]);
+    value && typeof value === "object" && !Array.isArray(value) ? [`${key}:`, ...Object.entries(value).map(line)].join("\n  ") : line([key, value]);
   return Object.entries(spec).map(block).join("\n");
 }

@@ -14,7 +14,12 @@ export const size = (value) => scaled(value, [" B", " kB", " MB", " GB", " TB"])
 export const gibibytes = (value) => `${(value / 2 ** 30).toFixed(1)} GiB`;
 export const flops = (value) => scaled(value / 1e9, [" GFLOPs", " TFLOPs", " PFLOPs", " EFLOPs"]);
 export const whole = (value) => value.toLocaleString("en-US");
-export const steps = (run) => `${whole(run.step)}/${run.last_step ? whole(run.last_step) : "∞"}`;
+export const isCommand = (run) => ["command", "lease"].includes(run.kind);
+export const steps = (run) => isCommand(run) && !run.last_step ? (run.step ? whole(run.step) : NONE)
+  : `${whole(run.step)}/${run.last_step ? whole(run.last_step) : "∞"}`;
+export const runSize = (run) => (isCommand(run) ? run.kind : count(run.parameters));
+export const about = (run) => (isCommand(run) ? run.kind : `${count(run.parameters)} parameters`);
+export const commandLine = (parts) => parts.map((part) => (/^[\w@%+=:,./-]+$/.test(part) ? part : `'${part.replaceAll("'", `'"'"'`)}'`)).join(" ");
 export const loss = (value) => (value == null ? NONE : value.toFixed(4));
 export const percent = (share) => `${Number((100 * share).toPrecision(3))}%`;
 

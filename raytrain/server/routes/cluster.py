@@ -13,7 +13,7 @@ from raytrain.errors import NotFound
 from raytrain.home import Home
 from raytrain.server.auth.access import ADMIN, MEMBER, VIEWER, Who
 from raytrain.server.schemas import Body, json_answer
-from raytrain.spec.values import Text, Whole
+from raytrain.spec.values import Duration, Text, Whole, expect
 from raytrain.store import Store
 from raytrain.types.status import ClusterView, Removal, Settings, Status
 
@@ -30,6 +30,10 @@ class SettingsChange(Body):
     warm_seconds: Seconds = Settings.warm_seconds
     share_processes: bool = Settings.share_processes
     proof: Literal["gpu", "always", "off"] = Settings.proof
+    default_time_seconds: Duration = Settings.default_time_seconds
+    max_time_seconds: Duration = Settings.max_time_seconds
+    grace_seconds: Annotated[float, Field(ge=0, le=3600)] = Settings.grace_seconds
+    idle_lease_seconds: Annotated[Literal[0] | Duration, expect("0, or a time such as 30m")] = 1800
     webhook: Annotated[HttpUrl, PlainSerializer(str)] | None = None
     devices: list[Whole] | None = None
     public_queue: bool = False

@@ -49,6 +49,9 @@ def compare_routes(store: Store) -> APIRouter:
 
         if (parameters is None) != (tokens is None):
             raise BadInput("a prediction takes both parameters and tokens")
-        return fit(trials(run, caller.name), (parameters, tokens) if parameters and tokens else None, compute)
+        found = trials(run, caller.name)
+        if commands := [each.id for each in found if each.is_command]:
+            raise BadInput(f"run {commands[0]} is a command, whose parameters and tokens are not known")
+        return fit(found, (parameters, tokens) if parameters and tokens else None, compute)
 
     return router

@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Response
+from pydantic import Field
 
 from raytrain.control.commands import Control
 from raytrain.control.gc import remove_run
@@ -10,9 +11,11 @@ from raytrain.control.overview import for_anyone
 from raytrain.home import Home
 from raytrain.metrics import Record
 from raytrain.server.auth.access import MEMBER, OWNER, VIEWER, RunId, Who
+from raytrain.server.routes.commands import After, converted
 from raytrain.server.schemas import Body, HubToken, Owned, Position, json_answer
 from raytrain.spec.values import MAX_NAME_LENGTH, Count
 from raytrain.store import Store
+from raytrain.types.commands import Keeper
 from raytrain.types.lifecycle import State
 from raytrain.types.runs import LogLine, Priority, Run, RunDetail
 from raytrain.types.status import Removal
@@ -25,6 +28,11 @@ class Submission(Owned):
     spec: dict[str, Any]
     written: dict[str, Any] | None = None  # before the client filled it in. It is only kept
     hub_token: HubToken | None = None  # for the spec's `publish`
+    after: After = Field(default_factory=list)  # runs or sweeps that must end well first
+
+
+class Retry(Body):
+    keeper: dict[str, Any] | None = None  # a command's new one
 
 
 class Resumption(Body):
@@ -45,7 +53,13 @@ def run_routes(home: Home, store: Store, control: Control) -> APIRouter:
         """Requests with the same Idempotency-Key make one run."""
         return views.detail(
             control.submit(
-                body.spec, body.owner_for(caller), idempotency_key, caller, body.hub_token, body.written
+                body.spec,
+                body.owner_for(caller),
+                idempotency_key,
+                caller,
+                body.hub_token,
+                body.written,
+                body.after,
             )
         )
 
@@ -106,8 +120,8 @@ def run_routes(home: Home, store: Store, control: Control) -> APIRouter:
         return views.get(run_id)
 
     @router.post("/{run}/retry", **OWNER)
-    def retry(run_id: RunId, caller: Who) -> Run:
-        control.retry(run_id, caller)
+    def retry(run_id: RunId, caller: Who, body: Retry | None = None) -> Run:
+        control.retry(run_id, caller, converted(body.keeper, Keeper) if body and body.keeper else None)
         return views.get(run_id)
 
     @router.post("/{run}/restart", **OWNER)

@@ -10,7 +10,7 @@ from raytrain.control.usage import usage_of_all
 from raytrain.errors import BadInput, NotFound
 from raytrain.server.auth.access import ADMIN, MEMBER, SELF
 from raytrain.server.schemas import Body, UserName
-from raytrain.spec.values import Whole, expect
+from raytrain.spec.values import Duration, Whole, expect
 from raytrain.store import Store
 from raytrain.types.runs import Priority
 from raytrain.types.users import Role, Token, Usage, User, UserPolicy
@@ -41,6 +41,7 @@ class UserChange(Body):
     max_tokens: Whole | None = None
     max_storage_bytes: Whole | None = None
     may_run_code: bool = False
+    max_time_seconds: Duration | None = None
 
 
 def user_routes(store: Store) -> APIRouter:

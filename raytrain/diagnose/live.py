@@ -1,0 +1,130 @@
+"""A command's curve, from its output as it comes. Unlike a trail, it has every record."""
+
+import json
+import time
+from collections import deque
+
+from raytrain.diagnose.attempts import Attempts
+from raytrain.diagnose.logs import LogReader
+from raytrain.diagnose.readers import huggingface
+from raytrain.diagnose.readers.numbers import record_of
+from raytrain.metrics import METRICS, Record
+
+JSON_LINES = "JSON lines"
+MAX_OWN_METRICS, MAX_NAME, MAX_STEP = 32, 100, 2**53 - 1
+MAX_RECORDS, MAX_WAITING = 10**6, 10**5
+SETTLE_SECONDS = 0.5  # in which the lines that follow a record may add to it
+
+
+class _Tap(Attempts):
+    def __init__(self) -> None:
+        super().__init__()
+        self.fresh: list[Record] = []
+
+    def train(self, format: str, record: Record) -> None:
+        super().train(format, record)
+        self.fresh.append(record)
+
+    def validate(self, format: str, record: Record) -> None:
+        super().validate(format, record)
+        self.fresh.append(record)
+
+
+class LiveCurve:
+    def __init__(self) -> None:
+        self._tap = _Tap()
+        self._reader = LogReader(self._tap)
+        self._waiting: deque[tuple[float, Record]] = deque()
+        self._before_bar: Record | None = None
+        self._names: set[str] = set()
+        self._count = self._last_step = 0
+        self._first: tuple[float, int] | None = None
+        self._pace: float | None = None
+        self.notes: dict[str, None] = {}  # what the curve lacks, in the order in which that was found
+
+    def read(self, line: str) -> None:
+        """A bar's carriage return ends a line too."""
+        if not line.strip():
+            return
+        if not self._read_json(line):
+            self._reader.read(line + "\n")
+        # tqdm draws at most ten times a second, but always right after it has written a line.
+        if self._before_bar is not None and "%|" in line and self._tap.current.step:
+            self._before_bar["step"] = self._tap.current.step
+        is_dict = self._tap.format == huggingface.FORMAT and "'step'" not in line and '"step"' not in line
+        self._before_bar = self._tap.fresh[-1] if self._tap.fresh and is_dict else None
+        for record in self._tap.fresh:
+            self._count += 1
+            if self._count > MAX_RECORDS or len(self._waiting) >= MAX_WAITING:
+                self.notes["it logs more records than are kept, so its curve has gaps"] = None
+            else:
+                self._waiting.append((time.monotonic(), record))
+        self._tap.fresh.clear()
+
+    def _read_json(self, line: str) -> bool:
+        if not line.lstrip().startswith("{") or '"' not in line:
+            return False
+        try:
+            values = json.loads(line)
+        except (ValueError, RecursionError):
+            return False
+        numbers = ((name, value) for name, value in values.items() if not isinstance(value, bool))
+        record = record_of(numbers, {**huggingface.NAMES, "train_loss": "loss"})
+        if "train_runtime" in record or not record.keys() & {"step", "loss", "val_loss"}:
+            return False
+        total, step = record.pop("total_steps", None), record.get("step")
+        if step is not None and (total or "loss" in record or step > (self._tap.current.step or 0)):
+            self._tap.progress(int(step), int(total) if total else None)
+        (self._tap.train if "loss" in record else self._tap.validate)(JSON_LINES, record)
+        return True
+
+    def take(self, limit: int, *, is_over: bool = False) -> list[Record]:
+        records: list[Record] = []
+        while self._waiting and len(records) < limit:
+            at, record = self._waiting[0]
+            if len(self._waiting) == 1 and not is_over and time.monotonic() < at + SETTLE_SECONDS:
+                break
+            self._waiting.popleft()
+            records.append(self._stored(record, at))
+        return records
+
+    def _stored(self, record: Record, at: float) -> Record:
+        if (step := record.get("step")) is None or not 0 <= step <= MAX_STEP:
+            step = self._last_step + ("loss" in record)
+            if "loss" in record:
+                self.notes["its output does not number its steps, so its records are counted instead"] = None
+        if "loss" in record or step > self._last_step:
+            self._last_step = int(step)
+            if not self._first or step <= self._first[1]:
+                self._first = at, int(step)
+            else:
+                self._pace = (at - self._first[0]) / (step - self._first[1])
+        return {name: value for name, value in record.items() if self._admits(name)} | {"step": int(step)}
+
+    def _admits(self, name: str) -> bool:
+        if name in METRICS or name in self._names:
+            return True
+        if len(self._names) < MAX_OWN_METRICS and 0 < len(name) <= MAX_NAME and name.isprintable():
+            self._names.add(name)
+            return True
+        self.notes[
+            f"its curve keeps {MAX_OWN_METRICS} metrics of its own, with names of {MAX_NAME} characters"
+        ] = None
+        return False
+
+    @property
+    def has_more(self) -> bool:
+        return bool(self._waiting)
+
+    def progress(self) -> tuple[int, int | None, float | None]:
+        """Its step, the steps in all, and the seconds of one."""
+        trail = self._tap.current
+        step, total = (min(MAX_STEP, max(0, each or 0)) for each in (trail.step, trail.total_steps))
+        milliseconds = trail.latest.get("step_ms")
+        seconds = milliseconds / 1000 if milliseconds and 0 < milliseconds < 1e12 else self._pace
+        return step or self._last_step, total or None, seconds
+
+    def failure(self) -> str | None:
+        trail = self._reader.trail()
+        failure = trail.last_failed_start or trail.failure
+        return failure.text if failure else None

@@ -1,0 +1,91 @@
+"""Starts a command's keeper. What it is handed, the environment above all, stays in this account."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from raytrain.types.commands import Keeper
+from raytrain.utils.files import write_atomically
+from raytrain.utils.processes import identify, own_space
+
+KEEPER_MODULE = "raytrain.keeper"
+SERVICE_MARK = "RAYTRAIN_SERVICE_MARK"  # `down` ends the processes that have it
+KEPT_SECONDS = 30 * 86400
+
+
+@dataclass(frozen=True)
+class Handover:
+    """It is written with `json`, which keeps arguments that are not UTF-8."""
+
+    run: str
+    command: list[str]
+    folder: str
+    environment: dict[str, str]
+    url: str = ""  # with the token, of a service that is not the account's own
+    token: str = ""
+    home: str = ""  # of one that is
+    mailbox: str = ""  # on a node, through which the service is reached instead
+
+    def save(self) -> None:
+        """For a retry. Those that were never retried go after a month."""
+        (path := _path(self.run)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for old in path.parent.glob("*.json"):
+            with suppress(FileNotFoundError):
+                if old.stat().st_mtime < time.time() - KEPT_SECONDS:
+                    old.unlink()
+        write_atomically(path, json.dumps(asdict(self)).encode(), mode=0o600)
+
+
+def _path(run_id: str) -> Path:
+    """By the machine too, since a home folder may be shared among several."""
+    import platformdirs
+
+    return platformdirs.user_state_path("raytrain") / "commands" / f"{run_id}@{os.uname().nodename}.json"
+
+
+def saved_handover(run_id: str) -> Handover | None:
+    try:
+        return Handover(**json.loads(_path(run_id).read_bytes()))
+    except FileNotFoundError:
+        return None
+
+
+def forget_handover(run_id: str) -> None:
+    _path(run_id).unlink(missing_ok=True)
+
+
+class NewKeeper:
+    """It loads while its run is submitted, and ends at once if it is handed nothing."""
+
+    def __init__(self) -> None:
+        keeper_id = secrets.token_hex(8)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", KEEPER_MODULE, keeper_id],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            env={name: value for name, value in os.environ.items() if name != SERVICE_MARK},
+            start_new_session=True,
+        )
+        self.keeper = Keeper(keeper_id, own_space(), identify(self._process.pid))
+
+    def __enter__(self) -> "NewKeeper":
+        return self
+
+    def hand(self, handover: Handover) -> None:
+        assert self._process.stdin
+        self._process.stdin.write(json.dumps(asdict(handover)).encode())
+
+    def __exit__(self, *_: object) -> None:
+        from raytrain.utils.threads import in_thread
+
+        assert self._process.stdin
+        self._process.stdin.close()
+        in_thread(self._process.wait)  # or it would stay a zombie for as long as this process lives

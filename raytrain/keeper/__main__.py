@@ -1,0 +1,24 @@
+"""The keeper as a program. Its handover comes on stdin, so that no other account can see it."""
+
+import json
+import os
+import sys
+
+from raytrain.handover import Handover, forget_handover
+from raytrain.keeper.keeping import Keeping
+from raytrain.keeper.lines import HttpLine, MailboxLine
+from raytrain.types.commands import Keeper
+from raytrain.utils.processes import identify, own_space
+
+
+def main(keeper_id: str) -> None:
+    if not (text := sys.stdin.buffer.read()):
+        return
+    handover = Handover(**json.loads(text))
+    line = MailboxLine(handover.mailbox) if handover.mailbox else HttpLine(handover)
+    ending = Keeping(Keeper(keeper_id, own_space(), identify(os.getpid())), handover, line).serve()
+    if ending and ending.code == 0 and not ending.ended_by:
+        forget_handover(handover.run)
+
+
+main(sys.argv[1])

@@ -1,0 +1,43 @@
+"""Runs that start only after others. Until then they are blocked, and their data is not read."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from raytrain.store.columns import to_json
+from raytrain.types.lifecycle import State
+from raytrain.utils.sqlite import Database
+
+
+class Awaited(NamedTuple):
+    id: str
+    state: State | None  # None: it has been removed
+    reason: str | None
+
+
+class Dependencies:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def set(self, run_id: str, earlier: Sequence[str]) -> None:
+        self._db.write("UPDATE runs SET follows = ? WHERE id = ?", to_json(earlier), run_id)
+
+    def block(self, run_id: str) -> bool:
+        """False if it follows none, or has started before."""
+        sql = "UPDATE runs SET is_blocked = 1 WHERE id = ? AND follows IS NOT NULL AND attempts = 0"
+        return bool(self._db.write(sql, run_id))
+
+    def release(self, run_id: str, reason: str) -> None:
+        self._db.write("UPDATE runs SET is_blocked = 0, reason = ? WHERE id = ?", reason, run_id)
+
+    def blocked(self, run_id: str | None = None) -> dict[str, list[Awaited]]:
+        """Of all that are preparing, or of that one."""
+        rows = self._db.rows(
+            "SELECT runs.id, value, other.state, other.reason FROM runs INDEXED BY blocked_runs, "
+            "json_each(runs.follows) LEFT JOIN runs AS other ON other.id = value "
+            "WHERE runs.is_blocked AND runs.state = 'preparing' AND runs.id = coalesce(?, runs.id)",
+            run_id,
+        )
+        found: dict[str, list[Awaited]] = {}
+        for waiter, other, state, reason in rows:
+            found.setdefault(waiter, []).append(Awaited(other, state and State(state), reason))
+        return found

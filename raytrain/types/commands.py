@@ -1,0 +1,77 @@
+"""What a command's keeper and the service say to each other."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Whole = Annotated[int, Meta(ge=0, le=2**53)]
+Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+Short = Annotated[str, Meta(max_length=1000)]
+Numbers = Annotated[dict[Short, float | None], Meta(max_length=100)]
+Process = tuple[Annotated[int, Meta(ge=1, lt=2**31)], Whole]  # its id and its start, since ids are reused
+EndedBy = Literal["service", "time", "idleness", "signal"]
+MAX_PROCESSES, MAX_RECORDS = 1000, 1000
+
+
+class Keeper(Struct, frozen=True):
+    """The process that starts one run's command, in the account and on the machine where that is to run."""
+
+    id: Short
+    space: Short  # in which its process ids hold
+    process: Process
+
+
+class Use(Struct, frozen=True):
+    processes: Annotated[list[Process], Meta(max_length=MAX_PROCESSES)] = []
+    host_bytes: Whole = 0
+    gpu_bytes: list[Whole] = []  # on each of its devices
+
+
+class Exit(Struct, frozen=True):
+    """Every process of the command is gone."""
+
+    at: Seconds
+    code: Annotated[int, Meta(ge=0, le=255)] | None  # None if it never started, or nobody saw it end
+    ended_by: EndedBy | None = None  # None: by itself
+    cause: Short | None = None
+
+
+class News(Struct, frozen=True):
+    keeper: Keeper
+    attempt: Whole = 0  # 0 while it waits for one
+    number: Whole = 0  # news that is sent twice is stored once
+    lines: list[tuple[Seconds, str]] = []
+    records: Annotated[list[Numbers], Meta(max_length=MAX_RECORDS)] = []
+    step: Whole | None = None
+    total_steps: Whole | None = None
+    step_seconds: Seconds | None = None
+    readings: Numbers = {}
+    use: Use = Use()
+    warning: Short | None = None
+    exit: Exit | None = None
+
+
+class Grant(Struct, frozen=True):
+    attempt: int
+    devices: list[str]  # as CUDA_VISIBLE_DEVICES names them
+    gpu_bytes: list[int]  # on each; 0 on a logical GPU
+    cpus: int
+    memory_bytes: int
+    seconds: float
+    grace_seconds: float
+    idle_seconds: float  # 0: it may idle
+
+
+class Orders(Struct, frozen=True):
+    grant: Grant | None = None
+    must_end: bool = False
+    is_over: bool = False  # the service has no more use for this keeper
+
+
+class Holding(Struct, frozen=True):
+    """What the store keeps of an attempt that a keeper has."""
+
+    keeper: Keeper | None  # None until one that the service started on a node has answered
+    host: str
+    devices: list[str]
+    use: Use = Use()
