@@ -2,7 +2,10 @@
 
 import argparse
 import os
+import subprocess
+import sys
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -21,7 +24,7 @@ if TYPE_CHECKING:
     from benchmarks.speed.service import Service
 
 LOSS_TOLERANCE = 0.03  # as a share; bf16 rounds otherwise in compiled code, and the curves drift apart
-SPECIAL_ROWS = ("start", "many", "status")
+SPECIAL_ROWS = ("start", "many", "commands")
 H100_FLOPS = 989e12  # dense bf16, SXM
 
 
@@ -76,9 +79,22 @@ def compare_starts(work: Work, batches: Path, service: "Service", rounds: int) -
         print(f"  seconds {what}: {spread(mine)}; Ray Train {spread(theirs)}; ratio {ratios(theirs, mine)}")
 
 
-def time_status(work: Work, batches: Path, service: "Service", rounds: int) -> None:
+def time_commands(work: Work, batches: Path, service: "Service", rounds: int) -> None:
+    def bare_python() -> float:
+        began = time.monotonic()
+        subprocess.run([sys.executable, "-c", "import typer"], check=True)
+        return time.monotonic() - began
+
+    sides = {
+        "Python with Typer": bare_python,
+        "raytrain status": service.seconds_for_status,
+        "from raytrain run to its command": service.seconds_to_a_commands_start,
+    }
     with service.running():
-        print(f"  seconds: {spread([service.seconds_for_status() for _ in range(10 * rounds)], '.3f')}")
+        time.sleep(15)  # until the spare worker has loaded
+        seconds = alternate(sides, 5 * rounds)
+    for name, each in seconds.items():
+        print(f"  {name}: {spread(each, '.3f')} s, {ratios(each, seconds['Python with Typer'])} of the first")
 
 
 def compare_many(work: Work, batches: Path, service: "Service", rounds: int, count: int) -> None:
@@ -113,7 +129,7 @@ def main() -> None:
     has_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     parser.add_argument(
-        "rows", nargs="*", help=f"of {', '.join(WORKS)}, start, many and status. Default: all that can run"
+        "rows", nargs="*", help=f"of {', '.join(WORKS)}, start, many and commands. Default: all that can run"
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
@@ -145,7 +161,7 @@ def main() -> None:
             else:
                 write_random_batches(work, batches)
             special = {"start": compare_starts, "many": partial(compare_many, count=options.runs)}
-            special["status"] = time_status
+            special["commands"] = time_commands
             special.get(row, compare_loops)(work, batches, service, options.rounds)
 
 

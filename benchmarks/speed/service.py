@@ -81,11 +81,23 @@ class Service:
     def seconds_for_status(self) -> float:
         return self._seconds_for("status")
 
+    def seconds_to_a_commands_start(self) -> float:
+        """From before `raytrain run` is started, by the command's own clock."""
+        began = time.time()
+        run = json.loads(self._command("run", "--json", "--", "date", "+%s.%N"))["id"]
+        time.sleep(1)  # so that no client takes a core from it
+        self._finish(run)
+        return next(float(line.text) for line in self.client.logs(run) if line.is_output) - began
+
+    def _command(self, *arguments: str | Path) -> bytes:
+        command, home = [sys.executable, "-m", "raytrain_cli", *arguments], str(self.home.root)
+        return subprocess.run(
+            command, env=os.environ | {"RAYTRAIN_HOME": home}, check=True, capture_output=True
+        ).stdout
+
     def _seconds_for(self, *arguments: str | Path) -> float:
-        command, began = [sys.executable, "-m", "raytrain_cli", *arguments], time.monotonic()
-        subprocess.run(
-            command, env=os.environ | {"RAYTRAIN_HOME": str(self.home.root)}, check=True, capture_output=True
-        )
+        began = time.monotonic()
+        self._command(*arguments)
         return time.monotonic() - began
 
     def seconds_to_first_step(self, work: Work, overrides: Sequence[str]) -> float:

@@ -15,6 +15,8 @@ def main(keeper_id: str) -> None:
     if not (text := sys.stdin.buffer.read()):
         return
     handover = Handover(**json.loads(text))
+    if handover.mailbox and os.fork():  # Ray kills the children of a worker that ends
+        return
     line = MailboxLine(handover.mailbox) if handover.mailbox else HttpLine(handover)
     ending = Keeping(Keeper(keeper_id, own_space(), identify(os.getpid())), handover, line).serve()
     if ending and ending.code == 0 and not ending.ended_by:

@@ -116,6 +116,7 @@ class Output:
             self._lines.append((time.time(), text[start : start + MAX_LINE_BYTES]))
 
     def _leave_out(self, lines: bytes) -> None:
+        self._bar = "" if lines else self._bar
         self._left_out, self._tail = self._left_out + len(lines), (self._tail + lines)[-LAST_BYTES:]
 
     def _note_gap(self) -> None:

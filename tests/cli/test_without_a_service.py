@@ -5,9 +5,11 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+from typer.main import get_command
 
 import raytrain
 from raytrain.spec.yaml_text import read_yaml
+from raytrain_cli.main import MODULES, app_for
 from tests.support.ray_cluster import free_port
 from tests.support.service import Service
 
@@ -103,3 +105,23 @@ def test_preview_shows_what_has_a_loss_and_exits_2_where_a_run_would_fail(user):
     assert "d.jsonl:10: not valid JSON" in user.cli("preview", user.spec, *changes, code=2).stderr
     assert "no service has that run" in user.cli("preview", user.spec, "checkpoint.from=old", code=2).stderr
     assert not user.home.root.exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["run", "--", "no-such-program"], "no-such-program: no such program on the PATH"),
+        (["run", "--", "train.py"], "write `python train.py`"),
+        (["lease", "--", "python train.py"], "No shell splits it"),
+        (["submit", "train.py"], "raytrain run"),
+    ],
+)
+def test_a_command_that_cannot_start_is_refused_before_a_service_is(user, arguments, cause):
+    (user.folder / "train.py").write_text("print(1)")
+    assert cause in user.cli(*arguments, code=2).stderr and not user.home.running_service()
+
+
+def test_each_command_is_found_in_its_module_alone():
+    names = [name for own in MODULES.values() for name in own.split()]
+    assert sorted(names) == sorted(get_command(app_for()).commands)
+    assert all(name in get_command(app_for(name)).commands for name in names)

@@ -19,7 +19,11 @@ def main(seed: int = 1, runs: int = 200, rounds: int = 3):
 
     say(f"seed {seed}, in {folder}")
     findings = drill(folder, seed, runs, rounds, say)
-    for title, counts in (("runs", findings.states), ("attempts", findings.outcomes)):
+    for title, counts in (
+        ("runs", findings.states),
+        ("attempts", findings.outcomes),
+        ("other jobs", findings.jobs),
+    ):
         say(f"{counts.total()} {title}: {', '.join(f'{n} {what}' for what, n in counts.most_common())}")
     for line in (*findings.problems, f"{findings.faults.total()} faults, {len(findings.problems)} problems"):
         say(line)

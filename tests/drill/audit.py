@@ -5,7 +5,10 @@ import sys
 import tempfile
 import time
 
+from raytrain.handover import KEEPER_MODULE
 from raytrain.runtime.service.processes import marked
+from raytrain.types.runs import KEPT
+from tests.support.service import titled
 
 SETTLE_SECONDS = 45
 LATE_STEPS = 150  # that a tiny run can take between two reports
@@ -28,7 +31,7 @@ def once_settled(check, *arguments):
 
 
 def wrong_runs(site, ledger):
-    stored = {run.id for run in site.admin.runs()}
+    stored = {run.id for run in site.admin.runs() if run.kind not in KEPT}
     yield from (f"run {run} was accepted, and is gone" for run in ledger.entries.keys() - stored)
     yield from (f"run {run} was never submitted" for run in stored - ledger.entries.keys())
     for run_id in stored & ledger.entries.keys():
@@ -83,5 +86,6 @@ def left_files(site):
 
 def left_after_down(site):
     yield from (f"process {process.pid} is left" for mark in site.marks for process in marked(mark))
+    yield from (f"keeper {each.pid} is left" for each in titled(site.users_processes(), KEEPER_MODULE))
     living = json.loads(site.cluster.run(sys.executable, "-c", _LIST_WHAT_LIVES, site.cluster.address))
     yield from (f"{each} is left" for each in living)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from tests.drill import audit
 from tests.drill.faults import Faults
+from tests.drill.jobs import Jobs
 from tests.drill.ledger import Ledger, patiently
 from tests.drill.site import USERS, Site
 
@@ -21,6 +22,7 @@ class Findings:
     faults: Counter = field(default_factory=Counter)
     outcomes: Counter = field(default_factory=Counter)
     states: Counter = field(default_factory=Counter)
+    jobs: Counter = field(default_factory=Counter)
     problems: list = field(default_factory=list)
 
 
@@ -29,6 +31,7 @@ class Drill:
         self._site, self._rng, self._say = site, random.Random(seed), say
         self._ledger, self._findings = Ledger(site), Findings()
         self._faults = Faults(site, self._ledger, random.Random(self._rng.random()))
+        self._jobs = Jobs(site, random.Random(seed))
         self._submits, self._submitter = [], ThreadPoolExecutor(1)
         self._progress, self._progressed_at = None, time.monotonic()
 
@@ -78,8 +81,11 @@ class Drill:
             }
             if not ("gang" in recipes if needs_a_gang else recipes) and self._submits[-1].done():
                 self._submit("gang" if needs_a_gang else None)
+            if fault == "kill the head":
+                self._jobs.note_the_heads_death(self._ledger.unfinished())
             return self._faults.by_name[fault]()
 
+        self._jobs.submit()
         time.sleep(self._rng.uniform(0, 1.5))
         self._say(f"{fault}: {self._wait(hit)}")
         self._findings.faults[fault] += 1
@@ -97,12 +103,18 @@ class Drill:
             time.sleep(0.3)
         return result
 
+    def _wrong_runs(self):
+        return [*audit.wrong_runs(self._site, self._ledger), *self._jobs.wrong()]
+
     def _audited(self):
         site, findings = self._site, self._findings
         for run in (site.admin.show(run.id) for run in site.admin.runs()):
-            findings.states[str(run.state)] += 1
-            findings.outcomes.update(str(attempt.outcome) for attempt in run.history)
-        findings.problems += audit.wrong_runs(site, self._ledger)
+            if run.id in self._ledger.entries:
+                findings.states[str(run.state)] += 1
+                findings.outcomes.update(str(attempt.outcome) for attempt in run.history)
+            else:
+                findings.jobs[run.kind if run.exit_code is not None else "lost with their machine"] += 1
+        findings.problems += self._wrong_runs()
         self._wait(lambda: not site.admin.status().storage.pending_runs)
         site.admin.change_settings(warm_seconds=0)
         findings.problems += audit.once_settled(audit.left_workers, site)
@@ -111,7 +123,7 @@ class Drill:
         findings.problems += audit.once_settled(audit.left_after_down, site)
         site.lose_the_home()
         site.up()
-        findings.problems += (f"from the archive, {each}" for each in audit.wrong_runs(site, self._ledger))
+        findings.problems += (f"from the archive, {each}" for each in self._wrong_runs())
         return findings
 
 

@@ -7,6 +7,7 @@ from raytrain import RaytrainError, ServiceUnreachable
 
 CHECKPOINT_STEPS = 40
 _COMMON = (
+    "resources.gpu=0",
     "train.eval_every=100",
     f"checkpoint.every={CHECKPOINT_STEPS}",
     "model.config.attention_dropout=0.1",

@@ -14,7 +14,7 @@ from tests.support.s3_server import S3Server
 from tests.support.service import Service, eventually
 
 USERS = ("a", "b", "c")
-NODES = ("first", "second")  # besides the head, on which nothing trains
+NODES = ("first", "second")  # besides the head, whose logical GPU is for commands and leases
 NODE_BYTES = 3e9
 
 
@@ -55,13 +55,11 @@ class Site(ExitStack):
             self.start_node(name)
         self.admin.change_settings(min_run_seconds=0)
         self.members = {name: self._member(name) for name in USERS}
-        eventually(
-            lambda: {worker.node for worker in self.admin.status().workers} == set(self.nodes.values())
-        )
+        eventually(lambda: {worker.node for worker in self.admin.status().workers} > set(self.nodes.values()))
 
     def _member(self, name):
         token = self.admin.add_user(name).tokens[0].value
-        self.admin.set_user(name, max_priority="high")
+        self.admin.set_user(name, max_priority="high", may_run_code=True)
         return Client(self.admin.url, token)
 
     def up(self):
@@ -82,7 +80,7 @@ class Site(ExitStack):
         return self.folder / name
 
     def start_head(self):
-        self.cluster.start_head(cpus=0, env={"RAYTRAIN_NODE_CACHE": str(self.node_cache("head"))})
+        self.cluster.start_head(0, "--num-gpus=1", env={"RAYTRAIN_NODE_CACHE": str(self.node_cache("head"))})
 
     def start_node(self, name):
         """A node that comes back has a new id and its old disk."""
@@ -91,9 +89,17 @@ class Site(ExitStack):
         )
 
     def processes_on(self, name):
-        found = []
-        for process in self.cluster.processes(""):
-            with suppress(psutil.Error):
-                if process.environ().get("RAYTRAIN_NODE_CACHE") == str(self.node_cache(name)):
-                    found.append(process)
-        return found
+        return _processes_with("RAYTRAIN_NODE_CACHE", self.node_cache(name))
+
+    def users_processes(self):
+        return _processes_with("TMPDIR", self.temporary)
+
+
+def _processes_with(variable, path):
+    """The path is in the drill's own folder, so they are its own."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get(variable) == str(path):
+                found.append(process)
+    return found

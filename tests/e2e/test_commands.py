@@ -100,10 +100,10 @@ def test_a_command_has_its_callers_folder_arguments_and_environment_and_gives_it
     assert (shown["kind"], shown["state"], shown["exit_code"]) == ("command", "failed", 1)
     assert shown["reason"] == "exit code 1: ZeroDivisionError: division by zero"
 
-    for retry in (lambda: service.cli("retry", "exact"), lambda: service.client._call(dict, "POST", path)):
-        path = f"/runs/{shown['id']}/retry"  # as the page does
-        retry()
-        ended(service, "exact")
+    service.cli("retry", "exact")
+    ended(service, "exact")
+    service.client._call(dict, "POST", f"/runs/{shown['id']}/retry")  # as the page does
+    ended(service, "exact")
     assert [json.loads(line) for line in output(service, "exact") if line[:1] == "["] == [expected] * 3
 
 
@@ -269,9 +269,11 @@ def test_a_lease_ends_when_it_idles_or_its_terminal_closes_and_ctrl_c_is_its_com
     waiting.shows("queued: next in line")
     waiting.type("\x03")
     assert waiting.exit_code() == 130 and service.client.show("second").state == "cancelled"
-    shell.type("echo $((6 * 7)); sleep 100\n")
+    shell.type("sh -c 'echo $((6 * 7)); exec sleep 100'\n")
     shell.shows("42")
-    shell.type(f"\x03{DAEMON.format('lease')}\n")
+    shell.type("\x03")
+    shell.shows("^C")
+    shell.type(f"{DAEMON.format('lease')}\n")
     daemon = process_in(service.folder / "lease.pid")
     shell.close()
     assert ended(service, "closed").state != "running" and not is_alive(daemon)
@@ -331,7 +333,8 @@ def test_each_command_runs_as_its_submitter_and_reaches_neither_the_token_nor_an
         )
         members[name].client = Client(service.client.url, token)
         shutil.chown(folder, name)
-    script = f"id -un; cat {service.home.token_file} {shared}/home/token; {UNTIL_TOLD.format(shared / 'all')}; exit 9"
+    tokens = f"{service.home.token_file} {shared}/home/token"
+    script = f"id -un; cat {tokens}; {UNTIL_TOLD.format(shared / 'all')}; exit 9"
     runs = {name: sh(member, script, "--gpus", 1) for name, member in members.items()}
     for (name, run), other in zip(runs.items(), reversed(members.values()), strict=True):
         pid = begun(service, run).workers[0].pid

@@ -208,3 +208,22 @@ def test_a_real_gpu_takes_no_more_runs_than_its_host_has_cores():
     decided = decide([node(1, memory_bytes=80 * GIB)], queue)
     assert len(decided.starts) == 8
     assert decided.waits[0].reason == "next in line: waiting for a core: every one feeds a GPU's run"
+
+
+def test_a_commands_cards_are_on_one_node_and_on_its_host():
+    nodes = [replace(node(count, name), host=name) for name, count in (("a", 1), ("b", 1), ("c", 2))]
+    assert started(decide(nodes[:2], [waiting("w", cards=2)])) == {}
+    assert [slot.node for slot in decide(nodes, [waiting("w", cards=2)]).starts[0].slots] == ["c", "c"]
+    assert [slot.node for slot in decide(nodes, [waiting("w", host="b")]).starts[0].slots] == ["b"]
+    assert not decide(nodes, [waiting("w", host="a"), waiting("v", host="a")]).demand
+
+
+def test_what_is_not_preemptible_is_waited_for_and_borrows_nothing():
+    urgent, held = waiting("w", priority=Priority.HIGH), running("lease", 0, is_preemptible=False)
+    decided = decide([node(1)], [urgent], [held])
+    assert not decided.preemptions and decided.waits[0].expected_start == NOW + HOUR
+    assert not decide([replace(node(1), drained=True)], [], [held]).preemptions
+    for seconds, starts in ((HOUR / 2, {"command": [1]}), (2 * HOUR, {})):
+        command = replace(waiting("command", seconds=seconds, user="bob"), is_preemptible=False)
+        gang = waiting("gang", workers=2, priority=Priority.HIGH)
+        assert started(decide([node(2)], [gang, command], [held])) == starts
