@@ -146,6 +146,15 @@ class Home:
         return self.root / "code"
 
     @property
+    def tasks(self) -> Path:
+        """What models are scored on, each under its hash."""
+        return self.root / "tasks"
+
+    def scored_models(self, run_id: str) -> Path:
+        """Links to the models of an evaluation, until it has scored them."""
+        return self.runs / run_id / "models"
+
+    @property
     def base_models(self) -> Path:
         return self.root / "models"
 

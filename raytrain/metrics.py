@@ -69,7 +69,12 @@ def of_source(name: str, source: str) -> str:
 
 def is_custom(name: str) -> bool:
     """A run's own code logged it."""
-    return name.partition("/")[0] not in METRICS
+    return name.partition("/")[0] not in METRICS and not is_score(name)
+
+
+def is_score(name: str) -> bool:
+    """As in `eval/TASK/acc`."""
+    return name.startswith("eval/") and name.count("/") == 2
 
 
 def in_catalogue_order(names: set[str]) -> list[str]:

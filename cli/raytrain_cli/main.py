@@ -22,6 +22,8 @@ MODULES = {
     "run": "run lease extend",
     "control": "cancel pause stop resume retry priority",
     "models": "export sample publish files",
+    "evaluate": "eval",
+    "chat": "chat",
     "sweeps": "sweep sweeps fork",
     "compare": "compare fit",
     "monitoring": "doctor watch open",

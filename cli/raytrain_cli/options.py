@@ -1,7 +1,7 @@
 """Arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -23,6 +23,14 @@ After = Annotated[
 Owner = Annotated[
     str | None, typer.Option("--user", help="Its owner. Default: your account, RAYTRAIN_USER or your login.")
 ]
+Metric = Annotated[
+    str | None,
+    typer.Option(help="Rank by this: test_loss, or a score such as arc_easy/acc. Default: the validation."),
+]
+Step = Annotated[
+    int | None, typer.Option(min=0, max=2**62, help="The checkpoint of this step. Default: the newest.")
+]
+Best = Annotated[bool, typer.Option("--best", help="The checkpoint with the lowest validation loss.")]
 ByUser = Annotated[str | None, typer.Option("--user", help="Only this user's runs.")]
 ByState = Annotated[
     list[State] | None, typer.Option("--state", help="Only runs in this state. May be repeated.")
@@ -30,6 +38,12 @@ ByState = Annotated[
 ByName = Annotated[
     str | None, typer.Option("--name", help="Only runs with this name; * and ? are wildcards.")
 ]
+
+
+def checkpoint_of(step: int | None, best: bool) -> int | Literal["best"] | None:
+    if best and step is not None:
+        raise BadInput("give --step or --best, not both")
+    return "best" if best else step
 
 
 def byte_count(text: str, option: str) -> int:

@@ -43,7 +43,7 @@ def bundles_of(home: Home, store: Store, run_id: str) -> list[Bundle]:
 
 
 def stored_inputs(home: Home, store: Store, run_id: str) -> Iterator[Path]:
-    """The folders of its code, of its tokenizer and of the model that it starts from."""
+    """The folders of its code, its tokenizer, its tasks and the model that it starts from."""
     if not (spec := _spec_of(store, run_id)):
         return
     if text := store.runs.data_plan(run_id):
@@ -52,6 +52,8 @@ def stored_inputs(home: Home, store: Store, run_id: str) -> Iterator[Path]:
     else:
         base = kept_as(spec.model.base)
         tokenizer = kept_as(spec.data.tokenizer) or (base and BaseModels(home.base_models).tokenizer_of(base))
+    if scoring := store.scores.scoring_of(run_id):
+        yield from (home.tasks / task.digest for task in scoring.tasks)
     if spec.code:
         yield home.code / spec.code
     if tokenizer:

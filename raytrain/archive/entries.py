@@ -16,7 +16,7 @@ from raytrain.store.archiving import ACCOUNTS, Stored
 ARCHIVE_VERSION = 1
 MARKER = "raytrain-archive.json"
 _ENTRY = re.compile(r"(?:runs/)?([0-9a-z]+)/entry-([0-9]+)\.json")
-_FOLDERS = ("runs", "tokenizers", "models", "code", "uploads", ACCOUNTS)
+_FOLDERS = ("runs", "tokenizers", "models", "code", "tasks", "uploads", ACCOUNTS)
 
 
 class Marker(msgspec.Struct):

@@ -41,7 +41,7 @@ class Fetcher:
     def for_training(self, run_id: str) -> None:
         """A damaged checkpoint is left missing, so the run goes on from an earlier state."""
         home, checkpoints = self._home, CheckpointFolder(self._home.checkpoints(run_id))
-        self.under(run_id, home.tokenizers, home.base_models, home.code, home.uploads)
+        self.under(run_id, home.tokenizers, home.base_models, home.code, home.tasks, home.uploads)
         for bundle in contents.bundles_of(home, self._store, run_id):
             lay_out(home, bundle.id, bundle.files)
         for step in checkpoints.steps():

@@ -2,17 +2,19 @@
 
 import html
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from raytrain.spec.yaml_text import write_yaml
 from raytrain.types.runs import RunDetail
+from raytrain.types.scores import Score
 from raytrain.utils import formatting as fmt
 
 CURVE_FILE = "loss.svg"
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 
 
-def model_card(run: RunDetail, step: int) -> str:
+def model_card(run: RunDetail, step: int, scores: Sequence[Score] = ()) -> str:
     spec, model = shareable(run.spec), run.spec["model"]
     base = str(model.get("from", "")).partition("@")[0]
     facts: dict[str, Any] = {
@@ -42,9 +44,21 @@ def model_card(run: RunDetail, step: int) -> str:
     return (
         f"---\n{write_yaml(facts)}---\n\n# {_as_text(run.name)}\n\nTrained with raytrain.\n\n"
         f"| | |\n|---|---|\n{table}\n![The loss at each step]({CURVE_FILE})\n\n"
+        f"{_scores(scores)}"
         "## Training it again\n\nSave this as `spec.yaml`, with any local files beside it, and run "
         f"`raytrain submit spec.yaml`.\n\n{fence}yaml\n{recipe}{fence}\n"
     )
+
+
+def _scores(scores: Sequence[Score]) -> str:
+    rows = [
+        f"| {_as_text(score.label)} | {score.count:,} | {_as_text(name)} | {fmt.loss(value)} | "
+        f"{' to '.join(map(fmt.loss, score.intervals.get(name, ())))} | {score.chance[name]:.4g} |\n"
+        for score in scores
+        for name, value in score.metrics.items()
+    ]
+    head = "## Scores\n\nBy lm-eval's rules.\n\n| task | items | metric | value | 95% interval | chance |\n"
+    return f"{head}{'|---' * 6}|\n{''.join(rows)}\n" if rows else ""
 
 
 def shareable(spec: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +69,7 @@ def shareable(spec: dict[str, Any]) -> dict[str, Any]:
             return {name: bare(inner, name) for name, inner in value.items()}
         if isinstance(value, list):
             return [bare(inner) for inner in value]
-        is_place = key in ("path", "tokenizer", "from") and str(value).startswith(("/", "s3://"))
+        is_place = key in ("path", "tokenizer", "from", "lm_eval") and str(value).startswith(("/", "s3://"))
         return (
             "./" + re.sub(r"^[^*?]*/(?=[^/*?]+(/[^/]*[*?].*)?$)", "", value.rstrip("/"))
             if is_place

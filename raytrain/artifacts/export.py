@@ -25,6 +25,10 @@ class Export:
     step: int
     files: dict[str, BinaryIO]
 
+    def close(self) -> None:
+        for file in self.files.values():
+            file.close()
+
 
 def as_tar(files: dict[str, BinaryIO]) -> Iterator[bytes]:
     """It closes the files. Of one that is still growing, it takes what is there."""

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
 
 class Analysis(Base):
-    def compare(self, *runs: str) -> Comparison:
+    def compare(self, *runs: str, metric: str | None = None) -> Comparison:
         """A sweep stands for its members. Runs that cannot be ranked get the verdict `refused`."""
-        return self._call(Comparison, "GET", "/comparison", run=_checked(runs))
+        return self._call(Comparison, "GET", "/comparison", run=_checked(runs), metric=metric)
 
     def fit(
         self,

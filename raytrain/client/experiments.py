@@ -28,6 +28,7 @@ class Experiments(Base):
         budget: int | None = None,
         halving: bool = False,
         search_seed: int = 0,
+        metric: str | None = None,
         owner: str | None = None,
         approve: Callable[[SweepCost], bool] = lambda _: True,
         progress: "Progress" = lambda *_: None,
@@ -42,6 +43,7 @@ class Experiments(Base):
             "name": name,
             "owner": owner or self.identity().name or default_owner(),
             "halving": halving,
+            **({"metric": metric} if metric else {}),
             "members": [
                 {
                     "overrides": point,

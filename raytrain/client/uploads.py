@@ -5,21 +5,23 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from raytrain.artifacts.code import code_files
 from raytrain.client.transport import Connection
 from raytrain.data.sources.listing import TOKENIZER_SUFFIXES, companions_of, list_files
 from raytrain.errors import DataError, RaytrainError
 from raytrain.spec import Spec
+from raytrain.spec.evaluation import Evaluation
 from raytrain.spec.traits import Names, Setting, naming
 from raytrain.types.request_sizes import MAX_UPLOAD_BYTES
 
 Progress = Callable[[str, int, int], None]  # what is being done, and the bytes done of those in all
 BLOCK_BYTES = 2**20
+S = TypeVar("S", Spec, Evaluation)
 
 
-def with_uploads(connection: Connection, spec: Spec, progress: Progress, sent: dict[Any, str]) -> Spec:
+def with_uploads(connection: Connection, spec: S, progress: Progress, sent: dict[Any, str]) -> S:
     """A path that is not here is left for the service to find. `sent` remembers what was sent."""
     spec, me = spec.model_copy(deep=True), connection.identity
     shared = [Path(each) for each in me.allowed if each.startswith("/") and me.host == socket.gethostname()]

@@ -7,11 +7,12 @@ from typing import Any
 
 from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
-from raytrain.control import dependencies
+from raytrain.control import dependencies, evaluations
 from raytrain.control.admission import Admission, take_code
 from raytrain.control.fitting import job_size
 from raytrain.control.forks import Lineage
 from raytrain.control.kinds import kind_of
+from raytrain.control.kinds.evaluation import with_runs
 from raytrain.control.publishing import order_publication
 from raytrain.control.quotas import Quotas, access_policy_of
 from raytrain.control.specs import spec_of, submitted_spec_of
@@ -20,12 +21,13 @@ from raytrain.errors import BadInput, Damage, ServiceUnreachable, SpecError
 from raytrain.handover import NewKeeper, saved_handover
 from raytrain.home import Home
 from raytrain.spec import Spec, parse_spec
-from raytrain.spec.loading import as_unicode
+from raytrain.spec.loading import as_unicode, parse_evaluation
 from raytrain.store import Store
 from raytrain.store.runs import JobSize, RequestKey, preparing_reason
 from raytrain.types.commands import Keeper
 from raytrain.types.lifecycle import Phase, State, Trigger, WrongState
-from raytrain.types.runs import TRAINING, Priority, YieldCause
+from raytrain.types.runs import EVALUATION, TRAINING, Priority, YieldCause
+from raytrain.types.scores import Scoring
 from raytrain.types.status import MachineType
 from raytrain.types.users import Caller
 from raytrain.utils.threads import in_thread
@@ -84,7 +86,13 @@ class Control:
             dependencies.line_up(self._store, run_id, earlier_runs)
             if spec.publish and hub_token:
                 order_publication(
-                    self._home, self._store, run_id, spec.publish.repo, spec.publish.private, hub_token
+                    self._home,
+                    self._store,
+                    run_id,
+                    spec.publish.repo,
+                    spec.publish.private,
+                    hub_token,
+                    spec.publish.gguf,
                 )
         return run_id
 
@@ -112,6 +120,32 @@ class Control:
         with self._store.transaction():
             admission.check_new([size], [size.spec["priority"]])
             return self._runs.create(size.spec, size, owner, None, kind)
+
+    def evaluate(
+        self, values: Any, owner: str, request_key: str | None, caller: Caller, after: Sequence[str] = ()
+    ) -> str:
+        home, store, spec = self._home, self._store, parse_evaluation(values)
+        request = RequestKey.of(f"{owner}/{request_key}", spec.to_json()) if request_key else None
+        earlier_runs = dependencies.resolve(store, after, caller)
+        spec = with_runs(home, store, spec, caller, have_steps=not after)
+        access = access_policy_of(home, store, None if caller.is_admin else caller.name)
+        if not after:
+            check_local_files(spec, access)
+        elif access:
+            access.check(spec)
+        size = evaluations.size_of(spec, Scoring([]), machines := self.machines())
+        admission = Admission(home, store, owner, caller)
+        admission.measure()
+        with store.transaction():
+            if earlier := self._runs.made_by(request):
+                return earlier
+            admission.check_new([size], [spec.priority])
+            run_id = self._runs.create(size.spec, size, owner, request, EVALUATION)
+            self._runs.set_machines(run_id, machines)
+            if not caller.is_admin:
+                self._runs.confine(run_id)
+            dependencies.line_up(store, run_id, earlier_runs)
+        return run_id
 
     def stop(self, run_id: str) -> None:
         """`stopped` means scored and saved at the step shown, which takes a worker except at a rung."""

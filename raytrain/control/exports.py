@@ -1,7 +1,12 @@
 """A run's model as files, from the home or else from the archive: to export, and to publish."""
 
 import io
+import shutil
+import subprocess
+import sys
+import threading
 import time
+from pathlib import Path
 from typing import BinaryIO
 
 from raytrain.archive.fetching import Fetcher
@@ -11,12 +16,15 @@ from raytrain.artifacts.export import ADAPTER_FILES, CUSTOM_MODEL_FILES, MODEL_F
 from raytrain.control.specs import spec_of
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.tokenizers.store import TokenizerStore
-from raytrain.errors import BadInput
+from raytrain.errors import BadInput, RaytrainError
 from raytrain.home import Home
 from raytrain.store import Store
 from raytrain.store.columns import from_json
+from raytrain.types.runs import Quantization, Run, gguf_name
+from raytrain.utils.scratch import scratch_folder
 
 CARD_POINTS = 500
+_converting = threading.Semaphore(2)
 
 
 def open_model(home: Home, store: Store, run_id: str, at: str | None = None, adapter: bool = False) -> Export:
@@ -39,7 +47,36 @@ def open_model(home: Home, store: Store, run_id: str, at: str | None = None, ada
     return open_export(checkpoints, beside, at, adapter)
 
 
-def open_publication(home: Home, store: Store, run_id: str) -> Export:
+def put_into(folder: Path, export: Export) -> None:
+    """As links, where that can be. The files stay open."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, file in export.files.items():
+        try:
+            (folder / name).hardlink_to(file.name)
+        except OSError:  # the disk has no links, or the checkpoint has just been rotated away
+            with (folder / name).open("wb") as copy:
+                shutil.copyfileobj(file, copy)
+            file.seek(0)
+
+
+def as_gguf(home: Home, run: Run, export: Export, quantization: Quantization) -> dict[str, BinaryIO]:
+    """A process of its own writes it, so that the API neither stalls nor grows."""
+    with _converting, scratch_folder(home.scratch) as folder:
+        put_into(folder, export)
+        target = folder / gguf_name(quantization)
+        command = [sys.executable, "-P", "-m", "raytrain.artifacts.gguf_file", folder, target, quantization]
+        done = subprocess.run(
+            [*map(str, command), run.name.replace("\0", "")], capture_output=True, check=False
+        )
+        if done.returncode:
+            cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise (BadInput if done.returncode == 2 else RaytrainError)(
+                f"run {run.id} cannot be a GGUF file: {cause}"
+            )
+        return {target.name: target.open("rb")}
+
+
+def open_publication(home: Home, store: Store, run_id: str, gguf: Quantization | None = None) -> Export:
     """The model, with its card and its curve as TensorBoard events."""
     from raytrain.artifacts import card, events
     from raytrain.experiments.pictures import curve_picture
@@ -51,11 +88,12 @@ def open_publication(home: Home, store: Store, run_id: str) -> Export:
         for each in store.curves.thinned(run_id, CARD_POINTS).records
         if (each["step"] or 0) <= export.step
     ]
+    scores = [each.score for each in store.scores.of(run_id) if each.number == export.step]
     at = run.finished_at or time.time()
     more = {
-        "README.md": card.model_card(run, export.step).encode(),
+        "README.md": card.model_card(run, export.step, scores).encode(),
         card.CURVE_FILE: curve_picture(thinned, "svg"),
         events.file_name(run.created_at, run_id, 0): events.beginning(0, at) + events.events_of(records, at),
     }
     files: dict[str, BinaryIO] = {name: io.BytesIO(content) for name, content in more.items()}
-    return Export(export.step, export.files | files)
+    return Export(export.step, export.files | files | (as_gguf(home, run, export, gguf) if gguf else {}))

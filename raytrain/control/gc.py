@@ -101,6 +101,8 @@ class Collector:
             or store.attempts.open(run_id)
         ):
             return
+        if (models := home.scored_models(run_id)).exists():
+            yield self._disposal(run_id, "the models that it had yet to score", models)
         folder, lasting = (
             CheckpointFolder(home.checkpoints(run_id)),
             contents.lasting_steps(home, store, run_id),
@@ -170,7 +172,13 @@ class Collector:
     def _leftovers(self) -> Iterator[Disposal]:
         home, runs = self._home, self._store.runs
         used = {name for pair in runs.base_models() for name in (pair[0], kept_as(pair[1]))}
+        tasks = self._store.scores.tasks_in_use()
         candidates = [
+            *(
+                (path, "a task that no run is scored on")
+                for path in home.tasks.glob("*")
+                if path.name not in tasks
+            ),
             *(
                 (path, "a model that no run starts from")
                 for path in home.base_models.glob("*")

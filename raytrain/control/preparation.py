@@ -82,11 +82,21 @@ class Preparation:
                 time.sleep(OUTAGE_SECONDS)
         return None
 
+    def _gather(
+        self, order: Order, is_archived: bool, pin: Callable[[Callable[[str], None]], None] | None
+    ) -> None:
+        if is_archived:
+            self._fetch(order)
+        if pin:
+            pin(partial(self._say, order))
+
     def _advance(self, order: Order, work: _Work) -> None:
         if not work.fetching:
             work.fetching = _NOTHING_TO_FETCH
-            if order.is_run and self._store.archiving.files(order.id):
-                work.fetching = self._threads.submit(self._fetch, order)
+            is_archived = order.is_run and bool(self._store.archiving.files(order.id))
+            pin = KINDS[order.kind].pinning(self._home, self._store, order) if order.is_run else None
+            if is_archived or pin:
+                work.fetching = self._threads.submit(self._gather, order, is_archived, pin)
         if not work.fetching.done():
             return
         work.fetching.result()

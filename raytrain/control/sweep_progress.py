@@ -39,7 +39,7 @@ class SweepProgress:
         for sweep, members in store.sweeps.full_rungs().items():
             with self._isolation.of("halving its sweep", members[0]), store.transaction():
                 if store.sweeps.full_rungs().get(sweep) == members:
-                    _halve(store, members)
+                    _halve(store, members, store.sweeps.get(sweep).metric)
 
     def _serve(self, branch: Branch) -> bool:
         """False if its trunk will never come."""
@@ -99,10 +99,10 @@ def _plan_again(store: Store, orphans: list[Branch]) -> None:
         )
 
 
-def _halve(store: Store, members: list[str]) -> None:
+def _halve(store: Store, members: list[str], metric: str | None) -> None:
     trials = trials_of(store, members)
     try:
-        winners = winners_of(trials)
+        winners = winners_of(trials, metric)
     except Incomparable:  # then nobody can be called worse
         winners = [trials]
     going_on = {each.id for group in winners for each in group}

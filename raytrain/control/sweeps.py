@@ -1,5 +1,6 @@
 """Sweeps: taking one in as a whole, and saying how it stands."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -13,15 +14,27 @@ from raytrain.control.specs import spec_of
 from raytrain.control.trials import trials_of
 from raytrain.errors import BadInput, Problem, SpecError
 from raytrain.experiments.halving import next_rung, share_trained
-from raytrain.experiments.ranking import Incomparable, Trial, counted, measure_of, ranked, score_of
+from raytrain.experiments.ranking import (
+    Incomparable,
+    Trial,
+    counted,
+    is_named,
+    measure_of,
+    ranked,
+    score_of,
+    sign_of,
+)
 from raytrain.experiments.searching import label_of
 from raytrain.experiments.trunks import Trunk, plan_trunks
 from raytrain.home import Home
 from raytrain.spec import Spec, cost, parse_spec
 from raytrain.store import Store
 from raytrain.store.runs import JobSize, RequestKey
+from raytrain.types.scores import CURVE_PREFIX, SCORE_METRICS
 from raytrain.types.sweeps import Best, Member, Sweep, SweepCost
 from raytrain.types.users import Caller
+
+_BY_VALIDATION = (None, "val_loss", "val_bpb")
 
 
 class Candidate(NamedTuple):
@@ -42,13 +55,14 @@ class Sweeps:
         halving: bool,
         owner: str,
         caller: Caller,
+        metric: str | None = None,
     ) -> list[Candidate]:
         """Every member is checked, against the owner's limits too."""
         machines, checked = self._control.machines(), []
         for overrides, values, written in members:
             try:
                 spec = self._control.admitted(parse_spec(values), caller)
-                _check_member(spec, halving)
+                _check_member(spec, halving, metric)
                 self._control.lineage.check_whole(spec)
                 checked.append((overrides, written, spec, job_size(spec, machines, resolve=False)))
             except SpecError as error:
@@ -57,7 +71,7 @@ class Sweeps:
                 ]
                 raise SpecError(problems) from None
         specs = [spec for _, _, spec, _ in checked]
-        if halving:
+        if halving and metric in _BY_VALIDATION:
             _require_one_validation(specs)
         admission = Admission(self._home, self._store, owner, caller)
         admission.check_new([size for *_, size in checked], [spec.priority for spec in specs])
@@ -89,6 +103,7 @@ class Sweeps:
         owner: str,
         caller: Caller,
         request: RequestKey | None,
+        metric: str | None = None,
     ) -> str:
         sweeps, admission = self._store.sweeps, Admission(self._home, self._store, owner, caller)
         admission.measure()
@@ -98,7 +113,7 @@ class Sweeps:
             admission.check_new(
                 [each.size for each in candidates], [each.spec.priority for each in candidates]
             )
-            sweep_id = sweeps.create(name, owner, halving, request)
+            sweep_id = sweeps.create(name, owner, halving, request, metric)
             ids = [
                 self._control.create(each.spec, each.written, each.size, owner, caller, None)
                 for each in candidates
@@ -120,13 +135,18 @@ class Sweeps:
             )
             runs = {run.id: run for run in store.views.search(sweep=sweep_id)}
             lengths = [(spec_of(store, run.id), store.attempts.own_steps(run.id)) for run in runs.values()]
+        scores: dict[str, float] = {}
         try:
-            groups, note = ranked(trials, measure := measure_of(trials)), None
-            best = _best(sorted(counted(groups[0]), key=lambda each: score_of(each, measure)), groups[0])
+            groups, note = ranked(trials, measure := measure_of(trials, summary.metric)), None
+            found = {each.id: score_of(each, measure) for each in trials}
+            scores = {run: sign_of(measure) * score for run, score in found.items() if math.isfinite(score)}
+            best = _best(sorted(counted(groups[0]), key=lambda each: found[each.id]), groups[0], scores)
         except Incomparable as refusal:
             groups, note, best = [trials], f"the members cannot be ranked: {refusal}", None
         members = [
-            Member(**vars(runs[each.id]), overrides=each.overrides) for group in groups for each in group
+            Member(**vars(runs[each.id]), overrides=each.overrides, score=scores.get(each.id))
+            for group in groups
+            for each in group
         ]
         note = note or (None if best else "no member has a validation loss")
         return Sweep(
@@ -138,13 +158,17 @@ class Sweeps:
         )
 
 
-def _best(ordered: list[Trial], group: list[Trial]) -> Best | None:
-    losses = [each.val_loss for each in ordered if each.val_loss is not None and not each.has_diverged]
-    if not losses:
+def _best(ordered: list[Trial], group: list[Trial], scores: dict[str, float]) -> Best | None:
+    if not (scored := [each for each in ordered if each.id in scores]):
         return None
-    first = ordered[0]
+    first, losses = scored[0], [each.val_loss for each in scored if each.val_loss is not None]
     return Best(
-        first.id, first.name, _without_seeds(first.overrides), fmean(losses), [each.id for each in group]
+        first.id,
+        first.name,
+        _without_seeds(first.overrides),
+        fmean(losses) if losses else None,
+        [each.id for each in group],
+        fmean(scores[each.id] for each in scored),
     )
 
 
@@ -164,13 +188,25 @@ def _cost(lengths: Sequence[tuple[Spec, int]], seconds: float | None) -> SweepCo
     )
 
 
-def _check_member(spec: Spec, halving: bool) -> None:
+def _check_member(spec: Spec, halving: bool, metric: str | None) -> None:
     if spec.is_endless:
         raise SpecError.at(("train",), "a member of a sweep needs an end: train.steps, or stop.steps")
     if spec.publish:
         raise SpecError.at(("publish",), "a sweep publishes nothing: publish its best run afterwards")
-    if halving and not spec.data.validation:
+    if halving and metric in _BY_VALIDATION and not spec.data.validation:
         raise SpecError.at(("data", "validation"), "halving goes by the validation loss")
+    if metric in ("test_loss", "test_bpb"):
+        if not spec.data.test:
+            raise SpecError.at(("data", "test"), f"the sweep ranks by {metric}, so it needs test data")
+    elif metric and metric not in _BY_VALIDATION:
+        labels = [spec.eval.label_of(task) for task in spec.eval.tasks] if spec.eval else []
+        if not any(
+            is_named(metric, f"{CURVE_PREFIX}{label}/{name}") for label in labels for name in SCORE_METRICS
+        ):
+            raise SpecError.at(
+                ("eval",),
+                f'the sweep ranks by "{metric}", which is no TASK/METRIC of eval.tasks, such as arc_easy/acc',
+            )
 
 
 def _require_one_validation(specs: Sequence[Spec]) -> None:

@@ -3,7 +3,9 @@
 import shlex
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
+from itertools import product
 from operator import getitem
 from typing import Any
 
@@ -11,12 +13,14 @@ from raytrain.control.specs import spec_of, submitted_spec_of
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.sources.recipes import digest_of
 from raytrain.errors import DIVERGED, NotFound, dotted
-from raytrain.experiments.ranking import OWN_SETTING, Trial
+from raytrain.experiments.ranking import OWN_SETTING, Trial, Value
 from raytrain.spec import Spec, cost
 from raytrain.spec.traits import Affects, settings_of
 from raytrain.store import Store
+from raytrain.types.comparisons import Comparison
 from raytrain.types.lifecycle import FINISHED_WELL
-from raytrain.types.runs import COMMAND
+from raytrain.types.runs import COMMAND, Run
+from raytrain.types.scores import Difference
 
 _SEEDS = ("train.seed", "data.seed")
 
@@ -86,9 +90,40 @@ def _trial(store: Store, run_id: str) -> Trial:
         non_embedding_parameters=cost.non_embedding_parameters(spec),
         tokens=run.tokens,
         flops=run.step * cost.flops_per_step(spec),
+        others=dict(_other_values(store, run, spec, plan)) if plan else {},
         seconds=seconds,
         gpu_hours=gpu_seconds / 3600,
     )
+
+
+def _other_values(store: Store, run: Run, spec: Spec, plan: DataPlan) -> Iterator[tuple[str, Value]]:
+    """Those of its last step, or of the last that is scored while it trains."""
+    last = store.curves.last(run.id)
+    test = _validation_key(spec, replace(plan, validation=plan.test)) if "test_loss" in last else ""
+    for name, data in (("test_loss", f"{test}:{plan.tokenizer}"), ("test_bpb", test)):
+        if name in last:
+            yield name, Value(last[name], data)
+    for step, task, score in store.scores.of(run.id):
+        for name, value in score.as_record.items() if step == run.step or not run.state.is_final else ():
+            is_by_token = "loss" in score.metrics and not name.endswith("bits_per_byte")
+            yield name, Value(value, f"{task}:{plan.tokenizer}" if is_by_token else task)
+
+
+def differences_of(store: Store, comparison: Comparison) -> list[Difference]:
+    """The first row's first run against that of each other row, on the items of the task that ranks them."""
+    from raytrain.evaluation.measures import difference
+
+    measured = []
+    for row in (row for row in comparison.rows[:21] if row.score is not None):
+        for run_id in row.runs:
+            if own := [
+                each for each in store.scores.of(run_id) if comparison.measure in each.score.as_record
+            ]:
+                measured.append((run_id, store.scores.get(run_id, own[-1].number, own[-1].task)))
+                break
+    metric, pairs = comparison.measure.rpartition("/")[2], product(measured[:1], measured[1:])
+    found = (a and b and difference(a, b, metric, (first, second)) for (first, a), (second, b) in pairs)
+    return [each for each in found if each]
 
 
 def _settings_that_matter(spec: Spec) -> Iterator[tuple[str, Any]]:

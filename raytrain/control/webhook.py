@@ -11,7 +11,7 @@ import msgspec
 from raytrain.home import Home
 from raytrain.store import Store
 from raytrain.types.lifecycle import State
-from raytrain.types.runs import KEPT, Run
+from raytrain.types.runs import TRAINING, Run
 from raytrain.utils import formatting as fmt
 from raytrain.utils.http import opener_for
 from raytrain.utils.threads import in_thread
@@ -45,7 +45,7 @@ def send_due_notices(
 
 
 def _message(run: Run) -> dict[str, object]:
-    if run.kind in KEPT:
+    if run.kind != TRAINING:
         ending = f"{run.state}: {run.reason}" if run.reason else run.state.value
     elif run.state is State.SUCCEEDED:
         validation = "" if run.val_loss is None else f", validation loss {fmt.loss(run.val_loss)}"

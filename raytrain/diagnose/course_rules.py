@@ -19,6 +19,7 @@ _FAILURES = {
     "traceback": ("ended in a traceback", "The steps since its last checkpoint are lost."),
     "loss_nan": ("failed", "A retry of the same spec would fail too."),
     "failed": ("failed", "Once the cause is gone, `raytrain retry` goes on from its checkpoint."),
+    "evaluation_failed": ("failed", "The scores that it made are kept, and `raytrain retry` makes the rest."),
     "command_failed": ("failed", "Its log has its output, and `raytrain retry` starts it again."),
 }
 

@@ -8,7 +8,7 @@ from raytrain.diagnose.trail import Failure, Trail
 from raytrain.errors import DIVERGED
 from raytrain.metrics import Record, latest, rounded
 from raytrain.types.lifecycle import FINISHED_WELL, State
-from raytrain.types.runs import KEPT, Outcome, RunDetail
+from raytrain.types.runs import EVALUATION, KEPT, Outcome, RunDetail
 
 _FAULTS = (Outcome.LOST, Outcome.OUT_OF_MEMORY, Outcome.DISK_FULL)
 
@@ -29,6 +29,10 @@ def trail_of(
     trail.end = "finished" if run.state in FINISHED_WELL else "open"
     if not run.state.is_final:
         trail.service_warnings = [*filter(None, [run.warning]), *service_warnings]
+    if run.kind == EVALUATION:
+        trail.format = run.kind
+        trail.failure = Failure("evaluation_failed", run.reason or "") if run.state is State.FAILED else None
+        return trail
     if run.kind in KEPT:
         trail.format = run.kind
         trail.failure = _exit_failure(run) if run.state is State.FAILED else None

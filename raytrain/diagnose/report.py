@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from raytrain.diagnose import course_rules, curve_rules
 from raytrain.diagnose.trail import Trail
-from raytrain.metrics import METRICS, Record, in_catalogue_order, is_custom
+from raytrain.metrics import METRICS, Record, in_catalogue_order, is_custom, is_score
 from raytrain.types.findings import Diagnosis, Finding, Reading, Severity
-from raytrain.types.runs import KEPT
+from raytrain.types.runs import EVALUATION, KEPT
 from raytrain.utils.formatting import plural
 
 RAYTRAIN = "raytrain"
@@ -37,7 +37,8 @@ MAIN = (
 
 def diagnose(trail: Trail) -> Diagnosis:
     trail = replace(trail, latest=trail.latest | _time_left(trail))
-    found = [finding for rule in (*course_rules.RULES, *curve_rules.RULES) for finding in rule(trail)]
+    rules = (*course_rules.RULES, *(() if trail.format == EVALUATION else curve_rules.RULES))
+    found = [finding for rule in rules for finding in rule(trail)]
     findings = sorted(found, key=lambda finding: list(Severity).index(finding.severity))
     return Diagnosis(
         headline=_headline(trail, findings),
@@ -63,7 +64,9 @@ def _time_left(trail: Trail) -> Record:
 def _headline(trail: Trail, findings: list[Finding]) -> str:
     errors, warnings = (sum(each.severity is kind for each in findings) for kind in list(Severity)[:2])
     counted = [plural(number, noun) for number, noun in ((errors, "error"), (warnings, "warning")) if number]
-    if trail.end == "finished":
+    if trail.format == EVALUATION:
+        course = f"{trail.step:,} of {plural(trail.total_steps or 0, 'score')} made"
+    elif trail.end == "finished":
         course = f"Finished at step {trail.step:,}" if trail.step and trail.total_steps else "Finished"
     elif trail.step:
         total = f" of {trail.total_steps:,}" if trail.total_steps else ""
@@ -88,9 +91,8 @@ def _readings(trail: Trail) -> list[Reading]:
         unit = metric.unit if metric and (is_entropy or not name.endswith("loss")) else ""
         origin = metric.origin if metric and trail.format == RAYTRAIN else "log"
         is_own = trail.format in (RAYTRAIN, *KEPT) and is_custom(name) and not name.endswith(_TIMINGS)
-        readings.append(
-            Reading(name, values[name], unit, "code" if is_own else origin, is_own or name in MAIN)
-        )
+        own = "code" if is_own else "eval" if is_score(name) else None
+        readings.append(Reading(name, values[name], unit, own or origin, bool(own) or name in MAIN))
     if is_entropy and (loss := values.get("loss")) is not None and 0 < loss < 20:
         readings.append(Reading("perplexity", math.exp(loss), "", "derived", False))
     return readings

@@ -13,7 +13,9 @@ MAX_NAMES = 200
 
 @dataclass(frozen=True)
 class Failure:
-    kind: Literal["out_of_memory", "killed", "traceback", "loss_nan", "failed", "command_failed"]
+    kind: Literal[
+        "out_of_memory", "killed", "traceback", "loss_nan", "failed", "command_failed", "evaluation_failed"
+    ]
     text: str
 
 

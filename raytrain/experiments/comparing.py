@@ -20,10 +20,11 @@ from raytrain.experiments.ranking import (
     place_of,
     ranked,
     scores_of,
+    sign_of,
 )
 from raytrain.experiments.verdicts import gaps_to_first, verdict_on
-from raytrain.metrics import Record
-from raytrain.types.comparisons import MEASURE_NAMES, Comparison, Line, Overlay, Row, Verdict
+from raytrain.metrics import Record, is_score
+from raytrain.types.comparisons import Comparison, Line, Overlay, Row, Verdict, name_of
 from raytrain.utils import formatting as fmt
 
 MAX_LINES = 8  # as many as colours tell apart
@@ -36,11 +37,15 @@ Group = Sequence[Trial]
 
 
 def compare(
-    trials: Sequence[Trial], curve_of: Callable[[str], Sequence[Record]], *, is_one_sweep: bool = False
+    trials: Sequence[Trial],
+    curve_of: Callable[[str], Sequence[Record]],
+    *,
+    is_one_sweep: bool = False,
+    metric: str | None = None,
 ) -> Comparison:
     groups: Sequence[Group] = by_settings(trials)
     try:
-        measure, refusal = measure_of(trials), None
+        measure, refusal = measure_of(trials, metric), None
     except Incomparable as error:
         measure, refusal = "val_loss", Verdict("refused", f"These runs cannot be ranked: {error}.")
     else:
@@ -49,6 +54,7 @@ def compare(
     scores = [scores_of(group, measure) for group in groups]
     rows = list(map(_row, groups, _labels(groups, settings), settings, scores))
     finishers = 0 if refusal else sum(not any(place_of(group, measure)[:2]) for group in groups)
+    rows = [replace(row, score=row.score and sign_of(measure) * row.score) for row in rows]
     for index, gap in enumerate(gaps_to_first(scores[:finishers]), start=1):
         rows[index] = replace(rows[index], gap=gap)
     return Comparison(
@@ -58,6 +64,7 @@ def compare(
         verdict=refusal or verdict_on(rows[:finishers], measure),
         notes=_notes(trials, rows, measure, finishers),
         overlays=_overlays(groups[:MAX_LINES], rows, measure, curve_of),
+        metrics=list(dict.fromkeys(name for each in trials for name in each.others)),
     )
 
 
@@ -120,8 +127,12 @@ def _row(group: Group, label: str, settings: dict[str, Any], scores: Scores) -> 
 
 def _notes(trials: Sequence[Trial], rows: Sequence[Row], measure: Measure, finishers: int) -> list[str]:
     notes = []
-    if measure == "val_bpb":
+    if measure == "val_bpb" and _tokenizers_differ(trials):
         notes.append("The tokenizers differ, so the score is bits per byte.")
+    if is_score(measure) and (lacking := [each.id for each in trials if measure not in each.others]):
+        notes.append(
+            f"The last step of {', '.join(lacking[:10])} has no such score: `raytrain eval` makes it."
+        )
     if any(each.is_command for each in trials):
         notes.append(
             "A command's scores are those that it printed. Check that all were scored on the same data."
@@ -150,14 +161,19 @@ def _overlays(
     overlays = []
     axis: Literal["tokens", "step"] = "step" if any(group[0].is_command for group in groups) else "tokens"
     # A training loss is for each token, so it cannot be overlaid across tokenizers.
-    for metric in (measure,) if measure == "val_bpb" else (measure, "loss"):
+    for metric in (measure,) if _tokenizers_differ([group[0] for group in groups]) else (measure, "loss"):
         lines = [
             Line(row.label, _mean_curve(each, metric, axis)) for row, each in zip(rows, curves, strict=False)
         ]
         if peaks := [max(value for _, value in line.points) for line in lines if line.points]:
-            ceiling = 1.02 * max(peak for peak in peaks if peak <= BLOWN_UP * abs(peaks[0]))
-            overlays.append(Overlay(metric, MEASURE_NAMES[metric].capitalize(), lines, ceiling, axis))
+            tame = [peak for peak in peaks if peak <= BLOWN_UP * abs(peaks[0]) or sign_of(metric) < 0]
+            title = name_of(metric) if is_score(metric) else name_of(metric).capitalize()
+            overlays.append(Overlay(metric, title, lines, max(tame) + 0.02 * abs(max(tame)), axis))
     return overlays
+
+
+def _tokenizers_differ(trials: Sequence[Trial]) -> bool:
+    return len({each.tokenizer for each in trials if each.tokenizer}) > 1
 
 
 def _mean_curve(curves: Sequence[Sequence[Record]], metric: str, axis: str) -> list[tuple[float, float]]:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from raytrain.metrics import Record
-from raytrain.types.comparisons import MEASURE_NAMES, Comparison, Fit, Line
+from raytrain.types.comparisons import Comparison, Fit, Line, name_of
 from raytrain.utils import formatting as fmt
 
 _COLOURS = ("#2563eb", "#d97706", "#15803d", "#dc2626", "#9333ea", "#0891b2", "#db2777", "#6b7280")
@@ -53,7 +53,7 @@ def fit_picture(fit: Fit, kind: str) -> bytes:
     figure.suptitle(str(fit.law) if fit.law else "These points cannot support a fit", fontsize=11)
     for column, (across, within) in enumerate((("tokens", "parameters"), ("parameters", "tokens")), start=1):
         axes = figure.add_subplot(1, 2, column, xscale="log" if fit.points else "linear")
-        _axes(axes, across, MEASURE_NAMES[fit.measure])
+        _axes(axes, across, name_of(fit.measure))
         if fit.points:
             _draw_slices(axes, fit, across, within)
     return _encoded(figure, kind)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean, variance
 
 from raytrain.experiments.ranking import Measure, Scores
-from raytrain.types.comparisons import CONFIDENCE, MEASURE_NAMES, Gap, Row, Verdict
+from raytrain.types.comparisons import CONFIDENCE, Gap, Row, Verdict, name_of
 from raytrain.utils import formatting as fmt
 
 
@@ -52,7 +52,7 @@ def verdict_on(contenders: Sequence[Row], measure: Measure) -> Verdict:
         return Verdict("no_contest", message, best.label)
     open_cases = [(row, gap) for row, gap in rivals if not gap.is_real]
     rival, gap = (open_cases or rivals)[0]
-    lead = f"{gap.value:.4f} in {MEASURE_NAMES[measure]}"
+    lead = f"{gap.value:.4f} in {name_of(measure)}"
     if not open_cases:
         message = f"{best.label} is better than {rival.label} by {lead} ({_interval(gap)})."
         rest = f" It also beats the {fmt.plural(len(rivals) - 1, 'other')}." if len(rivals) > 1 else ""

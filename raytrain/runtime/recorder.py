@@ -10,7 +10,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
-from raytrain.control import fast_paths
+from raytrain.control import evaluations, fast_paths
 from raytrain.control.health import RECORDER, Heartbeat
 from raytrain.control.specs import spec_of
 from raytrain.control.tensorboard import TensorBoardWriter
@@ -26,6 +26,7 @@ from raytrain.store import Store
 from raytrain.store.attempts import AttemptId, Orders, Report
 from raytrain.types.fast_paths import Choice, FastPath, Trial
 from raytrain.types.runs import Worker
+from raytrain.types.scores import Measured, PinnedModel, PinnedTask, Score, Scoring
 
 CHUNK_BYTES = 16 * 2**20
 NOTICE_SECONDS = 1.0
@@ -114,6 +115,36 @@ class Recorder:
         return self._listed(
             BaseModels(self._home.base_models).folder(self._plan(attempt).base_model or "none")
         )
+
+    def listing(self, folder: Path) -> Listed:
+        return self._listed(self._home.root / folder)
+
+    def own_scoring(self, attempt: AttemptId) -> tuple[Scoring | None, str | None]:
+        """What a training run scores itself on, and its tokenizer."""
+        return self._store.scores.scoring_of(attempt.run), self._plan(attempt).tokenizer
+
+    def note_own_score(self, attempt: AttemptId, step: int, task: PinnedTask, measured: Measured) -> Score:
+        with self._attempts.fenced(attempt, durable=False):
+            return self._store.scores.add_to_run(attempt.run, step, task.digest, None, measured)
+
+    def begin_evaluation(self, attempt: AttemptId) -> None:
+        with self._attempts.fenced(attempt):
+            self._attempts.note_start(attempt, self._store.scores.count(attempt.run))
+
+    def still_to_score(self, attempt: AttemptId, number: int) -> list[PinnedTask]:
+        """Of one model. Its files go once there is nothing."""
+        with self._attempts.fenced(attempt, durable=False):
+            tasks = [task for _, task in evaluations.still_to_score(self._store, attempt.run, number)]
+        if not tasks:
+            shutil.rmtree(self._home.scored_models(attempt.run) / str(number), ignore_errors=True)
+        return tasks
+
+    def note_score(
+        self, attempt: AttemptId, number: int, model: PinnedModel, task: PinnedTask, measured: Measured
+    ) -> None:
+        with self._attempts.fenced(attempt):
+            evaluations.keep_result(self._store, attempt.run, number, model, task, measured)
+            self._store.runs.set_failures(attempt.run, 0)
 
     def _listed(self, folder: Path) -> Listed:
         return folder.relative_to(self._home.root), {

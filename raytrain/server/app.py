@@ -11,6 +11,7 @@ from raytrain.control.commands import Control
 from raytrain.control.health import health_of_loops
 from raytrain.control.keepers import Keepers
 from raytrain.control.sweeps import Sweeps
+from raytrain.control.talking import Talker
 from raytrain.data.cache.index import CacheIndex
 from raytrain.errors import RaytrainError
 from raytrain.home import Home
@@ -23,12 +24,14 @@ from raytrain.server.routes.cache import cache_routes
 from raytrain.server.routes.cluster import cluster_routes
 from raytrain.server.routes.commands import command_routes
 from raytrain.server.routes.comparisons import compare_routes
+from raytrain.server.routes.evaluations import evaluation_routes
 from raytrain.server.routes.insight import insight_routes
 from raytrain.server.routes.models import model_routes
 from raytrain.server.routes.page import file_routes
 from raytrain.server.routes.runs import run_routes
 from raytrain.server.routes.sessions import session_routes
 from raytrain.server.routes.sweeps import sweep_routes
+from raytrain.server.routes.talking import talking_routes
 from raytrain.server.routes.uploads import upload_routes
 from raytrain.server.routes.users import user_routes
 from raytrain.server.schemas import Refusal, error_answer
@@ -59,11 +62,13 @@ def create_app(home: Home) -> FastAPI:
         responses={"default": {"model": Refusal, "description": "An error"}},
     )
     tickets, callers, control = Tickets(), Callers(home, store), Control(home, store)
-    app.state.store = store
+    app.state.store, app.state.talker = store, (talker := Talker(home, store))
     for router in (
         run_routes(home, store, control),
         command_routes(store, Keepers(home, store)),
         model_routes(home, store),
+        evaluation_routes(store, control),
+        talking := talking_routes(store, talker),
         insight_routes(home, store, control),
         sweep_routes(store, Sweeps(home, store, control)),
         compare_routes(store),
@@ -74,6 +79,7 @@ def create_app(home: Home) -> FastAPI:
         session_routes(store, callers, tickets, PREFIX),
     ):
         app.include_router(router, prefix=PREFIX)
+    app.include_router(talking, prefix="/v1", include_in_schema=False)  # where OpenAI's clients expect it
     app.include_router(file_routes())
     registry = CollectorRegistry()
     registry.register(StoreCollector(home, store, index))

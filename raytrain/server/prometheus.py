@@ -130,6 +130,17 @@ class StoreCollector(Collector):
             if is_custom(name)
         )
         yield _family("run_custom", "A metric that the run's own code logs", [*RUN_LABELS, "metric"], own)
+        scored = (
+            ([*names, score.label, metric], math.nan if value is None else value)
+            for names, _ in runs
+            for score in {
+                e.task: e.score for e in self._store.scores.of(names[0]) if e.score.model == names[0]
+            }.values()
+            for metric, value in score.metrics.items()
+        )
+        yield _family(
+            "run_score", "The run's newest score on a task", [*RUN_LABELS, "task", "metric"], scored
+        )
         yield from _of_records("worker", OF_A_WORKER, [*RUN_LABELS, "rank", "host", "device"], workers)
 
     def _cache(self) -> Iterator[Family]:

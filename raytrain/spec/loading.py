@@ -5,12 +5,14 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from raytrain.errors import Key, Problem, SpecError
+from raytrain.errors import BadInput, Key, Problem, SpecError, dotted
+from raytrain.spec.evaluation import BENCHMARK_NAME, Evaluation
 from raytrain.spec.overrides import parse_override, with_override
 from raytrain.spec.problems import problems_of
 from raytrain.spec.schema import Spec
@@ -65,6 +67,17 @@ def parse_spec(values: Any) -> Spec:
         raise SpecError(problems_of(error)) from None
 
 
+def parse_evaluation(values: Any) -> Evaluation:
+    try:
+        return Evaluation.model_validate(as_unicode(values))
+    except ValidationError as error:
+        causes = (
+            f"{dotted(each['loc'][:2])}: {each['msg'].removeprefix('Value error, ')}"
+            for each in error.errors()
+        )
+        raise BadInput("; ".join(islice(causes, 5))[:2000]) from None
+
+
 def as_unicode(value: Any, key: Key = ()) -> Any:
     """Joins the two escapes in which JSON writes an emoji. Half of such a pair is no text."""
     if len(key) > MAX_DEPTH:
@@ -102,7 +115,7 @@ def load_spec(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Seq
             raise SpecError([Problem(key, str(error), origins.place(key))]) from None
     with origins.tracing():
         spec = parse_spec(values)
-    _anchor_paths(spec, folder, origins)
+    anchor_paths(spec, folder, origins)
     return SpecFile(spec, origins, values)
 
 
@@ -131,7 +144,7 @@ def read_mapping(path: Path, needs: str) -> tuple[dict[str, Any], Origins]:
     return values, Origins(str(path), lines)
 
 
-def _anchor_paths(spec: Spec, folder: Path, origins: Origins) -> None:
+def anchor_paths(spec: Spec | Evaluation, folder: Path, origins: Origins) -> None:
     def anchored(path: str, key: Key) -> str:
         given = Path(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises on ~nobody)
         bases = [folder]
@@ -141,13 +154,16 @@ def _anchor_paths(spec: Spec, folder: Path, origins: Origins) -> None:
         matching = (base for base in bases if _matches_something(base, str(given)))
         return os.path.normpath(next(matching, folder).resolve() / given)
 
-    names_own_code = not spec.code or any(key[-1] == "factory" for key in origins.overrides)
+    is_kept = isinstance(spec, Spec) and spec.code
+    names_own_code = not is_kept or any(key[-1] == "factory" for key in origins.overrides)
     for setting in settings_of(spec):
         name, key = setting.value, setting.key
         match setting.names:
             case Names.DATA if "://" not in name:
                 setting.set(anchored(name, key))
             case Names.KILL_SWITCH | Names.OUTPUT:
+                setting.set(anchored(name, key))
+            case Names.BENCHMARK if not BENCHMARK_NAME.fullmatch(name):
                 setting.set(anchored(name, key))
             case Names.CODE if names_own_code:
                 file, _, function = name.rpartition(":")

@@ -1,11 +1,11 @@
 """The sections about what a run leaves behind, and when it ends early."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from raytrain.spec.traits import Affects, Names
-from raytrain.spec.values import All, Count, Duration, Name, Section, Text, Whole, derived, expect
+from raytrain.spec.values import All, AnyCase, Count, Duration, Name, Section, Text, Whole, derived, expect
 from raytrain.utils.hub import REPO_PATTERN
 
 MAX_EXTRA_CHECKPOINTS = 10_000
@@ -70,3 +70,5 @@ class Publish(Section):
     """Where on the Hub the model goes once the run is over."""
     private: bool = False
     """Only you can see it."""
+    gguf: Annotated[Literal["f16", "q8_0"], AnyCase] | None = None
+    """Add a GGUF file, in `f16` or `q8_0`."""

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from raytrain.spec.evaluation import Eval
 from raytrain.spec.factories import Buildable
 from raytrain.spec.model import Model
 from raytrain.spec.optimizer import Optimizer, Schedule, in_steps
@@ -120,6 +121,7 @@ class Spec(Section):
     optimizer: Optimizer = Field(default_factory=Optimizer)
     loss: Annotated[Buildable | None, Affects.RESULT] = None
     schedule: Annotated[Schedule, Affects.COURSE] = Field(default_factory=Schedule)
+    eval: Annotated[Eval | None, Affects.EXECUTION] = None
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     stop: Annotated[Stop, Affects.COURSE] = Field(default_factory=Stop)
     logging: Annotated[Logging, Affects.EXECUTION] = Field(default_factory=Logging)
@@ -146,6 +148,8 @@ class Spec(Section):
         self.checkpoint.default(every=preset.interval)
         self._resolve_vocabulary()
         self._resolve_stages()
+        if self.eval and self.data.tokenizer == "none":
+            raise Conflict("eval", "tasks are text, so data.tokenizer cannot be none")
         if self.resources.workers > self.train.batch_size:
             raise Conflict(
                 ("resources", "workers"),
@@ -269,6 +273,12 @@ class Spec(Section):
         """The last that is trained, unless a kill switch or the clock stops the run sooner."""
         by_tokens = -(-(self.stop.tokens or MAX_TOKENS) // self.tokens_per_step)
         return min(filter(None, (self.train.steps, self.stop.steps, by_tokens)))
+
+    def is_scored_at(self, step: int) -> bool:
+        """Besides the last step. By default these are steps that are logged anyway."""
+        interval = self.train.log_every
+        tenth = -(-(self.train.steps or 10 * self.train.eval_every) // (10 * interval)) * interval
+        return self.eval is not None and step % (self.eval.every or tenth) == 0
 
     @property
     def is_endless(self) -> bool:

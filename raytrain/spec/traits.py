@@ -22,6 +22,7 @@ class Names(Enum):
     DATASET = auto()  # on the Hub
     TOKENIZER = auto()  # a local one, or a Hub id
     MODEL = auto()  # a folder, a Hub id or a run
+    BENCHMARK = auto()  # a task of lm-eval, by its name or its YAML file
     CODE = auto()  # FILE.py:FUNCTION
     KILL_SWITCH = auto()  # a path whose existence is read
     OUTPUT = auto()  # a folder that the service writes to

@@ -18,6 +18,7 @@ from raytrain.store.proofs import Proofs
 from raytrain.store.publications import Publications
 from raytrain.store.queue import Queue
 from raytrain.store.runs import Runs
+from raytrain.store.scores import ScoreStore
 from raytrain.store.sweeps import Sweeps
 from raytrain.store.tokens import TokenOrders
 from raytrain.store.uploads import Uploads
@@ -34,7 +35,7 @@ class Store:
         self.counters, self.notices = Counters(db), Notices(db)
         self.runs = Runs(db, self.history, self.counters, self.notices)
         self.attempts = Attempts(db, self.runs, self.history, self.curves, self.counters)
-        self.sweeps = Sweeps(db)
+        self.sweeps, self.scores = Sweeps(db), ScoreStore(db)
         self.keepers, self.dependencies = Keepers(db, self.history, self.curves), Dependencies(db)
         self.queue = Queue(db)
         self.views = RunViews(db, self.history)

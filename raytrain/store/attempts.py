@@ -187,7 +187,6 @@ class Attempts:
     def begin(self, attempt: AttemptId, step: int) -> None:
         """The attempt goes on from `step`. Later records will be made again, so each step stands once."""
         with self.fenced(attempt):
-            self._set(attempt, "first_step = ?", step)
             self._curves.drop_after(attempt.run, step)
             self._history.drop_samples_after(attempt.run, step)
             last, validated = self._curves.last(attempt.run), self._curves.last(attempt.run, validated=True)
@@ -199,7 +198,11 @@ class Attempts:
                 last.get("test_loss"),
                 attempt.run,
             )
-            self.set_doing(attempt, None)
+            self.note_start(attempt, step)
+
+    def note_start(self, attempt: AttemptId, step: int) -> None:
+        self._set(attempt, "first_step = ?", step)
+        self.set_doing(attempt, None)
 
     def report(self, attempt: AttemptId, report: Report) -> Orders:
         with self.fenced(attempt, durable=False):

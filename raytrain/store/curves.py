@@ -45,6 +45,20 @@ class Curves:
 
     def drop_after(self, run_id: str, step: int) -> None:
         self._db.write("DELETE FROM metrics WHERE run_id = ? AND step > ?", run_id, step)
+        self._db.write("DELETE FROM scores WHERE run_id = ? AND number > ?", run_id, step)
+
+    def annotate(self, run_id: str, record: Record) -> None:
+        """Adds scores to a step, which may lie anywhere in the curve and may not have been logged."""
+        sql = "SELECT record FROM metrics WHERE run_id = ? AND step <= ? ORDER BY step DESC LIMIT 1"
+        before = from_json(self._db.value(sql, run_id, step := record["step"]) or "{}")
+        kept = before if before.get("step") == step else {k: v for k, v in before.items() if k == "best_loss"}
+        self._db.write(
+            "INSERT INTO metrics VALUES (?, ?, NULL, NULL, 0, ?) "
+            "ON CONFLICT DO UPDATE SET record = excluded.record",
+            run_id,
+            step,
+            to_json(kept | record),
+        )
 
     def copy(self, source: str, target: str, last_step: int) -> None:
         columns = "step, loss, grad_norm, validated, record"
@@ -52,6 +66,14 @@ class Curves:
             f"INSERT OR REPLACE INTO metrics SELECT ?, {columns} FROM metrics WHERE run_id = ? AND step <= ?"
         )
         self._db.write(sql, target, source, last_step)
+        self._db.write(
+            "INSERT OR REPLACE INTO scores "
+            "SELECT ?1, number, task, weights, json_set(score, '$.model', ?1), items "
+            "FROM scores WHERE run_id = ?2 AND number <= ?3",
+            target,
+            source,
+            last_step,
+        )
 
     def as_json(self, run_id: str, after: int = 0) -> str:
         sql = "SELECT record FROM metrics WHERE run_id = ? AND step > ? ORDER BY step"
@@ -75,6 +97,9 @@ class Curves:
             validated = [row[0] for row in self._db.rows(sql, run_id)]
             steps, count = self._telling_steps(run_id, points)
             steps.update(validated[:: 1 + len(validated) // points], validated[-1:])
+            sql = "SELECT DISTINCT number FROM scores WHERE run_id = ? ORDER BY number"
+            scored = [row[0] for row in self._db.rows(sql, run_id)]
+            steps.update(scored[:: 1 + len(scored) // points], scored[-1:])
             rows = self._db.rows(
                 "SELECT record FROM metrics WHERE run_id = ? AND step IN (SELECT value FROM json_each(?)) "
                 "ORDER BY step",

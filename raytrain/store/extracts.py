@@ -12,6 +12,7 @@ _OF_A_RUN = {
     "sweeps": "id IN (SELECT sweep FROM runs WHERE id = ?)",
     "runs": "id = ?",
     **dict.fromkeys(("attempts", "events", "log_lines", "metrics", "samples", "publications"), "run_id = ?"),
+    "scores": "run_id = ?",
     "recipes": "id IN (SELECT recipe FROM token_needs WHERE needed_by = ?)",
     "token_needs": "needed_by = ?",
 }

@@ -342,6 +342,19 @@ _VERSION_2 = """
     ALTER TABLE attempts ADD COLUMN holding TEXT;
     ALTER TABLE attempts ADD COLUMN exit_code INTEGER;
     ALTER TABLE log_lines ADD COLUMN is_output INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE runs ADD COLUMN scoring TEXT;  -- the tasks and the models that it has pinned
+    CREATE TABLE scores (
+        run_id TEXT NOT NULL REFERENCES runs (id) ON DELETE CASCADE,
+        number INTEGER NOT NULL,  -- the run's step, or an evaluation's model
+        task TEXT NOT NULL,
+        weights TEXT,
+        score TEXT NOT NULL,
+        items BLOB NOT NULL,
+        PRIMARY KEY (run_id, number, task)
+    );
+    CREATE INDEX scores_by_weights ON scores (weights, task);
+    ALTER TABLE sweeps ADD COLUMN metric TEXT;
+    ALTER TABLE publications ADD COLUMN gguf TEXT;
     CREATE TRIGGER wake_8 AFTER UPDATE OF request, is_blocked ON runs BEGIN
         UPDATE revision SET number = number + 1;
     END;

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from raytrain.store.history import History
+from raytrain.types.runs import Quantization
 from raytrain.utils.sqlite import Database
 
 
@@ -11,27 +12,28 @@ class Publication(NamedTuple):
     repo: str
     private: bool
     tries: int
+    gguf: Quantization | None
 
 
 class Publications:
     def __init__(self, db: Database, history: History) -> None:
         self._db, self._history = db, history
 
-    def add(self, run_id: str, repo: str, private: bool) -> None:
+    def add(self, run_id: str, repo: str, private: bool, gguf: Quantization | None = None) -> None:
         with self._db.transaction():
             self._db.write(
-                "INSERT OR REPLACE INTO publications VALUES (?, ?, ?, 0, 0)", run_id, repo, private
+                "INSERT OR REPLACE INTO publications VALUES (?, ?, ?, 0, 0, ?)", run_id, repo, private, gguf
             )
             self._say(run_id, f"to be published as {repo}")
 
     def due(self, now: float) -> list[Publication]:
         """That of a failed or cancelled run waits for a retry."""
         rows = self._db.rows(
-            "SELECT run_id, repo, private, tries FROM publications JOIN runs ON id = run_id "
+            "SELECT run_id, repo, private, tries, gguf FROM publications JOIN runs ON id = run_id "
             "WHERE publications.not_before <= ? AND state IN ('succeeded', 'stopped')",
             now,
         )
-        return [Publication(row[0], row[1], bool(row[2]), row[3]) for row in rows]
+        return [Publication(row[0], row[1], bool(row[2]), *row[3:]) for row in rows]
 
     def put_off(self, run_id: str, until: float, trouble: str) -> None:
         with self._db.transaction():

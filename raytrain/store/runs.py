@@ -215,6 +215,9 @@ class Runs:
         sql = "UPDATE runs SET parent = ?, parent_step = ?, step = ? WHERE id = ?"
         self._db.write(sql, parent, step, step, run_id)
 
+    def set_step(self, run_id: str, step: int) -> None:
+        self._db.write("UPDATE runs SET step = ? WHERE id = ?", step, run_id)
+
     def set_parameters(self, run_id: str, parameters: int) -> None:
         self._db.write("UPDATE runs SET parameters = ? WHERE id = ?", parameters, run_id)
 

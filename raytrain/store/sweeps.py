@@ -18,6 +18,7 @@ class SweepRow(NamedTuple):
     owner: str
     created_at: float
     halving: bool
+    metric: str | None
 
 
 class Branch(NamedTuple):
@@ -31,10 +32,12 @@ class Sweeps:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def create(self, name: str, owner: str, halving: bool, request: RequestKey | None) -> str:
+    def create(
+        self, name: str, owner: str, halving: bool, request: RequestKey | None, metric: str | None = None
+    ) -> str:
         sweep_id = f"s{secrets.token_hex(4)}"
-        values = sweep_id, name, owner, time.time(), halving, *(request or (None, None))
-        self._db.write("INSERT INTO sweeps VALUES (?, ?, ?, ?, ?, ?, ?)", *values)
+        values = sweep_id, name, owner, time.time(), halving, *(request or (None, None)), metric
+        self._db.write("INSERT INTO sweeps VALUES (?, ?, ?, ?, ?, ?, ?, ?)", *values)
         return sweep_id
 
     def made_by(self, request: RequestKey | None) -> str | None:
@@ -62,8 +65,10 @@ class Sweeps:
         raise NotFound(f'no sweep has the id or name "{reference}"; `raytrain sweeps` lists them')
 
     def _rows(self, clauses: str, *values: object) -> list[SweepRow]:
-        rows = self._db.rows(f"SELECT id, name, owner, created_at, halving FROM sweeps {clauses}", *values)
-        return [SweepRow(row[0], row[1], row[2], row[3], bool(row[4])) for row in rows]
+        rows = self._db.rows(
+            f"SELECT id, name, owner, created_at, halving, metric FROM sweeps {clauses}", *values
+        )
+        return [SweepRow(row[0], row[1], row[2], row[3], bool(row[4]), row[5]) for row in rows]
 
     def get(self, sweep_id: str) -> SweepRow:
         for row in self._rows("WHERE id = ?", sweep_id):

@@ -22,7 +22,13 @@ def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
 
 
 def next_ids(
-    model: Any, prompt: Sequence[int], vocab: int, eos_id: int, temperature: float, seed: int | None
+    model: Any,
+    prompt: Sequence[int],
+    vocab: int,
+    eos_id: int,
+    temperature: float,
+    seed: int | None,
+    top_p: float = 1.0,
 ) -> Iterator[int]:
     """Until an end token, which is never the first. A temperature of 0 always takes the likeliest."""
     named = (
@@ -37,7 +43,7 @@ def next_ids(
         logits = predict(ids)[:vocab].float().cpu()
         if len(ids) == first_new:
             logits[stops] = -torch.inf
-        ids.append(_choose(logits, temperature, generator))
+        ids.append(_choose(logits, temperature, top_p, generator))
         if ids[-1] in stops:
             return
         yield ids[-1]
@@ -68,8 +74,11 @@ class _Predictor:
         return logits[0, -1]
 
 
-def _choose(logits: torch.Tensor, temperature: float, generator: torch.Generator) -> int:
+def _choose(logits: torch.Tensor, temperature: float, top_p: float, generator: torch.Generator) -> int:
     if temperature < 1e-4:
         return int(logits.argmax())
     likeliest, ids = logits.topk(min(TOP_K, len(logits)))
-    return int(ids[torch.multinomial((likeliest / temperature).softmax(-1), 1, generator=generator)])
+    chances = (likeliest / temperature).softmax(-1)
+    if top_p < 1:
+        chances[1:] *= chances.cumsum(0)[:-1] < top_p
+    return int(ids[torch.multinomial(chances, 1, generator=generator)])

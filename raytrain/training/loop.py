@@ -1,8 +1,9 @@
 """The training loop. What it needs from outside is in `Batches`, `Reporter` and `Checkpoints`."""
 
 import math
+from collections.abc import Callable
 from functools import cache
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 
@@ -26,6 +27,7 @@ from raytrain.training.validation import score
 
 MAX_BAD_STEPS = 5
 Result = Literal["finished", "stopped", "yielded"]
+TaskScores = Callable[[Any, int], Record]  # of a model at a step
 
 
 class Batches(FirstBatch, Protocol):
@@ -73,6 +75,7 @@ def train(
     device: torch.device | None = None,
     process_group: ProcessGroup | None = None,
     proofs: Proofs | None = None,
+    on_tasks: TaskScores | None = None,
 ) -> Result:
     """However it ends, the step that it ends at is saved."""
     custom_metrics.take()  # an earlier attempt's
@@ -87,7 +90,14 @@ def train(
     last, extra_saves = spec.last_step, set(spec.checkpoint.at)
     if done and is_stopped:
         _score_checkpoint(
-            spec, done, learner, batches, report, Saver(checkpoints, process_group, best), process_group
+            spec,
+            done,
+            learner,
+            batches,
+            report,
+            Saver(checkpoints, process_group, best),
+            process_group,
+            on_tasks,
         )
         sampler.sample_if_due(done, is_last=True)
         return "stopped"
@@ -111,6 +121,10 @@ def train(
             yields, stops = map(bool, process_group.sum([report.should_yield(), report.should_stop(step)]))
             is_last = step == last or stops
             saves = is_last or yields or step % spec.checkpoint.every == 0 or step in extra_saves
+            scores: Record = {}
+            if on_tasks and (is_last or spec.is_scored_at(step)):
+                with timer.timing("sample"):
+                    scores = on_tasks(learner.model, step)
             if logs or is_last:
                 record = _record(spec, step, learner, numbers, batches, process_group)
                 record |= learner.token_metrics.read() if logs and process_group.is_leader else {}
@@ -121,9 +135,11 @@ def train(
                     saves |= spec.checkpoint.best and saver.note_validation(step, record.get("val_loss"))
                 if is_last:
                     record |= score("test", learner, batches.test(), process_group, report.heartbeat)
-                report.record(record)
+                report.record(record | scores)
                 _fail_if_diverged(learner, step, record if is_last else {})
                 timer.restart(step)
+            elif scores:
+                report.record({"step": step, "tokens": step * spec.tokens_per_step, **scores})
             if saves:
                 _fail_if_diverged(learner, step, {})
                 with timer.timing("checkpoint"):
@@ -143,12 +159,13 @@ def _score_checkpoint(
     report: Reporter,
     saver: Saver,
     process_group: ProcessGroup,
+    on_tasks: TaskScores | None,
 ) -> None:
     """For a run that was stopped while it had no worker. It takes no further step."""
     scores = score("val", learner, batches.validation(), process_group, report.heartbeat)
     scores |= score("test", learner, batches.test(), process_group, report.heartbeat)
-    if scores:
-        report.record({"step": step, "tokens": step * spec.tokens_per_step, **scores})
+    if record := scores | (on_tasks(learner.model, step) if on_tasks else {}):
+        report.record({"step": step, "tokens": step * spec.tokens_per_step, **record})
     _fail_if_diverged(learner, step, scores)
     with saver:
         if spec.checkpoint.best and saver.note_validation(step, scores.get("val_loss")):

@@ -3,11 +3,23 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from raytrain.types.scores import CURVE_PREFIX, Difference
+
 MAX_RUNS = 1000
 CONFIDENCE = 0.95
-MEASURE_NAMES = {"loss": "training loss", "val_loss": "validation loss", "val_bpb": "bits per byte"}
+_MEASURE_NAMES = {
+    "loss": "training loss",
+    "val_loss": "validation loss",
+    "val_bpb": "bits per byte",
+    "test_loss": "test loss",
+    "test_bpb": "test bits per byte",
+}
 
 VerdictKind = Literal["better", "within_noise", "one_seed", "no_contest", "refused"]
+
+
+def name_of(measure: str) -> str:
+    return _MEASURE_NAMES.get(measure) or measure.removeprefix(CURVE_PREFIX)
 
 
 @dataclass(frozen=True)
@@ -19,7 +31,7 @@ class Estimate:
 
 @dataclass(frozen=True, kw_only=True)
 class Gap:
-    """How much higher a row's score is than the best row's."""
+    """How much worse a row's score is than the best row's."""
 
     value: float
     low: float | None = None  # None where the noise is unknown
@@ -51,7 +63,7 @@ class Row:
 class Verdict:
     kind: VerdictKind
     message: str
-    best: str | None = None  # the label of the row with the lowest score, even if that may be luck
+    best: str | None = None  # the label of the row with the best score, even if that may be luck
 
 
 @dataclass(frozen=True)
@@ -79,6 +91,8 @@ class Comparison:
     verdict: Verdict
     notes: list[str]
     overlays: list[Overlay] = field(default_factory=list)
+    differences: list[Difference] = field(default_factory=list)  # item by item, for a score on a task
+    metrics: list[str] = field(default_factory=list)  # the others by which these runs could be ranked
 
 
 @dataclass(frozen=True, kw_only=True)

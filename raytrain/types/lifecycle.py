@@ -79,6 +79,7 @@ class Trigger(StrEnum):
     HOLD = "held"  # at a rung of its sweep
     SUSPEND = "suspended"  # it cannot go on until somebody frees disk space
     SUCCEED = "completed"
+    REUSE = "answered"  # all that it would compute is known
     END_EARLY = "ended early"  # it is scored and saved at its step
     FAIL = "failed"
     RESTORE = "restored"  # from the archive
@@ -139,6 +140,7 @@ TRANSITIONS: dict[Trigger, dict[Phase, Phase]] = {
         Phase.STOPPING: Phase.PAUSED_TO_STOP,
     },
     Trigger.SUCCEED: dict.fromkeys(_ON_A_WORKER, Phase.SUCCEEDED),
+    Trigger.REUSE: {Phase.PREPARING: Phase.SUCCEEDED},
     Trigger.END_EARLY: dict.fromkeys((*_ON_A_WORKER, Phase.PREPARING, Phase.PAUSED), Phase.STOPPED),
     Trigger.FAIL: dict.fromkeys(_OPEN, Phase.FAILED),
     Trigger.RESTORE: {

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -11,8 +11,14 @@ from raytrain.types.lifecycle import Request, State
 from raytrain.utils.formatting import plural
 
 TRAINING = "training"  # the kind of job that a spec describes
+EVALUATION = "evaluation"
 COMMAND, LEASE = "command", "lease"
 KEPT = (COMMAND, LEASE)  # the kinds that have a keeper instead of a worker
+Quantization = Literal["f16", "q8_0"]  # of a GGUF file
+
+
+def gguf_name(quantization: Quantization) -> str:
+    return f"model-{quantization}.gguf"
 
 
 class Priority(StrEnum):

@@ -31,11 +31,13 @@ class SweepSummary:
     created_at: float
     halving: bool
     counts: dict[str, int]  # of its members, by state
+    metric: str | None = None  # that ranks its members, if the validation does not
 
 
 @dataclass(frozen=True, kw_only=True)
 class Member(Run):
     overrides: dict[str, Any] = field(default_factory=dict)
+    score: float | None = None  # in the sweep's metric
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Best:
     overrides: dict[str, Any]
     val_loss: float | None  # the mean over its seeds
     runs: list[str]
+    score: float | None = None  # the mean of the sweep's metric
 
 
 @dataclass(frozen=True, kw_only=True)

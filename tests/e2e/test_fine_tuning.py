@@ -1,26 +1,17 @@
 """Runs that start from another run, and from a model of the Hub."""
 
-import os
 import shutil
 
-import huggingface_hub
 import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from raytrain import SpecError
+from tests.support.models import DISTILGPT2, SMOLLM2, needs_model
 from tests.support.samples import chats, write_records
 
-DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 OF_THE_HUB = ("data.tokenizer=", "checkpoint.best=false", "train.sample_tokens=0")
-
-
-def needs_model(name):
-    is_cached = isinstance(huggingface_hub.try_to_load_from_cache(name, "model.safetensors"), str)
-    return pytest.mark.skipif(
-        not (is_cached or os.environ.get("CI")), reason=f"{name} is not in the Hub's cache"
-    )
 
 
 def test_a_run_goes_on_from_a_chosen_checkpoint_of_another_to_the_same_bits(service):

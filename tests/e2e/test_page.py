@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.hub_uploads import TOKEN
+from tests.support.samples import questions, write_records
 from tests.support.service import ENDLESS
 from tests.support.tools import needs
 
@@ -65,8 +66,9 @@ def test_a_run_goes_from_the_form_to_its_curve_and_its_model(page, service):
     assert heights == sorted(heights) and run.owner == "alice"  # the loss falls, down the screen
     expect(page.locator(".log")).to_contain_text("step 25/25")
     expect(page.locator(".sample")).to_contain_text(["Step 25"])
+    page.get_by_role("button", name="Download").click()
     with page.expect_download() as download:
-        page.get_by_role("button", name="Download").click()
+        page.get_by_role("button", name="Save the model").click()
     with tarfile.open(download.value.path()) as archive:
         assert {"model.safetensors", "tokenizer.json"} <= set(archive.getnames())
 
@@ -136,3 +138,38 @@ def test_a_member_signs_in_where_they_were_going_starts_a_run_and_publishes_it(b
         expect(page.get_by_role("button", name="Retry")).to_be_hidden()
         page.get_by_role("button", name="Sign out").click()
         expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
+
+
+def test_the_prompt_box_shows_two_checkpoints_and_the_page_has_scores_and_a_gguf_file(
+    page, service, tmp_path
+):
+    task = write_records(tmp_path / "<b>quiz.jsonl", questions(12))
+    service.finish(run := service.submit("checkpoint.at=[0]", f"eval={{tasks: ['{task}']}}", "name=tried"))
+    page.get_by_role("link", name="tried", exact=True).click()
+    expect(page.locator(".scores")).to_contain_text("<b>quiz 12 items")
+    expect(page.get_by_role("img", name="<b>quiz/acc_norm")).to_be_visible()
+    page.get_by_label("Prompt").fill(SCRIPT)
+    page.get_by_label("Beside").select_option(label="Step 0")
+    page.get_by_label("Temperature").fill("0")
+    page.get_by_label("Tokens", exact=True).fill("12")
+    page.get_by_role("button", name="Generate").click()
+    asked = (
+        {"model": f"{run}@{step}", "prompt": SCRIPT, "temperature": 0, "max_tokens": 12} for step in (20, 0)
+    )
+    texts = [service.client._call(dict, "POST", "/completions", body)["choices"][0]["text"] for body in asked]
+    expect(page.get_by_role("button", name="Generate")).to_be_visible()
+    expect(page.locator(".answers figcaption")).to_have_text(["The newest, step 20", "Step 0"])
+    assert (
+        page.locator(".answers pre").all_text_contents() == [SCRIPT + text for text in texts]
+        and texts[0] != texts[1]
+    )
+    page.get_by_label("Ask it as a chat").check()
+    page.get_by_role("button", name="Generate").click()
+    expect(page.locator(".answers .problem").first).to_contain_text("no chat template")
+
+    page.get_by_role("button", name="Download").click()
+    page.get_by_label("Format").select_option("q8_0")
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Save the model").click()
+    assert download.value.suggested_filename == f"{run}-step-20-q8_0.gguf"
+    assert download.value.path().read_bytes()[:4] == b"GGUF"

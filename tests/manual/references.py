@@ -32,7 +32,7 @@ def _default_of(field):
 def spec_keys(*section):
     """Without a section, the keys at the top that are none. A source's keys are those of data.sources."""
     keys, prefix = keys_of(Spec), tuple(section[0].split(".")) if section else ()
-    lists = {("data", name) for name in ("sources", "validation", "test")} - {prefix}
+    lists = {("data", name) for name in ("sources", "validation", "test")} - {prefix} | {("eval", "tasks")}
     sections = {key[:1] for key in keys if len(key) > 1}
     rows = []
     for key, field in keys.items():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from raytrain.runtime.worker.rank import ending_of
+from raytrain.runtime.worker.endings import ending_of
 from raytrain.training import devices
 from raytrain.training.cuda_errors import UnusableGpu
 

@@ -67,7 +67,8 @@ def nvml(monkeypatch):
 )
 def test_gpus_are_numbered_as_cuda_numbers_them(nvml, monkeypatch, visible, cards):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert read_gpus(len(cards)) == [GpuReading(f"card {card}", 95, 10, {}) for card in cards]
+    labelled = zip(cards, visible.split(","), strict=False)
+    assert read_gpus(len(cards)) == [GpuReading(f"card {n}", 95, 10, {}, label=name) for n, name in labelled]
 
 
 @pytest.mark.parametrize(

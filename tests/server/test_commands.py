@@ -62,7 +62,7 @@ def test_what_can_never_start_is_refused_with_the_cause(api, asked, cause):
 
 def test_a_members_time_is_limited_also_by_default_and_when_extended(api, as_user):
     bob = as_user("bob")
-    api.patch("/users/bob", json={"max_seconds": 7200}).raise_for_status()
+    api.patch("/users/bob", json={"max_time_seconds": 7200}).raise_for_status()
     assert queue(bob).json()["spec"]["time"] == 7200 and queue(bob, time="3h").status_code == 400
     path = f"/runs/{(run := queue(bob, time='1h').json()['id'])}/extend"
     assert [bob.post(path, json={"time": "1h"}).status_code for _ in range(2)] == [200, 400]

@@ -10,7 +10,7 @@ from raytrain.data.sources.access_policy import AccessPolicy
 from raytrain.errors import SpecError
 from raytrain.experiments.trunks import plan_trunks
 from raytrain.spec import Spec
-from raytrain.spec.loading import Origins, _anchor_paths
+from raytrain.spec.loading import Origins, anchor_paths
 from raytrain.spec.traits import Affects, Names, traits_of
 from raytrain.spec.values import Text
 from tests.support.samples import tiny_values
@@ -53,7 +53,7 @@ def test_a_member_may_not_use_a_key_that_declares_nothing():
 
 
 def test_a_declared_path_is_anchored_at_the_specs_folder(tmp_path):
-    _anchor_paths(spec := extended(switch="stop"), tmp_path, Origins("spec"))
+    anchor_paths(spec := extended(switch="stop"), tmp_path, Origins("spec"))
     assert spec.switch == str(tmp_path / "stop")
 
 

@@ -82,3 +82,26 @@ def write_megatron(prefix, ids, dtype, code):
     prefix.with_suffix(".idx").write_bytes(header + struct.pack("<2i2q3q", *lengths, 0, 40 * width, 0, 1, 2))
     prefix.with_suffix(".bin").write_bytes(np.array(ids, dtype).tobytes())
     return prefix
+
+
+def questions(count, seed=0):
+    """The right choice goes on as the corpus does."""
+    rng, records = random.Random(seed), []
+    for _ in range(count):
+        parts, gold = list(map(rng.choice, _PARTS)), rng.randrange(3)
+        choices = [rng.choice(_PARTS[0]).upper(), "".join(rng.sample("zqxjk", 5))]
+        choices.insert(gold, parts[2])
+        records.append({"query": " ".join(parts[:2]), "choices": choices, "gold": gold})
+    return records
+
+
+def last_words(count, seed=0):
+    split = (text.rpartition(" ") for text in documents(count, seed))
+    return [{"context": context, "continuation": word} for context, _, word in split]
+
+
+def minimal_pairs(count, seed=0):
+    firsts = (text.partition(".")[0] for text in documents(count, seed))
+    return [
+        {"sentence_good": f"{text}.", "sentence_bad": f"{text.replace('s ', ' ', 1)}."} for text in firsts
+    ]

@@ -7,7 +7,7 @@ import typer
 
 from raytrain.errors import BadInput
 from raytrain_cli.connect import client
-from raytrain_cli.options import Json
+from raytrain_cli.options import Json, Metric
 from raytrain_cli.output import print_json, tell
 
 commands = typer.Typer()
@@ -18,12 +18,12 @@ Image = Annotated[Path | None, typer.Option(metavar="FILE", help="Save the plot 
 
 
 @commands.command()
-def compare(runs: Runs, image: Image = None, as_json: Json = False) -> None:
+def compare(runs: Runs, metric: Metric = None, image: Image = None, as_json: Json = False) -> None:
     """Show how runs differ, and whether one is better by more than noise."""
     from raytrain_cli.views.comparisons import show_comparison
 
     kind = _kind_of(image)
-    comparison = client().compare(*runs)
+    comparison = client().compare(*runs, metric=metric)
     (print_json if as_json else show_comparison)(comparison)
     if image:
         from raytrain.experiments.pictures import comparison_picture

@@ -9,35 +9,50 @@ from typing import Annotated, Literal
 import typer
 
 from raytrain.errors import BadInput
-from raytrain.types.runs import Run
+from raytrain.types.runs import Quantization, Run, gguf_name
 from raytrain.utils.formatting import storable
 from raytrain.utils.scratch import scratch_folder
 from raytrain_cli.connect import client
-from raytrain_cli.options import Json, RunName
+from raytrain_cli.options import Best, Json, RunName, Step, checkpoint_of
 from raytrain_cli.output import print_json, say, tell
 
 commands = typer.Typer()
-Step = Annotated[
-    int | None, typer.Option(min=0, max=2**62, help="The checkpoint of this step. Default: the newest.")
+Quant = Annotated[
+    Quantization | None, typer.Option(help="Of the GGUF file. Default: f16.", case_sensitive=False)
 ]
-Best = Annotated[bool, typer.Option("--best", help="The checkpoint with the lowest validation loss.")]
+Format = Literal["transformers", "gguf"]
 
 
 @commands.command()
 def export(
     run: RunName,
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="It is made if it is not there.")],
+    folder: Annotated[
+        Path,
+        typer.Argument(metavar="DIR", help="It is made if it is not there. For GGUF, it may be FILE.gguf."),
+    ],
     step: Step = None,
     best: Best = False,
+    form: Annotated[
+        Format, typer.Option("--format", help="gguf writes one file, for llama.cpp.", case_sensitive=False)
+    ] = "transformers",
+    quant: Quant = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Only LoRA's adapter, for peft.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is in DIR.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a run's model as a folder that transformers loads."""
+    """Write a run's model as a folder that transformers loads, or as a GGUF file."""
     service = client()
     found = service.show(run)
-    at = _checkpoint(step, best)
-    step = service.export(found.id, folder, step=at, adapter=adapter, overwrite=overwrite)
+    at, gguf = checkpoint_of(step, best), _gguf(form, quant)
+    if gguf and folder.suffix == ".gguf" and not folder.is_dir():
+        if folder.exists() and not overwrite:
+            raise BadInput(f"{folder} exists: choose another name, or --overwrite")
+        with scratch_folder(folder.resolve().parent) as scratch:
+            step = service.export(found.id, scratch, step=at, adapter=adapter, gguf=gguf)
+            (scratch / gguf_name(gguf)).replace(folder)
+    else:
+        step = service.export(found.id, folder, step=at, adapter=adapter, overwrite=overwrite, gguf=gguf)
+        folder = folder / gguf_name(gguf) if gguf else folder
     _note_if_unfinished(step, found, at)
     if as_json:
         print_json({"id": found.id, "step": step, "path": str(folder.resolve())})
@@ -63,7 +78,7 @@ def sample(
     service, prompt = client(), storable(prompt)
     found = service.show(run)
     with scratch_folder() as folder:
-        step = service.export(found.id, folder, step=(at := _checkpoint(step, best)))
+        step = service.export(found.id, folder, step=(at := checkpoint_of(step, best)))
         if "factory" in found.spec["model"]:
             tell(f"note: this runs the model's own code, which {found.owner} submitted")
         from raytrain.training import sampling
@@ -95,10 +110,14 @@ def publish(
         str, typer.Argument(metavar="REPO", help="Such as user/my-model. It is made if need be.")
     ],
     private: Annotated[bool, typer.Option("--private", help="Only you can see it.")] = False,
+    form: Annotated[
+        Format, typer.Option("--format", help="gguf adds a file for llama.cpp.", case_sensitive=False)
+    ] = "transformers",
+    quant: Quant = None,
     as_json: Json = False,
 ) -> None:
     """Put a run's model on the Hugging Face Hub, with a card, under your own Hub token."""
-    published = client().publish(run, repo, private=private)
+    published = client().publish(run, repo, private=private, gguf=_gguf(form, quant))
     if as_json:
         print_json(vars(published) | {"url": published.hub_url})
     else:
@@ -119,10 +138,10 @@ def files(
         say("\n".join(paths))
 
 
-def _checkpoint(step: int | None, best: bool) -> int | Literal["best"] | None:
-    if best and step is not None:
-        raise BadInput("give --step or --best, not both")
-    return "best" if best else step
+def _gguf(form: str, quant: Quantization | None) -> Quantization | None:
+    if quant and form != "gguf":
+        raise BadInput("--quant is for --format gguf")
+    return quant or ("f16" if form == "gguf" else None)
 
 
 def _note_if_unfinished(step: int, run: Run, at: object) -> None:

@@ -13,6 +13,7 @@ from raytrain.metrics import in_catalogue_order
 from raytrain.types.findings import Diagnosis, Severity
 from raytrain.types.lifecycle import FINISHED_WELL
 from raytrain.types.runs import TRAINING, Checkpoints, RunDetail
+from raytrain.types.scores import Scores
 from raytrain.utils import formatting as fmt
 from raytrain.utils.backoff import pauses
 from raytrain_cli.commands.specs import checked_spec
@@ -29,10 +30,11 @@ from raytrain_cli.options import (
     SpecPath,
     Wait,
 )
-from raytrain_cli.output import INTERRUPTED, one_line, print_json, say, tell
+from raytrain_cli.output import INTERRUPTED, one_line, print_json, say, spreadsheet_text, tell
 from raytrain_cli.views import runs as run_views
 from raytrain_cli.views import sweeps as sweep_views
 from raytrain_cli.views.diagnosis import print_findings
+from raytrain_cli.views.scores import print_scores
 from raytrain_cli.views.status import totals_line
 
 commands = typer.Typer()
@@ -132,14 +134,15 @@ def _wait_for(service: Client, run: RunDetail, as_json: bool) -> None:
     except ServiceUnreachable:
         _require_progress(run)
         raise
-    diagnosis = service.diagnosis(run.id)
+    diagnosis, scores = service.diagnosis(run.id), service.scores(run.id)
     if as_json:
-        print_json(_described(run, diagnosis, service.checkpoints(run.id)))
+        print_json(_described(run, diagnosis, service.checkpoints(run.id), scores))
     elif run.state in FINISHED_WELL:
         say(run_views.outcome(run))
         for finding in diagnosis.findings:
             if finding.severity is not Severity.INFO:
                 tell(f"{finding.severity}: {finding.message}")
+        print_scores(scores, is_one_run=run.kind == TRAINING)
         if run.kind == TRAINING:
             say(f'Next: raytrain sample {run.id} "a prompt", or raytrain export {run.id} FOLDER')
     if run.state not in FINISHED_WELL:
@@ -156,15 +159,19 @@ def show(run: RunName, as_json: Json = False) -> None:
         return
     found = service.show(run)
     diagnosis, checkpoints = service.diagnosis(found.id), service.checkpoints(found.id)
+    scores = service.scores(found.id)
     if as_json:
-        print_json(_described(found, diagnosis, checkpoints))
+        print_json(_described(found, diagnosis, checkpoints, scores))
     else:
         run_views.print_run(found, checkpoints)
+        print_scores(scores, is_one_run=found.kind == TRAINING)
         print_findings(diagnosis.findings)
 
 
-def _described(run: RunDetail, diagnosis: Diagnosis, checkpoints: Checkpoints) -> dict[str, object]:
-    return vars(run) | {"checkpoints": checkpoints, "findings": diagnosis.findings}
+def _described(
+    run: RunDetail, diagnosis: Diagnosis, checkpoints: Checkpoints, scores: Scores
+) -> dict[str, object]:
+    return vars(run) | vars(scores) | {"checkpoints": checkpoints, "findings": diagnosis.findings}
 
 
 @commands.command()
@@ -197,7 +204,7 @@ def metrics(run: RunName, as_json: Json = False) -> None:
         return
     names = in_catalogue_order({"step", "loss"}.union(*records))
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(map(one_line, names))
+    writer.writerow(map(spreadsheet_text, names))
     for record in records:
         writer.writerow("nan" if record.get(name, "") is None else record.get(name, "") for name in names)
 

@@ -10,12 +10,12 @@ from raytrain.types.sweeps import SweepCost
 from raytrain_cli.commands.runs import announce
 from raytrain_cli.commands.specs import check_files
 from raytrain_cli.connect import client, is_service_down, started_client, upload_progress
-from raytrain_cli.options import Json, Overrides, Owner, RunName, SpecPath, Wait
+from raytrain_cli.options import Json, Metric, Overrides, Owner, RunName, SpecPath, Wait
 from raytrain_cli.output import one_line, print_json, say, tell
 from raytrain_cli.views import sweeps as sweep_views
 
 commands = typer.Typer()
-_FILE_KEYS = {"vary": dict, "seeds": int, "budget": int, "halving": bool, "search_seed": int}
+_FILE_KEYS = {"vary": dict, "seeds": int, "budget": int, "halving": bool, "search_seed": int, "metric": str}
 
 
 @commands.command()
@@ -29,13 +29,14 @@ def sweep(
         ),
     ] = None,
     file: Annotated[
-        Path | None, typer.Option(help="YAML with vary, seeds, budget, halving and search_seed.")
+        Path | None, typer.Option(help="YAML with vary, seeds, budget, halving, metric and search_seed.")
     ] = None,
     seeds: Annotated[int | None, typer.Option(min=1, help="Train each setting with this many seeds.")] = None,
     budget: Annotated[int | None, typer.Option(min=1, help="Draw this many settings at random.")] = None,
     halving: Annotated[
         bool, typer.Option("--halving", help="Stop the worse half after each quarter.")
     ] = False,
+    metric: Metric = None,
     search_seed: Annotated[int | None, typer.Option(help="Decides the draws. Default: 0.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the members and show the cost.")] = False,
     wait: Wait = False,
@@ -46,7 +47,13 @@ def sweep(
     from raytrain.client.experiments import members_of
     from raytrain.experiments.searching import axes_of
 
-    given = {"seeds": seeds, "budget": budget, "halving": halving or None, "search_seed": search_seed}
+    given: dict[str, object] = {
+        "seeds": seeds,
+        "budget": budget,
+        "halving": halving or None,
+        "search_seed": search_seed,
+    }
+    given |= {"metric": metric}
     wanted: dict[str, Any] = {"seeds": 1, "budget": None, "halving": False, "search_seed": 0}
     wanted |= _read(file) if file else {}
     wanted |= {key: value for key, value in given.items() if value is not None}

@@ -128,9 +128,9 @@ class RunScreen(LiveScreen[Picture]):
         table.add_column(style="dim", no_wrap=True)
         table.add_column(justify="right", no_wrap=True)
         own = [
-            (each.metric, each.metric, "{:.4g}".format)
+            (each.metric.removeprefix("eval/"), each.metric, "{:.4g}".format)
             for each in diagnosis.readings
-            if each.origin == "code"
+            if each.origin in ("code", "eval")
         ]
         for label, name, say in (*_NUMBERS[:3], *own, *_NUMBERS[3:]):
             if name in values:

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Callable, Iterable
 
 from raytrain.experiments.comparing import as_text
-from raytrain.types.comparisons import CONFIDENCE, MEASURE_NAMES, Comparison, Estimate, Fit, Gap, Overlay
+from raytrain.types.comparisons import CONFIDENCE, Comparison, Estimate, Fit, Gap, Overlay, name_of
 from raytrain.utils import formatting as fmt
 from raytrain_cli.output import one_line, print_fields, print_table, say
 
@@ -22,7 +22,7 @@ def show_comparison(comparison: Comparison) -> None:
         # Short runs are validated once or twice, which makes no curve.
         curved = (each for each in comparison.overlays if any(len(line.points) > 3 for line in each.lines))
         _print_overlay(next(curved, comparison.overlays[0]))
-    _print_paragraphs(comparison.notes)
+    _print_paragraphs([*comparison.notes, *(f"Item by item, {each}." for each in comparison.differences)])
     if comparison.verdict.kind != "refused":  # that one is the command's error
         _print_paragraphs([comparison.verdict.message])
 
@@ -36,7 +36,7 @@ def _print_rows(comparison: Comparison) -> None:
         "run": [row.runs[0] + (f" +{len(row.runs) - 1}" if row.runs[1:] else "") for row in rows],
         "state": [row.state for row in rows],
         ">seeds": [str(row.seeds) for row in rows],
-        f">{comparison.measure}": [fmt.loss(row.score) for row in rows],
+        f">{one_line(comparison.measure.removeprefix('eval/'))}": [fmt.loss(row.score) for row in rows],
         **({"behind by": [_gap(row.gap) for row in rows]} if any(row.gap for row in rows) else {}),
         ">tokens": [fmt.count(row.tokens or None) for row in rows],
         ">time": [fmt.duration(row.seconds) for row in rows],
@@ -125,7 +125,7 @@ def show_fit(fit: Fit) -> None:
         say(f"\n{law}, for N parameters and D tokens. Intervals are {CONFIDENCE:.0%}.")
         fields = [(name, _range(getattr(law, name), "{:.3f}".format)) for name in ("E", "alpha", "beta")]
         print_fields([*fields, ("scatter", f"{law.scatter:.2%}")])
-    measure = MEASURE_NAMES[fit.measure]
+    measure = name_of(fit.measure)
     if run := fit.prediction:
         say(f"\nA run of {fmt.count(run.parameters)} parameters on {fmt.count(run.tokens)} tokens:")
         print_fields([(measure, _range(run.loss, fmt.loss))])

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from raytrain.types.lifecycle import FINISHED_WELL, State
-from raytrain.types.runs import KEPT, LEASE, Checkpoints, Run, RunDetail
+from raytrain.types.runs import EVALUATION, KEPT, LEASE, TRAINING, Checkpoints, Run, RunDetail
 from raytrain.utils import formatting as fmt
 from raytrain_cli.output import one_line, print_fields, print_table, spreadsheet_text
 
@@ -56,6 +56,9 @@ def outcome(run: Run) -> str:
     if run.kind in KEPT and run.state is State.SUCCEEDED:
         took = fmt.duration((run.finished_at or 0) - (run.started_at or 0))
         return f"{title} ended after {took}, with exit code 0."
+    if run.kind == EVALUATION and run.state is State.SUCCEEDED:
+        took = fmt.duration((run.finished_at or 0) - run.created_at)
+        return f"{title} has {fmt.plural(run.step, 'score')}, after {took}."
     if run.kind not in KEPT and run.state in FINISHED_WELL:
         took = fmt.duration((run.finished_at or 0) - run.created_at)
         validation = "" if run.val_loss is None else f", validation loss {fmt.loss(run.val_loss)}"
@@ -116,6 +119,17 @@ def _command_fields(run: RunDetail) -> list[tuple[str, str | None]]:
     ]
 
 
+def _evaluation_fields(run: RunDetail) -> list[tuple[str, str | None]]:
+    return [
+        ("models", ", ".join(each["name"].removeprefix("run:") for each in run.spec["models"])),
+        ("tasks", ", ".join(each["name"] for each in run.spec["tasks"])),
+        ("scores", steps(run)),
+    ]
+
+
+_FIELDS = {TRAINING: _training_fields, EVALUATION: _evaluation_fields, **dict.fromkeys(KEPT, _command_fields)}
+
+
 def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
     workers = "; ".join(f"{worker.device} on {worker.host}, pid {worker.pid}" for worker in run.workers)
     print_fields(
@@ -129,7 +143,7 @@ def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
             ("sweep", run.sweep),
             ("parent", run.parent and f"{run.parent}, at step {run.parent_step:,}"),
             ("after", ", ".join(run.after)),
-            *(_command_fields(run) if run.kind in KEPT else _training_fields(run)),
+            *_FIELDS.get(run.kind, _training_fields)(run),
             ("loss", None if run.loss is None else fmt.loss(run.loss)),
             ("val loss", None if run.val_loss is None else fmt.loss(run.val_loss)),
             ("test loss", None if run.test_loss is None else fmt.loss(run.test_loss)),

@@ -7,7 +7,7 @@ import typer
 from raytrain.client import Client
 from raytrain.errors import ServiceUnreachable
 from raytrain.types.lifecycle import State
-from raytrain.types.sweeps import Sweep, SweepCost, SweepSummary
+from raytrain.types.sweeps import Best, Member, Sweep, SweepCost, SweepSummary
 from raytrain.utils import formatting as fmt
 from raytrain_cli.connect import is_service_down
 from raytrain_cli.output import INTERRUPTED, one_line, print_json, print_table, say, tell
@@ -16,6 +16,10 @@ from raytrain_cli.views.runs import steps
 
 def _settings(overrides: dict[str, object]) -> str:
     return " ".join(f"{key}={value}" for key, value in overrides.items())
+
+
+def _score(sweep: Sweep, scored: Member | Best) -> str:
+    return fmt.loss(scored.score if sweep.metric else scored.val_loss)
 
 
 def _counts(sweep: SweepSummary) -> str:
@@ -41,17 +45,21 @@ def print_sweeps(sweeps: Sequence[SweepSummary], title: str | None = None) -> No
 def print_sweep(sweep: Sweep) -> None:
     say(f"Sweep {sweep.id} ({one_line(sweep.name)}): {_counts(sweep)}\n")
     rows = [
-        [run.id, _settings(run.overrides), run.state, steps(run), fmt.loss(run.val_loss), run.reason or ""]
+        [run.id, _settings(run.overrides), run.state, steps(run), _score(sweep, run), run.reason or ""]
         for run in sweep.runs
     ]
     has_notes = any(row[-1] for row in rows)
-    headers = ["id", "~settings", "state", ">step", ">val loss", "~note"][: 5 + has_notes]
+    headers = ["id", "~settings", "state", ">step", f">{one_line(sweep.metric or 'val loss')}", "~note"][
+        : 5 + has_notes
+    ]
     print_table(headers, [row[: len(headers)] for row in rows])
     say()
     if best := sweep.best:
         title = "Best" if sweep.state.is_final else "Best so far"
         settings = one_line(_settings(best.overrides)) or best.id
-        say(f"{title}: {settings}, with a validation loss of {fmt.loss(best.val_loss)}")
+        say(
+            f"{title}: {settings}, with {one_line(sweep.metric or 'a validation loss')} of {_score(sweep, best)}"
+        )
     elif sweep.state.is_final:
         say(f"There is no best: {sweep.note}")
     if sweep.state is State.SUCCEEDED and (cost := sweep.cost).steps < cost.steps_alone:
@@ -71,7 +79,7 @@ def wait_for(service: Client, sweep: Sweep, as_json: bool) -> None:
                 done = sum(
                     1 if run.state.is_final else run.step / (run.last_step or 2**62) for run in current.runs
                 )
-                best = f"; best so far {fmt.loss(current.best.val_loss)}" if current.best else ""
+                best = f"; best so far {_score(current, current.best)}" if current.best else ""
                 show(Moment("sweep", _counts(current) + best, done / len(current.runs)))
     except KeyboardInterrupt:
         tell(f"\nDetached; the sweep goes on. Come back with: raytrain wait {sweep.id}")

@@ -2,11 +2,17 @@
 
 from raytrain.control.kinds.base import Kind
 from raytrain.control.kinds.command import Command
+from raytrain.control.kinds.evaluation import Evaluating
 from raytrain.control.kinds.training import Training
 from raytrain.store import Store
-from raytrain.types.runs import COMMAND, LEASE, TRAINING
+from raytrain.types.runs import COMMAND, EVALUATION, LEASE, TRAINING
 
-KINDS: dict[str, Kind] = {TRAINING: Training(), COMMAND: Command(), LEASE: Command()}
+KINDS: dict[str, Kind] = {
+    TRAINING: Training(),
+    COMMAND: Command(),
+    LEASE: Command(),
+    EVALUATION: Evaluating(),
+}
 
 
 def kind_of(store: Store, run_id: str) -> Kind:

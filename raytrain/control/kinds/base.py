@@ -1,9 +1,11 @@
 """What the service asks of a kind of job. Its demand and length are in its `JobSize`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from raytrain.control.assignments import Ending, Launch
+from raytrain.home import Home
 from raytrain.store import Store
+from raytrain.store.tokens import Order
 from raytrain.types.lifecycle import Trigger
 from raytrain.types.runs import Outcome, Slot
 from raytrain.types.users import Caller
@@ -19,6 +21,12 @@ class Kind:
     def needs_preparing(self, store: Store, run_id: str) -> bool:
         """Otherwise it joins the queue at once, and the cache actor never sees it."""
         return True
+
+    def pinning(
+        self, home: Home, store: Store, order: Order
+    ) -> Callable[[Callable[[str], None]], None] | None:
+        """Slow work that comes first while it prepares. It is given a way to say what it is doing."""
+        return None
 
     def check_trigger(self, store: Store, run_id: str, trigger: Trigger) -> None:
         """Raises if a user may not ask that of it."""

@@ -1,25 +1,44 @@
 """Training runs, as the queue and the attempts meet them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from raytrain.control import fast_paths
 from raytrain.control.assignments import Ending, Launch
+from raytrain.control.evaluations import Doing, pin_tasks
 from raytrain.control.fitting import admitted_machines, host_room, refitted
 from raytrain.control.kinds.base import Kind
+from raytrain.control.quotas import access_policy_of
 from raytrain.control.specs import spec_of, submitted_spec_of
 from raytrain.errors import SpecError
+from raytrain.home import Home
 from raytrain.spec import Spec, cost
 from raytrain.spec.values import MAX_SIZE
 from raytrain.store import Store
+from raytrain.store.tokens import Order
 from raytrain.types.fast_paths import ProofTerms
 from raytrain.types.runs import Outcome, Slot
+from raytrain.types.scores import Scoring
 from raytrain.types.users import Caller
 from raytrain.utils.formatting import gibibytes, plural
 
 
 class Training(Kind):
     needs_tokens = True
+
+    def pinning(self, home: Home, store: Store, order: Order) -> Callable[[Doing], None] | None:
+        if "eval" not in store.runs.spec(order.id) or (order.step and store.scores.scoring_of(order.id)):
+            return None
+
+        def pin(doing: Doing) -> None:
+            spec = spec_of(store, order.id)
+            assert spec.eval
+            tasks = pin_tasks(home, spec.eval, access_policy_of(home, store, order.member), doing)
+            with store.transaction():
+                if store.tokens.is_open(order):
+                    store.scores.set_scoring(order.id, Scoring(tasks))
+
+        return pin
 
     def launch(self, store: Store, run_id: str, slots: Sequence[Slot], attempt_number: int) -> Launch:
         spec = spec_of(store, run_id)
@@ -98,7 +117,7 @@ def _affinity(spec: Spec, slots: Sequence[Slot]) -> str:
 
 def _needs_its_own_process(spec: Spec) -> bool:
     """A process has one profiler, and a device one random generator, which graphs would race for."""
-    return bool(spec.code or spec.logging.profile or spec.has_dropout)
+    return bool(spec.code or spec.logging.profile or spec.has_dropout or spec.eval)
 
 
 def _gains_by_sharing(store: Store, run_id: str, spec: Spec, slot: Slot, terms: ProofTerms | None) -> bool:

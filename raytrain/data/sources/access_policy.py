@@ -8,24 +8,26 @@ from pathlib import Path
 
 from raytrain.errors import BadInput, DataError, Problem, SpecError, dotted
 from raytrain.spec import Spec
+from raytrain.spec.evaluation import BENCHMARK_NAME, Evaluation
 from raytrain.spec.sources import BUILT_IN_TOKENIZERS
 from raytrain.spec.traits import Names, Setting, naming, settings_of
 
-HUB, WANDB = "hub:", "wandb"
+HUB, WANDB, LM_EVAL = "hub:", "wandb", "lm-eval"
 _HUB_ID = r"[\w*][\w.*-]*(/[\w*][\w.*-]*)?(@[\w./*-]+)?"
 _HINT = "Members may use their own uploads, and what `raytrain settings --allow` lists"
 
 
 def checked_allowance(entry: str) -> str:
-    """A folder, an s3:// prefix, `hub:` with an id or a pattern, or `wandb`."""
-    if entry == WANDB or re.fullmatch(f"{HUB}{_HUB_ID}", entry, re.ASCII):
+    """A folder, an s3:// prefix, `hub:` with an id or a pattern, `wandb` or `lm-eval`."""
+    if entry in (WANDB, LM_EVAL) or re.fullmatch(f"{HUB}{_HUB_ID}", entry, re.ASCII):
         return entry
     if re.fullmatch(r"s3://[\w.-]+(/[^*?[\0]*)?", entry):
         return entry.rstrip("/")
     if entry.startswith("/") and "\0" not in entry:
         return os.path.normpath(entry)
     raise BadInput(
-        f'"{entry}" is none of: an absolute folder, s3://BUCKET/PREFIX, hub:ORG/NAME, hub:ORG/*, wandb'
+        f'"{entry}" is none of: an absolute folder, s3://BUCKET/PREFIX, hub:ORG/NAME, hub:ORG/*, '
+        "wandb, lm-eval"
     )
 
 
@@ -56,7 +58,7 @@ class AccessPolicy:
         if not self.may_read(path):
             raise DataError(f"{place} is or leads outside what you may read. {_HINT}")
 
-    def require_folders(self, spec: Spec) -> None:
+    def require_folders(self, spec: Spec | Evaluation) -> None:
         """Those of its tokenizer and its model, whose files lie side by side."""
         for name in (each.value for each in naming(spec, Names.TOKENIZER, Names.MODEL)):
             if not name.startswith("/"):
@@ -66,17 +68,17 @@ class AccessPolicy:
             for path in folder.iterdir() if folder.is_dir() else ():
                 self.require(str(path), name)
 
-    def check(self, spec: Spec) -> None:
+    def check(self, spec: Spec | Evaluation) -> None:
         """By names alone, so that a refusal tells nothing of what exists. Listing checks each file."""
         refused = [(each.key, what) for each in settings_of(spec) if (what := self._refusal(spec, each))]
-        if spec.logging.wandb and WANDB not in self.allowed:
+        if isinstance(spec, Spec) and spec.logging.wandb and WANDB not in self.allowed:
             refused.append((("logging", "wandb"), "the service's W&B account"))
         if refused:
             raise SpecError(
                 [Problem(key, f"{dotted(key)}: {what} is not allowed. {_HINT}") for key, what in refused[:20]]
             )
 
-    def _refusal(self, spec: Spec, setting: Setting) -> str | None:
+    def _refusal(self, spec: Spec | Evaluation, setting: Setting) -> str | None:
         """What is not allowed. Text that does not declare what it names may be a path, so it is refused."""
         name = setting.value
         match setting.names:
@@ -93,13 +95,19 @@ class AccessPolicy:
                     if setting.names is Names.TOKENIZER
                     else name.startswith("run:")
                 )
-                if is_own or spec.checkpoint.start:  # a fork has those of its parent
+                if is_own or (
+                    isinstance(spec, Spec) and spec.checkpoint.start
+                ):  # a fork has those of its parent
                     return None
                 return (
                     None
                     if (self.may_read if name.startswith("/") else self._may_download)(name)
                     else str(name)
                 )
+            case Names.BENCHMARK if not BENCHMARK_NAME.fullmatch(name):
+                return "a task file of lm-eval, which can run code,"
+            case Names.BENCHMARK:
+                return None if LM_EVAL in self.allowed else f"{LM_EVAL}, which downloads its data,"
             case Names.KILL_SWITCH:
                 return None if self.may_read(name) else f"{name} (`raytrain stop` needs no file)"
             case Names.OUTPUT:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from raytrain.data.sources.access_policy import AccessPolicy
 from raytrain.errors import DataError, Problem, SpecError, dotted
 from raytrain.spec import Spec
+from raytrain.spec.evaluation import Evaluation
 from raytrain.spec.sources import PLACEHOLDER, Format, Source
 from raytrain.spec.traits import Names, naming
 
@@ -151,7 +152,7 @@ def list_files(source: Source, access: AccessPolicy | None = None) -> Listing:
     return listing
 
 
-def check_local_files(spec: Spec, access: AccessPolicy | None = None) -> None:
+def check_local_files(spec: Spec | Evaluation, access: AccessPolicy | None = None) -> None:
     """Refuse a spec whose files are missing. Remote ones are left to the cache, which may wait."""
     if access:
         access.check(spec)

@@ -27,6 +27,10 @@ class InPlaceCheckpoints:
     def base_model(self) -> Path:
         return self._reach(*self._recorder.call("base_model", self._attempt))
 
+    def folder(self, path: Path) -> Path:
+        """One in the service's home. A copy of it lasts until the next checkpoint."""
+        return self._reach(*self._recorder.call("listing", path))
+
     def save(self, step: int, write: Callable[[Path], None], best_step: int | None) -> None:
         def write_sealed(folder: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)

@@ -7,12 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import psutil
-from ray.exceptions import RayError
 
-from raytrain.artifacts.checkpoints import DamagedCheckpoint
 from raytrain.control import health
 from raytrain.control.assignments import Assignment, Ending
-from raytrain.data.cache.shards import DamagedShard
 from raytrain.data.loading.loader import DataLoader, Layout
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.loading.supply import CopyingSupply, InPlaceSupply
@@ -22,23 +19,21 @@ from raytrain.runtime import actors
 from raytrain.runtime.service.environment import node_folder
 from raytrain.runtime.worker.checkpointing import CopiedCheckpoints, InPlaceCheckpoints
 from raytrain.runtime.worker.crashes import leave_a_trace
-from raytrain.runtime.worker.custom_code import place_in_custom_code, printing_to
+from raytrain.runtime.worker.custom_code import printing_to
+from raytrain.runtime.worker.endings import ending_after
 from raytrain.runtime.worker.meter import Meter
 from raytrain.runtime.worker.proofs import StoredProofs
 from raytrain.runtime.worker.reporting import NeedsOwnProcess, NullReporter, Reports
+from raytrain.runtime.worker.scoring import OwnScores
 from raytrain.spec import cost, parse_spec
 from raytrain.store.attempts import StaleAttempt
-from raytrain.training import cuda_errors, devices
+from raytrain.training import devices
 from raytrain.training.cuda_errors import UnusableGpu
 from raytrain.training.loop import Result, train
-from raytrain.training.preparing import CaptureFailed
 from raytrain.training.process_group import DistributedGroup, ProcessGroup
 from raytrain.types.runs import Outcome, Slot, Worker
-from raytrain.utils.files import is_disk_full
 from raytrain.utils.memory import oom_kills
 from raytrain.utils.scratch import scratch_folder
-
-_MACHINE_SIGNS = ("nccl", "gloo", "connection", "busy or unavailable", "database is locked", "disk i/o")
 
 
 class _CacheAccess:
@@ -69,14 +64,7 @@ def run_rank(assignment: Assignment, slot: Slot, rank: int) -> Ending:
                     reports.log(traceback.format_exc())
                 raise
     except Exception as error:
-        if is_disk_full(error):
-            return _full_disk(assignment, slot, error)
-        if slot.device is not None and (isinstance(error, UnusableGpu) or cuda_errors.is_broken_card(error)):
-            cause = str(error).strip().partition("\n")[0]
-            return Ending(Outcome.LOST, cause, unusable_gpu=(slot.node, slot.device))
-        ending, place = ending_of(error), assignment.launch.code and place_in_custom_code(error)
-        is_its_fault = place and ending.outcome in (Outcome.FAILED, Outcome.LOST)
-        return Ending(Outcome.FAILED, f"{place}: {ending.detail}") if is_its_fault else ending
+        return ending_after(assignment, slot, error)
 
 
 def _train(
@@ -122,8 +110,9 @@ def _train(
         _storage(assignment, slot, recorder, reports) as (supply, checkpoints),
     ):
         loader = DataLoader(spec, plan, supply, process_group.rank, process_group.size)
+        scores = OwnScores(assignment, recorder, reports, checkpoints, process_group) if spec.eval else None
         with printing_to(reports.log) if assignment.launch.code else nullcontext():
-            result = train(spec, loader, reports, checkpoints, device, process_group, proofs)
+            result = train(spec, loader, reports, checkpoints, device, process_group, proofs, scores)
         note_peak()
         for warning in loader.later_warnings() if result != "yielded" else ():
             reports.log(f"warning: {warning}")
@@ -144,28 +133,3 @@ def _storage(
     supply = CopyingSupply(_CacheAccess(), node_folder() / "shards", waiting, assignment.cache_budget_bytes)
     with scratch_folder(node_folder() / "checkpoints") as scratch:
         yield supply, CopiedCheckpoints(assignment, recorder, reports, scratch / "copy")
-
-
-def _full_disk(assignment: Assignment, slot: Slot, error: Exception) -> Ending:
-    if slot.node == assignment.home_node or isinstance(error, actors.ServiceDiskFull):
-        return Ending(Outcome.DISK_FULL, "the disk is full on the service's machine")
-    detail = f"the disk is full on {socket.gethostname()}, under {node_folder()}"
-    return Ending(Outcome.DISK_FULL, detail, full_node=slot.node)
-
-
-def ending_of(error: Exception) -> Ending:
-    """Only a fault of the machine is worth another try."""
-    cause = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
-    if isinstance(error, StaleAttempt):
-        return Ending(Outcome.CANCELLED)
-    if isinstance(error, NeedsOwnProcess):
-        return Ending(Outcome.YIELDED, "it goes on in a process of its own, because it has no CUDA graph")
-    if isinstance(error, RaytrainError) and not isinstance(error, DamagedCheckpoint):
-        return Ending(Outcome.FAILED, str(error), is_step_fault=isinstance(error, CaptureFailed))
-    if cuda_errors.is_out_of_memory(error):
-        return Ending(Outcome.OUT_OF_MEMORY, cause)
-    is_machine = isinstance(error, OSError | RayError | DamagedCheckpoint | DamagedShard)
-    if is_machine or any(sign in cause.lower() for sign in _MACHINE_SIGNS):
-        return Ending(Outcome.LOST, cause)
-    outcome = Outcome.LOST if cuda_errors.is_of_the_machine(error) else Outcome.FAILED
-    return Ending(outcome, cause, is_step_fault=True)

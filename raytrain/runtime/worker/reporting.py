@@ -153,7 +153,8 @@ class Reports(NullReporter):
         shown = [name for name in (*usual, *filter(is_custom, record)) if name in record]
         values = "  ".join(f"{name} {record[name]:.5g}" for name in shown)
         speed = f"  {record['tokens_per_second']:,.0f} tokens/s" if "tokens_per_second" in record else ""
-        self.log(f"step {record['step']:,}{self._of_total}  {values}{speed}")
+        if shown:
+            self.log(f"step {record['step']:,}{self._of_total}  {values}{speed}")
         with self._buffering:
             self._records.append(record := record | self._readings)
         if self._wandb:

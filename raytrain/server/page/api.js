@@ -24,6 +24,25 @@ export async function call(method, path, body, headers = {}) {
   return answer;
 }
 
+// The server-sent events of an answer.
+export async function* stream(path, body, signal) {
+  const headers = { "Raytrain-Key": localStorage.sessionKey ?? "", "Content-Type": "application/json" };
+  const response = await fetch(`api/v1${path}`, { method: "POST", body: JSON.stringify(body), headers, signal });
+  if (!response.ok) throw new Refusal(response.status, (await response.json()).error);
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = "", part; !(part = await reader.read()).done;) {
+    const events = (rest + part.value).split("\n\n");
+    rest = events.pop();
+    for (const data of events.map((each) => each.slice("data: ".length))) {
+      if (data === "[DONE]") return;
+      const event = JSON.parse(data);
+      if (event.error) throw new Error(event.error.message);
+      yield event;
+    }
+  }
+  throw new Error("The answer broke off.");
+}
+
 export const get = (path) => call("GET", path);
 
 export async function signIn(proof) {

@@ -2,7 +2,8 @@
 
 import { get } from "./api.js";
 import { chart } from "./chart.js";
-import { badge, h, section, table, update } from "./dom.js";
+import { badge, h, labelled, section, table, update } from "./dom.js";
+import { differenceLine } from "./scores.js";
 import * as words from "./words.js";
 
 const MAX_LINES = 8;
@@ -18,10 +19,15 @@ export function compareView(references) {
   const query = references.map((each) => `run=${each.replace(/[&+#]/g, encodeURIComponent)}`).join("&");
   const [verdict, legend, pictures, rows] = [h("div"), h("p", { class: "legend" }), h("div", { class: "overlays" }), h("div")];
   const charts = new Map();
+  const metric = h("select", { onchange: () => refresh() });
+  const chooser = h("div", { class: "narrow", hidden: true }, labelled("Rank by", metric));
   document.title = "Comparison · raytrain";
 
   async function refresh() {
-    const comparison = await get(`/comparison?${query}`);
+    const comparison = await get(`/comparison?${query}${metric.value && `&metric=${encodeURIComponent(metric.value)}`}`);
+    const names = [...new Set([...comparison.metrics, ...(metric.value ? [metric.value] : [])])];
+    update(metric, h("option", { value: "" }, "The default"), names.map((value) => h("option", { value }, value.replace(/^eval\//, ""))));
+    chooser.hidden = !names.length;
     update(verdict, verdictCard(comparison));
     update(legend, comparison.overlays[0]?.lines.map(({ label }, index) => h("span", { class: `name series-${index}` }, `#${index + 1} ${label}`)));
     for (const { metric, title } of comparison.overlays) {
@@ -34,10 +40,10 @@ export function compareView(references) {
     update(rows, section("Runs", listed(comparison)));
   }
 
-  return { element: h("div", { class: "comparison" }, h("h1", null, "Comparison"), verdict, legend, pictures, rows), refresh };
+  return { element: h("div", { class: "comparison" }, h("h1", null, "Comparison"), chooser, verdict, legend, pictures, rows), refresh };
 }
 
-function verdictCard({ verdict, notes }) {
+function verdictCard({ verdict, notes, differences }) {
   const tone = { better: "succeeded", refused: "error" }[verdict.kind];
   return h(
     "div",
@@ -45,13 +51,14 @@ function verdictCard({ verdict, notes }) {
     h("b", { class: tone }, HEADLINES[verdict.kind]),
     h("p", null, verdict.message),
     notes.map((note) => h("p", { class: "quiet" }, note)),
+    differences.map(differenceLine),
   );
 }
 
 function listed({ keys, rows, measure }) {
   const text = (value) => (value === null ? "–" : typeof value === "string" ? value : JSON.stringify(value));
   const behind = (gap) => (!gap ? "–" : words.loss(gap.value) + (gap.method ? ` ±${words.loss(gap.high - gap.value)}` : ""));
-  const score = measure === "val_bpb" ? ">Bits per byte" : ">Validation";
+  const score = `>${{ val_bpb: "Bits per byte", val_loss: "Validation" }[measure] ?? measure.replace(/^eval\//, "")}`;
   return table(
     ["Row", ...keys, "State", ">Seeds", score, ">Behind by", ">Tokens", ">Time", ">GPU hours", "Runs"],
     rows.map((row, index) => [

@@ -85,7 +85,7 @@ function waiting({ queued, paused, totals }) {
 function recent(runs) {
   if (!runs.length) return empty("Runs appear here when they end, with their loss and their model.");
   const rows = runs.map((run) => [
-    [runLink(run), hubLink(run)], authorLink(run.owner), badge(run.state), words.runSize(run), words.count(words.isCommand(run) ? null : run.tokens),
+    [runLink(run), hubLink(run)], authorLink(run.owner), badge(run.state), words.runSize(run), words.count(run.kind === "training" ? run.tokens : null),
     words.loss(run.loss), words.loss(run.val_loss), `${words.since(run.finished_at)} ago`,
   ]);
   return table(["Name", "Author", "State", ">Size", ">Tokens", ">Final loss", ">Validation", ">Ended"], rows);

@@ -1,9 +1,12 @@
 // One run: how it is doing, and what can be done with it.
 
-import { call, get, mayChange, urlWithPass } from "./api.js";
+import { call, get, mayChange } from "./api.js";
 import { chart } from "./chart.js";
 import { authorLink, badge, empty, h, hubLink, section, table, tiles, update } from "./dom.js";
+import { downloadForm } from "./download.js";
 import { publishForm } from "./publish.js";
+import { promptBox } from "./prompt.js";
+import { scoreTables } from "./scores.js";
 import * as words from "./words.js";
 
 const LOG_LINES = 500;
@@ -25,29 +28,33 @@ export function runView(reference) {
   const folded = (title, content) => h("details", { class: "card" }, h("summary", null, title), content);
   const [charts, ownCharts] = [h("div", { class: "charts" }, others.map((each) => each.element)), new Set()];
   const publish = publishForm(path, refresh);
+  const [downloads, prompt, scored] = [downloadForm(path), promptBox(path), h("div")];
   const element = h(
-    "div", { hidden: true }, top, publish, problem, loss.element, charts,
+    "div", { hidden: true }, top, publish, downloads.element, problem, loss.element, charts, scored, prompt.element,
     middle, bottom, section("Log", log), folded("Every metric", readings), folded("Spec", spec),
   );
   let lines = [];
 
   async function refresh() {
-    const [insight, newLines] = await Promise.all([
+    const [insight, newLines, scores, checkpoints] = await Promise.all([
       get(`${path}/insight`),
       get(`${path}/logs?last=${LOG_LINES}&after=${lines.at(-1)?.id ?? 0}`),
+      get(`${path}/scores`),
+      get(`${path}/checkpoints`),
     ]);
     const { run, curve, diagnosis } = insight;
     if (element.isConnected) document.title = `${run.name} · raytrain`;
     element.hidden = false;
     update(top, heading(run, act), numbers(run, diagnosis), findings(diagnosis, curve, run));
-    for (const { metric } of diagnosis.readings.filter((each) => each.origin === "code" && !ownCharts.has(each.metric))) {
+    for (const { metric } of diagnosis.readings.filter((each) => ["code", "eval"].includes(each.origin) && !ownCharts.has(each.metric))) {
       ownCharts.add(metric);
-      others.push(chart(metric, [[metric, ""]], 130));
+      others.push(chart(metric.replace(/^eval\//, ""), [[metric, ""]], 130));
       charts.append(others.at(-1).element);
     }
     for (const each of [loss, ...others]) each.show(curve);
-    const isSpec = !words.isCommand(run);
-    update(middle, isSpec ? section("Samples", samples(insight)) : section("Command", command(run)));
+    const isSpec = run.kind === "training";
+    update(scored, scores.results.length > 0 && section("Scores", scoreTables(scores, isSpec)));
+    update(middle, isSpec ? section("Samples", samples(insight)) : words.isCommand(run) && section("Command", command(run)));
     update(bottom, section("Attempts", attempts(run)), isSpec && section("Fast paths", fastPaths(run)));
     update(readings, table(
       ["Metric", ">Value", "Unit", "Origin"],
@@ -55,6 +62,8 @@ export function runView(reference) {
     ));
     update(spec, asYaml(run.spec));
     showLog(newLines);
+    downloads.show(checkpoints);
+    if (isSpec && mayChange(run)) await prompt.show(run, checkpoints);
   }
 
   function showLog(newLines) {
@@ -68,8 +77,9 @@ export function runView(reference) {
   async function act(action) {
     problem.textContent = "";
     if (action === "publish") return void (publish.hidden = !publish.hidden);
+    if (action === "download") return void (downloads.element.hidden = !downloads.element.hidden);
     try {
-      await (action === "download" ? download(path) : call("POST", `${path}/${action}`));
+      await call("POST", `${path}/${action}`);
       await refresh();
     } catch (error) {
       problem.textContent = error.message;
@@ -79,17 +89,9 @@ export function runView(reference) {
   return { element, refresh };
 }
 
-async function download(path) {
-  // A link cannot show why it failed, so the model is first asked for here.
-  const trial = await fetch(await urlWithPass(`${path}/model`));
-  if (!trial.ok) throw new Error((await trial.json()).error);
-  await trial.body.cancel();
-  h("a", { href: await urlWithPass(`${path}/model`), download: true }).click();
-}
-
 function heading(run, act) {
-  const [isUnfinished, isSpec] = [UNFINISHED.includes(run.state), !words.isCommand(run)];
-  const mayPause = isSpec || run.spec.preemptible || run.state !== "running";
+  const [isUnfinished, isSpec] = [UNFINISHED.includes(run.state), run.kind === "training"];
+  const mayPause = !words.isCommand(run) || run.spec.preemptible || run.state !== "running";
   const button = (label, action, isShown) => h("button", { onclick: () => act(action), hidden: !isShown || !mayChange(run) }, label);
   const place = run.place ? ` (place ${run.place}, starts ${words.fromNow(run.expected_start)})` : "";
   return [
@@ -119,6 +121,7 @@ function numbers(run, diagnosis) {
   const hasLoss = diagnosis.train_records > 0;
   const time = run.finished_at && run.started_at
     ? ["Took", words.duration(run.finished_at - run.started_at)] : ["Time left", words.duration(run.seconds_left)];
+  if (run.kind === "evaluation") return tiles([["Scores", words.steps(run)], time]);
   return tiles([
     ["Step", words.steps(run)],
     ["Loss", hasLoss && run.loss === null ? "NaN" : words.loss(run.loss)],
@@ -134,7 +137,7 @@ function findings(diagnosis, curve, run) {
   const items = diagnosis.findings.map((each) => h("li", null, badge(each.severity), h("span", null, each.message)));
   return [
     h("ul", { class: "findings", "aria-label": "Findings" }, items),
-    !curve.length && UNFINISHED.includes(run.state) && run.kind !== "lease" && empty("The curves appear with the first step."),
+    !curve.length && UNFINISHED.includes(run.state) && !["lease", "evaluation"].includes(run.kind) && empty("The curves appear with the first step."),
   ];
 }
 

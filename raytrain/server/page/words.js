@@ -17,8 +17,8 @@ export const whole = (value) => value.toLocaleString("en-US");
 export const isCommand = (run) => ["command", "lease"].includes(run.kind);
 export const steps = (run) => isCommand(run) && !run.last_step ? (run.step ? whole(run.step) : NONE)
   : `${whole(run.step)}/${run.last_step ? whole(run.last_step) : "∞"}`;
-export const runSize = (run) => (isCommand(run) ? run.kind : count(run.parameters));
-export const about = (run) => (isCommand(run) ? run.kind : `${count(run.parameters)} parameters`);
+export const runSize = (run) => (run.kind !== "training" ? run.kind : count(run.parameters));
+export const about = (run) => (run.kind !== "training" ? run.kind : `${count(run.parameters)} parameters`);
 export const commandLine = (parts) => parts.map((part) => (/^[\w@%+=:,./-]+$/.test(part) ? part : `'${part.replaceAll("'", `'"'"'`)}'`)).join(" ");
 export const loss = (value) => (value == null ? NONE : value.toFixed(4));
 export const percent = (share) => `${Number((100 * share).toPrecision(3))}%`;

@@ -1,15 +1,17 @@
 """Comparisons and scaling fits."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from raytrain.control.trials import run_ids_of, trials_of
+from raytrain.control.trials import differences_of, run_ids_of, trials_of
 from raytrain.errors import BadInput
 from raytrain.experiments.comparing import compare
 from raytrain.experiments.ranking import Trial
+from raytrain.metrics import is_score
 from raytrain.server.auth.access import MEMBER, Who
-from raytrain.spec.values import Count
+from raytrain.spec.values import Count, Name
 from raytrain.store import Store
 from raytrain.types.comparisons import MAX_RUNS, Comparison, Fit
 
@@ -28,12 +30,21 @@ def compare_routes(store: Store) -> APIRouter:
         return trials_of(store, ids)
 
     @router.get("/comparison", **MEMBER)
-    def comparison(run: References, caller: Who) -> Comparison:
-        """The settings that differ, the scores, the curves and a verdict."""
-        return compare(
-            trials(run, caller.name),
+    def comparison(run: References, caller: Who, metric: Name | None = None) -> Comparison:
+        """The settings that differ, the scores, the curves and a verdict. A sweep has its own `metric`."""
+        found = trials(run, caller.name)
+        if len(run) == 1 and (sweep := store.views.get(found[0].id).sweep):
+            metric = metric or store.sweeps.get(sweep).metric
+        compared = compare(
+            found,
             lambda run_id: store.curves.thinned(run_id, POINTS).records,
             is_one_sweep=len(run) == 1,
+            metric=metric,
+        )
+        return (
+            replace(compared, differences=differences_of(store, compared))
+            if is_score(compared.measure)
+            else compared
         )
 
     @router.get("/fit", **MEMBER)

@@ -1,5 +1,8 @@
 """What a run has made: its checkpoints, its model and its files, and its place on the Hub."""
 
+import os
+from collections.abc import Iterator
+from contextlib import closing
 from typing import Annotated, BinaryIO, Literal
 
 from fastapi import APIRouter, Response
@@ -8,21 +11,23 @@ from pydantic import Field
 
 from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder
-from raytrain.artifacts.export import Export, as_tar
-from raytrain.control.exports import open_model, open_publication
+from raytrain.artifacts.export import BLOCK_BYTES, Export, as_tar
+from raytrain.control.exports import as_gguf, open_model, open_publication
 from raytrain.control.publishing import order_publication
+from raytrain.errors import BadInput
 from raytrain.home import Home
 from raytrain.server.auth.access import MEMBER, OWNER, RunId
 from raytrain.server.schemas import Body, HubToken, Position
 from raytrain.spec.outputs import Repo
 from raytrain.store import Store
 from raytrain.types.lifecycle import FINISHED_WELL, WrongState
-from raytrain.types.runs import Checkpoints, Run
+from raytrain.types.runs import Checkpoints, Quantization, Run
 
 
 class PublishRequest(Body):
     repo: Repo
     private: bool = False
+    gguf: Quantization | None = None
     hub_token: HubToken
 
 
@@ -40,12 +45,32 @@ def model_routes(home: Home, store: Store) -> APIRouter:
 
     @router.get("/model", response_class=StreamingResponse, **OWNER)
     def model(
-        run_id: RunId, step: Position | Literal["best"] | None = None, adapter: bool = False
+        run_id: RunId,
+        step: Position | Literal["best"] | None = None,
+        adapter: bool = False,
+        gguf: Quantization | None = None,
     ) -> Response:
         """The weights and the tokenizer, as a tar file: of the newest checkpoint, or of that `step`."""
-        return _download_model(
-            run_id, open_model(home, store, run_id, None if step is None else str(step), adapter)
-        )
+        if adapter and gguf:
+            raise BadInput("a GGUF file holds the whole model, with its adapter merged in")
+        export = open_model(home, store, run_id, None if step is None else str(step), adapter)
+        if gguf:
+            with closing(export):
+                export = Export(export.step, as_gguf(home, store.views.get(run_id), export, gguf))
+        return _download_model(run_id, export)
+
+    @router.get("/gguf", response_class=StreamingResponse, **OWNER)
+    def gguf_file(
+        run_id: RunId, step: Position | Literal["best"] | None = None, quantization: Quantization = "f16"
+    ) -> Response:
+        """As `/model` with `gguf`, but the file itself."""
+        with closing(open_model(home, store, run_id, None if step is None else str(step))) as export:
+            (file,) = as_gguf(home, store.views.get(run_id), export, quantization).values()
+        headers = {
+            "Content-Disposition": f'attachment; filename="{run_id}-step-{export.step}-{quantization}.gguf"'
+        }
+        headers["Content-Length"] = str(os.fstat(file.fileno()).st_size)
+        return StreamingResponse(_blocks(file), headers=headers, media_type="application/octet-stream")
 
     @router.get("/files", response_class=StreamingResponse, **OWNER)
     def files(run_id: RunId) -> Response:
@@ -56,9 +81,9 @@ def model_routes(home: Home, store: Store) -> APIRouter:
         return _download({path.name: path.open("rb") for path in paths}, f"{run_id}-files", {})
 
     @router.get("/publication", response_class=StreamingResponse, **OWNER)
-    def publication(run_id: RunId) -> Response:
+    def publication(run_id: RunId, gguf: Quantization | None = None) -> Response:
         """The model with its card and its events, as a tar file, for the caller to put on the Hub."""
-        return _download_model(run_id, open_publication(home, store, run_id))
+        return _download_model(run_id, open_publication(home, store, run_id, gguf))
 
     @router.put("/publication", **OWNER)
     def note_published(run_id: RunId, body: Link) -> Run:
@@ -73,10 +98,15 @@ def model_routes(home: Home, store: Store) -> APIRouter:
             raise WrongState(
                 f"run {run_id} is {state}; `raytrain publish` can still upload its last checkpoint"
             )
-        order_publication(home, store, run_id, body.repo, body.private, body.hub_token)
+        order_publication(home, store, run_id, body.repo, body.private, body.hub_token, body.gguf)
         return store.views.get(run_id)
 
     return router
+
+
+def _blocks(file: BinaryIO) -> Iterator[bytes]:
+    with file:
+        yield from iter(lambda: file.read(BLOCK_BYTES), b"")
 
 
 def _download_model(run_id: str, export: Export) -> Response:

@@ -27,6 +27,7 @@ class NewSweep(Owned):
     name: Name
     members: Annotated[list[NewMember], Field(min_length=1, max_length=MAX_MEMBERS)]
     halving: bool = False
+    metric: Name | None = None
 
 
 def sweep_routes(store: Store, sweeping: Sweeps) -> APIRouter:
@@ -34,7 +35,7 @@ def sweep_routes(store: Store, sweeping: Sweeps) -> APIRouter:
 
     def checked(body: NewSweep, caller: Who) -> list[Candidate]:
         members = [(each.overrides, each.spec, each.written or each.spec) for each in body.members]
-        return sweeping.candidates(members, body.halving, body.owner_for(caller), caller)
+        return sweeping.candidates(members, body.halving, body.owner_for(caller), caller, body.metric)
 
     @router.post("/plan", **MEMBER)
     def plan_sweep(body: NewSweep, caller: Who) -> SweepCost:
@@ -49,7 +50,7 @@ def sweep_routes(store: Store, sweeping: Sweeps) -> APIRouter:
         owner = body.owner_for(caller)
         request = RequestKey.of(f"{owner}/{idempotency_key}", body.model_dump()) if idempotency_key else None
         sweep_id = store.sweeps.made_by(request) or sweeping.submit(
-            body.name, checked(body, caller), body.halving, owner, caller, request
+            body.name, checked(body, caller), body.halving, owner, caller, request, body.metric
         )
         return sweeping.described(sweep_id)
 

@@ -74,6 +74,15 @@ def first_example(corpus: Corpus, *, required: bool) -> Example | None:
         return None
 
 
+def rows_of(file: PinnedFile, pick: Picker, corpus: Corpus) -> Rows:
+    """Its records as they are, each with its place. Text and tokens have none."""
+    try:
+        if file.format in _RECORD_READERS:
+            yield from _RECORD_READERS[file.format](file.path, pick, corpus)
+    except (OSError, UnicodeError, RecursionError, pa.ArrowException) as error:
+        raise DataError(f"{file.path}: cannot be read as {file.format}: {error}") from None
+
+
 def _picker(corpus: Corpus) -> Picker:
     if corpus.preparation == 1:
         return (version1.RecordExample if corpus.examples else version1.RecordText)(corpus.column)

@@ -1,0 +1,72 @@
+"""`eval`."""
+
+from typing import Annotated
+
+import typer
+
+from raytrain.client.evaluations import evaluation_of
+from raytrain.errors import BadInput
+from raytrain.types.runs import Priority
+from raytrain_cli.commands.run import Level
+from raytrain_cli.commands.runs import announce
+from raytrain_cli.connect import started_client, upload_progress
+from raytrain_cli.options import After, Json, Owner, Wait
+
+commands = typer.Typer()
+
+
+@commands.command("eval")
+def evaluate(
+    models: Annotated[
+        list[str], typer.Argument(metavar="MODEL...", help="Runs, sweeps, folders or Hub ids.")
+    ],
+    tasks: Annotated[
+        list[str], typer.Option("--on", metavar="TASK", help="A file, or a task of lm-eval. May be repeated.")
+    ],
+    steps: Annotated[
+        str, typer.Option(help="A run's checkpoints: newest, best, all, or steps such as 100,200.")
+    ] = "newest",
+    limit: Annotated[int | None, typer.Option(min=1, help="Only each task's first items.")] = None,
+    shots: Annotated[int | None, typer.Option(min=0, help="Solved examples before each item.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="It draws those. Default: lm-eval's, 1234.")] = None,
+    context: Annotated[
+        int | None,
+        typer.Option(min=1, help="The most tokens that a model sees. Default: its own, up to 4,096."),
+    ] = None,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Take cores, even where there are GPUs.")] = False,
+    name: Annotated[str | None, typer.Option(help="Default: after its first model.")] = None,
+    priority: Level = Priority.NORMAL,
+    after: After = None,
+    wait: Wait = False,
+    user: Owner = None,
+    as_json: Json = False,
+) -> None:
+    """Queue the scoring of models on tasks. A score that is known is not computed again."""
+    settings = {"steps": _steps(steps), "limit": limit, "shots": shots, "seed": seed, "context": context}
+    settings |= {"cpu": cpu, "name": name, "priority": priority.value}
+    if not after:
+        _check_local_tasks(models, tasks, settings)
+    service = started_client()
+    with upload_progress() as progress:
+        queued = service.evaluate(models, tasks, owner=user, after=after or (), progress=progress, **settings)
+    announce(service, queued, wait, as_json)
+
+
+def _steps(text: str) -> object:
+    if text in ("newest", "best", "all"):
+        return text
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isascii() and part.isdecimal() and len(part) < 19 for part in parts):
+        raise BadInput(f'--steps takes newest, best, all, or steps such as 100,200, not "{text}"')
+    return list(map(int, parts))
+
+
+def _check_local_tasks(models: list[str], tasks: list[str], settings: dict[str, object]) -> None:
+    """A bad record is then named before anything is sent, and by the user's own path."""
+    from os.path import lexists
+
+    from raytrain.evaluation.files import read_task
+
+    spec = evaluation_of(models, tasks, settings)
+    for task in (each for each in spec.tasks if each.path and lexists(each.path)):
+        read_task(task, spec)

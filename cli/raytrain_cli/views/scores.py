@@ -1,0 +1,50 @@
+"""Scores as text."""
+
+from collections.abc import Sequence
+
+from raytrain.types.scores import Score, Scores
+from raytrain.utils import formatting as fmt
+from raytrain_cli.output import one_line, print_table, say
+
+MAX_MODEL_WIDTH = 40
+
+
+def print_scores(scores: Scores, *, is_one_run: bool = False) -> None:
+    """A table for each task. Of a run's own, only the last step of each."""
+    for label in dict.fromkeys(each.label for each in scores.results):
+        own = [each for each in scores.results if each.label == label]
+        _print_task(own[-1:] if is_one_run else own)
+    if scores.differences:
+        say("\nItem by item, with 95% intervals:")
+        say("\n".join(one_line(f"  {each}") for each in scores.differences))
+
+
+def _print_task(scores: Sequence[Score]) -> None:
+    first, names = scores[0], list(scores[0].metrics)
+    rows = [
+        [
+            each.model if len(each.model) <= MAX_MODEL_WIDTH else f"…{each.model[1 - MAX_MODEL_WIDTH :]}",
+            "-" if each.step is None else f"{each.step:,}",
+            *(_with_interval(each, name) for name in names),
+        ]
+        for each in scores
+    ]
+    if all(each.chance == first.chance for each in scores):
+        rows.append(["chance", "", *(_number(first.chance[name]) for name in names)])
+    elif shares := {name: value for name, value in first.chance.items() if name.startswith("acc")}:
+        rows.append(["chance", "", *(_number(shares[name]) if name in shares else "" for name in names)])
+    title = f"{one_line(first.label)}: {fmt.plural(first.count, 'item')}"
+    if cut := max(each.truncated for each in scores):
+        title += f", {'up to ' * (len(scores) > 1)}{cut:,} of them cut from the left"
+    print_table(["model", ">step", *(f"~{name} (95%)" for name in names)], rows, title)
+
+
+def _with_interval(score: Score, name: str) -> str:
+    if (value := score.metrics[name]) is None:
+        return "NaN"
+    ends = score.intervals.get(name)
+    return _number(value) + (f" ({_number(ends[0])} to {_number(ends[1])})" if ends else "")
+
+
+def _number(value: float) -> str:
+    return f"{value:.4f}" if abs(value) < 10 else f"{value:.2f}" if abs(value) < 1e4 else f"{value:.3g}"

@@ -1,0 +1,97 @@
+"""Evaluations, as the queue meets them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import msgspec
+
+from raytrain.control import evaluations
+from raytrain.control.assignments import Ending, Launch
+from raytrain.control.kinds.base import Kind
+from raytrain.control.specs import spec_of
+from raytrain.control.trials import run_ids_of
+from raytrain.data.base_models import RUN_PREFIX
+from raytrain.errors import BadInput, Forbidden, NotFound
+from raytrain.home import Home
+from raytrain.spec.evaluation import Evaluation
+from raytrain.spec.loading import parse_evaluation
+from raytrain.store import Store
+from raytrain.store.tokens import Order
+from raytrain.types.lifecycle import Trigger, WrongState
+from raytrain.types.runs import Outcome, Slot
+from raytrain.types.users import Caller
+
+
+class Evaluating(Kind):
+    def pinning(self, home: Home, store: Store, order: Order) -> Callable[[evaluations.Doing], None] | None:
+        return partial(evaluations.prepare, home, store, order)
+
+    def launch(self, store: Store, run_id: str, slots: Sequence[Slot], attempt_number: int) -> Launch:
+        scoring = store.scores.scoring_of(run_id)
+        assert scoring
+        code = next((model.code for model in scoring.models if model.code), None)
+        return Launch(
+            "raytrain.runtime.worker.scoring:run_evaluation", msgspec.to_builtins(scoring), code=code
+        )
+
+    def check_trigger(self, store: Store, run_id: str, trigger: Trigger) -> None:
+        if trigger is Trigger.STOP and not store.runs.state(run_id).is_final:
+            raise WrongState(
+                f"run {run_id} is an evaluation: `raytrain cancel` ends it, and keeps its scores"
+            )
+
+    def check_trust(self, store: Store, run_id: str, caller: Caller) -> None:
+        names = (each.name for each in parse_evaluation(store.runs.spec(run_id)).models)
+        _check_runs(
+            store, [name.removeprefix(RUN_PREFIX) for name in names if name.startswith(RUN_PREFIX)], caller
+        )
+
+    def make_room(self, store: Store, run_id: str, ending: Ending) -> Ending:
+        size = store.runs.size(run_id)
+        if ending.was_killed_for_memory or not 0 < size.demand.gpu < 1:
+            return Ending(Outcome.FAILED, f"out of memory; a lower --context takes less. {ending.detail}")
+        share = min(1.0, 2 * size.demand.gpu)
+        gpu_bytes = int(size.demand.gpu_bytes * min(share, 0.9) / size.demand.gpu)
+        store.runs.set_size(
+            run_id, replace(size, demand=msgspec.structs.replace(size.demand, gpu=share, gpu_bytes=gpu_bytes))
+        )
+        return Ending(Outcome.OUT_OF_MEMORY, f"out of memory, so it goes on with {share:.0%} of a GPU")
+
+
+def with_runs(home: Home, store: Store, spec: Evaluation, caller: Caller, *, have_steps: bool) -> Evaluation:
+    """Names each run by its id. A sweep stands for its members."""
+    names: list[str] = []
+    for name in (each.name for each in spec.models):
+        try:
+            ids = (
+                []
+                if name.startswith("/")
+                else run_ids_of(store, [name.removeprefix(RUN_PREFIX)], caller.name)
+            )
+        except NotFound as error:
+            if "/" not in name or name.startswith(RUN_PREFIX):
+                raise NotFound(f"{error}. A Hub id has its owner, as in openai-community/gpt2") from None
+            ids = []
+        _check_runs(store, ids, caller)
+        for run_id in ids if have_steps else ():
+            evaluations.steps_of(home, store, run_id, spec.steps)
+        names += [f"{RUN_PREFIX}{run_id}" for run_id in ids] or [name]
+    if spec.steps != "newest" and not any(name.startswith(RUN_PREFIX) for name in names):
+        raise BadInput("steps are for runs, and none of these models is one")
+    return parse_evaluation(spec.to_json() | {"models": [{"name": n} for n in dict.fromkeys(names)]})
+
+
+def _check_runs(store: Store, run_ids: Sequence[str], caller: Caller) -> None:
+    codes = set()
+    for run_id in run_ids:
+        if not caller.owns(owner := store.views.get(run_id).owner):
+            raise Forbidden(f"run {run_id} belongs to {owner}: only they and admins may use its model")
+        if (spec := spec_of(store, run_id)).model.factory:
+            codes.add(spec.code)
+    if codes and not (caller.is_admin or store.users.account(caller.name or "").policy.may_run_code):
+        raise Forbidden(
+            "a model of its own code runs only for those whom the admin trusts: `user set --may-run-code`"
+        )
+    if len(codes) > 1:
+        raise BadInput("these runs have models of different code, so each takes an evaluation of its own")

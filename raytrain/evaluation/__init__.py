@@ -1,0 +1,1 @@
+"""What models are scored on, and the metrics. The rules are lm-eval's. It has no torch."""

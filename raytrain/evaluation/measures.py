@@ -1,0 +1,159 @@
+"""From likelihoods to a task's metrics, with their intervals, and two models item by item."""
+
+import io
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+from raytrain.evaluation.encoding import Array, Encoded, first_requests
+from raytrain.evaluation.tasks import Task
+from raytrain.types.comparisons import CONFIDENCE
+from raytrain.types.scores import HIGHER_IS_BETTER, Difference, Measured, PinnedTask, Score
+
+_QUANTILE = (1 + CONFIDENCE) / 2
+_MAX_LOG = 700  # whose exponential is still a float
+
+
+class Sample(NamedTuple):
+    """A metric is the weighted mean of its items' values."""
+
+    values: Array
+    weights: Array
+
+    @property
+    def mean(self) -> float:
+        return float(np.average(self.values, weights=self.weights))
+
+    @property
+    def deviations(self) -> Array:
+        """Each item's part in the mean's error."""
+        deviations: Array = (self.values - self.mean) * self.weights / self.weights.sum()
+        return deviations
+
+
+def measure(
+    task: Task, pinned: PinnedTask, encoded: Encoded, logs: Array, misses: Array, vocab: int
+) -> Measured:
+    """For each span: its log-likelihood, and how many of its tokens were not the likeliest."""
+    firsts = first_requests(task)
+    by_request, missed, tokens = (
+        np.bincount(encoded.requests, each, firsts[-1]) for each in (logs, misses, encoded.tokens)
+    )
+    if task.form == "corpus":
+        sizes = np.array([len(item.requests[0][1].encode()) for item in task.items], float)
+        bits = -by_request / math.log(2)
+        samples = {
+            "loss": Sample(-by_request / np.maximum(1, tokens), tokens),
+            "bits_per_byte": Sample(bits / sizes, sizes),
+        }
+        chance = {"loss": math.log(vocab), "bits_per_byte": math.log2(vocab) * tokens.sum() / sizes.sum()}
+    else:
+        samples, chance = _answers(task, firsts, by_request, missed, tokens, vocab)
+    means = {name: sample.mean for name, sample in samples.items()}
+    found = {name: _interval(name, sample) for name, sample in samples.items()}
+    is_one_document = task.form == "corpus" and len(task.items) == 1  # its windows then stand for documents
+    if is_one_document and (windows := _interval("loss", Sample(-logs / encoded.tokens, encoded.tokens))):
+        factor = tokens.sum() / sizes.sum() / math.log(2)
+        found = {"loss": windows, "bits_per_byte": (windows[0] * factor, windows[1] * factor)}
+    intervals = {name: (float(each[0]), float(each[1])) for name, each in found.items() if each}
+    if logarithm := {"corpus": "loss", "last_word": "log_likelihood"}.get(task.form):
+
+        def perplexity(value: float) -> float:
+            return math.exp(min(_MAX_LOG, value if logarithm == "loss" else -value))
+
+        means["perplexity"], chance["perplexity"] = (
+            perplexity(means[logarithm]),
+            perplexity(chance[logarithm]),
+        )
+        if logarithm in intervals:
+            low, high = sorted(map(perplexity, intervals[logarithm]))
+            intervals["perplexity"] = low, high
+    is_finite = np.isfinite(logs).all()  # or the first choice would always win
+    score = Score(
+        task=pinned.name,
+        label=pinned.label,
+        count=len(task.items),
+        truncated=encoded.truncated,
+        metrics={name: value if is_finite else None for name, value in means.items()},
+        intervals=intervals if is_finite else {},
+        chance={name: float(value) for name, value in chance.items()},
+    )
+    return Measured(score, _packed(samples if is_finite else {}))
+
+
+def _answers(
+    task: Task, firsts: list[int], logs: Array, missed: Array, tokens: Array, vocab: int
+) -> tuple[dict[str, Sample], dict[str, float]]:
+    weights = np.array([item.weight for item in task.items])
+    golds = np.array([first + item.gold for first, item in zip(firsts, task.items, strict=False)])
+
+    def is_best(scores: Array) -> Array:
+        ends = zip(firsts, firsts[1:], golds, strict=False)
+        return np.array([first + scores[first:end].argmax() == gold for first, end, gold in ends], float)
+
+    if task.form == "last_word":
+        values, guess = {"acc": (missed == 0).astype(float)}, float(vocab) ** -tokens
+    else:
+        values, guess = {"acc": is_best(logs)}, 1 / np.diff(firsts)
+    if task.form == "choices":
+        values["acc_norm"] = is_best(logs / np.maximum(1, [n for item in task.items for n in item.lengths]))
+    chance = dict.fromkeys(values, Sample(guess, weights).mean)
+    values["log_likelihood"] = logs[golds]
+    chance["log_likelihood"] = -math.log(vocab) * Sample(tokens[golds], weights).mean
+    return {name: Sample(each, weights) for name, each in values.items()}, chance
+
+
+def _interval(name: str, sample: Sample) -> tuple[float, float] | None:
+    """Wilson's for a share, which holds near 0 too, and Student's for any other mean."""
+    mean = sample.mean
+    if not name.startswith("acc"):
+        margin = _margin(sample.deviations)
+        return None if margin is None else (mean - margin, mean + margin)
+    spread = ndtri(_QUANTILE) ** 2 * (sample.weights**2).sum() / sample.weights.sum() ** 2
+    margin = math.sqrt(spread * max(0.0, mean * (1 - mean)) + spread**2 / 4)
+    low, high = ((mean + spread / 2 + sign * margin) / (1 + spread) for sign in (-1, 1))
+    return max(0.0, min(low, mean)), min(1.0, max(high, mean))
+
+
+def _margin(deviations: Array) -> float | None:
+    if (count := len(deviations)) < 2:
+        return None
+    return float(stdtrit(count - 1, _QUANTILE)) * math.sqrt((deviations**2).sum() * count / (count - 1))
+
+
+def _packed(samples: Mapping[str, Sample]) -> bytes:
+    file = io.BytesIO()
+    np.savez_compressed(file, **{name: np.array(each, np.float32) for name, each in samples.items()})  # type: ignore[arg-type]
+    return file.getvalue()
+
+
+def main_metric(score: Score) -> str:
+    return "acc" if "acc" in score.metrics else "bits_per_byte"
+
+
+def difference(first: Measured, second: Measured, metric: str, names: tuple[str, str]) -> Difference | None:
+    """For two scores on one task. A perplexity is compared by its logarithm."""
+    ours, theirs = (np.load(io.BytesIO(each.items)) for each in (first, second))
+    if metric == "perplexity":
+        metric = "loss" if "loss" in ours else "log_likelihood"
+    if metric not in ours or metric not in theirs:
+        return None
+    a, b = (Sample(*each[metric].astype(float)) for each in (ours, theirs))
+    if (margin := _margin(a.deviations - b.deviations)) is None:
+        return None
+    sign = 1 if metric in HIGHER_IS_BETTER else -1
+    lead, leads = sign * (a.mean - b.mean), sign * (a.values - b.values)
+    return Difference(
+        first=names[0],
+        second=names[1],
+        label=first.score.label,
+        metric=metric,
+        value=lead,
+        low=lead - margin,
+        high=lead + margin,
+        wins=int((leads > 0).sum()),
+        losses=int((leads < 0).sum()),
+    )

@@ -1,0 +1,64 @@
+"""A task, brought to one form: texts whose likelihood is asked for. It is kept under its hash."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from raytrain.errors import DataError, NewerFormat
+from raytrain.utils.files import sync, write_atomically
+from raytrain.utils.scratch import scratch_folder
+
+TASK_VERSION = 1  # of the rules too: it is part of the hash, so a new one reuses no old score
+TASK_FILE = "task.json"
+MAX_CHARS, MAX_ITEMS = 64 * 2**20, 500_000
+Form = Literal["corpus", "choices", "pairs", "last_word"]
+
+
+class Item(Struct, array_like=True):
+    requests: list[tuple[str, str]]  # a context, and the continuation that is scored
+    gold: int = 0
+    lengths: list[int] = []  # of the choices, in characters
+    weight: float = 1.0  # where a group's tasks count alike, whatever their size
+
+    @property
+    def chars(self) -> int:
+        return sum(len(context) + len(continuation) for context, continuation in self.requests)
+
+
+class Task(Struct):
+    form: Form
+    items: list[Item]
+    context: int  # the most tokens that a model sees
+    version: int = TASK_VERSION
+
+
+def require_small(name: str, items: int, chars: int) -> None:
+    if items > MAX_ITEMS or chars > MAX_CHARS:
+        raise DataError(
+            f"{name}: a task has {MAX_ITEMS:,} items and {MAX_CHARS // 2**20} MiB of text at most; "
+            "`limit` takes its first items"
+        )
+
+
+def keep_task(root: Path, task: Task) -> str:
+    content = msgspec.json.encode(task)
+    digest = hashlib.sha256(content).hexdigest()[:24]
+    with scratch_folder(root) as staging:
+        write_atomically(staging / TASK_FILE, content)
+        try:
+            staging.rename(root / digest)
+        except OSError:  # it is there already
+            os.utime(root / digest)
+    sync(root)
+    return digest
+
+
+def load_task(folder: Path) -> Task:
+    task = msgspec.json.decode((folder / TASK_FILE).read_bytes(), type=Task)
+    if task.version > TASK_VERSION:
+        raise NewerFormat(folder, task.version, TASK_VERSION)
+    return task

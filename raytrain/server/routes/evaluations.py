@@ -1,0 +1,41 @@
+"""Evaluations, and any run's scores."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header
+from pydantic import Field
+
+from raytrain.control.commands import Control
+from raytrain.control.evaluations import scores_of
+from raytrain.server.auth.access import MEMBER, RunId, Who
+from raytrain.server.routes.commands import After
+from raytrain.server.schemas import Owned
+from raytrain.store import Store
+from raytrain.types.runs import RunDetail
+from raytrain.types.scores import Scores
+
+
+class NewEvaluation(Owned):
+    spec: dict[str, Any]  # `models`, `steps` and `cpu`, with the keys of a spec's `eval`
+    after: After = Field(default_factory=list)
+
+
+def evaluation_routes(store: Store, control: Control) -> APIRouter:
+    router = APIRouter(tags=["models"])
+
+    @router.post("/evaluations", status_code=201, **MEMBER)
+    def submit_evaluation(
+        body: NewEvaluation,
+        caller: Who,
+        idempotency_key: Annotated[str | None, Header(max_length=200)] = None,
+    ) -> RunDetail:
+        owner = body.owner_for(caller)
+        return store.views.detail(control.evaluate(body.spec, owner, idempotency_key, caller, body.after))
+
+    @router.get("/runs/{run}/scores", **MEMBER)
+    def scores(run_id: RunId) -> Scores:
+        """An evaluation's results so far, or every score of a run's own steps."""
+        with store.snapshot():
+            return scores_of(store, run_id)
+
+    return router

@@ -1,0 +1,84 @@
+"""A model's scores on a task, and what a run has pinned in order to make them."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec import Struct
+
+HIGHER_IS_BETTER = ("acc", "acc_norm", "log_likelihood")
+SCORE_METRICS = (*HIGHER_IS_BETTER, "perplexity", "loss", "bits_per_byte")
+CURVE_PREFIX = "eval/"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """A metric is None if the model's numbers were not finite."""
+
+    model: str = ""  # a run's id, a folder or a Hub id
+    step: int | None = None  # of a run
+    task: str
+    label: str  # the task, with each setting that is not the default
+    count: int  # of items
+    truncated: int  # items that were too long for the model, and lost their start
+    metrics: dict[str, float | None]
+    intervals: dict[str, tuple[float, float]]  # at 95%
+    chance: dict[str, float]  # what guessing would score
+    reused: bool = False  # it was known already
+
+    @property
+    def as_record(self) -> dict[str, float | None]:
+        return {f"{CURVE_PREFIX}{self.label}/{name}": value for name, value in self.metrics.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """How much better `first` does than `second` on the same items. It says nothing of other seeds."""
+
+    first: str
+    second: str
+    label: str
+    metric: str
+    value: float
+    low: float
+    high: float
+    wins: int  # items on which `first` does better
+    losses: int
+
+    def __str__(self) -> str:
+        verdict = "ahead of" if self.low > 0 else "behind" if self.high < 0 else "within noise of"
+        return (
+            f"{self.first} is {verdict} {self.second} in {self.label}/{self.metric}: {self.value:+.4f} "
+            f"({self.low:+.4f} to {self.high:+.4f}), "
+            f"better on {self.wins:,} items and worse on {self.losses:,}"
+        )
+
+
+@dataclass(frozen=True)
+class Scores:
+    results: list[Score]
+    differences: list[Difference] = field(default_factory=list)  # between an evaluation's models
+
+
+class Measured(NamedTuple):
+    score: Score
+    items: bytes  # each item's own values, for holding two models against each other
+
+
+class PinnedTask(Struct, frozen=True):
+    name: str
+    label: str
+    digest: str  # of its items and settings, and the name of its folder
+    chars: int
+
+
+class PinnedModel(Struct, frozen=True):
+    name: str
+    step: int | None  # None unless it is a run's
+    digest: str  # of its weights, its config and its tokenizer
+    parameters: int
+    code: str | None = None  # the hash of its own
+
+
+class Scoring(Struct, frozen=True):
+    tasks: list[PinnedTask]
+    models: list[PinnedModel] = []  # none for a run that scores itself

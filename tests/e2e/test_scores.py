@@ -1,0 +1,227 @@
+"""Scoring, talking to and taking away the models of a real service."""
+
+import json
+import subprocess
+
+import openai
+import psutil
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from raytrain import BadInput, Client, Forbidden
+from tests.support.llama_cpp import assert_the_same, llama_server
+from tests.support.models import measured, task_in, write_model
+from tests.support.samples import documents, minimal_pairs, questions, without_clock, write_records
+from tests.support.service import ENDLESS, RAYTRAIN, eventually
+from tests.support.tools import needs
+
+LEARNS = ("train.steps=60", "optimizer.lr=2e-2", "train.log_every=4", "model.dropout=0.1")
+CHAT = [{"role": "user", "content": "Who counts?"}, {"role": "assistant", "content": "The miller."}]
+
+
+@pytest.fixture(scope="module")
+def quiz(_shared_service):
+    return write_records(_shared_service.folder / "quiz.jsonl", questions(60))
+
+
+@pytest.fixture(scope="module")
+def trained(_shared_service):
+    return _shared_service.finish(_shared_service.submit(*LEARNS, "checkpoint.at=[0, 30]")).id
+
+
+def test_checkpoints_are_scored_once_and_their_scores_join_the_curve(service, trained, quiz, tmp_path):
+    before = service.client.metrics(trained)
+    pairs = write_records(tmp_path / "pairs.jsonl", minimal_pairs(20))
+    done = service.json(
+        "eval",
+        trained,
+        "--on",
+        "quiz.jsonl",
+        "--on",
+        pairs,
+        "--on",
+        "corpus.txt",
+        "--steps",
+        "0,60",
+        "--wait",
+    )
+    results = {(each["step"], each["task"]): each for each in done["results"]}
+    assert {key: each["count"] for key, each in results.items() if each["model"] == trained} == {
+        (step, task): count
+        for step in (0, 60)
+        for task, count in (("quiz", 60), ("pairs", 20), ("corpus", 1))
+    }
+    service.client.export(trained, tmp_path / "model")
+    assert results[60, "quiz"]["metrics"] == pytest.approx(
+        measured(tmp_path / "model", task_in(quiz)).score.metrics
+    )
+    assert results[60, "corpus"]["metrics"]["loss"] < 3 < 5 < results[0, "corpus"]["metrics"]["loss"]
+    assert not list(service.home.scored_models(done["id"]).glob("*"))
+
+    again = service.json("eval", trained, "--on", quiz, "--steps", "all", "--wait")
+    assert [(each["step"], each["reused"]) for each in again["results"]] == [
+        (0, True),
+        (30, False),
+        (60, True),
+    ]
+    known = service.json("eval", trained, "--on", quiz, "--wait")
+    assert (known["state"], known["attempts"]) == ("succeeded", 0)
+    curve = service.client.metrics(trained)
+    assert {each["step"]: each["eval/quiz/acc"] for each in curve if "eval/quiz/acc" in each} == {
+        each["step"]: each["metrics"]["acc"] for each in again["results"]
+    }
+    assert [{k: v for k, v in each.items() if "eval/" not in k} for each in curve if "loss" in each] == before
+    assert "quiz: 60 items" in service.cli("show", trained).stdout
+    with service.client._connection.open("GET", f"/runs/{trained}/publication") as answer:
+        assert f"| quiz | 60 | acc | {results[60, 'quiz']['metrics']['acc']:.4f} |".encode() in answer.read()
+
+    both = service.json("eval", trained, write_model(tmp_path / "noise"), "--on", quiz, "--wait")
+    (lead,) = both["differences"]
+    assert (lead["first"], lead["second"]) == (f"{trained}@60", "noise")
+    assert lead["value"] == pytest.approx((lead["wins"] - lead["losses"]) / 60)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_eval_section_scores_as_it_trains_and_changes_no_number(service, trained, quiz, workers):
+    more = [f"resources.workers={workers}", "checkpoint.at=[30]"]
+    plain = trained if workers == 1 else None
+    curve, weights = service.result(
+        run := service.submit(*LEARNS, *more, "eval={tasks: [quiz.jsonl], every: 30}")
+    )
+    assert [each["step"] for each in curve if "eval/quiz/acc" in each] == [30, 60]
+    if plain:
+        numbers = [
+            [{k: v for k, v in r.items() if "eval/" not in k} for r in c if "loss" in r]
+            for c in (curve, without_clock(service.client.metrics(plain)))
+        ]
+        assert numbers[0] == numbers[1] and weights == service.result(plain)[1]
+    service.client.export(run, folder := service.folder / f"export-{workers}")
+    assert service.client.scores(run).results[-1].metrics == pytest.approx(
+        measured(folder, task_in(quiz)).score.metrics
+    )
+    assert service.client.wait(service.client.evaluate(run, quiz, steps="all").id).attempts == 0
+
+
+def test_halving_and_compare_rank_by_a_score(service, quiz):
+    changes = ("train.steps=40", "optimizer.lr=1e-6,2e-2", "eval.tasks=[quiz.jsonl]")
+    sweep = service.json(
+        "sweep", service.spec, *changes, "--halving", "--metric", "quiz/log_likelihood", "--wait"
+    )
+    best, worst = sweep["runs"]
+    assert (best["overrides"], best["step"], worst["step"]) == ({"optimizer.lr": 0.02}, 40, 10)
+    assert (
+        sweep["best"]["score"]
+        == best["score"]
+        == service.client.scores(best["id"]).results[-1].metrics["log_likelihood"]
+    )
+    compared = service.client.compare(worst["id"], best["id"], metric="log_likelihood")
+    assert [row.score for row in compared.rows] == [best["score"], worst["score"]] and compared.differences[
+        0
+    ].low > 0
+    assert (
+        "has: val_loss, quiz/acc"
+        in service.cli("compare", sweep["id"], "--metric", "piqa/acc", code=2).stderr
+    )
+    assert "eval.tasks" in service.cli("sweep", service.spec, *changes, "--metric", "piqa/acc", code=2).stderr
+
+
+def test_an_evaluation_waits_its_turn_keeps_its_checkpoints_and_goes_on_after_a_kill(service, quiz):
+    endless = service.submit(ENDLESS, "checkpoint={every: 20, keep: 3, best: false}", "resources.cpus=2")
+    service.reach(endless, 100)
+    job = service.client.evaluate(endless, [quiz, service.corpus], steps="all").id
+    service.reach(
+        endless, service.until(job, lambda run: run.place) and service.client.show(endless).step + 100
+    )
+    service.client.cancel(endless)
+    psutil.Process(service.until(job, lambda run: run.step and run.workers).workers[0].pid).kill()
+    results = service.finish(job) and service.client.scores(job).results
+    assert len(results) == 6 and not {each.step for each in results} & {
+        *service.client.checkpoints(endless).steps
+    }
+
+
+def test_a_member_scores_and_talks_to_only_what_is_theirs(service, trained, quiz, tmp_path):
+    member = Client(service.client.url, service.client.add_user("scorer").tokens[0].value)
+    for refused in (lambda: member.evaluate(trained, quiz), lambda: member.chat(trained, CHAT[:1])):
+        with pytest.raises(Forbidden, match="belongs to alice"):
+            refused()
+    folder = write_model(tmp_path / "own", "qwen3")
+    (tmp_path / "task.yaml").write_text("task: x")
+    for model, task in ((folder, "piqa"), (folder, tmp_path / "task.yaml"), ("some/model", quiz)):
+        with pytest.raises(BadInput, match="is not allowed"):
+            member.evaluate(model, task)
+    for name, task in ((str(folder), {"path": str(quiz)}), ("/etc", {"path": str(quiz)})):  # not uploaded
+        with pytest.raises(BadInput, match="is not allowed"):
+            member._call(
+                dict, "POST", "/evaluations", {"spec": {"models": [{"name": name}], "tasks": [task]}}
+            )
+    (result,) = member.scores(member.wait(member.evaluate(folder, quiz).id).id).results
+    assert result.metrics == pytest.approx(measured(folder, task_in(quiz)).score.metrics)
+
+
+@pytest.fixture(scope="module")
+def chatty(_shared_service):
+    """A model with the default tokenizer, and its fine-tune on one chat."""
+    service = _shared_service
+    base = service.finish(service.submit(*LEARNS[:2], "data.tokenizer=", "train.seq_len=64")).id
+    path = write_records(service.folder / "chat.jsonl", [{"messages": CHAT}] * 40)
+    changes = (
+        f"model={{from: {base}}}",
+        "data.tokenizer=",
+        f"data.sources=[{path}]",
+        "data.validation=0",
+        "train.seq_len=64",
+    )
+    return base, service.finish(service.submit(*changes, "train.steps=80", "optimizer.lr=1e-2")).id
+
+
+def test_the_openai_client_and_the_command_stream_a_chat(service, chatty, tmp_path):
+    base, tuned = chatty
+    client = openai.OpenAI(base_url=f"{service.client.url}/v1", api_key=service.client.token, max_retries=0)
+    assert {base, tuned} <= {model.id for model in client.models.list()}
+    chunks = list(client.chat.completions.create(model=tuned, messages=CHAT[:1], temperature=0, stream=True))
+    assert len(chunks) > 2 and "".join(each.choices[0].delta.content for each in chunks) == "The miller."
+    assert chunks[-1].choices[0].finish_reason == "stop"
+    cut = client.chat.completions.create(model=tuned, messages=CHAT[:1], temperature=0, stop="ller")
+    assert cut.choices[0].message.content == "The mi"
+
+    service.client.export(base, tmp_path)
+    tokenizer, prompt = AutoTokenizer.from_pretrained(tmp_path), "A café owner"
+    ids = AutoModelForCausalLM.from_pretrained(tmp_path).generate(
+        **tokenizer(prompt, return_tensors="pt"), max_new_tokens=9
+    )
+    for _ in client.completions.create(model=base, prompt=prompt, max_tokens=2048, stream=True):
+        break  # an answer that nobody waits for holds up no other
+    whole = client.completions.create(model=f"{base}@60", prompt=prompt, temperature=0, max_tokens=9)
+    assert (
+        prompt + whole.choices[0].text == tokenizer.decode(ids[0])
+        and whole.choices[0].finish_reason == "length"
+    )
+    assert client.completions.create(
+        model=base, prompt=" ".join(documents(30)), max_tokens=1
+    ).usage.truncated_tokens
+    for more, cause in (
+        ({"model": base}, "no chat template"),
+        ({"n": 2}, "n: "),
+        ({"max_tokens": 10**6}, "2048"),
+    ):
+        with pytest.raises(openai.BadRequestError, match=cause):
+            client.chat.completions.create(**{"model": tuned, "messages": CHAT[:1]} | more)
+
+    (talker,) = service.processes("raytrain.training.talker")
+    talker.kill()
+    eventually(lambda: not service.processes("raytrain.training.talker"))
+    command = [RAYTRAIN, "chat", tuned, "--temperature", "0"]
+    typed = {"input": "Hello\n/reset\nWho counts?\nAnd?\n", "env": service.env, "text": True}
+    history = json.loads(subprocess.check_output([*command, "--json"], **typed))["messages"]
+    assert history[:2] == CHAT and [each["role"] for each in history[2:]] == ["user", "assistant"]
+    assert subprocess.check_output(command, **typed | {"input": "Who counts?"}) == "The miller.\n"
+
+
+@needs("llama-server")
+def test_llama_cpp_gives_the_ids_and_the_greedy_text_of_a_model_and_its_fine_tune(service, chatty, tmp_path):
+    for run, prompt, target in zip(chatty, ("A café owner", CHAT[:1]), ("folder", "chat.gguf"), strict=True):
+        service.client.export(run, tmp_path / run)
+        with llama_server(service.json("export", run, tmp_path / target, "--format", "gguf")["path"]) as ask:
+            answer = assert_the_same(ask, tmp_path / run, prompt)
+    assert (answer["content"], answer["stop_type"]) == ("The miller.", "eos")

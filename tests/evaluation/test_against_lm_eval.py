@@ -1,0 +1,153 @@
+"""The scores are those of the real lm-eval, item by item. Its data sets are files of the test's own."""
+
+import io
+import json
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import pytest
+
+from raytrain.errors import DataError
+from raytrain.evaluation import harness
+from tests.support.models import DISTILGPT2, measured, needs_model, settings_for, task_in, write_model
+from tests.support.samples import documents, last_words, minimal_pairs, questions, write_records
+
+pytestmark = pytest.mark.long
+SHARED = Path(__file__).parents[3] / "shared/data/evals"
+_BY_CHOICE = {"output_type": "multiple_choice", "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}]}
+FORMS = {
+    "choices": _BY_CHOICE | {"doc_to_text": "query", "doc_to_choice": "choices", "doc_to_target": "gold"},
+    "pairs": _BY_CHOICE
+    | {"doc_to_text": "", "doc_to_choice": "{{[sentence_good, sentence_bad]}}", "doc_to_target": 0},
+    "last_word": {
+        "output_type": "loglikelihood",
+        "doc_to_text": "context",
+        "doc_to_target": "{{' ' + continuation}}",
+    },
+    "corpus": {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"},
+}
+
+
+def config_for(path, form):
+    data = {
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(path)}},
+        "test_split": "test",
+    }
+    return {"task": "own", **data, **FORMS[form]}
+
+
+def of_lm_eval(folder, task, manager=None, **options):
+    import lm_eval
+    from lm_eval.tasks import TaskManager
+
+    manager, model = (
+        manager or TaskManager(include_defaults=False),
+        {"pretrained": str(folder), "dtype": "float32"},
+    )
+    return lm_eval.simple_evaluate(
+        "hf", model, [task], device="cpu", batch_size=8, bootstrap_iters=0, task_manager=manager, **options
+    )
+
+
+def assert_agree(ours, theirs, name="own"):
+    items, samples = np.load(io.BytesIO(ours.items)), theirs["samples"][name]
+    metrics = {key.partition(",")[0]: value for key, value in theirs["results"][name].items()}
+    assert (shared := metrics.keys() & ours.score.metrics.keys()) and ours.score.count == len(samples)
+    assert {key: ours.score.metrics[key] for key in shared} == pytest.approx(
+        {key: metrics[key] for key in shared}, rel=1e-4
+    )
+    for key in shared & {"acc", "acc_norm"}:
+        assert list(items[key][0]) == [sample[key] for sample in samples]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.mark.parametrize(
+    ("records", "shots"),
+    [
+        (questions(40), 0),
+        (questions(40), 3),
+        (last_words(40), 0),
+        (minimal_pairs(40), 0),
+        ([{"text": " ".join(documents(n))} for n in (1, 2, 9)], 0),
+    ],
+)
+def test_each_form_of_file(model, tmp_path, records, shots):
+    task = task_in(path := write_records(tmp_path / "task.jsonl", records), shots=shots)
+    theirs = of_lm_eval(model, config_for(path, task.form), num_fewshot=shots)
+    asked = [[tuple(each) for each in sample["arguments"]] for sample in theirs["samples"]["own"]]
+    assert task.form == "corpus" or [item.requests for item in task.items] == asked
+    assert_agree(measured(model, task), theirs)
+
+
+@needs_model(DISTILGPT2)
+@pytest.mark.parametrize(("name", "own"), [("arc_easy", questions(30)), ("lambada_openai", last_words(30))])
+def test_a_pretrained_model_on_a_slice(tmp_path, name, own):
+    real = (SHARED / f"{name}.jsonl").read_text().splitlines()[:40] if SHARED.exists() else []
+    task = task_in(path := write_records(tmp_path / "task.jsonl", [*own, *map(json.loads, real)]))
+    folder = Path(huggingface_hub.try_to_load_from_cache(DISTILGPT2, "model.safetensors")).parent
+    shutil.copytree(folder, folder := tmp_path / "model")
+    assert_agree(measured(folder, task), of_lm_eval(folder, config_for(path, task.form)))
+
+
+def write_dataset(name, config, splits, records):
+    """`datasets` takes a folder with a data set's name for that data set."""
+    Path(name).mkdir(parents=True, exist_ok=True)
+    write_records(Path(name, "data.jsonl"), records)
+    files = [{"split": split, "path": "data.jsonl"} for split in splits]
+    Path(name, "README.md").write_text(
+        f"---\n{json.dumps({'configs': [{'config_name': config, 'data_files': files}]})}\n---\n"
+    )
+
+
+def test_a_named_task_is_as_lm_eval_defines_it(model, tmp_path, monkeypatch):
+    from lm_eval.tasks import TaskManager
+
+    monkeypatch.chdir(tmp_path)
+    records = [
+        {
+            "question": each["query"],
+            "choices": {"text": each["choices"], "label": list("ABC")},
+            "answerKey": "ABC"[each["gold"]],
+        }
+        for each in questions(20)
+    ]
+    write_dataset("allenai/ai2_arc", "ARC-Easy", ("train", "validation", "test"), records)
+    task = harness.harness_task("arc_easy", settings_for("arc_easy", shots=1, limit=15))
+    assert task.items[0].requests[0][0].endswith(f"Question: {records[0]['question']}\nAnswer:")
+    manager = TaskManager()
+    assert_agree(
+        measured(model, task), of_lm_eval(model, "arc_easy", manager, num_fewshot=1, limit=15), "arc_easy"
+    )
+
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", lambda **_: manager)
+    with pytest.raises(DataError, match="no such task"):
+        harness._build("arc_esy", None, None, 0, 48)
+    write_dataset("openai/gsm8k", "main", ("train", "test"), [{"question": "1 + 1?", "answer": "#### 2"}] * 9)
+    with pytest.raises(DataError, match="has the model generate text"):
+        harness._build("gsm8k", None, None, 0, 48)
+
+
+def test_a_groups_mean_counts_its_tasks_alike(model, tmp_path):
+    tasks = [
+        config_for(write_records(tmp_path / f"{count}.jsonl", minimal_pairs(count, count)), "pairs")
+        | {"task": f"t{count}"}
+        for count in (7, 30)
+    ]
+    group = {
+        "group": "both",
+        "task": tasks,
+        "aggregate_metric_list": [{"metric": "acc", "weight_by_size": False}],
+    }
+    (path := tmp_path / "group.yaml").write_text(json.dumps(group))
+    ours = measured(model, harness._build(str(path), None, None, 0, 48)).score
+    assert (ours.count, ours.metrics["acc"]) == (
+        37,
+        pytest.approx(of_lm_eval(model, str(path))["results"]["both"]["acc,none"]),
+    )
