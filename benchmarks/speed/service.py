@@ -84,12 +84,12 @@ class Service:
     def seconds_to_a_commands_start(self) -> float:
         """From before `raytrain run` is started, by the command's own clock."""
         began = time.time()
-        run = json.loads(self._command("run", "--json", "--", "date", "+%s.%N"))["id"]
+        run = json.loads(self.command("run", "--json", "--", "date", "+%s.%N"))["id"]
         time.sleep(1)  # so that no client takes a core from it
         self._finish(run)
         return next(float(line.text) for line in self.client.logs(run) if line.is_output) - began
 
-    def _command(self, *arguments: str | Path) -> bytes:
+    def command(self, *arguments: str | Path) -> bytes:
         command, home = [sys.executable, "-m", "raytrain_cli", *arguments], str(self.home.root)
         return subprocess.run(
             command, env=os.environ | {"RAYTRAIN_HOME": home}, check=True, capture_output=True
@@ -97,7 +97,7 @@ class Service:
 
     def _seconds_for(self, *arguments: str | Path) -> float:
         began = time.monotonic()
-        self._command(*arguments)
+        self.command(*arguments)
         return time.monotonic() - began
 
     def seconds_to_first_step(self, work: Work, overrides: Sequence[str]) -> float:

@@ -7,7 +7,9 @@ from pathlib import Path
 import gguf
 import huggingface_hub
 import pytest
+from safetensors.numpy import load_file
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import AutoModelForCausalLM
 
 from raytrain.artifacts.gguf_file import write_gguf
 from raytrain.artifacts.gguf_tokenizer import _SPLITS
@@ -51,6 +53,7 @@ def sentencepiece():
         models.BPE(learnt["vocab"], list(map(tuple, learnt["merges"])), unk_token="<unk>", byte_fallback=True)
     )
     tokenizer.add_special_tokens(specials[:3])
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     return _from_backend(tokenizer)
@@ -82,15 +85,13 @@ def test_each_family_and_kind_of_tokenizer(tmp_path, family, tokenizer, changes)
 @needs("llama-server")
 @needs_model(SMOLLM2)
 @pytest.mark.long
-def test_a_real_chat_model_answers_the_same_and_stops_in_q8_0_too(tmp_path):
+def test_a_real_chat_model_answers_the_same_and_stops(tmp_path):
     source = Path(huggingface_hub.try_to_load_from_cache(SMOLLM2, "model.safetensors")).parent
     shutil.copytree(source, folder := tmp_path / "model")
     for name, text in load_pretrained(str(folder)).files.items():
         (folder / name).write_text(text)
-    from transformers import AutoModelForCausalLM
-
     AutoModelForCausalLM.from_pretrained(source, dtype="float32").save_pretrained(folder)
-    write_gguf(folder, file := tmp_path / "model.gguf", "q8_0", "test")
+    write_gguf(folder, file := tmp_path / "model.gguf", "f16", "test")
     with llama_server(file) as ask:
         answer = assert_the_same(
             ask, folder, [{"role": "user", "content": "What is the capital of France?"}], 20
@@ -98,8 +99,11 @@ def test_a_real_chat_model_answers_the_same_and_stops_in_q8_0_too(tmp_path):
     assert (answer["content"], answer["stop_type"]) == ("The capital of France is Paris.", "eos")
 
 
-def test_q8_0_keeps_rows_that_it_cannot_take_in_f16(tmp_path):
-    write_gguf(write_model(tmp_path / "model"), file := tmp_path / "model.gguf", "q8_0", "test")
+def test_q8_0_keeps_the_values_and_leaves_rows_that_it_cannot_take_in_f16(tmp_path):
+    write_gguf(folder := write_model(tmp_path / "model"), file := tmp_path / "model.gguf", "q8_0", "test")
+    up = next(each for each in gguf.GGUFReader(file).tensors if each.name == "blk.0.ffn_up.weight")
+    exact = load_file(folder / "model.safetensors")["model.layers.0.mlp.up_proj.weight"]
+    assert gguf.dequantize(up.data, up.tensor_type) == pytest.approx(exact, abs=0.004)
     kinds = {each.name: each.tensor_type.name for each in gguf.GGUFReader(file).tensors}
     assert [kinds[f"blk.0.{name}.weight"] for name in ("attn_norm", "ffn_up", "ffn_down")] == [
         "F32",

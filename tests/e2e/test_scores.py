@@ -225,3 +225,9 @@ def test_llama_cpp_gives_the_ids_and_the_greedy_text_of_a_model_and_its_fine_tun
         with llama_server(service.json("export", run, tmp_path / target, "--format", "gguf")["path"]) as ask:
             answer = assert_the_same(ask, tmp_path / run, prompt)
     assert (answer["content"], answer["stop_type"]) == ("The miller.", "eos")
+    with llama_server(
+        service.json("export", run, tmp_path / "small", "--format", "gguf", "--quant", "q8_0")["path"]
+    ) as ask:
+        assert (
+            ask("/v1/chat/completions", messages=CHAT[:1], temperature=0)["choices"][0]["message"] == CHAT[1]
+        )

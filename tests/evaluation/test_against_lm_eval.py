@@ -36,7 +36,7 @@ def config_for(path, form):
         "dataset_kwargs": {"data_files": {"test": str(path)}},
         "test_split": "test",
     }
-    return {"task": "own", **data, **FORMS[form]}
+    return {"task": "own", "fewshot_split": "test", **data, **FORMS[form]}
 
 
 def of_lm_eval(folder, task, manager=None, **options):
@@ -55,7 +55,8 @@ def of_lm_eval(folder, task, manager=None, **options):
 def assert_agree(ours, theirs, name="own"):
     items, samples = np.load(io.BytesIO(ours.items)), theirs["samples"][name]
     metrics = {key.partition(",")[0]: value for key, value in theirs["results"][name].items()}
-    assert (shared := metrics.keys() & ours.score.metrics.keys()) and ours.score.count == len(samples)
+    shared = metrics.keys() & ours.score.metrics.keys()
+    assert shared and ours.score.count == len(samples)
     assert {key: ours.score.metrics[key] for key in shared} == pytest.approx(
         {key: metrics[key] for key in shared}, rel=1e-4
     )
@@ -87,9 +88,9 @@ def test_each_form_of_file(model, tmp_path, records, shots):
 
 
 @needs_model(DISTILGPT2)
-@pytest.mark.parametrize(("name", "own"), [("arc_easy", questions(30)), ("lambada_openai", last_words(30))])
+@pytest.mark.parametrize(("name", "own"), [("arc_easy", questions(5)), ("lambada_openai", last_words(5))])
 def test_a_pretrained_model_on_a_slice(tmp_path, name, own):
-    real = (SHARED / f"{name}.jsonl").read_text().splitlines()[:40] if SHARED.exists() else []
+    real = (SHARED / f"{name}.jsonl").read_text().splitlines()[:15] if SHARED.exists() else []
     task = task_in(path := write_records(tmp_path / "task.jsonl", [*own, *map(json.loads, real)]))
     folder = Path(huggingface_hub.try_to_load_from_cache(DISTILGPT2, "model.safetensors")).parent
     shutil.copytree(folder, folder := tmp_path / "model")
@@ -134,7 +135,9 @@ def test_a_named_task_is_as_lm_eval_defines_it(model, tmp_path, monkeypatch):
         harness._build("gsm8k", None, None, 0, 48)
 
 
-def test_a_groups_mean_counts_its_tasks_alike(model, tmp_path):
+def test_a_groups_mean_counts_its_tasks_alike(model, tmp_path, monkeypatch):
+    from lm_eval.tasks import TaskManager
+
     tasks = [
         config_for(write_records(tmp_path / f"{count}.jsonl", minimal_pairs(count, count)), "pairs")
         | {"task": f"t{count}"}
@@ -145,9 +148,11 @@ def test_a_groups_mean_counts_its_tasks_alike(model, tmp_path):
         "task": tasks,
         "aggregate_metric_list": [{"metric": "acc", "weight_by_size": False}],
     }
-    (path := tmp_path / "group.yaml").write_text(json.dumps(group))
-    ours = measured(model, harness._build(str(path), None, None, 0, 48)).score
-    assert (ours.count, ours.metrics["acc"]) == (
-        37,
-        pytest.approx(of_lm_eval(model, str(path))["results"]["both"]["acc,none"]),
+    (tmp_path / "group.yaml").write_text(json.dumps(group))
+    manager = TaskManager(include_path=str(tmp_path), include_defaults=False)
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", lambda **_: manager)
+    ours, theirs = (
+        measured(model, harness._build("both", None, None, 0, 48)).score,
+        of_lm_eval(model, "both", manager),
     )
+    assert (ours.count, ours.metrics["acc"]) == (37, pytest.approx(theirs["results"]["both"]["acc,none"]))

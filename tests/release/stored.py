@@ -13,6 +13,7 @@ from pathlib import Path
 import raytrain
 from raytrain.store import Store
 from raytrain.store.credentials import hashed
+from tests.support.samples import questions, write_records
 from tests.support.service import Service, eventually
 
 FOLDER = Path(__file__).with_name("fixtures")
@@ -36,7 +37,9 @@ def answers_of(get):
     paths = ["/users", "/settings", "/cache"]
     paths += [f"/sweeps/{sweep['id']}" for sweep in json.loads(get("/sweeps"))]
     runs = [f"/runs/{run['id']}" for run in json.loads(get("/runs"))]
-    paths += [run + part for run in runs for part in ("", "/spec", "/metrics", "/logs", "/checkpoints")]
+    paths += [
+        run + part for run in runs for part in ("", "/spec", "/metrics", "/logs", "/checkpoints", "/scores")
+    ]
     answers = {path: json.loads(get(path)) for path in paths}
     for run in (run for run in runs if answers[f"{run}/checkpoints"]["steps"]):
         with tarfile.open(fileobj=io.BytesIO(get(f"{run}/model"))) as model:
@@ -53,7 +56,10 @@ def _fill(service):
     member = raytrain.Client(admin.url, TOKEN)
     admin.set_user("member", weight=2, max_queued=9)
     admin.change_settings(keep_days=7)
-    service.finish(member.submit(service.spec, [*RECIPE, "name=whole", "logging.tensorboard=true"]).id)
+    quiz = write_records(service.folder / "quiz.jsonl", questions(5))
+    whole = [*RECIPE, "name=whole", "logging.tensorboard=true", "eval={tasks: [quiz.jsonl], every: 300}"]
+    service.finish(member.submit(service.spec, whole).id)
+    service.finish(member.evaluate("whole", quiz, limit=3).id)
     service.reach(paused := member.submit(service.spec, [*RECIPE, "name=paused"]).id, 1)
     member.pause(paused)
     service.until(paused, lambda run: run.state == "paused")

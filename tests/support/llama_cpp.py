@@ -70,5 +70,5 @@ def assert_the_same(ask, folder, prompt, tokens=12):
     ids = torch.tensor([tokenizer.encode(prompt)])
     expected = model.generate(ids, max_new_tokens=tokens, do_sample=False)[0, ids.shape[1] :].tolist()
     answer = ask("/completion", prompt=prompt, n_predict=tokens, temperature=0, return_tokens=True)
-    assert answer["tokens"] == expected
+    assert answer["tokens"] == expected, (answer["content"], tokenizer.decode(expected))
     return answer

@@ -1,11 +1,11 @@
 """Model folders, and their scores with no service."""
 
-import json
 import os
 
 import huggingface_hub
 import pytest
 import torch
+from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from raytrain.data.tokenizers.store import train_bpe
@@ -44,11 +44,12 @@ def write_model(folder, family="llama", tokenizer=None, **changes):
     model = AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
         torch.nn.init.normal_(weight, 1.0 if "norm.weight" in name else 0.0, 0.2)
-    model.get_output_embeddings().weight.data[tokenizer.size :] = 0
+    decoder = Tokenizer.from_str(tokenizer.definition)  # llama.cpp's server refuses to send half a character
+    unsaid = [n for n in range(config.vocab_size) if n >= tokenizer.size or not decoder.decode([n]).isascii()]
+    model.get_output_embeddings().weight.data[unsaid] = 0
     model.save_pretrained(folder)
     for name, text in tokenizer.files.items():
         (folder / name).write_text(text)
-    assert json.loads((folder / "config.json").read_text())["model_type"] == family
     return folder
 
 

@@ -94,7 +94,7 @@ def settings(
     ] = None,
     allow: Annotated[
         list[str] | None,
-        typer.Option(help="Let members' specs use a folder, s3://…, hub:ORG/NAME, hub:ORG/* or wandb."),
+        typer.Option(help="Let members use a folder, s3://…, hub:ORG/NAME, hub:ORG/*, wandb or lm-eval."),
     ] = None,
     disallow: Annotated[list[str] | None, typer.Option(help="Take one of those back.")] = None,
     keep_days: Annotated[

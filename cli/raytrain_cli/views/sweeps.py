@@ -57,9 +57,8 @@ def print_sweep(sweep: Sweep) -> None:
     if best := sweep.best:
         title = "Best" if sweep.state.is_final else "Best so far"
         settings = one_line(_settings(best.overrides)) or best.id
-        say(
-            f"{title}: {settings}, with {one_line(sweep.metric or 'a validation loss')} of {_score(sweep, best)}"
-        )
+        measure = one_line(sweep.metric or "a validation loss")
+        say(f"{title}: {settings}, with {measure} of {_score(sweep, best)}")
     elif sweep.state.is_final:
         say(f"There is no best: {sweep.note}")
     if sweep.state is State.SUCCEEDED and (cost := sweep.cost).steps < cost.steps_alone:
