@@ -34,7 +34,7 @@ from raytrain.server.routes.sweeps import sweep_routes
 from raytrain.server.routes.talking import talking_routes
 from raytrain.server.routes.uploads import upload_routes
 from raytrain.server.routes.users import user_routes
-from raytrain.server.schemas import Refusal, error_answer
+from raytrain.server.schemas import OPENAI_PREFIX, Refusal, error_answer
 from raytrain.store import Store
 from raytrain.types.status import LoopHealth
 from raytrain.version import __version__
@@ -79,7 +79,7 @@ def create_app(home: Home) -> FastAPI:
         session_routes(store, callers, tickets, PREFIX),
     ):
         app.include_router(router, prefix=PREFIX)
-    app.include_router(talking, prefix="/v1", include_in_schema=False)  # where OpenAI's clients expect it
+    app.include_router(talking, prefix=OPENAI_PREFIX, include_in_schema=False)
     app.include_router(file_routes())
     registry = CollectorRegistry()
     registry.register(StoreCollector(home, store, index))

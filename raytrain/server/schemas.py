@@ -21,11 +21,12 @@ from raytrain.errors import (
 )
 from raytrain.spec.problems import MAX_PROBLEMS
 from raytrain.spec.values import Name
-from raytrain.store.columns import to_json
+from raytrain.store.columns import from_json, to_json
 from raytrain.types.users import Caller
 from raytrain.utils.files import is_disk_full
 from raytrain.utils.formatting import storable
 
+OPENAI_PREFIX = "/v1"
 UserName = Name
 Position = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -71,7 +72,21 @@ def refusal(status: int, message: str, headers: dict[str, str] | None = None) ->
     return json_answer(Refusal(storable(message)), status, headers)
 
 
+def in_the_form_of(path: str, refused: Response) -> Response:
+    """OpenAI's clients show an error's cause only if it is in OpenAI's form."""
+    if not path.startswith(f"{OPENAI_PREFIX}/"):
+        return refused
+    headers = {name: value for name, value in refused.headers.items() if not name.startswith("content-")}
+    kind = "invalid_request_error" if refused.status_code < 500 else "server_error"
+    error = {"message": from_json(bytes(refused.body))["error"], "type": kind, "param": None, "code": None}
+    return json_answer({"error": error}, refused.status_code, headers)
+
+
 def error_answer(request: Request, error: Exception) -> Response:
+    return in_the_form_of(request.scope["path"], _refusal_for(request, error))
+
+
+def _refusal_for(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{request.method} {request.scope['path'][:200]}: {error.detail}"
         return refusal(error.status_code, message, dict(error.headers or {}))

@@ -15,6 +15,7 @@ from raytrain.runtime.worker.meter import Meter
 from raytrain.store import Store
 from raytrain.store.attempts import AttemptId
 from tests.support import nvml_stand_in
+from tests.support.samples import questions, write_records
 from tests.support.service import ENDLESS, eventually
 from tests.support.tools import needs
 
@@ -45,7 +46,10 @@ def test_every_panel_has_data_from_a_real_run(service, tmp_path, monkeypatch, py
     monkeypatch.setitem(service.env, "PATH", f"{tmp_path}:{os.environ['PATH']}")
     example = pytestconfig.rootpath / "examples/own_code/my_model.py"  # it logs a metric of its own
     own_loss = f"loss.factory={example}:loss", "loss.options={z_weight: 0}"
-    run = service.submit(ENDLESS, f"name={NAME}", "train.log_every=20", "train.eval_every=100", *own_loss)
+    scored = f"eval={{tasks: [{write_records(tmp_path / 'quiz.jsonl', questions(3))}], every: 100}}"
+    run = service.submit(
+        ENDLESS, f"name={NAME}", "train.log_every=20", "train.eval_every=100", scored, *own_loss
+    )
     service.reach(run, 1)
     service.until(service.submit("resources.cpus=2"), lambda waiting: waiting.place)
     nvml_stand_in.install(monkeypatch)

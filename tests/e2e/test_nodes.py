@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.disks import fill, small_disk
 from tests.support.ray_cluster import RayCluster
-from tests.support.samples import write_corpus
+from tests.support.samples import questions, write_corpus, write_records
 from tests.support.service import LONG, Service, eventually
 
 
@@ -35,11 +35,16 @@ def joined(tmp_path_factory):
             assert cluster.processes("gcs/gcs_server")  # it was not the service's to stop
 
 
-def test_each_shard_crosses_to_each_node_once(joined):
+def test_each_shard_crosses_to_each_node_once_and_nodes_share_the_scoring(joined):
     _, service, caches = joined
     write_corpus(service.folder / "wide.txt", count=20_000, seed=6)
     changes = ("data.sources=[wide.txt]", "train.steps=60")
-    gang = service.finish(service.submit(*changes, "resources.workers=2"))
+    quiz = write_records(service.folder / "quiz.jsonl", questions(9))
+    gang = service.finish(service.submit(*changes, "resources.workers=2", "eval.tasks=[quiz.jsonl]"))
+    job = service.finish(service.client.evaluate(gang.id, quiz, context=1000).id)
+    (by_one,) = service.client.scores(job.id).results
+    by_two = [each for each in service.client.scores(gang.id).results if each.label == "quiz"][-1]
+    assert not by_one.reused and by_one.metrics == pytest.approx(by_two.metrics)
     assert {worker.node for worker in gang.workers} == caches.keys()
     service.finish(service.submit(*changes, "train.seed=1"))
     (entry,) = [entry for entry in service.client.cache() if entry.source.endswith("wide.txt")]

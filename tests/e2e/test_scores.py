@@ -11,12 +11,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from raytrain import BadInput, Client, Forbidden
 from tests.support.llama_cpp import assert_the_same, llama_server
 from tests.support.models import measured, task_in, write_model
-from tests.support.samples import documents, minimal_pairs, questions, without_clock, write_records
+from tests.support.samples import documents, minimal_pairs, questions, write_records
 from tests.support.service import ENDLESS, RAYTRAIN, eventually
 from tests.support.tools import needs
 
 LEARNS = ("train.steps=60", "optimizer.lr=2e-2", "train.log_every=4", "model.dropout=0.1")
 CHAT = [{"role": "user", "content": "Who counts?"}, {"role": "assistant", "content": "The miller."}]
+
+
+def unscored(curve):
+    return [{k: v for k, v in each.items() if "eval/" not in k} for each in curve if "loss" in each]
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +74,7 @@ def test_checkpoints_are_scored_once_and_their_scores_join_the_curve(service, tr
     assert {each["step"]: each["eval/quiz/acc"] for each in curve if "eval/quiz/acc" in each} == {
         each["step"]: each["metrics"]["acc"] for each in again["results"]
     }
-    assert [{k: v for k, v in each.items() if "eval/" not in k} for each in curve if "loss" in each] == before
+    assert unscored(curve) == before
     assert "quiz: 60 items" in service.cli("show", trained).stdout
     with service.client._connection.open("GET", f"/runs/{trained}/publication") as answer:
         assert f"| quiz | 60 | acc | {results[60, 'quiz']['metrics']['acc']:.4f} |".encode() in answer.read()
@@ -81,21 +85,12 @@ def test_checkpoints_are_scored_once_and_their_scores_join_the_curve(service, tr
     assert lead["value"] == pytest.approx((lead["wins"] - lead["losses"]) / 60)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_the_eval_section_scores_as_it_trains_and_changes_no_number(service, trained, quiz, workers):
-    more = [f"resources.workers={workers}", "checkpoint.at=[30]"]
-    plain = trained if workers == 1 else None
-    curve, weights = service.result(
-        run := service.submit(*LEARNS, *more, "eval={tasks: [quiz.jsonl], every: 30}")
-    )
+def test_the_eval_section_scores_as_it_trains_and_changes_no_number(service, trained, quiz):
+    run = service.submit(*LEARNS, "checkpoint.at=[30]", "eval={tasks: [quiz.jsonl], every: 30}")
+    (curve, weights), (plain, plain_weights) = service.result(run), service.result(trained)
     assert [each["step"] for each in curve if "eval/quiz/acc" in each] == [30, 60]
-    if plain:
-        numbers = [
-            [{k: v for k, v in r.items() if "eval/" not in k} for r in c if "loss" in r]
-            for c in (curve, without_clock(service.client.metrics(plain)))
-        ]
-        assert numbers[0] == numbers[1] and weights == service.result(plain)[1]
-    service.client.export(run, folder := service.folder / f"export-{workers}")
+    assert unscored(curve) == unscored(plain) and weights == plain_weights
+    service.client.export(run, folder := service.folder / "export")
     assert service.client.scores(run).results[-1].metrics == pytest.approx(
         measured(folder, task_in(quiz)).score.metrics
     )
@@ -207,6 +202,9 @@ def test_the_openai_client_and_the_command_stream_a_chat(service, chatty, tmp_pa
     ):
         with pytest.raises(openai.BadRequestError, match=cause):
             client.chat.completions.create(**{"model": tuned, "messages": CHAT[:1]} | more)
+
+    with pytest.raises(openai.AuthenticationError, match="the token is missing, wrong or revoked"):
+        client.with_options(api_key="wrong").models.list()
 
     (talker,) = service.processes("raytrain.training.talker")
     talker.kill()

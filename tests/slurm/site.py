@@ -1,8 +1,10 @@
 """A real Slurm on this machine, with its own key, files and ports."""
 
+import fcntl
 import os
 import shutil
 import socket
+import struct
 import subprocess
 from contextlib import ExitStack
 
@@ -26,11 +28,18 @@ MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU_Memory
 SlurmdParameters=config_overrides
-CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 SchedulerParameters=sched_interval=2,bf_interval=2
 PartitionName=all Nodes=ALL Default=YES
 """
+_SIOCSIFADDR = 0x8916
 NODE = "NodeName=n{n} NodeHostname={host} NodeAddr=127.0.0.1 Port={port} CPUs=2 RealMemory=8000\n"
+
+
+def _add_an_address():
+    """Slurm resolves nothing on a host whose only address is 127.0.0.1. This one is loopback too."""
+    request = struct.pack("16sHH4s16x", b"lo:1", socket.AF_INET, 0, socket.inet_aton("127.0.0.2"))
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, _SIOCSIFADDR, request)
 
 
 class Slurm(ExitStack):
@@ -43,6 +52,7 @@ class Slurm(ExitStack):
         folder, host = self.folder, socket.gethostname().partition(".")[0]
         assert [name for _, name in socket.if_nameindex()] == ["lo"], "it needs a network with loopback alone"
         assert shutil.which("slurmctld"), "it needs Debian's slurm-wlm"
+        _add_an_address()
         nodes = "".join(NODE.format(n=n, host=host, port=6820 + n) for n in range(self._nodes))
         (folder / "slurm.conf").write_text(nodes + CONFIG.format(folder=folder, host=host))
         (folder / "munge.key").write_bytes(os.urandom(128))

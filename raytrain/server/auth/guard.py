@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from raytrain.server.auth.callers import Callers
 from raytrain.server.auth.tickets import Tickets
 from raytrain.server.routes.page import PUBLIC_PATHS
-from raytrain.server.schemas import refusal
+from raytrain.server.schemas import in_the_form_of, refusal
 from raytrain.store import Store
 from raytrain.types.request_sizes import excess_of
 from raytrain.types.users import NOBODY, Caller
@@ -26,7 +26,7 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refused = self._refusal(HTTPConnection(scope)) if scope["type"] == "http" else None
-        await (refused or self._app)(scope, receive, send)
+        await (in_the_form_of(scope["path"], refused) if refused else self._app)(scope, receive, send)
 
     def _refusal(self, request: HTTPConnection) -> Response | None:
         path, is_get, headers = request.scope["path"], request.scope["method"] == "GET", request.headers
