@@ -13,7 +13,7 @@ from raytrain.scheduling.usage import accrued, decayed, rate_of
 from raytrain.store import Store
 from raytrain.store.attempts import AttemptId, OpenAttempt
 from raytrain.types.lifecycle import Phase, Trigger
-from raytrain.types.runs import Outcome
+from raytrain.types.runs import TRAINING, Outcome
 from raytrain.utils.formatting import storable
 
 
@@ -69,7 +69,7 @@ def _close(store: Store, attempt: OpenAttempt, ending: Ending, at: float, saved:
     store.runs.set_failures(
         run_id, verdict.failures, verdict.backoff_seconds and time.time() + verdict.backoff_seconds
     )
-    is_trained = verdict.trigger is Trigger.SUCCEED and not attempt.holding
+    is_trained = verdict.trigger is Trigger.SUCCEED and store.runs.kind(run_id) == TRAINING
     event = f"{store.views.get(run_id).step:,} steps done" if is_trained else None
     store.runs.transition(run_id, verdict.trigger, verdict.reason, event)
 

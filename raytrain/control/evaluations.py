@@ -186,7 +186,10 @@ def scores_of(store: Store, run_id: str) -> Scores:
         for other in others:
             assert best and other
             differences.append(difference(best, other, metric, (title_of(best.score), title_of(other.score))))
-    return Scores([each.score for each in stored], [each for each in differences if each])
+    runs = {each.score.model for each in stored if each.score.step is not None}
+    names = {run: store.views.get(run).name for run in runs if store.runs.exists(run)}
+    results = [replace(each.score, name=names.get(each.score.model)) for each in stored]
+    return Scores(results, [each for each in differences if each])
 
 
 def title_of(score: Score) -> str:

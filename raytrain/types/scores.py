@@ -15,6 +15,7 @@ class Score:
     """A metric is None if the model's numbers were not finite."""
 
     model: str = ""  # a run's id, a folder or a Hub id
+    name: str | None = None  # of a run
     step: int | None = None  # of a run
     task: str
     label: str  # the task, with each setting that is not the default

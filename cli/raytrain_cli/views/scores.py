@@ -23,7 +23,7 @@ def _print_task(scores: Sequence[Score]) -> None:
     first, names = scores[0], list(scores[0].metrics)
     rows = [
         [
-            each.model if len(each.model) <= MAX_MODEL_WIDTH else f"…{each.model[1 - MAX_MODEL_WIDTH :]}",
+            _model(each),
             "-" if each.step is None else f"{each.step:,}",
             *(_with_interval(each, name) for name in names),
         ]
@@ -37,6 +37,12 @@ def _print_task(scores: Sequence[Score]) -> None:
     if cut := max(each.truncated for each in scores):
         title += f", {'up to ' * (len(scores) > 1)}{cut:,} of them cut from the left"
     print_table(["model", ">step", *(f"~{name} (95%)" for name in names)], rows, title)
+
+
+def _model(score: Score) -> str:
+    if score.name:
+        return f"{score.model} {fmt.shortened(score.name, MAX_MODEL_WIDTH)}"
+    return score.model if len(score.model) <= MAX_MODEL_WIDTH else f"…{score.model[1 - MAX_MODEL_WIDTH :]}"
 
 
 def _with_interval(score: Score, name: str) -> str:

@@ -16,7 +16,7 @@ function taskTable(scores) {
   const [names, cut] = [Object.keys(metrics), Math.max(...scores.map((each) => each.truncated))];
   const cell = (score, name) => h("span", null, words.number(score.metrics[name]), h("small", { class: "quiet" },
     score.intervals[name] && `${score.intervals[name].map(words.number).join(" to ")}; `, `chance ${words.number(score.chance[name])}`));
-  const model = ({ model, step }) => (step === null ? h("span", { class: "name" }, model) : h("a", { href: `#/runs/${model}` }, model));
+  const model = ({ model, name, step }) => (step === null ? h("span", { class: "name" }, model) : h("a", { href: `#/runs/${model}`, class: "name" }, name ?? model));
   return h(
     "section", { class: "scores" },
     h("p", null, h("b", { class: "name" }, label),
