@@ -63,6 +63,18 @@ def forget_handover(run_id: str) -> None:
 class NewKeeper:
     """It loads while its run is submitted, and ends at once if it is handed nothing."""
 
+    _spare: "NewKeeper | None" = None
+
+    @classmethod
+    def start_early(cls) -> None:
+        """For a program that is about to need one, and has imports of its own to wait for."""
+        cls._spare = cls()
+
+    @classmethod
+    def take(cls) -> "NewKeeper":
+        spare, cls._spare = cls._spare, None
+        return spare or cls()
+
     def __init__(self) -> None:
         keeper_id = secrets.token_hex(8)
         self._process = subprocess.Popen(

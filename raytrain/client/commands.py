@@ -107,7 +107,7 @@ class Commands(Base):
             from raytrain.client.snapshots import send_snapshot
 
             return self._queue(request, COMMAND, None, snapshot=send_snapshot(self._connection, Path.cwd()))
-        with NewKeeper() as new:
+        with NewKeeper.take() as new:
             run, handover = self.queue_for(new.keeper, request, COMMAND)
             new.hand(handover)
         with suppress(OSError):  # `retry` then says that it cannot

@@ -20,7 +20,7 @@ function taskTable(scores) {
   return h(
     "section", { class: "scores" },
     h("p", null, h("b", { class: "name" }, label),
-      h("span", { class: "quiet" }, ` ${words.whole(count)} items${cut ? `, ${words.whole(cut)} of them cut from the left` : ""}; 95% intervals`)),
+      h("span", { class: "quiet" }, ` ${words.whole(count)} item${count === 1 ? "" : "s"}${cut ? `, ${words.whole(cut)} of them cut from the left` : ""}; 95% intervals`)),
     table(["Model", ">Step", ...names.map((name) => `>${name}`)], scores.map((each) =>
       [model(each), each.step === null ? "–" : words.whole(each.step), ...names.map((name) => cell(each, name))])),
   );
