@@ -8,6 +8,7 @@ from raytrain.client import Client
 from raytrain.client.destination import destination
 from raytrain.errors import ServiceUnreachable
 from raytrain.home import Home
+from raytrain.runtime.service.readiness import is_ready
 from raytrain_cli.output import tell
 
 SERVICE_IS_DOWN = "The service is not running; runs go on after `raytrain up`."
@@ -23,7 +24,7 @@ def is_service_down() -> bool:
 
 def started_client() -> Client:
     """Starts the embedded service if none runs."""
-    if not is_remote():
+    if not is_remote() and not ((service := Home.default().running_service()) and is_ready(service)):
         from raytrain.runtime.service import launcher
 
         if is_service_down():

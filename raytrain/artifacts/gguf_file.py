@@ -14,14 +14,11 @@ from safetensors import safe_open
 
 from raytrain.artifacts.gguf_tokenizer import add_tokenizer
 from raytrain.errors import BadInput
+from raytrain.spec.families import FAMILIES
 
 Array = np.ndarray[Any, Any]
-_ARCHITECTURES = {
-    "llama": gguf.MODEL_ARCH.LLAMA,
-    "mistral": gguf.MODEL_ARCH.LLAMA,
-    "qwen2": gguf.MODEL_ARCH.QWEN2,
-    "qwen3": gguf.MODEL_ARCH.QWEN3,
-}
+_BY_NAME = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+_ARCHITECTURES = {name: _BY_NAME[family.gguf] for name, family in FAMILIES.items() if family.gguf}
 _FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0}
 REFUSED = 2  # the program's exit code
 
@@ -63,11 +60,11 @@ def _check(config: dict[str, Any]) -> None:
     lacking = {
         f"the activation {config['hidden_act']}": config["hidden_act"] != "silu",
         "a sliding window": window and window < config["max_position_embeddings"],
-        "attention_bias": family == "qwen3" and config.get("attention_bias"),
+        "attention_bias": FAMILIES[family].qk_norm and config.get("attention_bias"),
         "partial_rotary_factor": _rope(config).get("partial_rotary_factor", 1) != 1,
         f"rope scaling of the kind {_rope(config)['rope_type']}": _rope(config)["rope_type"]
         not in ("default", "linear", "llama3"),
-        "a head_dim of its own": family == "qwen2"
+        "a head_dim of its own": FAMILIES[family].qkv_bias
         and _head(config) * config["num_attention_heads"] != config["hidden_size"],
     }
     for what in filter(lacking.get, lacking):

@@ -87,7 +87,7 @@ def prepare(home: Home, store: Store, order: Order, doing: Doing) -> None:
             access.require_folders(spec)
         shutil.rmtree(root, ignore_errors=True)
         tasks = pin_tasks(home, spec, access, doing)
-        scoring = Scoring(tasks, list(_pin_models(home, store, order.id, spec, tasks, doing)))
+        scoring = Scoring(tasks, list(_pin_models(home, store, order, spec, tasks, doing)))
         size = size_of(spec, scoring, admitted_machines(store, order.id))
         Quotas(home, store, store.views.get(order.id).owner).check_size(size)
     with store.transaction():
@@ -116,7 +116,7 @@ def steps_of(home: Home, store: Store, run_id: str, wanted: str | list[int]) -> 
 
 
 def _pin_models(
-    home: Home, store: Store, job: str, spec: Evaluation, tasks: list[PinnedTask], doing: Doing
+    home: Home, store: Store, order: Order, spec: Evaluation, tasks: list[PinnedTask], doing: Doing
 ) -> Iterator[PinnedModel]:
     wanted: list[tuple[str, int | None]] = []
     for name in (each.name for each in spec.models):
@@ -130,9 +130,9 @@ def _pin_models(
         raise BadInput(f"an evaluation has {MAX_MODELS:,} checkpoints at most, and this has {len(wanted):,}")
     for number, (name, step) in enumerate(wanted):
         doing(f"fetching {name}")
-        folder = home.scored_models(job) / str(number)
+        folder = home.scored_models(order.id) / str(number)
         if step is None:
-            yield model_folders.copy_origin(name, folder)
+            yield model_folders.copy_origin(name, folder, is_trusted=order.member is None)
             continue
         model = model_folders.identity_of(home, store, name, step)
         if not all(store.scores.known(model, task) for task in tasks):

@@ -1,7 +1,9 @@
 """A model's files in a folder of their own, where neither rotation nor their owner can change them."""
 
 import hashlib
+import json
 import math
+import re
 import shutil
 from contextlib import closing
 from pathlib import Path
@@ -11,15 +13,20 @@ from safetensors import SafetensorError, safe_open
 from raytrain.artifacts.checkpoints import CheckpointFolder, manifest_of
 from raytrain.control.exports import open_model, put_into
 from raytrain.control.specs import spec_of
-from raytrain.data.base_models import Origin
+from raytrain.data.base_models import CONFIG, Origin, read_object
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.sources.recipes import digest_of
 from raytrain.data.tokenizers.store import load_pretrained
 from raytrain.errors import BadInput, DataError
 from raytrain.home import Home
+from raytrain.spec.families import FAMILIES
 from raytrain.store import Store
 from raytrain.types.scores import PinnedModel
 from raytrain.utils.files import link_or_copy
+
+_NAMES_CODE = re.compile(
+    "^_|_implementation$|^auto_map$"
+)  # transformers would fetch a kernel or a class by these
 
 
 def tokenizer_of(store: Store, run_id: str) -> str:
@@ -47,15 +54,24 @@ def link_run(home: Home, store: Store, run_id: str, step: int, folder: Path) -> 
         put_into(folder, export)
 
 
-def copy_origin(name: str, folder: Path) -> PinnedModel:
+def copy_origin(name: str, folder: Path, *, is_trusted: bool) -> PinnedModel:
     """From a folder or the Hub: only its configs, its safetensors and its tokenizer."""
     folder.mkdir(parents=True)
     try:
         origin = Origin.pinned(name)
         for file, path in origin.files().items():
-            (shutil.copyfile if origin.is_local else link_or_copy)(path.resolve(), folder / file)
+            is_small_or_changeable = origin.is_local or path.suffix == ".json"
+            (shutil.copyfile if is_small_or_changeable else link_or_copy)(path.resolve(), folder / file)
+        config = read_object(folder / CONFIG)
     except DataError as error:
         raise DataError(str(error).removeprefix("model.from: ")) from None
+    if other := sorted(config.keys() & {"quantization_config", "transformers_weights"}):
+        raise DataError(f"{name}: its config has {other[0]}, and only plain safetensors are scored")
+    if origin.is_local and not is_trusted and str(config.get("model_type")) not in FAMILIES:
+        raise DataError(
+            f"{name}: a member's own model must be of one of these families: {', '.join(FAMILIES)}"
+        )
+    (folder / CONFIG).write_text(json.dumps({k: v for k, v in config.items() if not _NAMES_CODE.search(k)}))
     for file, text in load_pretrained(origin.name).files.items():
         (folder / file).write_text(text, encoding="utf-8")
     sums, parameters = [], 0

@@ -65,6 +65,7 @@ class Family:
     unset: tuple[str, ...] = ()  # in a new model: transformers' defaults are those of one published model
     multi_query: bool = False  # all heads share one key and value, by default
     transposed: bool = False  # its linear layers keep their weights transposed
+    gguf: str | None = None  # llama.cpp's name for its architecture, if it can be exported for that
 
     @property
     def is_gated(self) -> bool:
@@ -89,7 +90,9 @@ _GPT2_ASSUMED = {"tie_word_embeddings": True, "n_positions": 1024} | {
 }
 FAMILIES: dict[str, Family] = {
     "llama": Family(
-        _GATED_SHAPE, _GATED | {"attention_bias": _FLAG, "mlp_bias": _FLAG, "pretraining_tp": _WHOLE}
+        _GATED_SHAPE,
+        _GATED | {"attention_bias": _FLAG, "mlp_bias": _FLAG, "pretraining_tp": _WHOLE},
+        gguf="llama",
     ),
     "gpt_neox": Family(
         _NEOX_SHAPE,
@@ -107,9 +110,13 @@ FAMILIES: dict[str, Family] = {
         _GPT2_ASSUMED,
         multi_query=True,
     ),
-    "qwen2": Family(_GATED_SHAPE, _GATED, qkv_bias=True),
-    "qwen3": Family(_GATED_SHAPE, _GATED | {"attention_bias": _FLAG}, {"head_dim": 128}, qk_norm="head"),
-    "mistral": Family(_GATED_SHAPE, _GATED | _WINDOW, {"sliding_window": 4096}, unset=("sliding_window",)),
+    "qwen2": Family(_GATED_SHAPE, _GATED, qkv_bias=True, gguf="qwen2"),
+    "qwen3": Family(
+        _GATED_SHAPE, _GATED | {"attention_bias": _FLAG}, {"head_dim": 128}, qk_norm="head", gguf="qwen3"
+    ),
+    "mistral": Family(
+        _GATED_SHAPE, _GATED | _WINDOW, {"sliding_window": 4096}, unset=("sliding_window",), gguf="llama"
+    ),
     "gemma3_text": Family(
         _GATED_SHAPE,
         {name: kinds for name, kinds in _GATED.items() if name != "hidden_act"}

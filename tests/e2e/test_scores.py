@@ -76,8 +76,10 @@ def test_checkpoints_are_scored_once_and_their_scores_join_the_curve(service, tr
     }
     assert unscored(curve) == before
     assert "quiz: 60 items" in service.cli("show", trained).stdout
-    with service.client._connection.open("GET", f"/runs/{trained}/publication") as answer:
-        assert f"| quiz | 60 | acc | {results[60, 'quiz']['metrics']['acc']:.4f} |".encode() in answer.read()
+    with service.client._connection.open("GET", f"/runs/{trained}/publication", gguf="f16") as answer:
+        published = answer.read()
+    assert f"| quiz | 60 | acc | {results[60, 'quiz']['metrics']['acc']:.4f} |".encode() in published
+    assert b"model-f16.gguf" in published
 
     both = service.json("eval", trained, write_model(tmp_path / "noise"), "--on", quiz, "--wait")
     (lead,) = both["differences"]

@@ -62,7 +62,7 @@ def test_every_link_leads_somewhere(page):
 def test_every_command_and_option_exists(page):
     for line in code_of(page):
         if match := re.search(r"(?:^|'|exec raytrain )(?:raytrain|rt) ([a-z][^#'&]*)", line):
-            words = list(takewhile(lambda word: word not in ">|", shlex.split(match[1])))
+            words = list(takewhile(lambda word: word not in (">", "|", "--"), shlex.split(match[1])))
             command = COMMANDS.get(words[0]) or COMMANDS[" ".join(words[:2])]
             flags = {flag for option in options_of(command) for flag in option.opts + option.secondary_opts}
             assert set(re.findall(r"(?<![\w-])--[a-z-]+", " ".join(words))) <= flags, line

@@ -1,7 +1,6 @@
 """`up` and `down`. It imports no Ray: that is the supervisor's, which it starts."""
 
 import fcntl
-import json
 import re
 import secrets
 import shutil
@@ -14,7 +13,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -25,6 +23,7 @@ from raytrain.errors import BadInput, RaytrainError
 from raytrain.home import Home, Service
 from raytrain.runtime.service import environment
 from raytrain.runtime.service.processes import is_alive, kill_marked, marked
+from raytrain.runtime.service.readiness import is_ready
 
 START_SECONDS = 180
 START_TRIES = 3  # Ray gives its own processes 30 s to start, and has no setting for that
@@ -231,7 +230,7 @@ def _listener(host: str, port: int | None, last: Service | None) -> socket.socke
 
 def _wait_until_ready(home: Home, service: Service) -> None:
     deadline = time.monotonic() + START_SECONDS
-    while not _is_ready(service):
+    while not is_ready(service):
         if not home.running_service():
             cause = home.service_log.read_text(errors="replace").strip().rpartition("\n")[2]
             raise RaytrainError(f"the service did not start: {cause}\nIts log is {home.service_log}")
@@ -240,14 +239,3 @@ def _wait_until_ready(home: Home, service: Service) -> None:
                 f"the service is not ready after {START_SECONDS} s. Its log is {home.service_log}"
             )
         time.sleep(0.1)
-
-
-def _is_ready(service: Service) -> bool:
-    connection = HTTPConnection(urlsplit(service.url).netloc, timeout=2)
-    try:
-        connection.request("GET", "/api/v1/health")
-        return bool(json.load(connection.getresponse())["ready"])
-    except (OSError, HTTPException, ValueError, KeyError):
-        return False
-    finally:
-        connection.close()
