@@ -25,6 +25,9 @@ OF_A_RUN = (
     Metric("loss", "nats/token", "trainer", "loss", "Cross-entropy of the step's batch"),
     Metric("val_loss", "nats/token", "validation", "val_loss", "Cross-entropy of the validation data"),
     Metric("val_bpb", "bits/byte", "validation", "val_bpb", "Validation loss per byte of text"),
+    Metric("val_accuracy", "share", "validation", "val_accuracy_ratio", "Token accuracy in validation"),
+    Metric("val_entropy", "nats/token", "validation", "val_entropy", "Entropy in validation"),
+    Metric("val_tokens_per_second", "tokens/s", "clock", "val_tokens_per_second", "The validation's speed"),
     Metric("test_loss", "nats/token", "validation", "test_loss", "Cross-entropy of the test data"),
     Metric("test_bpb", "bits/byte", "validation", "test_bpb", "Test loss per byte of text"),
     Metric("lr", "", "trainer", "learning_rate", "The step's learning rate"),
@@ -50,6 +53,8 @@ OF_A_RUN = (
 OF_A_WORKER = (
     Metric("cpu_cores", "cores", "system", "cpu_cores", "Cores that the worker's process keeps busy"),
     Metric("memory_bytes", "bytes", "system", "memory_bytes", "The process's resident memory"),
+    Metric("host_load", "share", "system", "host_load_ratio", "The machine's cores that are busy"),
+    Metric("host_memory", "share", "system", "host_memory_ratio", "The machine's memory that is in use"),
     Metric("gpu_load", "share", "nvml", "gpu_load_ratio", "Time in which the GPU ran a kernel"),
     Metric("gpu_memory_bytes", "bytes", "nvml", "gpu_memory_bytes", "The GPU's memory that is in use"),
     Metric("gpu_celsius", "°C", "nvml", "gpu_temperature_celsius", "The GPU's temperature"),

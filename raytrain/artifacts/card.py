@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from raytrain.spec.yaml_text import write_yaml
+from raytrain.types.provenance import Provenance
 from raytrain.types.runs import RunDetail
 from raytrain.types.scores import Score
 from raytrain.utils import formatting as fmt
@@ -14,7 +15,9 @@ CURVE_FILE = "loss.svg"
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 
 
-def model_card(run: RunDetail, step: int, scores: Sequence[Score] = ()) -> str:
+def model_card(
+    run: RunDetail, step: int, scores: Sequence[Score] = (), made_by: Provenance | None = None
+) -> str:
     spec, model = shareable(run.spec), run.spec["model"]
     base = str(model.get("from", "")).partition("@")[0]
     facts: dict[str, Any] = {
@@ -44,7 +47,7 @@ def model_card(run: RunDetail, step: int, scores: Sequence[Score] = ()) -> str:
     return (
         f"---\n{write_yaml(facts)}---\n\n# {_as_text(run.name)}\n\nTrained with raytrain.\n\n"
         f"| | |\n|---|---|\n{table}\n![The loss at each step]({CURVE_FILE})\n\n"
-        f"{_scores(scores)}"
+        f"{_scores(scores)}{_provenance(made_by) if made_by else ''}"
         "## Training it again\n\nSave this as `spec.yaml`, with any local files beside it, and run "
         f"`raytrain submit spec.yaml`.\n\n{fence}yaml\n{recipe}{fence}\n"
     )
@@ -59,6 +62,11 @@ def _scores(scores: Sequence[Score]) -> str:
     ]
     head = "## Scores\n\nBy lm-eval's rules.\n\n| task | items | metric | value | 95% interval | chance |\n"
     return f"{head}{'|---' * 6}|\n{''.join(rows)}\n" if rows else ""
+
+
+def _provenance(made_by: Provenance) -> str:
+    rows = "".join(f"| {_as_text(name)} | {_as_text(value)} |\n" for name, value in made_by.facts())
+    return f"## Provenance\n\n| | |\n|---|---|\n{rows}\n" if rows else ""
 
 
 def shareable(spec: dict[str, Any]) -> dict[str, Any]:
@@ -76,7 +84,11 @@ def shareable(spec: dict[str, Any]) -> dict[str, Any]:
             else value
         )
 
-    kept = {key: value for key, value in spec.items() if key not in ("logging", "publish", "priority")}
+    kept = {
+        key: value
+        for key, value in spec.items()
+        if key not in ("logging", "publish", "priority", "tags", "note", "project")
+    }
     shared: dict[str, Any] = bare(kept)
     shared["stop"].pop("file", None)
     return shared

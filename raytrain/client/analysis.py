@@ -32,7 +32,7 @@ class Analysis(Base):
         return self._call(Fit, "GET", "/fit", run=_checked(runs), **asked)
 
     def curves(self, *runs: str) -> "pyarrow.Table":
-        """A row for each logged step of each run or member: `run`, the settings that differ, the metrics."""
+        """A row for each logged step of each run: `run`, the settings that differ, the metrics, `seed`."""
         import pyarrow
 
         comparison = self.compare(*runs)
@@ -52,7 +52,8 @@ class Analysis(Base):
         for name in in_catalogue_order({"step", "loss"}.union(*(record for _, _, record in steps))):
             kind = pyarrow.int64() if name in ("step", "tokens") else pyarrow.float64()
             columns[name] = pyarrow.array([record.get(name) for _, _, record in steps], kind)
-        return pyarrow.table(columns)
+        seeds = [row.run_seeds[row.runs.index(run_id)] for run_id, row, _ in steps]
+        return pyarrow.table(columns | {"seed": pyarrow.array(seeds, pyarrow.int64())})
 
 
 def _checked(runs: Sequence[str]) -> Sequence[str]:

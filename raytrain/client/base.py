@@ -43,11 +43,14 @@ class Base:
         return f"/runs/{self.show(run).id}/{action}"
 
     def _submission(self, loaded: "SpecFile", owner: str | None, progress: "Progress") -> dict[str, Any]:
+        from raytrain.client.origins import origin_of
+
         hub_token = hub.own_token() if loaded.spec.publish else None
         owner = owner or self.identity().name or default_owner()
         return {
             "spec": self._reachable(loaded, progress),
             "written": loaded.written,
+            "origin": origin_of(loaded),
             "owner": owner,
             "hub_token": hub_token,
         }

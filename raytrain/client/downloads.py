@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.errors import BadInput, RaytrainError
+from raytrain.types.provenance import PROVENANCE_FILE
 from raytrain.utils.scratch import clear_abandoned, scratch_folder
 
 
@@ -18,7 +19,7 @@ def unpack_into(stream: Any, folder: Path, *, overwrite: bool) -> list[Path]:
     clear_abandoned(target)
     with scratch_folder(target) as staging:
         files = _unpack(stream, staging)
-        for file in files:
+        for file in (each for each in files if each.name != PROVENANCE_FILE):  # it follows the weights
             if not overwrite and _differs(target / file.name, file):
                 raise BadInput(f"{folder} holds another {file.name}: choose a new folder, or overwrite")
         return [file.replace(target / file.name) for file in files]

@@ -3,10 +3,13 @@
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from raytrain.client.base import Base, SpecSource, default_owner, loaded_spec
+from raytrain.client.origins import git_state, origin_of
 from raytrain.errors import BadInput, NotFound
+from raytrain.types.provenance import Change, Provenance
 from raytrain.types.runs import Checkpoints, RunDetail
 from raytrain.types.sweeps import Sweep, SweepCost, SweepSummary
 from raytrain.utils.backoff import pauses
@@ -43,6 +46,7 @@ class Experiments(Base):
             "name": name,
             "owner": owner or self.identity().name or default_owner(),
             "halving": halving,
+            "origin": origin_of(members[0][1], varied=True),
             **({"metric": metric} if metric else {}),
             "members": [
                 {
@@ -102,7 +106,7 @@ class Experiments(Base):
             if not (steps := self._call(Checkpoints, "GET", f"/runs/{parent.id}/checkpoints").steps):
                 raise BadInput(f"run {parent.id} has no checkpoint yet")
             at = steps[-1]
-        written |= {"name": f"{parent.name[:190]}-fork", "publish": None}
+        written |= {"name": f"{parent.name[:190]}-fork", "publish": None, "note": None}
         written["checkpoint"]["from"] = f"run:{parent.id}@{at}"
         loaded = loaded_spec(written, overrides)
         if loaded.spec.schedule.min_lr == written["schedule"]["min_lr"] and written["optimizer"]["lr"]:
@@ -111,6 +115,48 @@ class Experiments(Base):
         loaded.origins.file = ""
         with loaded.origins.tracing():
             return self._call(RunDetail, "POST", "/runs", self._submission(loaded, owner, progress), headers)
+
+    def changes(self, run: str) -> list[Change]:
+        """How its data, the git commit here and the service's libraries differ from those that it had."""
+        found = self._call(list[Change], "GET", self._path(run, "changes"))
+        then, (commit, is_dirty) = self.provenance(run), git_state(Path.cwd())
+        if then.commit and commit and (then.is_dirty or is_dirty or commit != then.commit):
+            sides = (
+                f"{each[:12]}{' with changes' * bool(dirty)}"
+                for each, dirty in ((then.commit, then.is_dirty), (commit, is_dirty))
+            )
+            found.append(
+                Change("code", "it was submitted at the commit {}, and this folder is at {}".format(*sides))
+            )
+        return found
+
+    def provenance(self, run: str) -> Provenance:
+        return self._call(Provenance, "GET", self._path(run, "provenance"))
+
+    def rerun(
+        self,
+        run: str,
+        overrides: Sequence[str] = (),
+        *,
+        allow_changed_data: bool = False,
+        owner: str | None = None,
+        progress: "Progress" = lambda *_: None,
+        tell: Callable[[Change], None] = lambda _: None,
+    ) -> RunDetail:
+        """Submits it again, with its own code as it was. `tell` first hears each change."""
+        earlier, changes = self.show(run), self.changes(run)
+        for change in changes:
+            tell(change)
+        if not allow_changed_data and (data := [each.message for each in changes if each.kind == "data"]):
+            raise BadInput(
+                f"the data of run {earlier.id} is not as it was: {data[0]}. --allow-changed-data goes on"
+            )
+        loaded = loaded_spec(self._call(dict[str, Any], "GET", f"/runs/{earlier.id}/recipe"), overrides)
+        loaded.origins.file = ""
+        with loaded.origins.tracing():
+            body = self._submission(loaded, owner, progress)
+            body["origin"]["rerun_of"] = earlier.id
+            return self._call(RunDetail, "POST", "/runs", body, {"Idempotency-Key": secrets.token_hex(16)})
 
 
 def members_of(
@@ -121,23 +167,10 @@ def members_of(
     search_seed: int,
 ) -> tuple[str, list[tuple[dict[str, Any], "SpecFile"]]]:
     """The sweep's name, and each member with what tells it from the others. It needs no service."""
-    from raytrain.experiments import searching
-    from raytrain.spec.values import MAX_NAME_LENGTH
+    from raytrain.experiments.members import make_member, variations
 
-    if seeds < 1 or (budget is not None and budget < 1):
-        raise BadInput("seeds and budget count from 1")
-    given = vary if isinstance(vary, Mapping) else searching.axes_of(vary)
-    axes = {str(key): searching.axis_of(str(key), values) for key, values in given.items()}
     members, name = [], ""
-    for point in searching.points_of(axes, budget, seeds, search_seed):
-        values = {key: point[key] if key in point else axis[0] for key, axis in axes.items()}  # type: ignore[index]
-        if seeds > 1 and "train.seed" in point:
-            raise BadInput("either vary train.seed, or give a number of seeds")
-        for offset in range(seeds):
-            loaded = loaded_spec(spec, searching.as_overrides(values))
-            loaded.spec.train.seed += offset
-            own = point | ({"train.seed": loaded.spec.train.seed} if seeds > 1 else {})
-            name = loaded.spec.name
-            loaded.spec.name = f"{name[:80]}-{searching.label_of(own) or 1}"[:MAX_NAME_LENGTH]
-            members.append((own, loaded))
+    for point, overrides, offset in variations(vary, seeds, budget, search_seed):
+        name = (loaded := loaded_spec(spec, overrides)).spec.name
+        members.append((make_member(loaded.spec, point, offset, seeds), loaded))
     return name, members

@@ -12,6 +12,7 @@ from raytrain.types.findings import Diagnosis, Insight
 from raytrain.types.lifecycle import State
 from raytrain.types.previews import Preview
 from raytrain.types.runs import LogLine, Priority, Run, RunDetail
+from raytrain.types.searches import Found
 from raytrain.types.status import Outlook, Removal
 from raytrain.utils.backoff import pauses
 
@@ -47,6 +48,33 @@ class Runs(Base):
     ) -> list[Run]:
         """Newest first. `name` may hold `*` and `?`."""
         return self._call(list[Run], "GET", "/runs", state=states, owner=owner, name=name, limit=limit)
+
+    def search(
+        self,
+        text: str = "",
+        *,
+        states: Sequence[State] = (),
+        tags: Sequence[str] = (),
+        where: Sequence[str] = (),
+        name: str | None = None,
+        project: str | None = None,
+        owner: str | None = None,
+        since: float | None = None,
+        until: float | None = None,
+        sort: Sequence[str] = (),
+        columns: Sequence[str] = (),
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> Found:
+        """`where` is as in "optimizer.lr>1e-3". A key of `sort` that starts with - descends."""
+        filters = {"state": states, "tag": tags, "where": where, "project": project, "owner": owner}
+        shape = {"sort": sort, "column": columns, "limit": limit, "offset": offset}
+        query: dict[str, Any] = filters | shape | {"text": text, "name": name, "since": since, "until": until}
+        return self._call(Found, "GET", "/runs:search", **query)
+
+    def label(self, run: str, **changes: str | Sequence[str] | None) -> Run:
+        """It takes `name`, `note`, `project`, `add_tags` and `remove_tags`. None removes a note or project."""
+        return self._call(Run, "PATCH", f"/runs/{self.show(run).id}", changes)
 
     def watch(self, run: str) -> Iterator[RunDetail]:
         """The run, again and again, until it is over."""

@@ -26,6 +26,7 @@ from raytrain.store import Store
 from raytrain.store.runs import JobSize, RequestKey, preparing_reason
 from raytrain.types.commands import Keeper
 from raytrain.types.lifecycle import Phase, State, Trigger, WrongState
+from raytrain.types.provenance import Origin
 from raytrain.types.runs import EVALUATION, TRAINING, Priority, YieldCause
 from raytrain.types.scores import Scoring
 from raytrain.types.status import MachineType
@@ -64,6 +65,7 @@ class Control:
         hub_token: str | None,
         written: dict[str, Any] | None = None,
         after: Sequence[str] = (),
+        origin: Origin | None = None,
     ) -> str:
         """`written` is the spec before a client filled in defaults and paths."""
         spec = parse_spec(values)
@@ -82,7 +84,7 @@ class Control:
             if earlier := self._runs.made_by(request):
                 return earlier
             admission.check_new([size], [spec.priority])
-            run_id = self.create(spec, written or values, size, owner, caller, request)
+            run_id = self.create(spec, written or values, size, owner, caller, request, origin)
             dependencies.line_up(self._store, run_id, earlier_runs)
             if spec.publish and hub_token:
                 order_publication(
@@ -104,12 +106,15 @@ class Control:
         owner: str,
         caller: Caller,
         request: RequestKey | None,
+        origin: Origin | None = None,
     ) -> str:
         """From a spec that is admitted. Call it in a transaction."""
         run_id = self._runs.create(spec.to_json(), size, owner, request, written=as_unicode(written))
         self._runs.set_machines(run_id, self.machines())
         if not caller.is_admin:
             self._runs.confine(run_id)
+        if origin:
+            self._runs.set_origin(run_id, origin)
         self.lineage.inherit(run_id, spec)
         return run_id
 

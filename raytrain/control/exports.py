@@ -9,10 +9,13 @@ import time
 from pathlib import Path
 from typing import BinaryIO
 
+import msgspec
+
 from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder, NoCheckpoint
 from raytrain.artifacts.code import CODE_FILE
 from raytrain.artifacts.export import ADAPTER_FILES, CUSTOM_MODEL_FILES, MODEL_FILES, Export, open_export
+from raytrain.control import provenance
 from raytrain.control.specs import spec_of
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.tokenizers.store import TokenizerStore
@@ -20,6 +23,7 @@ from raytrain.errors import BadInput, RaytrainError
 from raytrain.home import Home
 from raytrain.store import Store
 from raytrain.store.columns import from_json
+from raytrain.types.provenance import PROVENANCE_FILE
 from raytrain.types.runs import Quantization, Run, gguf_name
 from raytrain.utils.scratch import scratch_folder
 
@@ -45,6 +49,14 @@ def open_model(home: Home, store: Store, run_id: str, at: str | None = None, ada
     if spec.model.factory and spec.code:
         beside.append(home.code / spec.code / CODE_FILE)
     return open_export(checkpoints, beside, at, adapter)
+
+
+def with_provenance(home: Home, store: Store, run_id: str, export: Export) -> Export:
+    from raytrain.artifacts.card import shareable
+
+    made_by = {"run": run_id, "step": export.step, "spec": shareable(store.runs.spec(run_id))}
+    content = msgspec.json.encode(made_by | vars(provenance.shareable(provenance.of(home, store, run_id))))
+    return Export(export.step, export.files | {PROVENANCE_FILE: io.BytesIO(msgspec.json.format(content))})
 
 
 def put_into(folder: Path, export: Export) -> None:
@@ -91,9 +103,12 @@ def open_publication(home: Home, store: Store, run_id: str, gguf: Quantization |
     scores = [each.score for each in store.scores.of(run_id) if each.number == export.step]
     at = run.finished_at or time.time()
     more = {
-        "README.md": card.model_card(run, export.step, scores).encode(),
+        "README.md": card.model_card(
+            run, export.step, scores, provenance.shareable(provenance.of(home, store, run_id))
+        ).encode(),
         card.CURVE_FILE: curve_picture(thinned, "svg"),
         events.file_name(run.created_at, run_id, 0): events.beginning(0, at) + events.events_of(records, at),
     }
     files: dict[str, BinaryIO] = {name: io.BytesIO(content) for name, content in more.items()}
-    return Export(export.step, export.files | files | (as_gguf(home, run, export, gguf) if gguf else {}))
+    files |= as_gguf(home, run, export, gguf) if gguf else {}
+    return with_provenance(home, store, run_id, Export(export.step, export.files | files))

@@ -5,13 +5,14 @@ What a run takes from another is linked into its own keeping at once, so the oth
 
 import re
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
 from raytrain.artifacts.export import MODEL_FILES
 from raytrain.control.specs import spec_of, submitted_spec_of
+from raytrain.control.trials import scoring_keys
 from raytrain.data.base_models import RUN_PREFIX, BaseModels, stored_id
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.sources.recipes import PREPARATION
@@ -122,6 +123,18 @@ def _what_weights_depend_on(spec: Spec) -> dict[Key, object]:
     return declared | {("model", "config", name): value for name, value in config.items() if name not in free}
 
 
+def part_from_its_parents_scores(store: Store, run_id: str, spec: Spec, plan: DataPlan) -> None:
+    """One curve must not join the losses of two texts. Call it when the fork is pinned."""
+    theirs = store.runs.origin(run_id).parent_scoring
+    for prefix, ours, before in zip(("val_", "test_"), scoring_keys(spec, plan), theirs, strict=False):
+        if ours != before:
+            store.curves.forget(run_id, prefix)
+            if prefix == "val_":
+                store.history.add_event(
+                    run_id, "data", "it is validated on other text than its parent, in a new curve"
+                )
+
+
 class Lineage:
     def __init__(self, home: Home, store: Store) -> None:
         self._home, self._store = home, store
@@ -156,6 +169,10 @@ class Lineage:
             self._folder(run_id).take_from(self._folder(parent.run), parent.step)
             self._store.curves.copy(parent.run, run_id, parent.step)
             self._store.runs.set_parent(run_id, parent.run, parent.step)
+            origin = replace(
+                self._store.runs.origin(run_id), parent_scoring=scoring_keys(parent.spec, parent.plan)
+            )
+            self._store.runs.set_origin(run_id, origin)
             self._store.history.add_event(
                 run_id, "lineage", f"goes on from step {parent.step:,} of {parent.run}"
             )

@@ -116,9 +116,17 @@ def _storage(home: Home, store: Store, cache_bytes: int) -> Storage:
 
 
 def for_anyone(runs: list[Run]) -> list[Run]:
-    """A reason may name files."""
+    """A reason may name files, and a link a private repository."""
     return [
-        replace(run, reason=run.reason if run.place else None, workers=[], publishing=None, warning=None)
+        replace(
+            run,
+            reason=run.reason if run.place else None,
+            workers=[],
+            publishing=None,
+            warning=None,
+            hub_url=None,
+            note=None,
+        )
         for run in runs
     ]
 

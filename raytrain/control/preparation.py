@@ -12,6 +12,7 @@ from functools import partial
 from raytrain.archive.fetching import Fetcher
 from raytrain.control.ballast import drop_ballast
 from raytrain.control.fitting import refitted
+from raytrain.control.forks import part_from_its_parents_scores
 from raytrain.control.kinds import KINDS
 from raytrain.control.quotas import Quotas, access_policy_of
 from raytrain.control.specs import spec_of
@@ -135,6 +136,8 @@ class Preparation:
         with self._store.transaction():
             if self._store.tokens.is_open(order):
                 self._store.tokens.pin(order, pinned.spec.to_json(), pinned.plan, recipes, needs)
+                if order.is_run and pinned.spec.checkpoint.start:
+                    part_from_its_parents_scores(self._store, order.id, pinned.spec, pinned.plan)
                 for note in pinned.notes if order.is_run else ():
                     self._store.history.add_event(order.id, "data", note)
                 for warning in pinned.warnings if order.is_run else ():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -24,12 +25,13 @@ from raytrain.experiments.ranking import (
     score_of,
     sign_of,
 )
-from raytrain.experiments.searching import label_of
+from raytrain.experiments.searching import as_overrides, label_of
 from raytrain.experiments.trunks import Trunk, plan_trunks
 from raytrain.home import Home
 from raytrain.spec import Spec, cost, parse_spec
 from raytrain.store import Store
 from raytrain.store.runs import JobSize, RequestKey
+from raytrain.types.provenance import Origin
 from raytrain.types.scores import CURVE_PREFIX, SCORE_METRICS
 from raytrain.types.sweeps import Best, Member, Sweep, SweepCost
 from raytrain.types.users import Caller
@@ -104,6 +106,7 @@ class Sweeps:
         caller: Caller,
         request: RequestKey | None,
         metric: str | None = None,
+        origin: Origin | None = None,
     ) -> str:
         sweeps, admission = self._store.sweeps, Admission(self._home, self._store, owner, caller)
         admission.measure()
@@ -115,7 +118,15 @@ class Sweeps:
             )
             sweep_id = sweeps.create(name, owner, halving, request, metric)
             ids = [
-                self._control.create(each.spec, each.written, each.size, owner, caller, None)
+                self._control.create(
+                    each.spec,
+                    each.written,
+                    each.size,
+                    owner,
+                    caller,
+                    None,
+                    replace(origin or Origin(), overrides=as_overrides(each.overrides)),
+                )
                 for each in candidates
             ]
             for run_id, each in zip(ids, candidates, strict=True):

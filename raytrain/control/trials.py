@@ -14,7 +14,10 @@ from raytrain.data.loading.plans import DataPlan
 from raytrain.data.sources.recipes import digest_of
 from raytrain.errors import DIVERGED, NotFound, dotted
 from raytrain.experiments.ranking import OWN_SETTING, Trial, Value
+from raytrain.experiments.settings import settled
 from raytrain.spec import Spec, cost
+from raytrain.spec.presets import PRESETS
+from raytrain.spec.sources import BUILT_IN_TOKENIZERS
 from raytrain.spec.traits import Affects, settings_of
 from raytrain.store import Store
 from raytrain.types.comparisons import Comparison
@@ -38,7 +41,8 @@ def run_ids_of(store: Store, references: Sequence[str], asker: str | None) -> li
 
 def trials_of(store: Store, run_ids: Sequence[str]) -> list[Trial]:
     with store.snapshot():
-        return [(_command if store.runs.kind(each) == COMMAND else _trial)(store, each) for each in run_ids]
+        trials = [(_command if store.runs.kind(each) == COMMAND else _trial)(store, each) for each in run_ids]
+    return settled(trials)
 
 
 def _command(store: Store, run_id: str) -> Trial:
@@ -78,6 +82,8 @@ def _trial(store: Store, run_id: str) -> Trial:
         name=run.name,
         state=run.state,
         settings={key: value for key, value in written if key not in _SEEDS},
+        resolved=dict(_settings_that_matter(spec)) | _preset_of(spec),
+        contents=_contents(spec, plan) if plan else {},
         seed=(spec.train.seed, spec.train.seed if spec.data.seed is None else spec.data.seed),
         overrides=store.sweeps.overrides_of(run_id),
         is_complete=run.state in FINISHED_WELL and (run.step == spec.last_step or spec.is_endless),
@@ -96,10 +102,30 @@ def _trial(store: Store, run_id: str) -> Trial:
     )
 
 
+def _preset_of(spec: Spec) -> dict[str, str]:
+    shape = spec.model.layers, spec.model.hidden
+    names = [name for name, each in PRESETS.items() if (each.layers, each.hidden) == shape]
+    return {"model.preset": names[0]} if names else {}
+
+
+def _contents(spec: Spec, plan: DataPlan) -> dict[str, str]:
+    """The hash of what each name stood for."""
+    named = {f"data.sources.{n}": source.corpus or source.key for n, source in enumerate(plan.sources)}
+    named |= {"model.from": plan.base_model} if plan.base_model else {}
+    is_given = isinstance(spec.data.tokenizer, str) and spec.data.tokenizer not in BUILT_IN_TOKENIZERS
+    named |= {"data.tokenizer": plan.tokenizer} if plan.tokenizer and is_given else {}
+    return {key: digest if "-" in digest else digest[:12] for key, digest in named.items()}
+
+
+def scoring_keys(spec: Spec, plan: DataPlan) -> list[str]:
+    """Each is equal for runs that are validated, or tested, on the same text."""
+    return [_validation_key(spec, plan), _validation_key(spec, replace(plan, validation=plan.test))]
+
+
 def _other_values(store: Store, run: Run, spec: Spec, plan: DataPlan) -> Iterator[tuple[str, Value]]:
     """Those of its last step, or of the last that is scored while it trains."""
     last = store.curves.last(run.id)
-    test = _validation_key(spec, replace(plan, validation=plan.test)) if "test_loss" in last else ""
+    test = scoring_keys(spec, plan)[1] if "test_loss" in last else ""
     for name, data in (("test_loss", f"{test}:{plan.tokenizer}"), ("test_bpb", test)):
         if name in last:
             yield name, Value(last[name], data)

@@ -11,6 +11,7 @@ from raytrain.types.findings import Finding, Severity
 ERROR, WARNING, INFO = Severity
 MIN_RECORDS = 5  # fewer show no trend
 WORSE_THAN_CHANCE = 12.0  # as a loss, with any usual vocabulary
+GAP_FACTOR, GAP_NATS = 1.25, 0.5
 MIN_STEPS_TO_LEARN = 100  # a flat loss means little before, in the warm-up
 
 
@@ -147,6 +148,20 @@ def overfitting(trail: Trail) -> Iterator[Finding]:
             yield Finding("overfitting", WARNING, f"{fact} The run is memorising: add data, or stop at {at}.")
 
 
+def validation_gap(trail: Trail) -> Iterator[Finding]:
+    """Beside the training loss around the same step, since that falls while the validation stands."""
+    if trail.objective != "cross-entropy" or not (points := trail.finite("val_loss")):
+        return
+    record, validation = points[-1]
+    place = next(index for index, each in enumerate(trail.records) if each is record)
+    losses = [loss for each in trail.records[: place + 1] if (loss := each.get("loss")) is not None][-5:]
+    if len(losses) >= 3 and validation > GAP_FACTOR * (training := median(losses)) + GAP_NATS:
+        fact = f"Validation loss is {validation:.3g} at {where(record)}, far above training's {training:.3g}."
+        yield Finding(
+            "validation_gap", WARNING, f"{fact} The model memorises its data, or the two texts are unlike."
+        )
+
+
 def flat_accuracy(trail: Trail) -> Iterator[Finding]:
     values = [value for _, value in trail.finite("accuracy")]
     if len(values) >= MIN_RECORDS and trail.objective == "cross-entropy":
@@ -191,4 +206,13 @@ def other_objectives(trail: Trail) -> Iterator[Finding]:
     yield Finding("not_cross_entropy", INFO, message)
 
 
-RULES = (not_finite, loss_trend, loss_spikes, overfitting, flat_accuracy, gradients, other_objectives)
+RULES = (
+    not_finite,
+    loss_trend,
+    loss_spikes,
+    overfitting,
+    validation_gap,
+    flat_accuracy,
+    gradients,
+    other_objectives,
+)

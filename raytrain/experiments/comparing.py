@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any, Literal
 
 from raytrain.experiments.ranking import (
@@ -61,7 +61,7 @@ def compare(
         measure=measure,
         keys=list(settings[0]) if settings else [],
         rows=rows,
-        verdict=refusal or verdict_on(rows[:finishers], measure),
+        verdict=refusal or verdict_on(rows[:finishers], measure, is_alone=len(rows) == 1),
         notes=_notes(trials, rows, measure, finishers),
         overlays=_overlays(groups[:MAX_LINES], rows, measure, curve_of),
         metrics=list(dict.fromkeys(name for each in trials for name in each.others)),
@@ -122,6 +122,9 @@ def _row(group: Group, label: str, settings: dict[str, Any], scores: Scores) -> 
         tokens=max(each.tokens for each in speakers),
         seconds=sum(each.seconds for each in group),
         gpu_hours=sum(each.gpu_hours for each in group),
+        deviation=stdev(scores.values()) if len(scores) > 1 and math.isfinite(mean) else None,
+        parameters=max(each.parameters for each in group),
+        run_seeds=[each.seed[0] for each in group],
     )
 
 
@@ -163,7 +166,8 @@ def _overlays(
     # A training loss is for each token, so it cannot be overlaid across tokenizers.
     for metric in (measure,) if _tokenizers_differ([group[0] for group in groups]) else (measure, "loss"):
         lines = [
-            Line(row.label, _mean_curve(each, metric, axis)) for row, each in zip(rows, curves, strict=False)
+            _line(row.label, each, metric, axis, group[0])
+            for row, each, group in zip(rows, curves, groups, strict=False)
         ]
         if peaks := [max(value for _, value in line.points) for line in lines if line.points]:
             tame = [peak for peak in peaks if peak <= BLOWN_UP * abs(peaks[0]) or sign_of(metric) < 0]
@@ -176,11 +180,23 @@ def _tokenizers_differ(trials: Sequence[Trial]) -> bool:
     return len({each.tokenizer for each in trials if each.tokenizer}) > 1
 
 
-def _mean_curve(curves: Sequence[Sequence[Record]], metric: str, axis: str) -> list[tuple[float, float]]:
+def _line(label: str, curves: Sequence[Sequence[Record]], metric: str, axis: str, trial: Trial) -> Line:
     """Only where every seed has a value, since a mean over fewer would jump."""
     seeds = [
         {each.get(axis) or 0: value for each in curve if (value := each.get(metric)) is not None}
         for curve in curves
     ]
-    shared = [tokens for tokens in seeds[0] if all(tokens in seed for seed in seeds)]
-    return [(tokens, fmean(seed[tokens] for seed in seeds)) for tokens in shared]
+    values = {x: [seed[x] for seed in seeds] for x in seeds[0] if all(x in seed for seed in seeds)}
+    band = [(min(each), max(each)) for each in values.values()] if len(seeds) > 1 else []
+    return Line(label, [(x, fmean(each)) for x, each in values.items()], band, _factors(curves, axis, trial))
+
+
+def _factors(curves: Sequence[Sequence[Record]], axis: str, trial: Trial) -> dict[str, float]:
+    """Time is that of its steps at their mean pace, so it has no start, pause or validation."""
+    last = next((each for each in reversed(curves[0]) if each.get("step") and each.get(axis)), None)
+    if not last:
+        return {axis: 1.0}
+    steps = float(last["step"] or 0) / float(last[axis] or 1)
+    paces = [pace for curve in curves for each in curve[1:] if (pace := each.get("step_ms"))]
+    factors = {axis: 1.0, "step": steps} | ({"seconds": steps * fmean(paces) / 1000} if paces else {})
+    return factors | ({"flops": trial.flops / trial.tokens} if axis == "tokens" and trial.tokens else {})

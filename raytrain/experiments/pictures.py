@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from raytrain.errors import BadInput
 from raytrain.metrics import Record
-from raytrain.types.comparisons import Comparison, Fit, Line, name_of
+from raytrain.types.comparisons import Axis, Comparison, Fit, Line, name_of
 from raytrain.utils import formatting as fmt
 
 _COLOURS = ("#2563eb", "#d97706", "#15803d", "#dc2626", "#9333ea", "#0891b2", "#db2777", "#6b7280")
@@ -32,13 +34,37 @@ def curve_picture(records: Sequence[Record], kind: str) -> bytes:
     return _encoded(figure, kind)
 
 
-def comparison_picture(comparison: Comparison, kind: str) -> bytes:
-    figure = Figure((10, 4.6), layout="constrained")
+@dataclass(frozen=True)
+class Look:
+    title: str | None = None
+    labels: Sequence[str] = ()  # of the first rows
+    axis: Axis | None = None
+    log_x: bool = False
+    log_y: bool = False
+    y_range: tuple[float, float] | None = None
+
+
+def comparison_picture(comparison: Comparison, kind: str, look: Look | None = None) -> bytes:
+    figure, look = Figure((10, 4.6), layout="constrained"), look or Look()
+    if look.title:
+        figure.suptitle(_printable(look.title), parse_math=False)
     for column, overlay in enumerate(comparison.overlays, start=1):
-        axes = _axes(figure.add_subplot(1, len(comparison.overlays), column), "tokens", overlay.title.lower())
-        _draw(axes, overlay.lines)
+        axis = look.axis or overlay.axis
+        if lacking := [line.label for line in overlay.lines if line.points and axis not in line.factors]:
+            raise BadInput(f"the {axis} of {lacking[0]} are not known")
+        scales = {"xscale": "log" if look.log_x else "linear", "yscale": "log" if look.log_y else "linear"}
+        axes = figure.add_subplot(1, len(comparison.overlays), column, **scales)
+        _axes(axes, "FLOPs" if axis == "flops" else axis, _printable(name_of(overlay.metric)))
+        labels = [*look.labels, *(line.label for line in overlay.lines[len(look.labels) :])]
+        lines = [
+            Line(label, [(x * line.factors[axis], y) for x, y in line.points], line.band)
+            for line, label in zip(overlay.lines, labels, strict=False)
+        ]
+        _draw(axes, lines)
         values = [value for line in overlay.lines for _, value in line.points]
-        if max(values) > overlay.ceiling:
+        if look.y_range:
+            axes.set_ylim(*look.y_range)
+        elif max(values) > overlay.ceiling:
             axes.set_ylim(min(values) - 0.05 * (overlay.ceiling - min(values)), overlay.ceiling)
     if figure.axes:
         _legend(figure, list(figure.axes[0].lines))
@@ -93,8 +119,10 @@ def _draw_slices(axes: Axes, fit: Fit, across: str, within: str) -> None:
 
 
 def _axes(axes: Axes, across: str, up: str) -> Axes:
-    axes.set(xlabel=across, ylabel=up)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: fmt.count(value)))
+    axes.set_xlabel(across)
+    axes.set_ylabel(up, parse_math=False)
+    if across not in ("FLOPs", "seconds"):
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: fmt.count(value)))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e5e7eb", linewidth=0.7)
     return axes
@@ -104,9 +132,15 @@ def _draw(axes: Axes, lines: Sequence[Line]) -> None:
     for index, (line, colour) in enumerate(zip(lines, _COLOURS, strict=False)):
         across, up = np.reshape(line.points, (-1, 2)).T
         marker = "o" if len(line.points) < _FEW_POINTS else ""
-        label = "".join(each if each.isprintable() else " " for each in line.label)
+        label = _printable(line.label)
         on_top = 3 - index / len(lines)
         axes.plot(across, up, color=colour, marker=marker, ms=3.5, lw=1.4, label=f" {label}", zorder=on_top)
+        if line.band:
+            axes.fill_between(across, *np.transpose(line.band), color=colour, alpha=0.18, linewidth=0)
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else " " for each in text)
 
 
 def _legend(figure: Figure, lines: Sequence[Any]) -> None:

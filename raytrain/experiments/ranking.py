@@ -47,6 +47,8 @@ class Trial:
     flops: float
     seconds: float  # on workers
     gpu_hours: float
+    resolved: dict[str, Any] = field(default_factory=dict)  # the settings, as each `auto` has come out
+    contents: dict[str, str] = field(default_factory=dict)  # the hash of what a key names, once it is pinned
     others: dict[Measure, Value] = field(default_factory=dict)  # its test's, and the scores of its last step
 
     @property

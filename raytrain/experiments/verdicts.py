@@ -42,17 +42,26 @@ def _margin(variance_of_mean: float, freedom: float, error_rate: float) -> float
     return float(stdtrit(freedom, 1 - error_rate / 2)) * math.sqrt(variance_of_mean)
 
 
-def verdict_on(contenders: Sequence[Row], measure: Measure) -> Verdict:
+def verdict_on(contenders: Sequence[Row], measure: Measure, *, is_alone: bool = False) -> Verdict:
     """They are the rows that reached their end, best first."""
     if not contenders:
         return Verdict("no_contest", "No run has reached its end with a validation score.")
     best, rivals = contenders[0], [(row, row.gap) for row in contenders[1:] if row.gap]
     if not rivals:
         message = f"Only {best.label} reached its end, so there is nothing to hold it against."
+        if best.deviation is not None:
+            spread = f"{fmt.loss(best.score)} with a standard deviation of {best.deviation:.4f}"
+            message = f"The finished runs differ only in their seeds. Their {name_of(measure)} is {spread}."
+        elif is_alone and len(best.runs) > 1:
+            message = "These runs have the same settings, so there is nothing to hold them against."
         return Verdict("no_contest", message, best.label)
     open_cases = [(row, gap) for row, gap in rivals if not gap.is_real]
     rival, gap = (open_cases or rivals)[0]
-    lead = f"{gap.value:.4f} in {name_of(measure)}"
+    if not gap.value and not gap.method:
+        return Verdict(
+            "one_seed", f"{best.label} and {rival.label} have the same {name_of(measure)}.", best.label
+        )
+    lead = f"{gap.value:{'.4f' if gap.value >= 5e-5 else '.1e'}} in {name_of(measure)}"
     if not open_cases:
         message = f"{best.label} is better than {rival.label} by {lead} ({_interval(gap)})."
         rest = f" It also beats the {fmt.plural(len(rivals) - 1, 'other')}." if len(rivals) > 1 else ""

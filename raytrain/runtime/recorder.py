@@ -25,6 +25,7 @@ from raytrain.spec import parse_spec
 from raytrain.store import Store
 from raytrain.store.attempts import AttemptId, Orders, Report
 from raytrain.types.fast_paths import Choice, FastPath, Trial
+from raytrain.types.provenance import Environment
 from raytrain.types.runs import Worker
 from raytrain.types.scores import Measured, PinnedModel, PinnedTask, Score, Scoring
 
@@ -56,8 +57,8 @@ class Recorder:
     def ping(self) -> None:
         """Idle workers call this to learn whether the service is still there."""
 
-    def set_workers(self, attempt: AttemptId, workers: list[Worker]) -> None:
-        self._attempts.set_workers(attempt, workers)
+    def set_workers(self, attempt: AttemptId, workers: list[Worker], environments: list[Environment]) -> None:
+        self._attempts.set_workers(attempt, workers, environments)
 
     def set_doing(self, attempt: AttemptId, doing: str | None) -> None:
         self._attempts.set_doing(attempt, doing)

@@ -27,6 +27,7 @@ from raytrain.server.routes.comparisons import compare_routes
 from raytrain.server.routes.evaluations import evaluation_routes
 from raytrain.server.routes.insight import insight_routes
 from raytrain.server.routes.models import model_routes
+from raytrain.server.routes.notebook import notebook_routes
 from raytrain.server.routes.page import file_routes
 from raytrain.server.routes.runs import run_routes
 from raytrain.server.routes.sessions import session_routes
@@ -64,6 +65,7 @@ def create_app(home: Home) -> FastAPI:
     tickets, callers, control = Tickets(), Callers(home, store), Control(home, store)
     app.state.store, app.state.talker = store, (talker := Talker(home, store))
     for router in (
+        notebook_routes(home, store),
         run_routes(home, store, control),
         command_routes(store, Keepers(home, store)),
         model_routes(home, store),

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from starlette.exceptions import HTTPException
 
 from raytrain.errors import (
@@ -22,6 +22,7 @@ from raytrain.errors import (
 from raytrain.spec.problems import MAX_PROBLEMS
 from raytrain.spec.values import Name
 from raytrain.store.columns import from_json, to_json
+from raytrain.types.provenance import Origin
 from raytrain.types.users import Caller
 from raytrain.utils.files import is_disk_full
 from raytrain.utils.formatting import storable
@@ -36,6 +37,25 @@ class Body(BaseModel):
 
 
 HubToken = Annotated[str, Field(pattern=r"^[!-~]{1,1000}$"), BeforeValidator(lambda text: str(text).strip())]
+
+
+Words = Annotated[
+    list[Annotated[str, Field(max_length=4096), AfterValidator(storable)]], Field(max_length=200)
+]
+
+
+class Said(Body):
+    """What a client tells of a run's origin. It is only kept."""
+
+    command: Words = Field(default_factory=list)
+    overrides: Words = Field(default_factory=list)
+    commit: Annotated[str, Field(pattern="^[0-9a-f]{40,64}$")] | None = None
+    is_dirty: bool | None = None
+    rerun_of: Annotated[str, Field(pattern="^[0-9a-f]{8}$")] | None = None
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(**self.model_dump())
 
 
 class Owned(Body):

@@ -36,8 +36,8 @@ class Origins:
             if prefix in self.overrides:
                 return f'override "{self.overrides[prefix]}"'
         if key and key not in self.lines:
-            for overridden, text in self.overrides.items():
-                if overridden[: len(key)] == key:
+            for changed, text in self.overrides.items():
+                if changed[: len(key)] == key:
                     return f'override "{text}"'
         line = next((self.lines[prefix] for prefix in prefixes if prefix in self.lines), 1)
         return f"{self.file}:{line}" if self.file else ""
@@ -106,6 +106,14 @@ def load_spec(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Seq
         folder = Path(source).absolute().parent
         if values.get("name") is None:
             values["name"] = Path(source).stem[:MAX_NAME_LENGTH]
+    values = overridden(values, overrides, origins)
+    with origins.tracing():
+        spec = parse_spec(values)
+    anchor_paths(spec, folder, origins)
+    return SpecFile(spec, origins, values)
+
+
+def overridden(values: dict[str, Any], overrides: Sequence[str], origins: Origins) -> dict[str, Any]:
     for override in overrides:
         key, value = parse_override(override)
         origins.overrides[key] = override
@@ -113,35 +121,37 @@ def load_spec(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Seq
             values = with_override(values, key, value)
         except ValueError as error:
             raise SpecError([Problem(key, str(error), origins.place(key))]) from None
-    with origins.tracing():
-        spec = parse_spec(values)
-    anchor_paths(spec, folder, origins)
-    return SpecFile(spec, origins, values)
+    return values
 
 
 def read_mapping(path: Path, needs: str) -> tuple[dict[str, Any], Origins]:
-    def refuse(message: str, line: int | None = 1) -> SpecError:
-        return SpecError([Problem((), message, f"{path}:{line}" if line else str(path))])
-
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_SPEC_BYTES + 1)
     except OSError as error:
-        raise refuse(f"cannot read the spec: {error.strerror}", None) from None
+        raise _refusal(f"cannot read the spec: {error.strerror}", str(path), None) from None
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
-        raise refuse("not UTF-8 text: save the file as UTF-8", line) from None
+        raise _refusal("not UTF-8 text: save the file as UTF-8", str(path), line) from None
+    return mapping_in(text, str(path), needs)
+
+
+def mapping_in(text: str, file: str, needs: str) -> tuple[dict[str, Any], Origins]:
     if len(text) > MAX_SPEC_BYTES:
-        raise refuse(f"a spec is {MAX_SPEC_BYTES // 1024} KiB at most")
+        raise _refusal(f"a spec is {MAX_SPEC_BYTES // 1024} KiB at most", file)
     try:
         values, lines = read_yaml(text)
     except YamlError as error:
-        raise refuse(str(error), error.line) from None
+        raise _refusal(str(error), file, error.line) from None
     if values is None:
-        raise refuse(f"the file is empty: it needs {needs}")
+        raise _refusal(f"the file is empty: it needs {needs}", file)
     if not isinstance(values, dict):
-        raise refuse("expected keys and values, such as `train: {steps: 100}`")
-    return values, Origins(str(path), lines)
+        raise _refusal("expected keys and values, such as `train: {steps: 100}`", file)
+    return values, Origins(file, lines)
+
+
+def _refusal(message: str, file: str, line: int | None = 1) -> SpecError:
+    return SpecError([Problem((), message, f"{file}:{line}" if line else file)])
 
 
 def anchor_paths(spec: Spec | Evaluation, folder: Path, origins: Origins) -> None:
@@ -149,7 +159,7 @@ def anchor_paths(spec: Spec | Evaluation, folder: Path, origins: Origins) -> Non
         given = Path(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises on ~nobody)
         bases = [folder]
         # The shell completes a typed path from the working folder, so an override may mean that.
-        if any(key[: len(overridden)] == overridden for overridden in origins.overrides):
+        if any(key[: len(changed)] == changed for changed in origins.overrides):
             bases.append(Path.cwd())
         matching = (base for base in bases if _matches_something(base, str(given)))
         return os.path.normpath(next(matching, folder).resolve() / given)

@@ -12,6 +12,8 @@ TEXT_KEYS = (
     "prompt",
     "completion",
     "name",
+    "note",
+    "project",
     "separator",
     "revision",
     "column",

@@ -21,6 +21,7 @@ from raytrain.spec.values import (
     PlainText,
     Section,
     Size,
+    Tags,
     Whole,
     derived,
     expect,
@@ -115,6 +116,12 @@ class Spec(Section):
 
     name: Annotated[Name, Affects.NOTHING] = "run"
     """Commands take it in place of an id, and mean the newest run that has it. Default: the file's name."""
+    project: Annotated[Name | None, Affects.NOTHING] = None
+    """What it belongs to. `ls` and the page filter by it."""
+    tags: Annotated[Tags | None, Names.NOTHING, Affects.NOTHING] = None
+    """Words to find it by, such as `[baseline, paper]`."""
+    note: Annotated[PlainText | None, Affects.NOTHING] = None
+    """Why it was run."""
     model: Model = Field(default_factory=Model)
     data: Data
     train: Train = Field(default_factory=Train)

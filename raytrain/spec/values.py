@@ -207,3 +207,5 @@ Name = Annotated[
     Names.NOTHING,
 ]
 PlainText = Annotated[Text, Names.NOTHING]
+MAX_TAGS = 50
+Tags = Annotated[list[Name], Field(max_length=MAX_TAGS)]

@@ -19,6 +19,7 @@ from raytrain.store.publications import Publications
 from raytrain.store.queue import Queue
 from raytrain.store.runs import Runs
 from raytrain.store.scores import ScoreStore
+from raytrain.store.searching import Searching
 from raytrain.store.sweeps import Sweeps
 from raytrain.store.tokens import TokenOrders
 from raytrain.store.uploads import Uploads
@@ -39,6 +40,7 @@ class Store:
         self.keepers, self.dependencies = Keepers(db, self.history, self.curves), Dependencies(db)
         self.queue = Queue(db)
         self.views = RunViews(db, self.history)
+        self.searching = Searching(db, self.views)
         self.tokens = TokenOrders(db)
         self.users, self.credentials, self.uploads = Users(db), Credentials(db), Uploads(db)
         self.archiving, self.extracts = Archiving(db), Extracts(db)

@@ -14,6 +14,7 @@ from raytrain.store.history import History
 from raytrain.store.runs import Runs
 from raytrain.types.commands import Holding
 from raytrain.types.lifecycle import Phase, Request, State, Trigger
+from raytrain.types.provenance import Environment
 from raytrain.types.runs import KEPT, Outcome, Sample, Slot, Worker, YieldCause
 from raytrain.utils.sqlite import Database
 
@@ -168,9 +169,15 @@ class Attempts:
     def _get(self, attempt: AttemptId, column: str) -> object:
         return self._db.value(f"SELECT {column} FROM attempts WHERE run_id = ? AND number = ?", *attempt)
 
-    def set_workers(self, attempt: AttemptId, workers: Sequence[Worker]) -> None:
+    def set_workers(
+        self, attempt: AttemptId, workers: Sequence[Worker], environments: Sequence[Environment] = ()
+    ) -> None:
         with self.fenced(attempt, durable=False):
-            self._set(attempt, "workers = ?", to_json(workers))
+            self._set(attempt, "workers = ?, environments = ?", to_json(workers), to_json(environments))
+
+    def environments(self, run_id: str) -> list[Environment]:
+        rows = self._db.rows("SELECT environments FROM attempts WHERE run_id = ? ORDER BY number", run_id)
+        return [each for row in rows for each in from_json(row[0] or "[]", type=list[Environment])]
 
     def set_doing(self, attempt: AttemptId, doing: str | None) -> None:
         with self.fenced(attempt, durable=False):

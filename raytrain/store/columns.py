@@ -13,6 +13,7 @@ UNFINISHED_STATES = f"({', '.join(repr(state.value) for state in UNFINISHED)})"
 STEPS_LEFT = """max(0, iif(
     request = 'stop', min(request_step, coalesce(rung, last_step, request_step)), coalesce(rung, last_step)
 ) - step)"""
+SECONDS = "(SELECT total(coalesce(ended_at, seen_at) - started_at) FROM attempts WHERE run_id = runs.id)"
 # A command has its whole time in each attempt.
 TIME_LEFT = f"""iif(max_seconds IS NULL, NULL, max(0, max_seconds - (
     SELECT total(coalesce(ended_at, seen_at) - started_at) FROM attempts WHERE run_id = runs.id AND number > (

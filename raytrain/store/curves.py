@@ -75,6 +75,14 @@ class Curves:
             last_step,
         )
 
+    def forget(self, run_id: str, prefix: str) -> None:
+        """Takes the metrics that start with `val_` or `test_` out of every record."""
+        sql = "SELECT step, record FROM metrics WHERE run_id = ? AND instr(record, ?)"
+        for step, text in self._db.rows(sql, run_id, f'"{prefix}'):
+            record = {name: value for name, value in from_json(text).items() if not name.startswith(prefix)}
+            sql = "UPDATE metrics SET record = ?, validated = ? WHERE run_id = ? AND step = ?"
+            self._db.write(sql, to_json(record), "val_loss" in record, run_id, step)
+
     def as_json(self, run_id: str, after: int = 0) -> str:
         sql = "SELECT record FROM metrics WHERE run_id = ? AND step > ? ORDER BY step"
         first = after or -1  # a command may log a step 0

@@ -355,6 +355,11 @@ _VERSION_2 = """
     CREATE INDEX scores_by_weights ON scores (weights, task);
     ALTER TABLE sweeps ADD COLUMN metric TEXT;
     ALTER TABLE publications ADD COLUMN gguf TEXT;
+    ALTER TABLE runs ADD COLUMN tags TEXT NOT NULL DEFAULT '[]';
+    ALTER TABLE runs ADD COLUMN note TEXT;
+    ALTER TABLE runs ADD COLUMN project TEXT;
+    ALTER TABLE runs ADD COLUMN origin TEXT;
+    ALTER TABLE attempts ADD COLUMN environments TEXT;
     CREATE TRIGGER wake_8 AFTER UPDATE OF request, is_blocked ON runs BEGIN
         UPDATE revision SET number = number + 1;
     END;

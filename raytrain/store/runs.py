@@ -14,6 +14,7 @@ from raytrain.store.counters import Counters
 from raytrain.store.history import History
 from raytrain.store.notices import Notices
 from raytrain.types.lifecycle import Phase, State, Trigger, next_phase
+from raytrain.types.provenance import Origin
 from raytrain.types.runs import TRAINING, Demand, Priority
 from raytrain.types.status import MachineType
 from raytrain.utils.sqlite import Database
@@ -70,7 +71,7 @@ class Runs:
         kind: str = TRAINING,
         written: dict[str, Any] | None = None,
     ) -> str:
-        """Of the spec, the store reads only `name` and `priority`."""
+        """Of the spec, the store reads only `name`, `priority`, `tags`, `note` and `project`."""
         with self._db.transaction():
             if earlier := self.made_by(request):
                 return earlier
@@ -85,6 +86,9 @@ class Runs:
                 "state": State.PREPARING,
                 "reason": preparing_reason(kind),
                 "priority": submitted["priority"],
+                "tags": to_json(list(dict.fromkeys(submitted.get("tags") or []))),
+                "note": submitted.get("note"),
+                "project": submitted.get("project"),
                 "created_at": now,
                 "queued_at": now,
                 "submitted": to_json(submitted),
@@ -214,6 +218,18 @@ class Runs:
     def set_parent(self, run_id: str, parent: str, step: int) -> None:
         sql = "UPDATE runs SET parent = ?, parent_step = ?, step = ? WHERE id = ?"
         self._db.write(sql, parent, step, step, run_id)
+
+    def set_labels(
+        self, run_id: str, name: str, tags: list[str], note: str | None, project: str | None
+    ) -> None:
+        sql = "UPDATE runs SET name = ?1, spec = json_set(spec, '$.name', ?1), tags = ?2, note = ?3,"
+        self._db.write(f"{sql} project = ?4 WHERE id = ?5", name, to_json(tags), note, project, run_id)
+
+    def origin(self, run_id: str) -> Origin:
+        return from_json(self._column(run_id, "origin") or "{}", type=Origin)
+
+    def set_origin(self, run_id: str, origin: Origin) -> None:
+        self._db.write("UPDATE runs SET origin = ? WHERE id = ?", to_json(origin), run_id)
 
     def set_step(self, run_id: str, step: int) -> None:
         self._db.write("UPDATE runs SET step = ? WHERE id = ?", step, run_id)

@@ -78,6 +78,10 @@ class TokenOrders:
                 "INSERT INTO token_needs VALUES (?, ?, ?, ?, ?, 1)", [(order.id, *n) for n in needs]
             )
 
+    def recipe_text(self, recipe_id: str) -> str | None:
+        text: str | None = self._db.value("SELECT recipe FROM recipes WHERE id = ?", recipe_id)
+        return text
+
     def unpin(self, run_id: str) -> None:
         """For a run that never started: it will read its sources anew."""
         with self._db.transaction():

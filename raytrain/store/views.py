@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from raytrain.errors import NotFound
-from raytrain.store.columns import STEPS_LEFT, TIME_LEFT, from_json
+from raytrain.store.columns import SECONDS, STEPS_LEFT, TIME_LEFT, from_json, to_json
 from raytrain.store.history import History
 from raytrain.types.fast_paths import FastPath
 from raytrain.types.lifecycle import WHAT_NEXT, Phase, State
@@ -20,12 +20,13 @@ _SELECT = f"""
         queued_at, hub_url, publishing, sweep, parent, parent_step, request, last_step, kind,
         {STEPS_LEFT} AS steps_left, {TIME_LEFT} AS time_left,
         place, waits.reason AS wait_reason, expected_start, workers, warning, exit_code, follows,
+        tags, note, project, {SECONDS} AS seconds,
         step_seconds, iif(kind IN {KEPT} AND ended_at IS NULL, last.started_at + max_seconds, NULL) AS until
     FROM runs
     LEFT JOIN waits ON waits.run_id = id AND state = 'queued'
     LEFT JOIN attempts AS last ON last.run_id = id AND last.number = runs.attempts
 """
-_DERIVED = {"tokens", "total_tokens", "planned_tokens", "seconds_left", "what_next", "after"}
+_DERIVED = {"tokens", "total_tokens", "planned_tokens", "seconds_left", "what_next", "after", "tags"}
 _COPIED = [field.name for field in fields(Run) if field.name not in _DERIVED]
 
 
@@ -53,6 +54,7 @@ def _fields(row: sqlite3.Row) -> dict[str, Any]:
         "request": phase.request,
         "exit_code": row["exit_code"] if state.is_final else None,
         "after": from_json(row["follows"]) if row["follows"] else [],
+        "tags": from_json(row["tags"]),
         "what_next": what_next,
         "priority": Priority(row["priority"]),
         "tokens": tokens,
@@ -75,6 +77,12 @@ class RunViews:
             return run
         raise NotFound(f"run {run_id} has been removed")
 
+    def by_id(self, run_ids: Sequence[str]) -> dict[str, Run]:
+        return {
+            run.id: run
+            for run in self._runs("WHERE id IN (SELECT value FROM json_each(?))", to_json(run_ids))
+        }
+
     def detail(self, run_id: str) -> RunDetail:
         with self._db.snapshot():
             self.get(run_id)
@@ -91,12 +99,15 @@ class RunViews:
                 )
                 for row in self._db.rows("SELECT * FROM attempts WHERE run_id = ? ORDER BY number", run_id)
             ]
-            more = self._db.rows("SELECT spec, fast_paths, peak_bytes FROM runs WHERE id = ?", run_id)[0]
+            more = self._db.rows(
+                "SELECT spec, fast_paths, peak_bytes, flops_per_step FROM runs WHERE id = ?", run_id
+            )[0]
             return RunDetail(
                 **_fields(self._db.rows(f"{_SELECT} WHERE id = ?", run_id)[0]),
                 spec=from_json(more["spec"]),
                 fast_paths=from_json(more["fast_paths"], type=list[FastPath]),
                 peak_bytes=more["peak_bytes"],
+                flops_per_step=more["flops_per_step"],
                 history=history,
                 events=self._history.events(run_id),
             )

@@ -212,14 +212,20 @@ class Learner:
         generator = torch.cuda.default_generators[self.device.index] if is_cuda else torch.default_generator
         generator.manual_seed(int.from_bytes(digest[:7]))
 
-    @torch.no_grad()
     def summed_loss(self, sequences: NDArray[Any], heartbeat: Callable[[], None]) -> float:
+        return self.validation_sums(sequences, heartbeat)[0]
+
+    @torch.no_grad()
+    def validation_sums(self, sequences: NDArray[Any], heartbeat: Callable[[], None]) -> list[float]:
+        """Over the targets: the loss, those that are the likeliest, and the entropy."""
         self._own_loss.eval()
-        total = torch.zeros((), dtype=torch.float64, device=self.device)
+        total = torch.zeros(3, dtype=torch.float64, device=self.device)
         for start in range(0, len(sequences), self.step_config.micro_batch):
             rows = torch.from_numpy(sequences[start : start + self.step_config.micro_batch])
             with LAUNCH_LOCK, self.autocast():
-                total += self._own_loss(rows.to(self.device))
+                total[0] += self._own_loss(rows.to(self.device))
+                total[1:] += torch.stack(self._own_loss.sums).sum(0)
+                self._own_loss.sums.clear()
             heartbeat()  # a long validation is no hang
         self._own_loss.train()
-        return total.item()
+        return total.tolist()

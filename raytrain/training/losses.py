@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain.training.fast.attention import mask_of
-from raytrain.training.token_metrics import TokenMetrics
+from raytrain.training.token_metrics import CHUNK_TOKENS, TokenMetrics, sums_of
 from raytrain.types.token_flags import ID_BITS, NOT_A_TARGET, STARTS_EXAMPLE
 
 IGNORED = -1
@@ -41,6 +41,7 @@ class Loss(nn.Module):
         super().__init__()
         self.model, self.packed, self.sparse = model, packed, sparse
         self.token_metrics = TokenMetrics()
+        self.sums: list[Tensor] = []  # outside training: accuracy's and entropy's, until they are taken
 
     def inputs(self, rows: Tensor) -> dict[str, Any]:
         return inputs_of(rows, self.packed, self.sparse and self.training)  # validation is not compiled
@@ -51,6 +52,10 @@ class PlainLoss(Loss):
         logits, targets = self.model(**self.inputs(rows)).logits.flatten(0, 1), targets_of(rows)
         self.token_metrics.keep(logits, targets)
         logits = logits.float()
+        for some in (
+            () if self.training else zip(logits.split(CHUNK_TOKENS), targets.split(CHUNK_TOKENS), strict=True)
+        ):
+            self.sums.append(sums_of(some[0].log_softmax(1), some[1]))
         return functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
 
 
@@ -60,7 +65,7 @@ class FusedLoss(Loss):
     def __init__(self, model: Any, packed: bool, sparse: bool = False) -> None:
         super().__init__(model, packed, sparse)
         weight = model.get_output_embeddings().weight
-        self.score = ChunkScore(len(weight), weight.requires_grad)
+        self.score = ChunkScore(len(weight), weight.requires_grad, self.sums)
 
     def forward(self, rows: Tensor) -> Tensor:
         hidden = self.model.base_model(**self.inputs(rows)).last_hidden_state.flatten(0, 1)
@@ -75,9 +80,9 @@ class FusedLoss(Loss):
 
 
 class ChunkScore(nn.Module):
-    def __init__(self, vocab: int, trains_weight: bool) -> None:
+    def __init__(self, vocab: int, trains_weight: bool, sums: list[Tensor]) -> None:
         super().__init__()
-        self.vocab, self.trains_weight = vocab, trains_weight
+        self.vocab, self.trains_weight, self._sums = vocab, trains_weight, sums
 
     def forward(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         """The loss and, in training, its gradients for `hidden` and `weight`."""
@@ -89,6 +94,8 @@ class ChunkScore(nn.Module):
         del logits
         loss = -log_probs.gather(1, columns).where(counts, 0).sum()
         if not self.training:
+            for some, wanted in zip(log_probs.split(CHUNK_TOKENS), targets.split(CHUNK_TOKENS), strict=True):
+                self._sums.append(sums_of(some[:, : self.vocab], wanted))
             return (loss,)
         grad_logits = log_probs.exp_()
         if torch.compiler.is_compiling():  # a comparison fuses with its neighbours, and a scatter does not

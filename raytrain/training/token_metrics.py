@@ -9,6 +9,12 @@ MIN_TOKENS, MAX_TOKENS, MAX_LOGITS = 128, 1024, 2**24
 CHUNK_TOKENS = 256
 
 
+def sums_of(log_probs: Tensor, targets: Tensor) -> Tensor:
+    """The targets that are the likeliest, and the entropies at all targets."""
+    is_right, entropies = log_probs.argmax(1) == targets, -log_probs.exp().mul_(log_probs).sum(1)
+    return torch.stack([is_right.sum(), (entropies * (targets >= 0)).sum()])
+
+
 class TokenMetrics:
     """Keeps the logits of a step's first targets. Under a CUDA graph, each replay fills them anew."""
 
@@ -33,8 +39,7 @@ class TokenMetrics:
             return {}
         sums = torch.zeros(3, device=self._kept[0].device)
         for logits, targets in zip(*(each.split(CHUNK_TOKENS) for each in self._kept), strict=True):
-            log_probs, counts = logits.log_softmax(1, dtype=torch.float32), targets >= 0
-            is_right, entropies = log_probs.argmax(1) == targets, -log_probs.exp().mul_(log_probs).sum(1)
-            sums += torch.stack([is_right.sum(), (entropies * counts).sum(), counts.sum()])
+            sums[:2] += sums_of(logits.log_softmax(1, dtype=torch.float32), targets)
+            sums[2] += (targets >= 0).sum()
         accuracy, entropy, counted = (sums / sums[2].clamp(min=1)).tolist()
         return {"accuracy": accuracy, "entropy": entropy} if counted else {}

@@ -1,11 +1,12 @@
 """Scores the validation or the test data, as a whole and source by source."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Literal
 
 from raytrain.data.loading.scoring import ValidationSet
-from raytrain.metrics import Record, of_source
+from raytrain.metrics import Record, of_source, rounded
 from raytrain.training.learner import Learner
 from raytrain.training.process_group import ProcessGroup
 
@@ -19,13 +20,15 @@ def score(
 ) -> Record:
     if not sets:
         return {}
-    nats = process_group.sum(
-        [
-            learner.summed_loss(each.sequences[process_group.rank :: process_group.size], heartbeat)
-            for each in sets
-        ]
+    began, rank, size = time.perf_counter(), process_group.rank, process_group.size
+    sums = process_group.sum(
+        [n for each in sets for n in learner.validation_sums(each.sequences[rank::size], heartbeat)]
     )
+    nats, targets = sums[::3], sum(each.targets for each in sets)
     record = _scores(kind, sets, sum(nats))
+    if kind == "val":
+        record["val_accuracy"], record["val_entropy"] = sum(sums[1::3]) / targets, sum(sums[2::3]) / targets
+        record["val_tokens_per_second"] = rounded(targets / (time.perf_counter() - began))
     if len(sets) > 1:
         for each, total in zip(sets, nats, strict=True):
             record |= {

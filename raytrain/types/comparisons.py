@@ -7,6 +7,7 @@ from raytrain.types.scores import CURVE_PREFIX, Difference
 
 MAX_RUNS = 1000
 CONFIDENCE = 0.95
+Axis = Literal["tokens", "step", "flops", "seconds"]
 _MEASURE_NAMES = {
     "loss": "training loss",
     "val_loss": "validation loss",
@@ -57,6 +58,9 @@ class Row:
     tokens: int  # of one run
     seconds: float  # of all its runs, as are the GPU-hours
     gpu_hours: float
+    deviation: float | None = None  # of the score over seeds
+    parameters: int = 0
+    run_seeds: list[int] = field(default_factory=list)  # of each of its runs
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,8 @@ class Verdict:
 class Line:
     label: str
     points: list[tuple[float, float]]
+    band: list[tuple[float, float]] = field(default_factory=list)  # the lowest and highest seed at each point
+    factors: dict[str, float] = field(default_factory=dict)  # from the overlay's axis to each other one
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,14 @@ class Overlay:
     axis: Literal["tokens", "step"] = "tokens"  # steps, if a command is among them
 
 
+@dataclass(frozen=True)
+class ComparedSweep:
+    id: str
+    name: str
+    owner: str
+    state: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
     measure: str
@@ -93,6 +107,7 @@ class Comparison:
     overlays: list[Overlay] = field(default_factory=list)
     differences: list[Difference] = field(default_factory=list)  # item by item, for a score on a task
     metrics: list[str] = field(default_factory=list)  # the others by which these runs could be ranked
+    sweep: ComparedSweep | None = None  # if they are the members of one
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -178,6 +178,10 @@ class Run:
     exit_code: int | None = None  # of a command that is over; 128 and the signal's number if one ended it
     until: float | None = None  # when the time of a running command or lease is up
     after: list[str] = field(default_factory=list)  # the runs that must end well before it starts
+    seconds: float = 0.0  # on workers, so without its waits and pauses
+    tags: list[str] = field(default_factory=list)
+    note: str | None = None
+    project: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,6 +191,7 @@ class RunDetail(Run):
     events: list[Event] = field(default_factory=list)
     fast_paths: list[FastPath] = field(default_factory=list)  # empty until a worker has chosen
     peak_bytes: int | None = None  # the most that a worker held: of its GPU, or else of its host
+    flops_per_step: float = 0.0
 
     @property
     def has_ended(self) -> bool:

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from fastapi.testclient import TestClient
 
@@ -5,6 +7,7 @@ from raytrain.home import Home
 from raytrain.server.app import create_app
 from raytrain.store import Store
 from raytrain.types.status import ClusterView, MachineType
+from raytrain_cli.main import run as main
 from tests.support.samples import tiny_values, write_corpus
 
 
@@ -61,3 +64,15 @@ def upload():
         return client.post("/uploads/bundles", json={"files": digests}).json()["folder"]
 
     return send
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def run(*arguments, code=0):
+        monkeypatch.setattr(sys, "argv", ["raytrain", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        assert ending.value.code == code
+        return capsys.readouterr()
+
+    return run

@@ -1,12 +1,16 @@
 """Comparisons and fits, through the API, the client and the commands."""
 
+import csv
 import json
 import random
-import sys
+import shutil
+import subprocess
 from itertools import product
+from statistics import fmean, stdev
 from xml.etree import ElementTree
 
 import pytest
+from markdown_it import MarkdownIt
 
 from raytrain.experiments.pictures import curve_picture
 from raytrain.server.routes import comparisons
@@ -15,7 +19,6 @@ from raytrain.store.attempts import Report
 from raytrain.types.lifecycle import Trigger
 from raytrain.types.runs import Outcome
 from raytrain_cli.connect import client
-from raytrain_cli.main import run as main
 from tests.support.homes import start
 
 HOSTILE = "_$\\bad{$ [red]<b>\x1b[2J 模型"
@@ -52,18 +55,6 @@ def swept(store, trained):
         return sweep_id
 
     return sweep
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def run(*arguments, code=0):
-        monkeypatch.setattr(sys, "argv", ["raytrain", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        assert ending.value.code == code
-        return capsys.readouterr()
-
-    return run
 
 
 def test_a_sweep_is_compared_by_what_it_varied(swept, cli, tmp_path):
@@ -130,3 +121,57 @@ def test_bad_input_is_named(trained, cli, monkeypatch):
 @pytest.mark.parametrize("records", [[], [{"step": 1, "loss": None}, {"step": 2, "loss": 3, "val_loss": 4}]])
 def test_a_cards_curve_is_drawn_from_any_records(records):
     assert ElementTree.fromstring(curve_picture(records, "svg")).tag.endswith("svg")
+
+
+def test_seeds_repeats_and_an_auto_are_no_differences(trained, cli, store):
+    first, second = trained({}), trained({"train.seed": 1})
+    assert "differ only in their seeds. Their validation loss is" in cli("compare", first, second).out
+    assert "have the same settings" in cli("compare", first, trained({})).out
+    left_open = trained({"train.precision": "auto"})
+    store.runs.set_spec(left_open, store.runs.spec(first))  # as its worker would
+    assert [row.runs for row in client().compare(first, left_open).rows] == [[first, left_open]]
+
+
+def test_tables_and_a_figure_for_a_paper(swept, cli, tmp_path):
+    sweep = swept({"optimizer.lr": [0.01, 0.003], "train.seed": [0, 1, 2]})
+    best, worse = client().compare(sweep).rows
+    scores = [client().show(run).val_loss for run in best.runs]
+    label = f"{worse.runs[1]}={HOSTILE} 5% & #1 ~^|é--"
+    row, other = csv.DictReader(
+        cli("compare", sweep, "--format", "csv", "--label", f"{worse.runs[0]}==1+1").out.splitlines()
+    )
+    assert [float(row[key]) for key in ("mean", "std", "seeds")] == pytest.approx(
+        [fmean(scores), stdev(scores), 3]
+    )
+    assert other["run"] == "'=1+1" and int(row["parameters"]) == client().show(best.runs[0]).parameters
+
+    page = (
+        MarkdownIt()
+        .enable("table")
+        .render(cli("compare", sweep, "--format", "markdown", "--label", label).out)
+    )
+    assert (
+        page.count("<td") == 10
+        and "[red]&lt;b&gt;" in page
+        and f"{fmean(scores):.4f} ± {stdev(scores):.4f}" in page
+    )
+    latex = cli("compare", sweep, "--format", "latex", "--label", label).out
+    assert latex.isascii() and r"5\% \& \#1" in latex
+    if shutil.which("pdflatex"):
+        (tmp_path / "t.tex").write_text(
+            rf"\documentclass{{article}}\begin{{document}}{latex}\end{{document}}"
+        )
+        subprocess.run(["pdflatex", "-halt-on-error", "t.tex"], cwd=tmp_path, check=True, capture_output=True)
+
+    options = "--title", "$5 a run$", "--label", label, "--x", "flops", "--log-x", "--y-range", 1, 9
+    cli("compare", sweep, "--image", tmp_path / "a.svg", *options)
+    picture = (tmp_path / "a.svg").read_text()
+    assert "$5 a run$" in picture and "FLOPs" in picture and picture.count("fill-opacity: 0.18") == 4
+    assert (
+        "the seconds of" in cli("compare", sweep, "--image", tmp_path / "b.svg", "--x", "seconds", code=2).err
+    )
+    assert sorted(set(client().curves(sweep)["seed"].to_pylist())) == [0, 1, 2]
+    assert {each["run"] for each in csv.DictReader(cli("metrics", sweep).out.splitlines())} == {
+        *best.runs,
+        *worse.runs,
+    }

@@ -12,6 +12,7 @@ from raytrain.errors import BadInput, ServiceUnreachable
 from raytrain.metrics import in_catalogue_order
 from raytrain.types.findings import Diagnosis, Severity
 from raytrain.types.lifecycle import FINISHED_WELL
+from raytrain.types.provenance import Provenance
 from raytrain.types.runs import TRAINING, Checkpoints, RunDetail
 from raytrain.types.scores import Scores
 from raytrain.utils import formatting as fmt
@@ -20,9 +21,6 @@ from raytrain_cli.commands.specs import checked_spec
 from raytrain_cli.connect import client, is_service_down, started_client, upload_progress
 from raytrain_cli.options import (
     After,
-    ByName,
-    ByState,
-    ByUser,
     Json,
     Overrides,
     Owner,
@@ -30,7 +28,7 @@ from raytrain_cli.options import (
     SpecPath,
     Wait,
 )
-from raytrain_cli.output import INTERRUPTED, one_line, print_json, say, spreadsheet_text, tell
+from raytrain_cli.output import INTERRUPTED, one_line, print_fields, print_json, say, spreadsheet_text, tell
 from raytrain_cli.views import runs as run_views
 from raytrain_cli.views import sweeps as sweep_views
 from raytrain_cli.views.diagnosis import print_findings
@@ -134,14 +132,16 @@ def _wait_for(service: Client, run: RunDetail, as_json: bool) -> None:
     except ServiceUnreachable:
         _require_progress(run)
         raise
-    diagnosis, scores = service.diagnosis(run.id), service.scores(run.id)
+    diagnosis, scores, made_by = service.diagnosis(run.id), service.scores(run.id), service.provenance(run.id)
     if as_json:
-        print_json(_described(run, diagnosis, service.checkpoints(run.id), scores))
+        print_json(_described(run, diagnosis, service.checkpoints(run.id), scores, made_by))
     elif run.state in FINISHED_WELL:
         say(run_views.outcome(run))
         for finding in diagnosis.findings:
             if finding.severity is not Severity.INFO:
                 tell(f"{finding.severity}: {finding.message}")
+        if made_by.reproduction:
+            say(f"{made_by.reproduction.message[0].upper()}{made_by.reproduction.message[1:]}.")
         print_scores(scores, is_one_run=run.kind == TRAINING)
         if run.kind == TRAINING:
             say(f'Next: raytrain sample {run.id} "a prompt", or raytrain export {run.id} FOLDER')
@@ -159,50 +159,41 @@ def show(run: RunName, as_json: Json = False) -> None:
         return
     found = service.show(run)
     diagnosis, checkpoints = service.diagnosis(found.id), service.checkpoints(found.id)
-    scores = service.scores(found.id)
+    scores, made_by = service.scores(found.id), service.provenance(found.id)
     if as_json:
-        print_json(_described(found, diagnosis, checkpoints, scores))
+        print_json(_described(found, diagnosis, checkpoints, scores, made_by))
     else:
         run_views.print_run(found, checkpoints)
+        if facts := made_by.facts():
+            say("\nProvenance")
+            print_fields(facts)
         print_scores(scores, is_one_run=found.kind == TRAINING)
         print_findings(diagnosis.findings)
 
 
 def _described(
-    run: RunDetail, diagnosis: Diagnosis, checkpoints: Checkpoints, scores: Scores
+    run: RunDetail, diagnosis: Diagnosis, checkpoints: Checkpoints, scores: Scores, made_by: Provenance
 ) -> dict[str, object]:
-    return vars(run) | vars(scores) | {"checkpoints": checkpoints, "findings": diagnosis.findings}
-
-
-@commands.command()
-def ls(
-    user: ByUser = None,
-    state: ByState = None,
-    name: ByName = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Only the newest.")] = None,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
-    as_json: Json = False,
-) -> None:
-    """List runs, newest first."""
-    runs = client().runs(state or (), owner=user, name=name, limit=limit)
-    if as_json:
-        print_json(runs)
-    elif as_csv:
-        run_views.print_runs_as_csv(runs)
-    elif runs:
-        run_views.print_runs(runs)
-    else:
-        say("No runs.")
+    return (
+        vars(run)
+        | vars(scores)
+        | {"checkpoints": checkpoints, "findings": diagnosis.findings, "provenance": made_by}
+    )
 
 
 @commands.command()
 def metrics(run: RunName, as_json: Json = False) -> None:
-    """Print a run's curve as CSV: every logged step."""
-    records = client().metrics(run)
+    """Print a run's curve as CSV: every logged step. Of a sweep, every member's, with a column `run`."""
+    service = client()
+    sweep = service.find_sweep(run)
+    curves = (
+        {each.id: service.metrics(each.id) for each in sweep.runs} if sweep else {"": service.metrics(run)}
+    )
+    records = [({"run": own} if sweep else {}) | record for own, curve in curves.items() for record in curve]
     if as_json:
         print_json(records)
         return
-    names = in_catalogue_order({"step", "loss"}.union(*records))
+    names = ["run"] * bool(sweep) + in_catalogue_order({"step", "loss"}.union(*records) - {"run"})
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(map(spreadsheet_text, names))
     for record in records:

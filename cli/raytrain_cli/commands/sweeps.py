@@ -1,4 +1,4 @@
-"""`sweep`, `sweeps` and `fork`."""
+"""`sweep`, `sweeps`, `fork` and `rerun`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from raytrain.errors import BadInput
+from raytrain.types.provenance import Change
 from raytrain.types.sweeps import SweepCost
 from raytrain_cli.commands.runs import announce
 from raytrain_cli.commands.specs import check_files
@@ -123,7 +124,39 @@ def fork(
         raise BadInput(f'--at takes a step or "best", not "{at}"')
     client().show(run)
     service = started_client()
+    for change in service.changes(run):
+        _tell_of(change)
     with upload_progress() as progress:
         step: Any = int(at) if at and at != "best" else at
         forked = service.fork(run, overrides or (), at=step, owner=user, progress=progress)
     announce(service, forked, wait, as_json)
+
+
+@commands.command()
+def rerun(
+    run: RunName,
+    overrides: Overrides = None,
+    allow_changed_data: Annotated[
+        bool, typer.Option("--allow-changed-data", help="Go on, although its files are not as they were.")
+    ] = False,
+    wait: Wait = False,
+    user: Owner = None,
+    as_json: Json = False,
+) -> None:
+    """Submit a run again. It says what has changed since, and afterwards whether the weights are the same."""
+    client().show(run)
+    service = started_client()
+    with upload_progress() as progress:
+        again = service.rerun(
+            run,
+            overrides or (),
+            allow_changed_data=allow_changed_data,
+            owner=user,
+            progress=progress,
+            tell=_tell_of,
+        )
+    announce(service, again, wait, as_json)
+
+
+def _tell_of(change: Change) -> None:
+    tell(f"changed {change.kind}: {one_line(change.message)}")

@@ -1,17 +1,21 @@
 """Runs as text."""
 
 import csv
+import json
 import shlex
 import sys
 from collections.abc import Sequence
+from itertools import starmap
 
 from raytrain.types.lifecycle import FINISHED_WELL, State
 from raytrain.types.runs import EVALUATION, KEPT, LEASE, TRAINING, Checkpoints, Run, RunDetail
+from raytrain.types.searches import FoundRun
 from raytrain.utils import formatting as fmt
 from raytrain_cli.output import one_line, print_fields, print_table, spreadsheet_text
 
 NAME_WIDTH, OWNER_WIDTH = 24, 12
 WHO = ["id", "~name", "user"]
+LISTED = ("id", "name", "owner", "user", "state", "step", "loss", "val_loss", "created_at")
 CSV_COLUMNS = (
     "id",
     "name",
@@ -54,13 +58,13 @@ def grant_of(run: RunDetail) -> str:
 def outcome(run: Run) -> str:
     title = f"{'Lease' if run.kind == LEASE else 'Run'} {run.id} ({one_line(run.name)})"
     if run.kind in KEPT and run.state is State.SUCCEEDED:
-        took = fmt.duration((run.finished_at or 0) - (run.started_at or 0))
+        took = fmt.duration(run.seconds)
         return f"{title} ended after {took}, with exit code 0."
     if run.kind == EVALUATION and run.state is State.SUCCEEDED:
         took = fmt.duration((run.finished_at or 0) - run.created_at)
         return f"{title} has {fmt.plural(run.step, 'score')}, after {took}."
     if run.kind not in KEPT and run.state in FINISHED_WELL:
-        took = fmt.duration((run.finished_at or 0) - run.created_at)
+        took = fmt.duration(run.seconds)
         validation = "" if run.val_loss is None else f", validation loss {fmt.loss(run.val_loss)}"
         ending = (
             f"stopped at step {run.step:,}, because {run.reason}" if run.reason else f"succeeded in {took}"
@@ -69,30 +73,63 @@ def outcome(run: Run) -> str:
     return f"{title} was cancelled." if run.state is State.CANCELLED else f"{title} {run.state}: {run.reason}"
 
 
+_HEADERS = [*WHO, "state", ">step", ">loss", ">val loss", ">submitted"]
+
+
+def _cells(run: Run) -> list[str]:
+    return [
+        *who(run),
+        run.state,
+        steps(run),
+        fmt.loss(run.loss),
+        fmt.loss(run.val_loss),
+        fmt.ago(run.created_at),
+    ]
+
+
 def print_runs(runs: Sequence[Run], title: str | None = None) -> None:
+    print_table(_HEADERS, map(_cells, runs), title)
+
+
+def labels_of(run: Run) -> list[tuple[str, str | None]]:
+    return [("project", run.project), ("tags", ", ".join(run.tags)), ("note", run.note)]
+
+
+def print_found(runs: Sequence[FoundRun], *, only_values: bool) -> None:
+    """A project and tags have a column once some run has them."""
+    used = (
+        [] if only_values else [key for key in ("project", "tags") if any(getattr(run, key) for run in runs)]
+    )
+    values = [{key: getattr(run, key) for key in used} | run.values for run in runs]
+    usual = 1 + ("name" not in values[0]) if only_values else len(_HEADERS)
     print_table(
-        [*WHO, "state", ">step", ">loss", ">val loss", ">submitted"],
-        [
-            [
-                *who(run),
-                run.state,
-                steps(run),
-                fmt.loss(run.loss),
-                fmt.loss(run.val_loss),
-                fmt.ago(run.created_at),
-            ]
-            for run in runs
-        ],
-        title,
+        [*_HEADERS[:usual], *(f"~{one_line(key)}" for key in values[0])],
+        ([*_cells(run)[:usual], *starmap(_cell, own.items())] for run, own in zip(runs, values, strict=True)),
     )
 
 
-def print_runs_as_csv(runs: Sequence[Run]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(CSV_COLUMNS)
-    for run in runs:
-        cells = (getattr(run, name) for name in CSV_COLUMNS)
-        writer.writerow(spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in cells)
+def _cell(key: str, value: object) -> str:
+    if isinstance(value, float):
+        return fmt.moment(value) if key.endswith("_at") else f"{value:.6g}"
+    if key == "tags" and isinstance(value, list):
+        return ", ".join(value)
+    return (
+        "-" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    )
+
+
+def print_runs_as_csv(runs: Sequence[FoundRun], *, only_values: bool) -> None:
+    writer, usual = (
+        csv.writer(sys.stdout, lineterminator="\n"),
+        ("id", "name") if only_values else CSV_COLUMNS,
+    )
+    rows = [{name: getattr(run, name) for name in usual} | run.values for run in runs]
+    writer.writerow(map(spreadsheet_text, rows[0] if rows else usual))
+    for row in rows:
+        writer.writerow(
+            value if value is None or isinstance(value, int | float) else spreadsheet_text(_cell(key, value))
+            for key, value in row.items()
+        )
 
 
 def _listed(checkpoints: Checkpoints) -> str:
@@ -140,6 +177,7 @@ def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
             ("place", f"{run.place:,} in the queue" if run.place else None),
             ("expected start", fmt.from_now(run.expected_start) if run.expected_start else None),
             ("user", f"{run.owner}, at {run.priority} priority"),
+            *labels_of(run),
             ("sweep", run.sweep),
             ("parent", run.parent and f"{run.parent}, at step {run.parent_step:,}"),
             ("after", ", ".join(run.after)),

@@ -1,4 +1,4 @@
-"""What a worker's process and its GPU use. A thread reads it, so that no step waits for a driver."""
+"""What a worker's process, machine and GPU use. A thread reads it, so that no step waits for a driver."""
 
 import threading
 import time
@@ -19,6 +19,7 @@ class Meter:
         self._gpu, self._tell, self._process = gpu, tell, psutil.Process()
         self._closed = threading.Event()
         self._cpu: tuple[float, float] | None = None
+        self._host: tuple[float, float] | None = None
         self._first_joules: float | None = None
 
     def __enter__(self) -> Self:
@@ -32,6 +33,11 @@ class Meter:
     def read(self) -> Record:
         values = {"memory_bytes": float(self._process.memory_info().rss)}
         before, self._cpu = self._cpu, (time.process_time(), time.monotonic())
+        values["host_memory"] = psutil.virtual_memory().percent / 100
+        times, earlier = psutil.cpu_times(), self._host
+        self._host = sum(times[:8]), times.idle + times.iowait  # the rest is counted in these
+        if earlier and self._host[0] > earlier[0]:
+            values["host_load"] = max(0.0, 1 - (self._host[1] - earlier[1]) / (self._host[0] - earlier[0]))
         if before:
             values["cpu_cores"] = (self._cpu[0] - before[0]) / (self._cpu[1] - before[1])
         values |= {} if self._gpu is None else read_sensors(self._gpu)

@@ -1,7 +1,6 @@
 """One process's part of an attempt: joins the training loop to the service."""
 
 import os
-import socket
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -21,6 +20,7 @@ from raytrain.runtime.worker.checkpointing import CopiedCheckpoints, InPlaceChec
 from raytrain.runtime.worker.crashes import leave_a_trace
 from raytrain.runtime.worker.custom_code import printing_to
 from raytrain.runtime.worker.endings import ending_after
+from raytrain.runtime.worker.introduction import introduction
 from raytrain.runtime.worker.meter import Meter
 from raytrain.runtime.worker.proofs import StoredProofs
 from raytrain.runtime.worker.reporting import NeedsOwnProcess, NullReporter, Reports
@@ -31,7 +31,7 @@ from raytrain.training import devices
 from raytrain.training.cuda_errors import UnusableGpu
 from raytrain.training.loop import Result, train
 from raytrain.training.process_group import DistributedGroup, ProcessGroup
-from raytrain.types.runs import Outcome, Slot, Worker
+from raytrain.types.runs import Outcome, Slot
 from raytrain.utils.memory import oom_kills
 from raytrain.utils.scratch import scratch_folder
 
@@ -74,10 +74,11 @@ def _train(
     gpu = slot.device if slot.gpu_bytes else None
     device = devices.claim_device(gpu, slot.cpus, spec.train.deterministic)
     process_group = DistributedGroup(device) if len(assignment.slots) > 1 else ProcessGroup()
-    place = "cpu" if slot.device is None else f"gpu:{slot.device}"
-    reports.introduce(process_group.gather(Worker(slot.node, os.getpid(), place, socket.gethostname())))
+    reports.introduce(process_group.gather(introduction(assignment.attempt.number, slot)))
     if gpu is None and slot.device is not None:
-        reports.log(f"{place} is a logical GPU with no hardware behind it, so the run trains on the CPU")
+        reports.log(
+            f"gpu:{slot.device} is a logical GPU with no hardware behind it, so the run trains on the CPU"
+        )
     if niceness := os.nice(0):
         reports.log(f"note: it runs at a niceness of {niceness}; start Ray with RAY_worker_niceness=0")
     if assignment.shares_process:

@@ -13,6 +13,7 @@ from raytrain.runtime.worker.wandb_relay import WandbRelay
 from raytrain.spec import Spec
 from raytrain.store.attempts import AttemptId, Orders, Report
 from raytrain.types.fast_paths import FAST_PATHS, Choice, FastPath
+from raytrain.types.provenance import Environment
 from raytrain.types.runs import Sample, Worker
 from raytrain.utils.backoff import pauses
 
@@ -34,7 +35,7 @@ class NullReporter:
 
     def keep_file(self, path: Path) -> None: ...
 
-    def introduce(self, workers: list[Worker]) -> None: ...
+    def introduce(self, workers: list[tuple[Worker, Environment]]) -> None: ...
 
     def doing(self, activity: str | None) -> None: ...
 
@@ -114,8 +115,10 @@ class Reports(NullReporter):
                 self.heartbeat()
         self.log(f"wrote {path.name}: `raytrain files {self._attempt.run} DIR` fetches it")
 
-    def introduce(self, workers: list[Worker]) -> None:
-        self._recorder.call("set_workers", self._attempt, workers)
+    def introduce(self, workers: list[tuple[Worker, Environment]]) -> None:
+        places, environments = zip(*workers, strict=True)
+        distinct = list({repr(each): each for each in environments}.values())
+        self._recorder.call("set_workers", self._attempt, list(places), distinct)
 
     def doing(self, activity: str | None) -> None:
         self.heartbeat()

@@ -1,9 +1,7 @@
 """Scoring on a worker: an evaluation's attempt, and the scores of a run that trains."""
 
 import hashlib
-import os
 import shutil
-import socket
 import traceback
 from pathlib import Path
 from typing import Any
@@ -19,6 +17,7 @@ from raytrain.runtime import actors
 from raytrain.runtime.service.environment import node_folder
 from raytrain.runtime.worker.checkpointing import CopiedCheckpoints, InPlaceCheckpoints
 from raytrain.runtime.worker.endings import ending_after
+from raytrain.runtime.worker.introduction import introduction
 from raytrain.runtime.worker.reporting import NullReporter, Reports
 from raytrain.spec import cost
 from raytrain.store.attempts import StaleAttempt
@@ -26,7 +25,7 @@ from raytrain.training import devices
 from raytrain.training.exported import load_exported
 from raytrain.training.likelihoods import Scorer
 from raytrain.training.process_group import ProcessGroup
-from raytrain.types.runs import Outcome, Slot, Worker
+from raytrain.types.runs import Outcome, Slot
 from raytrain.types.scores import PinnedModel, PinnedTask, Score, Scoring
 from raytrain.utils.scratch import scratch_folder
 
@@ -79,8 +78,7 @@ class _Evaluation:
     def run(self) -> None:
         slot, reports = self._slot, self._reports
         device = devices.claim_device(slot.device if slot.gpu_bytes else None, slot.cpus, False)
-        place = "cpu" if slot.device is None else f"gpu:{slot.device}"
-        reports.introduce([Worker(slot.node, os.getpid(), place, socket.gethostname())])
+        reports.introduce([introduction(self._attempt.number, slot)])
         self._recorder.call("begin_evaluation", self._attempt)
         self._tasks = {
             t.digest: load_task(self._files.folder(self._home.tasks / t.digest)) for t in self._scoring.tasks

@@ -10,6 +10,10 @@ export class Refusal extends Error {
 export const me = { name: null, role: null };
 export const mayChange = (run) => me.role === "admin" || (me.role === "member" && me.name === run.owner);
 
+function unanswered() {
+  throw new Error("The service does not answer. Check the connection, and try again.");
+}
+
 export async function call(method, path, body, headers = {}) {
   const isFile = body instanceof Blob;
   const type = isFile ? "application/octet-stream" : "application/json";
@@ -18,8 +22,10 @@ export async function call(method, path, body, headers = {}) {
     body: isFile ? body : body && JSON.stringify(body),
     headers: { "Raytrain-Key": localStorage.sessionKey ?? "", "Content-Type": type, ...headers },
     signal: isFile ? null : AbortSignal.timeout(60_000),
+  }).catch(unanswered);
+  const answer = await response.json().catch(() => {
+    throw new Refusal(response.status, `The service cannot be reached: a server in between answered ${response.status}.`);
   });
-  const answer = await response.json();
   if (!response.ok) throw new Refusal(response.status, answer.error ?? response.statusText);
   return answer;
 }

@@ -60,3 +60,20 @@ export function table(headers, rows) {
       h("tr", null, row.map((cell, index) => h("td", { class: kind(index), "data-label": name(index) }, cell))))),
   );
 }
+
+// A question before something is lost. Its safe answer has the focus, and the second click of a double one is no answer.
+export function confirmation() {
+  const element = h("dialog", { class: "card" });
+
+  function ask(text, label) {
+    return new Promise((answer) => {
+      const reply = (isSure) => (event) => event.detail > 1 || (answer(isSure), element.close());
+      element.onclose = () => answer(false);
+      element.replaceChildren(h("p", null, text), h("div", { class: "actions" },
+        h("button", { onclick: reply(false), autofocus: true }, "Keep it"), h("button", { class: "danger", onclick: reply(true) }, label)));
+      element.showModal();
+    });
+  }
+
+  return { element, ask };
+}

@@ -10,6 +10,8 @@ export function downloadForm(path) {
   const [step, format] = [h("select", { required: true }), h("select", null, FORMATS.map(([value, label]) => h("option", { value }, label)))];
   const [problem, button] = [h("p", { class: "problem", role: "alert" }), h("button", { class: "primary" }, "Save the model")];
 
+  const behind = h("p", { class: "quiet" });
+
   async function onsubmit(event) {
     event.preventDefault();
     const [route, query] = format.value ? ["gguf", `&quantization=${format.value}`] : ["model", ""];
@@ -28,9 +30,10 @@ export function downloadForm(path) {
   }
 
   const element = h("form", { class: "card narrow", hidden: true, onsubmit },
-    h("div", { class: "pair" }, labelled("Saved step", step), labelled("Format", format)), problem, button);
+    h("div", { class: "pair" }, labelled("Saved step", step), labelled("Format", format)), behind, problem, button);
 
-  function show({ steps, best }) {
+  function show(run, { steps, best }) {
+    behind.textContent = steps.length && steps.at(-1) < run.step ? `The run is at step ${words.whole(run.step)}, which is not saved.` : "";
     const chosen = !element.hidden && steps.includes(Number(step.value)) && step.value;
     const options = steps.toReversed().map((each) => h("option", { value: each }, words.whole(each) + (each === best ? " (best)" : "")));
     update(step, options.length ? options : h("option", { value: "" }, "None yet"));

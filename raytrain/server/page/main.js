@@ -7,6 +7,7 @@ import { authorLink, empty, h, labelled, update } from "./dom.js";
 import { formView } from "./form.js";
 import { queueView } from "./queue.js";
 import { runView } from "./run.js";
+import { runsView } from "./runs.js";
 
 const REFRESH_MS = 1500;
 const main = document.querySelector("main");
@@ -25,19 +26,22 @@ async function route() {
   Object.assign(me, await get("/session").catch(() => me));
   if (turn !== current) return;
   showAccount();
-  const view = (current = viewOf(...location.hash.split("/").slice(1)));
+  const [, place, query] = /^([^?]*)\??(.*)$/s.exec(location.hash);
+  const view = (current = viewOf(new URLSearchParams(query), ...place.split("/").slice(1)));
+  let height = history.state?.height;
   main.replaceChildren(view.element);
   scrollTo(0, 0);
   while (view === current) {
     const began = performance.now();
     if (!document.hidden) await refresh(view);
+    if (height && view === current) height = void scrollTo(0, height);
     await new Promise((wake) => setTimeout(wake, Math.max(REFRESH_MS, 10 * Math.min(1000, performance.now() - began))));
   }
 }
 
-function viewOf(kind, name) {
-  if (kind === "new") return formView();
-  if (kind === "runs" && name) return runView(name);
+function viewOf(query, kind, name) {
+  if (kind === "new") return formView(query);
+  if (kind === "runs") return name ? runView(name) : runsView(query);
   if (kind === "compare" && name) return compareView(name.split(","));
   if (kind === "authors" && name) return authorView(new URLSearchParams(`name=${name}`).get("name"));
   return queueView();
@@ -91,5 +95,8 @@ function signInForm() {
   );
 }
 
+// A view is empty until its first answer, so the browser cannot bring Back to where it was.
+history.scrollRestoration = "manual";
+addEventListener("click", (event) => event.target.closest?.("a") && history.replaceState({ height: scrollY }, ""));
 addEventListener("hashchange", route);
 route();

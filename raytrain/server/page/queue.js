@@ -27,7 +27,7 @@ function queue(status) {
     section("Workers", workers(status)),
     section("Waiting", waiting(status)),
     status.sweeps.length > 0 && section("Sweeps", sweeps(status.sweeps)),
-    section("Recent runs", recent(status.recent)),
+    section("Recent runs", recent(status.recent), status.recent.length > 0 && h("p", null, h("a", { href: "#/runs" }, "See all"))),
     status.storage.home && h("div", { class: "pair" }, section("Token cache", cache(status.cache)), section("Storage", storage(status.storage))),
   ];
 }

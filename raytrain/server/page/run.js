@@ -1,10 +1,11 @@
 // One run: how it is doing, and what can be done with it.
 
 import { call, get, mayChange } from "./api.js";
-import { chart } from "./chart.js";
-import { authorLink, badge, empty, h, hubLink, section, table, tiles, update } from "./dom.js";
+import { runCurves } from "./curves.js";
+import { authorLink, badge, confirmation, empty, h, hubLink, section, table, tiles, update } from "./dom.js";
 import { downloadForm } from "./download.js";
 import { publishForm } from "./publish.js";
+import { labelForm, labelsOf } from "./labels.js";
 import { promptBox } from "./prompt.js";
 import { scoreTables } from "./scores.js";
 import * as words from "./words.js";
@@ -16,24 +17,15 @@ export function runView(reference) {
   const path = `/runs/${reference}`;
   const [top, problem, middle, bottom] = [h("div"), h("p", { class: "problem", role: "alert" }), h("div"), h("div")];
   const [log, spec, readings] = [h("pre", { class: "card log", tabindex: 0 }), h("pre"), h("div")];
-  const loss = chart("Loss", [["loss", "training"], ["val_loss", "validation"]], 260);
-  const others = [
-    chart("Token accuracy", [["accuracy", ""]], 130),
-    chart("Gradient norm", [["grad_norm", ""]], 130),
-    chart("Learning rate", [["lr", ""]], 130),
-    chart("Tokens/s", [["tokens_per_second", ""]], 130),
-    chart("GPU load", [["gpu_load", ""]], 130),
-    chart("GPU power, W", [["gpu_watts", ""]], 130),
-  ];
   const folded = (title, content) => h("details", { class: "card" }, h("summary", null, title), content);
-  const [charts, ownCharts] = [h("div", { class: "charts" }, others.map((each) => each.element)), new Set()];
+  const [curves, origin, sure, labels] = [runCurves(), h("div"), confirmation(), labelForm(path, refresh)];
   const publish = publishForm(path, refresh);
   const [downloads, prompt, scored] = [downloadForm(path), promptBox(path), h("div")];
   const element = h(
-    "div", { hidden: true }, top, publish, downloads.element, problem, loss.element, charts, scored, prompt.element,
-    middle, bottom, section("Log", log), folded("Every metric", readings), folded("Spec", spec),
+    "div", { hidden: true }, top, labels.element, publish, downloads.element, problem, sure.element, curves.element, scored, prompt.element,
+    middle, bottom, section("Log", log), folded("Every metric", readings), folded("Provenance", origin), folded("Spec", spec),
   );
-  let lines = [];
+  let [lines, shown, isActing, provenance, asked] = [[]];
 
   async function refresh() {
     const [insight, newLines, scores, checkpoints] = await Promise.all([
@@ -43,15 +35,16 @@ export function runView(reference) {
       get(`${path}/checkpoints`),
     ]);
     const { run, curve, diagnosis } = insight;
+    const moment = `${run.state} ${run.attempts} ${run.workers.length}`;
+    if (moment !== asked) [provenance, asked] = [await get(`${path}/provenance`), moment];
+    shown = { run, checkpoints };
     if (element.isConnected) document.title = `${run.name} · raytrain`;
     element.hidden = false;
-    update(top, heading(run, act), numbers(run, diagnosis), findings(diagnosis, curve, run));
-    for (const { metric } of diagnosis.readings.filter((each) => ["code", "eval"].includes(each.origin) && !ownCharts.has(each.metric))) {
-      ownCharts.add(metric);
-      others.push(chart(metric.replace(/^eval\//, ""), [[metric, ""]], 130));
-      charts.append(others.at(-1).element);
-    }
-    for (const each of [loss, ...others]) each.show(curve);
+    const again = provenance.reproduction;
+    update(top, heading(run, checkpoints, act), labelsOf(run), again && h("p", null, `${again.message[0].toUpperCase()}${again.message.slice(1)}.`),
+      numbers(run, diagnosis), findings(diagnosis, curve, run));
+    update(origin, madeBy(provenance));
+    curves.show(insight);
     const isSpec = run.kind === "training";
     update(scored, scores.results.length > 0 && section("Scores", scoreTables(scores, isSpec)));
     update(middle, isSpec ? section("Samples", samples(insight)) : words.isCommand(run) && section("Command", command(run)));
@@ -60,9 +53,9 @@ export function runView(reference) {
       ["Metric", ">Value", "Unit", "Origin"],
       diagnosis.readings.map((each) => [each.metric, words.number(each.value), each.unit, each.origin]),
     ));
-    update(spec, asYaml(run.spec));
+    update(spec, words.yaml(run.spec));
     showLog(newLines);
-    downloads.show(checkpoints);
+    downloads.show(run, checkpoints);
     if (isSpec && mayChange(run)) await prompt.show(run, checkpoints);
   }
 
@@ -74,25 +67,31 @@ export function runView(reference) {
     log.scrollTop = log.scrollHeight;
   }
 
-  async function act(action) {
+  // The second click of a double one would land on the button that has taken the first one's place.
+  async function act(action, event) {
+    if (event.detail > 1 || isActing) return;
     problem.textContent = "";
-    if (action === "publish") return void (publish.hidden = !publish.hidden);
-    if (action === "download") return void (downloads.element.hidden = !downloads.element.hidden);
+    const form = { publish, download: downloads.element }[action];
+    if (form) return void (form.hidden = !form.hidden);
+    if (action === "edit") return labels.toggle(shown.run);
+    if (action === "cancel" && shown.run.state === "running" && !(await sure.ask(lossOf(shown), "Cancel the run"))) return;
+    isActing = true;
     try {
       await call("POST", `${path}/${action}`);
       await refresh();
     } catch (error) {
       problem.textContent = error.message;
     }
+    isActing = false;
   }
 
   return { element, refresh };
 }
 
-function heading(run, act) {
+function heading(run, { steps }, act) {
   const [isUnfinished, isSpec] = [UNFINISHED.includes(run.state), run.kind === "training"];
   const mayPause = !words.isCommand(run) || run.spec.preemptible || run.state !== "running";
-  const button = (label, action, isShown) => h("button", { onclick: () => act(action), hidden: !isShown || !mayChange(run) }, label);
+  const button = (label, action, isShown) => h("button", { onclick: (event) => act(action, event), hidden: !isShown || !mayChange(run) }, label);
   const place = run.place ? ` (place ${run.place}, starts ${words.fromNow(run.expected_start)})` : "";
   return [
     h("div", { class: "heading" },
@@ -104,8 +103,10 @@ function heading(run, act) {
         button("Cancel", "cancel", isUnfinished),
         button("Retry", "retry", run.kind !== "lease" && ["failed", "cancelled", "stopped"].includes(run.state)),
         button("Sample now", "sample", isSpec && run.state === "running"),
-        button("Download", "download", isSpec && run.step > 0),
-        button("Publish", "publish", isSpec && ["succeeded", "stopped"].includes(run.state)))),
+        button("Download", "download", isSpec && steps.length > 0),
+        button("Publish", "publish", isSpec && ["succeeded", "stopped"].includes(run.state)),
+        button("Edit", "edit", true),
+        isSpec && h("a", { class: "button", href: `#/new?from=${run.id}` }, "Start from it"))),
     h("p", { class: "quiet" },
       `${run.id} · by `, authorLink(run.owner), ` · ${words.about(run)}`, hubLink(run),
       run.sweep && [" · ", h("a", { href: `#/compare/${run.sweep}` }, "its sweep")],
@@ -120,7 +121,7 @@ function heading(run, act) {
 function numbers(run, diagnosis) {
   const hasLoss = diagnosis.train_records > 0;
   const time = run.finished_at && run.started_at
-    ? ["Took", words.duration(run.finished_at - run.started_at)] : ["Time left", words.duration(run.seconds_left)];
+    ? ["Took", words.duration(run.seconds)] : ["Time left", words.duration(run.seconds_left)];
   if (run.kind === "evaluation") return tiles([["Scores", words.steps(run)], time]);
   return tiles([
     ["Step", words.steps(run)],
@@ -170,10 +171,21 @@ function attempts({ history }) {
   ]));
 }
 
-// JSON is YAML too, so only the first two levels are unfolded.
-function asYaml(spec) {
-  const line = ([key, value]) => `${key}: ${JSON.stringify(value)}`;
-  const block = ([key, value]) =>
-    value && typeof value === "object" && !Array.isArray(value) ? [`${key}:`, ...Object.entries(value).map(line)].join("\n  ") : line([key, value]);
-  return Object.entries(spec).map(block).join("\n");
+function madeBy({ command, overrides, commit, is_dirty, sources, tokenizer, base_model, code, environments }) {
+  const amount = ({ bytes, file_count }) => (bytes === null ? "at the commit" : `${words.whole(file_count)} file${file_count === 1 ? "" : "s"}, ${words.size(bytes)}, hash`);
+  const versions = (each) => Object.entries(each.versions).map((pair) => pair.join(" ")).join(", ");
+  const rows = [
+    ["Command", words.commandLine(command)], ["Overrides", words.commandLine(overrides)],
+    ["Commit", commit && commit + (is_dirty ? ", with changes" : "")],
+    ...sources.map((each) => [`Data for ${each.use}`, `${each.location}: ${amount(each)} ${each.hash}`]),
+    ["Tokenizer", tokenizer], ["Base model", base_model], ["Own code", code],
+    ...environments.map((each) => [`Attempt ${each.attempt}`, `${each.device} on ${each.host}; ${versions(each)}`]),
+  ];
+  return h("dl", { class: "facts" }, rows.filter(([, value]) => value).map(([name, value]) => [h("dt", null, name), h("dd", null, value)]));
+}
+
+function lossOf({ run, checkpoints }) {
+  if (run.kind !== "training") return "What it is doing now is ended.";
+  const saved = checkpoints.steps.at(-1) ?? 0;
+  return `It is at step ${words.whole(run.step)}, and loses the steps ${saved ? `since its checkpoint of step ${words.whole(saved)}` : "so far, since it has no checkpoint"}. Stop would save them.`;
 }

@@ -47,3 +47,11 @@ export function fromNow(at) {
   const seconds = at - Date.now() / 1000;
   return seconds < 1 ? "now" : `in ${duration(seconds)}`;
 }
+
+// JSON is YAML too, so only the first two levels are unfolded.
+export function yaml(spec) {
+  const line = ([key, value]) => `${key}: ${JSON.stringify(value)}`;
+  const isSection = (value) => value && typeof value === "object" && !Array.isArray(value) && Object.keys(value).length;
+  const block = ([key, value]) => (isSection(value) ? [`${key}:`, ...Object.entries(value).map(line)].join("\n  ") : line([key, value]));
+  return Object.entries(spec).map(block).join("\n");
+}

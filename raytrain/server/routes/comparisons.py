@@ -1,19 +1,21 @@
 """Comparisons and scaling fits."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated
 
 from fastapi import APIRouter, Query
 
+from raytrain.control.overview import summary_of
 from raytrain.control.trials import differences_of, run_ids_of, trials_of
-from raytrain.errors import BadInput
+from raytrain.errors import BadInput, NotFound
 from raytrain.experiments.comparing import compare
 from raytrain.experiments.ranking import Trial
 from raytrain.metrics import is_score
 from raytrain.server.auth.access import MEMBER, Who
 from raytrain.spec.values import Count, Name
 from raytrain.store import Store
-from raytrain.types.comparisons import MAX_RUNS, Comparison, Fit
+from raytrain.types.comparisons import MAX_RUNS, ComparedSweep, Comparison, Fit
 
 POINTS = 200
 References = Annotated[list[str], Query(description=f"Runs or sweeps, with {MAX_RUNS:,} runs at most.")]
@@ -32,14 +34,19 @@ def compare_routes(store: Store) -> APIRouter:
     @router.get("/comparison", **MEMBER)
     def comparison(run: References, caller: Who, metric: Name | None = None) -> Comparison:
         """The settings that differ, the scores, the curves and a verdict. A sweep has its own `metric`."""
-        found = trials(run, caller.name)
-        if len(run) == 1 and (sweep := store.views.get(found[0].id).sweep):
-            metric = metric or store.sweeps.get(sweep).metric
+        found, summary = trials(run, caller.name), None
+        if len(run) == 1:
+            with suppress(NotFound):
+                summary = summary_of(store, store.sweeps.get(store.sweeps.resolve(run[0], caller.name)))
+                metric = metric or summary.metric
         compared = compare(
             found,
             lambda run_id: store.curves.thinned(run_id, POINTS).records,
             is_one_sweep=len(run) == 1,
             metric=metric,
+        )
+        compared = replace(
+            compared, sweep=summary and ComparedSweep(summary.id, summary.name, summary.owner, summary.state)
         )
         return (
             replace(compared, differences=differences_of(store, compared))

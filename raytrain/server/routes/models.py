@@ -12,7 +12,7 @@ from pydantic import Field
 from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder
 from raytrain.artifacts.export import BLOCK_BYTES, Export, as_tar
-from raytrain.control.exports import as_gguf, open_model, open_publication
+from raytrain.control.exports import as_gguf, open_model, open_publication, with_provenance
 from raytrain.control.publishing import order_publication
 from raytrain.errors import BadInput
 from raytrain.home import Home
@@ -57,7 +57,7 @@ def model_routes(home: Home, store: Store) -> APIRouter:
         if gguf:
             with closing(export):
                 export = Export(export.step, as_gguf(home, store.views.get(run_id), export, gguf))
-        return _download_model(run_id, export)
+        return _download_model(run_id, export if gguf else with_provenance(home, store, run_id, export))
 
     @router.get("/gguf", response_class=StreamingResponse, **OWNER)
     def gguf_file(

@@ -12,7 +12,7 @@ from raytrain.home import Home
 from raytrain.metrics import Record
 from raytrain.server.auth.access import MEMBER, OWNER, VIEWER, RunId, Who
 from raytrain.server.routes.commands import After, converted
-from raytrain.server.schemas import Body, HubToken, Owned, Position, json_answer
+from raytrain.server.schemas import Body, HubToken, Owned, Position, Said, json_answer
 from raytrain.spec.values import MAX_NAME_LENGTH, Count
 from raytrain.store import Store
 from raytrain.types.commands import Keeper
@@ -29,6 +29,7 @@ class Submission(Owned):
     written: dict[str, Any] | None = None  # before the client filled it in. It is only kept
     hub_token: HubToken | None = None  # for the spec's `publish`
     after: After = Field(default_factory=list)  # runs or sweeps that must end well first
+    origin: Said = Field(default_factory=Said)
 
 
 class Retry(Body):
@@ -60,6 +61,7 @@ def run_routes(home: Home, store: Store, control: Control) -> APIRouter:
                 body.hub_token,
                 body.written,
                 body.after,
+                body.origin.origin,
             )
         )
 

@@ -9,7 +9,7 @@ from raytrain.control.overview import summary_of
 from raytrain.control.sweeps import Candidate, Sweeps
 from raytrain.experiments.searching import MAX_MEMBERS
 from raytrain.server.auth.access import MEMBER, Who
-from raytrain.server.schemas import Body, Owned, Position
+from raytrain.server.schemas import Body, Owned, Position, Said
 from raytrain.spec.loading import as_unicode
 from raytrain.spec.values import Name
 from raytrain.store import Store
@@ -28,6 +28,7 @@ class NewSweep(Owned):
     members: Annotated[list[NewMember], Field(min_length=1, max_length=MAX_MEMBERS)]
     halving: bool = False
     metric: Name | None = None
+    origin: Said = Field(default_factory=Said)
 
 
 def sweep_routes(store: Store, sweeping: Sweeps) -> APIRouter:
@@ -48,9 +49,20 @@ def sweep_routes(store: Store, sweeping: Sweeps) -> APIRouter:
     ) -> Sweep:
         """All members are queued, or none."""
         owner = body.owner_for(caller)
-        request = RequestKey.of(f"{owner}/{idempotency_key}", body.model_dump()) if idempotency_key else None
+        request = (
+            RequestKey.of(f"{owner}/{idempotency_key}", body.model_dump(exclude={"origin"}))
+            if idempotency_key
+            else None
+        )
         sweep_id = store.sweeps.made_by(request) or sweeping.submit(
-            body.name, checked(body, caller), body.halving, owner, caller, request, body.metric
+            body.name,
+            checked(body, caller),
+            body.halving,
+            owner,
+            caller,
+            request,
+            body.metric,
+            body.origin.origin,
         )
         return sweeping.described(sweep_id)
 

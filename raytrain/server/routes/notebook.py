@@ -1,0 +1,123 @@
+"""Finding runs, labelling them, and what made each."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Response
+from pydantic import AfterValidator, Field
+
+from raytrain.control import provenance, reruns
+from raytrain.control.searches import condition_of, key_of, keys_in
+from raytrain.errors import BadInput
+from raytrain.experiments.members import drafted
+from raytrain.home import Home
+from raytrain.server.auth.access import MEMBER, OWNER, RunId, Who
+from raytrain.server.schemas import Body, Position, json_answer
+from raytrain.spec.loading import MAX_SPEC_BYTES
+from raytrain.spec.values import MAX_NAME_LENGTH, MAX_TAGS, Name, Tags, Text
+from raytrain.store import Store
+from raytrain.store.searching import Condition, Search
+from raytrain.types.lifecycle import State
+from raytrain.types.provenance import Change, Provenance
+from raytrain.types.runs import Run
+from raytrain.types.searches import Found, Keys
+from raytrain.utils.formatting import storable
+
+Several = Annotated[list[Text] | None, Query(max_length=30)]
+Moment = Annotated[float | None, Query(allow_inf_nan=False)]
+
+
+class Labels(Body):
+    """What is left out stays, and null removes a note or a project."""
+
+    name: Name | None = None
+    note: Text | None = None
+    project: Name | None = None
+    add_tags: Tags = Field(default_factory=list)
+    remove_tags: Tags = Field(default_factory=list)
+
+
+class SpecText(Body):
+    text: Annotated[str, Field(max_length=MAX_SPEC_BYTES), AfterValidator(storable)]
+    vary: Annotated[list[Text], Field(max_length=100)] = Field(default_factory=list)
+    seeds: Annotated[int, Field(ge=1, le=1000)] = 1
+
+
+def notebook_routes(home: Home, store: Store) -> APIRouter:
+    router = APIRouter(tags=["runs"])
+
+    @router.get("/runs:search", response_model=Found, **MEMBER)
+    def search_runs(
+        text: Annotated[str, Query(max_length=200)] = "",
+        state: Annotated[list[State] | None, Query()] = None,
+        tag: Several = None,
+        where: Several = None,
+        name: Annotated[str | None, Query(max_length=2 * MAX_NAME_LENGTH)] = None,
+        project: Name | None = None,
+        owner: Name | None = None,
+        since: Moment = None,
+        until: Moment = None,
+        sort: Several = None,
+        column: Several = None,
+        limit: Position | None = None,
+        offset: Position = 0,
+    ) -> Response:
+        """`where` is as in `optimizer.lr>1e-3`. A `sort` key that starts with - descends."""
+        conditions = list(map(condition_of, where or ()))
+        for key, operator, value in (
+            ("name", "=", name),
+            ("created_at", ">=", since),
+            ("created_at", "<", until),
+        ):
+            conditions += [] if value is None else [Condition(key_of(key), operator, value)]
+        for key, exactly in (("project", project), ("owner", owner)):
+            for operator in () if exactly is None else ("<=", ">="):  # so that * is no pattern
+                conditions.append(Condition(key_of(key), operator, exactly))
+        order = [(key_of(each.removeprefix("-")), each.startswith("-")) for each in sort or ()]
+        wanted = Search(conditions, state or (), tag or (), text.split(), order)
+        return json_answer(
+            store.searching.find(wanted, {key: key_of(key) for key in column or ()}, limit, offset)
+        )
+
+    @router.get("/runs:keys", **MEMBER)
+    def search_keys() -> Keys:
+        """The columns, tags and projects that a search can go by."""
+        return keys_in(store)
+
+    @router.patch("/runs/{run}", **OWNER)
+    def label(run_id: RunId, body: Labels) -> Run:
+        """Changes its name, its note, its project or its tags."""
+        with store.transaction():
+            run = store.views.get(run_id)
+            run = replace(run, **body.model_dump(include={"note", "project"}, exclude_unset=True))
+            tags = [
+                each for each in dict.fromkeys([*run.tags, *body.add_tags]) if each not in body.remove_tags
+            ]
+            if len(tags) > MAX_TAGS:
+                raise BadInput(f"a run has {MAX_TAGS} tags at most")
+            store.runs.set_labels(run_id, body.name or run.name, tags, run.note, run.project)
+            if body.name not in (None, run.name):
+                store.history.add_event(run_id, "renamed", f"from {run.name}")
+            store.archiving.note_change(run_id)
+        return store.views.get(run_id)
+
+    @router.get("/runs/{run}/provenance", **MEMBER)
+    def run_provenance(run_id: RunId) -> Provenance:
+        return provenance.of(home, store, run_id)
+
+    @router.get("/runs/{run}/changes", **MEMBER)
+    def changes(run_id: RunId, caller: Who) -> list[Change]:
+        """How its files and the service's libraries differ now, as far as the caller may read them."""
+        return reruns.changes_since(home, store, run_id, caller)
+
+    @router.get("/runs/{run}/recipe", **MEMBER)
+    def recipe(run_id: RunId) -> dict[str, Any]:
+        """A spec that makes the run again: as it was written, with its paths and its revisions on the Hub."""
+        return reruns.spec_again(store, run_id)
+
+    @router.post("/specs", **MEMBER)
+    def read_spec(body: SpecText) -> list[dict[str, Any]]:
+        """YAML as the `members` of a sweep: one, unless something is varied. Nothing is queued."""
+        return drafted(body.text, body.vary, body.seeds)
+
+    return router

@@ -1,0 +1,133 @@
+"""Finds runs by their labels, their settings and their results. Every key and value is a bound parameter."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from raytrain.store.columns import SECONDS, from_json, to_json
+from raytrain.store.views import RunViews
+from raytrain.types.searches import Found, FoundRun
+from raytrain.utils.sqlite import Database
+
+_PLAIN = "id name owner state kind priority project note sweep parent parameters step attempts"
+_RESULTS = "loss val_loss test_loss tokens_per_second created_at started_at finished_at"
+COLUMNS = {name: f"runs.{name}" for name in f"{_PLAIN} {_RESULTS}".split()} | {
+    "tokens": "step * tokens_per_step",
+    "flops": "step * flops_per_step",
+    "seconds": SECONDS,
+    "tags": "tags",
+}
+OPERATORS = ("!=", "<=", ">=", "=", "<", ">")
+_LAST = "(SELECT json_extract(record, ?) FROM metrics {} run_id = runs.id ORDER BY step DESC LIMIT 1)"
+_SOURCES = {
+    "setting": "json_extract(spec, ?)",
+    "metric": _LAST.format("WHERE"),
+    "validation": _LAST.format("INDEXED BY validations WHERE validated AND"),
+    "score": "(SELECT json_extract(score, ?) FROM scores WHERE run_id = runs.id AND runs.kind = 'training' "
+    "AND json_extract(score, '$.label') = ? ORDER BY number DESC LIMIT 1)",
+}
+
+
+class Key(NamedTuple):
+    source: Literal["column", "setting", "metric", "validation", "score"]
+    parts: tuple[str, ...]  # a column's name, or a JSON path and then a score's label
+
+    @property
+    def sql(self) -> tuple[str, tuple[str, ...]]:
+        return (
+            (COLUMNS[self.parts[0]], ()) if self.source == "column" else (_SOURCES[self.source], self.parts)
+        )
+
+
+class Condition(NamedTuple):
+    key: Key
+    operator: str
+    value: str | float | None
+
+
+@dataclass(frozen=True)
+class Search:
+    conditions: Sequence[Condition] = ()
+    states: Sequence[str] = ()
+    tags: Sequence[str] = ()
+    words: Sequence[str] = ()  # each is in its id, name, owner, project, note or tags
+    order: Sequence[tuple[Key, bool]] = ()  # with True for descending
+
+
+class Searching:
+    def __init__(self, db: Database, views: RunViews) -> None:
+        self._db, self._views = db, views
+
+    def find(self, search: Search, columns: dict[str, Key], limit: int | None, offset: int) -> Found:
+        """Runs that lack what they are sorted by come last, and equal ones newest first."""
+        clauses = [("1", ()), *map(_clause, search.conditions), *_label_clauses(search)]
+        orders = [
+            (f"{key.sql[0]} {'DESC' * is_down} NULLS LAST", key.sql[1]) for key, is_down in search.order
+        ]
+        where = " AND ".join(sql for sql, _ in clauses)
+        order = ", ".join([*(sql for sql, _ in orders), "runs.number DESC"])
+        values = [value for _, own in (*clauses, *orders) for value in own]
+        with self._db.snapshot():
+            ids = [
+                row[0]
+                for row in self._db.rows(f"SELECT id FROM runs WHERE {where} ORDER BY {order}", *values)
+            ]
+            page = ids[offset:][:limit]
+            runs, cells = (
+                self._views.by_id(page),
+                {name: self._cells(key, page) for name, key in columns.items()},
+            )
+        rows = [
+            FoundRun(**vars(runs[each]), values={name: cells[name][each] for name in columns})
+            for each in page
+        ]
+        return Found(len(ids), rows)
+
+    def _cells(self, key: Key, ids: list[str]) -> dict[str, Any]:
+        """Through JSON, which keeps a list a list and a flag a flag."""
+        is_json = key.source == "setting" or key.parts == ("tags",)
+        sql, values = ("json_extract(spec, ?, '$.name')", key.parts) if key.source == "setting" else key.sql
+        rows = self._db.rows(
+            f"SELECT id, {sql} FROM runs WHERE id IN (SELECT value FROM json_each(?))", *values, to_json(ids)
+        )
+        return {run: _first(value, key) if is_json else value for run, value in rows}
+
+    def labels(self) -> tuple[list[str], list[str], list[str]]:
+        """The tags, the projects, and the scores as `LABEL/METRIC`."""
+        queries = (
+            "SELECT DISTINCT value FROM runs, json_each(tags) WHERE tags != '[]'",
+            "SELECT DISTINCT project FROM runs WHERE project IS NOT NULL",
+            "SELECT DISTINCT json_extract(score, '$.label') || '/' || key FROM "
+            "(SELECT score FROM scores GROUP BY task, json_extract(score, '$.label')), "
+            "json_each(score, '$.metrics')",
+        )
+        tags, projects, scores = (
+            [row[0] for row in self._db.rows(f"{sql} ORDER BY 1 LIMIT 1000")] for sql in queries
+        )
+        return tags, projects, scores
+
+
+def _first(text: str, key: Key) -> Any:
+    """With two paths, `json_extract` gives a list."""
+    return from_json(text)[0] if key.source == "setting" else from_json(text)
+
+
+def _clause(condition: Condition) -> tuple[str, tuple[object, ...]]:
+    (sql, values), operator, value = condition.key.sql, condition.operator, condition.value
+    assert operator in OPERATORS
+    if operator not in ("=", "!="):  # SQLite would put every text, such as `auto`, above every number
+        kinds = "'text'" if isinstance(value, str) else "'integer', 'real'"
+        return f"({sql} {operator} ? AND typeof({sql}) IN ({kinds}))", (*values, value, *values)
+    test, value = ("GLOB", value.replace("[", "[[]")) if isinstance(value, str) else ("IS", value)
+    return f"{'NOT' * (operator == '!=')} coalesce({sql} {test} ?, 0)", (*values, value)
+
+
+def _label_clauses(search: Search) -> list[tuple[str, tuple[object, ...]]]:
+    everything = "printf('%s %s %s %s %s %s', id, name, owner, project, note, tags)"
+    clauses: list[tuple[str, tuple[object, ...]]] = [
+        *((f"instr(casefold({everything}), ?)", (word.casefold(),)) for word in search.words),
+        *(("? IN (SELECT value FROM json_each(tags))", (tag,)) for tag in search.tags),
+    ]
+    if search.states:
+        clauses.append(("state IN (SELECT value FROM json_each(?))", (to_json(search.states),)))
+    return clauses

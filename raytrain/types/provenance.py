@@ -1,0 +1,106 @@
+"""What made a run, and what has changed since."""
+
+import shlex
+from dataclasses import dataclass, field
+from typing import Literal
+
+from raytrain.utils.formatting import plural, size
+
+MAX_LISTED_FILES = 100
+PROVENANCE_FILE = "provenance.json"  # in an export
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What its submitter's client said, and what the service adds."""
+
+    command: list[str] = field(default_factory=list)
+    overrides: list[str] = field(default_factory=list)
+    commit: str | None = None  # of the git repository that held its spec
+    is_dirty: bool | None = None  # a tracked file differed from that commit
+    rerun_of: str | None = None
+    parent_scoring: list[str] = field(
+        default_factory=list
+    )  # what a fork's parent was validated and tested on
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: str
+    bytes: int
+    hash: str  # SHA-256, or S3's ETag
+
+
+@dataclass(frozen=True, kw_only=True)
+class Content:
+    name: str
+    use: Literal["training", "validation", "test"]
+    location: str
+    hash: str  # of its one file, of its files' hashes, or the commit on the Hub
+    file_count: int
+    bytes: int | None  # unknown on the Hub
+    files: list[SourceFile]  # the first
+
+    def __str__(self) -> str:
+        amount = (
+            "at the commit"
+            if self.bytes is None
+            else f"{plural(self.file_count, 'file')}, {size(self.bytes)}, hash"
+        )
+        return f"{self.location}: {amount} {self.hash[:24]}"
+
+
+@dataclass(frozen=True)
+class Environment:
+    attempt: int
+    host: str
+    device: str
+    versions: dict[str, str]  # with the driver's
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    of: str
+    is_same: bool | None  # None until both have weights of one step
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """A run of an earlier release has only its data, its tokenizer, its base model and its code."""
+
+    command: list[str] = field(default_factory=list)
+    overrides: list[str] = field(default_factory=list)
+    commit: str | None = None
+    is_dirty: bool | None = None
+    sources: list[Content] = field(default_factory=list)
+    tokenizer: str | None = None  # the hashes under which the service keeps these three
+    base_model: str | None = None
+    code: str | None = None
+    environments: list[Environment] = field(default_factory=list)  # of each attempt's workers
+    reproduction: Reproduction | None = None
+
+    def facts(self) -> list[tuple[str, str]]:
+        """For people. Attempts on the same machine share a line."""
+        machines = {
+            ", ".join(filter(None, [each.host, each.device, *map(" ".join, each.versions.items())])): None
+            for each in self.environments
+        }
+        facts = [
+            ("command", shlex.join(self.command)),
+            ("overrides", shlex.join(self.overrides)),
+            ("commit", self.commit and self.commit + ", with changes" * bool(self.is_dirty)),
+            *((f"{each.use} data", str(each)) for each in self.sources[:20]),
+            ("tokenizer", self.tokenizer),
+            ("base model", self.base_model),
+            ("own code", self.code),
+            *(("ran on", each) for each in machines),
+            ("rerun", self.reproduction and self.reproduction.message),
+        ]
+        return [(name, value) for name, value in facts if value]
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Literal["data", "code", "versions"]
+    message: str
