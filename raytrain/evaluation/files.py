@@ -98,7 +98,7 @@ def _question(form: Form, record: Any, place: str) -> _Question:
     context = require_text(value(_FIELDS[form][0]), place)
     if form == "last_word":
         word = text(value("continuation"), "continuation")
-        return _Question(context, [word if word[0].isspace() or context[-1:].isspace() else f" {word}"], 0)
+        return _Question(context, [word if word[0] == " " or context[-1:].isspace() else f" {word}"], 0)
     choices, gold = _from_a_cell(value("choices")), _from_a_cell(value("gold"))
     if not isinstance(choices, list) or not 2 <= len(choices) <= MAX_CHOICES:
         raise DataError(f"{place}: choices is a list of 2 to {MAX_CHOICES:,} texts")

@@ -61,6 +61,10 @@ def test_a_last_word_is_joined_by_one_space_and_shots_never_show_the_item(tmp_pa
     for item, own in zip(task.items, ("x 1", "y 2", "z 3"), strict=True):
         *shots, last = "".join(item.requests[0]).split("\n\n")
         assert last == own and {*shots, last} == {"x 1", "y 2", "z 3"}
+    odd = write_records(
+        tmp_path / "odd.jsonl", [{"context": "x", "continuation": "\ny"}]
+    )  # as one of LAMBADA's
+    assert task_in(odd).items[0].requests == [("x", " \ny")]
     with pytest.raises(DataError, match="3 shots take 4 different items"):
         task_in(path, shots=3)
 
