@@ -73,7 +73,7 @@ class Runs(Base):
         return self._call(Found, "GET", "/runs:search", **query)
 
     def label(self, run: str, **changes: str | Sequence[str] | None) -> Run:
-        """It takes `name`, `note`, `project`, `add_tags` and `remove_tags`. None removes a note or project."""
+        """With `name`, `note`, `project`, `add_tags` or `remove_tags`. None removes a note or project."""
         return self._call(Run, "PATCH", f"/runs/{self.show(run).id}", changes)
 
     def watch(self, run: str) -> Iterator[RunDetail]:

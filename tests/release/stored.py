@@ -38,7 +38,9 @@ def answers_of(get):
     paths += [f"/sweeps/{sweep['id']}" for sweep in json.loads(get("/sweeps"))]
     runs = [f"/runs/{run['id']}" for run in json.loads(get("/runs"))]
     paths += [
-        run + part for run in runs for part in ("", "/spec", "/metrics", "/logs", "/checkpoints", "/scores")
+        run + part
+        for run in runs
+        for part in ("", "/spec", "/metrics", "/logs", "/checkpoints", "/scores", "/provenance")
     ]
     answers = {path: json.loads(get(path)) for path in paths}
     for run in (run for run in runs if answers[f"{run}/checkpoints"]["steps"]):
@@ -57,7 +59,14 @@ def _fill(service):
     admin.set_user("member", weight=2, max_queued=9)
     admin.change_settings(keep_days=7)
     quiz = write_records(service.folder / "quiz.jsonl", questions(5))
-    whole = [*RECIPE, "name=whole", "logging.tensorboard=true", "eval={tasks: [quiz.jsonl], every: 300}"]
+    whole = [
+        *RECIPE,
+        "name=whole",
+        "tags=[kept]",
+        "note=why",
+        "logging.tensorboard=true",
+        "eval={tasks: [quiz.jsonl], every: 300}",
+    ]
     service.finish(member.submit(service.spec, whole).id)
     service.finish(member.evaluate("whole", quiz, limit=3).id)
     service.reach(paused := member.submit(service.spec, [*RECIPE, "name=paused"]).id, 1)
