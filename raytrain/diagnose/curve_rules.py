@@ -150,7 +150,11 @@ def overfitting(trail: Trail) -> Iterator[Finding]:
 
 def validation_gap(trail: Trail) -> Iterator[Finding]:
     """Beside the training loss around the same step, since that falls while the validation stands."""
-    if trail.objective != "cross-entropy" or not (points := trail.finite("val_loss")):
+    if (
+        trail.objective != "cross-entropy"
+        or any(overfitting(trail))
+        or not (points := trail.finite("val_loss"))
+    ):
         return
     record, validation = points[-1]
     place = next(index for index, each in enumerate(trail.records) if each is record)

@@ -27,6 +27,7 @@ CURVES = {
     "gradients_exploding": (FALLING, {"grad_norm": [1.0] * 25 + [2.0**step for step in range(15)]}),
     "gradients_vanishing": (FALLING, {"grad_norm": [0.5**step for step in STEPS]}),
     "overfitting": (FALLING, {"eval_loss": [2 + abs(step - 15) / 50 for step in STEPS]}),
+    "validation_gap": (FALLING, {"eval_loss": [loss + 1 for loss in FALLING]}),
 }
 
 

@@ -10,6 +10,7 @@ import typer
 from raytrain.client import Client
 from raytrain.errors import BadInput
 from raytrain.types.runs import Run
+from raytrain.types.searches import Found, FoundRun
 from raytrain.utils.formatting import plural, storable
 from raytrain_cli.connect import client
 from raytrain_cli.options import ByName, ByState, ByUser, Json, RunName
@@ -47,20 +48,24 @@ def ls(
     """List runs, newest first."""
     conditions, shown, order = list(where or ()), _keys(columns), _keys(sort)
     asked = [*(each.lstrip("-") for each in order), *(_key_in(each) for each in conditions)]
-    found = client().search(
-        search,
-        states=state or (),
-        tags=tag or (),
-        where=conditions,
-        name=name,
-        project=project,
-        owner=user,
-        since=_moment(since, "--since"),
-        until=_moment(until, "--until"),
-        sort=order,
-        columns=shown or [key for key in dict.fromkeys(asked) if key not in run_views.LISTED],
-        limit=limit,
-    )
+    if tag or project or search or since or until or conditions or order or shown:
+        found = client().search(
+            search,
+            states=state or (),
+            tags=tag or (),
+            where=conditions,
+            name=name,
+            project=project,
+            owner=user,
+            since=_moment(since, "--since"),
+            until=_moment(until, "--until"),
+            sort=order,
+            columns=shown or [key for key in dict.fromkeys(asked) if key not in run_views.LISTED],
+            limit=limit,
+        )
+    else:  # a public queue lists its runs without a token, and searches them for nobody
+        runs = client().runs(state or (), owner=user, name=name, limit=limit)
+        found = Found(len(runs), [FoundRun(**vars(run), values={}) for run in runs])
     if as_json:
         print_json(found.runs)
     elif as_csv:
