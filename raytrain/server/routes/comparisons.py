@@ -45,9 +45,9 @@ def compare_routes(store: Store) -> APIRouter:
             is_one_sweep=len(run) == 1,
             metric=metric,
         )
-        compared = replace(
-            compared, sweep=summary and ComparedSweep(summary.id, summary.name, summary.owner, summary.state)
-        )
+        if summary:
+            sweep = ComparedSweep(summary.id, summary.name, summary.owner, summary.state)
+            compared = replace(compared, sweep=sweep)
         return (
             replace(compared, differences=differences_of(store, compared))
             if is_score(compared.measure)
