@@ -3,10 +3,12 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
 
 from tests.support.service import Service
 
+pytestmark = pytest.mark.timeout(900)  # it takes three times as long beside other tests
 ON_ANY_MACHINE = {"families", "service", "memory estimate", "ladder", "out of memory", "kill and resume"}
 ON_A_GPU = {"driver", "device assert", "1 packed", "4 packed", "16 packed"}
 
