@@ -1,5 +1,6 @@
 # A model of about 120M parameters on 2.5B tokens of FineWeb-Edu. It needs a GPU.
 # The dataset is streamed from the Hugging Face Hub, only as far as the run needs.
+recipe: tuned
 model:
   preset: small
 data:

@@ -1,4 +1,5 @@
 # Web text and code, with more code in the last fifth of the run.
+recipe: tuned
 model:
   preset: micro
 data:

@@ -1,4 +1,5 @@
-# A model of 1.4M parameters on Python's own library files. Nothing is downloaded.
+# A model of 1.9M parameters on Python's own library files. Nothing is downloaded.
+recipe: tuned
 model:
   preset: nano
 data:

@@ -1,4 +1,5 @@
 # A 110M model that writes children's stories.
+recipe: tuned
 model:
   preset: small
 data:

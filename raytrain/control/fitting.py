@@ -15,6 +15,7 @@ from raytrain.control.gpu_fitting import fit_to_gpus, suitable
 from raytrain.control.specs import submitted_spec_of
 from raytrain.errors import SpecError
 from raytrain.spec import Spec, cost
+from raytrain.spec.model import INITS
 from raytrain.store import Store
 from raytrain.store.proofs import Measure
 from raytrain.store.runs import JobSize
@@ -83,7 +84,7 @@ def shape_of(store: Store, run_id: str, spec: Spec) -> str:
     asked = submitted_spec_of(store, run_id).train.model_dump(
         include={"precision", "activation_checkpointing", *FAST_PATHS}
     )
-    model = spec.model.model_dump(mode="json", exclude={"init", "output_init"})
+    model = spec.model.model_dump(mode="json", exclude={*INITS})
     step = (
         spec.train.seq_len,
         spec.train.batch_size,

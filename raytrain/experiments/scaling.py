@@ -20,6 +20,7 @@ MAX_CORRELATION = 0.95
 MAX_SCATTER = 0.1
 MAX_WIDTH = 0.4  # of the interval one doubling beyond the ladder, as a share of the loss
 NOTABLE_MISS = 0.02
+USUAL_DRIFT = 0.01  # by which real losses leave the law, for each doubling of the size or of the budget
 FAR = 10  # times beyond the ladder
 
 
@@ -43,7 +44,8 @@ def fit(trials: Sequence[Trial], target: tuple[int, int] | None = None, compute:
     surface = _Surface.through(points, seed_variance)
     if refusal := _flaw_of_the_fit(surface, points):
         return replace(bare, refusal=refusal)
-    law = surface.law()
+    law, (miss, drift) = surface.law(), _backtest(points, seed_variance)
+    surface = replace(surface, drift=math.hypot(USUAL_DRIFT, drift))
     fitted = replace(
         bare,
         points=[replace(point, fitted=law.loss(point.parameters, point.tokens)) for point in points],
@@ -51,7 +53,13 @@ def fit(trials: Sequence[Trial], target: tuple[int, int] | None = None, compute:
         prediction=Prediction(*target, surface.loss(*target)) if target else None,
         optimum=surface.optimum(compute) if compute else None,
     )
-    return replace(fitted, notes=notes + _cautions(fitted, law) + _trial(points, seed_variance))
+    notes += _cautions(fitted, law)
+    if abs(miss) >= NOTABLE_MISS:
+        notes.append(
+            f"Fitted without the largest size and budget, the law is {miss:+.1%} off the largest run. "
+            "A prediction's interval is that much wider."
+        )
+    return replace(fitted, notes=notes)
 
 
 def _points(trials: Sequence[Trial], measure: Measure) -> tuple[list[Point], float]:
@@ -101,6 +109,8 @@ class _Surface:
     token_unit: float
     loss_unit: float
     luck: Array  # for each resample, what a new run's own noise multiplies its loss by
+    points: Sequence[Point]
+    drift: float = 0.0  # of the log loss from the law, as a deviation for each doubling outside the points
 
     @classmethod
     def through(cls, points: Sequence[Point], seed_variance: float) -> "_Surface":
@@ -109,7 +119,7 @@ class _Surface:
         rng = np.random.default_rng(0)
         solution = power_law.solve(columns[0] / size, columns[1] / tokens, columns[2] / loss, rng)
         noise = np.sqrt(solution.scatters**2 + seed_variance).clip(max=5)
-        return cls(solution, size, tokens, loss, np.exp(noise * rng.standard_normal(len(noise))))
+        return cls(solution, size, tokens, loss, np.exp(noise * rng.standard_normal(len(noise))), points)
 
     @property
     def _laws(self) -> Array:
@@ -128,13 +138,27 @@ class _Surface:
 
     def loss(self, parameters: float, tokens: float) -> Estimate:
         losses = power_law.losses(self._laws, parameters / self.size_unit, tokens / self.token_unit)[:, 0]
-        return _estimate(losses * self.loss_unit * np.append(1, self.luck))
+        astray = np.random.default_rng(1).normal(
+            0, self.drift * self.doublings(parameters, tokens), len(self.luck)
+        )
+        return _estimate(losses * self.loss_unit * np.append(1, self.luck * np.exp(astray)))
+
+    def doublings(self, parameters: float, tokens: float) -> float:
+        return sum(map(math.log2, _reaches(self.points, parameters, tokens)))
 
     def optimum(self, compute: float) -> Optimum:
         product = compute / FLOPS_PER_PARAMETER_AND_TOKEN
         sizes = power_law.best_sizes(self._laws, product / self.size_unit / self.token_unit) * self.size_unit
         size, tokens = _estimate(sizes), _estimate(product / sizes)
         return Optimum(compute, size, tokens, self.loss(size.value, tokens.value))
+
+
+def _reaches(points: Sequence[Point], parameters: float, tokens: float) -> list[float]:
+    """How many times the size, and the budget, lie outside the ladder."""
+    ladder = [point.parameters for point in points], [point.tokens for point in points]
+    return [
+        max(1, x / max(seen), min(seen) / x) for x, seen in zip((parameters, tokens), ladder, strict=True)
+    ]
 
 
 def _estimate(values: Array) -> Estimate:
@@ -161,19 +185,15 @@ def _flaw_of_the_fit(surface: _Surface, points: Sequence[Point]) -> str | None:
     return None
 
 
-def _trial(points: Sequence[Point], seed_variance: float) -> list[str]:
-    """The intervals take the law's form on trust. This tries it, on the ladder's own top."""
+def _backtest(points: Sequence[Point], seed_variance: float) -> tuple[float, float]:
+    """Tries the law's form on the ladder's own top: the miss, and its part for each doubling."""
     top = max(points, key=lambda each: each.parameters * each.tokens)
     below = [each for each in points if each.parameters < top.parameters and each.tokens < top.tokens]
     if _flaw_of_the_ladder(below):
-        return []
-    miss = _Surface.through(below, seed_variance).loss(top.parameters, top.tokens).value / top.loss - 1
-    if abs(miss) < NOTABLE_MISS:
-        return []
-    return [
-        f"Fitted without the largest size and budget, the law is {miss:+.1%} off the largest run. "
-        "Expect a greater miss further out, whatever the interval says."
-    ]
+        return 0.0, 0.0
+    lower = _Surface.through(below, seed_variance)
+    ratio = lower.loss(top.parameters, top.tokens).value / top.loss
+    return ratio - 1, abs(math.log(ratio)) / max(1, lower.doublings(top.parameters, top.tokens))
 
 
 def _cautions(fitted: Fit, law: Law) -> list[str]:
@@ -192,12 +212,10 @@ def _cautions(fitted: Fit, law: Law) -> list[str]:
         places["predicted run"] = fitted.prediction.parameters, fitted.prediction.tokens
     if fitted.optimum:
         places["best size for that compute"] = fitted.optimum.parameters.value, fitted.optimum.tokens.value
-    ladder = [point.parameters for point in fitted.points], [point.tokens for point in fitted.points]
     for name, place in places.items():
-        reach = max(max(x / max(seen), min(seen) / x) for x, seen in zip(place, ladder, strict=True))
-        if reach > FAR:
+        if (reach := max(_reaches(fitted.points, *place))) > FAR:
             notes.append(
                 f"The {name} is {fmt.number(float(f'{reach:.2g}'))} times beyond the ladder. "
-                "Its interval assumes that the law holds that far, which these runs cannot show."
+                "These runs cannot show that the law holds that far."
             )
     return notes

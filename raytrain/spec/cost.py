@@ -1,9 +1,9 @@
 """What a spec costs, by arithmetic alone: nothing here builds a model."""
 
 import math
-from itertools import chain
 from typing import Literal
 
+import raytrain.spec.weights as weights
 from raytrain.errors import SpecError
 from raytrain.spec.model import Model
 from raytrain.spec.optimizer import ALGORITHMS
@@ -12,7 +12,7 @@ from raytrain.spec.schema import Spec
 GIB = 2**30
 CUDA_CONTEXT_BYTES = 768 * 2**20
 CPU_ACTIVATION_BYTES = 2 * GIB
-WORKER_BYTES = 448 * 2**20  # of a process that has loaded torch and transformers
+WORKER_BYTES = 576 * 2**20  # of a process that has loaded transformers and torch's CUDA build
 CUDA_HOST_BYTES = GIB  # that the CUDA libraries add to it
 HOST_GRAIN = 64 * 2**20  # estimates are rounded up to it, so that like runs have one demand
 # A step with this much arithmetic is taken to keep a GPU busy. Smaller ones leave room for neighbours.
@@ -25,8 +25,7 @@ GPU_CHUNK_LOGITS, CPU_CHUNK_LOGITS = 2**27, 2**22  # that the fused loss holds a
 
 
 def vocabulary(spec: Spec) -> int:
-    """A Hub tokenizer's size is unknown until it is loaded; until then, assume the preset's."""
-    return spec.model.vocab or spec.model.padded(spec.model.defaults.vocab)
+    return spec.model.rows
 
 
 def gpu_precision(spec: Spec, capability: float | None) -> Literal["bf16", "fp16", "fp32"]:
@@ -46,39 +45,9 @@ def attention_window(spec: Spec) -> int | None:
     return window if isinstance(window, int) else None
 
 
-def _linear_layers(model: Model) -> dict[str, list[tuple[int, int, bool]]]:
-    """Those of one block, by transformers' names: inputs, outputs, and whether there is a bias."""
-    hidden, ffn, config = model.hidden, model.ffn, model.config
-    queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
-    if model.kind.learns_positions:
-        return {
-            "c_attn": [(hidden, queries + 2 * keys, True)],
-            "c_fc": [(hidden, ffn, True)],
-            "c_proj": [(queries, hidden, True), (ffn, hidden, True)],
-        }
-    biased = bool(config.get("attention_bias", not model.kind.is_gated))
-    if not model.kind.is_gated:
-        return {
-            "query_key_value": [(hidden, 3 * hidden, biased)],
-            "dense": [(hidden, hidden, biased)],
-            "dense_h_to_4h": [(hidden, ffn, True)],
-            "dense_4h_to_h": [(ffn, hidden, True)],
-        }
-    biased_in, biased_ffn = biased or model.kind.qkv_bias, bool(config.get("mlp_bias"))
-    return {
-        "q_proj": [(hidden, queries, biased_in)],
-        "k_proj": [(hidden, keys, biased_in)],
-        "v_proj": [(hidden, keys, biased_in)],
-        "o_proj": [(queries, hidden, biased)],
-        "gate_proj": [(hidden, ffn, biased_ffn)],
-        "up_proj": [(hidden, ffn, biased_ffn)],
-        "down_proj": [(ffn, hidden, biased_ffn)],
-    }
-
-
 def lora_targets(model: Model) -> list[str]:
     """Raises if the spec names a layer that the family lacks."""
-    known = list(_linear_layers(model))
+    known = list(weights.linear_layers(model))
     targets = (model.lora and model.lora.targets) or known
     if unknown := [name for name in targets if name not in known]:
         raise SpecError.at(
@@ -88,28 +57,18 @@ def lora_targets(model: Model) -> list[str]:
 
 
 def non_embedding_parameters(spec: Spec) -> int:
-    model = spec.model
-    if not model.is_known:
-        return 0
-    layers = chain.from_iterable(_linear_layers(model).values())
-    norm = model.hidden * (1 if model.kind.is_gated else 2)
-    block = sum((inputs + bias) * outputs for inputs, outputs, bias in layers) + model.kind.norms * norm
-    normed_heads = {None: 0, "head": 2, "all": model.heads + model.kv_heads}[model.kind.qk_norm]
-    return model.layers * (block + normed_heads * model.head_dim) + norm
+    return weights.in_blocks(spec.model)
 
 
 def parameters(spec: Spec) -> int:
-    model = spec.model
-    positions = model.config.get("n_positions", spec.train.seq_len) if model.kind.learns_positions else 0
-    assert isinstance(positions, int)
-    return non_embedding_parameters(spec) + model.hidden * (vocabulary(spec) * (2 - model.tied) + positions)
+    return weights.in_all(spec.model, vocabulary(spec), spec.train.seq_len)
 
 
 def trained_parameters(spec: Spec) -> int:
     model = spec.model
     if not (model.lora and model.is_known):
         return parameters(spec)
-    layers = _linear_layers(model)
+    layers = weights.linear_layers(model)
     widths = (inputs + outputs for name in set(lora_targets(model)) for inputs, outputs, _ in layers[name])
     embeddings = model.hidden * vocabulary(spec) * (2 - model.tied) if model.lora.embeddings else 0
     return model.layers * model.lora.rank * sum(widths) + embeddings

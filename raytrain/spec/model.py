@@ -33,6 +33,7 @@ from raytrain.spec.values import (
 )
 
 SHAPE = ("layers", "hidden", "heads", "kv_heads", "ffn")
+INITS = ("init", "output_init", "embedding_init", "head_init")
 _TYPE_WORDS = {
     bool: "true or false",
     float: "a decimal number",
@@ -70,8 +71,10 @@ class Model(Buildable):
     """The pretraining of `from` goes on, so the default rate is a pretraining rate for its size."""
     preset: Annotated[Literal["nano", "micro", "mini", "small", "medium", "large"], AnyCase] | None = None
     """A named size. The keys below change parts of it. Default: `nano`."""
+    parameters: Count | None = Field(default=None, exclude=True)
+    """Or a size, such as `5M`, for which a shape is found. It counts the embedding and the head."""
     family: Annotated[FamilyName, AnyCase, Affects.WEIGHTS] = "llama"
-    """The architecture, from transformers."""
+    """The architecture, from transformers. Default: `llama`; `qwen3` in the recipe `tuned`."""
     layers: Annotated[Count, Affects.WEIGHTS] = derived()
     """Transformer blocks. Default: the preset's."""
     hidden: Annotated[Count, Affects.WEIGHTS] = derived()
@@ -91,7 +94,7 @@ class Model(Buildable):
     init: Annotated[Number | _NamedInit, expect("a standard deviation, small_init or wang_init")] | None = (
         None
     )
-    """The standard deviation of the first weights, or `small_init` or `wang_init`. Default: the preset's."""
+    """The standard deviation of the first weights, or `small_init` or `wang_init`. Default: the recipe's."""
     output_init: (
         Annotated[
             Number | _NamedInit | Literal["scaled"],
@@ -100,6 +103,10 @@ class Model(Buildable):
         | None
     ) = None
     """The same for the two layers that end each block. `scaled` is `init / sqrt(2 * layers)`."""
+    embedding_init: Number | None = None
+    """The same for the embedding. Default: `init`, or the recipe's."""
+    head_init: Number | None = None
+    """The same for a head that is not tied to the embedding. Default: `init`, or the recipe's."""
     lora: Lora | None = None
     """Train low-rank updates, and leave the weights of `from` as they are."""
     config: Annotated[dict[str, JsonValue], Names.NOTHING] = Field(default_factory=dict)
@@ -108,27 +115,35 @@ class Model(Buildable):
     @model_validator(mode="after")
     def _resolve(self) -> Self:
         if self.base:
-            for key in ("preset", "init", "output_init", "vocab_multiple"):
+            for key in ("preset", "parameters", *INITS, "vocab_multiple"):
                 if getattr(self, key) is not None:
                     raise Conflict(key, "model.from brings its own shape and weights")
-            if not self.is_known:
-                return self
+            if self.is_known:
+                self.check()
         elif self.lora:
             raise Conflict("lora", "needs a model to adapt: set model.from")
         elif self.continued:
             raise Conflict("continued", "needs a model to go on from: set model.from")
-        else:
-            self._complete_shape()
+        elif self.parameters:
+            for key in filter(lambda key: getattr(self, key), ("preset", *SHAPE)):
+                raise Conflict(key, "model.parameters decides the shape, so give only one of the two")
+        return self
+
+    def check(self) -> None:
+        """Once its shape is complete."""
         self._check_config()
         self._check_heads()
-        return self
+        if self.tied and self.head_init is not None:
+            raise Conflict(
+                "head_init", "the head is the embedding: set model.config.tie_word_embeddings to false"
+            )
 
     @model_serializer(mode="wrap")
     def _without_the_unknown(self, serialize: SerializerFunctionWrapHandler) -> Any:
         unknown = () if self.is_known else {"family", *SHAPE} - self.model_fields_set
         return {key: value for key, value in serialize(self).items() if key not in unknown}
 
-    def _complete_shape(self) -> None:
+    def complete_shape(self) -> None:
         if self.preset is None and "hidden" in self.model_fields_set:
             heads = max(4, self.hidden // 64) if self.hidden % 64 == 0 else 4
             self.default(
@@ -138,7 +153,6 @@ class Model(Buildable):
         self.default(layers=base.layers, hidden=base.hidden, heads=base.heads)
         self.default(ffn=base.ffn if self.kind.is_gated else 4 * self.hidden)
         self.default(kv_heads=1 if self.kind.multi_query else self.heads)
-        self.default(init=self.config.get("initializer_range", self.defaults.init))
         if self.vocab:
             self.vocab = self.padded(self.vocab)
 
@@ -189,6 +203,11 @@ class Model(Buildable):
     def is_known(self) -> bool:
         """The shape of `from` is not, until its config has been read."""
         return all(getattr(self, key) for key in SHAPE)
+
+    @property
+    def rows(self) -> int:
+        """Of the embedding. Until a Hub tokenizer is loaded, its size is taken to be the preset's."""
+        return self.vocab or self.padded(self.defaults.vocab)
 
     @property
     def kind(self) -> Family:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from raytrain.spec.factories import Buildable
 from raytrain.spec.traits import Affects
@@ -20,6 +20,8 @@ from raytrain.spec.values import (
 )
 
 WSD_DECAY_SHARE = 0.1
+SCALES = ("matrix_lr_scale", "embedding_lr_scale", "head_lr_scale")
+Scale = Annotated[Number, Field(ge=1e-6, le=1e6), expect("a multiple from 1e-6 to 1e6")]
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,15 @@ else:
 
 class Optimizer(Buildable):
     name: Annotated[AlgorithmName, AnyCase, Affects.WEIGHTS] = "adamw"
-    """`adamw`, or `muon` for the blocks' matrices. Default: `adamw`; `muon` for `nano`'s shape."""
+    """`adamw`, or `muon` for the blocks' matrices. Default: `muon` in `tuned` and for `nano`'s shape."""
     lr: Number = derived()
-    """The peak learning rate. Default: the preset's; 1e-2 for `nano` with Muon."""
+    """The peak rate. Default: the recipe's. In `classic` it is the preset's, or 1e-2 for `nano` with Muon."""
+    matrix_lr_scale: Scale | None = None
+    """The blocks' matrices take this multiple of the rate. Their decay stays. Default: 1, or the recipe's."""
+    embedding_lr_scale: Scale | None = None
+    """The same for the embedding."""
+    head_lr_scale: Scale | None = None
+    """The same for a head that is not tied to the embedding."""
     betas: Annotated[tuple[Share, Share], expect("two numbers from 0 to below 1")] = (0.9, 0.95)
     """Adam's decay rates."""
     eps: Number = 1e-8

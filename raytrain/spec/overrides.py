@@ -6,7 +6,12 @@ from raytrain.errors import Key, Problem, SpecError, dotted
 from raytrain.spec.yaml_text import MAX_DEPTH, YamlError, read_yaml
 
 # Setting one of a pair drops the other, so that `train.steps=20` shortens any spec.
-_ALTERNATIVES: dict[Key, str] = {("train", "steps"): "tokens", ("train", "tokens"): "steps"}
+_ALTERNATIVES: dict[Key, str] = {
+    ("train", "steps"): "tokens",
+    ("train", "tokens"): "steps",
+    ("model", "preset"): "parameters",
+    ("model", "parameters"): "preset",
+}
 TEXT_KEYS = (
     "template",
     "prompt",

@@ -4,10 +4,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+import raytrain.spec.shapes as shapes
+import raytrain.spec.tuned as tuned
+import raytrain.spec.weights as weights
 from raytrain.spec.evaluation import Eval
 from raytrain.spec.factories import Buildable
 from raytrain.spec.model import Model
-from raytrain.spec.optimizer import Optimizer, Schedule, in_steps
+from raytrain.spec.optimizer import SCALES, Optimizer, Schedule, in_steps
 from raytrain.spec.outputs import Checkpoint, Logging, Publish, Stop
 from raytrain.spec.sources import BYTES_VOCAB, Data, TrainTokenizer
 from raytrain.spec.traits import Affects, Names
@@ -30,8 +33,11 @@ from raytrain.spec.values import (
 MAX_SEQ_LEN = 2**20
 MAX_BATCH_SIZE = 2**20
 MAX_TOKENS = 10**15
+TOKENS_PER_WEIGHT = 20  # Chinchilla's
 
+RecipeName = Literal["classic", "tuned"]
 Switch = Annotated[bool | Auto, expect('true, false or "auto"')]
+Budget = Annotated[Count | Auto, expect('a whole number above 0, such as 500 or 20M, or "auto"')]
 
 
 class LossScale(Section):
@@ -48,12 +54,12 @@ class LossScale(Section):
 class Train(Section):
     steps: Annotated[Count | None, Affects.COURSE] = None
     """Optimizer steps. Give this or `tokens`; with a constant rate and neither, the run has no end."""
-    tokens: Count | None = Field(default=None, exclude=True)
-    """The token budget, rounded up to whole steps."""
+    tokens: Budget | None = Field(default=None, exclude=True)
+    """The token budget, rounded up to whole steps. `auto`: 20 for each weight of the blocks and the head."""
     seq_len: Annotated[Count, Affects.DATA_POSITION] = derived()
     """Tokens in a sequence. Default: the preset's."""
     batch_size: Annotated[Count, Affects.DATA_POSITION] = derived()
-    """Sequences in an optimizer step, over all workers. Default: the preset's."""
+    """Sequences in an optimizer step, over all workers. Default: the preset's, or the recipe's."""
     micro_batch_size: Annotated[Count | Auto, expect('a whole number above 0, or "auto"')] = "auto"
     """Sequences in one forward pass of one worker. `auto`: as many as fit."""
     precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], AnyCase] = "auto"
@@ -122,6 +128,8 @@ class Spec(Section):
     """Words to find it by, such as `[baseline, paper]`."""
     note: Annotated[PlainText | None, Affects.NOTHING] = None
     """Why it was run."""
+    recipe: Annotated[RecipeName, AnyCase, Affects.WEIGHTS] = "classic"
+    """The defaults for new weights. `tuned` derives them from the size and the budget, and learns faster."""
     model: Model = Field(default_factory=Model)
     data: Data
     train: Train = Field(default_factory=Train)
@@ -141,19 +149,27 @@ class Spec(Section):
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
+        if not self.model.base:
+            try:
+                self._resolve_new_model()
+            except Conflict as error:
+                raise Conflict(("model", *error.key), str(error)) from None
         preset = self.model.defaults
-        self.train.default(seq_len=preset.seq_len, batch_size=preset.batch_size, eval_every=preset.interval)
+        self.train.default(seq_len=preset.seq_len)
         if self.train.precision == "fp16":
             self.train.default(loss_scale=LossScale())
+        self._resolve_vocabulary()
         self._resolve_length()
-        self.optimizer.default(name="muon" if preset.muon_lr and not self.factories else "adamw")
-        if self.model.is_known or not self.model.continued:
-            self.optimizer.default(lr=(self.optimizer.name == "muon" and preset.muon_lr) or preset.lr)
+        if self.is_tuned:
+            tuned.choose_optimizer(self)
+            tuned.choose_schedule(self)
+        self._resolve_optimizer()
         self._resolve_schedule()
         self._check_context()
         self._check_factories()
-        self.checkpoint.default(every=preset.interval)
-        self._resolve_vocabulary()
+        interval = tuned.interval(self) if self.is_tuned else preset.interval
+        self.train.default(eval_every=interval)
+        self.checkpoint.default(every=interval)
         self._resolve_stages()
         if self.eval and self.data.tokenizer == "none":
             raise Conflict("eval", "tasks are text, so data.tokenizer cannot be none")
@@ -164,16 +180,60 @@ class Spec(Section):
             )
         return self
 
+    def _resolve_new_model(self) -> None:
+        model = self.model
+        if self.is_tuned:
+            tuned.choose_architecture(model)
+        if model.parameters:
+            shapes.take_nearest(model, model.vocab or self._tokenizer_size(), self.train.seq_len)
+        model.complete_shape()
+        if "initializer_range" in model.config:
+            model.default(init=model.config["initializer_range"])
+        if self.is_tuned:
+            tuned.choose_first_weights(model)
+        model.default(init=model.defaults.init)
+        model.check()
+
+    def _tokenizer_size(self) -> int | None:
+        """None if it goes by the model's shape."""
+        if isinstance(tokenizer := self.data.tokenizer, TrainTokenizer):
+            return tokenizer.train
+        if tokenizer not in (None, "bytes"):
+            raise Conflict(
+                "parameters", "it counts the embedding, so with this tokenizer it needs model.vocab"
+            )
+        return BYTES_VOCAB if tokenizer else None
+
+    def _resolve_optimizer(self) -> None:
+        optimizer, model, preset = self.optimizer, self.model, self.model.defaults
+        optimizer.default(name="muon" if preset.muon_lr and not self.factories else "adamw")
+        if model.is_known or not model.continued:
+            optimizer.default(lr=(optimizer.name == "muon" and preset.muon_lr) or preset.lr)
+        for key in (key for key in SCALES if getattr(optimizer, key)):
+            if optimizer.factory or model.factory:
+                raise Conflict(("optimizer", key), "does not go with the spec's own factory")
+            if key == "head_lr_scale" and model.is_known and model.tied:
+                raise Conflict(("optimizer", key), "the head is the embedding, and takes embedding_lr_scale")
+
     def _resolve_length(self) -> None:
-        train = self.train
+        train, model = self.train, self.model
+        optimal = TOKENS_PER_WEIGHT * (weights.in_blocks(model) + model.rows * model.hidden)
+        if train.tokens == "auto" and (model.base or model.factory):
+            raise Conflict(("train", "tokens"), "auto is for a new model of a known family: give a number")
+        budget = optimal if train.tokens == "auto" else train.tokens
+        if self.is_tuned:
+            train.default(
+                batch_size=max(self.resources.workers, tuned.batch_size(budget or optimal, train.seq_len))
+            )
+        train.default(batch_size=model.defaults.batch_size)
         if train.steps and train.tokens:
             raise Conflict("train", "needs exactly one of train.steps and train.tokens")
         if not (train.steps or train.tokens) and self.schedule.kind != "constant":
             raise Conflict(
                 "train", "needs exactly one of train.steps and train.tokens, unless schedule.kind is constant"
             )
-        if train.tokens:
-            train.steps, train.tokens = -(-train.tokens // self.tokens_per_step), None
+        if budget:
+            train.steps, train.tokens = -(-budget // self.tokens_per_step), None
         for key, limit in (("seq_len", MAX_SEQ_LEN), ("batch_size", MAX_BATCH_SIZE)):
             if getattr(train, key) > limit:
                 raise Conflict(("train", key), f"the limit is {limit:,}")
@@ -202,6 +262,8 @@ class Spec(Section):
             ("train", "fused_loss"): self.factories.keys() - {"optimizer"} and train.fused_loss is True,
             ("train", "activation_checkpointing"): model.factory and train.activation_checkpointing,
             ("model", "from"): model.factory and model.base,
+            ("model", "embedding_init"): model.factory and model.embedding_init is not None,
+            ("model", "head_init"): model.factory and model.head_init is not None,
             ("optimizer", "shard"): self.optimizer.factory and self.optimizer.shard,
         }
         for key in filter(ruled_out.get, ruled_out):
@@ -260,6 +322,15 @@ class Spec(Section):
         """The sections that name one."""
         parts = {"model": self.model, "optimizer": self.optimizer, "loss": self.loss}
         return {name: part for name, part in parts.items() if part and part.factory}
+
+    @property
+    def takes_a_recipe(self) -> bool:
+        """A recipe is for new weights, of a family and with an optimizer that it knows."""
+        return not (self.model.base or self.model.factory or self.optimizer.factory)
+
+    @property
+    def is_tuned(self) -> bool:
+        return self.recipe == "tuned" and self.takes_a_recipe
 
     @property
     def has_dropout(self) -> bool:

@@ -2,8 +2,10 @@
 # Check it with `raytrain plan FILE`, and train it with `raytrain submit FILE --wait`.
 # Only data.sources and train.steps (or train.tokens) are required.
 
+recipe: tuned                 # the rest follows from the size and the budget
+
 model:
-  preset: nano                # nano, micro, mini, small, medium or large
+  preset: nano                # nano, micro, mini, small, medium or large; or `parameters: 5M`
   # layers: 4                 # any part of the shape can be changed
   # hidden: 128
   # heads: 4
@@ -16,12 +18,12 @@ data:
   validation: 0.02            # the share that is held out
 
 train:
-  steps: 200                  # or a budget, as in `tokens: 20M`
+  steps: 200                  # or a budget, as in `tokens: 20M` or `tokens: auto`
   seq_len: 128
   batch_size: 16              # sequences in an optimizer step
   # seed: 0
 
-# optimizer: {lr: 5e-3, weight_decay: 0.1, clip: 1.0}
-# schedule: {warmup: 50, min_lr: 5e-4}
+# optimizer: {lr: 8e-3, weight_decay: 0.1, clip: 1.0}
+# schedule: {warmup: 20, decay_start: 30%}
 # checkpoint: {every: 200, keep: 2}
 # resources: {workers: 1, gpu: auto}

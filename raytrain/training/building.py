@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from raytrain.errors import BadInput
 from raytrain.spec import Spec, cost
 from raytrain.spec.configs import config_of
-from raytrain.spec.optimizer import ALGORITHMS
+from raytrain.spec.optimizer import ALGORITHMS, SCALES
 from raytrain.training import compat
 from raytrain.training.custom_code import CustomLoss, CustomModel, call_factory
 from raytrain.training.devices import LAUNCH_LOCK, tf32
@@ -20,7 +20,7 @@ from raytrain.training.learner import Learner, StepConfig
 from raytrain.training.models import build_model, load_model, name_stop_tokens
 from raytrain.training.optim.custom import CustomOptimizer
 from raytrain.training.optim.loss_scaling import LossScaleConfig
-from raytrain.training.optim.optimizer import Optimizer, OptimizerConfig, Part
+from raytrain.training.optim.optimizer import Optimizer, OptimizerConfig, Part, RateScales
 from raytrain.training.process_group import ProcessGroup
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -87,7 +87,8 @@ def _optimizer_config(spec: Spec) -> OptimizerConfig:
         )
         for each in (ALGORITHMS[settings.name], ALGORITHMS["adamw"])
     ]
-    return OptimizerConfig(parts, settings.weight_decay, settings.shard)
+    scales = RateScales(*(getattr(settings, key) or 1.0 for key in SCALES))
+    return OptimizerConfig(parts, settings.weight_decay, settings.shard, scales)
 
 
 def _model(spec: Spec, eos_id: int | None, weights: Path | None) -> Any:
@@ -99,7 +100,9 @@ def _model(spec: Spec, eos_id: int | None, weights: Path | None) -> Any:
         model = load_model(wanted.family, config, weights)
     else:
         output_std = None if wanted.output_init is None else wanted.deviation(wanted.output_init)
-        model = build_model(wanted.family, config, spec.train.seed, output_std)
+        model = build_model(
+            wanted.family, config, spec.train.seed, output_std, wanted.embedding_init, wanted.head_init
+        )
     compat.skip_host_checks(model, spec.train.seq_len)
     if wanted.lora:
         from raytrain.training.lora import adapt  # peft takes seconds to import

@@ -150,11 +150,9 @@ class Learner:
             batch = self._count_targets(batch)
         with LAUNCH_LOCK:
             self._seed(step)
-            if self._graphed:
-                for group in self.optimizer.groups:
-                    group["lr"].fill_(lr)
-                return self._graphed(torch.from_numpy(batch))
             self.optimizer.set_rate(lr)
+            if self._graphed:
+                return self._graphed(torch.from_numpy(batch))
             return self._update(sent_to(self.device, torch.from_numpy(batch)), logged)
 
     def _count_targets(self, batch: NDArray[Any]) -> NDArray[Any]:

@@ -19,7 +19,12 @@ _AS_TRAINED: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": CA
 
 
 def build_model(
-    family: str, config: dict[str, Any], seed: int, output_std: float | None = None
+    family: str,
+    config: dict[str, Any],
+    seed: int,
+    output_std: float | None = None,
+    embedding_std: float | None = None,
+    head_std: float | None = None,
 ) -> PreTrainedModel:
     """On the CPU, so that a seed gives the same first weights on every device."""
     torch.default_generator.manual_seed(seed)
@@ -30,6 +35,12 @@ def build_model(
     for name, layer in model.named_modules() if output_std is not None else ():
         if name.rpartition(".")[2] in _BLOCK_ENDS:
             torch.nn.init.normal_(layer.get_parameter("weight"), std=output_std or 0.0)
+    for table, std in (
+        (model.get_input_embeddings(), embedding_std),
+        (model.get_output_embeddings(), head_std),
+    ):
+        if std is not None:
+            torch.nn.init.normal_(table.get_parameter("weight"), std=std)
     model.config.architectures = [type(model).__name__]
     return model
 

@@ -54,9 +54,23 @@ def test_noisy_points_give_the_exponents(seed):
     assert (law.alpha.value, law.beta.value) == pytest.approx((0.34, 0.28), abs=0.03)
 
 
+def test_a_real_ladder_predicts_its_held_out_run():
+    """As `benchmarks.recipes` measured them."""
+    losses = {
+        295_104: (5.4215, 5.1227, 4.8804, 4.7040),
+        448_800: (5.3576, 5.0535, 4.8005, 4.5896),
+        631_168: (5.3050, 5.0099, 4.7558, 4.5220),
+        1_008_192: (5.2624, 4.9635, 4.6433, 4.4068),
+    }
+    budgets = (125_440, 250_880, 500_736, 1_001_472)
+    trials = ladder(product(losses, budgets), noise=0, law=lambda n, d: losses[n][budgets.index(d)])
+    loss = fit(trials, (1_946_560, 2_000_896)).prediction.loss
+    assert loss.low < 4.042 < loss.high and loss.value == pytest.approx(4.042, rel=0.03)
+
+
 def test_nine_points_give_honest_intervals():
     fits, of_predictions, of_alpha = coverage(3, 0.005, trials=40)
-    assert fits == 40 and of_predictions >= 0.85 and of_alpha >= 0.85
+    assert fits == 40 and of_predictions >= 0.95 and of_alpha >= 0.85
 
 
 def test_one_bad_run_is_named_and_does_not_drag_the_fit():
@@ -102,3 +116,11 @@ def test_a_far_prediction_is_wider_and_comes_with_a_warning():
 def test_points_that_cannot_support_a_fit_get_none(trials, reason):
     fitted = fit(trials, (10**9, 10**10), 1e18)
     assert reason in fitted.refusal and fitted.law is fitted.prediction is fitted.optimum is None
+
+
+def test_the_interval_holds_a_run_of_a_ladder_that_flattens_sooner_than_the_law():
+    def flattening(parameters, tokens):
+        return chinchilla(parameters, tokens) * (1 + 0.004 * math.log(parameters * tokens / 2e13) ** 2)
+
+    loss = fit(grid(4, noise=0.001, law=flattening), target := (int(6e7), int(1.2e9))).prediction.loss
+    assert 1.01 * loss.value < flattening(*target) < loss.high

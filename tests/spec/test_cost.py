@@ -52,8 +52,11 @@ def test_every_setting_of_a_family_can_be_given(name):
     assert wanted <= {*FAMILIES[name].fields, *FAMILIES[name].shape.values()}
 
 
-def test_only_the_table_of_families_and_the_importers_name_a_family():
+def test_only_the_table_of_families_the_recipe_and_the_importers_name_a_family():
     root, names = Path(raytrain.__file__).parent, [f'"{name}"' for name in FAMILIES if name != "llama"]
     files = (path for path in root.rglob("*.py") if "importers" not in path.parts)
     files = (path for path in files if path.name != "gguf_tokenizer.py")  # llama.cpp names tokenizers so too
-    assert [path.name for path in files if any(name in path.read_text() for name in names)] == ["families.py"]
+    assert {path.name for path in files if any(name in path.read_text() for name in names)} == {
+        "families.py",
+        "tuned.py",
+    }

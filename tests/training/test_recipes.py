@@ -12,9 +12,11 @@ from transformers import AutoModelForCausalLM
 from raytrain.spec import cost
 from raytrain.spec.optimizer import ALGORITHMS, Algorithm
 from raytrain.training import loop
+from raytrain.training.building import build_learner
 from raytrain.training.optim.loss_scaling import LossScale, LossScaleConfig
 from raytrain.training.optim.muon import Muon
 from raytrain.training.optim.schedules import learning_rate
+from raytrain.training.process_group import ProcessGroup
 from tests.support.samples import tiny_spec, write_corpus
 
 
@@ -207,3 +209,34 @@ def test_an_optimizer_of_torch_takes_one_entry_and_resumes_bit_for_bit(bench, mo
     assert whole.train().result() == resumed.train(stop_at=7).train().result() != adamw.train().result()
     assert whole.values("loss")[-1] < whole.values("loss")[0] - 1
     assert cost.checkpoint_bytes(whole.resolved) == 8 * cost.parameters(whole.resolved)
+
+
+def test_each_group_takes_its_multiple_of_the_rate_and_all_take_one_decay():
+    def moves(*changes):
+        scales = "matrix_lr_scale: 2, embedding_lr_scale: 30, head_lr_scale: 0.5"
+        fixed = f"optimizer={{name: adamw, eps: 1e-30, {scales}}}", "model.config.tie_word_embeddings=false"
+        learner = build_learner(
+            tiny_spec("x", overrides=[*fixed, *changes]), 256, torch.device("cpu"), ProcessGroup()
+        )
+        before = {name: weight.detach().clone() for name, weight in learner.optimizer.trained.items()}
+        learner.step(1, np.arange(4 * 33).reshape(4, 33), 1e-3)
+        return {
+            name: (before[name], before[name] - weight.detach())
+            for name, weight in learner.optimizer.trained.items()
+        }
+
+    plain, decayed = moves("optimizer.weight_decay=0"), moves("optimizer.weight_decay=100")
+    for part, rate in {"embed_tokens": 0.03, "lm_head": 5e-4, "q_proj": 2e-3, "model.norm": 1e-3}.items():
+        name = next(name for name in plain if part in name)
+        (weight, move), share = plain[name], 0 if "norm" in part else 0.1
+        assert float(move.abs().max()) == pytest.approx(rate, rel=1e-3)  # Adam's first step is its rate
+        torch.testing.assert_close(decayed[name][1] - move, share * weight)
+
+
+def test_the_tuned_recipe_starts_from_even_odds_learns_sooner_and_resumes_bit_for_bit(bench):
+    tuned, classic = bench("recipe=tuned").train(), bench().train()
+    assert tuned.values("loss")[0] == pytest.approx(math.log(257))
+    assert tuned.records[-1]["val_loss"] < classic.records[-1]["val_loss"] - 0.3
+    assert bench("recipe=tuned").train(stop_at=7).train().result() == tuned.result()
+    model = AutoModelForCausalLM.from_pretrained(tuned.newest())
+    assert type(model).__name__ == "Qwen3ForCausalLM" and not model.config.tie_word_embeddings

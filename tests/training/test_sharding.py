@@ -13,7 +13,7 @@ from tests.support.local_cache import LocalCache
 from tests.support.samples import chats, write_records
 
 RECIPE = (
-    "optimizer.name=muon",
+    "recipe=tuned",
     "train.seq_len=128",
     "train.batch_size=5",
     "train.steps=12",

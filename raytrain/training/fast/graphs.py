@@ -1,5 +1,6 @@
 """A whole optimizer step as one CUDA graph, which leaves the host one launch to make."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -14,9 +15,13 @@ WARM_UP_STEPS = 2  # they make the optimizer's state and let cuBLAS and Triton c
 def record(work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
     """What replays the work, and the tensor that each replay fills."""
     graph = torch.cuda.CUDAGraph()
-    # cuBLAS keeps a workspace for each stream, so graphs that run side by side must be captured apart.
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
-        result = work()
+    gc.disable()  # freeing an earlier run's graph in this thread would spoil the capture
+    try:
+        # cuBLAS keeps a workspace for each stream, so graphs that run side by side must be captured apart.
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
+            result = work()
+    finally:
+        gc.enable()
     return graph.replay, result
 
 

@@ -22,10 +22,6 @@ class CustomOptimizer(Optimizer):
     def owns(self, name: str) -> bool:
         return True
 
-    def set_rate(self, lr: float) -> None:
-        for group in self.groups:
-            group["lr"] = lr * group.get("lr_scale", 1)
-
     def step(self, skip: Tensor) -> None:
         if not skip:
             self._own.step()

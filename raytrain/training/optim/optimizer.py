@@ -1,8 +1,9 @@
 """The optimizer of a model: one algorithm or two side by side, whole or shared out among the workers."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,11 +20,18 @@ class Part:
     reads_found_inf: bool = True
 
 
+class RateScales(NamedTuple):
+    matrices: float = 1.0
+    embedding: float = 1.0
+    head: float = 1.0
+
+
 @dataclass(frozen=True)
 class OptimizerConfig:
     parts: Sequence[Part]  # each takes what it can of the weights that the earlier ones left
     weight_decay: float
     shard: bool = False
+    scales: RateScales = RateScales()  # noqa: RUF009  (it is immutable)
 
 
 def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -39,25 +47,14 @@ class Optimizer:
         self._process_group, self._is_sharded = process_group, settings.shard and process_group.size > 1
         self._owners = _owners(self.trained, process_group.size) if self._is_sharded else {}
         own = [weight for name, weight in self.trained.items() if self.owns(name)]
-        tables = {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)}
-        if isinstance(model, PreTrainedModel):
-            tables.add(model.get_output_embeddings().weight)
-        else:
-            tables |= {weight for weight in own if model.config.vocab_size in weight.shape}
+        tables = _tables(model, own, settings.scales)
         self.parts: list[torch.optim.Optimizer] = []
         self._blind: list[torch.optim.Optimizer] = []  # to a bad step
         self._part_of: dict[Tensor, torch.optim.Optimizer] = {}
         for part in settings.parts:
             taken = [w for w in own if not part.matrices_only or (w.ndim == 2 and w not in tables)]
-            groups = [
-                {
-                    "params": [weight for weight in taken if weight.ndim >= 2],
-                    "weight_decay": settings.weight_decay,
-                },
-                {"params": [weight for weight in taken if weight.ndim < 2], "weight_decay": 0.0},
-            ]
             if taken:
-                self.parts.append(built := part.build([group for group in groups if group["params"]], lr=0.0))
+                self.parts.append(built := part.build(_groups(taken, tables, settings), lr=0.0))
                 self._blind += [] if part.reads_found_inf else [built]
                 self._part_of |= dict.fromkeys(taken, built)
                 own = [weight for weight in own if weight not in self._part_of]
@@ -70,8 +67,12 @@ class Optimizer:
         return self._owners.get(name, self._process_group.rank) == self._process_group.rank
 
     def set_rate(self, lr: float) -> None:
+        """A captured step reads its rates from tensors."""
         for group in self.groups:
-            group["lr"] = lr
+            if isinstance(group.get("lr"), Tensor):
+                group["lr"].fill_(lr * group.get("lr_scale", 1))
+            else:
+                group["lr"] = lr * group.get("lr_scale", 1)
 
     def step(self, skip: Tensor) -> None:
         for part in self.parts:
@@ -103,6 +104,29 @@ class Optimizer:
         part = self._part_of[weight := self.trained[name]]
         is_on_host = key == "step" and part in self._blind  # where torch's unfused optimizers count
         part.state[weight][key] = tensor.to("cpu" if is_on_host else weight.device, copy=True)
+
+
+def _tables(model: Any, weights: Sequence[Tensor], scales: RateScales) -> dict[Tensor, float]:
+    """The embeddings and the head, each with the scale of its rate."""
+    if isinstance(model, PreTrainedModel):
+        heads = [model.get_output_embeddings().weight]
+    else:
+        heads = [weight for weight in weights if model.config.vocab_size in weight.shape]
+    embeddings = [layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)]
+    return dict.fromkeys(heads, scales.head) | dict.fromkeys(embeddings, scales.embedding)
+
+
+def _groups(
+    weights: Sequence[Tensor], tables: dict[Tensor, float], settings: OptimizerConfig
+) -> list[dict[str, Any]]:
+    """torch multiplies the decay by the rate, so it is divided by the scale that it is not to follow."""
+    alike = defaultdict[tuple[float, float], list[Tensor]](list)
+    for weight in weights:
+        scale = tables.get(weight, settings.scales.matrices)
+        alike[(scale, settings.weight_decay / scale) if weight.ndim >= 2 else (1.0, 0.0)].append(weight)
+    return [
+        {"params": each, "lr_scale": scale, "weight_decay": decay} for (scale, decay), each in alike.items()
+    ]
 
 
 def _owners(weights: dict[str, nn.Parameter], workers: int) -> dict[str, int]:

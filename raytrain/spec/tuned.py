@@ -1,0 +1,69 @@
+"""The recipe `tuned`: defaults that follow from a model's width and its budget.
+
+docs/recipes.md gives the reasons. Once a recipe is released its numbers never change.
+"""
+
+import math
+from typing import TYPE_CHECKING
+
+from raytrain.spec.model import Model
+from raytrain.spec.optimizer import in_steps
+
+if TYPE_CHECKING:
+    from raytrain.spec.schema import Spec
+
+BASE_WIDTH = 128  # at which the scales of the rates hold as they are written here
+LR, EMBEDDING_SCALE, HEAD_SCALE = 8e-3, 25.0, 0.6
+ADAMW_SCALE = 0.3  # for the blocks' matrices, where the spec asks for AdamW
+FIRST_BETA, SECOND_MOMENT_TOKENS, LEAST_SECOND_BETA = 0.7, 200_000, 0.95
+INIT, EMBEDDING_INIT = 0.4, 1.0  # the first is over the root of the width
+BATCH_AT_A_MILLION = 1800  # tokens in a step
+WARMUP_STEPS, DECAY_START = 20, 0.3
+
+
+def choose_architecture(model: Model) -> None:
+    model.default(family="qwen3")
+    model.config = {"tie_word_embeddings": False} | model.config
+
+
+def choose_first_weights(model: Model) -> None:
+    """Blocks and a head that start at zero add nothing until they have learnt something."""
+    model.default(init=_tidy(INIT / math.sqrt(model.hidden)), output_init=0.0)
+    if not model.tied:
+        model.default(embedding_init=EMBEDDING_INIT, head_init=0.0)
+
+
+def batch_size(tokens: int, seq_len: int) -> int:
+    """In powers of two, so that near budgets take the same first steps and can share them."""
+    return int(2 ** max(0, round(math.log2(BATCH_AT_A_MILLION * math.sqrt(tokens / 1e6) / seq_len))))
+
+
+def choose_optimizer(spec: "Spec") -> None:
+    """A matrix's step is scaled so that it changes the layer's output equally at any width."""
+    optimizer, narrowness = spec.optimizer, BASE_WIDTH / spec.model.hidden
+    second_beta = max(LEAST_SECOND_BETA, 1 - _tidy(max(256, spec.tokens_per_step) / SECOND_MOMENT_TOKENS))
+    optimizer.default(name="muon", lr=LR, betas=(FIRST_BETA, round(second_beta, 5)))
+    matrices = math.sqrt(narrowness) if optimizer.name == "muon" else ADAMW_SCALE * narrowness
+    head = _tidy(HEAD_SCALE * narrowness)
+    optimizer.default(matrix_lr_scale=_tidy(matrices))
+    optimizer.default(embedding_lr_scale=head if spec.model.tied else EMBEDDING_SCALE)
+    if not spec.model.tied:
+        optimizer.default(head_lr_scale=head)
+
+
+def choose_schedule(spec: "Spec") -> None:
+    schedule, steps = spec.schedule, spec.train.steps
+    schedule.default(kind="wsd", warmup=min(WARMUP_STEPS, steps // 5) if steps else WARMUP_STEPS, min_lr=0.0)
+    if schedule.kind == "wsd" and schedule.decay_steps is None and steps:
+        warmup = in_steps(schedule.warmup, steps)
+        schedule.default(decay_start=DECAY_START if warmup <= DECAY_START * steps else warmup)
+
+
+def interval(spec: "Spec") -> int:
+    """Steps between validations and checkpoints. A small batch does not make them come after fewer tokens."""
+    usual = spec.model.defaults
+    return usual.interval * max(1, usual.batch_size // spec.train.batch_size)
+
+
+def _tidy(value: float) -> float:
+    return float(f"{value:.3g}")
