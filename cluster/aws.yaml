@@ -7,6 +7,7 @@ provider:
   type: aws
   region: us-east-1
   availability_zone: us-east-1a  # that of the head's volume
+  cache_stopped_nodes: false  # a stopped machine's disk would still be billed
 auth:
   ssh_user: ubuntu
 
@@ -35,7 +36,9 @@ file_mounts:
 rsync_exclude: [.venv, .tools, .git]
 setup_commands:
   - bash ~/raytrain/cluster/install-node.sh boto3
-head_setup_commands:
+
+head_start_ray_commands:
+  # Here, because the launcher leaves the setup out for a machine that it has set up before.
   # The id of an EBS volume that you made for raytrain's home. It outlives the cluster.
   - >-
     volume=CHANGE-ME;
@@ -43,12 +46,10 @@ head_setup_commands:
     [ -e $device ] || aws ec2 attach-volume --region us-east-1 --volume-id $volume --device /dev/sdf
     --instance-id $(cloud-init query instance_id);
     bash ~/raytrain/cluster/mount-home.sh $device
-
-head_start_ray_commands:
   - raytrain down
   - ray stop
-  - RAY_worker_niceness=0 ray start --head --num-cpus=0 --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+  - ulimit -n 65536; RAY_worker_niceness=0 ray start --head --num-cpus=0 --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
   - raytrain up --ray-address auto --port 8400
 worker_start_ray_commands:
   - ray stop
-  - RAY_worker_niceness=0 ray start --address=$RAY_HEAD_IP:6379
+  - ulimit -n 65536; RAY_worker_niceness=0 ray start --address=$RAY_HEAD_IP:6379

@@ -50,14 +50,14 @@ file_mounts:
 rsync_exclude: [.venv, .tools, .git]
 setup_commands:
   - bash ~/raytrain/cluster/install-node.sh google-api-python-client
-head_setup_commands:
-  - bash ~/raytrain/cluster/mount-home.sh /dev/disk/by-id/google-raytrain-home
 
 head_start_ray_commands:
+  # Here, because the launcher leaves the setup out for a machine that it has set up before.
+  - bash ~/raytrain/cluster/mount-home.sh /dev/disk/by-id/google-raytrain-home
   - raytrain down
   - ray stop
-  - RAY_worker_niceness=0 ray start --head --num-cpus=0 --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+  - ulimit -n 65536; RAY_worker_niceness=0 ray start --head --num-cpus=0 --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
   - raytrain up --ray-address auto --port 8400
 worker_start_ray_commands:
   - ray stop
-  - RAY_worker_niceness=0 ray start --address=$RAY_HEAD_IP:6379
+  - ulimit -n 65536; RAY_worker_niceness=0 ray start --address=$RAY_HEAD_IP:6379

@@ -91,9 +91,15 @@ spec:
       template:
         spec:
           restartPolicy: Never
+          terminationGracePeriodSeconds: 660
           containers:
             - name: worker
               image: *image
-              env: [*auth-mode, *auth-token, *niceness]
+              env:
+                - *auth-mode
+                - *auth-token
+                - *niceness
+                # How long Ray lets its runs checkpoint after SIGTERM.
+                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "600"}
               resources:
                 limits: {cpu: "4", memory: 32Gi, nvidia.com/gpu: "1"}

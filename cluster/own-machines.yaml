@@ -8,7 +8,8 @@ provider:
   worker_ips: [CHANGE-ME]  # all of them are always in use
 auth:
   ssh_user: CHANGE-ME
-  ssh_private_key: ~/.ssh/id_ed25519
+  # The launcher copies this key to the head. Make one for the cluster alone: ssh-keygen -N "" -f ~/.ssh/raytrain
+  ssh_private_key: ~/.ssh/raytrain
 
 file_mounts:
   ~/raytrain: .
@@ -23,8 +24,9 @@ head_setup_commands:
 head_start_ray_commands:
   - raytrain down
   - ray stop
-  - RAY_worker_niceness=0 ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+  # The newer autoscaler would count the head as one of the workers, and start one too few.
+  - ulimit -n 65536; RAY_enable_autoscaler_v2=0 RAY_worker_niceness=0 ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
   - raytrain up --ray-address auto --port 8400
 worker_start_ray_commands:
   - ray stop
-  - RAY_worker_niceness=0 ray start --address=$RAY_HEAD_IP:6379
+  - ulimit -n 65536; RAY_worker_niceness=0 ray start --address=$RAY_HEAD_IP:6379

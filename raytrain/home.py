@@ -92,8 +92,21 @@ class Home:
     def webhook_file(self) -> Path:
         return self.root / "secrets" / "webhook"
 
-    def hub_token(self, run_id: str) -> Path:
-        return self.root / "secrets" / f"hub-{run_id}"
+    @property
+    def client_secret_file(self) -> Path:
+        return self.root / "secrets" / "openid-client"
+
+    @property
+    def credentials_file(self) -> Path:
+        """The Hub's and AWS's variables, while the service runs."""
+        return self.root / "secrets" / "environment"
+
+    def hub_token(self, run_id: str, publication_id: str) -> Path:
+        return self.root / "secrets" / f"hub-{run_id}{publication_id}"
+
+    def forget_hub_tokens(self, run_id: str) -> None:
+        for path in self.root.glob(f"secrets/hub-{run_id}*"):
+            path.unlink(missing_ok=True)
 
     @property
     def scratch(self) -> Path:

@@ -37,10 +37,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("e2e", "drill") and not item.get_closest_marker("smoke"):
             item.add_marker(pytest.mark.long)
+    # Left to the end, this long file would keep one core busy and the other idle.
+    items.sort(key=lambda item: item.path.name != "test_any_request.py")
 
 
 def pytest_addoption(parser):
     parser.addoption("--requests", type=int, default=2, help="Good and bad requests that each route is sent.")
+    parser.addoption(
+        "--cut-seconds", type=int, default=0, help="Cut a host off this long, with Ray's own timeouts."
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)

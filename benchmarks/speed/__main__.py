@@ -7,6 +7,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +17,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from benchmarks.speed.loops import bare_loop, in_a_new_process, trainer, write_random_batches
+from benchmarks.speed.loops import bare_loop, in_its_own_process, trainer, write_random_batches
 from benchmarks.speed.rounds import alternate, ratios, spread
 from benchmarks.speed.works import WORKS, Result, Work
 from raytrain.training.devices import cpu_has_fast_bf16
@@ -25,15 +27,26 @@ if TYPE_CHECKING:
 
 LOSS_TOLERANCE = 0.03  # as a share; bf16 rounds otherwise in compiled code, and the curves drift apart
 SPECIAL_ROWS = ("start", "many", "commands")
-H100_FLOPS = 989e12  # dense bf16, SXM
+H100_FLOPS = 989e12  # dense bf16, SXM; an H200 has the same
+Sides = dict[str, Callable[..., Result]]
 
 
-def compare_loops(work: Work, batches: Path, service: "Service | None", rounds: int) -> None:
-    sides: dict[str, Callable[[], Result]] = {
-        "Trainer": partial(in_a_new_process, trainer, work, batches, False),
-        "Trainer, compiled": partial(in_a_new_process, trainer, work, batches, True),
-        "bare loop": partial(in_a_new_process, bare_loop, work, batches),
+def loops_of(work: Work, batches: Path, processes: ExitStack) -> Sides:
+    return {
+        "Trainer": in_its_own_process(processes, trainer, work, batches, False),
+        "Trainer, compiled": in_its_own_process(processes, trainer, work, batches, True),
+        "bare loop": in_its_own_process(processes, bare_loop, work, batches),
     }
+
+
+def warm_up(loops: list[Sides]) -> None:
+    """Loading and compiling are not timed, so they go side by side."""
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        for done in [threads.submit(loop, steps=2) for sides in loops for loop in sides.values()]:
+            done.result()
+
+
+def compare_loops(work: Work, sides: Sides, service: "Service | None", rounds: int) -> None:
     busy_cores: list[float] = []
 
     def through_the_service() -> Result:
@@ -42,7 +55,12 @@ def compare_loops(work: Work, batches: Path, service: "Service | None", rounds: 
         busy_cores.append(cores)
         return result
 
-    results = alternate(sides | ({"service": through_the_service} if service else {}), rounds)
+    sides = sides | ({"service": through_the_service} if service else {})
+    results = alternate(sides, 1)
+    slower, peer = sorted(list(sides)[:2], key=lambda name: results[name][0].tokens_per_second)
+    later = {name: sides[name] for name in reversed(sides) if name != slower}
+    for name, more in alternate(later, rounds - 1).items():
+        results[name] += more
     speeds = {name: [result.tokens_per_second for result in each] for name, each in results.items()}
     for name, (first, *_) in results.items():
         flops = median(speeds[name]) * work.flops_per_token
@@ -50,7 +68,6 @@ def compare_loops(work: Work, batches: Path, service: "Service | None", rounds: 
         memory = f", {first.peak_bytes / 1e6:,.0f} MB" if first.peak_bytes else ""
         print(f"  {name}: {spread(speeds[name], ',.0f')} tokens/s, {flops / 1e12:.3g} TFLOP/s{share}", end="")
         print(f", loss {first.loss:.4f}{memory}")
-    peer = max(list(sides)[:2], key=lambda name: median(speeds[name]))
     for name in list(results)[2:]:
         print(f"  {name} / {peer}: {ratios(speeds[name], speeds[peer])}")
     if service:
@@ -97,7 +114,9 @@ def time_commands(work: Work, batches: Path, service: "Service", rounds: int) ->
         print(f"  {name}: {spread(each, '.3f')} s, {ratios(each, seconds['Python with Typer'])} of the first")
 
 
-def compare_many(work: Work, batches: Path, service: "Service", rounds: int, count: int) -> None:
+def compare_many(
+    work: Work, batches: Path, service: "Service", rounds: int, count: int, all_sides: bool
+) -> None:
     from benchmarks.speed.ray_jobs import time_jobs
 
     def ours(share_processes: bool) -> float:
@@ -113,14 +132,21 @@ def compare_many(work: Work, batches: Path, service: "Service", rounds: int, cou
     whole, part = (
         ({"GPU": 1}, {"GPU": 1 / count, "CPU": 0}) if work.on_gpu else ({"CPU": os.cpu_count()}, {"CPU": 1})
     )
-    mine = {"raytrain": partial(ours, False)}
-    mine |= {"raytrain, sharing processes": partial(ours, True)} if work.on_gpu else {}
-    peers = {"Ray Train, side by side": partial(theirs, part), "Ray Train, in turn": partial(theirs, whole)}
+    mine, peers = {"raytrain": partial(ours, True)}, {"Ray Train, side by side": partial(theirs, part)}
+    if all_sides:
+        mine |= {"raytrain, a process each": partial(ours, False)} if work.on_gpu else {}
+        peers["Ray Train, in turn"] = partial(theirs, whole)
     seconds = alternate(mine | peers, rounds)
     for name, each in seconds.items():
         print(f"  {name}: {spread(each, ',.1f')} s for {count} runs of {work.steps:,} steps")
     for name, peer in ((name, peer) for name in mine for peer in peers):
         print(f"  {peer} / {name}: {ratios(seconds[peer], seconds[name])}")
+
+
+def work_of(row: str, has_gpu: bool) -> Work:
+    work = WORKS.get(row, WORKS["nano" if has_gpu else "cpu"])
+    work = replace(work, bf16=work.on_gpu or cpu_has_fast_bf16())
+    return replace(work, steps=2000 if has_gpu else 30) if row == "many" else work
 
 
 def main() -> None:
@@ -136,6 +162,9 @@ def main() -> None:
         "--loop-only", action="store_true", help="needs only torch, transformers and accelerate"
     )
     parser.add_argument("--runs", type=int, default=16 if has_gpu else 6, help="for the row `many`")
+    parser.add_argument(
+        "--brief", action="store_true", help="`many` with only the defaults and the fastest peer"
+    )
     options = parser.parse_args()
     rows = [name for name, work in WORKS.items() if work.on_gpu == has_gpu]
     rows = options.rows or rows + ([] if options.loop_only else [*SPECIAL_ROWS])
@@ -143,26 +172,35 @@ def main() -> None:
         torch.cuda.get_device_name() if has_gpu else f"{os.cpu_count()} cores", f"torch {torch.__version__}"
     )
 
-    with tempfile.TemporaryDirectory(prefix="raytrain-benchmark-") as folder:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiled"
-        batches, service = Path(folder, "batches.npy"), None
-        if not options.loop_only:
+    with tempfile.TemporaryDirectory(prefix="raytrain-benchmark-") as folder, ExitStack() as processes:
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{folder}/compiled")
+        works, batches = (
+            {row: work_of(row, has_gpu) for row in rows},
+            {row: Path(folder, f"{row}.npy") for row in rows},
+        )
+        service = None
+        if options.loop_only:
+            for row in rows:
+                write_random_batches(works[row], batches[row])
+        else:
             from benchmarks.speed.service import Home, Service
 
             service = Service(Home(Path(folder, "home")))
-        for row in rows:
-            work = WORKS["nano" if has_gpu else "cpu"] if row in SPECIAL_ROWS else WORKS[row]
-            work = replace(work, bf16=work.on_gpu or cpu_has_fast_bf16())
-            work = replace(work, steps=2000 if has_gpu else 30) if row == "many" else work
+            if has_gpu:  # there an idle service takes nothing from the peer
+                processes.enter_context(service.running())
+            with service.running():
+                for row in rows:
+                    service.write_batches(works[row], batches[row])
+        loops = {row: loops_of(works[row], batches[row], processes) for row in rows if row in WORKS}
+        warm_up(list(loops.values()))
+        many = partial(compare_many, count=options.runs, all_sides=not options.brief)
+        special = {"start": compare_starts, "many": many, "commands": time_commands}
+        for row, work in works.items():
             print(f"{row}, in {'bf16' if work.bf16 else 'fp32'}:", flush=True)
-            if service:
-                with service.running():
-                    service.write_batches(work, batches)
+            if row in special:
+                special[row](work, batches[row], service, options.rounds)
             else:
-                write_random_batches(work, batches)
-            special = {"start": compare_starts, "many": partial(compare_many, count=options.runs)}
-            special["commands"] = time_commands
-            special.get(row, compare_loops)(work, batches, service, options.rounds)
+                compare_loops(work, loops[row], service, options.rounds)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
-"""The two training loops, each in a new process. They need only torch, transformers and accelerate."""
+"""The two training loops, each in its own process. They need only torch, transformers and accelerate."""
 
+import gc
 import resource
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -17,10 +20,22 @@ from benchmarks.speed import works
 from benchmarks.speed.works import Result, Work
 
 
-def in_a_new_process(loop: Callable[..., Result], *arguments: Any) -> Result:
-    """So that neither side inherits the other's allocator settings or compiled code."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(loop, *arguments).result()
+def in_its_own_process(
+    processes: ExitStack, loop: Callable[..., Result], work: Work, *arguments: Any
+) -> Callable[..., Result]:
+    """So that no side inherits another's allocator or compiled code. It takes changes to the work."""
+    process = processes.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+    return lambda **changes: process.submit(_tidily, loop, replace(work, **changes), *arguments).result()
+
+
+def _tidily(loop: Callable[..., Result], work: Work, *arguments: Any) -> Result:
+    """It leaves the GPU's memory to the next side."""
+    result = loop(work, *arguments)
+    gc.collect()
+    if work.on_gpu:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    return result
 
 
 def write_random_batches(work: Work, path: Path) -> None:
@@ -35,7 +50,7 @@ def bare_loop(work: Work, batches_file: Path) -> Result:
     from raytrain.training.optim.optimizer import Optimizer, OptimizerConfig, Part
     from raytrain.training.process_group import ProcessGroup
 
-    batches = np.load(batches_file)
+    batches = np.load(batches_file)[: work.steps]
     device = devices.claim_device(0 if work.on_gpu else None, work.cores or torch.get_num_threads(), False)
     devices.use_own_stream(device)
     model = build_model("llama", work.config(), works.SEED).to(device)
@@ -50,7 +65,7 @@ def bare_loop(work: Work, batches_file: Path) -> Result:
     logged_at = {}
     for step, batch in enumerate(batches, start=1):
         numbers = learner.step(step, batch, works.LR)
-        if step % works.LOG_EVERY == 0:
+        if step % works.LOG_EVERY == 0 or step == work.steps:
             loss, logged_at[step] = numbers.tolist()[0], time.time()
     return Result(works.speed_of(work, logged_at), loss, _peak_bytes(work))
 
@@ -115,8 +130,7 @@ def trainer(
         training = Trainer(model, settings, callbacks=[Clock()])
         training.remove_callback(hf.PrinterCallback)
         training.train()
-    is_timed = work.steps > 2 * works.LOG_EVERY
-    return Result(works.speed_of(work, logged_at) if is_timed else 0, latest[0].item(), _peak_bytes(work))
+    return Result(works.speed_of(work, logged_at), latest[0].item(), _peak_bytes(work))
 
 
 def _peak_bytes(work: Work) -> int:

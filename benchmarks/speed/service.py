@@ -24,23 +24,29 @@ from raytrain.runtime.service import launcher
 from raytrain.runtime.service.processes import marked
 from raytrain.spec import parse_spec
 from raytrain.store import Store
+from raytrain.types.fast_paths import FAST_PATHS
 from raytrain.types.runs import RunDetail
 
-LONG_RUN_STEPS = 20_000  # so that `auto` decides as for a real run
+LONG_RUN_STEPS = 100_000  # so that `auto` decides as for a real run
 
 
 class Service:
     def __init__(self, home: Home) -> None:
-        self.home = home
+        self.home, self._is_up = home, False
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Only while its side is timed, so that the peer has the machine to itself."""
+        if self._is_up:
+            yield
+            return
         self._service, _ = launcher.start(self.home, launcher.Options())
         self.client = Client(self._service.url, self.home.token)
+        self._is_up = True
         try:
             yield
         finally:
+            self._is_up = False
             launcher.stop(self.home)
 
     def _finish(self, run_id: str) -> RunDetail:
@@ -50,7 +56,8 @@ class Service:
 
     def write_batches(self, work: Work, path: Path) -> None:
         """Those that the service trains on, for the other loops."""
-        run = self._finish(self.client.submit(work.spec()).id)
+        cheap = ["model.layers=1", *(f"train.{name}=false" for name in FAST_PATHS)]
+        run = self._finish(self.client.submit(work.spec(), cheap).id)
         index, plan = CacheIndex(self.home.cache), Store(self.home.store_file).runs.data_plan(run.id)
         supply = InPlaceSupply(
             SimpleNamespace(layout=lambda key, *_: index.layout(key)), self.home.cache, print

@@ -43,7 +43,7 @@ class Work:
         }
 
     def spec(self) -> dict[str, Any]:
-        """With no setting for speed, a constant rate, and a checkpoint half way."""
+        """With no setting for speed, and a constant rate. A CPU's few steps get a checkpoint half way."""
         shape = {key: getattr(self, key) for key in ("layers", "hidden", "heads", "ffn", "vocab")}
         train = {key: getattr(self, key) for key in ("steps", "batch_size", "seq_len")}
         return {
@@ -59,7 +59,7 @@ class Work:
                 "clip": CLIP,
             },
             "schedule": {"warmup": 0, "min_lr": LR},
-            "checkpoint": {"every": self.steps // 2},
+            "checkpoint": {} if self.on_gpu else {"every": self.steps // 2},
             "resources": {"gpu": "auto" if self.on_gpu else 0, "cpus": self.cores or "auto"},
         }
 
@@ -67,10 +67,10 @@ class Work:
 WORKS = {
     "cpu": Work(4, 128, 4, 384, 4096, batch_size=16, seq_len=256, steps=100, on_gpu=False),
     "one-core": Work(4, 128, 4, 384, 4096, batch_size=16, seq_len=256, steps=60, on_gpu=False, cores=1),
-    "nano": Work(4, 128, 4, 384, 4096, batch_size=32, seq_len=256, steps=1000),
-    "micro": Work(6, 384, 6, 1024, 8192, batch_size=32, seq_len=512, steps=500),
+    "nano": Work(4, 128, 4, 384, 4096, batch_size=32, seq_len=256, steps=600),
+    "micro": Work(6, 384, 6, 1024, 8192, batch_size=32, seq_len=512, steps=300),
     "vocabulary": Work(6, 128, 4, 384, 50304, batch_size=16, seq_len=1024, steps=300),
-    "small": Work(12, 768, 12, 2048, 32000, batch_size=16, seq_len=1024, steps=150),
+    "small": Work(12, 768, 12, 2048, 32000, batch_size=16, seq_len=1024, steps=80),
 }
 
 
@@ -83,4 +83,4 @@ class Result:
 
 def speed_of(work: Work, logged_at: dict[int, float]) -> float:
     first, last = LOG_EVERY, work.steps - LOG_EVERY
-    return (last - first) * work.tokens_per_step / (logged_at[last] - logged_at[first])
+    return (last - first) * work.tokens_per_step / (logged_at[last] - logged_at[first]) if last > first else 0

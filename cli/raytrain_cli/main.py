@@ -34,6 +34,8 @@ MODULES = {
     "gc": "rm gc",
     "login": "login logout",
     "users": "usage user",
+    "joining": "invite provider",
+    "nodes": "node",
     "admin": "drain settings",
     "cache": "cache",
 }
@@ -51,8 +53,8 @@ def app_for(command: str = "") -> typer.Typer:
     )
     for name in [name for name, own in MODULES.items() if command in own.split()] or MODULES:
         module = import_module(f"raytrain_cli.commands.{name}")
-        if name == "cache":
-            app.add_typer(module.commands, name=name)
+        if name in ("cache", "nodes"):
+            app.add_typer(module.commands, name=MODULES[name])
         else:
             app.add_typer(module.commands)
         if name == "users":

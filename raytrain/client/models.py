@@ -69,5 +69,6 @@ class Models(Base):
         with scratch_folder() as folder:
             with self._connection.open("GET", path, gguf=gguf) as response:
                 unpack_into(response, folder, overwrite=True)
+                step = int(response.headers["Raytrain-Step"])
             url = hub.upload(folder, repo, token, private=private)
-        return self._call(Run, "PUT", path, {"url": url})
+        return self._call(Run, "PUT", path, {"url": url, "step": step})

@@ -6,8 +6,8 @@ from urllib.parse import quote
 
 from raytrain.client.base import Base, SpecSource, loaded_spec, segment
 from raytrain.errors import BadInput
-from raytrain.types.status import CacheBuild, CacheEntry, Removal, Settings, Status
-from raytrain.types.users import Role, Token, Usage, User, UserPolicy
+from raytrain.types.status import CacheBuild, CacheEntry, NodeStatus, Removal, Settings, Status
+from raytrain.types.users import Invitation, Role, Token, Usage, User, UserPolicy
 
 if TYPE_CHECKING:
     from raytrain.client.uploads import Progress
@@ -70,7 +70,7 @@ class Service(Base):
 
     def set_user(self, user: str, **changes: object) -> UserPolicy:
         """Takes `role`, and the fields of `UserPolicy`. A limit of None lifts it."""
-        return self._call(UserPolicy, "PATCH", f"/users/{quote(user, safe='', errors='replace')}", changes)
+        return self._call(UserPolicy, "PATCH", _of_user(user), changes)
 
     def remove_user(self, user: str) -> User:
         return self._call(User, "DELETE", _of_user(user))
@@ -82,11 +82,44 @@ class Service(Base):
         """`all` revokes every one."""
         return self._call(User, "DELETE", f"{_of_user(user)}/tokens/{segment(token_id)}")
 
+    def invite(self, uses: int = 1, time: float | str = "7d", **limits: object) -> Invitation:
+        """The limits are the fields of `UserPolicy`. The page takes its code as `/#invite=CODE`."""
+        return self._call(
+            Invitation, "POST", "/invitations", {"uses": uses, "seconds": time, "limits": limits}
+        )
+
+    def invitations(self) -> list[Invitation]:
+        return self._call(list[Invitation], "GET", "/invitations")
+
+    def revoke_invitation(self, invitation_id: str) -> list[Invitation]:
+        return self._call(list[Invitation], "DELETE", f"/invitations/{segment(invitation_id)}")
+
+    def set_provider(
+        self,
+        issuer: str,
+        client_id: str,
+        client_secret: str,
+        public_url: str,
+        admitted: Sequence[str] = (),
+        **limits: object,
+    ) -> Settings:
+        """Lets members sign in through OpenID Connect. The limits are a newcomer's."""
+        client = {"client_id": client_id, "client_secret": client_secret, "public_url": public_url}
+        return self._call(
+            Settings, "PUT", "/provider", {"issuer": issuer, **client, "admitted": admitted, "limits": limits}
+        )
+
+    def remove_provider(self) -> Settings:
+        return self._call(Settings, "DELETE", "/provider")
+
+    def nodes(self) -> list[NodeStatus]:
+        return self._call(list[NodeStatus], "GET", "/nodes")
+
     def settings(self) -> Settings:
         return self._call(Settings, "GET", "/settings")
 
     def change_settings(self, **changes: object) -> Settings:
-        """Takes the fields of `Settings`, except `drained`."""
+        """Takes the fields of `Settings`, except `drained` and `provider`."""
         return self._call(Settings, "PATCH", "/settings", changes)
 
     def drain(self, node: str, gpu: int | None = None, *, drained: bool = True) -> Settings:
@@ -94,4 +127,4 @@ class Service(Base):
 
 
 def _of_user(name: str) -> str:
-    return f"/users/{segment(name)}"
+    return f"/users/{quote(name, safe='', errors='replace')}"

@@ -35,7 +35,7 @@ def remove_run(home: Home, store: Store, run_id: str, *, dry_run: bool) -> Remov
         if dry_run:
             return removal
         store.runs.remove(run_id)
-    home.hub_token(run_id).unlink(missing_ok=True)
+    home.forget_hub_tokens(run_id)
     _remove(home.runs / run_id)
     return removal
 

@@ -32,6 +32,10 @@ NEWS_SECONDS = 900.0  # for which a restart is told
 _BEAT, _RESTARTS = struct.Struct("<qddd"), struct.Struct("<qd")
 
 
+def seconds_to_send(size: int) -> float:
+    return TRANSFER_SECONDS + size / SLOWEST_BYTES_PER_SECOND
+
+
 class Pulse(NamedTuple):
     pid: int = 0  # 0 while it starts
     born_at: float = 0.0  # of that process
@@ -54,7 +58,7 @@ class Heartbeat:
             self._write(0, _BEAT.pack(*self._process, now, allowed_seconds))
 
     def beat_before_sending(self, size: int) -> None:
-        self.beat(TRANSFER_SECONDS + size / SLOWEST_BYTES_PER_SECOND)
+        self.beat(seconds_to_send(size))
 
     def note_starting(self) -> None:
         self._write(0, _BEAT.pack(0, 0, time.monotonic(), START_SECONDS))

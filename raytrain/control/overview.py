@@ -125,6 +125,7 @@ def for_anyone(runs: list[Run]) -> list[Run]:
             publishing=None,
             warning=None,
             hub_url=None,
+            hub_step=None,
             note=None,
         )
         for run in runs

@@ -79,8 +79,9 @@ class Quotas:
 
     def stored_bytes(self, but_run: str | None = None) -> int:
         """0 for an owner without a limit, since measuring is slow."""
-        if self._policy.max_storage_bytes is None:
-            return 0
+        return 0 if self._policy.max_storage_bytes is None else self.measure_storage(but_run)
+
+    def measure_storage(self, but_run: str | None = None) -> int:
         return sum(self._store.uploads.files(self._owner).values()) + sum(
             self._size_of(self._home.runs / run_id) if expected is None else expected
             for run_id, expected in self._store.users.kept_bytes(self._owner).items()

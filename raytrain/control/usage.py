@@ -25,14 +25,20 @@ def current_accounts(store: Store, now: float) -> dict[str, Account]:
 def usage_of_all(store: Store) -> list[Usage]:
     with store.snapshot():
         accounts, counts = current_accounts(store, time.time()), store.users.unfinished_runs()
-    accounts = {owner: Account() for owner, _ in counts} | accounts
-    weights = sum(account.policy.weight for account in accounts.values())
-    used = sum(account.usage for account in accounts.values())
+        owners = store.users.owners()
+    accounts = (active := {owner: Account() for owner, _ in counts}) | accounts
+    # A name that was mistyped, or a member who is gone, takes nothing from the others.
+    weights = {
+        name: account.policy.weight
+        for name, account in accounts.items()
+        if account.role or name in active or (name in owners and not account.was_removed)
+    }
+    total, used = sum(weights.values()), sum(account.usage for account in accounts.values())
     return [
         Usage(
             name,
             account.policy,
-            fair_share=account.policy.weight / weights,
+            fair_share=weights[name] / total if name in weights else 0.0,
             recent_share=account.usage / used if used else 0.0,
             gpu_hours=account.gpu_seconds / 3600,
             cpu_hours=account.cpu_seconds / 3600,

@@ -1,6 +1,7 @@
 """The token-cache actor. It hands out shards, never batches, and tokenizes through Ray tasks."""
 
 import math
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,7 +20,7 @@ from raytrain.data.sources.recipes import Recipe
 from raytrain.data.tokenizers.store import load_pretrained
 from raytrain.home import Home
 from raytrain.runtime import actors
-from raytrain.runtime.service.environment import enter_service_process
+from raytrain.runtime.service.environment import credentials_of, enter_service_process
 from raytrain.store import Store
 from raytrain.utils.files import is_disk_full
 from raytrain.utils.scratch import clear_abandoned
@@ -77,10 +78,18 @@ class CacheActor:
         return Recipe.from_json(self._store.tokens.recipe(recipe_id))
 
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        # Only this node is sure to have the files and credentials that a tokenizer is made from.
-        node = None if function is encode_cut else self._node
-        # Loading one imports transformers, whose memory would stay in a tokenizing worker.
-        return _as_future(actors.start_task(node, function, *arguments, alone=function is load_pretrained))
+        if function is not load_pretrained:  # only this node is sure to have a tokenizer's files
+            return _as_future(
+                actors.start_task(None if function is encode_cut else self._node, function, *arguments)
+            )
+        # Its process ends with it, and so do the Hub's token and the memory that transformers takes.
+        task = actors.start_task(self._node, _with_credentials, self._home, function, *arguments, alone=True)
+        return _as_future(task)
+
+
+def _with_credentials(home: Home, function: Callable[..., Any], *arguments: Any) -> Any:
+    os.environ.update(credentials_of(home))
+    return function(*arguments)
 
 
 def _as_future(task: Any) -> Future[Any]:

@@ -94,6 +94,9 @@ class Recorder:
         self._tensorboard.add(attempt, report.records)
         return orders
 
+    def note_sign_of_life(self, attempt: AttemptId) -> None:
+        self._attempts.note_sign_of_life(attempt)
+
     def note_readings(self, attempt: AttemptId, rank: int, readings: Record) -> None:
         self._attempts.note_readings(attempt, rank, readings)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from raytrain.archive.sending import Sender
 from raytrain.control.health import ARCHIVE, PUBLISHER, Heartbeat
-from raytrain.control.publishing import publish_all_that_are_due
+from raytrain.control.publishing import Publisher
 from raytrain.home import Home
 from raytrain.store import Store
 
@@ -44,11 +44,7 @@ def main(home: Home) -> None:
             sender.send_all_that_is_due,
             lambda: OUTAGE_SECONDS if store.archiving.state().trouble else POLL_SECONDS,
         )
-    _repeat(
-        publisher,
-        lambda: publish_all_that_are_due(home, store, time.time(), publisher.beat_before_sending),
-        lambda: 1.0,
-    )
+    _repeat(publisher, Publisher(home, store).advance, lambda: 1.0)
     sys.stdin.read()  # the pipe closes when the supervisor ends, however it ends
     os._exit(0)  # S3's own shutdown would wait for a request that is under way
 

@@ -18,6 +18,7 @@ from raytrain.home import Home
 from raytrain.server.auth.access import ANYONE
 from raytrain.server.auth.callers import Callers
 from raytrain.server.auth.guard import Guard
+from raytrain.server.auth.openid import OpenId
 from raytrain.server.auth.tickets import Tickets
 from raytrain.server.prometheus import StoreCollector
 from raytrain.server.routes.cache import cache_routes
@@ -26,6 +27,7 @@ from raytrain.server.routes.commands import command_routes
 from raytrain.server.routes.comparisons import compare_routes
 from raytrain.server.routes.evaluations import evaluation_routes
 from raytrain.server.routes.insight import insight_routes
+from raytrain.server.routes.joining import joining_routes
 from raytrain.server.routes.models import model_routes
 from raytrain.server.routes.notebook import notebook_routes
 from raytrain.server.routes.page import file_routes
@@ -77,8 +79,9 @@ def create_app(home: Home) -> FastAPI:
         upload_routes(home, store),
         cache_routes(store, index, control),
         cluster_routes(home, store, index),
-        user_routes(store),
-        session_routes(store, callers, tickets, PREFIX),
+        user_routes(home, store),
+        joining_routes(home, store, openid := OpenId(home)),
+        session_routes(store, callers, tickets, openid, PREFIX),
     ):
         app.include_router(router, prefix=PREFIX)
     app.include_router(talking, prefix=OPENAI_PREFIX, include_in_schema=False)

@@ -11,6 +11,7 @@ from raytrain.store.curves import Curves
 from raytrain.store.dependencies import Dependencies
 from raytrain.store.extracts import Extracts
 from raytrain.store.history import History
+from raytrain.store.joining import Identities, Invitations
 from raytrain.store.keepers import Keepers
 from raytrain.store.migrations import MIGRATIONS
 from raytrain.store.notices import Notices
@@ -44,6 +45,7 @@ class Store:
         self.tokens = TokenOrders(db)
         self.users, self.credentials, self.uploads = Users(db), Credentials(db), Uploads(db)
         self.archiving, self.extracts = Archiving(db), Extracts(db)
+        self.invitations, self.identities = Invitations(db, self.archiving), Identities(db, self.archiving)
         self.publications = Publications(db, self.history)
         self.cluster, self.proofs = Cluster(db), Proofs(db)
 

@@ -140,7 +140,7 @@ class Attempts:
                 started_at=row["started_at"],
                 seen_at=row["seen_at"],
                 last_report=row["last_report"],
-                advances=row["advances"],
+                advances=row["advances"] + row["other_advances"],
                 yield_reason=row["stop_reason"],
                 has_begun=row["first_step"] is not None,
                 holding=from_json(row["holding"], type=Holding) if row["holding"] else None,
@@ -210,6 +210,11 @@ class Attempts:
     def note_start(self, attempt: AttemptId, step: int) -> None:
         self._set(attempt, "first_step = ?", step)
         self.set_doing(attempt, None)
+
+    def note_sign_of_life(self, attempt: AttemptId) -> None:
+        """From another rank than the one that reports."""
+        with self.fenced(attempt, durable=False):
+            self._set(attempt, "other_advances = other_advances + 1")
 
     def report(self, attempt: AttemptId, report: Report) -> Orders:
         with self.fenced(attempt, durable=False):

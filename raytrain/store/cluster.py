@@ -34,6 +34,13 @@ class Cluster:
     def set_unusable_gpus(self, causes: dict[str, str]) -> None:
         self._db.write("INSERT OR REPLACE INTO views VALUES ('unusable', ?)", to_json(causes))
 
+    def ray_address(self) -> str | None:
+        address: str | None = self._db.value("SELECT value FROM views WHERE name = 'ray'")
+        return address
+
+    def set_ray_address(self, address: str) -> None:
+        self._db.write("INSERT OR REPLACE INTO views VALUES ('ray', ?)", address)
+
     def is_stopping(self) -> bool:
         return bool(self._values().get("stopping"))
 

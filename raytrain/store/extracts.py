@@ -19,6 +19,8 @@ _OF_A_RUN = {
 _OF_ACCOUNTS = {
     "users": "1",
     "tokens": "1",
+    "invitations": "1",
+    "identities": "1",
     "bundles": "1",
     "counters": "1",
     "settings": "name NOT IN ('stopping', 'webhook', 'devices', 'drained')",  # those are of one machine

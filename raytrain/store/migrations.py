@@ -360,6 +360,24 @@ _VERSION_2 = """
     ALTER TABLE runs ADD COLUMN project TEXT;
     ALTER TABLE runs ADD COLUMN origin TEXT;
     ALTER TABLE attempts ADD COLUMN environments TEXT;
+    ALTER TABLE attempts ADD COLUMN other_advances INTEGER NOT NULL DEFAULT 0;  -- of its other ranks
+    ALTER TABLE runs ADD COLUMN hub_step INTEGER;  -- that was published
+    ALTER TABLE publications ADD COLUMN id TEXT NOT NULL DEFAULT '';  -- tells it from the run's earlier ones
+    ALTER TABLE users ADD COLUMN was_removed INTEGER NOT NULL DEFAULT 0;
+    CREATE TABLE invitations (
+        id TEXT PRIMARY KEY,
+        hash TEXT NOT NULL UNIQUE,
+        uses_left INTEGER NOT NULL,
+        expires_at REAL NOT NULL,
+        policy TEXT NOT NULL
+    );
+    CREATE TABLE identities (
+        issuer TEXT NOT NULL,
+        subject TEXT NOT NULL,
+        user TEXT,  -- NULL: their account was removed
+        token TEXT,  -- that their browsers' sessions belong to
+        PRIMARY KEY (issuer, subject)
+    );
     CREATE TRIGGER wake_8 AFTER UPDATE OF request, is_blocked ON runs BEGIN
         UPDATE revision SET number = number + 1;
     END;

@@ -19,6 +19,7 @@ class Account:
     gpu_seconds: float = 0.0
     cpu_seconds: float = 0.0
     last_overdue_start: float = 0.0
+    was_removed: bool = False
 
     def plus(self, usage: float, at: float, slots: Sequence[Slot] = (), seconds: float = 0.0) -> "Account":
         """With a new decayed usage, and the time on those slots added to the totals."""
@@ -63,7 +64,15 @@ class Users:
             self._db.write(f"UPDATE users SET {assignments} WHERE name = ?", *values, name)
 
     def set_role(self, name: str, role: Role | None) -> None:
-        self._update(name, "role = ?", role)
+        self._update(name, "role = ?, was_removed = ?", role, role is None)
+
+    def forget(self, name: str) -> None:
+        with self._db.transaction():
+            self.set_role(name, None)  # the archive hears of a change, and not of a deletion
+            self._db.write("DELETE FROM users WHERE name = ?", name)
+
+    def owners(self) -> set[str]:
+        return {row[0] for row in self._db.rows("SELECT DISTINCT owner FROM runs")}
 
     def set_policy(self, name: str, policy: UserPolicy) -> None:
         self._update(name, "policy = ?", to_json(policy))

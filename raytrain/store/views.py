@@ -17,7 +17,7 @@ from raytrain.utils.sqlite import Database
 _SELECT = f"""
     SELECT id, name, owner, state, runs.reason, priority, parameters, step, total_steps, tokens_per_step,
         loss, val_loss, test_loss, tokens_per_second, attempts, created_at, runs.started_at, finished_at,
-        queued_at, hub_url, publishing, sweep, parent, parent_step, request, last_step, kind,
+        queued_at, hub_url, hub_step, publishing, sweep, parent, parent_step, request, last_step, kind,
         {STEPS_LEFT} AS steps_left, {TIME_LEFT} AS time_left,
         place, waits.reason AS wait_reason, expected_start, workers, warning, exit_code, follows,
         tags, note, project, {SECONDS} AS seconds,
@@ -119,8 +119,9 @@ class RunViews:
         name: str | None = None,
         limit: int | None = None,
         sweep: str | None = None,
+        recent: int | None = None,
     ) -> list[Run]:
-        """Newest first. A name matches itself, or as a pattern with `*` and `?`."""
+        """Newest first. A name may hold `*` and `?`. With `recent`, only so many of those that are over."""
         conditions: list[str] = ["1"]
         values: list[object] = []
         if states:
@@ -129,6 +130,10 @@ class RunViews:
         if owner is not None:
             conditions.append("owner = ?")
             values.append(owner)
+        if recent is not None:
+            ended = "SELECT id FROM runs WHERE finished_at IS NOT NULL ORDER BY finished_at DESC LIMIT ?"
+            conditions.append(f"(finished_at IS NULL OR id IN ({ended}))")
+            values.append(recent)
         if sweep is not None:
             conditions.append("sweep = ?")
             values.append(sweep)

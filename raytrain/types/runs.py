@@ -169,6 +169,7 @@ class Run:
     parent: str | None = None  # the run whose checkpoint it goes on from
     parent_step: int | None = None
     hub_url: str | None = None
+    hub_step: int | None = None  # that is there; the run may have trained on since
     publishing: str | None = None  # what is under way, or why it failed
     last_step: int | None = None  # with `stop.steps` and `stop.tokens`. None: the run has no end
     planned_tokens: int | None = None  # up to that step

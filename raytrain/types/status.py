@@ -5,6 +5,9 @@ from typing import Literal
 
 from raytrain.types.runs import Run
 from raytrain.types.sweeps import SweepSummary
+from raytrain.types.users import Provider
+
+JOINED_LABEL = "raytrain-joined"  # of a Ray node that `node join` keeps, and no autoscaler
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,19 @@ class WorkerStatus:
 
 
 @dataclass(frozen=True)
+class NodeStatus:
+    id: str
+    host: str
+    address: str
+    state: Literal["ok", "drained", "unusable", "lost"]
+    cpus: int
+    gpus: int
+    free_bytes: int | None = None  # where it keeps shards, and checkpoints in transit
+    versions: dict[str, str] = field(default_factory=dict)
+    trouble: str | None = None
+
+
+@dataclass(frozen=True)
 class ComingNodes:
     kind: str
     count: int
@@ -60,6 +76,7 @@ class ClusterView:
     workers: list[WorkerStatus] = field(default_factory=list)
     coming: list[ComingNodes] = field(default_factory=list)
     machine_types: list[MachineType] = field(default_factory=list)
+    nodes: list[NodeStatus] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -176,3 +193,4 @@ class Settings:
     keep_days: float = 30.0  # `gc` leaves what is younger
     devices: list[int] | None = None  # the GPUs of the service's own machine that may be used
     drained: list[str] = field(default_factory=list)  # "host" or "host:gpu"
+    provider: Provider | None = None  # that members can sign in through

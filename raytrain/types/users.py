@@ -55,6 +55,26 @@ class User:
 
 
 @dataclass(frozen=True)
+class Invitation:
+    id: str
+    uses_left: int
+    expires_at: float
+    policy: UserPolicy  # that a newcomer starts with
+    code: str | None = None  # only when it is made: the service keeps a hash
+
+
+@dataclass(frozen=True)
+class Provider:
+    """An OpenID Connect provider. Its client secret is a file in the home."""
+
+    issuer: str
+    client_id: str
+    public_url: str  # of the page, which is where the provider sends a browser back to
+    admitted: list[str]  # who may join without an invitation: "anyone", "email:PATTERN" or "org:NAME"
+    policy: UserPolicy  # that those start with
+
+
+@dataclass(frozen=True)
 class Identity:
     """Who the service takes the caller for."""
 
@@ -62,6 +82,8 @@ class Identity:
     role: Role | None  # None for nobody
     host: str = ""  # of the service
     allowed: list[str] = field(default_factory=list)  # what members' specs may read, besides their uploads
+    provider: str | None = None  # the host that members can sign in through
+    public_queue: bool = False
 
 
 @dataclass(frozen=True)

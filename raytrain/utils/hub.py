@@ -1,6 +1,8 @@
 """Puts a folder on the Hugging Face Hub, as one commit."""
 
 import re
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
 from raytrain.errors import BadInput, RaytrainError
@@ -10,11 +12,14 @@ TIMEOUT_SECONDS = 120.0  # of silence. The Hub may take a minute over a commit
 _REFUSALS = (400, 401, 402, 403, 404, 413)
 
 
+@cache
 def limit_waiting() -> None:
     """The client waits for ever in most calls. Those that have a `timeout` of their own need it given."""
-    from huggingface_hub import get_session
+    from huggingface_hub import get_session, set_client_factory
 
-    get_session().timeout = TIMEOUT_SECONDS
+    # As a factory, because the client is made anew after each connection that fails.
+    like = partial(type(usual := get_session()), event_hooks=usual.event_hooks, follow_redirects=True)
+    set_client_factory(lambda: like(timeout=TIMEOUT_SECONDS))
 
 
 def own_token() -> str:
@@ -30,7 +35,9 @@ def check_repo(repo: str) -> None:
         raise BadInput(f'"{repo}" is not the name of a repository, such as user/my-model')
 
 
-def upload(folder: Path, repo: str, token: str, *, private: bool) -> str:
+def upload(
+    folder: Path, repo: str, token: str, *, private: bool, is_wanted: Callable[[], bool] = lambda: True
+) -> str:
     """Returns the model's page. A repository that is public already is not used for a private model."""
     from huggingface_hub import CommitOperationAdd, HfApi
 
@@ -44,6 +51,9 @@ def upload(folder: Path, repo: str, token: str, *, private: bool) -> str:
                 f"{page.repo_id} exists and is public: make it private on the Hub, or choose another name"
             )
         files = [CommitOperationAdd(_place_of(path.name), path) for path in sorted(folder.iterdir())]
+        hub.preupload_lfs_files(page.repo_id, files)
+        if not is_wanted():
+            raise HubRefusal("the upload was called off")
         hub.create_commit(page.repo_id, files, commit_message="Upload a model that raytrain trained")
     except RaytrainError:
         raise

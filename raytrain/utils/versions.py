@@ -14,3 +14,8 @@ def library_versions() -> dict[str, str]:
     return {"raytrain": __version__, "python": platform.python_version()} | {
         n: version(n) for n in _LIBRARIES
     }
+
+
+def node_versions() -> dict[str, str]:
+    """Those that all machines of a cluster share. A build's suffix, as in torch's +cpu, may differ."""
+    return {name: each.partition("+")[0] for name, each in library_versions().items()}

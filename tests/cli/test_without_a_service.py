@@ -24,7 +24,7 @@ def test_init_writes_a_spec_that_plans_and_fits_its_schema_and_overwrites_nothin
     values = read_yaml((user.folder / "spec.yaml").read_text())[0]
     jsonschema.validate(values, json.loads((user.folder / "raytrain.schema.json").read_text()))
     planned = user.json("plan", "spec.yaml", "train.tokens=1M")
-    assert (planned["parameters"], planned["steps"], planned["tokens"]) == (1_377_408, 489, 489 * 2048)
+    assert (planned["parameters"], planned["steps"], planned["tokens"]) == (1_901_952, 489, 489 * 2048)
     assert "exists" in user.cli("init", code=2).stderr
 
 

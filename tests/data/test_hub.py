@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import HfFileSystem, HfFileSystemFile, close_session, constants
 
+from raytrain.data.cache import cutting
 from raytrain.data.sources.readers import hub as hub_reader
 from raytrain.errors import BadInput, DataError, RaytrainError
 from raytrain.utils import hub as publishing
@@ -99,6 +100,8 @@ def test_dropped_connections_and_429s_lose_and_repeat_no_document(hub, cache, tm
 def test_a_hub_that_never_answers_is_given_up_on(hub, cache, tmp_path, monkeypatch):
     monkeypatch.setattr(hub_reader, "PIN_TIMEOUT_SECONDS", 0.05)
     monkeypatch.setattr(publishing, "TIMEOUT_SECONDS", 0.05)
+    publishing.limit_waiting()
+    close_session()  # as the client does after a connection that failed
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
         with pytest.raises(DataError, match="timed out"):
@@ -143,3 +146,33 @@ def test_it_is_read_only_as_far_as_needed_and_at_the_recorded_revision(hub, cach
 def test_what_is_not_there_is_named(hub, cache, source, message):
     with pytest.raises(DataError, match=message):
         cache.build(tiny_spec(source))
+
+
+def test_after_a_fault_parquet_is_read_from_the_row_group_that_was_under_way(hub, monkeypatch):
+    pinned = hub_reader.pin(tiny_spec({"hub": REPO}).data.sources[0])
+    plain, decoded = datasets.IterableDataset.__iter__, []
+
+    def breaks_once(dataset):
+        for row in plain(dataset):
+            decoded.append(row)
+            if len(decoded) == 221:
+                raise ConnectionError("dropped")
+            yield row
+
+    (read, *_) = hub_reader.part_readers(pinned)
+    monkeypatch.setattr(datasets.IterableDataset, "__iter__", breaks_once)
+    assert [record["text"] for record, _ in read()] == PARTS[0]
+    assert len(decoded) == 221 + 100
+
+
+def test_a_stream_that_is_wanted_further_goes_on_where_it_stopped(hub, cache, monkeypatch):
+    monkeypatch.setattr(cutting, "FIRST_SHARD_LENGTH", 2**11)
+    plain, opened = hub_reader._rows, []
+    monkeypatch.setattr(hub_reader, "_rows", lambda *each: opened.append(each[-1]) or plain(*each))
+    source, counts = {"hub": REPO, "examples": False, "shuffle_window": "1k"}, []
+    for steps in (20, 100):
+        cache.build(
+            tiny_spec(source, overrides=["data.validation=0", f"train.steps={steps}"]), to_the_end=False
+        )
+        counts.append((cache.index.summaries()[0].shards, len(opened)))
+    assert counts[0][0] < counts[1][0] and counts[0][1] == counts[1][1]

@@ -56,12 +56,11 @@ def turn(role, content, **more):
 OPENING = [turn("system", "GIVEN1"), turn("user", "GIVEN2")]
 LAST = [turn("assistant", "SAID1"), turn("user", "GIVEN3"), turn("assistant", "SAID2")]
 RESULT = turn("tool", "GIVEN4", tool_call_id="call00001", name="rain")
+# Templates read either name, and transformers 5.17 does not yet fill in one from the other.
+REASONING = {"reasoning_content": "SAID4", "thinking": "SAID4"}
 CHATS = {
     "turns": ([*OPENING, *LAST], None),
-    "reasoning": (
-        [*OPENING, *(m | {"reasoning_content": "SAID4"} if "SAID" in m["content"] else m for m in LAST)],
-        None,
-    ),
+    "reasoning": ([*OPENING, *(m | REASONING if "SAID" in m["content"] else m for m in LAST)], None),
     "tool": ([*OPENING, turn("assistant", "", tool_calls=[CALL]), RESULT, *LAST], TOOLS),
 }
 

@@ -35,7 +35,7 @@ class Drill:
         self._submits, self._submitter = [], ThreadPoolExecutor(1)
         self._progress, self._progressed_at = None, time.monotonic()
 
-    def run(self, runs, rounds):
+    def run(self, runs, rounds, without):
         """Each round has every fault once, in a drawn order. The runs are spread evenly among them."""
         self._ledger.train_references()
         self._site.admin.change_settings(hang_seconds=HANG_SECONDS)
@@ -46,6 +46,7 @@ class Drill:
         if not self._site.caps:
             self._say("no memory cap is passed: that needs a cgroup of its own")
             names.remove("pass a memory cap")
+        names = [name for name in names if name not in without]
         faults = [name for _ in range(rounds) for name in self._round(names)]
         for number, fault in enumerate(faults, 1):
             while len(self._submits) < runs * number / len(faults):
@@ -127,6 +128,6 @@ class Drill:
         return findings
 
 
-def drill(folder, seed, runs, rounds, say=print):
+def drill(folder, seed, runs, rounds, say=print, without=()):
     with Site(folder, DISK_BYTES + runs * DISK_BYTES_A_RUN) as site:
-        return Drill(site, seed, say).run(runs, rounds)
+        return Drill(site, seed, say).run(runs, rounds, without)

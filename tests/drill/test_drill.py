@@ -3,11 +3,18 @@ import pytest
 from tests.drill.course import drill
 from tests.support.tools import needs
 
+# Each has a test of its own in tests/e2e, and CI has no time to meet them twice.
+TESTED_ALONE = {
+    *(f"kill the {part}" for part in ("scheduler", "recorder", "token cache", "API")),
+    *("kill a worker", "freeze a worker", "hang the scheduler", "stop the archive", "pass a memory cap"),
+    *("stop", "pause"),
+}
+
 
 @needs("weed")
 @pytest.mark.timeout(1500)
 def test_a_short_drill_loses_nothing_changes_nothing_and_leaves_nothing(tmp_path):
-    findings = drill(tmp_path, seed=2, runs=4, rounds=1)
+    findings = drill(tmp_path, seed=2, runs=3, rounds=1, without=TESTED_ALONE)
     assert findings.problems == []
-    assert findings.faults.total() >= 20 and findings.outcomes.keys() >= {"lost", "yielded", "cancelled"}
-    assert findings.states["stopped"] and findings.jobs["command"] > 10 and findings.jobs["lease"] > 5
+    assert findings.faults.total() >= 10 and findings.outcomes.keys() >= {"lost", "cancelled"}
+    assert findings.states["stopped"] and findings.jobs["command"] > 4 and findings.jobs["lease"] > 2

@@ -1,4 +1,7 @@
+import shutil
+
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from tests.support.hub_uploads import HubForUploads
 from tests.support.service import LONG, Service
@@ -28,3 +31,12 @@ def service(_shared_service):
 def undisturbed(_shared_service):
     """The curve and the weights of the LONG run, when nothing happens to it."""
     return _shared_service.result(_shared_service.submit(*LONG))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=60_000)
+    # It resolves no name, so that its own background services reach nothing.
+    options = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=options)

@@ -2,6 +2,7 @@
 
 import shutil
 
+import psutil
 from pyarrow import fs
 
 from raytrain.runtime.service.processes import kill_marked
@@ -45,7 +46,9 @@ def test_nothing_is_lost_to_an_outage_in_mid_upload_or_with_the_home(tmp_path, u
         service.until(running, lambda run: run.state == "paused")
         eventually(lambda: not storage().pending_runs)
         service.client.resume(running)
-        service.until(running, lambda run: run.state == "running" and not storage().pending_runs)
+        worker = service.until(running, lambda run: run.state == "running" and run.workers).workers[0]
+        psutil.Process(worker.pid).suspend()  # or it might end before the archive has caught up
+        eventually(lambda: not storage().pending_runs)
         kill_marked(service.home.last_service().mark)
         shutil.rmtree(service.home.root)
 

@@ -103,7 +103,7 @@ def test_a_spec_is_published_at_its_end_and_a_refusal_fails_no_run(member, servi
     assert eventually(lambda: service.client.show(published).hub_url) and not hub.private["ann/auto"]
     eventually(lambda: "failed: the Hub did not take" in (service.client.show(refused).publishing or ""))
     assert service.client.show(refused).state == "succeeded"
-    eventually(lambda: not any(service.home.hub_token(run).exists() for run in (published, refused)))
+    eventually(lambda: not list(service.home.root.glob("secrets/hub-*")))
     kept = [service.home.service_log, *service.home.root.glob("store.db*")]
     assert not any(secret in path.read_bytes() for path in kept for secret in (TOKEN.encode(), b"hf_wrong"))
 

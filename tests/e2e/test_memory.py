@@ -1,4 +1,4 @@
-"""A service under a cgroup's cap of 3 GB."""
+"""A service under a cgroup's cap of 3.13 GB."""
 
 import pytest
 
@@ -20,20 +20,20 @@ LARGE = ("model={layers: 5, hidden: 1024, heads: 8, ffn: 3328}", "train.batch_si
 
 @pytest.fixture(scope="module")
 def capped(tmp_path_factory):
-    with memory_cap(3e9) as cap, Service(tmp_path_factory.mktemp("capped"), prefix=cap.prefix) as service:
+    with memory_cap(3.13e9) as cap, Service(tmp_path_factory.mktemp("capped"), prefix=cap.prefix) as service:
         yield service.up("--cpus", 2, "--gpus", 0)
 
 
 def test_a_run_that_can_never_fit_is_refused_with_both_sizes(capped):
     refusal = capped.cli("submit", capped.spec, "model={preset: medium}", code=2).stderr
-    assert "a worker needs about 5." in refusal and "can give a worker 1.8 GiB at most" in refusal
+    assert "a worker needs about 5." in refusal and "can give a worker 1.9 GiB at most" in refusal
 
 
 def test_a_run_waits_for_memory_though_a_core_is_free(capped):
     capped.reach(first := capped.submit(ENDLESS, "resources.memory=1.5GiB"), 1)
     second = capped.until(capped.submit(), lambda run: run.place)
-    assert second.reason == "next in line: waiting for 0.5 GiB of memory"
-    assert "1 of 2 cores, 1.5 of 1.8 GiB" in capped.cli("status").stdout
+    assert second.reason == "next in line: waiting for 0.6 GiB of memory"
+    assert "1 of 2 cores, 1.5 of 1.9 GiB" in capped.cli("status").stdout
     capped.client.cancel(first)
     capped.finish(second.id)
 
@@ -53,5 +53,5 @@ def test_a_kill_for_memory_is_named_costs_no_retry_and_spares_the_neighbour(capp
     first, second = capped.finish(capped.submit(loss)).history
     assert first.outcome == "out_of_memory" and second.outcome == "finished"
     assert f"{first.workers[0].host} ran out of memory and killed its worker" in first.detail
-    assert "1.0 GiB reserved instead of 0.5 GiB" in first.detail
+    assert "1.2 GiB reserved instead of 0.6 GiB" in first.detail
     assert capped.result(neighbour) == undisturbed and capped.client.show(neighbour).attempts == 1

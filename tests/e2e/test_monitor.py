@@ -41,9 +41,16 @@ def scraped(service):
 
 @needs("prometheus")
 def test_every_panel_has_data_from_a_real_run(service, tmp_path, monkeypatch, pytestconfig):
-    (tmp_path / "grafana").write_text(GRAFANA_STAND_IN)
-    (tmp_path / "grafana").chmod(0o755)
-    monkeypatch.setitem(service.env, "PATH", f"{tmp_path}:{os.environ['PATH']}")
+    # As the .deb lays it out: the program on the path is a wrapper that fails for an ordinary user.
+    layout = {
+        "sbin/grafana": "#!/bin/sh\nexit 1",
+        "share/grafana/bin/grafana": GRAFANA_STAND_IN,
+        "share/grafana/conf/defaults.ini": "",
+    }
+    for name, text in layout.items():
+        (path := tmp_path / name).parent.mkdir(parents=True)
+        path.write_text(text), path.chmod(0o755)
+    monkeypatch.setitem(service.env, "PATH", f"{tmp_path}/sbin:{os.environ['PATH']}")
     example = pytestconfig.rootpath / "examples/own_code/my_model.py"  # it logs a metric of its own
     own_loss = f"loss.factory={example}:loss", "loss.options={z_weight: 0}"
     scored = f"eval={{tasks: [{write_records(tmp_path / 'quiz.jsonl', questions(3))}], every: 100}}"

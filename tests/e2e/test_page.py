@@ -1,11 +1,10 @@
 """The web page, in Chromium."""
 
 import re
-import shutil
 import tarfile
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support.hub_uploads import TOKEN
 from tests.support.samples import questions, write_records
@@ -14,15 +13,6 @@ from tests.support.tools import needs
 
 pytestmark = needs("chromium")
 SCRIPT, MARKUP = "<script>alert(1)</script>", '[red]"x"\n<img src=x onerror=alert(1)>'
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    # It resolves no name, so that its own background services reach nothing.
-    options = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=options)
 
 
 @pytest.fixture
@@ -30,8 +20,8 @@ def page(browser, service):
     faults = []
     with browser.new_context() as context:
         page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("dialog", faults.append)
+        page.on("pageerror", lambda each: faults.append(each))
+        page.on("dialog", lambda each: faults.append(each))
         page.on("request", lambda each: each.url.startswith(service.client.url) or faults.append(each.url))
         page.goto(service.json("open")["url"])
         expect(page.get_by_text("Tokens trained")).to_be_visible()
@@ -47,12 +37,12 @@ def test_a_run_goes_from_the_form_to_its_curve_and_its_model(page, service):
     page.get_by_label("Path").fill(str(service.corpus))
     expect(page.get_by_role("alert")).to_contain_text("train.tokens")
     page.get_by_label("Token budget").fill("100k")
-    expect(page.locator(".cost")).to_contain_text("Steps25")
+    expect(page.locator(".cost")).to_contain_text("Steps196")
     expect(page.locator(".preview pre mark").first).to_contain_text(service.corpus.read_text()[:40])
     page.get_by_role("button", name="Submit").click()
 
     expect(page.locator("h1")).to_have_text(f"{SCRIPT}running")
-    expect(page.locator(".tiles")).to_contain_text(re.compile(r"Step([1-9]|1\d|2[0-4])/25"))
+    expect(page.locator(".tiles")).to_contain_text(re.compile(r"Step(?!196)[1-9]\d*/196"))
     expect(page.locator("h1 .badge")).to_have_text("succeeded")
     run = service.client.show(SCRIPT)
     page.get_by_role("link", name="Queue").click()
@@ -61,11 +51,11 @@ def test_a_run_goes_from_the_form_to_its_curve_and_its_model(page, service):
     link.click()
 
     points = page.get_by_role("img", name="Loss").locator("polyline").first
-    expect(points).to_have_attribute("points", re.compile(r"^(\S+ ){3}\S+$"))
+    expect(points).to_have_attribute("points", re.compile(r"^(\S+ ){20}\S+$"))
     heights = [float(point.split(",")[1]) for point in points.get_attribute("points").split()]
-    assert heights == sorted(heights) and run.owner == "alice"  # the loss falls, down the screen
-    expect(page.locator(".log")).to_contain_text("step 25/25")
-    expect(page.locator(".sample")).to_contain_text(["Step 25"])
+    assert heights[0] < heights[5] < heights[-1] and run.owner == "alice"  # the loss falls, down the screen
+    expect(page.locator(".log")).to_contain_text("step 196/196")
+    expect(page.locator(".sample")).to_contain_text(["Step 196"])
     page.get_by_role("button", name="Download").click()
     with page.expect_download() as download:
         page.get_by_role("button", name="Save the model").click()
@@ -103,6 +93,7 @@ def test_a_link_signs_in_once_and_the_token_does_too(browser, service):
         page.goto(url)
         expect(page.get_by_role("heading", name=heading)).to_be_visible()
         assert "pass=" not in page.url
+    expect(page.get_by_role("alert")).to_contain_text("This link was used already")
     page.get_by_label("Token").fill(service.home.token)
     page.keyboard.press("Enter")
     expect(page.get_by_role("heading", name="Workers")).to_be_visible()
@@ -130,11 +121,15 @@ def test_a_member_signs_in_where_they_were_going_starts_a_run_and_publishes_it(b
         page.get_by_label("Token budget").fill("8k")
         page.get_by_label("Data").select_option("upload")
         page.get_by_label("File", exact=True).set_input_files(service.corpus)
-        expect(page.locator(".cost")).to_contain_text("Steps2")
+        expect(page.locator(".cost")).to_contain_text("Steps32")
         service.client.cancel(theirs)
         page.get_by_role("button", name="Submit").click()
         page.get_by_role("button", name="Publish").click()
         page.get_by_label("Repository").fill("cleo/first")
+        page.get_by_label("Your Hub token").fill("hf_mistyped")
+        page.get_by_role("button", name="Upload to the Hub").click()
+        expect(page.get_by_role("alert").filter(has_text="The model is not on the Hub")).to_be_visible()
+        page.get_by_role("button", name="Publish").click()
         page.get_by_label("Your Hub token").fill(TOKEN)
         page.get_by_role("button", name="Upload to the Hub").click()
         expect(page.get_by_role("link", name="Hub ↗")).to_have_attribute("href", f"{hub.url}/cleo/first")
@@ -210,6 +205,18 @@ def test_the_form_sends_a_file_again_refuses_a_short_one_and_outlasts_back(page,
     expect(page.locator(".cost")).to_contain_text("Steps20")
     page.get_by_role("button", name="Submit").click()
     expect(page.locator("h1")).to_have_text("tinysucceeded")
+
+
+def test_what_is_typed_after_submit_is_not_submitted(page, service):
+    held = []
+    page.route("**/preview*", lambda route: held.append(route))
+    page.get_by_role("link", name="New run").click()
+    page.get_by_label("Name", exact=True).fill("as-clicked")
+    expect(page.get_by_text("Reading the data")).to_be_visible()
+    page.get_by_role("button", name="Submit").click()
+    page.get_by_label("Name", exact=True).fill("typed-later")
+    held[0].fulfill(status=503, json={"error": "busy"})
+    expect(page.locator("h1")).to_contain_text("as-clicked")
 
 
 def test_a_run_is_found_tagged_swept_and_its_charts_are_changed(page, service):

@@ -4,8 +4,7 @@ import hashlib
 import json
 import subprocess
 import time
-
-import torch
+from importlib.metadata import version
 
 from tests.support.samples import write_corpus
 from tests.support.service import ENDLESS
@@ -30,7 +29,7 @@ def test_a_rerun_gives_the_same_weights_and_refuses_a_changed_byte(service, tmp_
         False,
     )
     assert (made_by["sources"][0]["hash"], made_by["sources"][0]["bytes"]) == (digest, corpus.stat().st_size)
-    assert made_by["environments"][0]["versions"]["torch"] == torch.__version__
+    assert made_by["environments"][0]["versions"]["torch"] == version("torch")
     service.client.export(first["id"], tmp_path / "model")
     carried = (tmp_path / "model/provenance.json").read_text()
     assert (

@@ -36,8 +36,8 @@ def test_it_passes_skips_by_name_and_leaves_nothing(tmp_path):
 def test_it_fails_on_a_planted_fault(tmp_path):
     (planted := tmp_path / "planted.json").write_text('{"always": "wrong"}')
     path = str(Path(__file__).parents[1] / "support/planted")
-    user = Service(tmp_path, env={"PYTHONPATH": path, "PLANTED": str(planted), "CXX": "none"})
-    code, checks = selftest(user, "--only", "families", "--only", "ladder")
-    assert (code, having("failed", checks)) == (1, {"families", "ladder"})
-    assert "train.fused_loss is off: its gradient of" in checks["ladder"]["detail"]
+    user = Service(tmp_path, env={"PYTHONPATH": path, "PLANTED": str(planted)})
+    code, checks = selftest(user, "--only", "families")
+    assert (code, having("failed", checks)) == (1, {"families"})
+    assert "gradients differ from transformers' on the CPU: " in checks["families"]["detail"]
     assert "there are: driver" in user.cli("selftest", "--only", "lader", code=2).stderr

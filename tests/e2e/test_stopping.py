@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from tests.support.service import ENDLESS, Service
+from tests.support.service import ENDLESS
 
 SPARSE = (ENDLESS, "train.log_every=1000", "checkpoint.every=1M", "data.test=0.05")
 
@@ -52,9 +52,11 @@ def test_a_stop_outlives(service, mishap):
     check_stopped(service, run, shown)
 
 
-def test_a_stop_while_the_service_is_down_is_carried_out_after_up(tmp_path):
-    with Service(tmp_path) as own:
-        own.up("--cpus", 1, "--gpus", 0).reach(run := own.submit(*SPARSE), 5)
-        own.cli("down")
-        (asked,) = own.json("stop", run)
-        assert check_stopped(own.up(), run, asked["step"]).step == asked["step"]
+def test_a_stop_while_the_service_is_down_is_carried_out_after_up(service):
+    service.reach(run := service.submit(*SPARSE), 5)
+    service.cli("down")
+    try:
+        (asked,) = service.json("stop", run)
+    finally:
+        service.up("--cpus", 2, "--gpus", 0)
+    assert check_stopped(service, run, asked["step"]).step == asked["step"]

@@ -49,7 +49,10 @@ def test_every_route_states_a_rule_and_keeps_it(api, home, store, as_user, nobod
 def test_only_reading_and_submitting_are_open_to_other_members(api):
     about_a_run = {(method, rule) for method, path, rule in routes(api) if "{run}" in path}
     assert {method for method, rule in about_a_run if rule != "owner"} == {"GET"}
-    assert {path for _, path, rule in routes(api) if rule == "anyone"} == {"/health", "/session"}
+    assert {path for _, path, rule in routes(api) if rule == "anyone"} == {
+        "/health",
+        *(f"/session{way}" for way in ("", "/invitation", "/provider", "/provider/answer")),
+    }
 
 
 def test_a_public_queue_shows_the_queue_and_nothing_else(api, home, store, nobody):
@@ -139,3 +142,10 @@ def test_a_refusal_names_the_limit(api, store, as_user, limit, change, named):
     assert named in ann.post("/runs", json={"spec": BUILTIN | change}).json()["error"]
     assert "max-priority" in ann.post(f"/runs/{run}/priority", json={"priority": "high"}).json()["error"]
     assert len(api.get("/runs").json()) == 1
+
+
+def test_a_plan_warns_only_the_member_whose_limit_it_passes(api, as_user):
+    ann, bob = as_user("ann"), as_user("bob")
+    api.patch("/users/ann", json={"max_tokens": 2000})
+    hers, his = (each.post("/plan", json={"spec": BUILTIN}).json()["warnings"] for each in (ann, bob))
+    assert hers == [*his, "ann's limit max-tokens is 2,000, and the run takes 2,560"]

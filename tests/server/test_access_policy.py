@@ -182,6 +182,6 @@ def test_secrets_stay_out_of_the_store(api, home, values):
     ).json()
     assert (
         run["publishing"] == "to be published as a/b"
-        and home.hub_token(run["id"]).stat().st_mode & 0o077 == 0
+        and next(home.root.glob("secrets/hub-*")).stat().st_mode & 0o077 == 0
     )
     assert not any(b"verysecret" in path.read_bytes() for path in home.root.glob("store.db*"))

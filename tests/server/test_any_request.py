@@ -2,6 +2,7 @@
 
 import json
 from contextlib import nullcontext, suppress
+from unittest.mock import Mock
 
 import pytest
 import schemathesis
@@ -11,6 +12,7 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.core.control import SkipTest
 from schemathesis.specs.openapi.checks import response_schema_conformance, status_code_conformance
 
+from raytrain.server.auth.openid import OpenId
 from raytrain.spec import Spec
 from raytrain.spec.keys import keys_of
 from raytrain.spec.overrides import with_override
@@ -51,7 +53,10 @@ def fuzz(api, operation, mode, real_names, requests):
 
 
 @pytest.mark.long
-def test_schemathesis_finds_no_fault_in_any_route(api, home, store, values, as_user, pytestconfig):
+def test_schemathesis_finds_no_fault_in_any_route(
+    api, home, store, values, as_user, pytestconfig, monkeypatch
+):
+    monkeypatch.setattr(OpenId, "_client", Mock(side_effect=OSError))  # or it would ask a made-up host
     as_user("ann")
     schema = schemathesis.openapi.from_asgi("/api/v1/openapi.json", api.app)
     operations = [result.ok() for result in schema.get_all_operations()]
@@ -88,6 +93,7 @@ def test_odd_text_in_any_field_is_taken_or_refused(api, values, text):
         ("POST", "/drain", {"node": text}),
         ("POST", "/passes", {"path": text}),
         ("POST", "/session", {"token": text, "code": text}),
+        ("POST", "/session/invitation", {"code": text, "name": "ann"}),
         ("POST", "/users", {"name": text}),
         ("POST", "/uploads/bundles", {"files": {text: "0" * 64}}),
         ("PATCH", "/settings", {"allowed": [f"/{text}"]}),

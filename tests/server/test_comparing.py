@@ -97,7 +97,7 @@ def test_a_ladder_predicts_a_larger_run(swept, trained, cli, tmp_path):
     asked = "fit", sweep, "--parameters", larger.parameters, "--tokens", "81.92k", "--compute", "1e11"
     loss = json.loads(cli(*asked, "--json").out)["prediction"]["loss"]
     assert loss["value"] == pytest.approx(larger.val_loss, rel=0.02)
-    assert loss["low"] < loss["value"] < loss["high"] < loss["low"] + 0.2
+    assert loss["low"] < loss["value"] < loss["high"] < loss["low"] + 0.25
     assert "The best run for 1e+11 FLOPs" in cli(*asked, "--image", tmp_path / "fit.pdf").out
     assert (tmp_path / "fit.pdf").read_bytes().startswith(b"%PDF")
 

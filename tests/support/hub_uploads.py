@@ -17,6 +17,7 @@ class HubForUploads(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {"HF_ENDPOINT": self.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1"}
         self.private, self.files, self.blobs, self.failures = {}, {}, {}, 0
+        self.stalled, self.go_on = [], threading.Event()  # repositories named "slow" wait with their files
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -46,6 +47,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send({"transfer": "basic", "objects": places})
         repo, action = re.match(r"/api/models/([^/]+/[^/?]+)/?(\w*)", self.path).groups()
         if action == "preupload":
+            if "slow" in repo:
+                hub.stalled.append(repo)
+                hub.go_on.wait(60)
             paths = [each["path"] for each in json.loads(body)["files"]]
             modes = [
                 ("lfs" if re.search("safetensors|tfevents", path) else "regular", path) for path in paths

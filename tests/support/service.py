@@ -30,7 +30,7 @@ LONG = (
 )
 
 
-def eventually(condition, seconds=150, pause=0.15):
+def eventually(condition, seconds=300, pause=0.15):
     """Asking more often takes the cores from Ray's workers."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -44,7 +44,8 @@ def monitor(prometheus_port: Port = None, grafana_port: Port = None, as_json: Js
     home.create()
     folder = home.root / "monitor"
     folder.mkdir(mode=0o700, exist_ok=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
     try:
         with FileLock(folder / "lock", timeout=0), ExitStack() as stack:
             _configure(folder, service.url, service.token)
@@ -102,6 +103,11 @@ def _address(port: int | None) -> str:
         raise RaytrainError(f"cannot listen on port {port}: {os.strerror(error.errno or 0)}") from None
 
 
+def _end_with_its_children(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGTERM)
+
+
 class _Servers:
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self._folder, self._stack = folder, stack
@@ -132,7 +138,12 @@ class _Servers:
             "RAYTRAIN_PROMETHEUS": prometheus,
             "RAYTRAIN_BOARDS": str(own / "boards"),
         }
-        command = [program, "server", f"--homepath={installed}"]
+        # The .deb's program is a wrapper, which adds a --config that only Grafana's own account can read.
+        command = [
+            shutil.which("grafana", path=installed / "bin") or program,
+            "server",
+            f"--homepath={installed}",
+        ]
         return self._start("grafana", command, settings, address, "/api/health")
 
     def _start(
@@ -140,10 +151,15 @@ class _Servers:
     ) -> str:
         with (self._folder / f"{name}.log").open("wb") as log:
             process = subprocess.Popen(
-                command, cwd=self._folder, env=os.environ | settings, stdout=log, stderr=subprocess.STDOUT
+                command,
+                cwd=self._folder,
+                env=os.environ | settings,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                process_group=0,
             )
         self._processes[name] = self._stack.enter_context(process)
-        self._stack.callback(process.terminate)
+        self._stack.callback(_end_with_its_children, process)
         url, deadline = f"http://{address}", time.monotonic() + START_SECONDS
         while time.monotonic() < deadline:
             self.require_alive()

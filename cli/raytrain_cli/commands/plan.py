@@ -96,6 +96,7 @@ def _fields(spec: "Spec", numbers: dict[str, Any], ahead: Outlook) -> list[tuple
     place = f"on a GPU of {ahead.gpu_bytes / 2**30:,.3g} GiB" if ahead.gpu_bytes else "on the CPU"
     basis = "going by earlier runs" if ahead.is_measured else "at an assumed speed"
     return [
+        ("recipe", _about_the_recipe(spec)),
         ("parameters", f"{parameters:,} ({numbers['non_embedding_parameters']:,} without the embeddings)"),
         ("trained", f"{numbers['trained_parameters']:,} of LoRA" if spec.model.lora else None),
         ("steps", f"{f'{steps:,}' if steps else 'no end'}, each of {spec.tokens_per_step:,} tokens"),
@@ -109,6 +110,14 @@ def _fields(spec: "Spec", numbers: dict[str, Any], ahead: Outlook) -> list[tuple
             f"about {fmt.duration(ahead.seconds)} with {ahead.needs}, {basis}" if ahead.seconds else None,
         ),
     ]
+
+
+def _about_the_recipe(spec: "Spec") -> str | None:
+    if spec.is_tuned:
+        return "tuned"
+    if spec.recipe == "tuned":
+        return "classic's defaults: tuned is not for model.from, or a model or optimizer of your own"
+    return "classic; `recipe: tuned` learns as much from fewer tokens" if spec.takes_a_recipe else None
 
 
 def _print_sources(data: "DataEstimate") -> None:

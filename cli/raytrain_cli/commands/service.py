@@ -51,6 +51,10 @@ def up(
         Path | None,
         typer.Option(help="Ray's list of the nodes that it may add. Default: that of the autoscaler here."),
     ] = None,
+    nodes_at: Annotated[
+        str | None,
+        typer.Option(metavar="IP[:PORT]", help="Let other machines join, at this one's private address."),
+    ] = None,
     foreground: Annotated[
         bool, typer.Option("--foreground", help="Stay until stopped, for containers and systemd.")
     ] = False,
@@ -65,8 +69,9 @@ def up(
         from raytrain.archive.object_store import normalised
 
         archive = normalised(archive)
+    nodes_at = f"{nodes_at}:6379" if nodes_at and ":" not in nodes_at else nodes_at
     service, is_new = launcher.start(
-        home, launcher.Options(cpus, gpus, ray_address, port, config, host, archive), tell
+        home, launcher.Options(cpus, gpus, ray_address, port, config, host, archive, nodes_at), tell
     )
     if host and not host.startswith(("127.", "::1", "localhost")):
         tell(f"warning: it listens on {host} without TLS, so tokens cross the network in the clear")

@@ -46,14 +46,14 @@ def usage(as_json: Json = False) -> None:
                 f"{each.cpu_hours:,.2f}",
                 f"{each.running:,}",
                 f"{each.waiting:,}",
-                _limits(each.policy),
+                limits_text(each.policy),
             ]
             for each in users
         ],
     )
 
 
-def _limits(policy: UserPolicy) -> str:
+def limits_text(policy: UserPolicy) -> str:
     limits = (
         (policy.max_gpus, fmt.plural(policy.max_gpus or 0, "GPU")),
         (policy.max_running, f"{policy.max_running} running"),
@@ -96,7 +96,7 @@ def ls(as_json: Json = False) -> None:
                 each.role,
                 f"{each.policy.weight:g}",
                 " ".join(t.id for t in each.tokens),
-                _limits(each.policy),
+                limits_text(each.policy),
             ]
             for each in users
         ]
@@ -107,7 +107,7 @@ def ls(as_json: Json = False) -> None:
 
 @user_commands.command()
 def rm(name: UserName, as_json: Json = False) -> None:
-    """End an account and its tokens. Its runs stay."""
+    """End an account and its tokens, or forget a mistyped name. Its runs stay."""
     user = client().remove_user(name)
     if as_json:
         print_json(user)
@@ -189,10 +189,13 @@ def set_user(
     lifted = dict.fromkeys(
         each.name for each in fields(UserPolicy) if no_limits and each.name.startswith("max_")
     )
-    policy = client().set_user(
+    service = client()
+    policy = service.set_user(
         name, **lifted | {key: value for key, value in given.items() if value is not None}
     )
+    if not any(each.user == name and (each.fair_share or each.recent_share) for each in service.usage()):
+        tell(f"warning: {one_line(name)} has no account and no run; `raytrain user rm` undoes a typo")
     if as_json:
         print_json(policy)
     else:
-        say(f"{one_line(name)}: weight {policy.weight:g}; limits: {_limits(policy)}")
+        say(f"{one_line(name)}: weight {policy.weight:g}; limits: {limits_text(policy)}")

@@ -101,7 +101,8 @@ class Runs:
     def ladder(self) -> str:
         self.client.change_settings(proof="always")
         try:
-            run_id = self._submit("train.steps=1M", "schedule.warmup=20")
+            small = () if self._gpus else ("train.batch_size=2",)  # or a busy CPU takes minutes
+            run_id = self._submit("train.steps=1M", "schedule.warmup=20", *small)
             run = self._until(run_id, lambda run: run.step >= (200 if self._gpus else 40))
         finally:
             self.client.change_settings(proof="gpu")

@@ -189,7 +189,12 @@ def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
             ("speed", f"{run.tokens_per_second:,.0f} tokens/s" if run.tokens_per_second else None),
             ("time left", None if run.seconds_left is None else fmt.duration(run.seconds_left)),
             ("peak memory", fmt.size(run.peak_bytes) if run.peak_bytes else None),
-            ("hub", run.hub_url),
+            (
+                "hub",
+                run.hub_url
+                if run.hub_step in (None, run.step)
+                else f"{run.hub_url} has step {run.hub_step:,}",
+            ),
             ("publishing", run.publishing),
             ("attempts", str(run.attempts)),
             ("workers", workers),

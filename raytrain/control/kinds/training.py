@@ -13,6 +13,7 @@ from raytrain.control.specs import spec_of, submitted_spec_of
 from raytrain.errors import SpecError
 from raytrain.home import Home
 from raytrain.spec import Spec, cost
+from raytrain.spec.model import INITS
 from raytrain.spec.values import MAX_SIZE
 from raytrain.store import Store
 from raytrain.store.tokens import Order
@@ -112,7 +113,8 @@ def require_trust(store: Store, spec: Spec, caller: Caller) -> None:
 def _affinity(spec: Spec, slots: Sequence[Slot]) -> str:
     """It leaves out each `auto`, so that a run has the same before and after they are resolved."""
     train = spec.train.seq_len, spec.train.batch_size, spec.train.deterministic
-    return json.dumps([spec.model.model_dump(mode="json"), train, slots[0].cpus, len(slots)], sort_keys=True)
+    model = spec.model.model_dump(mode="json", exclude={*INITS})
+    return json.dumps([model, train, slots[0].cpus, len(slots)], sort_keys=True)
 
 
 def _needs_its_own_process(spec: Spec) -> bool:

@@ -1,7 +1,8 @@
 """Builds one entry: reads in order, tokenizes in parallel, and commits in order."""
 
+import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -15,6 +16,23 @@ from raytrain.data.tokenizers.store import TokenizerStore
 from raytrain.errors import DataError
 
 Target = Callable[[], tuple[int, int]]  # the tokens and the shards wanted now; they may change
+MAX_PAUSED = 4  # each holds a shard's text and its reader's buffers
+
+
+class PausedStreams:
+    """Where the last builds of Hub datasets stopped. Finding such a place again downloads its file anew."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._cuts: dict[tuple[str, int], Iterator[Cut]] = {}
+
+    def keep(self, key: str, number: int, cuts: Iterator[Cut]) -> None:
+        with self._lock:
+            self._cuts = dict([*self._cuts.items(), ((key, number), cuts)][-MAX_PAUSED:])
+
+    def take(self, key: str, number: int) -> Iterator[Cut] | None:
+        with self._lock:
+            return self._cuts.pop((key, number), None)
 
 
 class Builder:
@@ -27,11 +45,12 @@ class Builder:
         self._shards = len(self._layout.shards)
         self._tokens_per_length = 1 / 3  # a guess until a shard is finished
 
-    def build(self, target: Target) -> None:
+    def build(self, target: Target, paused: PausedStreams) -> None:
         """Goes on from the finished shards, until the target is met or the source ends."""
         if self._layout.complete:
             return
-        cuts = cut_shards(self._recipe, self._shards, self._index.cursor(self._key, self._shards))
+        cursor = self._index.cursor(self._key, self._shards)
+        cuts = paused.take(self._key, self._shards) or cut_shards(self._recipe, self._shards, cursor)
         has_more = True
         while has_more and self._wants_more(target):
             try:
@@ -51,6 +70,8 @@ class Builder:
             del cut
             self._commit(all_pending=False)
         self._commit(all_pending=True)
+        if has_more and self._recipe.corpus.hub:
+            paused.keep(self._key, self._shards, cuts)
 
     def rebuild(self, number: int) -> None:
         cut = next(cut_shards(self._recipe, number, self._index.cursor(self._key, number)))

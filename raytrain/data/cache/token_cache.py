@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from raytrain.data.base_models import BaseModels
-from raytrain.data.cache.builder import Builder
+from raytrain.data.cache.builder import Builder, PausedStreams
 from raytrain.data.cache.index import CacheIndex, EntryRemoved, shard_path
 from raytrain.data.cache.pinning import Pinner
 from raytrain.data.cache.shards import DamagedShard, map_shard
@@ -44,7 +44,7 @@ class TokenCache:
         self._tokenizers, self._tasks, self._find_recipe = TokenizerStore(tokenizers), tasks, find_recipe
         self.pin = Pinner(self.index, self._tokenizers, BaseModels(base_models), tasks).pin
         self._lock = threading.Lock()
-        self._repairing = threading.Lock()
+        self._repairing, self._paused = threading.Lock(), PausedStreams()
         self._wanted: dict[str, list[Need]] = {}
         self._met: dict[str, tuple[int, int]] = {}
         self._beyond: dict[str, int] = {}  # tokens that runs without an end have come to need
@@ -165,7 +165,7 @@ class TokenCache:
     def _build_from(self, recipe: Recipe, key: str) -> None:
         if not self.index.layout(key).meets(*self._target(key)):
             self.index.open_entry(key, recipe.corpus, recipe.tokenizer, new_user=False)
-            self._builder(recipe).build(lambda: self._target(key))
+            self._builder(recipe).build(lambda: self._target(key), self._paused)
 
     def _fail(self, key: str, recipe_id: str, cause: str) -> None:
         with self._lock:

@@ -19,7 +19,7 @@ from raytrain.spec.cost import CUDA_CONTEXT_BYTES
 from raytrain.store.attempts import OpenAttempt
 from raytrain.store.queue import Scheduled
 from raytrain.types.runs import Worker
-from raytrain.types.status import Settings
+from raytrain.types.status import JOINED_LABEL, NodeStatus, Settings
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Machines:
         self._home_node = home_node
         self._gpus: dict[str, NodeGpus] = {}
         self._memory: dict[str, NodeMemory] = {}
+        self._entries: list[dict[str, Any]] = []
         self._unusable: Mapping[str, str] = {}
         self._excess = Counter[tuple[str, int | None]]()
 
@@ -56,7 +57,8 @@ class Machines:
     ) -> list[Machine]:
         self._unusable, self._excess = unusable, _held_past_grants(attempts)
         gpus_wanted = any(run.demand.gpu for run in waiting)
-        alive = {entry["NodeID"]: entry for entry in ray.nodes() if entry["Alive"]}
+        self._entries = ray.nodes()
+        alive = {entry["NodeID"]: entry for entry in self._entries if entry["Alive"]}
         self._gpus = {
             node: self._gpus.get(node) or NodeGpus(node, int(count), node == self._home_node)
             for node, entry in alive.items()
@@ -65,9 +67,10 @@ class Machines:
         for node, gpus in self._gpus.items():
             gpus.update(*_our_use(node, attempts, idle), gpus_wanted)
         self._memory = {
-            node: self._memory.get(node) or NodeMemory(node, node == self._home_node)
+            node: self._memory.get(node)
+            or NodeMemory(node, node == self._home_node, JOINED_LABEL in entry["Labels"])
             for node, entry in alive.items()
-            if entry["Resources"].get("CPU") or entry["Resources"].get("GPU")
+            if entry["Resources"].get("CPU") or entry["Resources"].get("GPU") or node == self._home_node
         }
         for node, memory in self._memory.items():
             memory.update(_our_grants(node, attempts, idle), bool(waiting), _held_by_commands(node, attempts))
@@ -76,6 +79,28 @@ class Machines:
             self._machine(alive[node], available.get(node), node in leaving, settings, gpus_wanted)
             for node in sorted(alive, key=lambda node: (node != self._home_node, node))
         ]
+
+    def statuses(self, machines: Sequence[Machine]) -> list[NodeStatus]:
+        """A machine that has joined again is not also listed as lost."""
+        by_id, listed = {machine.node.id: machine for machine in machines}, list[NodeStatus]()
+        seen = set[str]()
+        for entry in sorted(
+            self._entries, key=lambda each: (not each["Alive"], each["NodeID"] != self._home_node)
+        ):
+            node, host, resources = entry["NodeID"], entry["NodeManagerHostname"], entry["Resources"]
+            counts = (int(resources.get(name, 0)) for name in ("CPU", "GPU"))
+            status = NodeStatus(node, host, entry["NodeManagerAddress"], "lost", *counts)  # type: ignore[arg-type]
+            if machine := by_id.get(node):
+                status = replace(status, state="drained" if machine.node.drained else "ok")
+                if memory := self._memory.get(node):
+                    status = replace(
+                        status, free_bytes=memory.free_bytes, versions=memory.versions, trouble=memory.trouble
+                    )
+                listed.append(replace(status, state="unusable") if status.trouble else status)
+            elif JOINED_LABEL in entry["Labels"] and host not in seen:
+                listed.append(status)
+            seen.add(host)
+        return listed
 
     def _machine(
         self, entry: Any, available: Any, is_leaving: bool, settings: Settings, gpus_wanted: bool
@@ -116,7 +141,7 @@ class Machines:
                 id=node,
                 cpus=free_cpus,
                 devices=seen,
-                drained=is_leaving or is_drained(),
+                drained=is_leaving or is_drained() or bool(memory and memory.trouble),
                 closed=is_unknown or (memory is not None and not memory.is_known),
                 memory_bytes=memory.capacity_bytes if memory else 0,
                 foreign_bytes=memory.foreign_bytes if memory else 0,

@@ -135,7 +135,10 @@ class Scheduler:
         if self._machines.has_read_all or not is_early:
             workers = workers_of(machines, self._store.attempts.open())
             view = ClusterView(
-                workers, self._autoscaler.coming, machine_types_of(machines, self._autoscaler.launchable)
+                workers,
+                self._autoscaler.coming,
+                machine_types_of(machines, self._autoscaler.launchable),
+                self._machines.statuses(machines),
             )
             if view != before:
                 self._store.cluster.set_view(view)

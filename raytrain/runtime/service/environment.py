@@ -1,5 +1,6 @@
 """The environment of the service's processes."""
 
+import json
 import logging
 import os
 import site
@@ -9,7 +10,15 @@ from raytrain.handover import SERVICE_MARK
 from raytrain.home import Home
 
 MARK = SERVICE_MARK
+OBJECT_STORE_BYTES = 512 * 2**20  # only shards in flight pass through it
 _USER_HOME = "RAYTRAIN_USER_HOME"
+_SECRETS = (
+    "HF_TOKEN",
+    "HUGGING_FACE_HUB_TOKEN",
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+)
 # For a busy machine. At Ray's own niceness of 15, any other program would starve the scheduler and the runs.
 PATIENT_RAY = {
     "RAY_agent_register_timeout_ms": "180000",
@@ -19,7 +28,7 @@ PATIENT_RAY = {
 
 
 def for_service(mark: str) -> dict[str, str]:
-    return os.environ | {
+    return without_secrets() | {
         MARK: mark,
         "SPT_NOENV": "1",  # or Ray's process titles would overwrite the mark
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -27,8 +36,17 @@ def for_service(mark: str) -> dict[str, str]:
     }
 
 
-def for_embedded_ray(home: Home, mark: str) -> dict[str, str]:
-    """Keeps Ray on loopback, behind this home's own token, and away from cloud metadata addresses.
+def for_embedded_ray(home: Home, mark: str, address: str | None = None) -> dict[str, str]:
+    """On loopback, unless other machines are to join it at that address."""
+    return for_own_ray(home.ray_token_file, mark) | (
+        {"RAY_GCS_SERVER_PORT": address.rpartition(":")[2]}
+        if address
+        else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    )
+
+
+def for_own_ray(token_file: Path, mark: str) -> dict[str, str]:
+    """Keeps Ray behind that token, and away from cloud metadata addresses.
 
     Ray's head asks those addresses who hosts it, even with usage statistics off, unless it finds
     ~/ray_bootstrap_config.yaml. So it gets a home folder of its own that holds one.
@@ -41,11 +59,31 @@ def for_embedded_ray(home: Home, mark: str) -> dict[str, str]:
         "HOME": str(folder),
         _USER_HOME: str(Path.home()),
         "PYTHONUSERBASE": site.getuserbase(),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         **PATIENT_RAY,
         "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN_PATH": str(home.ray_token_file),
+        "RAY_AUTH_TOKEN_PATH": str(token_file),
     }
+
+
+def without_secrets() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in _SECRETS}
+
+
+def drop_secrets() -> None:
+    """A worker needs none, and may run a member's code. Somebody else's `ray start` may have had them."""
+    for name in _SECRETS:
+        os.environ.pop(name, None)
+
+
+def keep_credentials(home: Home) -> None:
+    """Ray's processes have the environment of `ray start`, so the service's own take these from a file."""
+    found = {name: value for name, value in os.environ.items() if name in _SECRETS or name.startswith("AWS_")}
+    home.keep_secret(home.credentials_file, json.dumps(found))
+
+
+def credentials_of(home: Home) -> dict[str, str]:
+    credentials: dict[str, str] = json.loads(home.credentials_file.read_bytes())
+    return credentials
 
 
 def ray_folder(mark: str) -> Path:
@@ -65,6 +103,7 @@ def with_user_home() -> dict[str, str]:
 
 def enter_service_process(home: Home) -> None:
     restore_user_home()
+    os.environ.update(credentials_of(home))
     log_to(home)
 
 

@@ -1,6 +1,7 @@
 """`up` and `down`. It imports no Ray: that is the supervisor's, which it starts."""
 
 import fcntl
+import ipaddress
 import re
 import secrets
 import shutil
@@ -44,6 +45,7 @@ class Options:
     autoscaling_config: str | None = None
     host: str | None = None
     archive: str | None = None  # None: as it last was
+    nodes_at: str | None = None  # the address and port at which other machines join the embedded Ray
 
 
 def start(
@@ -125,6 +127,7 @@ def _clear_remains(home: Home) -> Service | None:
     if last and last.root == str(home.root):  # a copy of a home must leave the original's service alone
         kill_marked(last.mark)
         shutil.rmtree(environment.ray_folder(last.mark), ignore_errors=True)
+        home.credentials_file.unlink(missing_ok=True)
         deadline = time.monotonic() + 10
         while home.running_service() and time.monotonic() < deadline:  # a killed process drops its lock last
             time.sleep(0.02)
@@ -144,7 +147,7 @@ def _with_archive(home: Home, options: Options, last: Service | None) -> Options
 def _require_same(service: Service, options: Options) -> None:
     current = service.options | {"port": urlsplit(service.url).port}
     for name, wanted in asdict(options).items():
-        if wanted not in (None, current[name]):
+        if wanted not in (None, current.get(name)):
             raise RaytrainError(
                 f"the service is running already, without --{name.replace('_', '-')} {wanted}. "
                 "`raytrain down` stops it, and its runs go on after the next `up`"
@@ -156,6 +159,9 @@ def _spawn(home: Home, options: Options, last: Service | None) -> Service:
         _check_joinable(options)
     elif options.autoscaling_config:
         raise BadInput("--autoscaling-config describes a cluster that exists, so it needs --ray-address")
+    elif options.nodes_at:
+        _check_listenable(options.nodes_at)
+    environment.keep_credentials(home)
     mark = secrets.token_hex(16)
     if home.service_log.exists() and home.service_log.stat().st_size > MAX_LOG_BYTES:
         home.service_log.replace(home.service_log.with_suffix(".old.log"))
@@ -185,7 +191,7 @@ def _spawn(home: Home, options: Options, last: Service | None) -> Service:
             cwd=home.root,
             env=environment.for_service(mark)
             if options.ray_address
-            else environment.for_embedded_ray(home, mark),
+            else environment.for_embedded_ray(home, mark, options.nodes_at),
             pass_fds=(listener.fileno(), lock.fileno()),
             start_new_session=True,
         )
@@ -196,8 +202,10 @@ def _spawn(home: Home, options: Options, last: Service | None) -> Service:
 
 def _check_joinable(options: Options) -> None:
     """`ray.init` would go on trying a dead address for minutes."""
-    if options.cpus is not None or options.gpus is not None:
-        raise BadInput("--cpus and --gpus size the embedded cluster, so they cannot go with --ray-address")
+    if options.cpus is not None or options.gpus is not None or options.nodes_at:
+        raise BadInput(
+            "--cpus, --gpus and --nodes-at are for the embedded cluster, so they cannot go with --ray-address"
+        )
     if options.autoscaling_config:
         from raytrain.runtime.cluster.node_types import read_node_types
 
@@ -207,12 +215,29 @@ def _check_joinable(options: Options) -> None:
     host, _, port = str(options.ray_address).rpartition(":")
     if "://" in host or not (host and port.isdecimal() and int(port) < 2**16):
         raise BadInput(f'--ray-address takes "auto" or the head\'s HOST:PORT, not "{options.ray_address}"')
+    if trouble := why_unreachable(str(options.ray_address)):
+        raise RaytrainError(trouble)
+
+
+def why_unreachable(address: str) -> str | None:
+    host, _, port = address.rpartition(":")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=3).close()
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
     except OSError as error:
-        raise RaytrainError(
-            f"no Ray cluster answers at {options.ray_address}: {error.strerror or error}"
+        return f"no Ray cluster answers at {address}: {error.strerror or error}"
+    return None
+
+
+def _check_listenable(address: str) -> None:
+    host, _, port = address.rpartition(":")
+    try:
+        if ipaddress.IPv4Address(host).is_unspecified or not 0 < int(port) < 2**16:
+            raise ValueError(address)
+    except ValueError:
+        raise BadInput(
+            f'--nodes-at takes a private address of this machine, such as 10.0.0.1:6379, not "{address}"'
         ) from None
+    _listener(host, int(port), None).close()
 
 
 def _listener(host: str, port: int | None, last: Service | None) -> socket.socket:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import ray
 from raytrain.control import health
 from raytrain.control.assignments import Ending
 from raytrain.control.endings import end_attempt
+from raytrain.errors import RaytrainError
 from raytrain.home import Home
 from raytrain.runtime import actors
 from raytrain.runtime.cache_actor import CacheActor
@@ -35,7 +37,6 @@ log = logging.getLogger("raytrain.runtime.service.supervisor")
 ACTORS = {health.SCHEDULER: Scheduler, health.RECORDER: Recorder, health.TOKEN_CACHE: CacheActor}
 API, UPLOADER = "raytrain.server.serving", "raytrain.runtime.uploader"
 PROGRAMS = {health.API: API, health.ARCHIVE: UPLOADER, health.PUBLISHER: UPLOADER}
-OBJECT_STORE_BYTES = 512 * 2**20  # only shards in flight pass through it
 RESTART_SECONDS = 1.0
 # An embedded Ray has no dashboard to feed, and its idle processes and timers take time from training.
 QUIET_RAY = {
@@ -91,16 +92,24 @@ class Supervisor:
             "num_cpus": options.cpus,
             "num_gpus": options.gpus,
             "include_dashboard": False,
-            "object_store_memory": OBJECT_STORE_BYTES,
+            "object_store_memory": environment.OBJECT_STORE_BYTES,
             "_temp_dir": str(environment.ray_folder(mark)),
             "_system_config": QUIET_RAY,
         }
-        ray.init(
-            options.ray_address or "local",
-            namespace=f"raytrain-{self._home.id}",
-            log_to_driver=False,
-            **({} if options.ray_address else embedded),
-        )
+        if options.nodes_at:
+            embedded["_node_ip_address"] = options.nodes_at.rpartition(":")[0]
+        try:
+            ray.init(
+                options.ray_address or "local",
+                namespace=f"raytrain-{self._home.id}",
+                log_to_driver=False,
+                **({} if options.ray_address else embedded),
+            )
+        except Exception as error:
+            if cause := failed_import_in(environment.ray_folder(mark) / "session_latest" / "logs"):
+                raise RaytrainError(f"one of Ray's processes cannot start: {cause}") from error
+            raise
+        self._store.cluster.set_ray_address(ray.get_runtime_context().gcs_address)
 
     def _end_stalled_loops(self) -> None:
         """The watchdog knows no process of a loop that stalled while it started."""
@@ -144,7 +153,10 @@ class Supervisor:
                     self._watchdog.heartbeats[loop].note_starting()
             command = [sys.executable, "-P", "-m", module, str(self._home.root), *map(str, descriptors)]
             self._programs[module] = subprocess.Popen(
-                command, stdin=subprocess.PIPE, pass_fds=descriptors, env=environment.with_user_home()
+                command,
+                stdin=subprocess.PIPE,
+                pass_fds=descriptors,
+                env=environment.with_user_home() | environment.credentials_of(self._home),
             )
 
     def _keep_actor(self, name: str) -> None:
@@ -207,6 +219,16 @@ class Supervisor:
             end_attempt(
                 self._home, self._store, attempt.id, Ending(Outcome.INTERRUPTED, why), attempt.seen_at
             )
+
+
+def failed_import_in(logs: Path) -> str | None:
+    """Of such a fault, Ray says only that its node timed out."""
+    for path in sorted([*logs.glob("*agent*"), *logs.glob("raylet.err")]):
+        if found := re.search(
+            r"^(ModuleNotFound|Import)Error: .*", path.read_text(errors="replace"), re.MULTILINE
+        ):
+            return found[0]
+    return None
 
 
 def main(home: Home, listener: int) -> None:

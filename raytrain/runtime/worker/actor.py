@@ -12,7 +12,7 @@ from contextlib import suppress
 from raytrain.control import health
 from raytrain.control.assignments import Assignment, Ending
 from raytrain.runtime import actors
-from raytrain.runtime.service.environment import node_folder, restore_user_home
+from raytrain.runtime.service.environment import drop_secrets, node_folder, restore_user_home
 from raytrain.store.attempts import AttemptId
 from raytrain.types.runs import Slot
 
@@ -21,6 +21,7 @@ MAX_SHARING = 16  # runs in one process
 
 def prepare_for_torch() -> None:
     restore_user_home()
+    drop_secrets()
     os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # NVML's order
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic kernels need it
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(node_folder() / "compiled"))  # it outlives a reboot

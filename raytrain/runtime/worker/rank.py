@@ -23,7 +23,7 @@ from raytrain.runtime.worker.endings import ending_after
 from raytrain.runtime.worker.introduction import introduction
 from raytrain.runtime.worker.meter import Meter
 from raytrain.runtime.worker.proofs import StoredProofs
-from raytrain.runtime.worker.reporting import NeedsOwnProcess, NullReporter, Reports
+from raytrain.runtime.worker.reporting import Follower, NeedsOwnProcess, NullReporter, Reports
 from raytrain.runtime.worker.scoring import OwnScores
 from raytrain.spec import cost, parse_spec
 from raytrain.store.attempts import StaleAttempt
@@ -54,7 +54,11 @@ class _CacheAccess:
 def run_rank(assignment: Assignment, slot: Slot, rank: int) -> Ending:
     recorder = actors.ServiceActor(health.RECORDER)
     needs_a_graph = assignment.shares_process and slot.gpu_bytes > 0
-    reports = NullReporter() if rank else Reports(recorder, assignment.attempt, needs_a_graph)
+    reports = (
+        Follower(recorder, assignment.attempt)
+        if rank
+        else Reports(recorder, assignment.attempt, needs_a_graph)
+    )
     try:
         with reports:
             try:

@@ -17,7 +17,7 @@ from raytrain.types.provenance import Environment
 from raytrain.types.runs import Sample, Worker
 from raytrain.utils.backoff import pauses
 
-SEND_SECONDS = 0.25
+SEND_SECONDS, SIGN_SECONDS = 0.25, 2.0
 
 
 class NeedsOwnProcess(Exception):
@@ -69,6 +69,20 @@ class NullReporter:
     ) -> None: ...
 
 
+class Follower(NullReporter):
+    """The first rank waits for it in silence while it copies a checkpoint or a shard, which is no hang."""
+
+    def __init__(self, recorder: ServiceActor, attempt: AttemptId) -> None:
+        self._recorder, self._attempt, self._told_at = recorder, attempt, time.monotonic()
+
+    def heartbeat(self, step: int | None = None) -> None:
+        if step:
+            self._told_at = time.monotonic()
+        elif time.monotonic() > self._told_at + SIGN_SECONDS:
+            self._recorder.call("note_sign_of_life", self._attempt)
+            self._told_at = time.monotonic()
+
+
 class Reports(NullReporter):
     def __init__(self, recorder: ServiceActor, attempt: AttemptId, needs_a_graph: bool = False) -> None:
         self._recorder, self._attempt, self._needs_a_graph = recorder, attempt, needs_a_graph
@@ -97,7 +111,7 @@ class Reports(NullReporter):
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if self._wandb:
-            self._wandb.finish()
+            self._wandb.finish(has_failed=kind is not None)
         self._closed.set()
         if not self._failure:
             self.flush()

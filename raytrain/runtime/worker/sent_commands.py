@@ -1,7 +1,6 @@
 """On a node: looks for a command's processes, and starts and hears the keeper of one that was sent."""
 
 import io
-import os
 import shutil
 import tarfile
 import time
@@ -12,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from raytrain.handover import SERVICE_MARK, Handover, NewKeeper
-from raytrain.runtime.service.environment import node_folder
+from raytrain.runtime.service.environment import node_folder, without_secrets
 from raytrain.types.commands import Holding, Orders
 from raytrain.utils.files import write_atomically
 from raytrain.utils.processes import Fate, fate_of
@@ -74,7 +73,7 @@ def _start_once(errand: Errand, snapshot: bytes, mailbox: Path) -> None:
         archive.extractall(folder)  # whoever may send one may run anything here
     environment = {
         name: value
-        for name, value in os.environ.items()
+        for name, value in without_secrets().items()
         if name != SERVICE_MARK and not name.startswith("RAY_")
     } | {"PWD": str(folder)}
     with NewKeeper() as new:

@@ -17,6 +17,7 @@ class WandbRelay:
 
     def __init__(self, run_id: str, spec: Spec, log: Callable[[str], None]) -> None:
         self._records: SimpleQueue[Record | None] = SimpleQueue()
+        self._exit_code = 0
         self._thread = threading.Thread(target=self._relay, args=[run_id, spec, log], daemon=True)
         self._thread.start()
 
@@ -24,7 +25,8 @@ class WandbRelay:
         if self._thread.is_alive():
             self._records.put(record)
 
-    def finish(self) -> None:
+    def finish(self, has_failed: bool = False) -> None:
+        self._exit_code = int(has_failed)
         self._records.put(None)
         self._thread.join(FINISH_SECONDS)
 
@@ -49,6 +51,7 @@ class WandbRelay:
                 log(f"Weights & Biases: {run.url or 'offline'}")
                 while record := self._records.get():
                     run.log(record, step=int(record["step"] or 0))
+                run.finish(self._exit_code)
         except ImportError:
             log('nothing goes to Weights & Biases: install "raytrain[wandb]" where the run trains')
         except Exception as error:  # a logger never fails a run

@@ -14,7 +14,8 @@ from raytrain.store import Store
 from raytrain.types.request_sizes import excess_of
 from raytrain.types.users import NOBODY, Caller
 
-OPEN_PATHS = {"/api/v1/health", "/api/v1/openapi.json", "/api/v1/session", *PUBLIC_PATHS}
+JOINING_PATHS = {f"/api/v1/session/{way}" for way in ("invitation", "provider", "provider/answer")}
+OPEN_PATHS = {"/api/v1/health", "/api/v1/openapi.json", "/api/v1/session", *JOINING_PATHS, *PUBLIC_PATHS}
 QUEUE_PATHS = {"/api/v1/status", "/api/v1/runs"}
 REQUESTS_PER_SECOND, BURST = 100, 2000  # of each member, and of all who are nobody together
 
@@ -48,7 +49,7 @@ class Guard:
                     "the token is missing, wrong or revoked: `raytrain login URL` takes one from the admin"
                 )
                 return refusal(401, message, {"WWW-Authenticate": "Bearer"})
-        if (caller is not NOBODY or path in QUEUE_PATHS) and self._is_too_frequent(caller):
+        if (caller is not NOBODY or path in QUEUE_PATHS | JOINING_PATHS) and self._is_too_frequent(caller):
             return refusal(
                 429, f"a member may make {REQUESTS_PER_SECOND} requests a second", {"Retry-After": "1"}
             )

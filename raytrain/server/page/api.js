@@ -8,6 +8,7 @@ export class Refusal extends Error {
 }
 
 export const me = { name: null, role: null };
+export const ENDED = "your session has ended: it is too old, or its token was revoked";
 export const mayChange = (run) => me.role === "admin" || (me.role === "member" && me.name === run.owner);
 
 function unanswered() {
@@ -26,6 +27,7 @@ export async function call(method, path, body, headers = {}) {
   const answer = await response.json().catch(() => {
     throw new Refusal(response.status, `The service cannot be reached: a server in between answered ${response.status}.`);
   });
+  if (response.status === 401 && me.role && path !== "/session") dispatchEvent(new Event("signedout"));
   if (!response.ok) throw new Refusal(response.status, answer.error ?? response.statusText);
   return answer;
 }
@@ -51,8 +53,10 @@ export async function* stream(path, body, signal) {
 
 export const get = (path) => call("GET", path);
 
-export async function signIn(proof) {
-  localStorage.sessionKey = (await call("POST", "/session", proof)).value;
+export async function signIn(path, proof) {
+  const answer = await call("POST", path, proof);
+  localStorage.sessionKey = answer.value;
+  return answer;
 }
 
 export async function urlWithPass(path) {

@@ -2,6 +2,7 @@
 
 import { get, me } from "./api.js";
 import { badge, empty, h, hubLink, runLink, section, table, tiles, update } from "./dom.js";
+import { tokensOf } from "./token.js";
 import * as words from "./words.js";
 
 const MAX_RUNS = 200;
@@ -17,7 +18,9 @@ const LIMITS = {
 };
 
 export function authorView(name) {
-  const element = h("div");
+  const shown = h("div");
+  const element = h("div", null, shown, name === me.name && tokensOf(name));
+  let stored; // measured once, since that is slow
   document.title = `${name} · raytrain`;
 
   async function refresh() {
@@ -26,13 +29,15 @@ export function authorView(name) {
       me.role ? get("/usage") : [],
     ]);
     const own = usage.find((each) => each.user === name);
-    update(element, h("h1", null, h("span", { class: "name" }, name)), own && standing(own), section("Runs", listed(runs)));
+    if (own) stored ??= await get(`/usage/storage?${new URLSearchParams({ user: name })}`);
+    update(shown, h("h1", null, h("span", { class: "name" }, name)), own && standing(own, stored),
+      section(me.role ? "Runs" : "Runs in the queue, and recent ones", listed(runs)));
   }
 
   return { element, refresh };
 }
 
-function standing(usage) {
+function standing(usage, stored) {
   const limits = Object.entries(LIMITS).filter(([key]) => usage.policy[key] !== null).map(([key, say]) => say(usage.policy[key]));
   return [
     tiles([
@@ -41,6 +46,8 @@ function standing(usage) {
       ["Fair share", words.percent(usage.fair_share)],
       ["Recent use", words.percent(usage.recent_share)],
       ["GPU hours", usage.gpu_hours.toFixed(1)],
+      ["Core hours", usage.cpu_hours.toFixed(1)],
+      ["Storage", words.size(stored)],
     ]),
     limits.length > 0 && h("p", { class: "quiet" }, `At most: ${limits.join(", ")}.`),
   ];

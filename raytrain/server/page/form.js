@@ -29,7 +29,7 @@ export function formView(address) {
     where: h("input", code),
     column: h("input", { ...code, placeholder: "For a table or records. Default: the evident one" }),
     tokens: h("input", { value: "2M" }),
-    text: h("textarea", { ...code, rows: 12, class: "code", placeholder: "data: {sources: [stories.txt]}\ntrain: {tokens: 2M}" }),
+    text: h("textarea", { ...code, rows: 12, class: "code", placeholder: "recipe: tuned\ndata: {sources: [stories.txt]}\ntrain: {tokens: 2M}" }),
     vary: h("textarea", { ...code, rows: 2, class: "code", placeholder: "optimizer.lr=1e-3,3e-3" }),
     seeds: h("input", { type: "number", min: 1, max: 1000, value: 1 }),
   };
@@ -95,6 +95,7 @@ export function formView(address) {
     const sources = { builtin: { builtin: "python-stdlib" }, upload: { path: lastUpload }, path: { path: given }, hub: { hub: given } };
     return {
       name: fields.name.value.trim() || "run",
+      recipe: "tuned",
       model: { preset: fields.preset.value },
       data: { sources: [{ ...sources[fields.kind.value], column: (fields.kind.value !== "builtin" && fields.column.value.trim()) || undefined }] },
       train: { tokens: fields.tokens.value.trim() },
@@ -167,9 +168,10 @@ export function formView(address) {
     if (failure && !file.hidden) (await sendFile(), changed());
     submit.disabled = true;
     try {
-      const error = await check();
-      if (error) throw error;
-      const [all, owner, headers] = [await members(), fields.owner.value.trim(), { "Idempotency-Key": requestKey }];
+      // All is read at the click, so that what is typed during the check is not submitted.
+      const [owner, headers] = [fields.owner.value.trim(), { "Idempotency-Key": requestKey }];
+      const [{ value: error }, { value: all, reason }] = await Promise.allSettled([check(), members()]);
+      if (error ?? reason) throw error ?? reason;
       const [{ spec, written: original }] = all;
       location.hash = all.length > 1
         ? `#/compare/${(await call("POST", "/sweeps", { name: original.name, members: all, owner }, headers)).id}`
@@ -191,7 +193,7 @@ export function formView(address) {
 
   async function refresh() {
     if (fields.preset.length) return;
-    const sizes = Object.entries(await get("/presets"));
+    const sizes = Object.entries(await get("/presets?recipe=tuned"));
     update(fields.preset, options(sizes.map(([value, size]) => [value, `${value}, ${words.count(size)} parameters`])));
     for (const [name, value] of Object.entries(kept.values ?? {})) if (!fields[name].readOnly) fields[name].value = value;
     await (parent && !kept.values ? startFromParent() : changed());

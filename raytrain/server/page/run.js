@@ -92,6 +92,7 @@ function heading(run, { steps }, act) {
   const [isUnfinished, isSpec] = [UNFINISHED.includes(run.state), run.kind === "training"];
   const mayPause = !words.isCommand(run) || run.spec.preemptible || run.state !== "running";
   const button = (label, action, isShown) => h("button", { onclick: (event) => act(action, event), hidden: !isShown || !mayChange(run) }, label);
+  const hasUploadTrouble = /^(failed|trying again)/.test(run.publishing ?? "");
   const place = run.place ? ` (place ${run.place}, starts ${words.fromNow(run.expected_start)})` : "";
   return [
     h("div", { class: "heading" },
@@ -111,9 +112,10 @@ function heading(run, { steps }, act) {
       `${run.id} · by `, authorLink(run.owner), ` · ${words.about(run)}`, hubLink(run),
       run.sweep && [" · ", h("a", { href: `#/compare/${run.sweep}` }, "its sweep")],
       run.parent && [` · from step ${words.whole(run.parent_step)} of `, h("a", { href: `#/runs/${run.parent}` }, run.parent)],
-      run.publishing && ` · publishing: ${run.publishing}`,
+      run.publishing && !hasUploadTrouble && ` · publishing: ${run.publishing}`,
       run.reason && run.state !== "failed" && ` · ${run.reason}${place}`,
       run.request && run.what_next !== run.reason && ` · ${run.what_next}`),
+    hasUploadTrouble && h("p", { class: "problem", role: "alert" }, `The model is not on the Hub. Publishing ${run.publishing.replace(/^trying/, "is trying")}`),
     h("progress", { max: run.last_step ?? Number.MAX_SAFE_INTEGER, value: run.step, "aria-label": "Progress" }),
   ];
 }

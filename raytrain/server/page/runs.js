@@ -83,7 +83,7 @@ export function runsView(address) {
     const element = table(keys.map((key) => (isNumber(key) ? ">" : "") + (TITLES[key] ?? key)), runs.map((run) => [
       h("div", { class: "tick" },
         h("input", { type: "checkbox", value: run.id, "aria-label": `Choose ${run.name}`, onclick: (event) => tick(run, event.target.checked) }),
-        h("div", null, runLink(run), " ", run.project && h("span", { class: "quiet" }, `${run.project} `), tagLinks(run.tags))),
+        h("div", null, runLink(run), " ", run.project && h("span", { class: "quiet" }, `in ${run.project} `), tagLinks(run.tags))),
       ...shown.map((key) => cell(run, key)),
     ]));
     element.querySelectorAll("th").forEach((header, index) => {

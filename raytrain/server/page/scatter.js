@@ -11,7 +11,7 @@ export function scatters({ keys, rows, verdict }) {
   const scored = rows.map((row, place) => ({ ...row, place })).filter((row) => row.score !== null);
   if (scored.length < 2 || !keys.length || verdict.kind === "refused") return null;
   return section("Score by setting", h("div", { class: "cards" }, keys.slice(0, MAX_PLOTS).map((key) => scatter(key, scored))),
-    h("p", { class: "quiet" }, "A hollow point did not reach its end.", keys.length > MAX_PLOTS && ` These are the first ${MAX_PLOTS} settings.`));
+    h("p", { class: "quiet" }, scored.some((row) => row.state !== "succeeded") && "A hollow point did not reach its end.", keys.length > MAX_PLOTS && ` These are the first ${MAX_PLOTS} settings.`));
 }
 
 function scatter(key, rows) {

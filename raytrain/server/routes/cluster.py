@@ -15,7 +15,7 @@ from raytrain.server.auth.access import ADMIN, MEMBER, VIEWER, Who
 from raytrain.server.schemas import Body, json_answer
 from raytrain.spec.values import Duration, Text, Whole, expect
 from raytrain.store import Store
-from raytrain.types.status import ClusterView, Removal, Settings, Status
+from raytrain.types.status import ClusterView, NodeStatus, Removal, Settings, Status
 
 MAX_LISTED = 1000
 Seconds = Annotated[float, Field(ge=0)]
@@ -59,6 +59,10 @@ def cluster_routes(home: Home, store: Store, index: CacheIndex) -> APIRouter:
     def status(caller: Who, limit: Annotated[int, Query(ge=0, le=MAX_LISTED)] = MAX_LISTED) -> Response:
         """It lists `limit` waiting runs, and as many paused ones. `totals` counts all."""
         return json_answer(overview.as_seen_by(caller, overview.status(home, store, index, limit)))
+
+    @router.get("/nodes", **MEMBER)
+    def nodes() -> list[NodeStatus]:
+        return (store.cluster.view() or ClusterView()).nodes
 
     @router.post("/gc", **MEMBER)
     def collect_garbage(body: Collection, caller: Who) -> list[Removal]:

@@ -10,6 +10,7 @@ from raytrain.control.estimates import Timing, outlook
 from raytrain.control.fitting import job_size
 from raytrain.control.health import health_of_loops, warnings_about
 from raytrain.control.previews import preview_for
+from raytrain.control.quotas import OverLimit, Quotas
 from raytrain.data.estimate import SourceEstimate, estimate
 from raytrain.diagnose.native_runs import trail_of
 from raytrain.diagnose.report import diagnose
@@ -19,10 +20,13 @@ from raytrain.server.auth.access import MEMBER, RunId, Who
 from raytrain.server.schemas import Body, json_answer
 from raytrain.spec import cost, parse_spec
 from raytrain.spec.presets import PRESETS
+from raytrain.spec.schema import RecipeName
 from raytrain.store import Store
+from raytrain.store.runs import JobSize
 from raytrain.types.findings import Diagnosis, Insight
 from raytrain.types.previews import MAX_DOCUMENTS, Preview
 from raytrain.types.status import Outlook
+from raytrain.types.users import Caller
 
 POINTS = 1000  # the diagnosis always reads as many, so that every view has the same findings
 
@@ -62,10 +66,18 @@ def insight_routes(home: Home, store: Store, control: Control) -> APIRouter:
         return look_at(run_id).diagnosis
 
     @router.get("/presets", **MEMBER)
-    def presets() -> dict[str, int]:
+    def presets(recipe: RecipeName = "classic") -> dict[str, int]:
         """Each size's parameters."""
-        rest = {"data": {"sources": [{"builtin": "python-stdlib"}]}, "train": {"steps": 1}}
+        rest = {"recipe": recipe, "data": {"sources": [{"builtin": "python-stdlib"}]}, "train": {"steps": 1}}
         return {name: cost.parameters(parse_spec({"model": {"preset": name}} | rest)) for name in PRESETS}
+
+    def limits_passed(size: JobSize, caller: Caller) -> list[str]:
+        try:
+            if caller.name:
+                Quotas(home, store, caller.name).check_size(size)
+        except OverLimit as error:
+            return [str(error)]
+        return []
 
     @router.post("/plan", **MEMBER)
     def plan(body: Draft, caller: Who) -> Cost:
@@ -82,7 +94,7 @@ def insight_routes(home: Home, store: Store, control: Control) -> APIRouter:
             needs=str(size.demand),
             seconds=ahead.seconds if ahead.is_measured else None,
             sources=data.sources,
-            warnings=data.warnings + ahead.troubles,
+            warnings=data.warnings + ahead.troubles + limits_passed(size, caller),
         )
 
     @router.post("/preview", **MEMBER)

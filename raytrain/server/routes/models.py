@@ -33,6 +33,7 @@ class PublishRequest(Body):
 
 class Link(Body):
     url: Annotated[str, Field(pattern=r"^https?://[A-Za-z0-9.:/_-]{1,400}$")]
+    step: Position | None = None
 
 
 def model_routes(home: Home, store: Store) -> APIRouter:
@@ -87,13 +88,16 @@ def model_routes(home: Home, store: Store) -> APIRouter:
 
     @router.put("/publication", **OWNER)
     def note_published(run_id: RunId, body: Link) -> Run:
-        store.publications.note_published(run_id, body.url)
-        home.hub_token(run_id).unlink(missing_ok=True)
+        store.publications.note_published(run_id, body.url, body.step)
+        home.forget_hub_tokens(run_id)
         return store.views.get(run_id)
 
     @router.post("/publication", status_code=202, **OWNER)
     def publish(run_id: RunId, body: PublishRequest) -> Run:
-        """The service uploads it, once it is over. It keeps the token until then, outside its store."""
+        """The service uploads it, once it is over. It keeps the token until then, outside its store.
+
+        A second request takes the place of the first, which then makes no commit.
+        """
         if (state := store.runs.state(run_id)).is_final and state not in FINISHED_WELL:
             raise WrongState(
                 f"run {run_id} is {state}; `raytrain publish` can still upload its last checkpoint"

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from raytrain.control.commands import Control
 from raytrain.control.gc import remove_run
-from raytrain.control.overview import for_anyone
+from raytrain.control.overview import RECENT_RUNS, for_anyone
 from raytrain.home import Home
 from raytrain.metrics import Record
 from raytrain.server.auth.access import MEMBER, OWNER, VIEWER, RunId, Who
@@ -73,9 +73,10 @@ def run_routes(home: Home, store: Store, control: Control) -> APIRouter:
         name: Annotated[str | None, Query(max_length=2 * MAX_NAME_LENGTH)] = None,
         limit: Position | None = None,
     ) -> Response:
-        """Newest first. `name` may hold `*` and `?`."""
-        runs = views.search(state or (), owner, name, limit)
-        return json_answer(for_anyone(runs) if caller is NOBODY else runs)
+        """Newest first. `name` may hold `*` and `?`. A visitor gets only the runs that the queue shows."""
+        if caller is NOBODY:
+            return json_answer(for_anyone(views.search(state or (), owner, name, limit, recent=RECENT_RUNS)))
+        return json_answer(views.search(state or (), owner, name, limit))
 
     @router.get("/{run}/metrics", response_model=list[Record], **MEMBER)
     def metrics(run_id: RunId, after: Position = 0) -> Response:

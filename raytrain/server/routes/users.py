@@ -6,8 +6,11 @@ from typing import Annotated
 from fastapi import APIRouter
 from pydantic import Field
 
+from raytrain.control import accounts
+from raytrain.control.quotas import Quotas
 from raytrain.control.usage import usage_of_all
 from raytrain.errors import BadInput, NotFound
+from raytrain.home import Home
 from raytrain.server.auth.access import ADMIN, MEMBER, SELF
 from raytrain.server.schemas import Body, UserName
 from raytrain.spec.values import Duration, Whole, expect
@@ -28,10 +31,7 @@ class NewUser(Body):
     role: Role = Role.MEMBER
 
 
-class UserChange(Body):
-    """A field that is left out stays as it is. A limit of null lifts it."""
-
-    role: Role = Role.MEMBER
+class Limits(Body):
     weight: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
     max_gpus: Annotated[float, Field(ge=0)] | None = None
     max_running: Whole | None = None
@@ -40,11 +40,17 @@ class UserChange(Body):
     max_parameters: Whole | None = None
     max_tokens: Whole | None = None
     max_storage_bytes: Whole | None = None
-    may_run_code: bool = False
     max_time_seconds: Duration | None = None
 
 
-def user_routes(store: Store) -> APIRouter:
+class UserChange(Limits):
+    """A field that is left out stays as it is. A limit of null lifts it."""
+
+    role: Role = Role.MEMBER
+    may_run_code: bool = False
+
+
+def user_routes(home: Home, store: Store) -> APIRouter:
     router, users, credentials = APIRouter(tags=["users"]), store.users, store.credentials
 
     def user_named(name: str) -> User:
@@ -56,22 +62,20 @@ def user_routes(store: Store) -> APIRouter:
     def usage() -> list[Usage]:
         return usage_of_all(store)
 
-    @router.get("/users", **ADMIN)
-    def accounts() -> list[User]:
+    @router.get("/usage/storage", **MEMBER)
+    def storage(user: UserName) -> int:
+        """The bytes that count towards their limit. It is slow, since it measures their runs' folders."""
+        return Quotas(home, store, user).measure_storage()
+
+    @router.get("/users", name="accounts", **ADMIN)
+    def all_accounts() -> list[User]:
         return [user_named(name) for name, account in users.accounts().items() if account.role]
 
     @router.post("/users", status_code=201, **ADMIN)
     def add(body: NewUser) -> User:
         """With a first token. A member's priority starts out limited to normal."""
-        with store.transaction():
-            if (account := users.account(body.name)).role:
-                raise BadInput(
-                    f"{body.name} has an account already; `raytrain user token` makes another token"
-                )
-            users.set_role(body.name, body.role)
-            if body.role is Role.MEMBER and account.policy.max_priority is None:
-                users.set_policy(body.name, replace(account.policy, max_priority=Priority.NORMAL))
-            return replace(user_named(body.name), tokens=[credentials.issue(body.name)])
+        token = accounts.add(store, body.name, body.role)
+        return replace(user_named(body.name), tokens=[token])
 
     @router.patch("/users/{user:path}", **ADMIN)
     def change(user: UserName, body: UserChange) -> UserPolicy:
@@ -82,16 +86,6 @@ def user_routes(store: Store) -> APIRouter:
             changes = body.model_dump(exclude_unset=True, exclude={"role"})
             users.set_policy(user, policy := replace(users.account(user).policy, **changes))
         return policy
-
-    @router.delete("/users/{user}", **ADMIN)
-    def remove(user: str) -> User:
-        """Their tokens end. Their runs stay."""
-        with store.transaction():
-            removed = user_named(user)
-            credentials.revoke(user)
-            users.set_role(user, None)
-            users.set_policy(user, replace(removed.policy, may_run_code=False))
-        return removed
 
     @router.get("/users/{user}", **SELF)
     def show(user: str) -> User:
@@ -113,5 +107,10 @@ def user_routes(store: Store) -> APIRouter:
         ):
             raise NotFound(f'{user} has no token with the id "{token[:8]}"')
         return user_named(user)
+
+    @router.delete("/users/{user:path}", **ADMIN)
+    def remove(user: UserName) -> User:
+        """Their tokens end. Their runs stay. It also takes a name without an account."""
+        return accounts.remove(store, user)
 
     return router

@@ -2,12 +2,15 @@
 
 import logging
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import accumulate, chain, islice
 from typing import Any, TypeVar
 
 import datasets
+import fsspec
+import pyarrow.parquet as pq
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 
@@ -40,7 +43,8 @@ def part_readers(hub: PinnedHub) -> list[Callable[[], Rows]]:
     dataset = _retrying(hub.repo, partial(_open, hub), RETRY_SECONDS)
 
     def read(index: int) -> Rows:
-        return _rows(dataset.shard(dataset.num_shards, index), f"{hub.repo}, file {index + 1}")
+        sizes = partial(_row_groups, hub, index, dataset.num_shards)
+        return _rows(dataset.shard(dataset.num_shards, index), sizes, f"{hub.repo}, file {index + 1}")
 
     return [partial(read, index) for index in range(dataset.num_shards)]
 
@@ -54,13 +58,36 @@ def _open(hub: PinnedHub) -> Any:
     return dataset.decode(False) if dataset.features else dataset  # pictures beside the text stay bytes
 
 
-def _rows(part: Any, place: str) -> Rows:
+def _row_groups(hub: PinnedHub, index: int, parts: int) -> list[int]:
+    """The rows in each of a Parquet file's. None for any other file, or where the dataset filters them."""
+    config = datasets.load_dataset_builder(
+        f"hf://datasets/{hub.repo}", hub.subset, revision=hub.revision
+    ).config
+    files = (config.data_files or {}).get(hub.split, [])
+    if len(files) != parts or not files[index].endswith(".parquet") or getattr(config, "filters", None):
+        return []
+    with fsspec.open(files[index]) as file:
+        metadata = pq.read_metadata(file)
+    return [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+
+
+def _after(part: Any, given: int, sizes: list[int]) -> Iterator[Any]:
+    """Parquet is read again from the row group that was under way, and any other file from its start."""
+    if not sizes or (groups := part.reshard()).num_shards != len(sizes):
+        return islice(part, given, None)
+    starts = list(accumulate(sizes, initial=0))
+    first = bisect_right(starts, given) - 1
+    rest = (groups.shard(len(sizes), group) for group in range(first, len(sizes)))
+    return islice(chain.from_iterable(rest), given - starts[first], None)
+
+
+def _rows(part: Any, row_groups: Callable[[], list[int]], place: str) -> Rows:
     """After a fault the file is opened again, and the rows already given are passed over."""
     given, pauses = 0, iter(RETRY_SECONDS)
     while True:
         before = given
         try:
-            for record in islice(part, given, None):
+            for record in _after(part, given, row_groups() if given else []):
                 yield record, f"{place}: row {given + 1}"
                 given += 1
             return

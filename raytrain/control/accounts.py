@@ -1,0 +1,101 @@
+"""Making and ending accounts: by an admin, with an invitation, or through a provider."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from itertools import count
+from typing import Any
+
+from raytrain.errors import BadInput, Forbidden, NotFound
+from raytrain.store import Store
+from raytrain.types.runs import Priority
+from raytrain.types.users import Provider, Role, Token, User, UserPolicy
+
+_SPENT = "this invitation has expired, or was used up or taken back: ask the admin for another"
+
+
+def add(store: Store, name: str, role: Role, policy: UserPolicy | None = None) -> Token:
+    """A member's priority starts out limited to normal."""
+    with store.transaction():
+        if (account := store.users.account(name)).role:
+            raise BadInput(f"{name} has an account already; `raytrain user token` makes another token")
+        store.users.set_role(name, role)
+        policy = policy or account.policy
+        if role is Role.MEMBER and policy.max_priority is None:
+            policy = replace(policy, max_priority=Priority.NORMAL)
+        store.users.set_policy(name, policy)
+        return store.credentials.issue(name)
+
+
+def remove(store: Store, name: str) -> User:
+    """It also takes a name that has only limits or runs. One that never had either is forgotten."""
+    with store.transaction():
+        account, has_runs = store.users.account(name), name in store.users.owners()
+        if not account.role and (account.was_removed or not (has_runs or name in store.users.accounts())):
+            raise NotFound(f'there is no account "{name}"; `raytrain user ls` lists them')
+        removed = User(name, account.role or Role.MEMBER, account.policy, store.credentials.tokens(name))
+        store.credentials.revoke(name)
+        store.identities.unlink(name)
+        if account.role or has_runs or account.usage_at:
+            store.users.set_role(name, None)
+            store.users.set_policy(name, replace(account.policy, may_run_code=False))
+        else:
+            store.users.forget(name)
+    return removed
+
+
+def join(store: Store, code: str, name: str) -> Token:
+    with store.transaction():
+        if not (policy := store.invitations.use(code)):
+            raise Forbidden(_SPENT)
+        if _folded(name) in _taken_names(store):
+            raise BadInput(f"the name {name} is taken")
+        return add(store, name, Role.MEMBER, policy)
+
+
+def sign_in(store: Store, provider: Provider, claims: Mapping[str, Any], invitation: str) -> str:
+    """The id of the token for their session. Only the subject says who they are; a name is a suggestion."""
+    with store.transaction():
+        link = store.identities.link_of(provider.issuer, claims["sub"])
+        if link and (name := link.user):
+            is_live = link.token and store.credentials.holder(link.token)
+            token_id = link.token if link.token and is_live else store.credentials.issue(name).id
+        else:
+            if invitation and not (invited := store.invitations.use(invitation)):
+                raise Forbidden(_SPENT)
+            if not invitation and link:
+                raise Forbidden("your account was removed: ask the admin for an invitation")
+            if not invitation and not any(_admits(rule, claims) for rule in provider.admitted):
+                raise Forbidden("you have no account here, and may not join: ask the admin for an invitation")
+            name = _free_name(store, claims)
+            token_id = add(store, name, Role.MEMBER, invited if invitation else provider.policy).id
+        store.identities.link(provider.issuer, claims["sub"], name, token_id)
+    return token_id
+
+
+def _admits(rule: str, claims: Mapping[str, Any]) -> bool:
+    kind, _, wanted = rule.lower().partition(":")
+    if kind == "email":
+        return claims.get("email_verified") is True and fnmatchcase(str(claims.get("email")).lower(), wanted)
+    if kind == "org":  # as Hugging Face lists them
+        orgs = [each for each in claims.get("orgs") or () if isinstance(each, dict)]
+        return any(str(each.get("preferred_username", "")).lower() == wanted for each in orgs)
+    return kind == "anyone"
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
+def _taken_names(store: Store) -> set[str]:
+    """With those of removed members and of owners without an account, whose runs would come with the name."""
+    return set(map(_folded, {"anonymous", *store.users.accounts(), *store.users.owners()}))
+
+
+def _free_name(store: Store, claims: Mapping[str, Any]) -> str:
+    suggested = str(claims.get("preferred_username") or claims.get("name") or "").partition("@")[0]
+    stem, taken = re.sub(r"[^\w.+-]+", "-", suggested).strip(".+-")[:50] or "member", _taken_names(store)
+    names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
+    return next(name for name in names if _folded(name) not in taken)

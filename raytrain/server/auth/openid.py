@@ -1,0 +1,96 @@
+"""Signing in through an OpenID Connect provider: the code flow, with PKCE.
+
+The browser that begins it holds a secret, from which the state, the nonce and the verifier follow. So an
+answer counts only in that browser, and the service keeps nothing that strangers could crowd out.
+"""
+
+import hmac
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from raytrain.errors import Forbidden, RaytrainError
+from raytrain.home import Home
+from raytrain.types.users import Provider
+
+SECONDS = 900  # from the start to the answer
+TIMEOUT_SECONDS = 10
+
+
+class OpenId:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._clients: dict[
+            tuple[str, str, str], Any
+        ] = {}  # the last, with the provider's endpoints and keys
+        self._answered: dict[str, float] = {}
+
+    def check(self, provider: Provider, client_secret: str) -> None:
+        with _asking(provider):
+            self._client(provider, client_secret).load_server_metadata()
+
+    def begin(self, provider: Provider) -> tuple[str, str]:
+        """Where the browser goes, and its secret."""
+        secret = f"{int(time.time())}.{secrets.token_urlsafe(32)}"
+        derived = {name: self._derive(secret, name) for name in ("state", "nonce", "code_verifier")}
+        wants_email = any(rule.startswith("email:") for rule in provider.admitted)
+        with _asking(provider):
+            answer = self._own_client(provider).create_authorization_url(
+                provider.public_url, scope="openid profile" + " email" * wants_email, **derived
+            )
+        return answer["url"], secret
+
+    def finish(self, provider: Provider, secret: str, state: str, code: str) -> dict[str, Any]:
+        """What the provider says of them."""
+        if not hmac.compare_digest(state.encode(errors="replace"), self._derive(secret, "state").encode()):
+            raise Forbidden("this sign-in was not begun in this browser: sign in again")
+        began = secret.partition(".")[0]
+        if state in self._answered or time.time() > int(began) + SECONDS:
+            raise Forbidden("this sign-in is used or too old: sign in again")
+        with _asking(provider):
+            client, verifier = self._own_client(provider), self._derive(secret, "code_verifier")
+            token = client.fetch_access_token(provider.public_url, code=code, code_verifier=verifier)
+            token["userinfo"] = claims = client.parse_id_token(token, self._derive(secret, "nonce"))
+            more = client.userinfo(token=token) if "userinfo_endpoint" in client.server_metadata else {}
+            subject = str(claims["sub"])
+        recent = {each: at for each, at in list(self._answered.items()) if at > time.time() - SECONDS}
+        self._answered = recent | {state: time.time()}
+        return {**claims, **more, "sub": subject}
+
+    def _derive(self, secret: str, name: str) -> str:
+        return hmac.new(
+            self._home.token.encode(), f"{name}:{secret}".encode(errors="replace"), "sha256"
+        ).hexdigest()
+
+    def _own_client(self, provider: Provider) -> Any:
+        if not self._home.client_secret_file.exists():
+            raise RaytrainError(
+                "its client secret is never archived, so the admin must set the provider again"
+            )
+        return self._client(provider, self._home.client_secret_file.read_text())
+
+    def _client(self, provider: Provider, client_secret: str) -> Any:
+        from authlib.integrations.base_client import BaseApp, OAuth2Mixin, OpenIDMixin
+        from authlib.integrations.requests_client import OAuth2Session
+
+        if not (client := self._clients.get(key := (provider.issuer, provider.client_id, client_secret))):
+            client = type("Client", (OAuth2Mixin, OpenIDMixin, BaseApp), {"client_cls": OAuth2Session})(
+                None,
+                client_id=provider.client_id,
+                client_secret=client_secret,
+                server_metadata_url=f"{provider.issuer}/.well-known/openid-configuration",
+                client_kwargs={"code_challenge_method": "S256", "default_timeout": TIMEOUT_SECONDS},
+            )
+            self._clients = {key: client}
+        return client
+
+
+@contextmanager
+def _asking(provider: Provider) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Authlib, its JOSE library and requests each have their own
+        cause = " ".join(str(error).split())[:300]
+        raise RaytrainError(f"signing in through {provider.issuer} failed: {cause}") from None

@@ -1,0 +1,149 @@
+"""Members who sign themselves up, and names that are no members."""
+
+import time
+
+import pytest
+
+from raytrain.control import accounts
+from raytrain.errors import Forbidden
+from raytrain.store import Store
+from raytrain.store.archiving import ACCOUNTS
+from raytrain.types.users import Provider, UserPolicy
+from tests.support.homes import finish
+from tests.support.samples import tiny_values
+
+BUILTIN = tiny_values({"builtin": "python-stdlib"})
+
+
+def joins(nobody, code, name):
+    return nobody.post("/session/invitation", json={"code": code, "name": name})
+
+
+def test_an_invitation_makes_so_many_accounts_with_its_limits(api, home, nobody):
+    made = api.post("/invitations", json={"uses": 2, "limits": {"max_parameters": "1k"}}).json()
+    assert made["code"].encode() not in b"".join(path.read_bytes() for path in home.root.glob("store.db*"))
+    first = joins(nobody, made["code"], "ann").json()
+    assert nobody.get("/session", headers={"Raytrain-Key": first["value"]}).json()["name"] == "ann"
+    refused = nobody.post(
+        "/runs", json={"spec": BUILTIN}, headers={"Authorization": f"Bearer {first['token']}"}
+    )
+    assert "ann's limit max-parameters is 1,000" in refused.json()["error"]
+    assert [(each["uses_left"], each["code"]) for each in api.get("/invitations").json()] == [(1, None)]
+    assert [joins(nobody, made["code"], name).status_code for name in ("ben", "cleo")] == [201, 403]
+    (user, _) = api.get("/users").json()
+    assert (user["role"], user["policy"]["max_priority"], user["policy"]["may_run_code"]) == (
+        "member",
+        "normal",
+        False,
+    )
+    assert api.post("/invitations", json={"limits": {"may_run_code": True}}).status_code == 400
+
+
+def test_one_that_is_late_taken_back_or_made_up_makes_none(api, nobody, monkeypatch):
+    late, gone = (api.post("/invitations", json={"seconds": each}).json() for each in ("1h", "1d"))
+    api.delete(f"/invitations/{gone['id']}")
+    monkeypatch.setattr(time, "time", lambda: late["expires_at"] + 1)
+    assert {joins(nobody, code, "ann").status_code for code in (late["code"], gone["code"], "x")} == {403}
+    assert api.get("/users").json() == api.get("/invitations").json() == []
+
+
+def test_no_name_that_has_been_somebodys_can_be_taken_and_a_try_costs_no_use(api, as_user, nobody):
+    as_user("ann"), as_user("gone"), api.delete("/users/gone")
+    api.post("/runs", json={"spec": BUILTIN, "owner": "lab"})
+    code = api.post("/invitations", json={}).json()["code"]
+    for name in ("ann", "ANN", "ａｎｎ", "gone", "lab", "anonymous"):
+        assert joins(nobody, code, name).json()["error"] == f"the name {name} is taken"
+    assert joins(nobody, code, "ben").status_code == 201
+
+
+def name_of(store, claims, admitted=("anyone",), invitation="", issuer="https://one.example"):
+    provider = Provider(issuer, "id", "https://lab.example/", list(admitted), UserPolicy(max_queued=3))
+    return store.credentials.holder(accounts.sign_in(store, provider, claims, invitation)).name
+
+
+def test_an_identity_is_its_subject_and_never_its_name(api, store, as_user):
+    as_user("chief", "admin")
+    assert name_of(store, {"sub": "1", "preferred_username": "Chief"}) == "Chief-2"
+    assert name_of(store, {"sub": "2", "preferred_username": "Chief-2"}) == "Chief-2-2"
+    assert name_of(store, {"sub": "1", "name": "<b> x"}, issuer="https://two.example") == "b-x"
+    api.delete("/users/Chief-2/tokens/all")
+    assert name_of(store, {"sub": "1", "preferred_username": "renamed"}, admitted=()) == "Chief-2"
+    assert store.users.account("Chief-2").policy.max_queued == 3
+
+
+@pytest.mark.parametrize(
+    ("claims", "is_admitted"),
+    [
+        ({"email": "Ann@Lab.example", "email_verified": True}, True),
+        ({"email": "ann@lab.example"}, False),
+        ({"email": "ann@lab.example.net", "email_verified": True}, False),
+        ({"orgs": [{"preferred_username": "Our-Lab"}]}, True),
+        ({"orgs": [{"name": "our-lab", "preferred_username": "other"}]}, False),
+    ],
+)
+def test_the_admin_says_who_may_join(store, claims, is_admitted):
+    rules, claims = ("email:*@lab.example", "org:our-lab"), claims | {"sub": "1"}
+    if not is_admitted:
+        with pytest.raises(Forbidden, match="may not join"):
+            name_of(store, claims, rules)
+    code = "" if is_admitted else store.invitations.issue(1, 60, UserPolicy(max_queued=9)).code
+    assert store.users.account(name_of(store, claims, rules, code)).policy.max_queued == (
+        3 if is_admitted else 9
+    )
+
+
+def test_a_removed_member_neither_joins_again_nor_reaches_a_namesake(api, store, as_user):
+    api.delete(f"/users/{name_of(store, claims := {'sub': '1', 'preferred_username': 'ann'})}")
+    as_user("ann")
+    with pytest.raises(Forbidden, match="was removed"):
+        name_of(store, claims)
+
+
+def test_invitations_and_identities_are_archived(store, tmp_path):
+    name, code = name_of(store, {"sub": "1"}), store.invitations.issue(1, 60, UserPolicy()).code
+    store.extracts.write(ACCOUNTS, tmp_path / "accounts.db")
+    (other := Store(tmp_path / "other.db")).extracts.take_in(ACCOUNTS, tmp_path / "accounts.db", "a", "b")
+    assert name_of(other, {"sub": "1"}, admitted=()) == name and other.invitations.use(code)
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({"issuer": "http://provider.example"}, "needs https"),
+        ({"admitted": ["lab.example"]}, "expected anyone"),
+        ({}, "signing in through http://127.0.0.1:9 failed"),
+    ],
+)
+def test_a_provider_that_cannot_work_is_refused(api, home, change, problem):
+    body = {
+        "issuer": "http://127.0.0.1:9",
+        "client_id": "a",
+        "client_secret": "b",
+        "public_url": "https://lab.example",
+    }
+    assert problem in api.put("/provider", json=body | change).json()["error"]
+    assert not home.client_secret_file.exists() and api.get("/session").json()["provider"] is None
+
+
+def test_a_mistyped_name_and_a_removed_member_take_no_share(api, home, store, as_user):
+    def shares():
+        return {each["user"]: each["fair_share"] for each in api.get("/usage").json()}
+
+    as_user("ann"), as_user("gone")
+    for owner in ("gone", "no account"):
+        finish(home, store, api.post("/runs", json={"spec": BUILTIN, "owner": owner}).json()["id"])
+        api.patch(f"/users/{owner}", json={"weight": 3})
+    api.patch("/users/a/nn", json={"weight": 5}), api.delete("/users/gone")
+    assert shares() == {"ann": 0.25, "no account": 0.75, "a/nn": 0, "gone": 0}
+    assert [api.delete("/users/a/nn").status_code for _ in range(2)] == [200, 404] and "a/nn" not in shares()
+    size = sum(path.stat().st_size for path in home.runs.rglob("*") if path.is_file())
+    assert sum(api.get("/usage/storage", params={"user": name}).json() for name in shares()) == size
+
+
+def test_a_visitor_reads_no_more_history_than_the_queue_shows(api, home, store, nobody):
+    runs = [api.post("/runs", json={"spec": BUILTIN, "owner": "ann"}).json()["id"] for _ in range(13)]
+    for run in runs[1:]:
+        api.post(f"/runs/{run}/cancel")
+    api.patch("/settings", json={"public_queue": True})
+    seen = {each["id"] for each in nobody.get("/runs", params={"owner": "ann", "name": "*"}).json()}
+    assert seen == {runs[0], *runs[3:]}
