@@ -1,5 +1,7 @@
+import functools
 import sys
 
+import fastapi.routing
 import pytest
 from fastapi.testclient import TestClient
 
@@ -9,6 +11,9 @@ from raytrain.store import Store
 from raytrain.types.status import ClusterView, MachineType
 from raytrain_cli.main import run as main
 from tests.support.samples import tiny_values, write_corpus
+
+# Each test has an app of its own, and three quarters of making one go into its answers' schemas.
+fastapi.routing.create_model_field = functools.cache(fastapi.routing.create_model_field)
 
 
 @pytest.fixture
