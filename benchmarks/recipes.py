@@ -1,4 +1,4 @@
-"""The recipe `tuned`, judged through a real service on text that it was not tuned on."""
+"""The recipe `tuned`, tuned and judged through a real service."""
 
 import argparse
 import tempfile
@@ -12,12 +12,13 @@ from raytrain import Client
 from raytrain.home import Home
 from raytrain.runtime.service import launcher
 from raytrain.spec import load_spec
+from raytrain.spec.optimizer import SCALES
 from raytrain.spec.values import as_count
 from raytrain.types.runs import RunDetail
 from raytrain.types.sweeps import Sweep
 
 SHAPES = {"2x64": "{layers: 2, hidden: 64}", "nano": "{preset: nano}", "4x256": "{layers: 4, hidden: 256}"}
-WIDTHS, RATE_FACTORS = (32, 64, 128, 256), (0.25, 0.5, 1, 2, 4)
+WIDTHS = (32, 64, 128, 256)
 LADDER_WIDTHS, LADDER_SHARES, BEYOND_WIDTH = (32, 48, 64, 96), (1 / 16, 1 / 8, 1 / 4, 1 / 2), 160
 
 
@@ -28,10 +29,21 @@ class Judge:
     def _train(self, *changes: str) -> RunDetail:
         run = self._client.wait(self._client.submit(self._spec, changes).id)
         assert run.val_loss, run.reason
+        assert self._client.metrics(run.id)[-1]["epoch"] <= 1, "the texts are too short: they would repeat"
         return run
 
     def _sweep(self, vary: dict[str, Any]) -> Sweep:
-        return self._client.wait_for_sweep(self._client.sweep(self._spec, vary, seeds=self._seeds).id)
+        side_by_side = {"model.layers": 2, "resources.cpus": 1}
+        return self._client.sweep(self._spec, side_by_side | vary, seeds=self._seeds)
+
+    def _losses(self, *sweeps: Sweep) -> list[float]:
+        """Of each sweep, the mean over its seeds."""
+        return [fmean(run.val_loss for run in self._client.wait_for_sweep(each.id).runs) for each in sweeps]
+
+    def _scaled(self, width: int, key: str, factor: float) -> Sweep:
+        fixed = {"model.hidden": width, "train.tokens": self._tokens // 2}
+        usual = load_spec(self._spec, [f"{name}={value}" for name, value in fixed.items()]).spec.optimizer
+        return self._sweep(fixed | {f"optimizer.{key}": [factor * getattr(usual, key)]})
 
     def half_the_tokens(self, shape: str) -> None:
         """The time is a whole run's, with its validations and checkpoints, on a warm worker."""
@@ -50,22 +62,31 @@ class Judge:
         print(f"{shape}, time of tuned / classic: {ratios(seconds['tuned'], seconds['classic'])}")
 
     def rates(self) -> None:
-        usual = load_spec(self._spec, ["train.steps=1"]).spec.optimizer.lr
-        for width in WIDTHS:
-            vary = {"model.hidden": width, "train.tokens": self._tokens // 2}
-            runs = self._sweep(vary | {"optimizer.lr": [usual * each for each in RATE_FACTORS]}).runs
-            losses = {
-                factor: fmean(run.val_loss for run in runs if run.overrides["optimizer.lr"] == usual * factor)
-                for factor in RATE_FACTORS
-            }
-            listed = ", ".join(f"{factor} times: {loss:.3f}" for factor, loss in losses.items())
-            print(f"width {width}: {listed}; the default is {losses[1] - min(losses.values()):.3f} behind")
+        """The rate is halved or doubled until the best one has a worse one on each side."""
+        first = {
+            width: {each: self._scaled(width, "lr", each) for each in (0.5, 1, 2)} for width in WIDTHS[::-1]
+        }
+        for width, sweeps in first.items():
+            losses = dict(zip(sweeps, self._losses(*sweeps.values()), strict=True))
+            while beyond := {(best := min(losses, key=losses.get)) / 2, best * 2} - losses.keys():
+                (losses[min(beyond)],) = self._losses(self._scaled(width, "lr", min(beyond)))
+            listed = ", ".join(f"{factor:g} times: {loss:.3f}" for factor, loss in sorted(losses.items()))
+            print(f"width {width}: {listed}; the default is {losses[1] - losses[best]:.3f} behind")
+
+    def scales(self) -> None:
+        """Each group's rate halved and doubled, alone."""
+        changes = [(key, factor) for key in SCALES for factor in (0.5, 2)]
+        usual, *others = self._losses(*[self._scaled(64, *change) for change in [("lr", 1), *changes]])
+        listed = (
+            f"{key} times {factor}: {loss - usual:+.3f}"
+            for (key, factor), loss in zip(changes, others, strict=True)
+        )
+        print(f"2x64: {usual:.3f}", *listed, sep="\n")
 
     def ladder(self) -> None:
         budgets = [int(self._tokens * share) for share in LADDER_SHARES]
-        ladder = self._sweep(
-            {"model.layers": 2, "model.hidden": list(LADDER_WIDTHS), "train.tokens": budgets}
-        )
+        ladder = self._sweep({"model.hidden": list(LADDER_WIDTHS), "train.tokens": budgets})
+        self._client.wait_for_sweep(ladder.id)
         beyond = self._train("model.layers=2", f"model.hidden={BEYOND_WIDTH}", f"train.tokens={self._tokens}")
         fit = self._client.fit(ladder.id, parameters=beyond.parameters, tokens=beyond.tokens)
         assert fit.prediction, fit.refusal
@@ -83,7 +104,9 @@ class Judge:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.recipes", description=__doc__)
     parser.add_argument("texts", nargs="+", type=Path, help="mixed by their sizes")
-    parser.add_argument("--only", nargs="+", choices=[*SHAPES, "rates", "ladder"], help="Default: all")
+    parser.add_argument(
+        "--only", nargs="+", choices=[*SHAPES, "rates", "scales", "ladder"], help="Default: all"
+    )
     parser.add_argument("--tokens", type=as_count, default="2M", help="classic's budget")
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
@@ -96,7 +119,9 @@ def main() -> None:
             client = Client(launcher.start(home, launcher.Options())[0].url, home.token)
             judge = Judge(client, spec, options.tokens, options.seeds)
             checks = {shape: partial(judge.half_the_tokens, shape) for shape in SHAPES}
-            for name, check in (checks | {"rates": judge.rates, "ladder": judge.ladder}).items():
+            for name, check in (
+                checks | {"rates": judge.rates, "scales": judge.scales, "ladder": judge.ladder}
+            ).items():
                 if name in (options.only or [name]):
                     check()
         finally:

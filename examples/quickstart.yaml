@@ -8,6 +8,6 @@ data:
   tokenizer: {train: 4096}
   validation_bytes: 100k
 train:
-  steps: 250
+  steps: 220
   seq_len: 128
   batch_size: 8

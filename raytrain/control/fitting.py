@@ -90,6 +90,7 @@ def shape_of(store: Store, run_id: str, spec: Spec) -> str:
         spec.train.batch_size,
         spec.resources.workers,
         spec.optimizer.name,
+        bool(spec.optimizer.muon_head),
         spec.optimizer.shard,
     )
     text = json.dumps([model, asked, step, spec.train.activation_checkpointing], sort_keys=True)

@@ -1,12 +1,13 @@
 """What a spec costs, by arithmetic alone: nothing here builds a model."""
 
 import math
+from collections.abc import Iterator
 from typing import Literal
 
 import raytrain.spec.weights as weights
 from raytrain.errors import SpecError
 from raytrain.spec.model import Model
-from raytrain.spec.optimizer import ALGORITHMS
+from raytrain.spec.optimizer import Algorithm
 from raytrain.spec.schema import Spec
 
 GIB = 2**30
@@ -85,10 +86,20 @@ def flops_per_step(spec: Spec) -> float:
     return float(passes * multiplied + attention) * spec.tokens_per_step
 
 
+def _weights_by_algorithm(spec: Spec) -> Iterator[tuple[Algorithm, int]]:
+    left = trained_parameters(spec)
+    sizes = {
+        "all": left,
+        "matrices": non_embedding_parameters(spec),
+        "head": vocabulary(spec) * spec.model.hidden,
+    }
+    for algorithm in spec.optimizer.algorithms:
+        yield algorithm, (taken := min(left, sizes[algorithm.takes]))
+        left -= taken
+
+
 def _moment_bytes(spec: Spec) -> int:
-    algorithm, trained = ALGORITHMS[spec.optimizer.name], trained_parameters(spec)
-    own = min(trained, non_embedding_parameters(spec)) if algorithm.matrices_only else trained
-    return 4 * (algorithm.moments * own + ALGORITHMS["adamw"].moments * (trained - own))
+    return 4 * sum(algorithm.moments * count for algorithm, count in _weights_by_algorithm(spec))
 
 
 def state_bytes(spec: Spec) -> int:
@@ -176,11 +187,7 @@ def host_bytes(spec: Spec) -> int:
         chunk = max(CPU_CHUNK_LOGITS, 256 * vocabulary(spec)) if spec.train.fused_loss else 0
         logits = BYTES_PER_LOGIT * min(chunk, spec.tokens_per_step * vocabulary(spec))
         activations = micro_batch_size(spec, CPU_ACTIVATION_BYTES) * sequence_bytes(spec)
-        scratch = (
-            4
-            * ALGORITHMS[spec.optimizer.name].scratch
-            * min(trained_parameters(spec), non_embedding_parameters(spec))
-        )
+        scratch = 4 * max(algorithm.scratch * count for algorithm, count in _weights_by_algorithm(spec))
         needed = state_bytes(spec) + scratch + int(1.2 * (activations + logits))
     return math.ceil((WORKER_BYTES + needed) / HOST_GRAIN) * HOST_GRAIN
 

@@ -33,7 +33,7 @@ from raytrain.spec.values import (
 )
 
 SHAPE = ("layers", "hidden", "heads", "kv_heads", "ffn")
-INITS = ("init", "output_init", "embedding_init", "head_init")
+INITS = ("init", "output_init", "embedding_init", "head_init", "embedding_offset")
 _TYPE_WORDS = {
     bool: "true or false",
     float: "a decimal number",
@@ -107,6 +107,8 @@ class Model(Buildable):
     """The same for the embedding. Default: `init`, or the recipe's."""
     head_init: Number | None = None
     """The same for a head that is not tied to the embedding. Default: `init`, or the recipe's."""
+    embedding_offset: Number | None = None
+    """All tokens' first embeddings share one vector, of entries plus or minus this. Default: the recipe's."""
     lora: Lora | None = None
     """Train low-rank updates, and leave the weights of `from` as they are."""
     config: Annotated[dict[str, JsonValue], Names.NOTHING] = Field(default_factory=dict)

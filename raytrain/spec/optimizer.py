@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from raytrain.spec.factories import Buildable
 from raytrain.spec.traits import Affects
@@ -30,7 +30,7 @@ class Algorithm:
     arguments: Callable[["Optimizer", str], dict[str, Any]]  # from the section and `train.precision`
     moments: int  # the values that it keeps for each weight
     scratch: int = 0  # further ones, that it holds during a step
-    matrices_only: bool = False  # it takes the blocks' matrices, and AdamW the rest
+    takes: Literal["all", "matrices", "head"] = "all"  # the matrices are the blocks'. AdamW takes the rest
     reads_found_inf: bool = False  # it skips a bad step by itself, so that the host need not wait to know
 
 
@@ -46,10 +46,18 @@ ALGORITHMS = {
         lambda settings, precision: {"momentum": settings.momentum, "bf16": precision == "bf16"},
         moments=1,
         scratch=2,
-        matrices_only=True,
+        takes="matrices",
         reads_found_inf=True,
     ),
 }
+HEAD_MUON = Algorithm(
+    "raytrain.training.optim.muon:HeadMuon",
+    lambda settings, _: {"eps": settings.eps},
+    moments=1,
+    scratch=1,
+    takes="head",
+    reads_found_inf=True,
+)
 if TYPE_CHECKING:
     AlgorithmName = str
 else:
@@ -59,6 +67,8 @@ else:
 class Optimizer(Buildable):
     name: Annotated[AlgorithmName, AnyCase, Affects.WEIGHTS] = "adamw"
     """`adamw`, or `muon` for the blocks' matrices. Default: `muon` in `tuned` and for `nano`'s shape."""
+    muon_head: Annotated[bool | None, Affects.WEIGHTS] = None
+    """Muon takes a head that is not tied to the embedding, too. Default: with Muon in `tuned`."""
     lr: Number = derived()
     """The peak rate. Default: the recipe's. In `classic` it is the preset's, or 1e-2 for `nano` with Muon."""
     matrix_lr_scale: Scale | None = None
@@ -72,13 +82,18 @@ class Optimizer(Buildable):
     eps: Number = 1e-8
     """Adam's epsilon."""
     momentum: Share = 0.95
-    """Muon's momentum."""
+    """Muon's momentum in the blocks."""
     weight_decay: Number = 0.1
     """Applied to matrices, not to norms and biases."""
     clip: Number = 1.0
     """The largest gradient norm; 0 turns clipping off."""
     shard: bool = False
     """Each worker keeps only its part of the optimizer's state (ZeRO-1)."""
+
+    @property
+    def algorithms(self) -> list[Algorithm]:
+        """Each takes what it can of the weights that the earlier ones left."""
+        return [*([HEAD_MUON] if self.muon_head else []), ALGORITHMS[self.name], ALGORITHMS["adamw"]]
 
 
 class Schedule(Section):
@@ -99,14 +114,13 @@ class Schedule(Section):
     decay_to: Number | None = None
     """The rate that the decay aims at, if that is below `min_lr`, where it stops."""
 
-    @model_validator(mode="after")
-    def _check_kind(self) -> Self:
+    def check_kind(self) -> None:
+        """Once the recipe has chosen one."""
         if self.decay and self.kind != "wsd":
-            raise Conflict("decay", "only the kind wsd takes this")
+            raise Conflict(("schedule", "decay"), "only the kind wsd takes this")
         for key in ("decay_start", "decay_steps", "decay_to") if self.kind == "constant" else ():
             if getattr(self, key) is not None:
-                raise Conflict(key, "a constant rate has no decay")
-        return self
+                raise Conflict(("schedule", key), "a constant rate has no decay")
 
     def decay_window(self, total_steps: int) -> tuple[int, int]:
         """The steps done when the decay begins, and its length."""

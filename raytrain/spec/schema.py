@@ -186,6 +186,8 @@ class Spec(Section):
             tuned.choose_architecture(model)
         if model.parameters:
             shapes.take_nearest(model, model.vocab or self._tokenizer_size(), self.train.seq_len)
+        if self.is_tuned:
+            tuned.choose_heads(model)
         model.complete_shape()
         if "initializer_range" in model.config:
             model.default(init=model.config["initializer_range"])
@@ -209,11 +211,15 @@ class Spec(Section):
         optimizer.default(name="muon" if preset.muon_lr and not self.factories else "adamw")
         if model.is_known or not model.continued:
             optimizer.default(lr=(optimizer.name == "muon" and preset.muon_lr) or preset.lr)
-        for key in (key for key in SCALES if getattr(optimizer, key)):
+        for key in (key for key in (*SCALES, "muon_head") if getattr(optimizer, key)):
             if optimizer.factory or model.factory:
                 raise Conflict(("optimizer", key), "does not go with the spec's own factory")
             if key == "head_lr_scale" and model.is_known and model.tied:
                 raise Conflict(("optimizer", key), "the head is the embedding, and takes embedding_lr_scale")
+        if optimizer.muon_head and optimizer.name != "muon":
+            raise Conflict(("optimizer", "muon_head"), "it needs optimizer.name: muon")
+        if optimizer.muon_head and model.is_known and model.tied:
+            raise Conflict(("optimizer", "muon_head"), "the head is the embedding, which AdamW takes")
 
     def _resolve_length(self) -> None:
         train, model = self.train, self.model
@@ -242,6 +248,7 @@ class Spec(Section):
 
     def _resolve_schedule(self) -> None:
         schedule, steps = self.schedule, self.train.steps
+        schedule.check_kind()
         length = steps or 600
         warmup = max(min(length // 3, 200), min(length // 10, 1000))
         schedule.default(warmup=warmup)
@@ -263,6 +270,7 @@ class Spec(Section):
             ("train", "activation_checkpointing"): model.factory and train.activation_checkpointing,
             ("model", "from"): model.factory and model.base,
             ("model", "embedding_init"): model.factory and model.embedding_init is not None,
+            ("model", "embedding_offset"): model.factory and model.embedding_offset is not None,
             ("model", "head_init"): model.factory and model.head_init is not None,
             ("optimizer", "shard"): self.optimizer.factory and self.optimizer.shard,
         }

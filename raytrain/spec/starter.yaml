@@ -23,7 +23,7 @@ train:
   batch_size: 16              # sequences in an optimizer step
   # seed: 0
 
-# optimizer: {lr: 8e-3, weight_decay: 0.1, clip: 1.0}
+# optimizer: {lr: 1.2e-2, weight_decay: 0.1, clip: 1.0}
 # schedule: {warmup: 20, decay_start: 30%}
 # checkpoint: {every: 200, keep: 2}
 # resources: {workers: 1, gpu: auto}

@@ -13,12 +13,13 @@ if TYPE_CHECKING:
     from raytrain.spec.schema import Spec
 
 BASE_WIDTH = 128  # at which the scales of the rates hold as they are written here
-LR, EMBEDDING_SCALE, HEAD_SCALE = 8e-3, 25.0, 0.6
-ADAMW_SCALE = 0.3  # for the blocks' matrices, where the spec asks for AdamW
+LR, EMBEDDING_SCALE = 1.2e-2, 16.0
+ADAMW_MATRIX_SCALE, ADAMW_HEAD_SCALE = 0.2, 0.4  # where the spec leaves these to AdamW
 FIRST_BETA, SECOND_MOMENT_TOKENS, LEAST_SECOND_BETA = 0.7, 200_000, 0.95
-INIT, EMBEDDING_INIT = 0.4, 1.0  # the first is over the root of the width
+INIT, EMBEDDING_INIT, EMBEDDING_OFFSET = 0.4, 1.0, 4.0  # the first is over the root of the width
 BATCH_AT_A_MILLION = 1800  # tokens in a step
 WARMUP_STEPS, DECAY_START = 20, 0.3
+LEAST_HEAD_WIDTH = 32
 
 
 def choose_architecture(model: Model) -> None:
@@ -26,11 +27,18 @@ def choose_architecture(model: Model) -> None:
     model.config = {"tie_word_embeddings": False} | model.config
 
 
+def choose_heads(model: Model) -> None:
+    """A narrow model has fewer than the usual four, since narrow heads are slow."""
+    if not (model.preset or model.kv_heads) and model.hidden and model.hidden < 4 * LEAST_HEAD_WIDTH:
+        fitting = (n for n in (3, 2) if model.hidden >= n * LEAST_HEAD_WIDTH and model.hidden % (2 * n) == 0)
+        model.default(heads=next(fitting, 1))
+
+
 def choose_first_weights(model: Model) -> None:
     """Blocks and a head that start at zero add nothing until they have learnt something."""
     model.default(init=_tidy(INIT / math.sqrt(model.hidden)), output_init=0.0)
     if not model.tied:
-        model.default(embedding_init=EMBEDDING_INIT, head_init=0.0)
+        model.default(embedding_init=EMBEDDING_INIT, embedding_offset=EMBEDDING_OFFSET, head_init=0.0)
 
 
 def batch_size(tokens: int, seq_len: int) -> int:
@@ -43,8 +51,10 @@ def choose_optimizer(spec: "Spec") -> None:
     optimizer, narrowness = spec.optimizer, BASE_WIDTH / spec.model.hidden
     second_beta = max(LEAST_SECOND_BETA, 1 - _tidy(max(256, spec.tokens_per_step) / SECOND_MOMENT_TOKENS))
     optimizer.default(name="muon", lr=LR, betas=(FIRST_BETA, round(second_beta, 5)))
-    matrices = math.sqrt(narrowness) if optimizer.name == "muon" else ADAMW_SCALE * narrowness
-    head = _tidy(HEAD_SCALE * narrowness)
+    matrices = math.sqrt(narrowness) if optimizer.name == "muon" else ADAMW_MATRIX_SCALE * narrowness
+    if optimizer.name == "muon" and not spec.model.tied:
+        optimizer.default(muon_head=True)
+    head = _tidy(matrices if optimizer.muon_head else ADAMW_HEAD_SCALE * narrowness)
     optimizer.default(matrix_lr_scale=_tidy(matrices))
     optimizer.default(embedding_lr_scale=head if spec.model.tied else EMBEDDING_SCALE)
     if not spec.model.tied:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from raytrain.errors import BadInput
 from raytrain.spec import Spec, cost
 from raytrain.spec.configs import config_of
-from raytrain.spec.optimizer import ALGORITHMS, SCALES
+from raytrain.spec.optimizer import SCALES
 from raytrain.training import compat
 from raytrain.training.custom_code import CustomLoss, CustomModel, call_factory
 from raytrain.training.devices import LAUNCH_LOCK, tf32
@@ -82,10 +82,10 @@ def _optimizer_config(spec: Spec) -> OptimizerConfig:
     parts = [
         Part(
             partial(pkgutil.resolve_name(each.target), **each.arguments(settings, spec.train.precision)),
-            each.matrices_only,
+            each.takes,
             each.reads_found_inf,
         )
-        for each in (ALGORITHMS[settings.name], ALGORITHMS["adamw"])
+        for each in settings.algorithms
     ]
     scales = RateScales(*(getattr(settings, key) or 1.0 for key in SCALES))
     return OptimizerConfig(parts, settings.weight_decay, settings.shard, scales)
@@ -100,9 +100,8 @@ def _model(spec: Spec, eos_id: int | None, weights: Path | None) -> Any:
         model = load_model(wanted.family, config, weights)
     else:
         output_std = None if wanted.output_init is None else wanted.deviation(wanted.output_init)
-        model = build_model(
-            wanted.family, config, spec.train.seed, output_std, wanted.embedding_init, wanted.head_init
-        )
+        tables = wanted.embedding_init, wanted.head_init, wanted.embedding_offset
+        model = build_model(wanted.family, config, spec.train.seed, output_std, *tables)
     compat.skip_host_checks(model, spec.train.seq_len)
     if wanted.lora:
         from raytrain.training.lora import adapt  # peft takes seconds to import

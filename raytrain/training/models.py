@@ -25,6 +25,7 @@ def build_model(
     output_std: float | None = None,
     embedding_std: float | None = None,
     head_std: float | None = None,
+    embedding_offset: float | None = None,
 ) -> PreTrainedModel:
     """On the CPU, so that a seed gives the same first weights on every device."""
     torch.default_generator.manual_seed(seed)
@@ -41,6 +42,9 @@ def build_model(
     ):
         if std is not None:
             torch.nn.init.normal_(table.get_parameter("weight"), std=std)
+    if embedding_offset:
+        embedding = model.get_input_embeddings().get_parameter("weight").data
+        embedding += embedding_offset * torch.randn(embedding.shape[1]).sign()
     model.config.architectures = [type(model).__name__]
     return model
 

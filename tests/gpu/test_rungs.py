@@ -39,7 +39,7 @@ def test_each_familys_step_is_captured(gpu, family):
 @pytest.mark.parametrize(
     "changes",
     [
-        "model.family=qwen3 model.kv_heads=2 optimizer.name=muon",
+        "recipe=tuned model.kv_heads=2",
         "model.family=gpt2 train.micro_batch_size=3",
         "train.precision=fp16 model.kv_heads=1",
         "train.precision=fp32",

@@ -37,7 +37,9 @@ def test_without_a_recipe_the_defaults_are_the_first_releases(model, values):
     spec = spec_with(f"model={model}", recipe=None)
     assert tuple(value(spec, key) for key in CLASSIC_KEYS.split()) == values
     assert not any(
-        key.endswith(("_scale", "_init")) for part in ("model", "optimizer") for key in spec.to_json()[part]
+        key.endswith(("_scale", "_init", "_head", "_offset"))
+        for part in ("model", "optimizer")
+        for key in spec.to_json()[part]
     )
 
 
@@ -47,20 +49,23 @@ def test_without_a_recipe_the_defaults_are_the_first_releases(model, values):
         ("model.family", "gpt2", "gpt2"),
         ("model.init", "0.02", 0.02),
         ("model.head_init", "0.1", 0.1),
+        ("model.embedding_offset", "0", 0),
         ("model.output_init", "scaled", "scaled"),
         ("train.batch_size", "5", 5),
         ("train.eval_every", "7", 7),
         ("optimizer.name", "adamw", "adamw"),
         ("optimizer.embedding_lr_scale", "3", 3),
+        ("optimizer.muon_head", "false", False),
         ("optimizer.betas", "[0.1, 0.2]", [0.1, 0.2]),
         ("schedule.kind", "constant", "constant"),
+        ("schedule.decay", "1-sqrt", "1-sqrt"),
         ("schedule.warmup", "90%", None),
         ("schedule.decay_steps", "10", 10),
     ],
 )
 def test_a_key_that_is_given_wins_and_the_result_resolves_to_itself(key, text, given):
     spec = spec_with(f"{key}={text}")
-    assert value(spec, key) == (given or round(0.9 * spec.train.steps))
+    assert value(spec, key) == (round(0.9 * spec.train.steps) if given is None else given)
     assert parse_spec(spec.to_json()).to_json() == spec.to_json()
     start, length = spec.schedule.decay_window(spec.train.steps)
     assert start >= spec.schedule.warmup and start + length == spec.train.steps
@@ -69,6 +74,7 @@ def test_a_key_that_is_given_wins_and_the_result_resolves_to_itself(key, text, g
 def test_a_tied_head_is_left_as_one_table():
     spec = spec_with("model.config.tie_word_embeddings=true")
     assert spec.model.head_init is spec.model.embedding_init is spec.optimizer.head_lr_scale is None
+    assert not spec.optimizer.muon_head
 
 
 @pytest.mark.parametrize(
@@ -133,6 +139,8 @@ def test_a_size_takes_the_place_of_a_preset():
         ("model.from=org/name train.tokens=auto", "train.tokens: auto is for a new model"),
         ("recipe=classic model.head_init=0", "model.head_init: the head is the embedding"),
         ("recipe=classic optimizer.head_lr_scale=2", "takes embedding_lr_scale"),
+        ("recipe=classic optimizer.muon_head=true", "muon_head: the head is the embedding"),
+        ("optimizer.name=adamw optimizer.muon_head=true", "muon_head: it needs optimizer.name: muon"),
         ("optimizer.matrix_lr_scale=0", "a multiple from"),
         ("optimizer.factory=a.py:b optimizer.head_lr_scale=2", "own factory"),
         ("recipe=best", 'expected classic or tuned, not "best"'),
@@ -141,3 +149,18 @@ def test_a_size_takes_the_place_of_a_preset():
 def test_what_cannot_be_honoured_is_refused(changes, problem):
     with pytest.raises(SpecError, match=problem):
         spec_with(*changes.split())
+
+
+@pytest.mark.parametrize(
+    ("model", "heads"),
+    [
+        *(
+            (f"hidden: {width}", n)
+            for width, n in {16: 1, 48: 1, 64: 2, 96: 3, 100: 2, 128: 4, 512: 8}.items()
+        ),
+        ("hidden: 64, kv_heads: 4", 4),
+        ("hidden: 64, heads: 8", 8),
+    ],
+)
+def test_a_narrow_model_has_fewer_heads(model, heads):
+    assert spec_with(f"model={{{model}}}").model.heads == heads

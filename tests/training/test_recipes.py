@@ -14,7 +14,7 @@ from raytrain.spec.optimizer import ALGORITHMS, Algorithm
 from raytrain.training import loop
 from raytrain.training.building import build_learner
 from raytrain.training.optim.loss_scaling import LossScale, LossScaleConfig
-from raytrain.training.optim.muon import Muon
+from raytrain.training.optim.muon import HeadMuon, Muon
 from raytrain.training.optim.schedules import learning_rate
 from raytrain.training.process_group import ProcessGroup
 from tests.support.samples import tiny_spec, write_corpus
@@ -54,6 +54,35 @@ def test_muon_takes_the_steps_of_torchs_and_can_skip_one():
             reference.step()
     for one, other, start in zip(ours, theirs, first, strict=True):
         assert (one - other).norm() < 0.03 * (other - start).norm()  # torch's works in bf16
+
+
+def head_after(gradients, rows=300):
+    """A gradient of None is a bad one."""
+    weight = torch.nn.Parameter(torch.ones(rows, 16))
+    muon = HeadMuon([{"params": [weight], "weight_decay": 0.1}], lr=0.01, eps=1e-12)
+    for gradient in gradients:
+        weight.grad = torch.full_like(weight, math.nan) if gradient is None else gradient.clone()
+        muon.found_inf = torch.tensor(float(gradient is None))
+        muon.step()
+    return weight.detach()
+
+
+@pytest.mark.parametrize("rank", [1, 5, 16])
+def test_the_heads_first_step_is_muons_on_rows_of_one_size(rank):
+    torch.manual_seed(0)
+    gradient = torch.randn(300, rank) @ torch.randn(rank, 16) * torch.logspace(-6, 0, 300)[:, None]
+    weight = torch.nn.Parameter(torch.ones(300, 16))
+    weight.grad = gradient / gradient.norm(dim=1, keepdim=True)
+    muon = Muon([{"params": [weight], "weight_decay": 0.1}], lr=0.01, momentum=0.9, bf16=False)
+    muon.found_inf = torch.zeros(())
+    muon.step()
+    assert (head_after([gradient]) - weight).norm() < 0.01 * (weight - 0.999).norm()
+
+
+def test_the_head_skips_bad_steps_and_only_decays_without_a_gradient():
+    first, second = torch.randn(2, 300, 16)
+    assert torch.equal(head_after([None, first, None, second]), head_after([first, second]))
+    assert torch.equal(head_after([0 * first]), torch.full_like(first, 0.999))
 
 
 @pytest.mark.parametrize("change", ["optimizer.name=muon", "train.precision=fp16"])
@@ -238,5 +267,24 @@ def test_the_tuned_recipe_starts_from_even_odds_learns_sooner_and_resumes_bit_fo
     assert tuned.values("loss")[0] == pytest.approx(math.log(257))
     assert tuned.records[-1]["val_loss"] < classic.records[-1]["val_loss"] - 0.3
     assert bench("recipe=tuned").train(stop_at=7).train().result() == tuned.result()
+    moments = load_file(tuned.newest() / "optimizer.safetensors")
+    assert {name for name in moments if "lm_head" in name} == {
+        "lm_head.weight/momentum",
+        "lm_head.weight/row_square",
+    }
+    stored = sum(each.nbytes for each in moments.values()) + 4 * cost.parameters(tuned.resolved)
+    assert cost.checkpoint_bytes(tuned.resolved) == pytest.approx(stored, rel=0.02)
     model = AutoModelForCausalLM.from_pretrained(tuned.newest())
     assert type(model).__name__ == "Qwen3ForCausalLM" and not model.config.tie_word_embeddings
+
+
+def test_the_embeddings_offset_is_one_vector_for_all_tokens_and_changes_nothing_else():
+    def first_weights(offset):
+        spec = tiny_spec("x", overrides=["recipe=tuned", f"model.embedding_offset={offset}"])
+        return build_learner(spec, 256, torch.device("cpu"), ProcessGroup()).model.state_dict()
+
+    plain, shifted = first_weights(0), first_weights(3)
+    offsets = shifted.pop(name := "model.embed_tokens.weight") - plain.pop(name)
+    torch.testing.assert_close(offsets, 3 * offsets[0].sign().expand_as(offsets))
+    torch.testing.assert_close(shifted, plain)
+    assert offsets.min() < 0 < offsets.max()

@@ -47,6 +47,7 @@ def calls_of_a_step(spec, packed=False, logged=False):
         *([f"model.family={name}", "model.config.pad_token_id=0"] for name in FAMILIES),
         ["model.config.rope_scaling={rope_type: dynamic, factor: 2.0}"],
         ["train.precision=fp16", "train.fused_loss=true", "train.micro_batch_size=3"],
+        ["recipe=tuned"],
         ["optimizer.name=muon", "train.activation_checkpointing=true", "train.mask_end_tokens=true"],
     ],
     ids=" ".join,

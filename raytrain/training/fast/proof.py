@@ -97,6 +97,7 @@ def _key(subject: Subject, proofs: Proofs) -> str:
     step = (
         spec.train.model_dump(include=_SHAPE_KEYS),
         spec.optimizer.name,
+        bool(spec.optimizer.muon_head),
         subject.batch.shape,
         subject.packed,
     )

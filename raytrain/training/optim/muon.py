@@ -16,6 +16,7 @@ from raytrain.training import compat
 NEWTON_SCHULZ, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 ADAM_RMS = 0.2  # of a typical update
 MAX_STACK_ELEMENTS = 2**24
+HEAD_MOMENTUM, HEAD_SECOND_BETA = 0.9, 0.99
 
 
 class Muon(torch.optim.Optimizer):
@@ -41,6 +42,42 @@ class Muon(torch.optim.Optimizer):
             updates *= rate * (ADAM_RMS * max(updates.shape[1:]) ** 0.5)
             compat.foreach_mul_(weights, 1 - rate * group["weight_decay"])
             compat.foreach_sub_(weights, updates.unbind())
+
+
+class HeadMuon(torch.optim.Optimizer):
+    """Muon for the output layer. Each token's row is first divided by the running size of its gradient,
+    as in Adam: otherwise the commonest tokens would take the whole update."""
+
+    found_inf: Tensor
+
+    def __init__(self, groups: Iterable[dict[str, Any]], lr: float, eps: float) -> None:
+        super().__init__(groups, {"lr": lr, "eps": eps})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        (group,), taken = self.param_groups, 1 - self.found_inf
+        (weight,), rate = group["params"], taken * group["lr"]
+        if not (state := self.state[weight]):
+            state.update(momentum=torch.zeros_like(weight), row_square=torch.zeros_like(weight[:, :1]))
+        gradient = weight.grad.nan_to_num(0, 0, 0).mul_(taken)
+        square = gradient.norm(dim=1, keepdim=True).square_() / weight.shape[1]
+        row_sizes = state["row_square"].lerp_(square, taken * (1 - HEAD_SECOND_BETA)).sqrt() + group["eps"]
+        mean = state["momentum"].lerp_(gradient, taken * (1 - HEAD_MOMENTUM))
+        update = gradient.lerp_(mean, HEAD_MOMENTUM).div_(row_sizes)
+        size = rate * (ADAM_RMS * max(weight.shape) ** 0.5)
+        weight.mul_(1 - rate * group["weight_decay"]).addmm_(update, _whitener(update) * size, alpha=-1)
+
+
+def _whitener(tall: Tensor) -> Tensor:
+    """`tall @ _whitener(tall)` is `tall` orthogonalized. The iterations touch only the short side, but
+    need fp32."""
+    (a, b, c), gram = NEWTON_SCHULZ, tall.T @ tall
+    square, identity = gram.trace().clamp(min=1e-14), torch.eye(len(gram), device=gram.device)
+    gram, whitener = gram / square, identity * square.rsqrt()
+    for _ in range(ITERATIONS):
+        factor = torch.addmm(gram, gram, gram, beta=b, alpha=c).add_(identity, alpha=a)
+        gram, whitener = factor @ gram @ factor, whitener @ factor
+    return whitener
 
 
 def _stacks(matrices: list[Any]) -> Iterator[list[Any]]:

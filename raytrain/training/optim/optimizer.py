@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from raytrain.training.process_group import ProcessGroup
 @dataclass(frozen=True)
 class Part:
     build: Callable[..., torch.optim.Optimizer]  # from groups of weights, and `lr`
-    matrices_only: bool = False
+    takes: Literal["all", "matrices", "head"] = "all"  # the matrices are the blocks'
     reads_found_inf: bool = True
 
 
@@ -47,14 +47,14 @@ class Optimizer:
         self._process_group, self._is_sharded = process_group, settings.shard and process_group.size > 1
         self._owners = _owners(self.trained, process_group.size) if self._is_sharded else {}
         own = [weight for name, weight in self.trained.items() if self.owns(name)]
-        tables = _tables(model, own, settings.scales)
+        roles = _roles(model, own)
         self.parts: list[torch.optim.Optimizer] = []
         self._blind: list[torch.optim.Optimizer] = []  # to a bad step
         self._part_of: dict[Tensor, torch.optim.Optimizer] = {}
         for part in settings.parts:
-            taken = [w for w in own if not part.matrices_only or (w.ndim == 2 and w not in tables)]
+            taken = [weight for weight in own if part.takes in ("all", roles.get(weight))]
             if taken:
-                self.parts.append(built := part.build(_groups(taken, tables, settings), lr=0.0))
+                self.parts.append(built := part.build(_groups(taken, roles, settings), lr=0.0))
                 self._blind += [] if part.reads_found_inf else [built]
                 self._part_of |= dict.fromkeys(taken, built)
                 own = [weight for weight in own if weight not in self._part_of]
@@ -106,23 +106,24 @@ class Optimizer:
         part.state[weight][key] = tensor.to("cpu" if is_on_host else weight.device, copy=True)
 
 
-def _tables(model: Any, weights: Sequence[Tensor], scales: RateScales) -> dict[Tensor, float]:
-    """The embeddings and the head, each with the scale of its rate."""
+def _roles(model: Any, weights: Sequence[Tensor]) -> dict[Tensor, str]:
+    """What each weight of two dimensions is, by the names in `RateScales`. A tied head is the embedding."""
     if isinstance(model, PreTrainedModel):
         heads = [model.get_output_embeddings().weight]
     else:
         heads = [weight for weight in weights if model.config.vocab_size in weight.shape]
     embeddings = [layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)]
-    return dict.fromkeys(heads, scales.head) | dict.fromkeys(embeddings, scales.embedding)
+    matrices = {weight: "matrices" for weight in weights if weight.ndim == 2}
+    return matrices | dict.fromkeys(heads, "head") | dict.fromkeys(embeddings, "embedding")
 
 
 def _groups(
-    weights: Sequence[Tensor], tables: dict[Tensor, float], settings: OptimizerConfig
+    weights: Sequence[Tensor], roles: dict[Tensor, str], settings: OptimizerConfig
 ) -> list[dict[str, Any]]:
     """torch multiplies the decay by the rate, so it is divided by the scale that it is not to follow."""
     alike = defaultdict[tuple[float, float], list[Tensor]](list)
     for weight in weights:
-        scale = tables.get(weight, settings.scales.matrices)
+        scale = getattr(settings.scales, roles.get(weight, "matrices"))
         alike[(scale, settings.weight_decay / scale) if weight.ndim >= 2 else (1.0, 0.0)].append(weight)
     return [
         {"params": each, "lr_scale": scale, "weight_decay": decay} for (scale, decay), each in alike.items()
