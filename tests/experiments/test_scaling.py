@@ -57,15 +57,15 @@ def test_noisy_points_give_the_exponents(seed):
 def test_a_real_ladder_predicts_its_held_out_run():
     """As `benchmarks.recipes` measured them."""
     losses = {
-        295_104: (5.4215, 5.1227, 4.8804, 4.7040),
-        448_800: (5.3576, 5.0535, 4.8005, 4.5896),
-        631_168: (5.3050, 5.0099, 4.7558, 4.5220),
-        1_008_192: (5.2624, 4.9635, 4.6433, 4.4068),
+        295_200: (5.4138, 5.1231, 4.8402, 4.6477),
+        448_944: (5.3320, 5.0214, 4.7241, 4.5168),
+        631_232: (5.2864, 4.9479, 4.6433, 4.4439),
+        1_008_224: (5.2269, 4.8846, 4.5841, 4.3499),
     }
     budgets = (125_440, 250_880, 500_736, 1_001_472)
     trials = ladder(product(losses, budgets), noise=0, law=lambda n, d: losses[n][budgets.index(d)])
     loss = fit(trials, (1_946_560, 2_000_896)).prediction.loss
-    assert loss.low < 4.042 < loss.high and loss.value == pytest.approx(4.042, rel=0.03)
+    assert loss.low < 4.065 < loss.high and loss.value == pytest.approx(4.065, rel=0.03)
 
 
 def test_nine_points_give_honest_intervals():

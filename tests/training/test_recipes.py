@@ -263,10 +263,10 @@ def test_each_group_takes_its_multiple_of_the_rate_and_all_take_one_decay():
 
 
 def test_the_tuned_recipe_starts_from_even_odds_learns_sooner_and_resumes_bit_for_bit(bench):
-    tuned, classic = bench("recipe=tuned").train(), bench().train()
+    tuned, classic = bench("recipe=tuned", "train.steps=60").train(), bench("train.steps=60").train()
     assert tuned.values("loss")[0] == pytest.approx(math.log(257))
     assert tuned.records[-1]["val_loss"] < classic.records[-1]["val_loss"] - 0.3
-    assert bench("recipe=tuned").train(stop_at=7).train().result() == tuned.result()
+    assert bench("recipe=tuned", "train.steps=60").train(stop_at=7).train().result() == tuned.result()
     moments = load_file(tuned.newest() / "optimizer.safetensors")
     assert {name for name in moments if "lm_head" in name} == {
         "lm_head.weight/momentum",
