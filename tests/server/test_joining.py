@@ -1,11 +1,13 @@
 """Members who sign themselves up, and names that are no members."""
 
 import time
+from unittest.mock import Mock
 
 import pytest
 
 from raytrain.control import accounts
-from raytrain.errors import Forbidden
+from raytrain.errors import Forbidden, RaytrainError
+from raytrain.server.auth.openid import OpenId
 from raytrain.store import Store
 from raytrain.store.archiving import ACCOUNTS
 from raytrain.types.users import Provider, UserPolicy
@@ -147,3 +149,19 @@ def test_a_visitor_reads_no_more_history_than_the_queue_shows(api, home, store, 
     api.patch("/settings", json={"public_queue": True})
     seen = {each["id"] for each in nobody.get("/runs", params={"owner": "ann", "name": "*"}).json()}
     assert seen == {runs[0], *runs[3:]}
+
+
+def test_user_information_counts_only_for_the_subject_that_signed_in(home, monkeypatch):
+    def claims_with(userinfo):
+        client = Mock(server_metadata={"userinfo_endpoint": "set"})
+        client.create_authorization_url = lambda _, state, **__: {"url": state}
+        client.fetch_access_token.return_value, client.parse_id_token.return_value = {}, {"sub": "1"}
+        client.userinfo.return_value = userinfo
+        monkeypatch.setattr(openid := OpenId(home), "_own_client", lambda _: client)
+        provider = Provider("https://provider.example", "id", "https://lab.example/", [], UserPolicy())
+        state, secret = openid.begin(provider)
+        return openid.finish(provider, secret, state, "code")
+
+    assert claims_with({"sub": "1", "email": "a@lab.example"})["email"] == "a@lab.example"
+    with pytest.raises(RaytrainError, match="somebody else"):
+        claims_with({"sub": "2", "email": "a@lab.example"})

@@ -55,6 +55,8 @@ class OpenId:
             token["userinfo"] = claims = client.parse_id_token(token, self._derive(secret, "nonce"))
             more = client.userinfo(token=token) if "userinfo_endpoint" in client.server_metadata else {}
             subject = str(claims["sub"])
+            if more and str(more.get("sub")) != subject:  # its e-mail and groups decide who may join
+                raise ValueError("its user information is about somebody else")
         recent = {each: at for each, at in list(self._answered.items()) if at > time.time() - SECONDS}
         self._answered = recent | {state: time.time()}
         return {**claims, **more, "sub": subject}
