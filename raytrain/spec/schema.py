@@ -167,6 +167,7 @@ class Spec(Section):
         self._resolve_schedule()
         self._check_context()
         self._check_factories()
+        self._check_head()
         interval = tuned.interval(self) if self.is_tuned else preset.interval
         self.train.default(eval_every=interval)
         self.checkpoint.default(every=interval)
@@ -211,14 +212,16 @@ class Spec(Section):
         optimizer.default(name="muon" if preset.muon_lr and not self.factories else "adamw")
         if model.is_known or not model.continued:
             optimizer.default(lr=(optimizer.name == "muon" and preset.muon_lr) or preset.lr)
-        for key in (key for key in (*SCALES, "muon_head") if getattr(optimizer, key)):
-            if optimizer.factory or model.factory:
-                raise Conflict(("optimizer", key), "does not go with the spec's own factory")
-            if key == "head_lr_scale" and model.is_known and model.tied:
-                raise Conflict(("optimizer", key), "the head is the embedding, and takes embedding_lr_scale")
+
+    def _check_head(self) -> None:
+        optimizer, is_tied = self.optimizer, self.model.is_known and self.model.tied
+        if optimizer.head_lr_scale and is_tied:
+            raise Conflict(
+                ("optimizer", "head_lr_scale"), "the head is the embedding, and takes embedding_lr_scale"
+            )
         if optimizer.muon_head and optimizer.name != "muon":
             raise Conflict(("optimizer", "muon_head"), "it needs optimizer.name: muon")
-        if optimizer.muon_head and model.is_known and model.tied:
+        if optimizer.muon_head and is_tied:
             raise Conflict(("optimizer", "muon_head"), "the head is the embedding, which AdamW takes")
 
     def _resolve_length(self) -> None:
@@ -273,6 +276,10 @@ class Spec(Section):
             ("model", "embedding_offset"): model.factory and model.embedding_offset is not None,
             ("model", "head_init"): model.factory and model.head_init is not None,
             ("optimizer", "shard"): self.optimizer.factory and self.optimizer.shard,
+            **{
+                ("optimizer", key): (model.factory or self.optimizer.factory) and getattr(self.optimizer, key)
+                for key in (*SCALES, "muon_head")
+            },
         }
         for key in filter(ruled_out.get, ruled_out):
             raise Conflict(key, "does not go with the spec's own factory")

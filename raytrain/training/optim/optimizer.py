@@ -1,4 +1,4 @@
-"""The optimizer of a model: one algorithm or two side by side, whole or shared out among the workers."""
+"""The optimizer of a model: one algorithm or several side by side, whole or shared out among the workers."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
