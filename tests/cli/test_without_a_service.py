@@ -10,7 +10,7 @@ from typer.main import get_command
 import raytrain
 from raytrain.spec.yaml_text import read_yaml
 from raytrain_cli.main import MODULES, app_for
-from tests.support.ray_cluster import free_port
+from tests.support.ports import free_port
 from tests.support.service import Service
 
 

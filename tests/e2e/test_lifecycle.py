@@ -9,7 +9,7 @@ import psutil
 from raytrain.runtime.service.environment import ray_folder
 from raytrain.runtime.service.processes import is_alive
 from tests.support.disks import fill, small_disk
-from tests.support.ray_cluster import free_port
+from tests.support.ports import free_port
 from tests.support.screens import drive, until
 from tests.support.service import LONG, Service, eventually
 

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from raytrain import Client
 from raytrain.runtime.service.launcher import why_unreachable
-from tests.support.ray_cluster import free_port
+from tests.support.ports import free_port
 from tests.support.service import eventually
 from tests.support.tools import needs
 

@@ -14,7 +14,7 @@ from raytrain.server.routes.page import FOLDER
 from raytrain.store.attempts import Report
 from raytrain.types.lifecycle import Trigger
 from raytrain.types.runs import Sample, Slot
-from tests.support.ray_cluster import free_port
+from tests.support.ports import free_port
 
 NO_TOKEN = {"Authorization": ""}
 

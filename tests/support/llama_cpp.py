@@ -9,7 +9,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.ray_cluster import free_port
+from tests.support.ports import free_port
 from tests.support.service import eventually
 
 TEXTS = (

@@ -4,7 +4,6 @@ import json
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from raytrain.runtime.service.environment import MARK, PATIENT_RAY
 from raytrain.runtime.service.processes import kill_marked, marked
+from tests.support.ports import free_port
 from tests.support.service import NO_REAL_GPUS, titled
 
 _ADD_NODE = """
@@ -32,18 +32,6 @@ _QUICK_HEALTH_CHECKS = {
     "health_check_failure_threshold": 3,
     "prestart_worker_first_driver": False,
 }
-
-
-_handed_out = set()
-
-
-def free_port():
-    """The kernel may give one port twice before it is taken."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        if (port := listener.getsockname()[1]) in _handed_out:
-            return free_port()
-    _handed_out.add(port)
-    return port
 
 
 class RayCluster:

@@ -5,7 +5,7 @@ import subprocess
 
 from pyarrow import fs
 
-from tests.support.ray_cluster import free_port
+from tests.support.ports import free_port
 from tests.support.service import eventually
 
 
