@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.hub_uploads import HubForUploads
-from tests.support.service import LONG, Service
+from tests.support.service import LONG, PATIENCE, Service
 
 
 @pytest.fixture(scope="session")
@@ -35,7 +35,7 @@ def undisturbed(_shared_service):
 
 @pytest.fixture(scope="module")
 def browser():
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=1000 * PATIENCE)
     # It resolves no name, so that its own background services reach nothing.
     options = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:

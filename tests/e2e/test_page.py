@@ -124,6 +124,7 @@ def test_a_member_signs_in_where_they_were_going_starts_a_run_and_publishes_it(b
         expect(page.locator(".cost")).to_contain_text("Steps32")
         service.client.cancel(theirs)
         page.get_by_role("button", name="Submit").click()
+        expect(page.locator("h1 .badge")).to_have_text("succeeded")
         page.get_by_role("button", name="Publish").click()
         page.get_by_label("Repository").fill("cleo/first")
         page.get_by_label("Your Hub token").fill("hf_mistyped")

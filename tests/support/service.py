@@ -19,6 +19,7 @@ from tests.support.samples import tiny_values, without_clock, write_corpus
 
 RAYTRAIN = str(Path(sys.executable).with_name("raytrain"))
 NO_REAL_GPUS = {"CUDA_VISIBLE_DEVICES": "98,99"}  # Ray refuses more GPUs than this lists
+PATIENCE = 300  # seconds for anything that waits on a run: a slow, busy machine takes ten times as long
 ENDLESS = "train.steps=10M"
 # Long enough to be hit by a fault in the middle, and with dropout, so that the random state matters.
 LONG = (
@@ -30,7 +31,7 @@ LONG = (
 )
 
 
-def eventually(condition, seconds=300, pause=0.15):
+def eventually(condition, seconds=PATIENCE, pause=0.15):
     """Asking more often takes the cores from Ray's workers."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -62,7 +63,7 @@ class Service:
     def cli(self, *arguments, code=0):
         with self.popen(*arguments) as process:
             try:
-                out, err = process.communicate(timeout=300)
+                out, err = process.communicate(timeout=PATIENCE)
             finally:
                 process.kill()
         assert process.returncode == code, f"{arguments}: exit {process.returncode}\n{out}\n{err}"
