@@ -1,5 +1,6 @@
 """Members who sign themselves up, and names that are no members."""
 
+import json
 import time
 from unittest.mock import Mock
 
@@ -165,3 +166,14 @@ def test_user_information_counts_only_for_the_subject_that_signed_in(home, monke
     assert claims_with({"sub": "1", "email": "a@lab.example"})["email"] == "a@lab.example"
     with pytest.raises(RaytrainError, match="somebody else"):
         claims_with({"sub": "2", "email": "a@lab.example"})
+
+
+def test_an_invitation_takes_each_limit_as_user_set_does(api, cli):
+    limits = {"weight": 2, "max-gpus": 0.5, "max-running": 2, "max-queued": 3, "max-priority": "low"}
+    limits |= {"max-parameters": "5M", "max-tokens": "2B", "max-storage": "20GB", "max-time": "12h"}
+    invited = cli("invite", *(f"--limit={name}={value}" for name, value in limits.items()), "--json")
+    changed = cli("user", "set", "ann", *(f"--{name}={value}" for name, value in limits.items()), "--json")
+    policy = json.loads(invited.out)["policy"]
+    assert policy == json.loads(changed.out) and None not in policy.values()
+    assert (policy["max_storage_bytes"], policy["max_time_seconds"]) == (20 * 10**9, 12 * 3600)
+    assert f"the names are {', '.join(limits)}\n" in cli("invite", "--limit", "may-run-code=1", code=2).err

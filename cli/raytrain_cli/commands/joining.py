@@ -1,11 +1,12 @@
 """`invite` and `provider`: the ways in which members sign themselves up."""
 
+from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
 
 from raytrain.errors import BadInput
-from raytrain.types.users import Invitation
+from raytrain.types.users import Invitation, UserPolicy
 from raytrain.utils import formatting as fmt
 from raytrain_cli.commands.users import limits_text
 from raytrain_cli.connect import client
@@ -18,10 +19,9 @@ Limits = Annotated[
     typer.Option("--limit", metavar="NAME=VALUE", help="A newcomer's, named as in `user set`: max-queued=5."),
 ]
 _FIELDS = {
-    **{name: name.replace("-", "_") for name in ("weight", "max-gpus", "max-running", "max-queued")},
-    **{name: name.replace("-", "_") for name in ("max-priority", "max-parameters", "max-tokens")},
-    "max-storage": "max_storage_bytes",
-    "max-time": "max_time_seconds",
+    each.name.removesuffix("_bytes").removesuffix("_seconds").replace("_", "-"): each.name
+    for each in fields(UserPolicy)
+    if each.name != "may_run_code"  # only ever given by name
 }
 
 
