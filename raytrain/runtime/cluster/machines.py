@@ -11,7 +11,7 @@ import ray
 from raytrain.runtime import ray_compat
 from raytrain.runtime.cluster.gpus import label_of
 from raytrain.runtime.cluster.node_gpus import NodeGpus
-from raytrain.runtime.cluster.node_memory import NodeMemory
+from raytrain.runtime.cluster.node_host import NodeHost
 from raytrain.runtime.cluster.node_types import gpu_type_in
 from raytrain.runtime.scheduler.pool import PooledWorker
 from raytrain.scheduling.snapshot import Device, Node
@@ -37,7 +37,7 @@ class Machines:
     def __init__(self, home_node: str) -> None:
         self._home_node = home_node
         self._gpus: dict[str, NodeGpus] = {}
-        self._memory: dict[str, NodeMemory] = {}
+        self._hosts: dict[str, NodeHost] = {}
         self._entries: list[dict[str, Any]] = []
         self._unusable: Mapping[str, str] = {}
         self._excess = Counter[tuple[str, int | None]]()
@@ -45,7 +45,7 @@ class Machines:
     @property
     def has_read_all(self) -> bool:
         has_gpus = all(gpus.devices is not None for gpus in self._gpus.values())
-        return has_gpus and all(memory.is_known for memory in self._memory.values())
+        return has_gpus and all(host.is_known for host in self._hosts.values())
 
     def survey(
         self,
@@ -66,14 +66,14 @@ class Machines:
         }
         for node, gpus in self._gpus.items():
             gpus.update(*_our_use(node, attempts, idle), gpus_wanted)
-        self._memory = {
-            node: self._memory.get(node)
-            or NodeMemory(node, node == self._home_node, JOINED_LABEL in entry["Labels"])
+        self._hosts = {
+            node: self._hosts.get(node)
+            or NodeHost(node, node == self._home_node, JOINED_LABEL in entry["Labels"])
             for node, entry in alive.items()
             if entry["Resources"].get("CPU") or entry["Resources"].get("GPU") or node == self._home_node
         }
-        for node, memory in self._memory.items():
-            memory.update(_our_grants(node, attempts, idle), bool(waiting), _held_by_commands(node, attempts))
+        for node, host in self._hosts.items():
+            host.update(_our_grants(node, attempts, idle), bool(waiting), _held_by_commands(node, attempts))
         available, leaving = ray_compat.available_resources(), ray_compat.draining_nodes()
         return [
             self._machine(alive[node], available.get(node), node in leaving, settings, gpus_wanted)
@@ -87,25 +87,25 @@ class Machines:
         for entry in sorted(
             self._entries, key=lambda each: (not each["Alive"], each["NodeID"] != self._home_node)
         ):
-            node, host, resources = entry["NodeID"], entry["NodeManagerHostname"], entry["Resources"]
+            node, name, resources = entry["NodeID"], entry["NodeManagerHostname"], entry["Resources"]
             counts = (int(resources.get(name, 0)) for name in ("CPU", "GPU"))
-            status = NodeStatus(node, host, entry["NodeManagerAddress"], "lost", *counts)  # type: ignore[arg-type]
+            status = NodeStatus(node, name, entry["NodeManagerAddress"], "lost", *counts)  # type: ignore[arg-type]
             if machine := by_id.get(node):
                 status = replace(status, state="drained" if machine.node.drained else "ok")
-                if memory := self._memory.get(node):
+                if host := self._hosts.get(node):
                     status = replace(
-                        status, free_bytes=memory.free_bytes, versions=memory.versions, trouble=memory.trouble
+                        status, free_bytes=host.free_bytes, versions=host.versions, trouble=host.trouble
                     )
                 listed.append(replace(status, state="unusable") if status.trouble else status)
-            elif JOINED_LABEL in entry["Labels"] and host not in seen:
+            elif JOINED_LABEL in entry["Labels"] and name not in seen:
                 listed.append(status)
-            seen.add(host)
+            seen.add(name)
         return listed
 
     def _machine(
         self, entry: Any, available: Any, is_leaving: bool, settings: Settings, gpus_wanted: bool
     ) -> Machine:
-        node, host, resources = entry["NodeID"], entry["NodeManagerHostname"], entry["Resources"]
+        node, name, resources = entry["NodeID"], entry["NodeManagerHostname"], entry["Resources"]
         gpus, count = self._gpus.get(node), int(resources.get("GPU", 0))
         kind, label = gpu_type_in(resources) or "logical GPU", label_of if node == self._home_node else str
         logical = [Device(index, kind, label=label(index)) for index in range(count)]
@@ -115,7 +115,7 @@ class Machines:
         )
 
         def is_drained(suffix: str = "") -> bool:
-            return any(f"{name}{suffix}" in settings.drained for name in (host, node))
+            return any(f"{each}{suffix}" in settings.drained for each in (name, node))
 
         devices = [
             replace(
@@ -135,19 +135,19 @@ class Machines:
         # raytrain reserves nothing in Ray, so what is reserved there belongs to other jobs.
         free_cpus = math.ceil((available or resources).get("CPU", 0))
         is_unknown = gpus is not None and (gpus.devices is None or (gpus_wanted and not gpus.is_fresh))
-        memory = self._memory.get(node)
+        host = self._hosts.get(node)
         return Machine(
             Node(
                 id=node,
                 cpus=free_cpus,
                 devices=seen,
-                drained=is_leaving or is_drained() or bool(memory and memory.trouble),
-                closed=is_unknown or (memory is not None and not memory.is_known),
-                memory_bytes=memory.capacity_bytes if memory else 0,
-                foreign_bytes=memory.foreign_bytes if memory else 0,
-                host=host,
+                drained=is_leaving or is_drained() or bool(host and host.trouble),
+                closed=is_unknown or (host is not None and not host.is_known),
+                memory_bytes=host.capacity_bytes if host else 0,
+                foreign_bytes=host.foreign_bytes if host else 0,
+                host=name,
             ),
-            host,
+            name,
             total_cpus=int(resources.get("CPU", 0)),
             total_gpus=count,
             allowed=tuple(device for device in seen if device.index in chosen),

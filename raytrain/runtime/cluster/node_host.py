@@ -29,12 +29,12 @@ class Reading(NamedTuple):
     versions: dict[str, str]
 
 
-def read_memory(pids: list[int]) -> Reading:
+def read_host(pids: list[int]) -> Reading:
     folder = next(each for each in (node_folder(), *node_folder().parents) if each.exists())
     return Reading(host_memory(), private_bytes_of(pids), shutil.disk_usage(folder).free, node_versions())
 
 
-class NodeMemory:
+class NodeHost:
     def __init__(self, node: str, is_here: bool, stays: bool = False) -> None:
         self._node, self._is_here, self._stays = node, is_here, stays
         self._answer: Any = None
@@ -57,7 +57,7 @@ class NodeMemory:
             if not (reading := self._read(list(grants), is_wanted)):
                 return
         except Exception as error:
-            log.warning("cannot read the memory of node %s: %s", self._node[:8], actors.own_error(error))
+            log.warning("cannot read the host of node %s: %s", self._node[:8], actors.own_error(error))
         else:
             (total, available), held, free_bytes, self.versions = reading
             self.free_bytes = int(float(f"{free_bytes:.2g}"))
@@ -70,7 +70,7 @@ class NodeMemory:
     def _read(self, pids: list[int], is_wanted: bool) -> Reading | None:
         """Another node is asked only while a run waits, because any task keeps it from being let go."""
         if self._is_here:
-            return read_memory(pids)
+            return read_host(pids)
         if self._answer is None:
             is_stale = self._stays and time.monotonic() > self._asked_at + IDLE_READING_SECONDS
             if is_stale or (
@@ -78,7 +78,7 @@ class NodeMemory:
             ):
                 self._asked_at, self._answer = (
                     time.monotonic(),
-                    actors.start_task(self._node, read_memory, pids),
+                    actors.start_task(self._node, read_host, pids),
                 )
             return None
         if not ray.wait([self._answer], timeout=0)[0]:
