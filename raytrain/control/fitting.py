@@ -89,8 +89,7 @@ def shape_of(store: Store, run_id: str, spec: Spec) -> str:
         spec.train.seq_len,
         spec.train.batch_size,
         spec.resources.workers,
-        spec.optimizer.name,
-        bool(spec.optimizer.muon_head),
+        [each.target for each in spec.optimizer.algorithms],
         spec.optimizer.shard,
     )
     text = json.dumps([model, asked, step, spec.train.activation_checkpointing], sort_keys=True)

@@ -96,8 +96,7 @@ def _key(subject: Subject, proofs: Proofs) -> str:
     lora = spec.model.lora and spec.model.lora.model_dump(include={"rank", "targets", "embeddings"})
     step = (
         spec.train.model_dump(include=_SHAPE_KEYS),
-        spec.optimizer.name,
-        bool(spec.optimizer.muon_head),
+        [each.target for each in spec.optimizer.algorithms],
         subject.batch.shape,
         subject.packed,
     )
