@@ -1,6 +1,5 @@
 """Runs side by side: the settings that differ, the scores, the curves and the verdict."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -68,14 +67,6 @@ def compare(
     )
 
 
-def as_text(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.6g}"
-    return (
-        "-" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    )
-
-
 def _differences(firsts: Sequence[Trial], is_one_sweep: bool) -> list[dict[str, Any]]:
     """For each, the settings that differ, less those that follow from a sweep's overrides or a preset."""
 
@@ -98,7 +89,7 @@ def _differences(firsts: Sequence[Trial], is_one_sweep: bool) -> list[dict[str, 
 
 def _labels(groups: Sequence[Group], settings: Sequence[dict[str, Any]]) -> list[str]:
     """The settings where they are short, or else the names, with an id where those are the same."""
-    labels = [" ".join(f"{key}={as_text(value)}" for key, value in each.items()) for each in settings]
+    labels = [" ".join(f"{key}={fmt.setting(value)}" for key, value in each.items()) for each in settings]
     if not all(0 < len(label) <= MAX_LABEL for label in labels):
         labels = [fmt.shortened(group[0].name, MAX_LABEL) for group in groups]
     uses = Counter(labels)

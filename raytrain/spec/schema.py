@@ -220,7 +220,7 @@ class Spec(Section):
                 ("optimizer", "head_lr_scale"), "the head is the embedding, and takes embedding_lr_scale"
             )
         if optimizer.muon_head and optimizer.name != "muon":
-            raise Conflict(("optimizer", "muon_head"), "it needs optimizer.name: muon")
+            raise Conflict(("optimizer", "name"), "it must be muon while optimizer.muon_head is on")
         if optimizer.muon_head and is_tied:
             raise Conflict(("optimizer", "muon_head"), "the head is the embedding, which AdamW takes")
 

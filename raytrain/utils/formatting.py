@@ -1,5 +1,6 @@
 """Numbers, sizes and times as people read them."""
 
+import json
 import time
 
 
@@ -33,6 +34,15 @@ def number(value: float | None) -> str:
     if value is None:
         return "NaN"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def as_written(value: object) -> str:
+    """As an override would give it: `true` and `null`, not Python's words."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def setting(value: object) -> str:
+    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else as_written(value)
 
 
 def plural(amount: float, noun: str) -> str:

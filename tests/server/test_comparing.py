@@ -57,6 +57,11 @@ def swept(store, trained):
     return sweep
 
 
+def test_a_sweeps_settings_are_shown_as_they_are_written(swept, cli):
+    sweep = swept({"checkpoint.best": [False], "optimizer.name": ["adamw"], "checkpoint.at": [[2]]})
+    assert "Best: checkpoint.best=false optimizer.name=adamw checkpoint.at=[2]," in cli("show", sweep).out
+
+
 def test_a_sweep_is_compared_by_what_it_varied(swept, cli, tmp_path):
     sweep = swept({"optimizer.lr": [0.01, 0.003], "train.seed": [0, 1, 2]})
     answer = json.loads(cli("compare", sweep, "--json", "--image", tmp_path / "curves.PNG").out)

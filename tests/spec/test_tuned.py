@@ -140,7 +140,7 @@ def test_a_size_takes_the_place_of_a_preset():
         ("recipe=classic model.head_init=0", "model.head_init: the head is the embedding"),
         ("recipe=classic optimizer.head_lr_scale=2", "takes embedding_lr_scale"),
         ("recipe=classic optimizer.muon_head=true", "muon_head: the head is the embedding"),
-        ("optimizer.name=adamw optimizer.muon_head=true", "muon_head: it needs optimizer.name: muon"),
+        ("optimizer.name=adamw optimizer.muon_head=true", "name: it must be muon while optimizer.muon_head"),
         ("optimizer.matrix_lr_scale=0", "a multiple from"),
         ("optimizer.factory=a.py:b optimizer.head_lr_scale=2", "own factory"),
         ("recipe=best", 'expected classic or tuned, not "best"'),

@@ -6,7 +6,6 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterable
 
-from raytrain.experiments.comparing import as_text
 from raytrain.types.comparisons import CONFIDENCE, Comparison, Estimate, Fit, Gap, Overlay, name_of
 from raytrain.utils import formatting as fmt
 from raytrain_cli.output import one_line, print_fields, print_table, say
@@ -30,7 +29,7 @@ def show_comparison(comparison: Comparison) -> None:
 def _print_rows(comparison: Comparison) -> None:
     """Many settings get a table of their own, so that the scores stay on the screen."""
     rows, keys = comparison.rows, [one_line(key) for key in comparison.keys]
-    settings = [[fmt.shortened(as_text(v), _MAX_CELL) for v in row.settings.values()] for row in rows]
+    settings = [[fmt.shortened(fmt.setting(v), _MAX_CELL) for v in row.settings.values()] for row in rows]
     columns = {
         ">#": [str(number) for number in range(1, len(rows) + 1)],
         "run": [row.runs[0] + (f" +{len(row.runs) - 1}" if row.runs[1:] else "") for row in rows],

@@ -7,7 +7,6 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Literal
 
-from raytrain.experiments.comparing import as_text
 from raytrain.types.comparisons import Comparison, name_of
 from raytrain.utils import formatting as fmt
 from raytrain_cli.output import one_line, spreadsheet_text
@@ -32,7 +31,7 @@ def table_of(comparison: Comparison, form: Format, labels: Sequence[str]) -> str
     has_names = form == "csv" or not keys
     head = ["run"] * has_names + keys
     texts = [
-        [name] * has_names + [as_text(row.settings[k]) for k in keys]
+        [name] * has_names + [fmt.setting(row.settings[k]) for k in keys]
         for name, row in zip(names, rows, strict=False)
     ]
     if form == "csv":

@@ -1,7 +1,6 @@
 """Runs as text."""
 
 import csv
-import json
 import shlex
 import sys
 from collections.abc import Sequence
@@ -109,13 +108,11 @@ def print_found(runs: Sequence[FoundRun], *, only_values: bool) -> None:
 
 
 def _cell(key: str, value: object) -> str:
-    if isinstance(value, float):
-        return fmt.moment(value) if key.endswith("_at") else f"{value:.6g}"
+    if isinstance(value, float) and key.endswith("_at"):
+        return fmt.moment(value)
     if key == "tags" and isinstance(value, list):
         return ", ".join(value)
-    return (
-        "-" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    )
+    return fmt.setting(value)
 
 
 def print_runs_as_csv(runs: Sequence[FoundRun], *, only_values: bool) -> None:

@@ -15,7 +15,7 @@ from raytrain_cli.views.runs import steps
 
 
 def _settings(overrides: dict[str, object]) -> str:
-    return " ".join(f"{key}={value}" for key, value in overrides.items())
+    return " ".join(f"{key}={fmt.as_written(value)}" for key, value in overrides.items())
 
 
 def _score(sweep: Sweep, scored: Member | Best) -> str:
