@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -16,6 +17,9 @@ for name in [
 os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
 # Or each of the hundreds of processes that the tests start would compile raytrain anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+# With torch and transformers loaded, a full collection takes a second.
+gc.set_threshold(50_000)
 
 # A background job ignores Ctrl-C, and would pass that on to the commands under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
