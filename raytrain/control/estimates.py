@@ -45,7 +45,9 @@ def outlook_without_a_cluster(spec: Spec, gpu_bytes: int | None) -> Outlook:
 
 
 def outlook(spec: Spec, machines: Sequence[MachineType], speeds: Speeds) -> Outlook:
-    gpus = [machine.gpu_bytes or ASSUMED_GPU_BYTES for machine in machines if machine.gpus]
+    """A card whose size is not known yet counts as one of the assumed size."""
+    machines = [replace(each, gpu_bytes=each.gpu_bytes or ASSUMED_GPU_BYTES) for each in machines]
+    gpus = [each.gpu_bytes for each in machines if each.gpus and each.gpu_bytes]
     memory = max(gpus) if gpus and spec.resources.gpu != 0 else None
     troubles = list(_memory_troubles(spec, memory)) if memory else []
     try:

@@ -1,5 +1,6 @@
 import pytest
 
+from raytrain.control.estimates import outlook_without_a_cluster
 from raytrain.control.fitting import job_size
 from raytrain.errors import SpecError
 from raytrain.spec import load_spec, parse_spec
@@ -112,3 +113,10 @@ def test_memory_is_planned_for_the_precision_that_the_card_will_take():
         return job_size(spec("model.preset=micro", *changes), card(24, capability)).demand.gpu_bytes
 
     assert planned(7.5) == planned(8.6) < planned(6.1) == planned(8.6, "train.precision=fp32")
+
+
+def test_a_plan_for_a_card_of_unknown_size_is_one_for_24_gib():
+    large = spec("recipe=tuned", "model.parameters=1B")
+    assumed = outlook_without_a_cluster(large, None)
+    assert assumed == outlook_without_a_cluster(large, 24 * GIB)
+    assert assumed.worker_bytes < assumed.gpu_bytes and "train.fused_loss" in assumed.remedies
