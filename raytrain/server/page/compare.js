@@ -77,7 +77,7 @@ function listed({ keys, rows, measure }) {
       h("b", { class: index < MAX_LINES && `series-${index}` }, `#${index + 1}`),
       words.loss(row.score) + spread(row), behind(row.gap), keys.length ? settings(row) : "–",
       badge(row.state), words.whole(row.seeds), words.count(row.tokens), words.duration(row.seconds), row.gpu_hours.toFixed(2),
-      row.runs.map((id, place) => [h("a", { href: `#/runs/${id}`, title: id }, row.runs.length > 1 ? place + 1 : id), " "]),
+      row.runs.map((id, place) => [h("a", { class: "id", href: `#/runs/${id}`, title: id }, row.runs.length > 1 ? place + 1 : id), " "]),
     ]),
   );
 }
