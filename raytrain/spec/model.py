@@ -128,7 +128,7 @@ class Model(Buildable):
             raise Conflict("continued", "needs a model to go on from: set model.from")
         elif self.parameters:
             for key in filter(lambda key: getattr(self, key), ("preset", *SHAPE)):
-                raise Conflict(key, "model.parameters decides the shape, so give only one of the two")
+                raise Conflict("parameters", f"it decides the shape, which model.{key} gives already")
         return self
 
     def check(self) -> None:

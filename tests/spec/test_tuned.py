@@ -133,7 +133,7 @@ def test_a_size_takes_the_place_of_a_preset():
 @pytest.mark.parametrize(
     ("changes", "problem"),
     [
-        ("model.parameters=5M model.hidden=64", "model.hidden: model.parameters decides the shape"),
+        ("model.parameters=5M model.hidden=64", "model.parameters: it decides the shape, which model.hidden"),
         ("model.parameters=1k", "model.parameters: the nearest shape has"),
         ("model.parameters=5M data.tokenizer=org/name", "it needs model.vocab"),
         ("model.from=org/name train.tokens=auto", "train.tokens: auto is for a new model"),
