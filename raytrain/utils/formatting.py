@@ -41,8 +41,8 @@ def as_written(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def setting(value: object) -> str:
-    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else as_written(value)
+def setting(value: object, absent: str = "-") -> str:
+    return absent if value is None else f"{value:.6g}" if isinstance(value, float) else as_written(value)
 
 
 def plural(amount: float, noun: str) -> str:

@@ -137,6 +137,12 @@ def test_seeds_repeats_and_an_auto_are_no_differences(trained, cli, store):
     assert [row.runs for row in client().compare(first, left_open).rows] == [[first, left_open]]
 
 
+def test_a_setting_that_a_run_lacks_is_an_empty_cell(trained, cli):
+    runs = trained({}), trained({"schedule.decay_start": 10})
+    rows = csv.DictReader(cli("compare", *runs, "--format", "csv").out.splitlines())
+    assert {row["schedule.decay_start"] for row in rows} == {"", "10"}
+
+
 def test_tables_and_a_figure_for_a_paper(swept, cli, tmp_path):
     sweep = swept({"optimizer.lr": [0.01, 0.003], "train.seed": [0, 1, 2]})
     best, worse = client().compare(sweep).rows

@@ -30,8 +30,9 @@ def table_of(comparison: Comparison, form: Format, labels: Sequence[str]) -> str
     names = [*labels, *(row.label for row in rows[len(labels) :])]
     has_names = form == "csv" or not keys
     head = ["run"] * has_names + keys
+    absent = "" if form == "csv" else "-"
     texts = [
-        [name] * has_names + [fmt.setting(row.settings[k]) for k in keys]
+        [name] * has_names + [fmt.setting(row.settings[k], absent) for k in keys]
         for name, row in zip(names, rows, strict=False)
     ]
     if form == "csv":
