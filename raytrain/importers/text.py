@@ -1,11 +1,10 @@
 """Values as text that every YAML reader and terminal takes the same way."""
 
-import json
 import re
 from decimal import Decimal
 from typing import Any
 
-from raytrain.utils.formatting import shortened
+from raytrain.utils.formatting import as_written, shortened
 
 _PLAIN = re.compile(r"(?:[A-Za-z/]|\.\.?/|1-sqrt$)(?:[\w./+@-]|:(?=/))*", re.ASCII)
 _KEYWORDS = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}
@@ -30,5 +29,4 @@ def scalar(value: bool | float | str) -> str:
 
 def brief(value: Any) -> str:
     """A value of the input, short enough for a message."""
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return printable(shortened(text, 80))
+    return printable(shortened(as_written(value), 80))
