@@ -87,9 +87,9 @@ class Machines:
         for entry in sorted(
             self._entries, key=lambda each: (not each["Alive"], each["NodeID"] != self._home_node)
         ):
-            node, name, resources = entry["NodeID"], entry["NodeManagerHostname"], entry["Resources"]
+            node, hostname, resources = entry["NodeID"], entry["NodeManagerHostname"], entry["Resources"]
             counts = (int(resources.get(name, 0)) for name in ("CPU", "GPU"))
-            status = NodeStatus(node, name, entry["NodeManagerAddress"], "lost", *counts)  # type: ignore[arg-type]
+            status = NodeStatus(node, hostname, entry["NodeManagerAddress"], "lost", *counts)  # type: ignore[arg-type]
             if machine := by_id.get(node):
                 status = replace(status, state="drained" if machine.node.drained else "ok")
                 if host := self._hosts.get(node):
@@ -97,15 +97,15 @@ class Machines:
                         status, free_bytes=host.free_bytes, versions=host.versions, trouble=host.trouble
                     )
                 listed.append(replace(status, state="unusable") if status.trouble else status)
-            elif JOINED_LABEL in entry["Labels"] and name not in seen:
+            elif JOINED_LABEL in entry["Labels"] and hostname not in seen:
                 listed.append(status)
-            seen.add(name)
+            seen.add(hostname)
         return listed
 
     def _machine(
         self, entry: Any, available: Any, is_leaving: bool, settings: Settings, gpus_wanted: bool
     ) -> Machine:
-        node, name, resources = entry["NodeID"], entry["NodeManagerHostname"], entry["Resources"]
+        node, hostname, resources = entry["NodeID"], entry["NodeManagerHostname"], entry["Resources"]
         gpus, count = self._gpus.get(node), int(resources.get("GPU", 0))
         kind, label = gpu_type_in(resources) or "logical GPU", label_of if node == self._home_node else str
         logical = [Device(index, kind, label=label(index)) for index in range(count)]
@@ -115,7 +115,7 @@ class Machines:
         )
 
         def is_drained(suffix: str = "") -> bool:
-            return any(f"{each}{suffix}" in settings.drained for each in (name, node))
+            return any(f"{name}{suffix}" in settings.drained for name in (hostname, node))
 
         devices = [
             replace(
@@ -145,9 +145,9 @@ class Machines:
                 closed=is_unknown or (host is not None and not host.is_known),
                 memory_bytes=host.capacity_bytes if host else 0,
                 foreign_bytes=host.foreign_bytes if host else 0,
-                host=name,
+                host=hostname,
             ),
-            name,
+            hostname,
             total_cpus=int(resources.get("CPU", 0)),
             total_gpus=count,
             allowed=tuple(device for device in seen if device.index in chosen),
