@@ -21,7 +21,7 @@ Limits = Annotated[
 _FIELDS = {
     each.name.removesuffix("_bytes").removesuffix("_seconds").replace("_", "-"): each.name
     for each in fields(UserPolicy)
-    if each.name != "may_run_code"  # only ever given by name
+    if each.name == "weight" or each.name.startswith("max_")
 }
 
 
