@@ -1,5 +1,8 @@
 """The store's format. Migration n takes it from version n - 1 to n, and never changes once released."""
 
+from raytrain.store.version3_commands import FOR_COMMANDS
+from raytrain.store.version3_privacy import FOR_PRIVACY
+
 _VERSION_1 = """
     CREATE TABLE sweeps (
         id TEXT PRIMARY KEY,
@@ -383,4 +386,7 @@ _VERSION_2 = """
     END;
 """
 
-MIGRATIONS = [_VERSION_1, _VERSION_2]
+_VERSION_3 = """
+"""
+
+MIGRATIONS = [_VERSION_1, _VERSION_2, _VERSION_3 + FOR_COMMANDS + FOR_PRIVACY]

@@ -1,0 +1,4 @@
+"""What version 3 of the store adds for commands."""
+
+FOR_COMMANDS = """
+"""
