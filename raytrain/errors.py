@@ -29,7 +29,7 @@ class Outage(RaytrainError):
 
 
 class Damage(RaytrainError):
-    """A file in the archive is missing, or is not what was written."""
+    """A stored file is missing, or is not what was written."""
 
 
 class NewerFormat(RaytrainError):

@@ -9,7 +9,26 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from raytrain.errors import BadInput
 from raytrain.utils.files import write_atomically
+
+_NETWORK_FILE_SYSTEMS = {
+    *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "ceph", "lustre", "gpfs", "beegfs", "panfs", "wekafs"),
+    *("fuse.sshfs", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.juicefs", "fuse.seaweedfs", "fuse.mfs"),
+    *("fuse.rclone", "fuse.s3fs", "fuse.gcsfuse", "fuse.blobfuse2"),
+}
+
+
+def _network_file_system_of(path: Path) -> str | None:
+    """Its type, such as nfs4, or None on a local disk. The path need not exist yet."""
+    import psutil  # It is slow to import, and every command loads this module.
+
+    real_path = path.resolve()
+    mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+    for folder in (real_path, *real_path.parents):
+        if folder in mounts:
+            return mounts[folder] if mounts[folder] in _NETWORK_FILE_SYSTEMS else None
+    return None
 
 
 @dataclass(frozen=True)
@@ -36,10 +55,25 @@ class Home:
         return cls(platformdirs.user_data_path("raytrain"))
 
     def create(self) -> None:
+        self._require_a_local_disk()
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         for secret in (self.token_file, self.ray_token_file):
             if not secret.exists():
                 write_atomically(secret, secrets.token_hex(32).encode(), mode=0o600, replace=False)
+
+    def _require_a_local_disk(self) -> None:
+        """SQLite's write-ahead log is shared through memory, which two machines do not have in common."""
+        file_system = _network_file_system_of(self.root)
+        if file_system is None:
+            return
+        if self.store_file.exists():
+            remedy = "Run `raytrain down`, move it to a local disk, and set RAYTRAIN_HOME to its new place"
+        else:
+            remedy = "Set RAYTRAIN_HOME to a folder on a local disk, such as /var/tmp/raytrain-$USER"
+        raise BadInput(
+            f"the home {self.root} is on a network file system ({file_system}), where SQLite can corrupt "
+            f"its store. {remedy}. `raytrain up --archive FOLDER` then keeps a copy of every run on the share"
+        )
 
     def keep_secret(self, path: Path, secret: str) -> None:
         """Secrets are files, so that no copy of the store has one."""
@@ -177,6 +211,28 @@ class Home:
 
     def checkpoints(self, run_id: str) -> Path:
         return self.runs / run_id / "checkpoints"
+
+    def name_of(self, path: Path) -> str:
+        """A path within the home, which is also the file's name in the archive."""
+        return str(path.relative_to(self.root))
+
+    def place_for_damaged(self, path: Path) -> Path:
+        """A free name in an existing folder. What was a run's own stays with the run, and goes with it."""
+        parts = path.relative_to(self.root).parts
+        if path.is_relative_to(self.runs):
+            place = self.runs.joinpath(parts[1], "damaged", *parts[2:])
+        else:
+            place = self.root.joinpath("damaged", *parts)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        number = 1
+        while place.exists():
+            number += 1
+            place = place.with_name(f"{path.name}.{number}")
+        return place
+
+    def set_aside(self, path: Path) -> Path | None:
+        """Moves a damaged file or folder out of use, if it is there, and returns its new place."""
+        return path.rename(self.place_for_damaged(path)) if path.exists() else None
 
     def outputs(self, run_id: str) -> Path:
         """A run's event files and traces."""

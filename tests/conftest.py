@@ -46,6 +46,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_addoption(parser):
+    parser.addoption("--histories", type=int, default=8, help="Histories of two homes and an archive to try.")
     parser.addoption("--requests", type=int, default=2, help="Good and bad requests that each route is sent.")
     parser.addoption(
         "--cut-seconds", type=int, default=0, help="Cut a host off this long, with Ray's own timeouts."

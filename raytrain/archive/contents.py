@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from raytrain.artifacts.checkpoints import MANIFEST, CheckpointFolder, DamagedCheckpoint, manifest_of
+from raytrain.artifacts.checkpoints import MANIFEST, CheckpointFolder, DamagedCheckpoint, manifest_of, step_of
 from raytrain.data.base_models import BaseModels, kept_as
 from raytrain.data.loading.plans import DataPlan
 from raytrain.home import Home
@@ -21,11 +21,30 @@ def _spec_of(store: Store, run_id: str) -> Spec | None:
     return parse_spec(store.runs.spec(run_id)) if store.runs.kind(run_id) == TRAINING else None
 
 
+def archived_steps(home: Home, store: Store, run_id: str) -> list[int]:
+    """Of the checkpoints that the archive has, the newest first."""
+    names = store.archiving.files_under(home.name_of(home.checkpoints(run_id)))
+    steps = {step_of(Path(name).parent.name) for name in names}
+    return sorted((step for step in steps if step is not None), reverse=True)
+
+
+def all_steps(home: Home, store: Store, run_id: str) -> list[int]:
+    """Of the checkpoints in the home or in the archive, the newest first."""
+    local = CheckpointFolder(home.checkpoints(run_id)).steps()
+    return sorted({*local, *archived_steps(home, store, run_id)}, reverse=True)
+
+
 def lasting_steps(home: Home, store: Store, run_id: str) -> list[int]:
-    """The newest checkpoint, the best, and those that are kept for good."""
-    folder, spec = CheckpointFolder(home.checkpoints(run_id)), _spec_of(store, run_id)
-    passing = folder.beyond(1, spec.checkpoint.at) if spec and spec.checkpoint.keep != "all" else []
-    return sorted({*folder.steps()} - {*passing}, reverse=True)
+    """The newest checkpoint, the best, and those that are kept for good, wherever they are."""
+    steps = all_steps(home, store, run_id)
+    spec = _spec_of(store, run_id)
+    if not steps or not spec or spec.checkpoint.keep == "all":
+        return steps
+    try:
+        best = manifest_of(CheckpointFolder(home.checkpoints(run_id)).path(steps[0])).best
+    except DamagedCheckpoint:  # Any of them may be the best.
+        return steps
+    return [step for step in steps if step in (steps[0], best, *spec.checkpoint.at)]
 
 
 def checkpoint_files(folder: Path) -> list[Path]:

@@ -13,7 +13,7 @@ from raytrain.archive.object_store import ObjectStore
 from raytrain.errors import Damage, NewerFormat
 from raytrain.store.archiving import ACCOUNTS, Stored
 
-ARCHIVE_VERSION = 1
+ARCHIVE_VERSION = 2  # It has the entries of version 1, and whoever writes to it must hold its lease.
 MARKER = "raytrain-archive.json"
 _ENTRY = re.compile(r"(?:runs/)?([0-9a-z]+)/entry-([0-9]+)\.json")
 _FOLDERS = ("runs", "tokenizers", "models", "code", "tasks", "uploads", ACCOUNTS)
@@ -45,7 +45,7 @@ def read_marker(objects: ObjectStore) -> Marker | None:
     if not objects.has(MARKER):
         return None
     try:
-        marker = msgspec.json.decode(b"".join(objects.blocks(MARKER)), type=Marker)
+        marker = msgspec.json.decode(objects.read(MARKER), type=Marker)
     except msgspec.DecodeError:
         return None
     if marker.version > ARCHIVE_VERSION:
@@ -53,10 +53,9 @@ def read_marker(objects: ObjectStore) -> Marker | None:
     return marker
 
 
-def write_marker(objects: ObjectStore) -> Marker:
-    objects.put(
-        MARKER, io.BytesIO(msgspec.json.encode(marker := Marker(ARCHIVE_VERSION, secrets.token_hex(8))))
-    )
+def write_marker(objects: ObjectStore, archive_id: str | None = None) -> Marker:
+    marker = Marker(ARCHIVE_VERSION, secrets.token_hex(8) if archive_id is None else archive_id)
+    objects.put(MARKER, io.BytesIO(msgspec.json.encode(marker)))
     return marker
 
 
@@ -68,21 +67,26 @@ def generations(paths: Iterable[str]) -> dict[str, list[tuple[int, str]]]:
     return {name: sorted(each, reverse=True) for name, each in found.items()}
 
 
-def write_entry(objects: ObjectStore, name: str, generation: int, entry: Entry) -> str:
-    body, path = msgspec.json.encode(entry), f"{folder_of(name)}/entry-{generation}.json"
-    objects.put(
-        path, io.BytesIO(msgspec.json.encode(_Sealed(hashlib.sha256(body).hexdigest(), msgspec.Raw(body))))
-    )
-    return path
+def entry_path(name: str, generation: int) -> str:
+    return f"{folder_of(name)}/entry-{generation}.json"
+
+
+def rows_path(name: str, generation: int) -> str:
+    return f"{folder_of(name)}/store-{generation}.db.gz"
+
+
+def sealed(entry: Entry) -> bytes:
+    body = msgspec.json.encode(entry)
+    return msgspec.json.encode(_Sealed(hashlib.sha256(body).hexdigest(), msgspec.Raw(body)))
 
 
 def read_entry(objects: ObjectStore, path: str) -> Entry:
     try:
-        sealed = msgspec.json.decode(b"".join(objects.blocks(path)), type=_Sealed)
-        if hashlib.sha256(sealed.entry).hexdigest() != sealed.sha256:
+        content = msgspec.json.decode(objects.read(path), type=_Sealed)
+        if hashlib.sha256(content.entry).hexdigest() != content.sha256:
             raise Damage(f"{path} does not match its checksum")
-        entry = msgspec.json.decode(sealed.entry, type=Entry)
-    except msgspec.DecodeError:
+        entry = msgspec.json.decode(content.entry, type=Entry)
+    except (msgspec.DecodeError, UnicodeError):
         raise Damage(f"{path} is unreadable") from None
     places = [PurePosixPath(each).parts for each in (*entry.files, *entry.manifests)]
     if entry.rows not in entry.files or any(

@@ -54,9 +54,9 @@ class ObjectStore:
             cause = re.sub(r"\s+", " ", str(error))[:400]
             raise Outage(f"the archive {self.url} cannot be used: {cause}") from None
 
-    def listing(self, folder: str, *, recursive: bool = True) -> dict[str, int]:
-        """The size of each file under it."""
-        selector = fs.FileSelector(f"{self._root}/{folder}", recursive=recursive, allow_not_found=True)
+    def listing(self, folder: str) -> dict[str, int]:
+        """The size of each file under it. An empty name is the whole archive."""
+        selector = fs.FileSelector(f"{self._root}/{folder}".rstrip("/"), recursive=True, allow_not_found=True)
         with self._reaching():
             found = self._fs.get_file_info(selector)
         return {info.path.removeprefix(f"{self._root}/"): info.size for info in found if info.is_file}
@@ -96,6 +96,17 @@ class ObjectStore:
                 if not block:
                     return
                 yield block
+
+    def read(self, path: str) -> bytes:
+        return b"".join(self.blocks(path))
+
+    def verify(self, path: str, stored: Stored) -> None:
+        """Reads the whole file back."""
+        digest = hashlib.sha256()
+        for block in self.blocks(path):
+            digest.update(block)
+        if digest.hexdigest() != stored.sha256:
+            raise Damage(f"{path} in the archive does not match its checksum")
 
     def get(self, path: str, stored: Stored, target: Path) -> None:
         """The target appears whole and checked, or not at all."""

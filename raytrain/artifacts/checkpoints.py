@@ -11,26 +11,20 @@ from typing import BinaryIO
 import msgspec
 import xxhash
 
-from raytrain.errors import BadInput, NewerFormat, RaytrainError
+from raytrain.errors import BadInput, Damage, NewerFormat, RaytrainError
+from raytrain.utils.checksums import checksum
 from raytrain.utils.files import link_or_copy, sync, write_atomically
 
 CHECKPOINT_VERSION = 1
 MANIFEST = "manifest.json"
 
 
-class DamagedCheckpoint(RaytrainError):
+class DamagedCheckpoint(Damage):
     pass
 
 
 class NoCheckpoint(RaytrainError):
     pass
-
-
-def checksum(file: BinaryIO) -> str:
-    digest = xxhash.xxh3_128()
-    while block := file.read(2**22):
-        digest.update(block)
-    return digest.hexdigest()
 
 
 def seal(folder: Path, step: int, best_step: int | None = None) -> None:
@@ -39,14 +33,26 @@ def seal(folder: Path, step: int, best_step: int | None = None) -> None:
     for path in sorted(folder.iterdir()):
         with path.open("rb") as file:
             checksums[path.name] = checksum(file)
-    manifest = {"version": CHECKPOINT_VERSION, "step": step, "best": best_step, "files": checksums}
+    manifest = {
+        "version": CHECKPOINT_VERSION,
+        "step": step,
+        "best": best_step,
+        "files": checksums,
+        "checksum": _checksum_of_fields(step, best_step, checksums),
+    }
     write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
+
+
+def _checksum_of_fields(step: int, best_step: int | None, files: dict[str, str]) -> str:
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode([step, best_step, files]))
 
 
 class Manifest(msgspec.Struct):
     version: int
+    step: int
     files: dict[str, str]  # each one's checksum
     best: int | None = None  # the step with the lowest validation loss up to this one
+    checksum: str | None = None  # of the fields above. Releases before 0.3.0 wrote none
 
 
 def manifest_of(folder: Path) -> Manifest:
@@ -54,9 +60,12 @@ def manifest_of(folder: Path) -> Manifest:
         content = (folder / MANIFEST).read_bytes()
         if (version := msgspec.json.decode(content)["version"]) > CHECKPOINT_VERSION:
             raise NewerFormat(folder, version, CHECKPOINT_VERSION)
-        return msgspec.json.decode(content, type=Manifest)
-    except (FileNotFoundError, msgspec.DecodeError, KeyError, TypeError):
+        manifest = msgspec.json.decode(content, type=Manifest)
+    except (FileNotFoundError, msgspec.DecodeError, UnicodeError, KeyError, TypeError):
         raise DamagedCheckpoint(f"{MANIFEST} is missing or unreadable") from None
+    if manifest.checksum not in (None, _checksum_of_fields(manifest.step, manifest.best, manifest.files)):
+        raise DamagedCheckpoint(f"{MANIFEST} does not match its checksum")
+    return manifest
 
 
 def open_verified(folder: Path, name: str) -> BinaryIO:
@@ -72,9 +81,16 @@ def open_verified(folder: Path, name: str) -> BinaryIO:
     return file
 
 
-def verify(folder: Path) -> None:
+def verify(folder: Path, names: Collection[str] | None = None) -> None:
+    """The manifest and all of its files, or only those that are among `names`."""
     for name in manifest_of(folder).files:
-        open_verified(folder, name).close()
+        if names is None or name in names:
+            open_verified(folder, name).close()
+
+
+def step_of(folder_name: str) -> int | None:
+    digits = folder_name.removeprefix("step-")
+    return int(digits) if digits != folder_name and digits.isdecimal() else None
 
 
 class CheckpointFolder:
@@ -86,8 +102,8 @@ class CheckpointFolder:
 
     def steps(self) -> list[int]:
         """Newest first."""
-        names = (path.name.removeprefix("step-") for path in self._root.glob("step-*"))
-        return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+        found = (step_of(path.name) for path in self._root.glob("step-*"))
+        return sorted((step for step in found if step is not None), reverse=True)
 
     def flush(self, staged: Path) -> None:
         """Slow, so it is kept apart from the commit, which holds the store's lock."""
@@ -101,7 +117,7 @@ class CheckpointFolder:
         staged.rename(self.path(step))
         sync(self._root)
 
-    def set_aside(self, step: int, trash: Path) -> None:
+    def discard(self, step: int, trash: Path) -> None:
         """Out of sight at once, so that a kill never leaves half a checkpoint under its name."""
         trash.mkdir(parents=True, exist_ok=True)
         shutil.rmtree(trash / str(step), ignore_errors=True)
@@ -122,6 +138,7 @@ class CheckpointFolder:
         if not (steps := self.steps()):
             raise NoCheckpoint("it has no checkpoint")
         if at == "best":
+            manifest_of(self.path(steps[0]))  # An older checkpoint may name one that has been beaten since.
             if (best := self.best()) is None:
                 raise NoCheckpoint("it has no best checkpoint: that takes a validation, and checkpoint.best")
             return best

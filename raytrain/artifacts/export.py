@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, manifest_of, open_verified
-from raytrain.errors import RaytrainError
+from raytrain.errors import Damage
 
 MODEL_FILES = ("config.json", "generation_config.json", "model.safetensors")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -64,8 +64,7 @@ def open_export(
             except DamagedCheckpoint as damage:
                 if checkpoints.choose(at) != step:
                     continue
-                remedy = "" if at else ". `raytrain retry` makes it again from the one before"
-                raise RaytrainError(f"the checkpoint of step {step:,} is damaged: {damage}{remedy}") from None
+                raise Damage(f"the checkpoint of step {step:,} is damaged: {damage}") from None
             files |= {path.name: stack.enter_context(path.open("rb")) for path in tokenizer_files}
             stack.pop_all()
             return Export(step, files)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from raytrain.client.base import POLL_SECONDS, Base, SpecSource, loaded_spec, segment
+from raytrain.errors import BadInput
 from raytrain.metrics import Record
 from raytrain.types.findings import Diagnosis, Insight
 from raytrain.types.lifecycle import State
@@ -18,6 +19,8 @@ from raytrain.utils.backoff import pauses
 
 if TYPE_CHECKING:
     from raytrain.client.uploads import Progress
+
+REMOVALS_AT_ONCE = 1000
 
 
 class Runs(Base):
@@ -149,8 +152,20 @@ class Runs(Base):
     def set_priority(self, run: str, priority: Priority | str) -> Run:
         return self._call(Run, "POST", self._path(run, "priority"), {"priority": priority})
 
+    def plan_removal(self, runs: Sequence[str]) -> list[Removal]:
+        """What removing these runs and sweeps would take. It changes nothing."""
+        removals: list[Removal] = []
+        for start in range(0, len(runs), REMOVALS_AT_ONCE):
+            some = runs[start : start + REMOVALS_AT_ONCE]
+            removals += self._call(list[Removal], "POST", "/plan/removal", {"runs": some})
+        return list({each.run: each for each in removals}.values())
+
     def remove(self, run: str, *, dry_run: bool = False) -> Removal:
-        return self._call(Removal, "DELETE", f"/runs/{self.show(run).id}", dry_run=dry_run)
+        """`run` is an id, six or more of its first characters, or a name that only one run has."""
+        planned = self.plan_removal([run])
+        if not planned or planned[0].sweep:
+            raise BadInput(f'"{run}" is a sweep: remove each run that `plan_removal` gives for it')
+        return planned[0] if dry_run else self._call(Removal, "DELETE", f"/runs/{planned[0].run}")
 
     def resolve(self, spec: dict[str, Any]) -> dict[str, Any]:
         """The spec with what follows from the runs that it names."""

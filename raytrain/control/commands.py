@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from raytrain.archive.fetching import Fetcher
-from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
 from raytrain.control import dependencies, evaluations
 from raytrain.control.admission import Admission, take_code
 from raytrain.control.fitting import job_size
@@ -16,6 +14,7 @@ from raytrain.control.kinds.evaluation import with_runs
 from raytrain.control.publishing import order_publication
 from raytrain.control.quotas import Quotas, access_policy_of
 from raytrain.control.specs import spec_of, submitted_spec_of
+from raytrain.control.weights import Weights
 from raytrain.data.sources.listing import check_local_files
 from raytrain.errors import BadInput, Damage, ServiceUnreachable, SpecError
 from raytrain.handover import NewKeeper, saved_handover
@@ -224,6 +223,7 @@ class Control:
                 self._store.tokens.unpin(run_id)
             if keeper and self._store.keepers.of(run_id):
                 self._store.keepers.appoint(run_id, keeper)
+            self._runs.set_saved_step(run_id, None)  # It may start over if no sound checkpoint is left.
             self._prepare_again(run_id, Trigger.RETRY, admission)
             admission.cap_priority(run_id)
 
@@ -295,11 +295,8 @@ class Control:
     def _lacks_its_model(self, run_id: str) -> bool:
         if self._runs.kind(run_id) != TRAINING:
             return False
-        folder = CheckpointFolder(self._home.checkpoints(run_id)).path(self._store.views.get(run_id).step)
         try:
-            with suppress(Damage):
-                Fetcher(self._home, self._store).under(run_id, folder)
-            verify(folder)
-        except DamagedCheckpoint:
+            Weights(self._home, self._store).checkpoint(run_id, self._store.views.get(run_id).step)
+        except Damage:
             return True
         return False

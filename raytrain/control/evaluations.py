@@ -4,17 +4,21 @@ import math
 import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 
+from raytrain.archive.checking import check
 from raytrain.artifacts.checkpoints import CheckpointFolder, NoCheckpoint
 from raytrain.control import model_folders
 from raytrain.control.fitting import MAX_AUTO_CORES, admitted_machines
 from raytrain.control.gpu_fitting import ASSUMED_GPU_BYTES, USABLE_GPU_MEMORY
 from raytrain.control.quotas import Quotas, access_policy_of
+from raytrain.control.weights import Weights
 from raytrain.data.base_models import RUN_PREFIX
 from raytrain.data.sources.access_policy import AccessPolicy
-from raytrain.errors import BadInput
+from raytrain.errors import BadInput, Damage
 from raytrain.evaluation.files import read_task
 from raytrain.evaluation.harness import harness_task
 from raytrain.evaluation.tasks import keep_task
@@ -31,6 +35,8 @@ from raytrain.types.runs import EVALUATION, Demand
 from raytrain.types.scores import Measured, PinnedModel, PinnedTask, Score, Scores, Scoring
 from raytrain.types.status import MachineType
 from raytrain.utils import formatting as fmt
+from raytrain.utils.checksums import CHECKSUMS, verify_folder, write_checksums
+from raytrain.utils.scratch import scratch_folder
 
 WORKING_BYTES = {"cpu": 2**28, "gpu": cost.GIB}  # for a batch's activations and logits
 BYTES_A_CHARACTER = 30  # of a task, once it is tokenized
@@ -81,7 +87,7 @@ def prepare(home: Home, store: Store, order: Order, doing: Doing) -> None:
     """One that is resumed keeps what it pinned. One that needs no worker ends here."""
     spec, root = parse_evaluation(store.runs.spec(order.id)), home.scored_models(order.id)
     scoring, size = store.scores.scoring_of(order.id), None
-    if not (scoring and root.is_dir() and all((home.tasks / each.digest).is_dir() for each in scoring.tasks)):
+    if not (scoring and root.is_dir() and _has_its_tasks(home, scoring)):
         if access := access_policy_of(home, store, order.member):
             access.check(spec)
             access.require_folders(spec)
@@ -104,13 +110,23 @@ def prepare(home: Home, store: Store, order: Order, doing: Doing) -> None:
         shutil.rmtree(root, ignore_errors=True)
 
 
+def _has_its_tasks(home: Home, scoring: Scoring) -> bool:
+    try:
+        for task in scoring.tasks:
+            check(home, home.tasks / task.digest)
+    except Damage:
+        return False
+    return True
+
+
 def steps_of(home: Home, store: Store, run_id: str, wanted: str | list[int]) -> list[int]:
-    folder = CheckpointFolder(home.checkpoints(run_id))
+    weights = Weights(home, store)
     try:
         if wanted == "all":
-            return folder.steps()[::-1] or [folder.choose(None)]
+            weights.choose(run_id, None)  # It refuses a run that has none, or lacks its newest.
+            return CheckpointFolder(home.checkpoints(run_id)).steps()[::-1]
         asked = sorted(set(wanted)) if isinstance(wanted, list) else [wanted]
-        return [folder.choose(None if each == "newest" else str(each)) for each in asked]
+        return [weights.choose(run_id, None if each == "newest" else str(each)) for each in asked]
     except (NoCheckpoint, BadInput) as error:
         raise BadInput(f"run {run_id} is {store.runs.state(run_id)}, and {error}") from None
 
@@ -132,12 +148,39 @@ def _pin_models(
         doing(f"fetching {name}")
         folder = home.scored_models(order.id) / str(number)
         if step is None:
-            yield model_folders.copy_origin(name, folder, is_trusted=order.member is None)
-            continue
-        model = model_folders.identity_of(home, store, name, step)
-        if not all(store.scores.known(model, task) for task in tasks):
-            model_folders.link_run(home, store, name, step, folder)
+            model = model_folders.copy_origin(name, folder, is_trusted=order.member is None)
+            write_checksums(folder)
+        else:
+            model = model_folders.identity_of(home, store, name, step)
+            if not all(store.scores.known(model, task) for task in tasks):
+                model_folders.link_run(home, store, name, step, folder)
+                write_checksums(folder)
         yield model
+
+
+def checked_model(home: Home, store: Store, job: str, number: int) -> Path:
+    """The folder of a pinned model, as it is about to be scored. A damaged one is taken again."""
+    folder = home.scored_models(job) / str(number)
+    scoring = store.scores.scoring_of(job)
+    assert scoring
+    model = scoring.models[number]
+    try:
+        if folder.is_dir() and not (folder / CHECKSUMS).exists():  # A release before 0.3.0 pinned it.
+            return folder
+        verify_folder(folder)
+        return folder
+    except Damage as damage:
+        cause = str(damage)
+    with suppress(Damage, NoCheckpoint, BadInput):
+        if model.step is not None and model_folders.identity_of(home, store, model.name, model.step) == model:
+            with scratch_folder(home.scratch) as fresh:
+                model_folders.link_run(home, store, model.name, model.step, fresh)
+                write_checksums(fresh)
+                home.set_aside(folder)
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                return fresh.rename(folder)
+    home.set_aside(home.scored_models(job))  # A retry then pins every model anew.
+    raise BadInput(f"its pinned copy is damaged ({cause}), and no sound one is left, so it was not scored")
 
 
 def still_to_score(store: Store, job: str, only: int | None = None) -> list[tuple[int, PinnedTask]]:

@@ -9,15 +9,16 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from raytrain.archive.fetching import Fetcher
-from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
+from raytrain.artifacts.checkpoints import CheckpointFolder
 from raytrain.artifacts.export import MODEL_FILES
 from raytrain.control.specs import spec_of, submitted_spec_of
 from raytrain.control.trials import scoring_keys
+from raytrain.control.weights import Weights
 from raytrain.data.base_models import RUN_PREFIX, BaseModels, stored_id
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.sources.recipes import PREPARATION
 from raytrain.data.tokenizers.store import STORED_PREFIX
-from raytrain.errors import BadInput, Key, NotFound, RaytrainError, SpecError
+from raytrain.errors import BadInput, Damage, Key, NotFound, RaytrainError, SpecError
 from raytrain.home import Home
 from raytrain.spec import Data, Spec, parse_spec
 from raytrain.spec.configs import adopt, config_of
@@ -137,7 +138,9 @@ def part_from_its_parents_scores(store: Store, run_id: str, spec: Spec, plan: Da
 
 class Lineage:
     def __init__(self, home: Home, store: Store) -> None:
-        self._home, self._store = home, store
+        self._home = home
+        self._store = store
+        self._weights = Weights(home, store)
 
     def resolved(self, spec: Spec, caller: Caller) -> Spec:
         """With each run named by its id and a step, and with what follows from it. Nothing is written."""
@@ -178,9 +181,12 @@ class Lineage:
             )
         elif spec.model.base and spec.model.base.startswith(RUN_PREFIX):
             parent = self._parent(spec.model.base, MODEL_KEY)
-            files = {name: self._folder(parent.run).path(parent.step) / name for name in MODEL_FILES}
             BaseModels(self._home.base_models).add(
-                stored_id(spec.model.base), files, immutable=True, tokenizer=parent.plan.tokenizer
+                stored_id(spec.model.base),
+                {name: self._folder(parent.run).path(parent.step) / name for name in MODEL_FILES},
+                immutable=True,
+                tokenizer=parent.plan.tokenizer,
+                checksums=self._weights.checksums_of_model(parent.run, parent.step),
             )
 
     def check_whole(self, spec: Spec) -> None:
@@ -190,11 +196,10 @@ class Lineage:
         )
         if name and name.startswith(RUN_PREFIX):
             parent = self._parent(name, key)
-            places = self._folder(parent.run).path(parent.step), self._home.tokenizers, self._home.base_models
-            Fetcher(self._home, self._store).under(parent.run, *places)
+            Fetcher(self._home, self._store).under(parent.run, self._home.tokenizers, self._home.base_models)
             try:
-                verify(self._folder(parent.run).path(parent.step))
-            except DamagedCheckpoint as damage:
+                self._weights.checkpoint(parent.run, parent.step, MODEL_FILES if key == MODEL_KEY else None)
+            except Damage as damage:
                 raise SpecError.at(key, f"that checkpoint is damaged: {damage}") from None
 
     def _folder(self, run_id: str) -> CheckpointFolder:
@@ -217,7 +222,8 @@ class Lineage:
                 raise BadInput(f"run {run_id} belongs to {owner}, and a member may start only from their own")
             if at is None and not (state := self._store.runs.state(run_id)).is_final:
                 raise BadInput(f"run {run_id} is {state}: wait for it, or name a step as in {name}@200")
-            step = self._folder(run_id).choose(at)
+            # Without a caller the spec is resolved already, and this may be under the store's lock.
+            step = self._weights.choose(run_id, at) if caller else self._folder(run_id).choose(at)
         except RaytrainError as error:
             raise SpecError.at(key, str(error)) from None
         plan = DataPlan.from_json(self._store.runs.data_plan(run_id))

@@ -1,4 +1,4 @@
-"""Removing runs, and what is no longer worth its disk. The only copy of a model goes only with its run."""
+"""Frees what is no longer worth its disk. A copy goes only once the one that stays has been read back."""
 
 import os
 import shutil
@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from raytrain.archive import contents
-from raytrain.artifacts.checkpoints import MANIFEST, CheckpointFolder
+from raytrain.artifacts.checkpoints import MANIFEST, CheckpointFolder, verify
 from raytrain.data.base_models import kept_as
-from raytrain.errors import RaytrainError
+from raytrain.errors import Damage, RaytrainError
 from raytrain.home import Home
 from raytrain.store import Store
 from raytrain.types.lifecycle import State
@@ -21,6 +22,13 @@ from raytrain.utils.scratch import scratch_name
 
 LEFTOVER_SECONDS = 86400  # anything younger may be in the making
 Disposal = tuple[Removal, Callable[[], object]]
+
+
+class Spare(NamedTuple):
+    """The steps of a run's checkpoints that the home can do without."""
+
+    older: list[int]  # A sound newer one stays.
+    archived: list[int]  # A sound copy stays in the archive.
 
 
 def remove_run(home: Home, store: Store, run_id: str, *, dry_run: bool) -> Removal:
@@ -44,11 +52,10 @@ class Collector:
     """With an owner it looks only at what is theirs."""
 
     def __init__(self, home: Home, store: Store, keep_days: float, owner: str | None) -> None:
-        self._home, self._store, self._owner = home, store, owner
+        self._home = home
+        self._store = store
+        self._owner = owner
         self._before = time.time() - keep_days * 86400
-        self._archived: dict[
-            str, int
-        ] = {}  # the sizes of one run's files, as the archive has just listed them
         self._trash: list[Path] = []
 
     def collect(self, *, dry_run: bool) -> list[Removal]:
@@ -67,23 +74,43 @@ class Collector:
 
         for run in self._store.views.search(owner=self._owner):
             if self._is_past(run):
-                self._archived = self._listing(run.id)
-                do(self._of_run(run.id))
+                do(self._of_run(run, self._spare(run.id)))
         do(self._uploads())
         if self._owner is None:
             do(self._leftovers())
         return removals
 
-    def _listing(self, run_id: str) -> dict[str, int]:
-        """It asks the archive, so never under the store's lock."""
-        url, folder = self._store.archiving.state().url, self._home.checkpoints(run_id)
-        if not url or all(path.name == MANIFEST for path in folder.glob("*/*")):
-            return {}
-        from raytrain.archive.object_store import ObjectStore
+    def _spare(self, run_id: str) -> Spare:
+        """It reads whole checkpoints, from the archive too, so never under the store's lock."""
+        folder = CheckpointFolder(self._home.checkpoints(run_id))
+        steps = folder.steps()
+        if not steps:
+            return Spare([], [])
+        lasting = contents.lasting_steps(self._home, self._store, run_id)
+        older = [step for step in steps if step not in lasting]
+        local = [step for step in steps if step in lasting and _local_files(folder.path(step))]
+        newest = lasting[0]
+        archived = self._sound_in_the_archive(run_id, {*local, newest} if older else set(local))
+        if older and newest not in archived:
+            try:
+                verify(folder.path(newest))
+            except Damage as damage:
+                message = (
+                    f"gc keeps its older checkpoints, since that of step {newest:,} is damaged: {damage}"
+                )
+                self._store.history.warn_once(run_id, message)
+                older = []
+        if newest < (self._store.runs.saved_step(run_id) or 0):  # Its real newest one is missing.
+            older = []
+        return Spare(older, [step for step in local if step in archived])
 
-        return (
-            {} if self._store.archiving.is_pending(run_id) else ObjectStore(url).listing(self._name(folder))
-        )
+    def _sound_in_the_archive(self, run_id: str, steps: set[int]) -> set[int]:
+        url = self._store.archiving.state().url
+        if not url or not steps or self._store.archiving.is_pending(run_id):
+            return set()
+        from raytrain.archive.reading_back import sound_checkpoints  # Arrow is slow to import.
+
+        return sound_checkpoints(self._home, self._store, url, run_id, steps)
 
     def _discard(self, *paths: Path) -> None:
         """Under the lock they are only renamed, since deleting takes time."""
@@ -93,47 +120,22 @@ class Collector:
     def _is_past(self, run: Run) -> bool:
         return run.finished_at is not None and run.finished_at <= self._before
 
-    def _of_run(self, run_id: str) -> Iterator[Disposal]:
-        store, home = self._store, self._home
-        if (
-            not store.runs.exists(run_id)
-            or not self._is_past(store.views.get(run_id))
-            or store.attempts.open(run_id)
-        ):
+    def _of_run(self, run: Run, spare: Spare) -> Iterator[Disposal]:
+        """Nothing goes if the run has been retried or removed since its checkpoints were read."""
+        store = self._store
+        if not store.runs.exists(run.id) or store.views.get(run.id).finished_at != run.finished_at:
             return
-        if (models := home.scored_models(run_id)).exists():
-            yield self._disposal(run_id, "the models that it had yet to score", models)
-        folder, lasting = (
-            CheckpointFolder(home.checkpoints(run_id)),
-            contents.lasting_steps(home, store, run_id),
-        )
+        if store.attempts.open(run.id):
+            return
+        if (models := self._home.scored_models(run.id)).exists():
+            yield self._disposal(run.id, "the models that it had yet to score", models)
+        folder = CheckpointFolder(self._home.checkpoints(run.id))
         for step in folder.steps():
-            if step not in lasting and self._is_whole(folder.path(lasting[0])):
-                yield self._disposal(run_id, f"the older checkpoint of step {step:,}", folder.path(step))
-            elif copies := self._archived_copies(run_id, folder.path(step)):
-                yield self._disposal(
-                    run_id, f"the checkpoint of step {step:,}, which stays in the archive", *copies
-                )
-
-    def _is_whole(self, checkpoint: Path) -> bool:
-        files = contents.checkpoint_files(checkpoint)
-        return bool(files) and all(
-            path.exists() or self._store.archiving.file(self._name(path)) for path in files
-        )
-
-    def _archived_copies(self, run_id: str, checkpoint: Path) -> list[Path]:
-        """Only those that the archive is seen to have now."""
-        archiving = self._store.archiving
-        local = [
-            path for path in contents.checkpoint_files(checkpoint) if path.name != MANIFEST and path.exists()
-        ]
-        if archiving.is_pending(run_id):
-            return []
-        is_safe = all(
-            archiving.file(name := self._name(path)) and self._archived.get(name) == path.stat().st_size
-            for path in local
-        )
-        return local if is_safe else []
+            if step in spare.older:
+                yield self._disposal(run.id, f"the older checkpoint of step {step:,}", folder.path(step))
+            elif step in spare.archived:
+                what = f"the checkpoint of step {step:,}, which stays in the archive"
+                yield self._disposal(run.id, what, *_local_files(folder.path(step)))
 
     def _uploads(self) -> Iterator[Disposal]:
         home, store, uploads = self._home, self._store, self._store.uploads
@@ -192,15 +194,15 @@ class Collector:
 
     def _is_husk(self, folder: Path) -> bool:
         """A folder with weights that the store does not know may be the only copy of a model."""
-        return not self._store.runs.exists(folder.name) and not any(
-            folder.glob("checkpoints/*/model.safetensors")
-        )
-
-    def _name(self, path: Path) -> str:
-        return str(path.relative_to(self._home.root))
+        return not self._store.runs.exists(folder.name) and not any(folder.rglob("model.safetensors*"))
 
     def _disposal(self, run_id: str | None, what: str, *paths: Path) -> Disposal:
         return Removal(run_id, what, sum(map(size_of, paths))), partial(self._discard, *paths)
+
+
+def _local_files(checkpoint: Path) -> list[Path]:
+    """The manifest always stays, since it says what the archive must give back."""
+    return [path for path in contents.checkpoint_files(checkpoint) if path.name != MANIFEST and path.exists()]
 
 
 def _remove(*paths: Path) -> None:

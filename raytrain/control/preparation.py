@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass
 from functools import partial
 
-from raytrain.archive.fetching import Fetcher
 from raytrain.control.ballast import drop_ballast
 from raytrain.control.fitting import refitted
 from raytrain.control.forks import part_from_its_parents_scores
 from raytrain.control.kinds import KINDS
 from raytrain.control.quotas import Quotas, access_policy_of
 from raytrain.control.specs import spec_of
+from raytrain.control.weights import Weights
 from raytrain.data.cache.pinning import Pinned
 from raytrain.data.cache.readiness import check_trainable, descriptions, progress_towards, whole
 from raytrain.data.cache.token_cache import TokenCache
@@ -74,30 +74,21 @@ class Preparation:
                 self._handle(order, error)
         self._cache.want(Need(*row) for row in self._store.tokens.needs())
 
-    def _fetch(self, order: Order) -> None:
+    def _gather(self, order: Order) -> None:
+        """What a run starts from, other than its tokens. It waits for an archive that is away."""
         while self._store.tokens.is_open(order):
             try:
-                return Fetcher(self._home, self._store).for_training(order.id)
+                Weights(self._home, self._store).prepare(order.id)
+                break
             except Outage as outage:
                 self._say(order, f"waiting for its files: {outage}")
                 time.sleep(OUTAGE_SECONDS)
-        return None
-
-    def _gather(
-        self, order: Order, is_archived: bool, pin: Callable[[Callable[[str], None]], None] | None
-    ) -> None:
-        if is_archived:
-            self._fetch(order)
-        if pin:
+        if pin := KINDS[order.kind].pinning(self._home, self._store, order):
             pin(partial(self._say, order))
 
     def _advance(self, order: Order, work: _Work) -> None:
         if not work.fetching:
-            work.fetching = _NOTHING_TO_FETCH
-            is_archived = order.is_run and bool(self._store.archiving.files(order.id))
-            pin = KINDS[order.kind].pinning(self._home, self._store, order) if order.is_run else None
-            if is_archived or pin:
-                work.fetching = self._threads.submit(self._gather, order, is_archived, pin)
+            work.fetching = self._threads.submit(self._gather, order) if order.is_run else _NOTHING_TO_FETCH
         if not work.fetching.done():
             return
         work.fetching.result()

@@ -11,6 +11,7 @@ from typing import Any
 
 from raytrain.data.tokenizers.store import STORED_PREFIX
 from raytrain.errors import DataError
+from raytrain.utils.checksums import sha256_of, write_checksums
 from raytrain.utils.files import link_or_copy, sync
 from raytrain.utils.scratch import scratch_folder
 
@@ -28,16 +29,25 @@ class BaseModels:
         return self._root / model_id
 
     def add(
-        self, model_id: str, files: Mapping[str, Path], *, immutable: bool, tokenizer: str | None = None
+        self,
+        model_id: str,
+        files: Mapping[str, Path],
+        *,
+        immutable: bool,
+        tokenizer: str | None = None,
+        checksums: Mapping[str, str] | None = None,
     ) -> None:
+        """`checksums` are those that the files are known to have had when they were written."""
         if self.folder(model_id).is_dir():
             os.utime(self.folder(model_id))
             return
         with scratch_folder(self._root) as staging:
             for name, path in files.items():
+                _require_as_downloaded(path)
                 (link_or_copy if immutable else shutil.copyfile)(path.resolve(), staging / name)
             if tokenizer:
                 (staging / _TOKENIZER_ID).write_text(tokenizer)
+            write_checksums(staging, checksums)
             for path in (*staging.iterdir(), staging):
                 sync(path)
             if not self.folder(model_id).is_dir():
@@ -47,6 +57,16 @@ class BaseModels:
     def tokenizer_of(self, model_id: str) -> str | None:
         path = self.folder(model_id) / _TOKENIZER_ID
         return path.read_text() if path.exists() else None
+
+
+def _require_as_downloaded(path: Path) -> None:
+    """The Hub's cache keeps each large file under its SHA-256."""
+    blob = path.resolve()
+    is_named_by_hash = blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name)
+    if is_named_by_hash and sha256_of(blob) != blob.name:
+        raise DataError(
+            f"model.from: {path.name} is damaged in the Hub's cache: delete {blob}, and try again"
+        )
 
 
 def kept_as(name: object) -> str | None:

@@ -1,14 +1,13 @@
 """A task, brought to one form: texts whose likelihood is asked for. It is kept under its hash."""
 
 import hashlib
-import os
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
-from raytrain.errors import DataError, NewerFormat
+from raytrain.errors import Damage, DataError, NewerFormat
 from raytrain.utils.files import sync, write_atomically
 from raytrain.utils.scratch import scratch_folder
 
@@ -44,21 +43,29 @@ def require_small(name: str, items: int, chars: int) -> None:
         )
 
 
+def _digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
 def keep_task(root: Path, task: Task) -> str:
     content = msgspec.json.encode(task)
-    digest = hashlib.sha256(content).hexdigest()[:24]
+    digest = _digest_of(content)
     with scratch_folder(root) as staging:
         write_atomically(staging / TASK_FILE, content)
         try:
             staging.rename(root / digest)
-        except OSError:  # it is there already
-            os.utime(root / digest)
+        except OSError:  # It is there already, and the new copy also repairs a damaged one.
+            (staging / TASK_FILE).replace(root / digest / TASK_FILE)
     sync(root)
     return digest
 
 
 def load_task(folder: Path) -> Task:
-    task = msgspec.json.decode((folder / TASK_FILE).read_bytes(), type=Task)
+    """The folder's name is the task's checksum."""
+    content = (folder / TASK_FILE).read_bytes()
+    if _digest_of(content) != folder.name:
+        raise Damage(f"the task {folder.name} does not match its checksum")
+    task = msgspec.json.decode(content, type=Task)
     if task.version > TASK_VERSION:
         raise NewerFormat(folder, task.version, TASK_VERSION)
     return task

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, verify
-from raytrain.control import evaluations, fast_paths
+from raytrain.artifacts.checkpoints import CheckpointFolder
+from raytrain.control import checkpointing, evaluations, fast_paths
+from raytrain.control.checkpointing import staged
 from raytrain.control.health import RECORDER, Heartbeat
-from raytrain.control.specs import spec_of
 from raytrain.control.tensorboard import TensorBoardWriter
 from raytrain.control.webhook import send_due_notices
-from raytrain.data.base_models import BaseModels
+from raytrain.control.weights import Weights
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.tokenizers.store import TokenizerStore
 from raytrain.home import Home
@@ -34,15 +34,12 @@ NOTICE_SECONDS = 1.0
 Listed = tuple[Path, dict[str, int]]  # a folder within the home, and the sizes of its files
 
 
-def staged(home: Home, attempt: AttemptId, step: int) -> Path:
-    return home.staging(*attempt) / f"step-{step}"
-
-
 class Recorder:
     def __init__(self, home: Home) -> None:
         enter_service_process(home)
         self._home, self._store = home, Store(home.store_file)
         self._attempts, self._tensorboard = self._store.attempts, TensorBoardWriter(home, self._store)
+        self._weights = Weights(home, self._store)
         self._locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._making_a_lock = threading.Lock()
 
@@ -107,18 +104,22 @@ class Recorder:
     def _plan(self, attempt: AttemptId) -> DataPlan:
         return DataPlan.from_json(self._store.runs.data_plan(attempt.run))
 
-    def _lock_of(self, run_id: str) -> threading.Lock:
-        """Over the run's checkpoints. It lasts only while it is used."""
+    def _lock_of(self, name: str) -> threading.Lock:
+        """Over a run's checkpoints, or a base model. It lasts only while it is used."""
         with self._making_a_lock:
-            return self._locks.setdefault(run_id, threading.Lock())
+            return self._locks.setdefault(name, threading.Lock())
 
     def _folder(self, attempt: AttemptId) -> CheckpointFolder:
         return CheckpointFolder(self._home.checkpoints(attempt.run))
 
     def base_model(self, attempt: AttemptId) -> Listed:
-        return self._listed(
-            BaseModels(self._home.base_models).folder(self._plan(attempt).base_model or "none")
-        )
+        model_id = self._plan(attempt).base_model or "none"
+        with self._lock_of(model_id):
+            return self._listed(self._weights.base_model(attempt.run, model_id))
+
+    def scored_model(self, attempt: AttemptId, number: int) -> Listed:
+        with self._lock_of(attempt.run):
+            return self._listed(evaluations.checked_model(self._home, self._store, attempt.run, number))
 
     def listing(self, folder: Path) -> Listed:
         return self._listed(self._home.root / folder)
@@ -156,20 +157,10 @@ class Recorder:
         }
 
     def newest_checkpoint(self, attempt: AttemptId) -> Listed | None:
-        """The newest one that is whole."""
-        folder = self._folder(attempt)
+        """The newest one that is sound. None only for a run that may start from its beginning."""
         with self._lock_of(attempt.run):
-            for step in folder.steps():
-                try:
-                    verify(folder.path(step))
-                except DamagedCheckpoint as damage:
-                    with self._attempts.fenced(attempt):
-                        folder.set_aside(step, self._home.staging(*attempt) / "damaged")
-                        message = f"that of step {step:,} is damaged ({damage}), so an earlier state is used"
-                        self._store.history.add_event(attempt.run, "checkpoint", message)
-                else:
-                    return self._listed(folder.path(step))
-        return None
+            step = checkpointing.resume_step(self._home, self._store, attempt)
+            return None if step is None else self._listed(self._folder(attempt).path(step))
 
     def read_chunk(self, path: Path, offset: int) -> bytes:
         with (self._home.root / path).open("rb") as file:
@@ -190,23 +181,5 @@ class Recorder:
             file.write(chunk)
 
     def commit_checkpoint(self, attempt: AttemptId, step: int) -> None:
-        wanted = spec_of(self._store, attempt.run).checkpoint
-        folder, source = self._folder(attempt), staged(self._home, attempt, step)
-        trash = self._home.staging(*attempt) / "old"
         with self._lock_of(attempt.run):
-            # This durable write also puts the curve on disk, before the checkpoint that follows it.
-            with self._attempts.fenced(attempt):
-                self._store.runs.set_failures(attempt.run, 0)
-            if is_new := source.exists():  # it is gone if this call is a repeat
-                verify(source)
-                folder.flush(source)
-            with self._attempts.fenced(attempt, durable=False):
-                if is_new:
-                    if step in folder.steps():  # a stop has scored it, and it is now the best
-                        folder.set_aside(step, trash)
-                    folder.commit(source, step)
-                self._store.archiving.note_change(attempt.run)
-                kept = {*wanted.at, *self._store.sweeps.awaited_steps(attempt.run)}
-                for old in [] if wanted.keep == "all" else folder.beyond(wanted.keep, kept):
-                    folder.set_aside(old, trash)
-            shutil.rmtree(trash, ignore_errors=True)
+            checkpointing.commit(self._home, self._store, attempt, step)

@@ -10,7 +10,7 @@ from raytrain.utils.sqlite import Database
 
 class Awaited(NamedTuple):
     id: str
-    state: State | None  # None: it has been removed
+    state: State | None  # None: it has been removed, and had not ended well
     reason: str | None
 
 
@@ -29,10 +29,21 @@ class Dependencies:
     def release(self, run_id: str, reason: str) -> None:
         self._db.write("UPDATE runs SET is_blocked = 0, reason = ? WHERE id = ?", reason, run_id)
 
+    def keep_success_of(self, earlier: str) -> list[str]:
+        """Lets the runs that follow one that ended well do without it, and returns them."""
+        rows = self._db.rows(
+            "UPDATE runs SET removed_well = json_insert(coalesce(removed_well, '[]'), '$[#]', ?1) "
+            "WHERE follows NOT NULL AND ?1 IN (SELECT value FROM json_each(follows)) RETURNING id",
+            earlier,
+        )
+        return [row[0] for row in rows]
+
     def blocked(self, run_id: str | None = None) -> dict[str, list[Awaited]]:
         """Of all that are preparing, or of that one."""
         rows = self._db.rows(
-            "SELECT runs.id, value, other.state, other.reason FROM runs INDEXED BY blocked_runs, "
+            "SELECT runs.id, value, "
+            "iif(instr(runs.removed_well, json_quote(value)), 'succeeded', other.state), "
+            "other.reason FROM runs INDEXED BY blocked_runs, "
             "json_each(runs.follows) LEFT JOIN runs AS other ON other.id = value "
             "WHERE runs.is_blocked AND runs.state = 'preparing' AND runs.id = coalesce(?, runs.id)",
             run_id,

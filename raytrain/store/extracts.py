@@ -1,6 +1,8 @@
 """One run, or the accounts, as a small store of its own. So migrations serve the archive too."""
 
+import math
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from raytrain.store.archiving import ACCOUNTS
 from raytrain.store.columns import to_json
@@ -27,6 +29,19 @@ _OF_ACCOUNTS = {
 }
 _RENUMBERED = {"runs": "number", "events": "id", "log_lines": "id"}
 _WITH_PATHS = {"runs": ("spec", "submitted"), "recipes": ("recipe",)}
+_REPLACED_BY_KEY = {
+    "users": ["name"],
+    "identities": ["issuer", "subject"],
+    "counters": ["name"],
+    "settings": ["name"],
+}
+
+
+class Story(NamedTuple):
+    """What has happened to a run. Every change but that of a label makes an event."""
+
+    events: set[tuple[Any, ...]]
+    labels: list[tuple[Any, ...]]
 
 
 class Extracts:
@@ -37,11 +52,64 @@ class Extracts:
         with Database(path, MIGRATIONS) as extract, self._db.snapshot(), extract.transaction(durable=False):
             _copy(self._db, extract, entry, {})
 
-    def take_in(self, entry: str, path: Path, old_folder: str, new_folder: str) -> None:
-        """Rows that are here already stay. Paths under the old folder are now under the new."""
+    def stories(self, run_id: str, path: Path) -> tuple[Story, Story]:
+        """The run's in this store, and in that extract."""
+        with Database(path, MIGRATIONS) as extract:
+            return _story(self._db, run_id), _story(extract, run_id)
+
+    def take_in(
+        self,
+        entry: str,
+        path: Path,
+        *,
+        old_folder: str,
+        new_folder: str,
+        replaces: bool,
+        changed_since: float | None,
+    ) -> None:
+        """Paths under the old folder are now under the new.
+
+        Rows that are here already stay, unless it `replaces` them.
+        `changed_since` is when the two were last the same, if this store's have changed as well.
+        """
         renaming = {to_json(old_folder)[:-1]: to_json(new_folder)[:-1]}
         with Database(path, MIGRATIONS) as extract, self._db.transaction():
+            if replaces and entry == ACCOUNTS:
+                _make_way_for_accounts(self._db, extract, changed_since)
+            elif replaces:
+                self._db.write("DELETE FROM token_needs WHERE needed_by = ?", entry)
+                self._db.write("DELETE FROM runs WHERE id = ?", entry)
             _copy(extract, self._db, entry, renaming)
+
+
+def _story(db: Database, run_id: str) -> Story:
+    events = db.rows("SELECT at, kind FROM events WHERE run_id = ?", run_id)
+    labels = db.rows("SELECT tags, note, project FROM runs WHERE id = ?", run_id)
+    return Story({tuple(row) for row in events}, [tuple(row) for row in labels])
+
+
+def _make_way_for_accounts(db: Database, extract: Database, changed_since: float | None) -> None:
+    """The extract's are the newer, but what was revoked or removed on either side stays so."""
+    db.write("PRAGMA defer_foreign_keys = ON")
+    if changed_since is not None:
+        own_tokens = to_json([row[0] for row in db.rows("SELECT id FROM tokens")])
+        own_invitations = to_json([row[0] for row in db.rows("SELECT id FROM invitations")])
+        removed = to_json([row[0] for row in db.rows("SELECT name FROM users WHERE was_removed")])
+        listed = "(SELECT value FROM json_each(?))"
+        extract.write(
+            f"DELETE FROM tokens WHERE created_at < ? AND id NOT IN {listed}", changed_since, own_tokens
+        )
+        extract.write(f"DELETE FROM invitations WHERE id NOT IN {listed}", own_invitations)
+        extract.write(f"DELETE FROM tokens WHERE user IN {listed}", removed)
+        extract.write(f"UPDATE identities SET user = NULL, token = NULL WHERE user IN {listed}", removed)
+        extract.write(f"DELETE FROM users WHERE name IN {listed}", removed)
+    db.write("DELETE FROM tokens WHERE created_at < ?", math.inf if changed_since is None else changed_since)
+    db.write("DELETE FROM invitations")
+    for table, key in _REPLACED_BY_KEY.items():
+        condition = " AND ".join(f"{column} = ?" for column in key)
+        db.write_many(
+            f"DELETE FROM {table} WHERE {condition}", extract.rows(f"SELECT {', '.join(key)} FROM {table}")
+        )
 
 
 def _copy(source: Database, target: Database, entry: str, renaming: dict[str, str]) -> None:

@@ -23,6 +23,18 @@ class History:
             self._db.write("INSERT INTO events VALUES (NULL, ?, ?, ?, ?)", run_id, now, kind, message)
             self.add_lines(run_id, [(now, f"{kind}: {message}")])
 
+    def warn_once(self, run_id: str, message: str) -> None:
+        """For a fault that is met again each time that the run is archived or read."""
+        with self._db.transaction():
+            is_wanted = self._db.value(
+                "SELECT 1 FROM runs WHERE id = ?1 "
+                "AND NOT EXISTS (SELECT 1 FROM events WHERE run_id = ?1 AND message = ?2)",
+                run_id,
+                message,
+            )
+            if is_wanted:
+                self.add_event(run_id, "warning", message)
+
     def events(self, run_id: str) -> list[Event]:
         rows = self._db.rows("SELECT at, kind, message FROM events WHERE run_id = ? ORDER BY id", run_id)
         return [Event(*row) for row in rows]

@@ -387,6 +387,19 @@ _VERSION_2 = """
 """
 
 _VERSION_3 = """
+    ALTER TABLE runs ADD COLUMN saved_step INTEGER;  -- of its newest checkpoint, so that a missing one shows
+    UPDATE runs SET saved_step = step WHERE kind = 'training' AND state = 'succeeded';
+    ALTER TABLE runs ADD COLUMN removed_well TEXT;  -- of those that it follows: removed after they ended well
+    CREATE TABLE archived_entries (  -- the entry that this home last wrote or took in
+        entry TEXT PRIMARY KEY,
+        generation INTEGER NOT NULL,
+        at REAL NOT NULL
+    );
+    CREATE TABLE archive_writes (  -- noted before each upload, so that one that broke off is known as ours
+        entry TEXT NOT NULL,
+        path TEXT NOT NULL,
+        PRIMARY KEY (entry, path)
+    );
 """
 
 MIGRATIONS = [_VERSION_1, _VERSION_2, _VERSION_3 + FOR_COMMANDS + FOR_PRIVACY]

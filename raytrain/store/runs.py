@@ -51,6 +51,12 @@ class RequestKey(NamedTuple):
         return cls(key, hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest())
 
 
+class Candidate(NamedTuple):
+    id: str
+    name: str
+    owner: str
+
+
 def preparing_reason(kind: str) -> str:
     return "waiting for the token cache" if kind == TRAINING else "about to join the queue"
 
@@ -137,6 +143,14 @@ class Runs:
             raise NotFound(f'no run has the id or name "{reference}"; `raytrain ls` lists them')
         return str(matches[0])
 
+    def candidates(self, reference: str) -> list[Candidate]:
+        """The runs and the sweeps that have that name, or whose id starts so."""
+        condition = "name = ?1 OR (?1 != '' AND id >= ?1 AND id < ?1 || '~')"
+        sql = (
+            f"SELECT id, name, owner FROM runs WHERE {condition} UNION ALL SELECT id, name, owner FROM sweeps"
+        )
+        return [Candidate(*row) for row in self._db.rows(f"{sql} WHERE {condition}", reference)]
+
     def _column(self, run_id: str, column: str) -> Any:
         for row in self._db.rows(f"SELECT {column} FROM runs WHERE id = ?", run_id):
             return row[0]
@@ -216,8 +230,16 @@ class Runs:
             self._db.write(f"DELETE FROM sweeps WHERE id = ? AND {is_empty}", sweep)
 
     def set_parent(self, run_id: str, parent: str, step: int) -> None:
-        sql = "UPDATE runs SET parent = ?, parent_step = ?, step = ? WHERE id = ?"
-        self._db.write(sql, parent, step, step, run_id)
+        sql = "UPDATE runs SET parent = ?1, parent_step = ?2, step = ?2, saved_step = ?2 WHERE id = ?3"
+        self._db.write(sql, parent, step, run_id)
+
+    def saved_step(self, run_id: str) -> int | None:
+        """The step of the newest checkpoint that it must have. None: it may start from the beginning."""
+        step: int | None = self._column(run_id, "saved_step")
+        return step
+
+    def set_saved_step(self, run_id: str, step: int | None) -> None:
+        self._db.write("UPDATE runs SET saved_step = ? WHERE id = ?", step, run_id)
 
     def set_labels(
         self, run_id: str, name: str, tags: list[str], note: str | None, project: str | None

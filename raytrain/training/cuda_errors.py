@@ -42,6 +42,10 @@ class UnusableGpu(Exception):
 
 
 def _says(error: BaseException, *signs: str) -> bool:
+    """Only torch's and Triton's kinds of error count, since a user's may have any words in it."""
+    is_of_torch = isinstance(error, RuntimeError | AssertionError)
+    if not is_of_torch and not type(error).__module__.startswith(("torch", "triton")):
+        return False
     text = str(error).lower()
     return any(sign in text for sign in signs)
 

@@ -171,6 +171,9 @@ class Removal:
     run: str | None
     what: str
     bytes: int
+    name: str | None = None  # of a run that goes as a whole
+    sweep: str | None = None  # by whose name it was chosen
+    needs_confirming: bool = False  # more goes with it than one run's files in the home
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,18 @@
 
 import errno
 import os
+import re
 import shutil
+import sqlite3
 from contextlib import suppress
 from pathlib import Path
 
+from raytrain.errors import Outage, RaytrainError
 from raytrain.utils.scratch import scratch_name
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+# safetensors and tokenizers are written in Rust, which ends the text of an I/O error with its number.
+_RUST_ERROR = re.compile(r"\(os error (\d+)\)$")
 
 
 def write_atomically(
@@ -55,7 +62,23 @@ def sync(path: Path) -> None:
 
 
 def is_disk_full(error: BaseException) -> bool:
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    """By the error's code and not by its words, which may be a user's or quote their data."""
+    if isinstance(error, Outage):  # The archive's disk is not the service's.
+        return False
+    if _has_no_room(error):
         return True
-    # safetensors, pyarrow and SQLite raise types of their own, with only the text to go by.
-    return any(sign in str(error) for sign in ("No space left", "quota exceeded", "disk is full"))
+    cause = error.__cause__ or error.__context__
+    return cause is not None and is_disk_full(cause)
+
+
+def _has_no_room(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in _NO_ROOM
+    if isinstance(error, sqlite3.Error):
+        return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+    if isinstance(error, RaytrainError):
+        return False
+    if type(error).__module__.startswith("torch._inductor"):  # It passes on what the C++ compiler printed.
+        return "No space left on device" in str(error)
+    match = _RUST_ERROR.search(str(error))
+    return match is not None and int(match[1]) in _NO_ROOM

@@ -5,6 +5,8 @@ import fastapi.routing
 import pytest
 from fastapi.testclient import TestClient
 
+from raytrain.archive.restoring import connect
+from raytrain.archive.sending import Sender
 from raytrain.home import Home
 from raytrain.server.app import create_app
 from raytrain.store import Store
@@ -81,3 +83,33 @@ def cli(monkeypatch, capsys):
         return capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def archive(tmp_path, home, store):
+    connect(home, str(tmp_path / "archive"))
+    return tmp_path / "archive"
+
+
+@pytest.fixture
+def send(home, store, archive):
+    store.cluster.set_stopping(True)  # so that no entry waits for its turn
+    return Sender(home, store, str(archive)).send_all_that_is_due
+
+
+@pytest.fixture
+def restore(tmp_path_factory, archive):
+    def into_an_empty_home(source=archive):
+        (home := Home(tmp_path_factory.mktemp("home"))).create()
+        connect(home, str(source))
+        api = TestClient(
+            create_app(home), "http://test/api/v1", headers={"Authorization": f"Bearer {home.token}"}
+        )
+        return home, Store(home.store_file), api
+
+    return into_an_empty_home
+
+
+@pytest.fixture
+def submit(api, values):
+    return lambda **more: api.post("/runs", json={"spec": values | more}).json()["id"]

@@ -4,59 +4,16 @@ import io
 import json
 import shutil
 import sqlite3
-import tarfile
 from contextlib import closing
 
 import pytest
-from fastapi.testclient import TestClient
 
-from raytrain.archive.fetching import Fetcher
 from raytrain.archive.object_store import ObjectStore
 from raytrain.archive.restoring import connect
-from raytrain.archive.sending import Sender
+from raytrain.control.weights import Weights
 from raytrain.errors import Outage, RaytrainError
-from raytrain.home import Home
-from raytrain.server.app import create_app
-from raytrain.store import Store
-from tests.support.homes import finish, save, start
+from tests.support.homes import finish, model_of, save, start
 from tests.support.samples import tiny_values
-
-
-@pytest.fixture
-def archive(tmp_path, home, store):
-    connect(home, str(tmp_path / "archive"))
-    return tmp_path / "archive"
-
-
-@pytest.fixture
-def send(home, store, archive):
-    store.cluster.set_stopping(True)  # so that no entry waits for its turn
-    return Sender(home, store, str(archive)).send_all_that_is_due
-
-
-@pytest.fixture
-def restore(tmp_path_factory, archive):
-    def into_an_empty_home():
-        (home := Home(tmp_path_factory.mktemp("home"))).create()
-        connect(home, str(archive))
-        api = TestClient(
-            create_app(home), "http://test/api/v1", headers={"Authorization": f"Bearer {home.token}"}
-        )
-        return home, Store(home.store_file), api
-
-    return into_an_empty_home
-
-
-@pytest.fixture
-def submit(api, values):
-    return lambda **more: api.post("/runs", json={"spec": values | more}).json()["id"]
-
-
-def model_of(api, run, **query):
-    answer = api.get(f"/runs/{run}/model", params=query)
-    assert answer.status_code == 200, answer.text
-    with tarfile.open(fileobj=io.BytesIO(answer.content)) as archive:
-        return {member.name: archive.extractfile(member).read() for member in archive}
 
 
 def story(api, run):
@@ -97,14 +54,14 @@ def test_an_unfinished_run_comes_back_with_its_uploads_in_another_place(
     new_home, new_store, new = restore()
     restored = new.get(f"/runs/{run}").json()
     assert restored["state"] == "preparing" and restored["history"][0]["outcome"] == "interrupted"
-    Fetcher(new_home, new_store).for_training(run)
+    Weights(new_home, new_store).prepare(run)
     source = new_home.root / restored["spec"]["data"]["sources"][0]["path"]
     assert source.is_relative_to(new_home.root) and (source / "é/text.txt").read_text() == "words"
     assert [path.parent.name for path in new_home.root.rglob("optimizer.safetensors")] == ["step-00000015"]
 
 
 def test_whenever_an_upload_breaks_off_the_entry_before_it_holds(
-    home, store, submit, send, restore, monkeypatch
+    home, store, submit, send, restore, archive, monkeypatch
 ):
     attempt, put = start(home, store, run := submit()), ObjectStore.put
     save(home, store, attempt, 5)
@@ -123,7 +80,8 @@ def test_whenever_an_upload_breaks_off_the_entry_before_it_holds(
         with monkeypatch.context() as patch:
             patch.setattr(ObjectStore, "put", failing)
             send()
-        seen.append(model_of(restore()[2], run)["model.safetensors"].decode().rpartition(" ")[2])
+        copy = shutil.copytree(archive, archive.with_name(f"copy-{allowed}"))  # This home keeps its lease.
+        seen.append(model_of(restore(copy)[2], run)["model.safetensors"].decode().rpartition(" ")[2])
         if not store.archiving.pending():
             break
         assert store.archiving.state().trouble == "gone"
@@ -147,9 +105,10 @@ def test_a_damaged_entry_is_reported_and_the_rest_restored(
 
 def test_an_archive_of_a_newer_version_is_refused_untouched(archive, restore):
     (archive / "raytrain-archive.json").write_text(json.dumps({"version": 99}))
+    before = {path: path.read_bytes() for path in archive.iterdir()}
     with pytest.raises(RaytrainError, match="newer raytrain"):
         restore()
-    assert [path.name for path in archive.iterdir()] == ["raytrain-archive.json"]
+    assert {path: path.read_bytes() for path in archive.iterdir()} == before
 
 
 def test_a_home_follows_its_moved_archive_and_refuses_another(

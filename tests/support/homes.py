@@ -1,9 +1,13 @@
 """Runs in a home with no service, as a worker would have left them."""
 
-import shutil
+import io
+import os
+import tarfile
+from pathlib import Path
 
-from raytrain.artifacts.checkpoints import CheckpointFolder, seal
-from raytrain.control.specs import spec_of
+from raytrain.artifacts.checkpoints import seal
+from raytrain.control import checkpointing
+from raytrain.data.base_models import kept_as
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.tokenizers.store import TokenizerStore, bytes_tokenizer
 from raytrain.store.attempts import Report
@@ -13,27 +17,29 @@ from raytrain.types.runs import Outcome, Slot
 
 
 def start(home, store, run_id):
-    TokenizerStore(home.tokenizers).add(tokenizer := bytes_tokenizer())
+    tokenizer = bytes_tokenizer()
+    if not store.runs.data_plan(run_id):
+        TokenizerStore(home.tokenizers).add(tokenizer)
     order = Order(run_id, True, False, 0, 0, None)
-    store.tokens.pin(order, store.runs.spec(run_id), DataPlan(tokenizer.id, 256, ()), {}, [])
+    spec = store.runs.spec(run_id)
+    plan = DataPlan(tokenizer.id, 256, (), base_model=kept_as(spec["model"].get("from")))
+    store.tokens.pin(order, spec, plan, {}, [])
     store.runs.transition(run_id, Trigger.READY, None)
     return store.attempts.start(run_id, "worker", [Slot("node", 1)], "here")
 
 
-def save(home, store, attempt, step, best=None):
+def save(home, store, attempt, step, best=None, weights=None):
     store.attempts.report(
         attempt, Report(step, step, step, [{"step": step, "loss": 1 / step}], [(0, f"step {step}")])
     )
-    folder, staged = CheckpointFolder(home.checkpoints(attempt.run)), home.staging(*attempt)
+    staged = checkpointing.staged(home, attempt, step)
     staged.mkdir(parents=True)
     for name in ("model.safetensors", "optimizer.safetensors", "config.json", "generation_config.json"):
         (staged / name).write_text(f"{name} of {attempt.run} at {step}")
+    if weights:
+        (staged / "model.safetensors").write_text(weights)
     seal(staged, step, best)
-    folder.flush(staged)
-    folder.commit(staged, step)
-    for old in folder.beyond(2, spec_of(store, attempt.run).checkpoint.at):
-        shutil.rmtree(folder.path(old))
-    store.archiving.note_change(attempt.run)
+    checkpointing.commit(home, store, attempt, step)
 
 
 def finish(home, store, run_id, steps=(10, 20)):
@@ -43,3 +49,38 @@ def finish(home, store, run_id, steps=(10, 20)):
     store.attempts.close(attempt, Outcome.FINISHED, None, 0)
     store.runs.transition(run_id, Trigger.SUCCEED, None)
     return run_id
+
+
+def pause(home, store, run_id, steps=(10,)):
+    attempt = start(home, store, run_id)
+    for step in steps:
+        save(home, store, attempt, step)
+    store.runs.transition(run_id, Trigger.PAUSE, "paused on request")
+    store.attempts.close(attempt, Outcome.YIELDED, None, 0)
+    store.runs.transition(run_id, Trigger.REQUEUE, None)
+    return run_id
+
+
+def flip_a_byte(path):
+    """In place and with the same size and time, as a failing disk does it. Hard links share the damage."""
+    status = path.stat()
+    with path.open("r+b") as file:
+        file.seek(status.st_size // 2)
+        byte = file.read(1)[0]
+        file.seek(status.st_size // 2)
+        file.write(bytes([(byte + 1) % 256]))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def cut_short(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+HARMS = (flip_a_byte, cut_short, Path.unlink)
+
+
+def model_of(api, run, **query):
+    answer = api.get(f"/runs/{run}/model", params=query)
+    assert answer.status_code == 200, answer.text
+    with tarfile.open(fileobj=io.BytesIO(answer.content)) as archive:
+        return {member.name: archive.extractfile(member).read() for member in archive}

@@ -34,10 +34,13 @@ class Choice:
     name: str | None
     everything: bool
 
-    def ids(self, service: Client, usual_states: Sequence[State]) -> list[str]:
+    def check(self) -> None:
         is_filter = self.everything or bool(self.states) or self.user is not None or self.name is not None
         if bool(self.runs) == is_filter:
             raise BadInput("either name the runs, or choose them with --user, --state, --name or --all")
+
+    def ids(self, service: Client, usual_states: Sequence[State]) -> list[str]:
+        self.check()
         if self.runs:  # all are found first, so that a typing error changes nothing
             ids = []
             for name in self.runs:

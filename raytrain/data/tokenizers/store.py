@@ -13,8 +13,8 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from raytrain.data.sources.recipes import digest_of
-from raytrain.errors import DataError, NewerFormat
-from raytrain.utils.files import sync, write_atomically
+from raytrain.errors import Damage, DataError, NewerFormat
+from raytrain.utils.files import is_disk_full, sync, write_atomically
 from raytrain.utils.hub import limit_waiting
 from raytrain.utils.scratch import scratch_folder
 
@@ -92,15 +92,24 @@ class TokenizerStore:
         self._root = root
 
     def __contains__(self, tokenizer_id: str) -> bool:
-        return (self._root / tokenizer_id).is_dir()
+        """A damaged one does not count."""
+        try:
+            self.get(tokenizer_id)
+        except Damage:
+            return False
+        return True
 
     def add(self, tokenizer: StoredTokenizer) -> None:
-        if tokenizer.id in self:
-            return
         facts = json.dumps({"version": _FORMAT_VERSION, "size": tokenizer.size, "eos_id": tokenizer.eos_id})
+        files = {**tokenizer.files, _FACTS: facts}
+        if (self._root / tokenizer.id).is_dir():
+            if tokenizer.id not in self:  # The same tokenizer, made again, repairs a damaged copy.
+                for name, text in files.items():
+                    write_atomically(self._root / tokenizer.id / name, text.encode())
+            return
         try:
             with scratch_folder(self._root) as staging:
-                for name, text in {**tokenizer.files, _FACTS: facts}.items():
+                for name, text in files.items():
                     write_atomically(staging / name, text.encode())
                 staging.rename(self._root / tokenizer.id)
             sync(self._root)
@@ -110,7 +119,7 @@ class TokenizerStore:
 
     def files(self, tokenizer_id: str) -> list[Path]:
         self.facts(tokenizer_id)  # refuses a newer format
-        return sorted(path for path in (self._root / tokenizer_id).iterdir() if path.name != _FACTS)
+        return sorted(path for path in (self._root / tokenizer_id).glob("[!.]*") if path.name != _FACTS)
 
     def facts(self, tokenizer_id: str) -> tuple[int, int]:
         """Its size and its end token."""
@@ -123,8 +132,15 @@ class TokenizerStore:
         return (self._root / tokenizer_id / _TEMPLATE).exists()
 
     def get(self, tokenizer_id: str) -> StoredTokenizer:
-        files = {path.name: path.read_bytes().decode() for path in self.files(tokenizer_id)}
-        return StoredTokenizer(files, *self.facts(tokenizer_id))
+        """Its id is the hash of its files, so that is its checksum."""
+        try:
+            files = {path.name: path.read_bytes().decode() for path in self.files(tokenizer_id)}
+            tokenizer = StoredTokenizer(files, *self.facts(tokenizer_id))
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            raise Damage(f"the tokenizer {tokenizer_id} is missing or unreadable") from None
+        if tokenizer.id != tokenizer_id:
+            raise Damage(f"the tokenizer {tokenizer_id} does not match its checksum")
+        return tokenizer
 
 
 @cache
@@ -163,6 +179,8 @@ def load_pretrained(name: str) -> StoredTokenizer:
             return _from_backend(Tokenizer.from_str(file.read_text(encoding="utf-8-sig")))
         return _from_transformers(*((str(path), "") if path.is_absolute() else name.partition("@")[::2]))
     except Exception as error:  # the tokenizers library raises plain Exception
+        if is_disk_full(error):
+            raise
         cause = " ".join(str(error).split())[:400]
         raise DataError(f'cannot load the tokenizer "{name}": {cause}') from None
 

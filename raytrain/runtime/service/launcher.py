@@ -62,7 +62,7 @@ def start(
         last = _clear_remains(home)
         if options is None:
             options = Options(**last.options) if last and not last.options["ray_address"] else Options()
-        options, tries = _with_archive(home, options, last), 0
+        options, tries = _with_archive(home, options, last, tell), 0
         while True:
             service, tries = _spawn(home, options, last), tries + 1
             try:
@@ -134,13 +134,13 @@ def _clear_remains(home: Home) -> Service | None:
     return last
 
 
-def _with_archive(home: Home, options: Options, last: Service | None) -> Options:
+def _with_archive(home: Home, options: Options, last: Service | None, tell: Callable[[str], None]) -> Options:
     """History comes back before anything serves it."""
     shutil.rmtree(home.scratch, ignore_errors=True)
     if wanted := options.archive or (last and last.options["archive"]):
         from raytrain.archive.restoring import connect
 
-        connect(home, None if wanted == NO_ARCHIVE else wanted)
+        connect(home, None if wanted == NO_ARCHIVE else wanted, tell)
     return replace(options, archive=wanted or None)
 
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ ACTORS = {health.SCHEDULER: Scheduler, health.RECORDER: Recorder, health.TOKEN_C
 API, UPLOADER = "raytrain.server.serving", "raytrain.runtime.uploader"
 PROGRAMS = {health.API: API, health.ARCHIVE: UPLOADER, health.PUBLISHER: UPLOADER}
 RESTART_SECONDS = 1.0
+UPLOADER_EXIT_SECONDS = 15.0
 # An embedded Ray has no dashboard to feed, and its idle processes and timers take time from training.
 QUIET_RAY = {
     "prestart_worker_first_driver": False,
@@ -80,6 +82,7 @@ class Supervisor:
             self._end_actors()
             Autoscaler(options.autoscaling_config).withdraw()
         self._let_the_archive_catch_up()
+        self._end_uploader()
         ray.shutdown()
         log.info("stopped")
 
@@ -209,6 +212,12 @@ class Supervisor:
             self._end_stalled_loops()
             self._keep_uploader()
             time.sleep(0.1)
+
+    def _end_uploader(self) -> None:
+        """Once its pipe is closed, it gives the archive's lease back and exits."""
+        if uploader := self._programs.get(UPLOADER):
+            with suppress(subprocess.TimeoutExpired):
+                uploader.communicate(timeout=UPLOADER_EXIT_SECONDS)
 
     def _on_workers(self) -> list[OpenAttempt]:
         """Commands and leases go on without the service."""

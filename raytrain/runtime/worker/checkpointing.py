@@ -6,9 +6,11 @@ from pathlib import Path
 
 from raytrain.artifacts.checkpoints import MANIFEST, seal, verify
 from raytrain.control.assignments import Assignment
+from raytrain.control.checkpointing import staged
 from raytrain.runtime.actors import ServiceActor
-from raytrain.runtime.recorder import CHUNK_BYTES, staged
+from raytrain.runtime.recorder import CHUNK_BYTES
 from raytrain.runtime.worker.reporting import NullReporter
+from raytrain.utils.checksums import CHECKSUMS, verify_folder
 
 
 class InPlaceCheckpoints:
@@ -26,6 +28,9 @@ class InPlaceCheckpoints:
 
     def base_model(self) -> Path:
         return self._reach(*self._recorder.call("base_model", self._attempt))
+
+    def scored_model(self, number: int) -> Path:
+        return self._reach(*self._recorder.call("scored_model", self._attempt, number))
 
     def folder(self, path: Path) -> Path:
         """One in the service's home. A copy of it lasts until the next checkpoint."""
@@ -67,6 +72,8 @@ class CopiedCheckpoints(InPlaceCheckpoints):
                     self._reports.heartbeat()
         if MANIFEST in sizes:
             verify(copy)
+        if CHECKSUMS in sizes:
+            verify_folder(copy)
         return copy
 
     def _stage(self, step: int, write: Callable[[Path], None]) -> None:

@@ -4,10 +4,9 @@ import socket
 
 from ray.exceptions import RayError
 
-from raytrain.artifacts.checkpoints import DamagedCheckpoint
 from raytrain.control.assignments import Assignment, Ending
 from raytrain.data.cache.shards import DamagedShard
-from raytrain.errors import RaytrainError
+from raytrain.errors import Damage, Outage, RaytrainError
 from raytrain.runtime import actors
 from raytrain.runtime.service.environment import node_folder
 from raytrain.runtime.worker.custom_code import place_in_custom_code
@@ -47,11 +46,13 @@ def ending_of(error: Exception) -> Ending:
         return Ending(Outcome.CANCELLED)
     if isinstance(error, NeedsOwnProcess):
         return Ending(Outcome.YIELDED, "it goes on in a process of its own, because it has no CUDA graph")
-    if isinstance(error, RaytrainError) and not isinstance(error, DamagedCheckpoint):
+    if isinstance(error, Damage | Outage):  # A copy went wrong on its way, or the archive is away.
+        return Ending(Outcome.LOST, str(error))
+    if isinstance(error, RaytrainError):
         return Ending(Outcome.FAILED, str(error), is_step_fault=isinstance(error, CaptureFailed))
     if cuda_errors.is_out_of_memory(error):
         return Ending(Outcome.OUT_OF_MEMORY, cause)
-    is_machine = isinstance(error, OSError | RayError | DamagedCheckpoint | DamagedShard)
+    is_machine = isinstance(error, OSError | RayError | DamagedShard)
     if is_machine or any(sign in cause.lower() for sign in _MACHINE_SIGNS):
         return Ending(Outcome.LOST, cause)
     outcome = Outcome.LOST if cuda_errors.is_of_the_machine(error) else Outcome.FAILED

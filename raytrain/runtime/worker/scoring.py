@@ -93,7 +93,7 @@ class _Evaluation:
                     self._recorder.call("still_to_score", self._attempt, number)
 
     def _score(self, number: int, pinned: PinnedModel, tasks: list[PinnedTask], device: Any) -> None:
-        folder = self._files.folder(self._home.scored_models(self._attempt.run) / str(number))
+        folder = self._files.scored_model(number)
         scorer, model = (
             self._scorer_for(folder),
             load_exported(folder, with_its_code=bool(pinned.code)).to(device),

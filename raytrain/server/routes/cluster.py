@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Response
 from pydantic import Field, HttpUrl, PlainSerializer
 
-from raytrain.control import overview, unusable_gpus
+from raytrain.control import overview, removals, unusable_gpus
 from raytrain.control.gc import Collector
 from raytrain.data.cache.index import CacheIndex
 from raytrain.data.sources.access_policy import checked_allowance
@@ -13,7 +13,7 @@ from raytrain.errors import NotFound
 from raytrain.home import Home
 from raytrain.server.auth.access import ADMIN, MEMBER, VIEWER, Who
 from raytrain.server.schemas import Body, json_answer
-from raytrain.spec.values import Duration, Text, Whole, expect
+from raytrain.spec.values import Duration, Name, Text, Whole, expect
 from raytrain.store import Store
 from raytrain.types.status import ClusterView, NodeStatus, Removal, Settings, Status
 
@@ -46,6 +46,10 @@ class Collection(Body):
     dry_run: bool = False
 
 
+class Chosen(Body):
+    runs: Annotated[list[Name], Field(max_length=MAX_LISTED)]  # or sweeps
+
+
 class Drain(Body):
     node: str  # a host name, or a node's id or the start of it
     gpu: Whole | None = None
@@ -63,6 +67,11 @@ def cluster_routes(home: Home, store: Store, index: CacheIndex) -> APIRouter:
     @router.get("/nodes", **MEMBER)
     def nodes() -> list[NodeStatus]:
         return (store.cluster.view() or ClusterView()).nodes
+
+    @router.post("/plan/removal", **MEMBER)
+    def plan_removal(body: Chosen, caller: Who) -> list[Removal]:
+        """What `rm` would remove of these runs and sweeps. It changes nothing."""
+        return removals.plan(home, store, body.runs, caller)
 
     @router.post("/gc", **MEMBER)
     def collect_garbage(body: Collection, caller: Who) -> list[Removal]:
