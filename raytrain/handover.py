@@ -29,6 +29,7 @@ class Handover:
     environment: dict[str, str]
     url: str = ""  # with the token, of a service that is not the account's own
     token: str = ""
+    allow_http: bool = False  # whether the submitter's client could send the token to that URL
     home: str = ""  # of one that is
     mailbox: str = ""  # on a node, through which the service is reached instead
 

@@ -4,7 +4,7 @@ import json
 import os
 import tomllib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from raytrain.errors import BadInput
 from raytrain.home import Home
@@ -45,11 +45,17 @@ def saved_token(home: Home, url: str) -> str | None:
     return login.get("token") if login.get("url") == url else None
 
 
-def save_login(home: Home, url: str, token: str) -> None:
-    home.keep_secret(home.login_file, json.dumps({"url": url, "token": token}))
+def login_allows_http(home: Home, url: str) -> bool:
+    """The choice holds only for the service that it was made for."""
+    login = _login(home)
+    return login.get("url") == url and login.get("allow_http") is True
 
 
-def _login(home: Home) -> dict[str, str]:
+def save_login(home: Home, url: str, token: str, *, allow_http: bool = False) -> None:
+    home.keep_secret(home.login_file, json.dumps({"url": url, "token": token, "allow_http": allow_http}))
+
+
+def _login(home: Home) -> dict[str, Any]:
     try:
         return dict(json.loads(home.login_file.read_bytes()))
     except FileNotFoundError:

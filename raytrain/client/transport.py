@@ -7,14 +7,15 @@ from functools import cached_property
 from http.client import HTTPException, HTTPResponse
 from typing import Any, TypeVar
 from urllib.error import HTTPError
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
 from urllib.request import (
     Request,
 )
 
 import msgspec
 
-from raytrain.client.destination import destination, saved_token
+from raytrain.client import plain_http
+from raytrain.client.destination import destination, login_allows_http, saved_token
 from raytrain.errors import (
     BadInput,
     Forbidden,
@@ -28,7 +29,7 @@ from raytrain.errors import (
 from raytrain.home import Home
 from raytrain.types.request_sizes import excess_of
 from raytrain.types.users import Identity
-from raytrain.utils.http import opener_for
+from raytrain.utils.http import is_loopback, opener_for
 
 T = TypeVar("T")
 
@@ -42,7 +43,7 @@ class _Refusal(msgspec.Struct):
 
 
 class Connection:
-    def __init__(self, url: str | None, token: str | None) -> None:
+    def __init__(self, url: str | None, token: str | None, *, allow_http: bool = False) -> None:
         home, token = Home.default(), token or os.environ.get("RAYTRAIN_TOKEN")
         service, url = home.running_service(), url or ((chosen := destination(home)) and chosen.url)
         if not url:
@@ -57,7 +58,19 @@ class Connection:
         self.token = (token or "").strip()
         if not (self.token.isascii() and self.token.isprintable()):
             raise BadInput("the token holds characters that no token has")
-        self._opener = opener_for(self.url)
+        is_own_address = service is not None and self.url == service.url
+        self._opener = opener_for(self.url, is_local=is_own_address)
+        address = urlsplit(self.url)
+        self.may_send_secrets = (
+            address.scheme == "https"
+            or is_loopback(address.hostname)
+            or is_own_address
+            or allow_http
+            or plain_http.is_allowed_by_environment()
+            or login_allows_http(home, self.url)
+        )
+        if self.token and not self.may_send_secrets:
+            raise plain_http.refusal(self.url)
         # Whoever has a home's own token is on its machine, or tunnels to it.
         self.is_own = home.token_file.exists() and self.token == home.token
 
@@ -102,6 +115,8 @@ class Connection:
         headers: Mapping[str, str] | None = None,
         **query: Any,
     ) -> HTTPResponse:
+        if body is not None and not self.may_send_secrets:  # A body may hold a Hub token.
+            raise plain_http.refusal(self.url)
         given = {name: value for name, value in query.items() if value is not None}
         content = body if body is None or isinstance(body, Iterator) else msgspec.json.encode(body)
         if isinstance(content, bytes) and (excess := excess_of(path, len(content))):

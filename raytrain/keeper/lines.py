@@ -27,6 +27,7 @@ class HttpLine:
     def __init__(self, handover: Handover) -> None:
         self._path, self._url, self._token = f"/runs/{handover.run}/keeper", handover.url, handover.token
         self._home = Home(Path(handover.home)) if handover.home else None
+        self._allow_http = handover.allow_http
         self._connection: Connection | None = None
 
     def ask(self, news: News) -> Orders | None:
@@ -45,11 +46,11 @@ class HttpLine:
             return None
 
     def _connect(self) -> Connection | None:
-        """An account's own service may come back on another port."""
+        """An account's own service is on this machine, and may come back on another port."""
         if not self._home:
-            return Connection(self._url, self._token)
+            return Connection(self._url, self._token, allow_http=self._allow_http)
         service = self._home.running_service()
-        return Connection(service.url, self._home.token) if service else None
+        return Connection(service.url, self._home.token, allow_http=True) if service else None
 
     def _takes_a_newer_token(self) -> bool:
         old, self._token = self._token, saved_token(Home.default(), self._url) or self._token
