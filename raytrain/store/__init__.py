@@ -5,6 +5,7 @@ from pathlib import Path
 from raytrain.store.archiving import Archiving
 from raytrain.store.attempts import Attempts
 from raytrain.store.cluster import Cluster
+from raytrain.store.command_outputs import CommandOutputs
 from raytrain.store.counters import Counters
 from raytrain.store.credentials import Credentials
 from raytrain.store.curves import Curves
@@ -18,6 +19,7 @@ from raytrain.store.notices import Notices
 from raytrain.store.proofs import Proofs
 from raytrain.store.publications import Publications
 from raytrain.store.queue import Queue
+from raytrain.store.requests import Requests
 from raytrain.store.runs import Runs
 from raytrain.store.scores import ScoreStore
 from raytrain.store.searching import Searching
@@ -39,6 +41,8 @@ class Store:
         self.attempts = Attempts(db, self.runs, self.history, self.curves, self.counters)
         self.sweeps, self.scores = Sweeps(db), ScoreStore(db)
         self.keepers, self.dependencies = Keepers(db, self.history, self.curves), Dependencies(db)
+        self.command_outputs = CommandOutputs(db)
+        self.requests = Requests(db)
         self.queue = Queue(db)
         self.views = RunViews(db, self.history)
         self.searching = Searching(db, self.views)

@@ -75,3 +75,18 @@ class Holding(Struct, frozen=True):
     host: str
     devices: list[str]
     use: Use = Use()
+
+
+class CommandOutput(Struct, frozen=True):
+    """What one start of a command that was sent to a node wrote into its copy of the folder."""
+
+    run: str
+    attempt: int
+    host: str
+    space: str | None  # of its node, which a new host name does not change
+    folder: str | None  # on the node. Release 0.2.0 did not record it
+    is_on_node: bool
+    files: int | None  # None until they have been brought to the service
+    bytes: int | None
+    is_fetched: bool
+    trouble: str | None  # why they have not been brought

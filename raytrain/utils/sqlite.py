@@ -2,7 +2,7 @@
 
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -20,6 +20,7 @@ class Database:
     def __init__(self, path: Path, migrations: Sequence[str]) -> None:
         self.path = path
         self._local = threading.local()
+        self.before_commit: Callable[[], None] = lambda: None  # in each transaction that changed a row
         if self._version(len(migrations)) != len(migrations):
             with FileLock(f"{path}.lock"):
                 self._migrate(migrations)
@@ -72,8 +73,11 @@ class Database:
             return
         connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
         connection.execute("BEGIN IMMEDIATE")
+        changes = connection.total_changes
         try:
             yield
+            if connection.total_changes != changes:
+                self.before_commit()
             connection.commit()
         finally:
             connection.rollback()
