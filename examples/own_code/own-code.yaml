@@ -1,4 +1,4 @@
-# Every Python file beside my_model.py travels with the run.
+# my_model.py travels with the run, and so do the modules beside it that it imports.
 model:
   factory: my_model.py:build
   options: {reach: 8, dropout: 0.1}

@@ -3,11 +3,14 @@
 import hashlib
 import io
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
+from raytrain.artifacts.imports import Selection, select_modules
 from raytrain.errors import BadInput
 from raytrain.home import Home
+from raytrain.spec import Spec
 from raytrain.utils.files import sync, write_atomically
 
 CODE_FILE = "code.zip"
@@ -34,15 +37,36 @@ def _modules(folder: Path) -> Iterator[Path]:
             yield from _modules(path)
 
 
-def keep_code(home: Home, folder: Path) -> str:
-    """Returns its hash."""
+def sources_in(folder: Path) -> dict[str, bytes]:
+    return {str(path.relative_to(folder)): path.read_bytes() for path in code_files(folder)}
+
+
+def imported_by(spec: Spec, sources: Mapping[str, bytes], also: Iterable[str] = ()) -> Selection:
+    """The modules that the spec's factories need, with the files in `also` and what those need."""
+    parts = spec.factories.values()
+    roots = [Path(str(part.factory).rpartition(":")[0]).name for part in parts]
+    return select_modules(sources, [*roots, *also], [part.options for part in parts])
+
+
+def zipped(sources: Mapping[str, bytes]) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for path in code_files(folder):
-            archive.writestr(zipfile.ZipInfo(str(path.relative_to(folder))), path.read_bytes())
-    digest = hashlib.sha256(buffer.getvalue()).hexdigest()[:24]
+        for name, source in sources.items():
+            archive.writestr(zipfile.ZipInfo(name), source)
+    return buffer.getvalue()
+
+
+def unzipped(file: Path | BinaryIO) -> dict[str, bytes]:
+    with zipfile.ZipFile(file) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def keep_code(home: Home, folder: Path) -> str:
+    """Returns its hash."""
+    content = zipped(sources_in(folder))
+    digest = hashlib.sha256(content).hexdigest()[:24]
     if not (home.code / digest / CODE_FILE).exists():
         (home.code / digest).mkdir(parents=True, exist_ok=True)
-        write_atomically(home.code / digest / CODE_FILE, buffer.getvalue())
+        write_atomically(home.code / digest / CODE_FILE, content)
         sync(home.code)
     return digest

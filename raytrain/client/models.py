@@ -1,6 +1,8 @@
 """What runs have made."""
 
+import logging
 import os
+import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
@@ -8,9 +10,14 @@ from typing import Literal
 from raytrain.client.answers import Answer
 from raytrain.client.base import Base
 from raytrain.client.downloads import unpack_into
-from raytrain.types.runs import Checkpoints, Quantization, Run
+from raytrain.client.transport import Connection
+from raytrain.errors import RaytrainError
+from raytrain.types.runs import Checkpoints, HubRequest, PublishedCode, Quantization, Run
 from raytrain.utils import hub
+from raytrain.utils.formatting import some_of
 from raytrain.utils.scratch import scratch_folder
+
+log = logging.getLogger(__name__)
 
 
 class Models(Base):
@@ -59,16 +66,73 @@ class Models(Base):
         run: str,
         repo: str,
         *,
-        private: bool = False,
+        private: bool = True,
         token: str | None = None,
         gguf: Quantization | None = None,
+        include: Sequence[str] = (),
     ) -> Run:
-        """The model passes through this machine, so that the Hub token does not leave it."""
+        """The model passes through this machine, so that the Hub token does not leave it.
+
+        Of a run's own code, it has the modules that the factories import, and the files in `include`.
+        """
         hub.check_repo(repo)
-        token, path = token or hub.own_token(), self._path(run, "publication")
+        token = token or hub.own_token()
+        run_id = self.show(run).id
+        path = f"/runs/{run_id}/publication"
+        request = HubRequest(secrets.token_hex(8), repo, private, gguf, list(include))
+        code = self._call(PublishedCode, "GET", f"{path}/code", include=request.include)
+        if code.left_out:
+            advice = "No factory imports them. `--include FILE` adds one."
+            log.warning("note: not published: %s. %s", some_of(code.left_out), advice)
+        self._call(Run, "PUT", f"{path}/request", request)
         with scratch_folder() as folder:
-            with self._connection.open("GET", path, gguf=gguf) as response:
+            with self._connection.open("GET", path, gguf=gguf, include=request.include) as response:
                 unpack_into(response, folder, overwrite=True)
                 step = int(response.headers["Raytrain-Step"])
-            url = hub.upload(folder, repo, token, private=private)
-        return self._call(Run, "PUT", path, {"url": url, "step": step})
+            tracker = _ServiceTracker(self._connection, run_id, request.id, step)
+            hub.upload(folder, repo, token, private=private, tracker=tracker)
+        published = tracker.finish()
+        if not tracker.is_wanted():
+            raise RaytrainError(f"{repo} got the files, but a later request has taken the place of this one")
+        return published
+
+
+class _ServiceTracker(hub.Tracker):
+    """Keeps the service up to date with an upload from this machine."""
+
+    def __init__(self, connection: Connection, run_id: str, request_id: str, step: int) -> None:
+        self._call = connection.call
+        self._path = f"/runs/{run_id}"
+        self._request_id = request_id
+        self._step = step
+
+    def is_wanted(self) -> bool:
+        last = self._call(Run, "GET", self._path).hub_request
+        return last is not None and last.id == self._request_id
+
+    def last_wish(self) -> hub.Wish | None:
+        last = self._call(Run, "GET", self._path).hub_request
+        return hub.Wish(last.repo, last.private) if last else None
+
+    def saw(self, url: str, private: bool) -> None:
+        self._report("seen", url, private)
+
+    def sending(self, url: str, private: bool) -> None:
+        self._report("sending", url, private)
+
+    def sent(self, url: str, private: bool) -> None:
+        self._result = url, private
+        self._report("sent", url, private)
+
+    def finish(self) -> Run:
+        return self._report("done", *self._result)
+
+    def _report(self, stage: str, url: str, private: bool) -> Run:
+        link = {
+            "url": url,
+            "private": private,
+            "step": self._step,
+            "request": self._request_id,
+            "stage": stage,
+        }
+        return self._call(Run, "PUT", f"{self._path}/publication", link)

@@ -1,24 +1,49 @@
 """Sends the local files that a spec names to a remote service, and points the spec at the copies."""
 
 import hashlib
+import logging
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from raytrain.artifacts.code import code_files
+from raytrain.artifacts.code import imported_by, sources_in
 from raytrain.client.transport import Connection
+from raytrain.data.base_models import CONFIG, Origin, read_object
 from raytrain.data.sources.listing import TOKENIZER_SUFFIXES, companions_of, list_files
 from raytrain.errors import DataError, RaytrainError
 from raytrain.spec import Spec
 from raytrain.spec.evaluation import Evaluation
 from raytrain.spec.traits import Names, Setting, naming
 from raytrain.types.request_sizes import MAX_UPLOAD_BYTES
+from raytrain.utils.formatting import some_of
+
+log = logging.getLogger(__name__)
 
 Progress = Callable[[str, int, int], None]  # what is being done, and the bytes done of those in all
 BLOCK_BYTES = 2**20
 S = TypeVar("S", Spec, Evaluation)
+# The names under which transformers looks for a tokenizer's parts.
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "entity_vocab.json",
+    "tokenizer.model",
+    "tiktoken.model",
+    "spiece.model",
+    "sentencepiece.model",
+    "sentencepiece.bpe.model",
+    "spm.model",
+    "spm_char.model",
+)
 
 
 def with_uploads(connection: Connection, spec: S, progress: Progress, sent: dict[Any, str]) -> S:
@@ -27,41 +52,87 @@ def with_uploads(connection: Connection, spec: S, progress: Progress, sent: dict
     shared = [Path(each) for each in me.allowed if each.startswith("/") and me.host == socket.gethostname()]
     sender = Sender(connection, progress, sent)
 
+    choices = []
     for setting in naming(spec, Names.DATA, Names.TOKENIZER, Names.MODEL, Names.CODE):
-        name, colon, function = (
-            setting.value.rpartition(":") if setting.names is Names.CODE else (setting.value, "", "")
-        )
-        is_own = name.startswith("/") and not any(map(Path(name).is_relative_to, shared))
-        if is_own and (files := _files_of(setting, Path(name))):
-            setting.set(f"{sender.send(Path(name), files)}{colon}{function}")
+        name = setting.value.rpartition(":")[0] if setting.names is Names.CODE else setting.value
+        path = Path(name)
+        if name.startswith("/") and not any(map(path.is_relative_to, shared)):
+            choices.append((setting, name, _choose(spec, setting, path)))
+    going = {file for _, _, choice in choices for file in choice.files}
+    for setting, name, choice in choices:
+        if choice.files:
+            left_out = [file for file in choice.left_out if file not in going]
+            _say_left_out(left_out, choice.rule, sent)
+            setting.set(sender.send(Path(name), choice.files) + setting.value.removeprefix(name))
     return spec
 
 
-def _files_of(setting: Setting, path: Path) -> list[Path]:
-    """Empty if it is not on this machine."""
+class _Choice(NamedTuple):
+    files: list[Path]  # empty if what is named is not on this machine
+    left_out: Sequence[Path] = ()
+    rule: str = ""  # what is sent, and how to add to it
+
+
+def _choose(spec: Spec | Evaluation, setting: Setting, path: Path) -> _Choice:
     if setting.names is Names.DATA:
-        try:
-            return [Path(name) for file in list_files(setting.section).files for name in companions_of(file)]
-        except DataError:
-            if os.path.lexists(path):
-                raise
-            return []
+        return _Choice(_data_files(setting, path))
     if setting.names is Names.TOKENIZER and path.exists():
-        folder = path.parent if path.name == "tokenizer.json" else path
-        return _beside(folder, TOKENIZER_SUFFIXES) if folder.is_dir() else [path]
+        return _choose_tokenizer(path)
     if setting.names is Names.MODEL and path.is_dir():
-        return _beside(path, (*TOKENIZER_SUFFIXES, ".safetensors"))
-    return code_files(path.parent) if setting.names is Names.CODE and path.is_file() else []
+        files = sorted({*Origin(str(path)).files().values(), *_tokenizer_files(path)})
+        rule = "Only a model's config, weights and tokenizer are sent, under transformers' names for them."
+        return _Choice(files, _others(path, files), rule)
+    if isinstance(spec, Spec) and setting.names is Names.CODE and path.is_file():
+        folder = path.parent
+        modules = imported_by(spec, sources_in(folder))
+        rule = "Only the modules that a factory imports are sent. To add one, import it there."
+        return _Choice(
+            [folder / name for name in modules.imported], [folder / name for name in modules.left_out], rule
+        )
+    return _Choice([])
 
 
-def _beside(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    def is_wanted(path: Path) -> bool:
-        is_weights = path.suffix != ".safetensors" or path.name.startswith("model")
-        return path.suffix in suffixes and is_weights and path.is_file()
+def _data_files(setting: Setting, path: Path) -> list[Path]:
+    try:
+        return [Path(name) for file in list_files(setting.section).files for name in companions_of(file)]
+    except DataError:
+        if os.path.lexists(path):
+            raise
+        return []
 
-    if not (files := sorted(filter(is_wanted, folder.iterdir()))):
-        raise DataError(f"{folder} holds no model and no tokenizer")
-    return files
+
+def _choose_tokenizer(path: Path) -> _Choice:
+    folder = path.parent if path.name == "tokenizer.json" else path
+    if not folder.is_dir():
+        return _Choice([path])
+    if not (files := _tokenizer_files(folder)):
+        raise DataError(f"{folder} holds no tokenizer: it has no tokenizer.json, and no vocabulary")
+    rule = "Only a tokenizer's own files are sent. To add one, give it the name that `save_pretrained` does."
+    return _Choice(files, _others(folder, files), rule)
+
+
+def _tokenizer_files(folder: Path) -> list[Path]:
+    files = [folder / name for name in TOKENIZER_FILES if (folder / name).is_file()]
+    # A model's config tells the tokenizer's class, but any program may keep its settings under that name.
+    with suppress(OSError, DataError):
+        if read_object(folder / CONFIG).keys() & {"model_type", "tokenizer_class"}:
+            files.append(folder / CONFIG)
+    return sorted(files)
+
+
+def _others(folder: Path, files: list[Path]) -> list[Path]:
+    """Those that a user might take for a part of a tokenizer or a model."""
+    suffixes = (*TOKENIZER_SUFFIXES, ".safetensors")
+    return sorted(path for path in folder.iterdir() if path.suffix in suffixes and path not in files)
+
+
+def _say_left_out(files: list[Path], rule: str, sent: dict[Any, str]) -> None:
+    """Once, however many keys and members of a sweep name the folder."""
+    if files and (key := ("left out", *files)) not in sent:
+        sent[key] = ""
+        folder = Path(os.path.commonpath([file.parent for file in files]))
+        names = some_of([str(file.relative_to(folder)) for file in files])
+        log.warning("note: not uploaded from %s: %s. %s", folder, names, rule)
 
 
 class Sender:

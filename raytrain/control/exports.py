@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,7 +14,7 @@ import msgspec
 
 from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder, NoCheckpoint
-from raytrain.artifacts.code import CODE_FILE
+from raytrain.artifacts.code import CODE_FILE, imported_by, unzipped, zipped
 from raytrain.artifacts.export import ADAPTER_FILES, CUSTOM_MODEL_FILES, MODEL_FILES, Export, open_export
 from raytrain.control import provenance
 from raytrain.control.specs import spec_of
@@ -24,7 +25,8 @@ from raytrain.home import Home
 from raytrain.store import Store
 from raytrain.store.columns import from_json
 from raytrain.types.provenance import PROVENANCE_FILE
-from raytrain.types.runs import Quantization, Run, gguf_name
+from raytrain.types.runs import PublishedCode, Quantization, Run, gguf_name
+from raytrain.utils.formatting import some_of
 from raytrain.utils.scratch import scratch_folder
 
 CARD_POINTS = 500
@@ -88,11 +90,35 @@ def as_gguf(home: Home, run: Run, export: Export, quantization: Quantization) ->
         return {target.name: target.open("rb")}
 
 
-def open_publication(home: Home, store: Store, run_id: str, gguf: Quantization | None = None) -> Export:
+def published_code(home: Home, store: Store, run_id: str, include: Sequence[str] = ()) -> PublishedCode:
+    """The modules that its factories import, and those in `include`. A stock model is published with none."""
+    spec = spec_of(store, run_id)
+    if not (spec.model.factory and spec.code):
+        if include:
+            raise BadInput("this run has no model.factory, so no code is published and none can be included")
+        return PublishedCode([], [])
+    Fetcher(home, store).files([kept := home.code / spec.code / CODE_FILE])
+    sources = unzipped(kept)
+    if unknown := [name for name in include if name not in sources]:
+        raise BadInput(f"the run's code has no {some_of(unknown)}. It has {some_of(sorted(sources))}")
+    modules = imported_by(spec, sources, include)
+    if modules.unresolved and modules.left_out and not include:
+        raise BadInput(
+            f"{modules.unresolved[0]} imports a module by a computed name, so the model may need any of "
+            f"{some_of(modules.left_out)}. Name those that it needs with `--include` or `publish.include`, "
+            f"or {modules.imported[0]} if it needs none"
+        )
+    return PublishedCode(modules.imported, modules.left_out)
+
+
+def open_publication(
+    home: Home, store: Store, run_id: str, gguf: Quantization | None = None, include: Sequence[str] = ()
+) -> Export:
     """The model, with its card and its curve as TensorBoard events."""
     from raytrain.artifacts import card, events
     from raytrain.experiments.pictures import curve_picture
 
+    code = published_code(home, store, run_id, include)
     export, run = open_model(home, store, run_id), store.views.detail(run_id)
     records = [each for each in from_json(store.curves.as_json(run_id)) if each["step"] <= export.step]
     thinned = [
@@ -109,6 +135,10 @@ def open_publication(home: Home, store: Store, run_id: str, gguf: Quantization |
         card.CURVE_FILE: curve_picture(thinned, "svg"),
         events.file_name(run.created_at, run_id, 0): events.beginning(0, at) + events.events_of(records, at),
     }
+    if CODE_FILE in export.files:
+        with export.files[CODE_FILE] as whole:
+            sources = unzipped(whole)
+        more[CODE_FILE] = zipped({name: sources[name] for name in code.modules})
     files: dict[str, BinaryIO] = {name: io.BytesIO(content) for name, content in more.items()}
     files |= as_gguf(home, run, export, gguf) if gguf else {}
     return with_provenance(home, store, run_id, Export(export.step, export.files | files))

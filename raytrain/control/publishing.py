@@ -4,17 +4,18 @@ import secrets
 import shutil
 import threading
 import time
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 
-from raytrain.control.exports import open_publication
+from raytrain.control.exports import open_publication, published_code
 from raytrain.control.health import seconds_to_send
 from raytrain.errors import BadInput, RaytrainError
 from raytrain.home import Home
 from raytrain.store import Store
 from raytrain.store.publications import Publication
-from raytrain.types.runs import Quantization
+from raytrain.types.runs import HubRepo, HubRequest, Quantization
 from raytrain.utils import hub
+from raytrain.utils.formatting import some_of
 from raytrain.utils.scratch import scratch_folder
 
 RETRY_SECONDS = (5, 60, 600)
@@ -29,10 +30,44 @@ def order_publication(
     private: bool,
     token: str,
     gguf: Quantization | None = None,
+    include: Sequence[str] | None = None,
 ) -> None:
-    home.keep_secret(home.hub_token(run_id, order := secrets.token_hex(4)), token)
-    if (replaced := store.publications.add(run_id, order, repo, private, gguf)) is not None:
+    request = HubRequest(secrets.token_hex(4), repo, private, gguf, list(include or ()))
+    published_code(home, store, run_id, request.include)  # it refuses now what it would refuse then
+    home.keep_secret(home.hub_token(run_id, request.id), token)
+    if (replaced := store.publications.add(run_id, request)) is not None:
         home.hub_token(run_id, replaced).unlink(missing_ok=True)
+
+
+def note_request(home: Home, store: Store, run_id: str, request: HubRequest) -> None:
+    """Of a client that uploads the model itself. It calls off what the service was to upload."""
+    if (replaced := store.publications.ask(run_id, request)) is not None:
+        home.hub_token(run_id, replaced).unlink(missing_ok=True)
+
+
+class _OrderTracker(hub.Tracker):
+    def __init__(self, store: Store, order: Publication, step: int) -> None:
+        self._orders = store.publications
+        self._order = order
+        self._step = step
+        self.repo: HubRepo | None = None  # once the Hub has the commit
+
+    def is_wanted(self) -> bool:
+        return self._orders.stands(self._order)
+
+    def last_wish(self) -> hub.Wish | None:
+        request = self._orders.last_request(self._order.run)
+        return hub.Wish(request.repo, request.private) if request else None
+
+    def saw(self, url: str, private: bool) -> None:
+        self._orders.note_visibility(self._order.run, url, private)
+
+    def sending(self, url: str, private: bool) -> None:
+        self._orders.note_sending(self._order.run, url, private)
+
+    def sent(self, url: str, private: bool) -> None:
+        self.repo = HubRepo(url, private, self._step)
+        self._orders.note_files(self._order.run, self.repo)
 
 
 class Publisher:
@@ -52,14 +87,16 @@ class Publisher:
             theirs = sum(each.owner == order.owner for each in self._under_way)
             if order in self._under_way or theirs >= MAX_FOR_AN_OWNER or len(self._under_way) >= MAX_AT_ONCE:
                 continue
-            size = (6 if order.gguf else 4) * self._store.views.get(order.run).parameters
+            run = self._store.views.get(order.run)
+            size = (6 if run.hub_request and run.hub_request.gguf else 4) * run.parameters
             (thread := threading.Thread(target=self._publish, args=[order], daemon=True)).start()
             self._under_way[order] = thread, time.monotonic() + seconds_to_send(size)
 
     def _publish(self, order: Publication) -> None:
         try:
-            if self._orders.stands(order):  # its last thread may have ended it since it was listed
-                self._orders.note_published(order.run, *self._upload(order), order)
+            request = self._orders.last_request(order.run)
+            if request and self._orders.stands(order):  # its last thread may have ended it since
+                self._orders.note_published(order.run, self._upload(order, request), order.id)
                 self._home.hub_token(order.run, order.id).unlink(missing_ok=True)
         except Exception as error:
             self._note_failure(order, error)
@@ -72,19 +109,20 @@ class Publisher:
         if not self._orders.is_open(order):
             self._home.hub_token(order.run, order.id).unlink(missing_ok=True)
 
-    def _upload(self, order: Publication) -> tuple[str, int]:
-        """The model's page, and its step."""
+    def _upload(self, order: Publication, request: HubRequest) -> HubRepo:
         if not (token_file := self._home.hub_token(order.run, order.id)).exists():
             raise BadInput("the service no longer has the Hub token, which is never archived")
-        token, export = (
-            token_file.read_text(),
-            open_publication(self._home, self._store, order.run, order.gguf),
-        )
+        token = token_file.read_text()
+        code = published_code(self._home, self._store, order.run, request.include)
+        if code.left_out and not order.tries:
+            note = f"no factory imports {some_of(code.left_out)}: left out, unless `--include` names them"
+            self._store.history.add_event(order.run, "publish", note)
+        export = open_publication(self._home, self._store, order.run, request.gguf, request.include)
+        tracker = _OrderTracker(self._store, order, export.step)
         with scratch_folder(self._home.scratch) as scratch:
             for name, source in export.files.items():
                 with source, Path(scratch, name).open("wb") as target:
                     shutil.copyfileobj(source, target)
-            is_wanted = partial(self._orders.stands, order)
-            return hub.upload(
-                Path(scratch), order.repo, token, private=order.private, is_wanted=is_wanted
-            ), export.step
+            hub.upload(Path(scratch), request.repo, token, private=request.private, tracker=tracker)
+        assert tracker.repo
+        return tracker.repo

@@ -5,7 +5,19 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from raytrain.spec.traits import Affects, Names
-from raytrain.spec.values import All, AnyCase, Count, Duration, Name, Section, Text, Whole, derived, expect
+from raytrain.spec.values import (
+    All,
+    AnyCase,
+    Count,
+    Duration,
+    Name,
+    PlainText,
+    Section,
+    Text,
+    Whole,
+    derived,
+    expect,
+)
 from raytrain.utils.hub import REPO_PATTERN
 
 MAX_EXTRA_CHECKPOINTS = 10_000
@@ -63,12 +75,15 @@ class Logging(Section):
 
 
 Repo = Annotated[str, Field(pattern=REPO_PATTERN), expect("the name of a repository, such as user/my-model")]
+Modules = Annotated[list[PlainText], Field(max_length=1000)]
 
 
 class Publish(Section):
     repo: Annotated[Repo, Names.NOTHING]
     """Where on the Hub the model goes once the run is over."""
-    private: bool = False
-    """Only you can see it."""
+    private: bool = True
+    """Only you can see it. `false` makes it public."""
     gguf: Annotated[Literal["f16", "q8_0"], AnyCase] | None = None
     """Add a GGUF file, in `f16` or `q8_0`."""
+    include: Modules | None = None
+    """Files of your own code to add to those that the factories import, such as `[blocks/moe.py]`."""

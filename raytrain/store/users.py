@@ -20,6 +20,7 @@ class Account:
     cpu_seconds: float = 0.0
     last_overdue_start: float = 0.0
     was_removed: bool = False
+    has_joined: bool = False  # they signed themselves up, and so chose their own name
 
     def plus(self, usage: float, at: float, slots: Sequence[Slot] = (), seconds: float = 0.0) -> "Account":
         """With a new decayed usage, and the time on those slots added to the totals."""
@@ -65,6 +66,15 @@ class Users:
 
     def set_role(self, name: str, role: Role | None) -> None:
         self._update(name, "role = ?, was_removed = ?", role, role is None)
+
+    def set_joined(self, name: str, has_joined: bool) -> None:
+        self._update(name, "has_joined = ?", has_joined)
+
+    def reserved_names(self) -> set[str]:
+        return {row[0] for row in self._db.rows("SELECT name FROM reserved_names")}
+
+    def reserve(self, name: str) -> None:
+        self._db.write("INSERT OR IGNORE INTO reserved_names VALUES (?)", name)
 
     def forget(self, name: str) -> None:
         with self._db.transaction():

@@ -10,7 +10,7 @@ from raytrain.store.columns import SECONDS, STEPS_LEFT, TIME_LEFT, from_json, to
 from raytrain.store.history import History
 from raytrain.types.fast_paths import FastPath
 from raytrain.types.lifecycle import WHAT_NEXT, Phase, State
-from raytrain.types.runs import KEPT, Attempt, Outcome, Priority, Run, RunDetail, Worker
+from raytrain.types.runs import KEPT, Attempt, HubRepo, HubRequest, Outcome, Priority, Run, RunDetail, Worker
 from raytrain.types.status import Totals
 from raytrain.utils.sqlite import Database
 
@@ -20,13 +20,14 @@ _SELECT = f"""
         queued_at, hub_url, hub_step, publishing, sweep, parent, parent_step, request, last_step, kind,
         {STEPS_LEFT} AS steps_left, {TIME_LEFT} AS time_left,
         place, waits.reason AS wait_reason, expected_start, workers, warning, exit_code, follows,
-        tags, note, project, {SECONDS} AS seconds,
+        tags, note, project, hub_repos, hub_request, {SECONDS} AS seconds,
         step_seconds, iif(kind IN {KEPT} AND ended_at IS NULL, last.started_at + max_seconds, NULL) AS until
     FROM runs
     LEFT JOIN waits ON waits.run_id = id AND state = 'queued'
     LEFT JOIN attempts AS last ON last.run_id = id AND last.number = runs.attempts
 """
 _DERIVED = {"tokens", "total_tokens", "planned_tokens", "seconds_left", "what_next", "after", "tags"}
+_DERIVED |= {"hub_private", "hub_others", "is_redacted"}
 _COPIED = [field.name for field in fields(Run) if field.name not in _DERIVED]
 
 
@@ -35,6 +36,15 @@ def _seconds_left(row: sqlite3.Row) -> float | None:
     step_seconds = row["step_seconds"] or (speed and row["tokens_per_step"] / speed)
     by_steps = steps * step_seconds if step_seconds and steps is not None else None
     return min((each for each in (by_steps, row["time_left"]) if each is not None), default=None)
+
+
+def _hub_fields(row: sqlite3.Row) -> dict[str, Any]:
+    repos = from_json(row["hub_repos"], type=list[HubRepo]) if row["hub_repos"] else []
+    return {
+        "hub_private": next((repo.private for repo in repos if repo.url == row["hub_url"]), None),
+        "hub_others": [repo for repo in repos if repo.url != row["hub_url"]],
+        "hub_request": row["hub_request"] and from_json(row["hub_request"], type=HubRequest),
+    }
 
 
 def _fields(row: sqlite3.Row) -> dict[str, Any]:
@@ -48,6 +58,7 @@ def _fields(row: sqlite3.Row) -> dict[str, Any]:
     )
     shows_workers = row["workers"] and (state is State.RUNNING or state.is_final)
     return {name: row[name] for name in _COPIED} | {
+        **_hub_fields(row),
         "state": state,
         "reason": row["wait_reason"] or row["reason"] or (phase.request and what_next),
         "warning": row["warning"] if state is State.RUNNING else None,

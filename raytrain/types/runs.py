@@ -136,6 +136,39 @@ class Checkpoints:
     best: int | None  # the step with the lowest validation loss
 
 
+@dataclass(frozen=True)
+class HubRepo:
+    """A repository that got files of a run."""
+
+    url: str
+    private: bool | None = None  # as the Hub last reported it. None: it never did
+    step: int | None = None
+    is_confirmed: bool = True  # False while the Hub has not answered a commit that was sent
+
+    @property
+    def visibility(self) -> str:
+        return {True: "private", False: "public", None: "visibility unknown"}[self.private]
+
+
+@dataclass(frozen=True)
+class HubRequest:
+    """What a run's owner asked to have published."""
+
+    id: str
+    repo: str
+    private: bool = True
+    gguf: Quantization | None = None
+    include: list[str] = field(default_factory=list)  # modules, besides those that a factory imports
+
+
+@dataclass(frozen=True)
+class PublishedCode:
+    """The files of a run's own code that go to the Hub, and those that do not."""
+
+    modules: list[str]
+    left_out: list[str]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Run:
     """Times are seconds since 1970."""
@@ -183,6 +216,14 @@ class Run:
     tags: list[str] = field(default_factory=list)
     note: str | None = None
     project: str | None = None
+    hub_private: bool | None = None  # of `hub_url`, as the Hub last reported it
+    hub_others: list[HubRepo] = field(default_factory=list)  # any other repository that got files
+    hub_request: HubRequest | None = None  # the last
+    is_redacted: bool = False  # it is somebody else's, so its data, command line and output are left out
+
+    @property
+    def hub_link(self) -> HubRepo | None:
+        return HubRepo(self.hub_url, self.hub_private, self.hub_step) if self.hub_url else None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -82,3 +82,9 @@ def shortened(text: str, width: int) -> str:
 def storable(text: str) -> str:
     """Python reads a name that is not UTF-8 as text that cannot be written again."""
     return text.encode(errors="replace").decode()
+
+
+def some_of(names: list[str], most: int = 10) -> str:
+    """File names in one line. A name that would move the terminal's cursor is escaped."""
+    listed = ", ".join(name if name.isprintable() else ascii(name) for name in names[:most])
+    return f"{listed} and {len(names) - most:,} more" if len(names) > most else listed

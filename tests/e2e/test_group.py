@@ -100,7 +100,7 @@ def test_a_spec_is_published_at_its_end_and_a_refusal_fails_no_run(member, servi
     published = member.json("submit", "tiny.yaml", "publish.repo=ann/auto")["id"]
     member.env["HF_TOKEN"] = "hf_wrong"
     refused = member.json("submit", "tiny.yaml", "publish.repo=ann/refused")["id"]
-    assert eventually(lambda: service.client.show(published).hub_url) and not hub.private["ann/auto"]
+    assert eventually(lambda: service.client.show(published).hub_url) and hub.private["ann/auto"]
     eventually(lambda: "failed: the Hub did not take" in (service.client.show(refused).publishing or ""))
     assert service.client.show(refused).state == "succeeded"
     eventually(lambda: not list(service.home.root.glob("secrets/hub-*")))

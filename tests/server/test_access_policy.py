@@ -181,7 +181,7 @@ def test_secrets_stay_out_of_the_store(api, home, values):
         "/runs", json={"spec": values | {"publish": {"repo": "a/b"}}, "hub_token": "verysecret"}
     ).json()
     assert (
-        run["publishing"] == "to be published as a/b"
+        run["publishing"] == "to be published as a/b, in private"
         and next(home.root.glob("secrets/hub-*")).stat().st_mode & 0o077 == 0
     )
     assert not any(b"verysecret" in path.read_bytes() for path in home.root.glob("store.db*"))

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from raytrain.spec import load_spec
+from raytrain.types.runs import HubRepo
 
 HOSTILE = "=1+1'; DROP TABLE runs; -- *[é"
 
@@ -109,7 +110,7 @@ def test_labels_change_stay_text_and_are_the_owners_to_change(runs, cli, api, as
     assert as_user("eve").patch(f"/runs/{runs[0]}", json={"note": "mine"}).status_code == 403
     assert api.patch(f"/runs/{runs[0]}", json={"add_tags": list(map(str, range(50)))}).status_code == 400
 
-    store.publications.note_published(runs[0], "https://huggingface.co/lab/secret", 20)
+    store.publications.note_published(runs[0], HubRepo("https://huggingface.co/lab/secret", True, 20))
     api.patch("/settings", json={"public_queue": True})
     assert [(each["note"], each["hub_url"]) for each in nobody.get("/runs").json()] == [(None, None)] * 3
 

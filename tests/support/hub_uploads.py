@@ -1,4 +1,8 @@
-"""As much of the Hugging Face Hub as the real client needs to make a repository and commit to it."""
+"""As much of the Hugging Face Hub as the real client needs to make a repository and commit to it.
+
+As huggingface_hub documents it: creating a repository that exists leaves its visibility alone, its settings
+change that, and a commit keeps the files that it does not name.
+"""
 
 import base64
 import json
@@ -18,6 +22,8 @@ class HubForUploads(ThreadingHTTPServer):
         self.env = {"HF_ENDPOINT": self.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1"}
         self.private, self.files, self.blobs, self.failures = {}, {}, {}, 0
         self.stalled, self.go_on = [], threading.Event()  # repositories named "slow" wait with their files
+        self.before = {}  # by action, such as "commit": what happens first, once. A number refuses it
+        self.public_commits = []  # the repositories that were public when a commit arrived
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -46,6 +52,13 @@ class _Handler(BaseHTTPRequestHandler):
             ]
             return self._send({"transfer": "basic", "objects": places})
         repo, action = re.match(r"/api/models/([^/]+/[^/?]+)/?(\w*)", self.path).groups()
+        meanwhile = hub.before.pop(action, None)
+        if meanwhile and isinstance(status := meanwhile(), int):
+            return self._send({"error": "Refused"}, status)
+        if action == "settings":
+            asked = json.loads(body)
+            hub.private[repo] = asked.get("private", asked.get("visibility") == "private")
+            return self._send({})
         if action == "preupload":
             if "slow" in repo:
                 hub.stalled.append(repo)
@@ -59,7 +72,8 @@ class _Handler(BaseHTTPRequestHandler):
             )
         if action == "commit":
             return self._commit(repo, [json.loads(line)["value"] for line in body.splitlines()])
-        return self._send({"id": repo, "private": hub.private[repo]})
+        siblings = [{"rfilename": name} for name in (".gitattributes", *hub.files.get(repo, ()))]
+        return self._send({"id": repo, "private": hub.private[repo], "siblings": siblings})
 
     do_GET = do_POST = do_PUT = _answer
 
@@ -68,7 +82,9 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.failures:
             hub.failures -= 1
             return self._send({"error": "Try again later"}, 422)
-        hub.files[repo] = {
+        if not hub.private[repo]:
+            hub.public_commits.append(repo)
+        hub.files[repo] = hub.files.get(repo, {}) | {
             each["path"]: hub.blobs[each["oid"]] if "oid" in each else base64.b64decode(each["content"])
             for each in values[1:]
         }

@@ -15,6 +15,7 @@ from raytrain.utils.scratch import scratch_folder
 from raytrain_cli.connect import client
 from raytrain_cli.options import Best, Json, RunName, Step, checkpoint_of
 from raytrain_cli.output import print_json, say, tell
+from raytrain_cli.views.runs import hub_line
 
 commands = typer.Typer()
 Quant = Annotated[
@@ -109,19 +110,28 @@ def publish(
     repo: Annotated[
         str, typer.Argument(metavar="REPO", help="Such as user/my-model. It is made if need be.")
     ],
-    private: Annotated[bool, typer.Option("--private", help="Only you can see it.")] = False,
+    private: Annotated[
+        bool, typer.Option("--private/--public", help="Whether only you can see it, or anybody.")
+    ] = True,
+    include: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Add a file of the run's own code that no factory imports."),
+    ] = None,
     form: Annotated[
         Format, typer.Option("--format", help="gguf adds a file for llama.cpp.", case_sensitive=False)
     ] = "transformers",
     quant: Quant = None,
     as_json: Json = False,
 ) -> None:
-    """Put a run's model on the Hugging Face Hub, with a card, under your own Hub token."""
-    published = client().publish(run, repo, private=private, gguf=_gguf(form, quant))
+    """Put a run's model on the Hugging Face Hub, with a card: in private, unless you say --public."""
+    published = client().publish(run, repo, private=private, gguf=_gguf(form, quant), include=include or ())
     if as_json:
         print_json(vars(published) | {"url": published.hub_url})
     else:
-        say(f"Published run {published.id} at {published.hub_url}")
+        visibility = "private" if published.hub_private else "public"
+        say(f"Published run {published.id}, in {visibility}, at {published.hub_url}")
+    for other in published.hub_others:
+        tell(f"note: this run is also at {hub_line(other, published)}")
 
 
 @commands.command()

@@ -17,6 +17,7 @@ from raytrain.types.lifecycle import State
 from raytrain.types.runs import KEPT, TRAINING, RunDetail, Sample
 from raytrain.utils import formatting as fmt
 from raytrain_cli.connect import SERVICE_IS_DOWN, client, is_service_down
+from raytrain_cli.views.runs import hub_line
 
 LOG_LINES = 1000
 
@@ -111,4 +112,6 @@ def _about(run: RunDetail) -> str:
     shape = f"{model['layers']} × {model['hidden']}, {model['heads']} heads, ffn {model['ffn']}"
     vocab = f", vocab {model['vocab']:,}" if model.get("vocab") else ""
     batch = f"batch {train['batch_size']} × {train['seq_len']}"
-    return f"{fmt.count(run.parameters)} parameters: {shape}{vocab}; {batch}"
+    repos = [hub_line(repo, run) for repo in (run.hub_link, *run.hub_others) if repo]
+    on_the_hub = "".join(f"\nOn the Hub: {line}" for line in repos)
+    return f"{fmt.count(run.parameters)} parameters: {shape}{vocab}; {batch}{on_the_hub}"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import starmap
 
 from raytrain.types.lifecycle import FINISHED_WELL, State
-from raytrain.types.runs import EVALUATION, KEPT, LEASE, TRAINING, Checkpoints, Run, RunDetail
+from raytrain.types.runs import EVALUATION, KEPT, LEASE, TRAINING, Checkpoints, HubRepo, Run, RunDetail
 from raytrain.types.searches import FoundRun
 from raytrain.utils import formatting as fmt
 from raytrain_cli.output import one_line, print_fields, print_table, spreadsheet_text
@@ -129,6 +129,15 @@ def print_runs_as_csv(runs: Sequence[FoundRun], *, only_values: bool) -> None:
         )
 
 
+def hub_line(repo: HubRepo, run: Run) -> str:
+    facts = [repo.visibility]
+    if not repo.is_confirmed:
+        facts.append("files were sent, and the Hub has not confirmed them")
+    elif repo.step not in (None, run.step):
+        facts.append(f"has step {repo.step:,}")
+    return f"{repo.url} ({'; '.join(facts)})"
+
+
 def _listed(checkpoints: Checkpoints) -> str:
     steps = [f"{step} (best)" if step == checkpoints.best else str(step) for step in checkpoints.steps]
     return ", ".join(steps if len(steps) <= 20 else [*steps[:10], "…", *steps[-9:]])
@@ -186,12 +195,8 @@ def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
             ("speed", f"{run.tokens_per_second:,.0f} tokens/s" if run.tokens_per_second else None),
             ("time left", None if run.seconds_left is None else fmt.duration(run.seconds_left)),
             ("peak memory", fmt.size(run.peak_bytes) if run.peak_bytes else None),
-            (
-                "hub",
-                run.hub_url
-                if run.hub_step in (None, run.step)
-                else f"{run.hub_url} has step {run.hub_step:,}",
-            ),
+            ("hub", hub_line(run.hub_link, run) if run.hub_link else None),
+            *(("also at", hub_line(other, run)) for other in run.hub_others),
             ("publishing", run.publishing),
             ("attempts", str(run.attempts)),
             ("workers", workers),

@@ -5,35 +5,50 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Annotated, BinaryIO, Literal
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Query, Response
 from fastapi.responses import StreamingResponse
 from pydantic import Field
 
 from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder
 from raytrain.artifacts.export import BLOCK_BYTES, Export, as_tar
-from raytrain.control.exports import as_gguf, open_model, open_publication, with_provenance
-from raytrain.control.publishing import order_publication
+from raytrain.control.exports import as_gguf, open_model, open_publication, published_code, with_provenance
+from raytrain.control.publishing import note_request, order_publication
 from raytrain.errors import BadInput
 from raytrain.home import Home
 from raytrain.server.auth.access import MEMBER, OWNER, RunId
 from raytrain.server.schemas import Body, HubToken, Position
-from raytrain.spec.outputs import Repo
+from raytrain.spec.outputs import Modules, Repo
+from raytrain.spec.values import Text
 from raytrain.store import Store
 from raytrain.types.lifecycle import FINISHED_WELL, WrongState
-from raytrain.types.runs import Checkpoints, Quantization, Run
+from raytrain.types.runs import Checkpoints, HubRepo, HubRequest, PublishedCode, Quantization, Run
+
+RequestId = Annotated[str, Field(pattern="^[0-9a-f]{8,32}$")]
+Included = Annotated[list[Text] | None, Query(max_length=1000)]
 
 
-class PublishRequest(Body):
+class Wish(Body):
     repo: Repo
-    private: bool = False
+    private: bool = True
     gguf: Quantization | None = None
+    include: Modules = Field(default_factory=list)
+
+
+class PublishRequest(Wish):
     hub_token: HubToken
+
+
+class OwnUpload(Wish):
+    id: RequestId  # the client's choice, so that sending it twice makes one request
 
 
 class Link(Body):
     url: Annotated[str, Field(pattern=r"^https?://[A-Za-z0-9.:/_-]{1,400}$")]
     step: Position | None = None
+    private: bool | None = None  # as the Hub reported it
+    request: RequestId | None = None
+    stage: Literal["seen", "sending", "sent", "done"] = "done"
 
 
 def model_routes(home: Home, store: Store) -> APIRouter:
@@ -82,27 +97,54 @@ def model_routes(home: Home, store: Store) -> APIRouter:
         return _download({path.name: path.open("rb") for path in paths}, f"{run_id}-files", {})
 
     @router.get("/publication", response_class=StreamingResponse, **OWNER)
-    def publication(run_id: RunId, gguf: Quantization | None = None) -> Response:
+    def publication(run_id: RunId, gguf: Quantization | None = None, include: Included = None) -> Response:
         """The model with its card and its events, as a tar file, for the caller to put on the Hub."""
-        return _download_model(run_id, open_publication(home, store, run_id, gguf))
+        return _download_model(run_id, open_publication(home, store, run_id, gguf, include or ()))
+
+    @router.get("/publication/code", **OWNER)
+    def publication_code(run_id: RunId, include: Included = None) -> PublishedCode:
+        """Which files of its own code would be published, and which left out."""
+        return published_code(home, store, run_id, include or ())
+
+    @router.put("/publication/request", **OWNER)
+    def announce_upload(run_id: RunId, body: OwnUpload) -> Run:
+        """The caller is about to upload it. This takes the place of any earlier request."""
+        request = HubRequest(**body.model_dump())
+        if request != store.publications.last_request(run_id):
+            note_request(home, store, run_id, request)
+        return store.views.get(run_id)
 
     @router.put("/publication", **OWNER)
     def note_published(run_id: RunId, body: Link) -> Run:
-        store.publications.note_published(run_id, body.url, body.step)
-        home.forget_hub_tokens(run_id)
+        """How far the caller's own upload has come. At `done`, the last request's link becomes the run's."""
+        repo = HubRepo(body.url, body.private, body.step)
+        if body.stage == "done":
+            store.publications.note_published(run_id, repo, body.request)
+            if body.request is None:
+                home.forget_hub_tokens(run_id)
+        elif body.private is None:
+            raise BadInput(f"the stage {body.stage} needs `private`, as the Hub reported it")
+        elif body.stage == "seen":
+            store.publications.note_visibility(run_id, body.url, body.private)
+        elif body.stage == "sending":
+            store.publications.note_sending(run_id, body.url, body.private)
+        else:
+            store.publications.note_files(run_id, repo)
         return store.views.get(run_id)
 
     @router.post("/publication", status_code=202, **OWNER)
     def publish(run_id: RunId, body: PublishRequest) -> Run:
         """The service uploads it, once it is over. It keeps the token until then, outside its store.
 
-        A second request takes the place of the first, which then makes no commit.
+        A second request takes the place of the first, which then begins no commit.
         """
         if (state := store.runs.state(run_id)).is_final and state not in FINISHED_WELL:
             raise WrongState(
                 f"run {run_id} is {state}; `raytrain publish` can still upload its last checkpoint"
             )
-        order_publication(home, store, run_id, body.repo, body.private, body.hub_token, body.gguf)
+        order_publication(
+            home, store, run_id, body.repo, body.private, body.hub_token, body.gguf, body.include
+        )
         return store.views.get(run_id)
 
     return router

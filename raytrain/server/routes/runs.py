@@ -1,9 +1,9 @@
 """/api/v1/runs."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, Header, Query, Response
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from raytrain.control.commands import Control
 from raytrain.control.gc import remove_run
@@ -30,6 +30,15 @@ class Submission(Owned):
     hub_token: HubToken | None = None  # for the spec's `publish`
     after: After = Field(default_factory=list)  # runs or sweeps that must end well first
     origin: Said = Field(default_factory=Said)
+
+    @model_validator(mode="after")
+    def _be_public_only_as_written(self) -> Self:
+        """A default that a client has filled in is not the user's request."""
+        filled = self.spec.get("publish")
+        written = (self.written or {}).get("publish")
+        if isinstance(filled, dict) and isinstance(written, dict) and "private" not in written:
+            filled["private"] = True
+        return self
 
 
 class Retry(Body):
