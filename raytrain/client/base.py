@@ -21,8 +21,9 @@ POLL_SECONDS = 0.05
 
 
 class Base:
-    def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        self._connection = Connection(url, token)
+    def __init__(self, url: str | None = None, token: str | None = None, *, allow_http: bool = False) -> None:
+        """`allow_http` lets the token go to another host over plain HTTP."""
+        self._connection = Connection(url, token, allow_http=allow_http)
         self._call = self._connection.call
 
     @property
@@ -36,6 +37,10 @@ class Base:
     def identity(self) -> Identity:
         return self._connection.identity
 
+    def own_name(self) -> str:
+        """The owner of the runs that you submit. Without an account, the service keeps it from newcomers."""
+        return self.identity().name or self._call(str, "PUT", "/users:own", {"name": default_owner()})
+
     def show(self, run: str) -> RunDetail:
         return self._call(RunDetail, "GET", "/runs:find", run=run)
 
@@ -46,7 +51,7 @@ class Base:
         from raytrain.client.origins import origin_of
 
         hub_token = hub.own_token() if loaded.spec.publish else None
-        owner = owner or self.identity().name or default_owner()
+        owner = owner or self.own_name()
         return {
             "spec": self._reachable(loaded, progress),
             "written": loaded.written,

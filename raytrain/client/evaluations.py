@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from raytrain.client.base import Base, default_owner
+from raytrain.client.base import Base
 from raytrain.types.runs import RunDetail
 from raytrain.types.scores import Scores
 from raytrain.utils.formatting import shortened
@@ -37,7 +37,7 @@ class Evaluations(Base):
             spec = with_uploads(self._connection, spec, progress, {})
         body = {
             "spec": spec.to_json(),
-            "owner": owner or self.identity().name or default_owner(),
+            "owner": owner or self.own_name(),
             "after": after,
         }
         return self._call(RunDetail, "POST", "/evaluations", body, {"Idempotency-Key": secrets.token_hex(16)})

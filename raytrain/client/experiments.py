@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from raytrain.client.base import Base, SpecSource, default_owner, loaded_spec
+from raytrain.client.base import Base, SpecSource, loaded_spec
 from raytrain.client.origins import git_state, origin_of
 from raytrain.errors import BadInput, NotFound
 from raytrain.types.provenance import Change, Provenance
@@ -44,7 +44,7 @@ class Experiments(Base):
         sent: dict[Any, str] = {}
         body = {
             "name": name,
-            "owner": owner or self.identity().name or default_owner(),
+            "owner": owner or self.own_name(),
             "halving": halving,
             "origin": origin_of(members[0][1], varied=True),
             **({"metric": metric} if metric else {}),

@@ -1,8 +1,11 @@
 """Making and ending accounts: by an admin, with an invitation, or through a provider."""
 
+import getpass
+import os
 import re
 import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import count
@@ -16,12 +19,18 @@ from raytrain.types.users import Provider, Role, Token, User, UserPolicy
 _SPENT = "this invitation has expired, or was used up or taken back: ask the admin for another"
 
 
-def add(store: Store, name: str, role: Role, policy: UserPolicy | None = None) -> Token:
+def add(
+    store: Store, name: str, role: Role, policy: UserPolicy | None = None, *, has_joined: bool = False
+) -> Token:
     """A member's priority starts out limited to normal."""
     with store.transaction():
         if (account := store.users.account(name)).role:
             raise BadInput(f"{name} has an account already; `raytrain user token` makes another token")
+        known = _known_names(store)
+        if name not in known and (alike := sorted(each for each in known if _folded(each) == _folded(name))):
+            raise BadInput(f"{name} would be taken for {alike[0]}: use that spelling, or another name")
         store.users.set_role(name, role)
+        store.users.set_joined(name, has_joined)
         policy = policy or account.policy
         if role is Role.MEMBER and policy.max_priority is None:
             policy = replace(policy, max_priority=Priority.NORMAL)
@@ -46,13 +55,25 @@ def remove(store: Store, name: str) -> User:
     return removed
 
 
+def reserve(store: Store, name: str) -> None:
+    """For the runs of whoever has the home's own token, so that no newcomer becomes their owner."""
+    with store.transaction():
+        account = store.users.account(name)
+        if account.has_joined and account.role is Role.MEMBER:
+            raise BadInput(
+                f"a member has joined as {name}, and would own your runs: set RAYTRAIN_USER to another name"
+            )
+        if name not in store.users.reserved_names():
+            store.users.reserve(name)
+
+
 def join(store: Store, code: str, name: str) -> Token:
     with store.transaction():
         if not (policy := store.invitations.use(code)):
             raise Forbidden(_SPENT)
         if _folded(name) in _taken_names(store):
             raise BadInput(f"the name {name} is taken")
-        return add(store, name, Role.MEMBER, policy)
+        return add(store, name, Role.MEMBER, policy, has_joined=True)
 
 
 def sign_in(store: Store, provider: Provider, claims: Mapping[str, Any], invitation: str) -> str:
@@ -70,7 +91,8 @@ def sign_in(store: Store, provider: Provider, claims: Mapping[str, Any], invitat
             if not invitation and not any(_admits(rule, claims) for rule in provider.admitted):
                 raise Forbidden("you have no account here, and may not join: ask the admin for an invitation")
             name = _free_name(store, claims)
-            token_id = add(store, name, Role.MEMBER, invited if invitation else provider.policy).id
+            policy = invited if invitation else provider.policy
+            token_id = add(store, name, Role.MEMBER, policy, has_joined=True).id
         store.identities.link(provider.issuer, claims["sub"], name, token_id)
     return token_id
 
@@ -89,9 +111,22 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()
 
 
-def _taken_names(store: Store) -> set[str]:
+def _known_names(store: Store) -> set[str]:
     """With those of removed members and of owners without an account, whose runs would come with the name."""
-    return set(map(_folded, {"anonymous", *store.users.accounts(), *store.users.owners()}))
+    users = store.users
+    return {"anonymous", *users.accounts(), *users.owners(), *users.reserved_names(), *_own_names()}
+
+
+def _own_names() -> set[str]:
+    """Those under which the service's own account submits."""
+    names = {os.environ.get("RAYTRAIN_USER", "")}
+    with suppress(KeyError, OSError):  # in a container, the account may have no name
+        names.add(getpass.getuser())
+    return names - {""}
+
+
+def _taken_names(store: Store) -> set[str]:
+    return set(map(_folded, {"root", *_known_names(store)}))
 
 
 def _free_name(store: Store, claims: Mapping[str, Any]) -> str:

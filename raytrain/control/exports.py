@@ -18,6 +18,7 @@ from raytrain.artifacts.code import CODE_FILE, imported_by, unzipped, zipped
 from raytrain.artifacts.export import ADAPTER_FILES, CUSTOM_MODEL_FILES, MODEL_FILES, Export, open_export
 from raytrain.control import provenance
 from raytrain.control.specs import spec_of
+from raytrain.control.weights import Weights
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.tokenizers.store import TokenizerStore
 from raytrain.errors import BadInput, RaytrainError
@@ -37,14 +38,12 @@ def open_model(home: Home, store: Store, run_id: str, at: str | None = None, ada
     spec = spec_of(store, run_id)
     if adapter and not spec.model.lora:
         raise BadInput(f"run {run_id} has no adapter, because its spec has no model.lora")
-    checkpoints, fetcher = CheckpointFolder(home.checkpoints(run_id)), Fetcher(home, store)
+    checkpoints = CheckpointFolder(home.checkpoints(run_id))
+    names = (*(ADAPTER_FILES if adapter else MODEL_FILES), *CUSTOM_MODEL_FILES)
     try:
-        folder = checkpoints.path(checkpoints.choose(at))
+        Weights(home, store).for_export(run_id, at, names)
     except (NoCheckpoint, BadInput) as error:
         raise type(error)(f"run {run_id} is {store.runs.state(run_id)}, and {error}") from None
-    fetcher.files(folder / name for name in (ADAPTER_FILES if adapter else MODEL_FILES))
-    fetcher.files(folder / name for name in CUSTOM_MODEL_FILES)
-    fetcher.under(run_id, home.tokenizers, home.code)
     plan = store.runs.data_plan(run_id)
     tokenizer = plan and DataPlan.from_json(plan).tokenizer
     beside = TokenizerStore(home.tokenizers).files(tokenizer) if tokenizer else []

@@ -1,11 +1,13 @@
 """Members who sign themselves up, and names that are no members."""
 
+import getpass
 import json
 import time
 from unittest.mock import Mock
 
 import pytest
 
+from raytrain import BadInput, Client
 from raytrain.control import accounts
 from raytrain.errors import Forbidden, RaytrainError
 from raytrain.server.auth.openid import OpenId
@@ -14,6 +16,7 @@ from raytrain.store.archiving import ACCOUNTS
 from raytrain.types.users import Provider, UserPolicy
 from tests.support.homes import finish
 from tests.support.samples import tiny_values
+from tests.support.serving import served
 
 BUILTIN = tiny_values({"builtin": "python-stdlib"})
 
@@ -62,6 +65,44 @@ def test_no_name_that_has_been_somebodys_can_be_taken_and_a_try_costs_no_use(api
 def name_of(store, claims, admitted=("anyone",), invitation="", issuer="https://one.example"):
     provider = Provider(issuer, "id", "https://lab.example/", list(admitted), UserPolicy(max_queued=3))
     return store.credentials.holder(accounts.sign_in(store, provider, claims, invitation)).name
+
+
+@pytest.mark.parametrize("spell", [str.lower, str.upper])
+def test_the_name_of_the_services_own_account_is_taken_before_it_has_a_run(
+    api, store, nobody, monkeypatch, spell
+):
+    monkeypatch.setattr(getpass, "getuser", lambda: "dana")
+    monkeypatch.setenv("RAYTRAIN_USER", "chief")
+    code = api.post("/invitations", json={}).json()["code"]
+    for name in map(spell, ("dana", "chief")):
+        assert joins(nobody, code, name).status_code == 400
+        assert name_of(store, {"sub": name, "preferred_username": name}) == f"{name}-2"
+
+
+def test_so_is_the_name_of_whoever_invites(cli, store, nobody, monkeypatch):
+    monkeypatch.setenv("RAYTRAIN_USER", "dana")
+    code = json.loads(cli("invite", "--json").out)["code"]
+    monkeypatch.delenv("RAYTRAIN_USER")  # the service has an environment of its own
+    assert joins(nobody, code, "Dana").status_code == 400
+
+
+def test_a_newcomer_does_not_get_the_runs_of_an_admin_who_has_their_name_later(
+    api, home, nobody, monkeypatch
+):
+    joins(nobody, api.post("/invitations", json={}).json()["code"], "dana")
+    monkeypatch.setenv("RAYTRAIN_USER", "dana")
+    admin = Client(served(home), home.token)
+    with pytest.raises(BadInput, match="a member has joined as dana"):
+        admin.submit(BUILTIN)
+    assert admin.submit(BUILTIN, owner="dana").owner == "dana"
+
+
+def test_the_admin_adds_no_name_that_differs_from_another_only_in_case(api, as_user):
+    as_user("alice")
+    api.post("/runs", json={"spec": BUILTIN, "owner": "lab"})
+    for name in ("Alice", "ａｌｉｃｅ", "LAB"):
+        assert api.post("/users", json={"name": name}).status_code == 400
+    assert api.post("/users", json={"name": "lab"}).status_code == 201
 
 
 def test_an_identity_is_its_subject_and_never_its_name(api, store, as_user):

@@ -54,6 +54,7 @@ def invite(
             service.revoke_invitation(revoke) if revoke else service.invitations()
         )
         return
+    service.own_name()  # so that no newcomer takes it
     made, provider = service.invite(uses, expires, **_limits(limits)), service.settings().provider
     link = f"{(url or (provider.public_url if provider else service.url)).rstrip('/')}/#invite={made.code}"
     if as_json:
@@ -103,6 +104,7 @@ def provider(
         raise BadInput("a provider needs --client-id and --url")
     else:
         secret = client_secret or typer.prompt("Client secret", hide_input=True, err=True)
+        service.own_name()  # so that no newcomer takes it
         chosen = service.set_provider(
             str(issuer), client_id, secret, url, admit or (), **_limits(limits)
         ).provider

@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from raytrain.client import Client
-from raytrain.client.destination import save_login
+from raytrain.client.destination import login_allows_http, save_login
 from raytrain.errors import BadInput
 from raytrain.home import Home
 from raytrain_cli.options import Json
-from raytrain_cli.output import print_json, say, tell
+from raytrain_cli.output import print_json, say
 
 commands = typer.Typer()
 
@@ -22,6 +22,10 @@ def login(
         str | None,
         typer.Option(envvar="RAYTRAIN_TOKEN", help="Without it, it is asked for, or read from stdin."),
     ] = None,
+    allow_http: Annotated[
+        bool,
+        typer.Option("--allow-http", help="Send the token to this host without TLS, now and from now on."),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Make every later command use a shared service."""
@@ -31,12 +35,11 @@ def login(
         )
     if not token.strip():
         raise BadInput("no token was given; the admin makes one with `raytrain user add`")
-    service = Client(url, token)
+    service = Client(url, token, allow_http=allow_http)
     if (me := service.identity()).role is None:
         raise BadInput(f"{service.url} does not know this token")
-    save_login(Home.default(), service.url, token.strip())
-    if not service.url.startswith(("https://", "http://127.", "http://localhost", "http://[::1]")):
-        tell("warning: without https, anybody on the network between can read the token")
+    allow_http = allow_http or login_allows_http(Home.default(), service.url)
+    save_login(Home.default(), service.url, token.strip(), allow_http=allow_http)
     if as_json:
         print_json({"url": service.url, "user": me.name, "role": me.role})
     else:

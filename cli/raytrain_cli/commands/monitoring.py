@@ -88,10 +88,8 @@ def open_page(
     import webbrowser
     from urllib.parse import urlencode
 
-    from raytrain.client.base import default_owner
-
     service = started_client()
-    wanted = {"user": default_owner()}
+    wanted = {"user": service.own_name()}
     if run is not None:
         wanted |= {"sweep": sweep.id} if (sweep := service.find_sweep(run)) else {"run": service.show(run).id}
     url = f"{service.sign_in_url()}&{urlencode(wanted)}"

@@ -73,6 +73,8 @@ def up(
     service, is_new = launcher.start(
         home, launcher.Options(cpus, gpus, ray_address, port, config, host, archive, nodes_at), tell
     )
+    if not is_new:
+        client().identity()  # The client says so if the running service is of another release.
     if host and not host.startswith(("127.", "::1", "localhost")):
         tell(f"warning: it listens on {host} without TLS, so tokens cross the network in the clear")
     if service.options["archive"]:

@@ -6,8 +6,8 @@ from fastapi import APIRouter, Header, Query, Response
 from pydantic import Field, model_validator
 
 from raytrain.control.commands import Control
-from raytrain.control.gc import remove_run
 from raytrain.control.overview import RECENT_RUNS, for_anyone
+from raytrain.control.removals import remove_run
 from raytrain.home import Home
 from raytrain.metrics import Record
 from raytrain.server.auth.access import MEMBER, OWNER, VIEWER, RunId, Who
@@ -116,9 +116,12 @@ def run_routes(home: Home, store: Store, control: Control) -> APIRouter:
         return views.get(run_id)
 
     @router.delete("/{run}", **OWNER)
-    def remove(run_id: RunId, dry_run: bool = False) -> Removal:
-        """With its model and its history, from the archive too. The run must be over."""
-        return remove_run(home, store, run_id, dry_run=dry_run)
+    def remove(run: str, caller: Who, dry_run: bool = False) -> Removal:
+        """With its model and its history, from the archive too. The run must be over.
+
+        `run` is an id, six or more of its first characters, or a name that only one run has.
+        """
+        return remove_run(home, store, run, caller, dry_run=dry_run)
 
     @router.post("/{run}/pause", **OWNER)
     def pause(run_id: RunId) -> Run:

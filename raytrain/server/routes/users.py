@@ -31,6 +31,10 @@ class NewUser(Body):
     role: Role = Role.MEMBER
 
 
+class OwnName(Body):
+    name: UserName
+
+
 class Limits(Body):
     weight: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
     max_gpus: Annotated[float, Field(ge=0)] | None = None
@@ -76,6 +80,12 @@ def user_routes(home: Home, store: Store) -> APIRouter:
         """With a first token. A member's priority starts out limited to normal."""
         token = accounts.add(store, body.name, body.role)
         return replace(user_named(body.name), tokens=[token])
+
+    @router.put("/users:own", **ADMIN)
+    def reserve_name(body: OwnName) -> str:
+        """Keeps a name for the runs of the home's own token. One that a member has joined with is refused."""
+        accounts.reserve(store, body.name)
+        return body.name
 
     @router.patch("/users/{user:path}", **ADMIN)
     def change(user: UserName, body: UserChange) -> UserPolicy:
