@@ -37,12 +37,17 @@ class CommandRequest:
     preemptible: bool = False
     anywhere: bool = False
     owner: str | None = None
+    include: Sequence[str] = ()
 
     def check(self) -> None:
         """What can be refused before any service is asked."""
         if isinstance(self.command, str) or not self.command:
             raise BadInput("give a program and its arguments, as in: raytrain run -- python train.py")
         current_folder()
+        if isinstance(self.include, str):
+            raise BadInput("`include` is a list of paths")
+        if self.include and not self.anywhere:
+            raise BadInput("--include is for --anywhere: any other command runs in this folder itself")
         if self.anywhere:
             if any(storable(each) != each for each in self.command):
                 raise BadInput("with --anywhere, its arguments must be UTF-8")
@@ -95,18 +100,23 @@ class Commands(Base):
         preemptible: bool = False,
         anywhere: bool = False,
         owner: str | None = None,
+        include: Sequence[str] = (),
     ) -> RunDetail:
-        """It starts in this account, folder and environment; with `anywhere`, as the service, in a copy."""
+        """It starts in this account, folder and environment; with `anywhere`, as the service, in a copy.
+
+        The copy leaves out what git ignores and what may hold secrets, but for the paths in `include`.
+        """
         from raytrain.handover import NewKeeper
 
         request = CommandRequest(
-            command, gpus, cpus, memory, time, name, priority, after, preemptible, anywhere, owner
+            command, gpus, cpus, memory, time, name, priority, after, preemptible, anywhere, owner, include
         )
         request.check()
         if anywhere:
             from raytrain.client.snapshots import send_snapshot
 
-            return self._queue(request, COMMAND, None, snapshot=send_snapshot(self._connection, Path.cwd()))
+            snapshot = send_snapshot(self._connection, Path.cwd(), include)
+            return self._queue(request, COMMAND, None, snapshot=snapshot)
         with NewKeeper.take() as new:
             run, handover = self.queue_for(new.keeper, request, COMMAND)
             new.hand(handover)

@@ -1,52 +1,63 @@
 """A copy of a folder, for a command that runs on another machine."""
 
 import gzip
+import logging
 import os
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 
+from raytrain.client.snapshot_files import Selection
 from raytrain.client.transport import Connection
 from raytrain.client.uploads import Sender
 from raytrain.errors import BadInput
 from raytrain.utils.scratch import scratch_folder
 
+log = logging.getLogger("raytrain.client")
+
 MAX_FILES, MAX_BYTES = 10_000, 64 * 2**20
-LEFT_OUT = {".git", "__pycache__"}  # and virtual environments
 
 
-def send_snapshot(connection: Connection, folder: Path) -> str:
+def send_snapshot(connection: Connection, folder: Path, include: Sequence[str] = ()) -> str:
     """Returns its path on the service. The same files give the same upload."""
-    paths, size = [], 0
-    for path in _paths(folder):
-        paths.append(path)
-        if (
-            len(paths) > MAX_FILES
-            or (size := size + (0 if path.is_dir() else path.lstat().st_size)) > MAX_BYTES
-        ):
-            raise BadInput(
-                f"{folder} has over {MAX_FILES:,} files or {MAX_BYTES // 2**20} MiB, which is the most that "
-                "--anywhere sends. Run it from a folder that has the code alone"
-            )
+    selection = Selection(folder, include)
+    paths = _within_limits(folder, selection)
     with scratch_folder() as scratch:
-        with (
-            gzip.GzipFile(packed := scratch / "folder.tar.gz", "wb", 1, mtime=0) as file,
-            tarfile.open(fileobj=file, mode="w") as archive,
-        ):
+        packed = scratch / "folder.tar.gz"
+        with gzip.GzipFile(packed, "wb", 1, mtime=0) as file, tarfile.open(fileobj=file, mode="w") as archive:
             for path in paths:
-                archive.add(path, path.relative_to(folder), recursive=False, filter=_without_owner)
+                _add(archive, folder, path, selection.follows(path))
+        for notice in selection.notices():
+            log.warning("%s", notice)
         return Sender(connection, lambda *_: None, {}).send(packed, [packed])
 
 
-def _paths(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        is_folder = path.is_dir() and not path.is_symlink()
-        if path.name not in LEFT_OUT and not (is_folder and os.path.lexists(path / "pyvenv.cfg")):
-            yield path
-            yield from _paths(path) if is_folder else ()
+def _within_limits(folder: Path, selection: Selection) -> list[Path]:
+    paths = []
+    size = 0
+    for path in selection.paths():
+        paths.append(path)
+        if not path.is_dir():
+            size += path.stat(follow_symlinks=selection.follows(path)).st_size
+        if len(paths) > MAX_FILES or size > MAX_BYTES:
+            raise BadInput(
+                f"{folder} has over {MAX_FILES:,} files or {MAX_BYTES // 2**20} MiB to send, which is the "
+                "most that --anywhere takes. List data and results in .gitignore, or run it from a folder "
+                "that has the code alone"
+            )
+    return paths
 
 
-def _without_owner(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    entry.uid = entry.gid = 0
-    entry.uname = entry.gname = ""
-    return entry
+def _add(archive: tarfile.TarFile, folder: Path, path: Path, follows_links: bool) -> None:
+    def for_a_node(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+        entry.uid = entry.gid = 0
+        entry.uname = entry.gname = ""
+        if entry.issym():
+            # The copy lies elsewhere, so a link inside it must be relative, and one out of it absolute.
+            target = Path(os.path.normpath(path.parent / entry.linkname))
+            is_inside = target.is_relative_to(folder)
+            entry.linkname = os.path.relpath(target, path.parent) if is_inside else str(target)
+        return entry
+
+    source = path.resolve() if follows_links else path
+    archive.add(source, path.relative_to(folder), recursive=False, filter=for_a_node)

@@ -58,6 +58,10 @@ def run(
         bool,
         typer.Option("--anywhere", help="Send a copy of this folder to any node, and run it as the service."),
     ] = False,
+    include: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="With --anywhere, send this too, although it would be left out."),
+    ] = None,
     wait: Annotated[
         bool, typer.Option("--wait", "-w", help="Show its output, and exit with its code.")
     ] = False,
@@ -66,7 +70,18 @@ def run(
 ) -> None:
     """Queue any command. It starts in this account, folder and environment, and outlives the terminal."""
     request = CommandRequest(
-        command, gpus, cpus, memory, limit, name, priority, after or [], preemptible, anywhere, user
+        command,
+        gpus,
+        cpus,
+        memory,
+        limit,
+        name,
+        priority,
+        after or [],
+        preemptible,
+        anywhere,
+        user,
+        include or [],
     )
     request.check()
     queued = started_client().run(**vars(request))

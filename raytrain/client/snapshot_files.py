@@ -1,0 +1,151 @@
+"""Which of a folder's files go to a node with a command. git itself says which ones it ignores."""
+
+import os
+import shutil
+import subprocess
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+
+from raytrain.errors import BadInput
+from raytrain.utils.scratch import scratch_folder
+
+MAX_NAMED = 10
+IGNORED = "git ignores"
+SECRET = "may hold secrets"
+_SECRET_NAMES = (
+    *(".env", ".env.*", "*.env", ".envrc", ".netrc", ".pypirc", ".npmrc", ".git-credentials"),
+    *(".ssh", ".aws", ".kube", ".gnupg", "id_rsa", "id_ecdsa", "id_ed25519", "*.pem", "*.key", "*.p12"),
+    *("credentials", "credentials.json", "secrets.json", "secrets.toml", "secrets.yaml", "secrets.yml"),
+)
+
+
+class GitView:
+    """What git tracks under a folder, and what else it does not ignore. Each set has the parents too."""
+
+    def __init__(self, folder: Path) -> None:
+        self.is_repository = any(map(_is_repository, (folder, *folder.parents)))
+        self._folder = folder
+        self.tracked: set[Path] = set()
+        self._wanted: set[Path] | None = None
+        if self.is_repository:
+            self.tracked = self._list(["ls-files", "-z", "--cached"])
+            self._wanted = self.tracked | self._list(["ls-files", "-z", "--others", "--exclude-standard"])
+        elif shutil.which("git") or next(folder.rglob(".gitignore"), None):
+            # An empty repository elsewhere makes git read this folder's .gitignore files.
+            with scratch_folder() as empty:
+                self._git(["init", "--quiet", "--bare", str(empty)])
+                place = [f"--git-dir={empty}", f"--work-tree={folder}"]
+                self._wanted = self._list([*place, "ls-files", "-z", "--others", "--exclude-standard"])
+
+    def ignores(self, path: Path) -> bool:
+        return self._wanted is not None and path not in self._wanted
+
+    def _list(self, arguments: list[str]) -> set[Path]:
+        names = [Path(os.fsdecode(name)) for name in self._git(arguments).split(b"\0") if name]
+        return {self._folder / each for each in {each for name in names for each in (name, *name.parents)}}
+
+    def _git(self, arguments: list[str]) -> bytes:
+        problem = f"--anywhere cannot learn what git ignores in {self._folder}, so nothing was sent"
+        if not shutil.which("git"):
+            raise BadInput(f"{problem}: install git")
+        # Inside a git hook, these name another repository.
+        of_a_hook = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+        environment = {name: value for name, value in os.environ.items() if name not in of_a_hook}
+        done = subprocess.run(["git", *arguments], cwd=self._folder, env=environment, capture_output=True)
+        if done.returncode:
+            raise BadInput(f"{problem}: {done.stderr.decode(errors='replace').strip()}")
+        return done.stdout
+
+
+class Selection:
+    """`include` names files, folders and links that go in any case. A link then goes as its content."""
+
+    def __init__(self, folder: Path, include: Sequence[str]) -> None:
+        self._folder = folder
+        self._included = {self._inside(name) for name in include}
+        self._on_the_way = {parent for path in self._included for parent in path.parents}
+        self._left_out = defaultdict[str, list[Path]](list)
+        self._outward_links: list[Path] = []
+
+    def _inside(self, name: str) -> Path:
+        path = Path(os.path.normpath(self._folder / name))
+        if not path.is_relative_to(self._folder):
+            raise BadInput(
+                f"--include {name} is outside {self._folder}: make a link to it here, and name that"
+            )
+        if not path.exists():
+            raise BadInput(f"--include {name}: there is no such file or folder")
+        return path
+
+    def follows(self, link: Path) -> bool:
+        return link in self._included or link in self._on_the_way
+
+    def paths(self) -> Iterator[Path]:
+        """Each folder comes before what is in it."""
+        return self._walk(self._folder, None if self._folder in self._included else GitView(self._folder))
+
+    def _walk(self, folder: Path, git: GitView | None, *, only_named: bool = False) -> Iterator[Path]:
+        """Without `git`, everything under the folder was asked for."""
+        for path in sorted(folder.iterdir()):
+            is_link = path.is_symlink() and not self.follows(path)
+            is_folder = not is_link and path.is_dir()
+            is_generated = path.name in (".git", "__pycache__") or (
+                is_folder and os.path.lexists(path / "pyvenv.cfg")
+            )
+            reason = IGNORED if only_named else git and _reason_to_leave_out(path, git, is_folder)
+            if path not in self._included and path not in self._on_the_way and (is_generated or reason):
+                if reason and not is_generated:
+                    self._left_out[reason].append(path)
+                continue
+            if is_link and not Path(os.path.realpath(path)).is_relative_to(self._folder):
+                self._outward_links.append(path)
+            yield path
+            if not is_folder:
+                continue
+            if path in self._included or git is None:
+                yield from self._walk(path, None)
+            elif reason or is_generated or path.is_symlink():
+                yield from self._walk(path, git, only_named=True)
+            else:
+                yield from self._walk(path, GitView(path) if _is_repository(path) else git)
+
+    def notices(self) -> Iterator[str]:
+        """Once `paths` has been read to its end."""
+        for reason, paths in self._left_out.items():
+            yield f"Left out what {reason}: {self._named(paths)}. `--include PATH` sends it."
+        if self._outward_links:
+            yield (
+                f"Sent as links, without what they point to outside this folder: "
+                f"{self._named(self._outward_links)}. `--include PATH` sends that."
+            )
+
+    def _named(self, paths: list[Path]) -> str:
+        """The shallowest come first, since a deep folder may have hundreds."""
+        names = []
+        for path in sorted(paths, key=lambda path: len(path.parts))[:MAX_NAMED]:
+            name = str(path.relative_to(self._folder))
+            names.append(name if name.isprintable() else ascii(name))
+        more = f" and {len(paths) - MAX_NAMED:,} more" if len(paths) > MAX_NAMED else ""
+        return ", ".join(names) + more
+
+
+def _is_repository(folder: Path) -> bool:
+    """A submodule and a worktree have a file in place of the folder."""
+    return (folder / ".git").is_file() or (folder / ".git" / "HEAD").exists()
+
+
+def _reason_to_leave_out(path: Path, git: GitView, is_folder: bool) -> str | None:
+    if path in git.tracked:
+        return None
+    # git lists no empty folder, but a command may write into one.
+    if git.ignores(path) and not (is_folder and _is_empty(path)):
+        return IGNORED
+    is_hidden = path.name.startswith(".") and path.name != ".gitignore"
+    has_a_secrets_name = any(fnmatch(path.name.lower(), pattern) for pattern in _SECRET_NAMES)
+    return SECRET if has_a_secrets_name or (is_hidden and not git.is_repository) else None
+
+
+def _is_empty(folder: Path) -> bool:
+    return os.access(folder, os.R_OK) and not any(folder.iterdir())
