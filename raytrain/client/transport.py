@@ -3,6 +3,8 @@
 import os
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from email.message import Message
 from functools import cached_property
 from http.client import HTTPException, HTTPResponse
 from typing import Any, TypeVar
@@ -14,7 +16,7 @@ from urllib.request import (
 
 import msgspec
 
-from raytrain.client import plain_http
+from raytrain.client import plain_http, releases
 from raytrain.client.destination import destination, login_allows_http, saved_token
 from raytrain.errors import (
     BadInput,
@@ -27,19 +29,27 @@ from raytrain.errors import (
     SpecError,
 )
 from raytrain.home import Home
+from raytrain.types.headers import HOME_ID, REQUEST_ID, VERSION
 from raytrain.types.request_sizes import excess_of
 from raytrain.types.users import Identity
 from raytrain.utils.http import is_loopback, opener_for
+from raytrain.version import __version__
 
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 120
 RETRY_SECONDS = (0.1, 0.4, 1.0, 2.0)
+# These may first read whole checkpoints from the archive, which takes as long as it takes.
+_UNLIMITED = ("/gc", "/model", "/gguf", "/publication", "/files", "/output/tar")
 
 
 class _Refusal(msgspec.Struct):
     error: str
     problems: list[Problem] = []
+
+
+class _Health(msgspec.Struct):
+    version: str
 
 
 class Connection:
@@ -73,6 +83,8 @@ class Connection:
             raise plain_http.refusal(self.url)
         # Whoever has a home's own token is on its machine, or tunnels to it.
         self.is_own = home.token_file.exists() and self.token == home.token
+        self.home_id: str | None = None  # of the home that last answered
+        self._mismatch: str | None = None
 
     @cached_property
     def identity(self) -> Identity:
@@ -87,7 +99,21 @@ class Connection:
         headers: Mapping[str, str] | None = None,
         **query: object,
     ) -> T:
-        """Tries again when the connection fails: no request does harm by arriving twice."""
+        """Tries again when the connection fails. The service knows a repeat by its id, and does it once."""
+        if method != "GET":
+            headers = {REQUEST_ID: os.urandom(16).hex(), **(headers or {})}
+        return self.call_safe_to_repeat(kind, method, path, body, headers, **query)
+
+    def call_safe_to_repeat(
+        self,
+        kind: type[T],
+        method: str,
+        path: str,
+        body: object = None,
+        headers: Mapping[str, str] | None = None,
+        **query: object,
+    ) -> T:
+        """For a request that does no harm by arriving twice. The service keeps no answer to it."""
         pauses = iter(RETRY_SECONDS)
         while True:
             try:
@@ -95,7 +121,7 @@ class Connection:
                     return msgspec.json.decode(response.read(), type=kind)
             except msgspec.DecodeError as error:
                 raise RaytrainError(
-                    f"{self.url} did not answer as a raytrain service does: {error}"
+                    self._with_mismatch(f"{self.url} did not answer as a raytrain service does: {error}")
                 ) from None
             except (ServiceUnreachable, OSError, HTTPException) as error:
                 if (pause := next(pauses, None)) is None:
@@ -124,16 +150,43 @@ class Connection:
         request = Request(
             f"{self.url}/api/v1{path}?{urlencode(given, doseq=True, errors='replace')}",
             content,
-            {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json", **(headers or {})},
+            {
+                "Authorization": f"Bearer {self.token}",
+                "Content-Type": "application/json",
+                VERSION: __version__,
+                **(headers or {}),
+            },
             method=method,
         )
+        timeout = None if path.endswith(_UNLIMITED) else TIMEOUT_SECONDS
         try:
-            response: HTTPResponse = self._opener.open(request, timeout=TIMEOUT_SECONDS)
+            response: HTTPResponse = self._opener.open(request, timeout=timeout)
         except HTTPError as answer:
             raise self._error(answer) from None
         except (OSError, HTTPException) as error:
             raise self._silence(error) from None
+        self._note_labels(response.headers)
+        if self._mismatch:
+            releases.warn_once(self._mismatch)
         return response
+
+    def _note_labels(self, headers: Message) -> None:
+        self.home_id = headers.get(HOME_ID)
+        theirs = headers.get(VERSION) or self._unlabelled_version
+        self._mismatch = theirs and releases.mismatch(theirs, self.url, is_own=self.is_own)
+
+    @cached_property
+    def _unlabelled_version(self) -> str | None:
+        """A service before 0.3.0 tells its release only when it is asked."""
+        with (
+            suppress(OSError, HTTPException, msgspec.DecodeError),
+            self._opener.open(f"{self.url}/api/v1/health", timeout=TIMEOUT_SECONDS) as response,
+        ):
+            return msgspec.json.decode(response.read(), type=_Health).version
+        return None
+
+    def _with_mismatch(self, error: str) -> str:
+        return f"{error}\n{self._mismatch}" if self._mismatch else error
 
     def _silence(self, error: Exception) -> ServiceUnreachable:
         return ServiceUnreachable(f"no service answers at {self.url}: {getattr(error, 'reason', error)}")
@@ -144,7 +197,10 @@ class Connection:
         except msgspec.DecodeError:
             kind = ServiceUnreachable if answer.code in (502, 503, 504) else RaytrainError
             return kind(f"{self.url} answered {answer.code} {answer.reason}")
+        self._note_labels(answer.headers)
         if refusal.problems:
+            if self._mismatch:
+                releases.warn_once(self._mismatch)
             return SpecError(refusal.problems)
         kinds: dict[int, type[RaytrainError]] = {
             400: BadInput,
@@ -154,4 +210,4 @@ class Connection:
             413: BadInput,
         }
         kinds |= dict.fromkeys((429, 503), ServiceUnreachable)
-        return kinds.get(answer.code, RaytrainError)(refusal.error)
+        return kinds.get(answer.code, RaytrainError)(self._with_mismatch(refusal.error))

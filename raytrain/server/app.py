@@ -20,7 +20,9 @@ from raytrain.server.auth.callers import Callers
 from raytrain.server.auth.guard import Guard
 from raytrain.server.auth.openid import OpenId
 from raytrain.server.auth.tickets import Tickets
+from raytrain.server.labels import Labels
 from raytrain.server.prometheus import StoreCollector
+from raytrain.server.repeats import Repeats
 from raytrain.server.routes.cache import cache_routes
 from raytrain.server.routes.cluster import cluster_routes
 from raytrain.server.routes.commands import command_routes
@@ -102,4 +104,6 @@ def create_app(home: Home) -> FastAPI:
     for kind in (RaytrainError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, error_answer)
     app.add_middleware(Guard, store=store, callers=callers, tickets=tickets)
+    app.add_middleware(Repeats, store=store)
+    app.add_middleware(Labels, home_id=home.id)
     return app

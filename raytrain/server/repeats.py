@@ -1,0 +1,133 @@
+"""A request that comes again with the same Raytrain-Request header is done once, and gets the first answer.
+
+The answer is stored encrypted under a key that only the sender can supply, because it may hold a new token.
+"""
+
+import asyncio
+import base64
+import hashlib
+import re
+import sqlite3
+from contextlib import suppress
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import msgspec
+from cryptography.fernet import Fernet
+from fastapi.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from raytrain.server.schemas import json_answer, refusal
+from raytrain.store import Store
+from raytrain.types.headers import REQUEST_ID
+from raytrain.types.status import Removal
+
+MAX_ANSWER_BYTES = 2**24
+_ABOUT_A_RUN = re.compile(r"/api/v1/runs/([0-9a-f]+)(/\w+)?")
+_SAFE_TO_DO_AGAIN = re.compile(
+    r"/api/v1/(gc|drain|provider|cache/builds|uploads/bundles|runs/\w+/output/fetched)"
+)
+
+
+class Answer(NamedTuple):
+    status: int
+    body: bytes
+
+
+class Repeats:
+    """It stands before the guard, so that a request which revoked its own token still gets its answer."""
+
+    def __init__(self, app: ASGIApp, store: Store) -> None:
+        self._app = app
+        self._store = store
+        self._locks = WeakValueDictionary[str, asyncio.Lock]()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] == "GET" or REQUEST_ID not in Headers(scope=scope):
+            await self._app(scope, receive, send)
+            return
+        key, cipher = _key_and_cipher(scope)
+        # A repeat waits for the first request, which may still be at work.
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            response = await run_in_threadpool(self._earlier_answer, scope, key, cipher)
+            if response:
+                await _skip_body(receive)
+                await response(scope, receive, send)
+            else:
+                await self._serve(scope, receive, send, key, cipher)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send, key: str, cipher: Fernet) -> None:
+        status = 500
+        body: bytes | None = None
+
+        async def watch(message: Message) -> None:
+            nonlocal status, body
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                is_json = Headers(raw=message["headers"]).get("content-type") == "application/json"
+                body = b"" if is_json else None
+            elif body is not None:
+                body = body + message.get("body", b"") if len(body) < MAX_ANSWER_BYTES else None
+                if body is not None and status < 300 and not message.get("more_body"):
+                    await run_in_threadpool(self._keep, key, cipher, Answer(status, body))
+            await send(message)
+
+        try:
+            with self._store.requests.serving(key):
+                await self._app(scope, receive, watch)
+        finally:
+            if status >= 300:  # What was refused or has failed is tried afresh.
+                with suppress(sqlite3.OperationalError):
+                    await run_in_threadpool(self._store.requests.forget, key)
+
+    def _keep(self, key: str, cipher: Fernet, answer: Answer) -> None:
+        with suppress(sqlite3.OperationalError):  # On a full disk the first answer must still be sent.
+            self._store.requests.keep_answer(key, cipher.encrypt(msgspec.msgpack.encode(answer)))
+
+    def _earlier_answer(self, scope: Scope, key: str, cipher: Fernet) -> Response | None:
+        earlier = self._store.requests.earlier(key)
+        if earlier is None:
+            return None
+        if earlier.answer is None:
+            return self._answer_after_a_crash(scope)
+        answer = msgspec.msgpack.decode(cipher.decrypt(earlier.answer), type=Answer)
+        return Response(answer.body, answer.status, media_type="application/json")
+
+    def _answer_after_a_crash(self, scope: Scope) -> Response | None:
+        """The API ended after the request had changed the store. None if it can simply be served again."""
+        method = scope["method"]
+        path = scope["path"]
+        if about := _ABOUT_A_RUN.fullmatch(path):
+            run_id = about[1]
+            if method != "DELETE" and self._store.runs.exists(run_id):
+                return json_answer(self._store.views.get(run_id))
+            if method == "DELETE" and not self._store.runs.exists(run_id):
+                return json_answer(Removal(run_id, "the run", 0))
+            return None
+        if (
+            method == "PATCH"
+            or "Idempotency-Key" in Headers(scope=scope)
+            or _SAFE_TO_DO_AGAIN.fullmatch(path)
+        ):
+            return None
+        message = "that was done, and only once, but the service restarted before it could answer"
+        if method == "POST":
+            message += ". Nobody has seen the new token or invitation: revoke it, and make another"
+        return refusal(409, message)
+
+
+def _key_and_cipher(scope: Scope) -> tuple[str, Fernet]:
+    """Both depend on the sender's credentials, so nobody else gets the answer."""
+    headers = Headers(scope=scope)
+    parts = [headers.get(name) for name in (REQUEST_ID, "authorization", "cookie", "content-length")]
+    parts += [scope["method"], scope["path"], scope["query_string"]]
+    digest = hashlib.sha512(ascii(parts).encode()).digest()
+    return digest[:32].hex(), Fernet(base64.urlsafe_b64encode(digest[32:]))
+
+
+async def _skip_body(receive: Receive) -> None:
+    """A sender whose body is not read may find its connection reset before it reads the answer."""
+    while (await receive()).get("more_body"):
+        pass

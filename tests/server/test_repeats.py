@@ -1,0 +1,108 @@
+"""The answer to a request is lost, so the client sends it again."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from raytrain import Client, RaytrainError
+from raytrain.control.keepers import Keepers
+from raytrain.types.status import ClusterView, MachineType, WorkerStatus
+from tests.support.relay import Relay, served
+
+
+@pytest.fixture
+def relay(home, store):
+    workers = [WorkerStatus("n", "box", "cpu", "", 4, 0, "idle", [], 2**34)]
+    store.cluster.set_view(ClusterView(workers, machine_types=[MachineType(4, 0, None, 2**34, 1)]))
+    with served(home) as port, Relay(port) as relay:
+        yield relay
+
+
+@pytest.fixture
+def client(relay, home):
+    return Client(relay.url, home.token)
+
+
+@pytest.fixture
+def run(client):
+    spec = {"name": "job", "command": ["true"], "folder": "/", "host": "box", "time": "1h"}
+    keeper = {"id": "k", "space": "elsewhere", "process": [1, 1]}
+    return client._call(dict, "POST", "/commands", {"spec": spec, "keeper": keeper})["id"]
+
+
+def test_time_is_added_once_also_by_an_api_that_has_restarted(relay, client, run, home):
+    with served(home) as restarted:
+        relay.lose_next_answer(lambda: setattr(relay, "target", restarted))
+        client.extend(run, "1h")
+        assert client.show(run).spec["time"] == 2 * 3600
+        client.extend(run, "1h")
+        assert client.show(run).spec["time"] == 3 * 3600
+
+
+def test_a_repeated_removal_is_no_error(relay, client, run):
+    client.cancel(run)
+    relay.lose_next_answer()
+    assert client._call(dict, "DELETE", f"/runs/{run}")["run"] == run
+
+
+def test_a_repeated_retry_is_no_error(relay, client, values):
+    run = client.submit(values).id
+    client.cancel(run)
+    relay.lose_next_answer()
+    assert client.retry(run).state == "preparing"
+
+
+def test_accounts_tokens_and_invitations_are_made_and_removed_once(relay, client, home):
+    def lossily(call, *arguments):
+        relay.lose_next_answer()
+        return call(*arguments)
+
+    first = lossily(client.add_user, "ann").tokens[0]
+    second = lossily(client.issue_token, "ann")
+    assert {token.id for token in client.show_user("ann").tokens} == {first.id, second.id}
+    stored = b"".join(path.read_bytes() for path in home.root.glob("store.db*"))
+    assert second.value.encode() not in stored
+    ann = Client(relay.url, second.value)
+    assert [token.id for token in lossily(ann.revoke_token, "ann", second.id).tokens] == [first.id]
+    assert lossily(client.remove_user, "ann").name == "ann"
+    invitation = lossily(client.invite)
+    assert [each.id for each in client.invitations()] == [invitation.id]
+    assert lossily(client.revoke_invitation, invitation.id) == []
+
+
+def test_a_change_whose_answer_was_never_stored_is_not_made_again(relay, client, run, monkeypatch):
+    client.add_user("ann")
+    monkeypatch.setattr("raytrain.store.requests.Requests.keep_answer", lambda *_: None)  # as in a crash
+    relay.lose_next_answer()
+    assert client.extend(run, "1h").id == run
+    assert client.show(run).spec["time"] == 2 * 3600
+    client.cancel(run)
+    relay.lose_next_answer()
+    assert client._call(dict, "DELETE", f"/runs/{run}")["run"] == run
+    relay.lose_next_answer()
+    with pytest.raises(RaytrainError, match="that was done, and only once"):
+        client.issue_token("ann")
+    assert len(client.show_user("ann").tokens) == 2
+
+
+def test_a_repeat_waits_for_the_first_request(client, run, monkeypatch):
+    extend = Keepers.extend
+    both_sent = threading.Barrier(2)
+
+    def send(_):
+        both_sent.wait()
+        return client._call(dict, "POST", f"/runs/{run}/extend", {"time": "1h"}, {"Raytrain-Request": "same"})
+
+    monkeypatch.setattr(Keepers, "extend", lambda *arguments: (time.sleep(0.3), extend(*arguments)))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(send, range(2)))
+    assert client.show(run).spec["time"] == 2 * 3600
+
+
+def test_an_answer_is_repeated_to_nobody_else(api, as_user, nobody):
+    request = {"json": {"name": "ann"}, "headers": {"Raytrain-Request": "same"}}
+    assert api.post("/users", **request).status_code == 201
+    assert as_user("eve").post("/users", **request).status_code == 403
+    assert nobody.post("/users", **request).status_code == 401
