@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from raytrain.types.commands import Keeper
@@ -17,6 +17,8 @@ from raytrain.utils.processes import identify, own_space
 KEEPER_MODULE = "raytrain.keeper"
 SERVICE_MARK = "RAYTRAIN_SERVICE_MARK"  # `down` ends the processes that have it
 KEPT_SECONDS = 30 * 86400
+# In a mailbox. The first is locked while the command may run, and the second tells the keeper to end it.
+LOCK_FILE, DISMISSAL_FILE = "lock", "dismissed"
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Handover:
     allow_http: bool = False  # whether the submitter's client could send the token to that URL
     home: str = ""  # of one that is
     mailbox: str = ""  # on a node, through which the service is reached instead
+    home_id: str | None = None  # of the home that took the command
+    machine_id: str | None = None  # of the machine where it was saved
+
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
 
     def save(self) -> None:
         """For a retry. Those that were never retried go after a month."""
@@ -40,25 +47,45 @@ class Handover:
             with suppress(FileNotFoundError):
                 if old.stat().st_mtime < time.time() - KEPT_SECONDS:
                     old.unlink()
-        write_atomically(path, json.dumps(asdict(self)).encode(), mode=0o600)
+        write_atomically(path, replace(self, machine_id=_machine_id()).encode(), mode=0o600)
+
+
+def state_folder() -> Path:
+    import platformdirs
+
+    return platformdirs.user_state_path("raytrain") / "commands"
 
 
 def _path(run_id: str) -> Path:
     """By the machine too, since a home folder may be shared among several."""
-    import platformdirs
-
-    return platformdirs.user_state_path("raytrain") / "commands" / f"{run_id}@{os.uname().nodename}.json"
+    return state_folder() / f"{run_id}@{os.uname().nodename}.json"
 
 
-def saved_handover(run_id: str) -> Handover | None:
+def _machine_id() -> str | None:
+    """A container may have none."""
     try:
-        return Handover(**json.loads(_path(run_id).read_bytes()))
-    except FileNotFoundError:
+        return Path("/etc/machine-id").read_text().strip() or None
+    except OSError:
         return None
 
 
+def saved_handover(run_id: str) -> Handover | None:
+    """One of this machine's, which may have had another name then."""
+    for path in state_folder().glob(f"{run_id}@*.json"):
+        with suppress(FileNotFoundError):
+            handover = Handover(**json.loads(path.read_bytes()))
+            if path == _path(run_id) or (handover.machine_id and handover.machine_id == _machine_id()):
+                return handover
+    return None
+
+
 def forget_handover(run_id: str) -> None:
-    _path(run_id).unlink(missing_ok=True)
+    for path in state_folder().glob(f"{run_id}@*.json"):
+        path.unlink(missing_ok=True)
+
+
+def keeper_command(keeper_id: str) -> list[str]:
+    return [sys.executable, "-P", "-m", KEEPER_MODULE, keeper_id]
 
 
 class NewKeeper:
@@ -79,7 +106,7 @@ class NewKeeper:
     def __init__(self) -> None:
         keeper_id = secrets.token_hex(8)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", KEEPER_MODULE, keeper_id],
+            keeper_command(keeper_id),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -94,7 +121,7 @@ class NewKeeper:
 
     def hand(self, handover: Handover) -> None:
         assert self._process.stdin
-        self._process.stdin.write(json.dumps(asdict(handover)).encode())
+        self._process.stdin.write(handover.encode())
 
     def __exit__(self, *_: object) -> None:
         from raytrain.utils.threads import in_thread

@@ -133,9 +133,12 @@ class Commands(Base):
         )
 
     def _addressed(self, handover: "Handover") -> "Handover":
+        handover = replace(handover, home_id=self._connection.home_id)
         if self._connection.is_own:
             return replace(handover, home=str(Home.default().root))
-        return replace(handover, url=self.url, token=self.token, allow_http=self._connection.may_send_secrets)
+        return replace(
+            handover, home="", url=self.url, token=self.token, allow_http=self._connection.may_send_secrets
+        )
 
     def _queue(self, request: CommandRequest, kind: str, keeper: Keeper | None, **place: str) -> RunDetail:
         owner = request.owner or self.identity().name or default_owner()

@@ -17,7 +17,7 @@ from raytrain.home import Home
 from raytrain.store import Store
 from raytrain.store.attempts import OpenAttempt
 from raytrain.store.runs import RequestKey
-from raytrain.types.commands import Exit, Grant, Keeper, News, Orders
+from raytrain.types.commands import Exit, Grant, Keeper, News, Orders, Turns, Waiting
 from raytrain.types.lifecycle import State, WrongState
 from raytrain.types.runs import KEPT, LEASE, Outcome
 from raytrain.types.users import Caller
@@ -42,6 +42,8 @@ class Keepers:
         store, quotas = self._store, Quotas(self._home, self._store, owner)
         request = RequestKey.of(f"{owner}/{request_key}", spec.model_dump()) if request_key else None
         self._check_place(kind, spec, keeper, caller)
+        if keeper:  # Ray knows a machine that was renamed by its old name, until it starts again there.
+            spec.host = store.keepers.node_names().get(keeper.space, spec.host)
         if (view := store.cluster.view()) is None:
             raise ServiceUnreachable("the service has not seen its cluster yet; try again in a moment")
         spec.time = spec.time or min(store.cluster.settings().default_time_seconds, quotas.max_seconds)
@@ -108,6 +110,19 @@ class Keepers:
                     self._end(attempt, news.exit)
                     return Orders()
         return self.orders(run_id, news.keeper)
+
+    def turns(self, waiting: Waiting, caller: Caller) -> Turns:
+        standings = self._store.keepers.standings([run_id for run_id, _ in waiting.keepers])
+        turns = Turns()
+        for run_id, keeper_id in waiting.keepers:
+            standing = standings.get(run_id)
+            if not standing or not caller.owns(standing.owner):
+                turns.unknown.append(keeper_id)
+            elif keeper_id == standing.holder:
+                turns.due.append(keeper_id)
+            elif keeper_id != standing.keeper:
+                turns.over.append(keeper_id)
+        return turns
 
     def _held(self, run_id: str, keeper: Keeper) -> OpenAttempt | None:
         """After a retry, an old keeper may still be ending its command while the new one waits."""

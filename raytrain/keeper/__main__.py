@@ -7,6 +7,7 @@ import sys
 from raytrain.handover import Handover, forget_handover
 from raytrain.keeper.keeping import Keeping
 from raytrain.keeper.lines import HttpLine, MailboxLine
+from raytrain.keeper.waiting import WaitingRoom
 from raytrain.types.commands import Keeper
 from raytrain.utils.processes import identify, own_space
 
@@ -17,9 +18,12 @@ def main(keeper_id: str) -> None:
     handover = Handover(**json.loads(text))
     if handover.mailbox and os.fork():  # Ray kills the children of a worker that ends
         return
-    line = MailboxLine(handover.mailbox) if handover.mailbox else HttpLine(handover)
-    ending = Keeping(Keeper(keeper_id, own_space(), identify(os.getpid())), handover, line).serve()
-    if ending and ending.code == 0 and not ending.ended_by:
+    keeper = Keeper(keeper_id, own_space(), identify(os.getpid()))
+    if handover.mailbox:
+        Keeping(keeper, handover, MailboxLine(handover.mailbox)).serve()
+        return
+    line = HttpLine(handover)
+    if Keeping(keeper, handover, line).serve(WaitingRoom(keeper, handover, line).wait):
         forget_handover(handover.run)
 
 

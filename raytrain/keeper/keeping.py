@@ -53,14 +53,21 @@ class Keeping:
         self._unsent: News | None = None
         self._output: Output | None = None
 
-    def serve(self) -> Exit | None:
-        """The end of its last attempt."""
-        ending, done = None, 0
-        while (orders := self.next_grant()).grant and orders.grant.attempt > done:
-            ending, done = self.run(orders), orders.grant.attempt
-            if (self.deliver(done, ending) or DISMISSED).is_over:
+    def serve(self, wait: Callable[[], bool] = lambda: True) -> bool:
+        """Says whether the command succeeded. `wait` comes before each attempt, and may give up."""
+        done = 0
+        while wait():
+            orders = self.next_grant()
+            if not orders.grant or orders.grant.attempt <= done:
                 break
-        return ending
+            done = orders.grant.attempt
+            ending = self.run(orders)
+            orders = self.deliver(done, ending) or DISMISSED
+            if ending.code == 0 and not ending.ended_by:
+                return True
+            if orders.is_over:
+                break
+        return False
 
     def next_grant(self) -> Orders:
         """Without one if the run is over."""

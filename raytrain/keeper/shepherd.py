@@ -42,11 +42,22 @@ def descendants(pid: int) -> list[psutil.Process]:
     with suppress(psutil.Error):
         for process in psutil.Process(pid).children(recursive=True):
             with suppress(psutil.Error):
-                if process.ppid() in others or process.cmdline()[1:4] == ["-P", "-m", KEEPER_MODULE]:
+                if process.ppid() in others or _is_a_keeper(process):
                     others.add(process.pid)
                 elif process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
                     found.append(process)
     return found
+
+
+def _is_a_keeper(process: psutil.Process) -> bool:
+    """A keeper that waits is a shell, whose arguments end in the same way."""
+    arguments = process.cmdline()
+    if (
+        not arguments and process.status() != psutil.STATUS_ZOMBIE
+    ):  # A process has none for a moment while it execs.
+        time.sleep(0.01)
+        arguments = process.cmdline()
+    return arguments[-4:-1] == ["-P", "-m", KEEPER_MODULE]
 
 
 def end_descendants(grace_seconds: float, *, hang_up: bool, meanwhile: Callable[[], object]) -> None:

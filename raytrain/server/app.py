@@ -71,7 +71,7 @@ def create_app(home: Home) -> FastAPI:
     for router in (
         notebook_routes(home, store),
         run_routes(home, store, control),
-        command_routes(store, Keepers(home, store)),
+        command_routes(home, store, Keepers(home, store)),
         model_routes(home, store),
         evaluation_routes(store, control),
         talking := talking_routes(store, talker),

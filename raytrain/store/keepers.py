@@ -1,7 +1,8 @@
 """Commands and leases: who keeps each, and what its keeper has told."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -15,6 +16,12 @@ from raytrain.types.runs import Slot, Worker
 from raytrain.utils.sqlite import Database
 
 
+class Standing(NamedTuple):
+    owner: str
+    keeper: str | None  # its id, while the run is unfinished
+    holder: str | None  # the id of the keeper that has its open attempt
+
+
 class Keepers:
     def __init__(self, db: Database, history: History, curves: Curves) -> None:
         self._db, self._history, self._curves = db, history, curves
@@ -26,6 +33,39 @@ class Keepers:
     def appoint(self, run_id: str, keeper: Keeper | None) -> None:
         self._db.write("UPDATE runs SET keeper = ? WHERE id = ?", keeper and to_json(keeper), run_id)
 
+    def standings(self, run_ids: Sequence[str]) -> dict[str, Standing]:
+        rows = self._db.rows(
+            "SELECT id, owner, iif(finished_at IS NULL, json_extract(keeper, '$.id'), NULL), "
+            "(SELECT json_extract(holding, '$.keeper.id') FROM attempts "
+            "WHERE run_id = runs.id AND ended_at IS NULL) "
+            "FROM runs WHERE id IN (SELECT value FROM json_each(?))",
+            to_json(run_ids),
+        )
+        return {row[0]: Standing(*row[1:]) for row in rows}
+
+    def node_names(self) -> dict[str, str]:
+        """The cluster's name for each node, by its space."""
+        return dict(map(tuple, self._db.rows("SELECT space, host FROM node_names")))
+
+    def set_node_names(self, names: Mapping[str, str]) -> None:
+        with self._db.transaction():
+            self._db.write("DELETE FROM node_names")
+            self._db.write_many("INSERT INTO node_names VALUES (?, ?)", names.items())
+
+    def follow_renamed_nodes(self) -> None:
+        """An unfinished command belongs where its keeper is, whatever that machine is called now."""
+        rows = self._db.rows(
+            "SELECT id, host FROM runs INDEXED BY unfinished_keepers "
+            "JOIN node_names ON space = json_extract(keeper, '$.space') "
+            "WHERE keeper IS NOT NULL AND finished_at IS NULL AND json_extract(demand, '$.host') != host"
+        )
+        if rows:
+            self._db.write_many(
+                "UPDATE runs SET demand = json_set(demand, '$.host', ?), spec = json_set(spec, '$.host', ?) "
+                "WHERE id = ?",
+                [(host, host, run_id) for run_id, host in rows],
+            )
+
     def _set(self, attempt: AttemptId, assignments: str, *values: object) -> None:
         sql = f"UPDATE attempts SET {assignments} WHERE run_id = ? AND number = ?"
         self._db.write(sql, *values, *attempt)
@@ -33,8 +73,8 @@ class Keepers:
     def hold(self, attempt: AttemptId, holding: Holding) -> None:
         self._set(attempt, "holding = ?", to_json(holding))
 
-    def move(self, attempt: AttemptId, slots: Sequence[Slot]) -> None:
-        self._set(attempt, "slots = ?", to_json(slots))
+    def move(self, attempt: AttemptId, slots: Sequence[Slot], host: str) -> None:
+        self._set(attempt, "slots = ?, holding = json_set(holding, '$.host', ?)", to_json(slots), host)
 
     def set_time(self, run_id: str, seconds: float) -> None:
         sql = "UPDATE runs SET max_seconds = ?, spec = json_set(spec, '$.time', ?) WHERE id = ?"

@@ -68,6 +68,18 @@ class Orders(Struct, frozen=True):
     is_over: bool = False  # the service has no more use for this keeper
 
 
+class Waiting(Struct, frozen=True):
+    keepers: list[tuple[Short, Short]]  # each one's run, and its own id
+
+
+class Turns(Struct, frozen=True):
+    """The ids of those waiting keepers that need not wait any longer."""
+
+    due: list[str] = []  # each has a grant
+    over: list[str] = []
+    unknown: list[str] = []  # The caller has no such run.
+
+
 class Holding(Struct, frozen=True):
     """What the store keeps of an attempt that a keeper has."""
 
@@ -75,6 +87,7 @@ class Holding(Struct, frozen=True):
     host: str
     devices: list[str]
     use: Use = Use()
+    space: str | None = None  # of its node, which a new host name does not change
 
 
 class CommandOutput(Struct, frozen=True):

@@ -18,10 +18,10 @@ import pytest
 from raytrain import Client
 from raytrain.runtime.service.processes import is_alive
 from tests.support import accounts
+from tests.support.commands import UNTIL_TOLD, begun, ended, output, sh
 from tests.support.service import ENDLESS, NO_REAL_GPUS, RAYTRAIN, Service, eventually
 
 TRAINER = Path(__file__).parents[1] / "support/trainer_script.py"
-UNTIL_TOLD = "until [ -e {0}.go ]; do sleep 0.05; done"
 # It leaves its session and its parent, clears its environment, and ignores SIGTERM.
 DAEMON = "(setsid env -i sh -c 'trap \"\" TERM; echo $$ > {0}.pid; while :; do sleep 0.1; done' &)"
 
@@ -39,24 +39,8 @@ def service(_gpu_service):
     _gpu_service.clear()
 
 
-def sh(service, script, *options):
-    return service.json("run", *options, "--", "sh", "-c", script)["id"]
-
-
-def ended(service, run):
-    return eventually(lambda: (current := service.client.show(run)).has_ended and current)
-
-
-def begun(service, run):
-    return service.until(run, lambda current: current.workers and current.state == "running")
-
-
 def process_in(path):
     return psutil.Process(int(eventually(lambda: path.exists() and path.read_text())))
-
-
-def output(service, run):
-    return [line.text for line in service.client.logs(run) if line.is_output]
 
 
 class Terminal:

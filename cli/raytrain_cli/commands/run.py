@@ -86,6 +86,8 @@ def run(
     request.check()
     queued = started_client().run(**vars(request))
     title = f"Submitted {queued.id} ({one_line(queued.name)}), for {run_views.grant_of(queued)}."
+    if anywhere:
+        tell(f"Once it has ended, `raytrain files {queued.id} DIR` fetches what it wrote.")
     if wait:
         tell(f"{title} Ctrl-C leaves it running.")
         _exit_as(_follow(queued, as_json), as_json)

@@ -31,6 +31,15 @@ class Machine:
     allowed: tuple[Device, ...]  # without those that the admin keeps from raytrain
     is_head: bool
     is_leaving: bool  # Ray has had notice that it will be taken away
+    space: str | None = None  # its boot and its namespace of process ids, once they have been read
+
+
+def find_machine(machines: Sequence[Machine], space: str | None, host: str) -> Machine | None:
+    """A machine keeps its space when it is renamed, and its name when it reboots."""
+    same_space = [each for each in machines if space and each.space == space]
+    same_name = [each for each in machines if each.host == host]
+    candidates = [each for each in same_space if each.host == host] or same_space or same_name
+    return candidates[0] if candidates else None
 
 
 class Machines:
@@ -153,6 +162,7 @@ class Machines:
             allowed=tuple(device for device in seen if device.index in chosen),
             is_head=ray_compat.HEAD_RESOURCE in resources,
             is_leaving=is_leaving,
+            space=host.space if host else None,
         )
 
 

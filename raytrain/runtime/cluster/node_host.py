@@ -12,6 +12,7 @@ import ray
 from raytrain.runtime import actors
 from raytrain.runtime.service.environment import node_folder
 from raytrain.utils.memory import Memory, host_memory, private_bytes_of
+from raytrain.utils.processes import own_space
 from raytrain.utils.versions import node_versions
 
 log = logging.getLogger(__name__)
@@ -27,11 +28,14 @@ class Reading(NamedTuple):
     held: dict[int, int]  # by each of our processes
     free_bytes: int
     versions: dict[str, str]
+    space: str
 
 
 def read_host(pids: list[int]) -> Reading:
     folder = next(each for each in (node_folder(), *node_folder().parents) if each.exists())
-    return Reading(host_memory(), private_bytes_of(pids), shutil.disk_usage(folder).free, node_versions())
+    return Reading(
+        host_memory(), private_bytes_of(pids), shutil.disk_usage(folder).free, node_versions(), own_space()
+    )
 
 
 class NodeHost:
@@ -44,6 +48,7 @@ class NodeHost:
         self.foreign_bytes = 0
         self.free_bytes: int | None = None
         self.versions: dict[str, str] = {}
+        self.space: str | None = None
 
     @property
     def trouble(self) -> str | None:
@@ -59,7 +64,7 @@ class NodeHost:
         except Exception as error:
             log.warning("cannot read the host of node %s: %s", self._node[:8], actors.own_error(error))
         else:
-            (total, available), held, free_bytes, self.versions = reading
+            (total, available), held, free_bytes, self.versions, self.space = reading
             self.free_bytes = int(float(f"{free_bytes:.2g}"))
             ours = in_commands + sum(min(size, grants.get(pid, size)) for pid, size in held.items())
             capacity = max(0, total - (SERVICE_BYTES if self._is_here else NODE_BYTES))

@@ -11,20 +11,20 @@ from typing import NamedTuple
 import msgspec
 
 from raytrain.handover import SERVICE_MARK, Handover, NewKeeper
-from raytrain.runtime.service.environment import node_folder, without_secrets
+from raytrain.runtime.service.environment import without_secrets
+from raytrain.runtime.worker.written_files import WORK, Copy, note_as_sent
 from raytrain.types.commands import Holding, Orders
 from raytrain.utils.files import write_atomically
 from raytrain.utils.processes import Fate, fate_of
 
 ANSWER_SECONDS = 0.5
-KEPT_SECONDS = 30 * 86400  # of a command's folder, with what it wrote there
 
 
 class Errand(NamedTuple):
-    name: str  # of the attempt's folder
+    copy: Copy
     run: str
     command: list[str]
-    snapshot: bytes | None  # until its keeper has answered
+    snapshot: bytes | None  # until its keeper has answered, if it can be read
     orders: tuple[int, Orders] | None  # with the number of the news that they answer
 
 
@@ -32,6 +32,8 @@ class Findings(NamedTuple):
     news: bytes | None
     keeper: Fate
     has_processes: bool
+    folder: str | None = None  # of a command that was sent
+    why_unstarted: str | None = None  # if it is known that it never will start
 
 
 def look_after(holding: Holding, errand: Errand | None) -> Findings:
@@ -41,20 +43,31 @@ def look_after(holding: Holding, errand: Errand | None) -> Findings:
     lives = keeper and any(
         fate_of(keeper.space, each) in ("alive", "stopped") for each in holding.use.processes
     )
-    return Findings(errand and _exchange(errand), fate, bool(lives))
+    found = Findings(None, fate, bool(lives))
+    if not errand:
+        return found
+    mailbox = errand.copy.path
+    if not keeper and not mailbox.is_dir():
+        if errand.snapshot is None:
+            return found._replace(why_unstarted="the upload of its folder cannot be read: submit it again")
+        try:
+            _start_once(errand, errand.snapshot, mailbox)
+        except Exception as error:
+            shutil.rmtree(mailbox, ignore_errors=True)
+            return found._replace(why_unstarted=f"its folder could not be set up on the node: {error}")
+    folder = str(mailbox) if mailbox.is_dir() else None
+    return found._replace(news=_exchange(errand, mailbox), folder=folder)
 
 
-def _exchange(errand: Errand) -> bytes | None:
+def _exchange(errand: Errand, mailbox: Path) -> bytes | None:
     """Through files, because the keeper outlives this task and the service."""
-    mailbox = node_folder() / "commands" / errand.name
-    if errand.snapshot is not None:
-        _start_once(errand, errand.snapshot, mailbox)
-    with suppress(FileNotFoundError):
+    with suppress(OSError):  # On a full disk the orders are lost, and the news can still be read.
         if errand.orders:
             before, deadline = (mailbox / "news").read_bytes(), time.monotonic() + ANSWER_SECONDS
             write_atomically(mailbox / "orders", msgspec.json.encode(errand.orders))
             while (mailbox / "news").read_bytes() == before and time.monotonic() < deadline:
                 time.sleep(0.02)
+    with suppress(OSError):
         return (mailbox / "news").read_bytes()
     return None
 
@@ -65,12 +78,11 @@ def _start_once(errand: Errand, snapshot: bytes, mailbox: Path) -> None:
         mailbox.mkdir()
     except FileExistsError:
         return
-    for old in mailbox.parent.iterdir():
-        if old.stat().st_mtime < time.time() - KEPT_SECONDS:
-            shutil.rmtree(old, ignore_errors=True)
-    (folder := mailbox / "work").mkdir()
+    folder = mailbox / WORK
+    folder.mkdir()
     with tarfile.open(fileobj=io.BytesIO(snapshot)) as archive:
         archive.extractall(folder)  # whoever may send one may run anything here
+    note_as_sent(mailbox)
     environment = {
         name: value
         for name, value in without_secrets().items()

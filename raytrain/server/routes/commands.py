@@ -7,19 +7,24 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from fastapi import APIRouter, Header, Response
 from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import FileResponse
 from pydantic import Field
 
+from raytrain.archive.fetching import Fetcher
+from raytrain.control.command_output import collected_output, outputs_of, tar_of
 from raytrain.control.keepers import Keepers
 from raytrain.control.kinds.command import CommandSpec
-from raytrain.errors import BadInput
+from raytrain.errors import BadInput, Damage
+from raytrain.home import Home
 from raytrain.server.auth.access import MEMBER, OWNER, RunId, Who
-from raytrain.server.schemas import Body, Owned, json_answer
+from raytrain.server.schemas import Body, Owned, Position, json_answer
 from raytrain.spec.values import Duration, Name
 from raytrain.store import Store
-from raytrain.types.commands import Keeper, News, Orders
+from raytrain.types.commands import Keeper, News, Orders, Turns, Waiting
 from raytrain.types.runs import Run, RunDetail
 
 HOLD_SECONDS = 10.0
+TURNS_HOLD_SECONDS = 1.0  # The one that asks may have more keepers to ask for by then.
 T = TypeVar("T")
 After = Annotated[list[Name], Field(max_length=1000)]
 
@@ -43,7 +48,7 @@ def converted(values: object, kind: type[T]) -> T:
         raise BadInput(f"that is not what a keeper sends: {str(error)[:200]!a}") from None
 
 
-def command_routes(store: Store, keepers: Keepers) -> APIRouter:
+def command_routes(home: Home, store: Store, keepers: Keepers) -> APIRouter:
     router = APIRouter(tags=["commands"])
 
     @router.post("/commands", status_code=201, **MEMBER)
@@ -73,5 +78,43 @@ def command_routes(store: Store, keepers: Keepers) -> APIRouter:
             if revision != (revision := store.revision()):
                 orders = await run_in_threadpool(keepers.orders, run_id, news.keeper)
         return json_answer(orders)
+
+    @router.post("/keepers/turns", response_model=dict[str, Any], **MEMBER)
+    async def turns(body: dict[str, Any], caller: Who) -> Response:
+        """Which of these waiting keepers need not wait any longer. If none, it is answered after 1 s."""
+        waiting = converted(body, Waiting)
+        deadline = time.monotonic() + TURNS_HOLD_SECONDS
+        found = Turns()
+        seen_revision = None
+        while found == Turns() and time.monotonic() < deadline:
+            revision = store.revision()
+            if revision == seen_revision:
+                await asyncio.sleep(0.02)
+            else:
+                seen_revision = revision
+                found = await run_in_threadpool(keepers.turns, waiting, caller)
+        return json_answer(found)
+
+    @router.get("/runs/{run}/output", response_model=list[dict[str, Any]], **OWNER)
+    def outputs(run_id: RunId) -> Response:
+        """For each attempt of a command that was sent to a node: how much it wrote, and where that is."""
+        return json_answer(outputs_of(home, store, run_id))
+
+    @router.get("/runs/{run}/output/tar", response_class=FileResponse, **OWNER)
+    def output_as_tar(run_id: RunId, attempt: Position | None = None) -> Response:
+        """The files that it made or changed, by default in the newest attempt that has any."""
+        path = tar_of(home, collected_output(store, run_id, attempt))
+        Fetcher(home, store).under(run_id, home.outputs(run_id))
+        if not path.exists():
+            raise Damage(f"the output of run {run_id} is neither at {path} nor in the archive")
+        return FileResponse(path, media_type="application/x-tar", filename=f"{run_id}-{path.name}")
+
+    @router.post("/runs/{run}/output/fetched", response_model=dict[str, Any], **OWNER)
+    def note_fetched(run_id: RunId, attempt: Position | None = None) -> Response:
+        """The caller has all of those files, so removing the run no longer asks about them."""
+        with store.transaction():
+            store.command_outputs.note_fetched(collected_output(store, run_id, attempt))
+            store.archiving.note_change(run_id)
+        return json_answer(collected_output(store, run_id, attempt))
 
     return router
