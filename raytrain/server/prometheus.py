@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 
 from raytrain.control.health import health_of_loops
 from raytrain.control.overview import cache_entries
+from raytrain.control.privacy import Viewer
 from raytrain.data.cache.index import CacheIndex
 from raytrain.home import Home
 from raytrain.metrics import OF_A_RUN, OF_A_WORKER, Metric, Record, is_custom
@@ -19,6 +20,7 @@ from raytrain.store import Store
 from raytrain.types.lifecycle import State
 from raytrain.types.runs import Outcome
 from raytrain.types.status import ClusterView
+from raytrain.types.users import Caller, Role
 
 RUN_LABELS = ["run", "name", "owner"]
 MAX_CACHE_ENTRIES = 50
@@ -49,8 +51,9 @@ def _of_records(
 
 
 class StoreCollector(Collector):
-    def __init__(self, home: Home, store: Store, index: CacheIndex) -> None:
+    def __init__(self, home: Home, store: Store, index: CacheIndex, seen: Viewer | None = None) -> None:
         self._home, self._store, self._index = home, store, index
+        self._seen = seen or Viewer(home, store, Caller(role=Role.ADMIN))
 
     def collect(self) -> Iterator[Family]:
         with self._store.snapshot():
@@ -111,7 +114,7 @@ class StoreCollector(Collector):
     def _running_runs(self) -> Iterator[Family]:
         """Only running runs have series, which bounds their number. History is in the store."""
         curves, runs, workers = self._store.curves, [], []
-        for run in self._store.views.search([State.RUNNING]):
+        for run in self._seen.runs(self._store.views.search([State.RUNNING])):
             names, validated = [run.id, run.name, run.owner], curves.last(run.id, validated=True)
             record = {name: value for name, value in validated.items() if name.startswith("val_")}
             record |= curves.last(run.id) | {"step": run.step, "tokens": run.tokens}
@@ -144,7 +147,8 @@ class StoreCollector(Collector):
         yield from _of_records("worker", OF_A_WORKER, [*RUN_LABELS, "rank", "host", "device"], workers)
 
     def _cache(self) -> Iterator[Family]:
-        entries, disk = cache_entries(self._store, self._index), shutil.disk_usage(self._home.root)
+        entries = self._seen.cache(cache_entries(self._store, self._index))
+        disk = shutil.disk_usage(self._home.root)
         yield _single("cache_bytes", "The size of the token cache", sum(entry.bytes for entry in entries))
         yield _single(
             "cache_budget_bytes",

@@ -1,11 +1,12 @@
 """Finds runs by their labels, their settings and their results. Every key and value is a bound parameter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
 from raytrain.store.columns import SECONDS, from_json, to_json
-from raytrain.store.views import RunViews
+from raytrain.store.views import SEEN_NAME, RunViews
 from raytrain.types.searches import Found, FoundRun
 from raytrain.utils.sqlite import Database
 
@@ -20,7 +21,6 @@ COLUMNS = {name: f"runs.{name}" for name in f"{_PLAIN} {_RESULTS}".split()} | {
 OPERATORS = ("!=", "<=", ">=", "=", "<", ">")
 _LAST = "(SELECT json_extract(record, ?) FROM metrics {} run_id = runs.id ORDER BY step DESC LIMIT 1)"
 _SOURCES = {
-    "setting": "json_extract(spec, ?)",
     "metric": _LAST.format("WHERE"),
     "validation": _LAST.format("INDEXED BY validations WHERE validated AND"),
     "score": "(SELECT json_extract(score, ?) FROM scores WHERE run_id = runs.id AND runs.kind = 'training' "
@@ -28,15 +28,31 @@ _SOURCES = {
 }
 
 
+class Veil(NamedTuple):
+    """A member searches others' runs as they see them."""
+
+    member: str | None
+    seen_spec: Callable[[str, str, Mapping[str, Any]], dict[str, Any]]  # from its owner, its kind and itself
+    is_plain: Callable[[str], bool]  # whether the setting with this dotted key looks the same to everybody
+
+
 class Key(NamedTuple):
     source: Literal["column", "setting", "metric", "validation", "score"]
     parts: tuple[str, ...]  # a column's name, or a JSON path and then a score's label
 
-    @property
-    def sql(self) -> tuple[str, tuple[str, ...]]:
-        return (
-            (COLUMNS[self.parts[0]], ()) if self.source == "column" else (_SOURCES[self.source], self.parts)
-        )
+    def sql(self, veil: Veil | None) -> tuple[str, tuple[object, ...]]:
+        if self.source == "setting":
+            return f"json_extract({self.spec(veil)}, ?)", self.parts
+        if self.source != "column":
+            return _SOURCES[self.source], self.parts
+        if veil and self.parts == ("name",):
+            return SEEN_NAME, (veil.member,)
+        return COLUMNS[self.parts[0]], ()
+
+    def spec(self, veil: Veil | None) -> str:
+        """What a setting is read from."""
+        dotted = self.parts[0].removeprefix("$.").replace("[", ".").replace("]", "")
+        return "seen_spec(runs.owner, runs.kind, spec)" if veil and not veil.is_plain(dotted) else "spec"
 
 
 class Condition(NamedTuple):
@@ -58,12 +74,26 @@ class Searching:
     def __init__(self, db: Database, views: RunViews) -> None:
         self._db, self._views = db, views
 
-    def find(self, search: Search, columns: dict[str, Key], limit: int | None, offset: int) -> Found:
+    def find(
+        self,
+        search: Search,
+        columns: dict[str, Key],
+        limit: int | None,
+        offset: int,
+        veil: Veil | None = None,
+    ) -> Found:
         """Runs that lack what they are sorted by come last, and equal ones newest first."""
-        clauses = [("1", ()), *map(_clause, search.conditions), *_label_clauses(search)]
-        orders = [
-            (f"{key.sql[0]} {'DESC' * is_down} NULLS LAST", key.sql[1]) for key, is_down in search.order
+        if veil:
+            self._db.define("seen_spec", cache(partial(_seen_spec, veil)))
+        clauses = [
+            ("1", ()),
+            *(_clause(each, veil) for each in search.conditions),
+            *_label_clauses(search, veil),
         ]
+        orders = []
+        for key, is_down in search.order:
+            sql, own = key.sql(veil)
+            orders.append((f"{sql} {'DESC' * is_down} NULLS LAST", own))
         where = " AND ".join(sql for sql, _ in clauses)
         order = ", ".join([*(sql for sql, _ in orders), "runs.number DESC"])
         values = [value for _, own in (*clauses, *orders) for value in own]
@@ -75,7 +105,7 @@ class Searching:
             page = ids[offset:][:limit]
             runs, cells = (
                 self._views.by_id(page),
-                {name: self._cells(key, page) for name, key in columns.items()},
+                {name: self._cells(key, page, veil) for name, key in columns.items()},
             )
         rows = [
             FoundRun(**vars(runs[each]), values={name: cells[name][each] for name in columns})
@@ -83,10 +113,12 @@ class Searching:
         ]
         return Found(len(ids), rows)
 
-    def _cells(self, key: Key, ids: list[str]) -> dict[str, Any]:
+    def _cells(self, key: Key, ids: list[str], veil: Veil | None) -> dict[str, Any]:
         """Through JSON, which keeps a list a list and a flag a flag."""
         is_json = key.source == "setting" or key.parts == ("tags",)
-        sql, values = ("json_extract(spec, ?, '$.name')", key.parts) if key.source == "setting" else key.sql
+        sql, values = key.sql(veil)
+        if key.source == "setting":
+            sql = f"json_extract({key.spec(veil)}, ?, '$.name')"
         rows = self._db.rows(
             f"SELECT id, {sql} FROM runs WHERE id IN (SELECT value FROM json_each(?))", *values, to_json(ids)
         )
@@ -107,13 +139,17 @@ class Searching:
         return tags, projects, scores
 
 
+def _seen_spec(veil: Veil, owner: str, kind: str, spec: str) -> str:
+    return to_json(veil.seen_spec(owner, kind, from_json(spec)))
+
+
 def _first(text: str, key: Key) -> Any:
     """With two paths, `json_extract` gives a list."""
     return from_json(text)[0] if key.source == "setting" else from_json(text)
 
 
-def _clause(condition: Condition) -> tuple[str, tuple[object, ...]]:
-    (sql, values), operator, value = condition.key.sql, condition.operator, condition.value
+def _clause(condition: Condition, veil: Veil | None) -> tuple[str, tuple[object, ...]]:
+    (sql, values), operator, value = condition.key.sql(veil), condition.operator, condition.value
     assert operator in OPERATORS
     if operator not in ("=", "!="):  # SQLite would put every text, such as `auto`, above every number
         kinds = "'text'" if isinstance(value, str) else "'integer', 'real'"
@@ -122,10 +158,11 @@ def _clause(condition: Condition) -> tuple[str, tuple[object, ...]]:
     return f"{'NOT' * (operator == '!=')} coalesce({sql} {test} ?, 0)", (*values, value)
 
 
-def _label_clauses(search: Search) -> list[tuple[str, tuple[object, ...]]]:
-    everything = "printf('%s %s %s %s %s %s', id, name, owner, project, note, tags)"
+def _label_clauses(search: Search, veil: Veil | None) -> list[tuple[str, tuple[object, ...]]]:
+    name, own = Key("column", ("name",)).sql(veil)
+    everything = f"printf('%s %s %s %s %s %s', id, {name}, owner, project, note, tags)"
     clauses: list[tuple[str, tuple[object, ...]]] = [
-        *((f"instr(casefold({everything}), ?)", (word.casefold(),)) for word in search.words),
+        *((f"instr(casefold({everything}), ?)", (*own, word.casefold())) for word in search.words),
         *(("? IN (SELECT value FROM json_each(tags))", (tag,)) for tag in search.tags),
     ]
     if search.states:

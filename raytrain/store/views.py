@@ -12,6 +12,7 @@ from raytrain.types.fast_paths import FastPath
 from raytrain.types.lifecycle import WHAT_NEXT, Phase, State
 from raytrain.types.runs import KEPT, Attempt, HubRepo, HubRequest, Outcome, Priority, Run, RunDetail, Worker
 from raytrain.types.status import Totals
+from raytrain.types.users import Caller
 from raytrain.utils.sqlite import Database
 
 _SELECT = f"""
@@ -26,6 +27,23 @@ _SELECT = f"""
     LEFT JOIN waits ON waits.run_id = id AND state = 'queued'
     LEFT JOIN attempts AS last ON last.run_id = id AND last.number = runs.attempts
 """
+# A run's name was made from its command line, or from the text or the path that its sweep varied.
+HAS_PRIVATE_NAME = f"""(
+    runs.kind IN {KEPT} AND EXISTS (
+        SELECT 1 FROM json_each(runs.spec, '$.command') AS word
+        WHERE substr('/' || word.value, -length(runs.name) - 1) = '/' || runs.name
+        OR instr(runs.name, '…') AND instr(word.value, substr(runs.name, 1, instr(runs.name, '…') - 1))
+    ) OR runs.overrides IS NOT NULL AND EXISTS (
+        SELECT 1 FROM json_each(runs.overrides) AS varied
+        WHERE varied.key GLOB '*.weights.*' OR varied.type IN ('array', 'object') OR varied.type = 'text' AND (
+            varied.key GLOB 'data.*' AND varied.value != 'bytes' OR varied.key GLOB 'eval.*'
+            OR varied.key GLOB '*.options.*' OR varied.key GLOB '*prompt' OR varied.value GLOB '*[/:]*'
+            OR varied.key IN ('model.from', 'stop.file', 'logging.tensorboard')
+        )
+    )
+)"""
+# Its name for the member who is the parameter.
+SEEN_NAME = f"iif(runs.owner IS NOT ? AND {HAS_PRIVATE_NAME}, runs.kind, runs.name)"
 _DERIVED = {"tokens", "total_tokens", "planned_tokens", "seconds_left", "what_next", "after", "tags"}
 _DERIVED |= {"hub_private", "hub_others", "is_redacted"}
 _COPIED = [field.name for field in fields(Run) if field.name not in _DERIVED]
@@ -94,6 +112,10 @@ class RunViews:
             for run in self._runs("WHERE id IN (SELECT value FROM json_each(?))", to_json(run_ids))
         }
 
+    def with_private_names(self, run_ids: Sequence[str]) -> set[str]:
+        sql = f"SELECT id FROM runs WHERE id IN (SELECT value FROM json_each(?)) AND {HAS_PRIVATE_NAME}"
+        return {row[0] for row in self._db.rows(sql, to_json(run_ids))}
+
     def detail(self, run_id: str) -> RunDetail:
         with self._db.snapshot():
             self.get(run_id)
@@ -131,6 +153,7 @@ class RunViews:
         limit: int | None = None,
         sweep: str | None = None,
         recent: int | None = None,
+        asker: Caller | None = None,
     ) -> list[Run]:
         """Newest first. A name may hold `*` and `?`. With `recent`, only so many of those that are over."""
         conditions: list[str] = ["1"]
@@ -149,7 +172,11 @@ class RunViews:
             conditions.append("sweep = ?")
             values.append(sweep)
         if name is not None:
-            conditions.append("name GLOB ?")
+            if asker and not asker.is_admin:
+                conditions.append(f"{SEEN_NAME} GLOB ?")
+                values.append(asker.name)
+            else:
+                conditions.append("name GLOB ?")
             values.append(name.replace("[", "[[]"))
         where = " AND ".join(conditions)
         return self._runs(

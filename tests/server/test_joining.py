@@ -146,7 +146,10 @@ def test_a_removed_member_neither_joins_again_nor_reaches_a_namesake(api, store,
 def test_invitations_and_identities_are_archived(store, tmp_path):
     name, code = name_of(store, {"sub": "1"}), store.invitations.issue(1, 60, UserPolicy()).code
     store.extracts.write(ACCOUNTS, tmp_path / "accounts.db")
-    (other := Store(tmp_path / "other.db")).extracts.take_in(ACCOUNTS, tmp_path / "accounts.db", "a", "b")
+    other = Store(tmp_path / "other.db")
+    other.extracts.take_in(
+        ACCOUNTS, tmp_path / "accounts.db", old_folder="a", new_folder="b", replaces=False, changed_since=None
+    )
     assert name_of(other, {"sub": "1"}, admitted=()) == name and other.invitations.use(code)
 
 

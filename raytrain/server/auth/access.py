@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
+from raytrain.control.privacy import Viewer
 from raytrain.errors import Forbidden
 from raytrain.store import Store
 from raytrain.types.users import Caller
@@ -16,6 +17,13 @@ async def _caller(request: Request) -> Caller:
 
 
 Who = Annotated[Caller, Depends(_caller)]
+
+
+async def _viewer(caller: Who, request: Request) -> Viewer:
+    return Viewer(request.app.state.home, request.app.state.store, caller)
+
+
+Seen = Annotated[Viewer, Depends(_viewer)]  # for a route that shows what may be somebody else's
 
 
 def _run_id(run: str, caller: Who, request: Request) -> str:
