@@ -12,7 +12,7 @@ from raytrain.client.base import Base
 from raytrain.client.downloads import unpack_into
 from raytrain.client.transport import Connection
 from raytrain.errors import RaytrainError
-from raytrain.types.runs import Checkpoints, HubRequest, PublishedCode, Quantization, Run
+from raytrain.types.runs import COMMAND, Checkpoints, HubRequest, PublishedCode, Quantization, Run
 from raytrain.utils import hub
 from raytrain.utils.formatting import some_of
 from raytrain.utils.scratch import scratch_folder
@@ -57,7 +57,11 @@ class Models(Base):
         return Answer(self._connection.open("POST", "/chat/completions", body | settings | streamed))
 
     def fetch_files(self, run: str, folder: str | os.PathLike[str]) -> list[Path]:
-        """Its TensorBoard events and profiler traces."""
+        """Its TensorBoard events and profiler traces, or what a command that ran `anywhere` wrote."""
+        if (found := self.show(run)).kind == COMMAND:
+            from raytrain.client.command_output import fetch_output
+
+            return fetch_output(self._connection, found.id, Path(folder))
         with self._connection.open("GET", self._path(run, "files")) as response:
             return unpack_into(response, Path(folder), overwrite=True)
 

@@ -1,7 +1,7 @@
 """What a caller sees of what is somebody else's. Every route that shows others' work asks a `Viewer`.
 
-A run's data, command line and output are its owner's and the admins'. Other members see the queue, the labels,
-the numbers and the settings that a group compares. A visitor to a public queue sees less.
+A run's data, command line and output are its owner's and the admins'. Other members see the queue, the
+labels, the numbers and the settings that a group compares. A visitor to a public queue sees less.
 """
 
 import hmac
@@ -33,8 +33,8 @@ WITHHELD = "only its owner and the admins see why"
 # The fields of a run that others see as they are. Any other, so a new one too, is emptied.
 _SHARED_FIELDS = frozenset(
     """id name owner state priority kind tags project note sweep parent parent_step after request what_next
-    parameters step total_steps last_step tokens total_tokens planned_tokens loss val_loss test_loss score values
-    tokens_per_second seconds seconds_left place expected_start until attempts workers exit_code
+    parameters step total_steps last_step tokens total_tokens planned_tokens loss val_loss test_loss
+    score values tokens_per_second seconds seconds_left place expected_start until attempts workers exit_code
     created_at queued_at started_at finished_at peak_bytes flops_per_step""".split()  # noqa: SIM905
 )
 _SHARED_OF_A_COMMAND = ("priority", "host", "gpus", "cpus", "memory", "time", "preemptible")

@@ -140,7 +140,7 @@ def files(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="It is made if it is not there.")],
     as_json: Json = False,
 ) -> None:
-    """Fetch a run's TensorBoard events and profiler traces."""
+    """Fetch a run's TensorBoard events and profiler traces, or what an --anywhere command wrote."""
     paths = [str(path) for path in client().fetch_files(run, folder)]
     if as_json:
         print_json({"paths": paths})
