@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raytrain.client.base import Base, default_owner
+from raytrain.client.base import Base
 from raytrain.errors import BadInput
 from raytrain.home import Home
 from raytrain.types.commands import Keeper
@@ -141,7 +141,7 @@ class Commands(Base):
         )
 
     def _queue(self, request: CommandRequest, kind: str, keeper: Keeper | None, **place: str) -> RunDetail:
-        owner = request.owner or self.identity().name or default_owner()
+        owner = request.owner or self.own_name()
         body = {
             "spec": request.spec() | place,
             "kind": kind,

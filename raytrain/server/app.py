@@ -15,7 +15,7 @@ from raytrain.control.talking import Talker
 from raytrain.data.cache.index import CacheIndex
 from raytrain.errors import RaytrainError
 from raytrain.home import Home
-from raytrain.server.auth.access import ANYONE
+from raytrain.server.auth.access import ANYONE, Seen
 from raytrain.server.auth.callers import Callers
 from raytrain.server.auth.guard import Guard
 from raytrain.server.auth.openid import OpenId
@@ -67,6 +67,7 @@ def create_app(home: Home) -> FastAPI:
         responses={"default": {"model": Refusal, "description": "An error"}},
     )
     tickets, callers, control = Tickets(), Callers(home, store), Control(home, store)
+    app.state.home = home
     app.state.store, app.state.talker = store, (talker := Talker(home, store))
     for router in (
         notebook_routes(home, store),
@@ -88,8 +89,6 @@ def create_app(home: Home) -> FastAPI:
         app.include_router(router, prefix=PREFIX)
     app.include_router(talking, prefix=OPENAI_PREFIX, include_in_schema=False)
     app.include_router(file_routes())
-    registry = CollectorRegistry()
-    registry.register(StoreCollector(home, store, index))
 
     @app.get(f"{PREFIX}/health", tags=["cluster"], **ANYONE)
     def health() -> Health:
@@ -98,7 +97,9 @@ def create_app(home: Home) -> FastAPI:
         return Health(__version__, ready=store.cluster.view() is not None, healthy=healthy, loops=loops)
 
     @app.get("/metrics", include_in_schema=False)
-    def metrics() -> Response:
+    def metrics(seen: Seen) -> Response:
+        registry = CollectorRegistry()
+        registry.register(StoreCollector(home, store, index, seen))
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     for kind in (RaytrainError, RequestValidationError, HTTPException, Exception):

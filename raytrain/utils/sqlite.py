@@ -95,6 +95,10 @@ class Database:
         finally:
             connection.rollback()
 
+    def define(self, name: str, function: Callable[..., Any]) -> None:
+        """For this thread's queries, until the name is defined again."""
+        self._connection.create_function(name, -1, function, deterministic=True)
+
     def write(self, sql: str, *values: Any) -> int:
         with self.transaction():
             return self._connection.execute(sql, values).rowcount
