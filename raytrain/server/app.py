@@ -22,7 +22,7 @@ from raytrain.server.auth.openid import OpenId
 from raytrain.server.auth.tickets import Tickets
 from raytrain.server.labels import Labels
 from raytrain.server.prometheus import StoreCollector
-from raytrain.server.repeats import Repeats
+from raytrain.server.repeats import Repeats, answer_atomically
 from raytrain.server.routes.cache import cache_routes
 from raytrain.server.routes.cluster import cluster_routes
 from raytrain.server.routes.commands import command_routes
@@ -86,6 +86,7 @@ def create_app(home: Home) -> FastAPI:
         joining_routes(home, store, openid := OpenId(home)),
         session_routes(store, callers, tickets, openid, PREFIX),
     ):
+        answer_atomically(router, store)
         app.include_router(router, prefix=PREFIX)
     app.include_router(talking, prefix=OPENAI_PREFIX, include_in_schema=False)
     app.include_router(file_routes())

@@ -8,32 +8,62 @@ import base64
 import hashlib
 import re
 import sqlite3
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from contextvars import ContextVar
+from functools import partial, wraps
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import msgspec
 from cryptography.fernet import Fernet
+from fastapi import APIRouter
 from fastapi.concurrency import run_in_threadpool
+from fastapi.routing import APIRoute
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from raytrain.server.schemas import json_answer, refusal
+from raytrain.server.schemas import json_answer
 from raytrain.store import Store
 from raytrain.types.headers import REQUEST_ID
 from raytrain.types.status import Removal
 
 MAX_ANSWER_BYTES = 2**24
-_ABOUT_A_RUN = re.compile(r"/api/v1/runs/([0-9a-f]+)(/\w+)?")
-_SAFE_TO_DO_AGAIN = re.compile(
-    r"/api/v1/(gc|drain|provider|cache/builds|uploads/bundles|runs/\w+/output/fetched)"
-)
+# A pass is among these because it lives in the API's memory, so a stored one may be void.
+_CHANGES_NOTHING = re.compile(r"/api/v1/(passes|plan/\w+|preview|sweeps/plan|uploads/missing)")
+_ATOMIC_ROUTES = ("/users", "/invitations", "/cache/{key}")
+_ACTION_ON_A_RUN = re.compile(r"/api/v1/runs/([0-9a-f]+)(/\w+|/publication/request)?")
 
 
 class Answer(NamedTuple):
     status: int
     body: bytes
+
+
+_keep_answer: ContextVar[Callable[[Answer], None] | None] = ContextVar("keep_answer", default=None)
+
+
+def answer_atomically(router: APIRouter, store: Store) -> None:
+    """These routes are quick, and their answers could not be made again: a new token, or what was removed.
+
+    So each stores its answer in the transaction of its change. Call it before the router is included.
+    """
+    for route in router.routes:
+        if isinstance(route, APIRoute) and route.path.startswith(_ATOMIC_ROUTES) and route.methods != {"GET"}:
+            route.endpoint = _in_one_transaction(route.endpoint, route.status_code or 200, store)
+
+
+def _in_one_transaction(endpoint: Callable[..., Any], status: int, store: Store) -> Callable[..., Any]:
+    @wraps(endpoint)
+    def serve(**arguments: Any) -> Any:
+        with store.transaction():
+            result = endpoint(**arguments)
+            if keep := _keep_answer.get():
+                keep(Answer(status, bytes(json_answer(result).body)))
+        return result
+
+    return serve
 
 
 class Repeats:
@@ -45,7 +75,8 @@ class Repeats:
         self._locks = WeakValueDictionary[str, asyncio.Lock]()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["method"] == "GET" or REQUEST_ID not in Headers(scope=scope):
+        is_a_change = scope.get("method", "GET") != "GET" and not _CHANGES_NOTHING.fullmatch(scope["path"])
+        if not is_a_change or REQUEST_ID not in Headers(scope=scope):
             await self._app(scope, receive, send)
             return
         key, cipher = _key_and_cipher(scope)
@@ -71,20 +102,22 @@ class Repeats:
             elif body is not None:
                 body = body + message.get("body", b"") if len(body) < MAX_ANSWER_BYTES else None
                 if body is not None and status < 300 and not message.get("more_body"):
-                    await run_in_threadpool(self._keep, key, cipher, Answer(status, body))
+                    with suppress(sqlite3.OperationalError):  # On a full disk it must still be sent.
+                        await run_in_threadpool(self._keep, key, cipher, Answer(status, body))
             await send(message)
 
+        previous = _keep_answer.set(partial(self._keep, key, cipher))
         try:
             with self._store.requests.serving(key):
                 await self._app(scope, receive, watch)
         finally:
+            _keep_answer.reset(previous)
             if status >= 300:  # What was refused or has failed is tried afresh.
                 with suppress(sqlite3.OperationalError):
                     await run_in_threadpool(self._store.requests.forget, key)
 
     def _keep(self, key: str, cipher: Fernet, answer: Answer) -> None:
-        with suppress(sqlite3.OperationalError):  # On a full disk the first answer must still be sent.
-            self._store.requests.keep_answer(key, cipher.encrypt(msgspec.msgpack.encode(answer)))
+        self._store.requests.keep_answer(key, cipher.encrypt(msgspec.msgpack.encode(answer)))
 
     def _earlier_answer(self, scope: Scope, key: str, cipher: Fernet) -> Response | None:
         earlier = self._store.requests.earlier(key)
@@ -96,26 +129,19 @@ class Repeats:
         return Response(answer.body, answer.status, media_type="application/json")
 
     def _answer_after_a_crash(self, scope: Scope) -> Response | None:
-        """The API ended after the request had changed the store. None if it can simply be served again."""
-        method = scope["method"]
-        path = scope["path"]
-        if about := _ABOUT_A_RUN.fullmatch(path):
-            run_id = about[1]
-            if method != "DELETE" and self._store.runs.exists(run_id):
-                return json_answer(self._store.views.get(run_id))
-            if method == "DELETE" and not self._store.runs.exists(run_id):
-                return json_answer(Removal(run_id, "the run", 0))
+        """The API ended after the request had changed the store, and before its answer was stored.
+
+        An action on a run is not done again. Any other request is, which gives None: a submit has a key of
+        its own, and the rest, such as gc or a change of settings, come to the same end.
+        """
+        action = _ACTION_ON_A_RUN.fullmatch(scope["path"])
+        if not action:
             return None
-        if (
-            method == "PATCH"
-            or "Idempotency-Key" in Headers(scope=scope)
-            or _SAFE_TO_DO_AGAIN.fullmatch(path)
-        ):
-            return None
-        message = "that was done, and only once, but the service restarted before it could answer"
-        if method == "POST":
-            message += ". Nobody has seen the new token or invitation: revoke it, and make another"
-        return refusal(409, message)
+        run_id = action[1]
+        exists = self._store.runs.exists(run_id)
+        if scope["method"] == "DELETE":
+            return None if exists else json_answer(Removal(run_id, "the run", 0))
+        return json_answer(self._store.views.get(run_id)) if exists else None
 
 
 def _key_and_cipher(scope: Scope) -> tuple[str, Fernet]:

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from raytrain import Client, RaytrainError
+from raytrain import Client
 from raytrain.control.keepers import Keepers
+from raytrain.store.requests import Requests
 from raytrain.types.status import ClusterView, MachineType, WorkerStatus
 from tests.support.relay import Relay, served
 
@@ -72,9 +73,14 @@ def test_accounts_tokens_and_invitations_are_made_and_removed_once(relay, client
     assert lossily(client.revoke_invitation, invitation.id) == []
 
 
-def test_a_change_whose_answer_was_never_stored_is_not_made_again(relay, client, run, monkeypatch):
-    client.add_user("ann")
-    monkeypatch.setattr("raytrain.store.requests.Requests.keep_answer", lambda *_: None)  # as in a crash
+def test_a_change_is_not_made_again_if_the_api_ends_right_after_it(relay, client, run, monkeypatch):
+    keep_answer = Requests.keep_answer
+
+    def keep_only_with_the_change(requests, *arguments):
+        if requests._db._connection.in_transaction:
+            keep_answer(requests, *arguments)
+
+    monkeypatch.setattr(Requests, "keep_answer", keep_only_with_the_change)
     relay.lose_next_answer()
     assert client.extend(run, "1h").id == run
     assert client.show(run).spec["time"] == 2 * 3600
@@ -82,9 +88,10 @@ def test_a_change_whose_answer_was_never_stored_is_not_made_again(relay, client,
     relay.lose_next_answer()
     assert client._call(dict, "DELETE", f"/runs/{run}")["run"] == run
     relay.lose_next_answer()
-    with pytest.raises(RaytrainError, match="that was done, and only once"):
-        client.issue_token("ann")
-    assert len(client.show_user("ann").tokens) == 2
+    (token,) = client.add_user("ann").tokens
+    assert Client(relay.url, token.value).identity().name == "ann"
+    relay.lose_next_answer()
+    assert client.remove_user("ann").name == "ann"
 
 
 def test_a_repeat_waits_for_the_first_request(client, run, monkeypatch):
