@@ -15,7 +15,7 @@ from raytrain.types.commands import CommandOutput
 from raytrain.utils.backoff import pauses
 from raytrain.utils.scratch import clear_abandoned, scratch_folder
 
-log = logging.getLogger("raytrain.client")
+log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 5.0  # of waiting, before it says why
 

@@ -22,7 +22,7 @@ def mismatch(theirs: str, url: str, *, is_own: bool) -> str | None:
 def warn_once(text: str) -> None:
     import logging  # It is slow to import, and few commands need it.
 
-    logging.getLogger("raytrain.client").warning("warning: %s", text)
+    logging.getLogger(__name__).warning("warning: %s", text)
 
 
 def _numbers(version: str) -> list[int]:

@@ -9,9 +9,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from raytrain.errors import BadInput
+from raytrain.utils.formatting import some_of
 from raytrain.utils.scratch import scratch_folder
 
-MAX_NAMED = 10
 IGNORED = "git ignores"
 SECRET = "may hold secrets"
 _SECRET_NAMES = (
@@ -123,12 +123,8 @@ class Selection:
 
     def _named(self, paths: list[Path]) -> str:
         """The shallowest come first, since a deep folder may have hundreds."""
-        names = []
-        for path in sorted(paths, key=lambda path: len(path.parts))[:MAX_NAMED]:
-            name = str(path.relative_to(self._folder))
-            names.append(name if name.isprintable() else ascii(name))
-        more = f" and {len(paths) - MAX_NAMED:,} more" if len(paths) > MAX_NAMED else ""
-        return ", ".join(names) + more
+        by_depth = sorted(paths, key=lambda path: len(path.parts))
+        return some_of([str(path.relative_to(self._folder)) for path in by_depth])
 
 
 def _is_repository(folder: Path) -> bool:

@@ -13,7 +13,7 @@ from raytrain.client.uploads import Sender
 from raytrain.errors import BadInput
 from raytrain.utils.scratch import scratch_folder
 
-log = logging.getLogger("raytrain.client")
+log = logging.getLogger(__name__)
 
 MAX_FILES, MAX_BYTES = 10_000, 64 * 2**20
 

@@ -25,6 +25,9 @@ class CommandOutputs:
             "(SELECT run_id, number FROM attempts WHERE ended_at IS NULL)"
         )
 
+    def is_any_on_its_way(self) -> bool:
+        return any(each.files is None and not each.trouble for each in self.left_on_nodes())
+
     def note_folder(self, attempt: AttemptId, host: str, space: str | None, folder: str) -> None:
         self._db.write(
             "INSERT INTO command_outputs (run_id, attempt, host, space, folder) VALUES (?, ?, ?, ?, ?) "

@@ -129,7 +129,7 @@ class _FileOnNode:
         self._read_at = read_at
         self._offset = 0
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int = BLOCK_BYTES, /) -> bytes:
         block = self._read_at(self._offset, size)
         self._offset += len(block)
         return block
