@@ -82,6 +82,8 @@ class Drill:
             }
             if not ("gang" in recipes if needs_a_gang else recipes) and self._submits[-1].done():
                 self._submit("gang" if needs_a_gang else None)
+            if fault.endswith("gc") and not self._submits[-1].done():
+                return None  # It would take an upload whose run is not there yet, as `--keep-days 0` says.
             if fault == "kill the head":
                 self._jobs.note_the_heads_death(self._ledger.unfinished())
             return self._faults.by_name[fault]()

@@ -10,9 +10,11 @@ from functools import partial
 import psutil
 
 from raytrain import RaytrainError
+from raytrain.artifacts.checkpoints import CheckpointFolder
 from raytrain.runtime.service.processes import is_alive, kill_marked
 from tests.drill.ledger import CHECKPOINT_STEPS, patiently
 from tests.drill.site import NODES
+from tests.support.homes import HARMS, flip_a_byte
 from tests.support.service import eventually
 
 ACTORS = {"scheduler": "ray::Scheduler", "recorder": "ray::Recorder", "token cache": "ray::CacheActor"}
@@ -52,6 +54,8 @@ class Faults:
             "fill the disk": self._fill_the_disk,
             "hang the scheduler": self._hang_the_scheduler,
             "pass a memory cap": self._pass_a_memory_cap,
+            "damage a checkpoint": self._damage_a_checkpoint,
+            "damage a model, and gc": self._damage_a_model_and_gc,
             "stop": self._stop,
             "stop and kill": partial(self._stop, then=kill),
             "pause": self._pause,
@@ -164,6 +168,44 @@ class Faults:
             subprocess.run([*self._site.caps[name].prefix, sys.executable, "-c", _BALLOON], timeout=120)
             return f"on {name}, under {run.name}"
         return None
+
+    def _damage_a_checkpoint(self):
+        """A paused run's newest. Half of the time the archive's is hit too, so the one before is used."""
+        if not (run := self._victim(workers=1)):
+            return None
+        try:
+            patiently(lambda: self._ledger.owner_of(run).pause(run.id))
+        except RaytrainError as error:
+            assert "is over" in str(error)
+            return None
+        admin, folder = self._site.admin, CheckpointFolder(self._site.service.home.checkpoints(run.id))
+        eventually(lambda: patiently(lambda: admin.show(run.id)).state != "running")
+        eventually(lambda: not self._site.is_pending(run.id))
+        if patiently(lambda: admin.show(run.id)).state != "paused" or len(steps := folder.steps()) < 2:
+            return None
+        path = self._rng.choice(sorted(folder.path(steps[0]).iterdir()))
+        self._rng.choice(HARMS)(path)
+        if is_in_both := self._rng.random() < 0.5:
+            self._site.damage_in_the_archive(path)
+        return f"{run.name}'s {path.name} of step {steps[0]}" + ", in the archive too" * is_in_both
+
+    def _damage_a_model_and_gc(self):
+        """One of the two copies of a finished run's weights. Then `gc` goes over every run that is over."""
+        admin, home = self._site.admin, self._site.service.home
+        for run in patiently(lambda: admin.runs(["succeeded"])):
+            path = CheckpointFolder(home.checkpoints(run.id)).path(run.step) / "model.safetensors"
+            if run.id in self._ledger.entries and path.exists() and not self._site.is_pending(run.id):
+                break
+        else:
+            return None
+        if is_in_the_archive := self._rng.random() < 0.5:
+            self._site.damage_in_the_archive(path)
+        else:
+            flip_a_byte(path)
+        removals = patiently(lambda: admin.collect_garbage(0))
+        eventually(lambda: not self._site.is_pending(run.id))
+        place = "the archive" if is_in_the_archive else "the home"
+        return f"{run.name}'s in {place}, and {len(removals)} things were removed"
 
     def _stop(self, then=len):
         if not (run := self._victim()):

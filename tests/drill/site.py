@@ -8,6 +8,7 @@ import psutil
 
 from raytrain import Client
 from raytrain.runtime.service.processes import kill_marked
+from raytrain.store import Store
 from tests.support.cgroups import MemoryCap
 from tests.support.ray_cluster import RayCluster
 from tests.support.s3_server import S3Server
@@ -75,6 +76,19 @@ class Site(ExitStack):
     def lose_the_home(self):
         self._keep_the_home()
         shutil.rmtree(self.service.home.root)
+
+    def is_pending(self, run_id):
+        """The archive lacks its newest state."""
+        return Store(self.service.home.store_file).archiving.is_pending(run_id)
+
+    def damage_in_the_archive(self, path):
+        """One byte of the copy of that file of the home."""
+        key = f"drill/raytrain/{self.service.home.name_of(path)}"
+        with self.s3.files.open_input_stream(key) as file:
+            content = bytearray(file.read())
+        content[len(content) // 2] ^= 1
+        with self.s3.files.open_output_stream(key) as file:
+            file.write(content)
 
     def node_cache(self, name):
         return self.folder / name

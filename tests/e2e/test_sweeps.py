@@ -36,7 +36,8 @@ def test_a_bad_member_queues_none_and_a_sweep_from_a_file_is_cancelled_and_remov
         and service.json("wait", sweep, code=1)["state"] == "cancelled"
     )
     eventually(lambda: not any(worker.runs for worker in service.client.status().workers))
-    assert len(service.json("rm", sweep)) == 4 and service.client.find_sweep(sweep) is None
+    assert len(service.json("rm", sweep, "--yes")) == 4
+    assert service.client.find_sweep(sweep) is None
 
 
 def test_four_budgets_share_a_trunk_and_each_equals_itself_trained_alone(service):
