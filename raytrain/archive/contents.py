@@ -55,10 +55,9 @@ def checkpoint_files(folder: Path) -> list[Path]:
 
 
 def bundles_of(home: Home, store: Store, run_id: str) -> list[Bundle]:
-    prefix = re.escape(to_json(f"{home.bundles}/")[1:-1])
-    return store.uploads.bundles(
-        re.findall(f"{prefix}([0-9a-f]+)", to_json(store.runs.submitted_spec(run_id)))
-    )
+    """Under whichever root, since the home may have been moved since the run was submitted."""
+    pattern = f"/{home.name_of(home.bundles)}/([0-9a-f]+)"
+    return store.uploads.bundles(re.findall(pattern, to_json(store.runs.submitted_spec(run_id))))
 
 
 def stored_inputs(home: Home, store: Store, run_id: str) -> Iterator[Path]:

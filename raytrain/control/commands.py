@@ -94,6 +94,7 @@ class Control:
                     spec.publish.private,
                     hub_token,
                     spec.publish.gguf,
+                    spec.publish.include,
                 )
         return run_id
 

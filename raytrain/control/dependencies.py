@@ -45,7 +45,8 @@ def _failure(awaited: Sequence[Awaited]) -> str | None:
         if each.state in (None, State.CANCELLED):
             return f"it waited for run {each.id}, which was {each.state or 'removed'}"
         if each.state is State.FAILED:
-            return f"it waited for run {each.id}, which failed: {(each.reason or '')[-1000:]}"
+            cause = f": {each.reason[-1000:]}" if each.reason else ""
+            return f"it waited for run {each.id}, which failed{cause}"
     return None
 
 

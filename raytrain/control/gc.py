@@ -11,7 +11,7 @@ from typing import NamedTuple
 from raytrain.archive import contents
 from raytrain.artifacts.checkpoints import MANIFEST, CheckpointFolder, verify
 from raytrain.data.base_models import kept_as
-from raytrain.errors import Damage, RaytrainError
+from raytrain.errors import Damage
 from raytrain.home import Home
 from raytrain.store import Store
 from raytrain.types.lifecycle import State
@@ -29,23 +29,6 @@ class Spare(NamedTuple):
 
     older: list[int]  # A sound newer one stays.
     archived: list[int]  # A sound copy stays in the archive.
-
-
-def remove_run(home: Home, store: Store, run_id: str, *, dry_run: bool) -> Removal:
-    """From the archive too. What other runs took from it is theirs, and stays."""
-    with store.transaction():
-        if not (state := store.runs.state(run_id)).is_final or store.attempts.open(run_id):
-            advice = (
-                "its worker is letting go; try again in a moment" if state.is_final else "cancel it first"
-            )
-            raise RaytrainError(f"run {run_id} is {state}: {advice}")
-        removal = Removal(run_id, "the run, with its model and its history", size_of(home.runs / run_id))
-        if dry_run:
-            return removal
-        store.runs.remove(run_id)
-    home.forget_hub_tokens(run_id)
-    _remove(home.runs / run_id)
-    return removal
 
 
 class Collector:

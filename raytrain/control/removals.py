@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 
+from raytrain.control.command_output import unfetched_output
 from raytrain.errors import BadInput, Forbidden, NotFound, RaytrainError
 from raytrain.home import Home
 from raytrain.store import Store
@@ -56,6 +57,9 @@ def identify(store: Store, reference: str, caller: Caller) -> str:
     """
     could_be_a_word = len(reference) < SHORTEST_PREFIX or reference.isalpha()
     candidates = store.runs.candidates(reference)
+    theirs = [each.id for each in candidates if each.name == reference and not caller.owns(each.owner)]
+    hidden = store.views.with_private_names(theirs)  # trying a name must not tell it
+    candidates = [each for each in candidates if each.id not in hidden]
     exact = [each for each in candidates if each.id == reference]
     named = [each for each in candidates if each.name == reference]
     if not (exact or named) and candidates and could_be_a_word:
@@ -89,11 +93,14 @@ def _removal(home: Home, store: Store, run_id: str, caller: Caller, sweep: str |
     what = "the run, with its model and its history"
     if is_archived:
         what += ", here and in the archive"
+    unfetched = unfetched_output(store, run_id)
+    if unfetched:
+        what += f", and {unfetched}"
     return Removal(
         run_id,
         what,
         size_of(home.runs / run_id),
         name=run.name,
         sweep=sweep,
-        needs_confirming=is_archived or sweep is not None,
+        needs_confirming=is_archived or sweep is not None or unfetched is not None,
     )

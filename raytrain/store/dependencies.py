@@ -43,7 +43,8 @@ class Dependencies:
         rows = self._db.rows(
             "SELECT runs.id, value, "
             "iif(instr(runs.removed_well, json_quote(value)), 'succeeded', other.state), "
-            "other.reason FROM runs INDEXED BY blocked_runs, "
+            "iif(other.owner = runs.owner, other.reason, NULL) "  # it may quote its owner's data or output
+            "FROM runs INDEXED BY blocked_runs, "
             "json_each(runs.follows) LEFT JOIN runs AS other ON other.id = value "
             "WHERE runs.is_blocked AND runs.state = 'preparing' AND runs.id = coalesce(?, runs.id)",
             run_id,

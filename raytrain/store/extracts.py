@@ -15,6 +15,7 @@ _OF_A_RUN = {
     "runs": "id = ?",
     **dict.fromkeys(("attempts", "events", "log_lines", "metrics", "samples", "publications"), "run_id = ?"),
     "scores": "run_id = ?",
+    "command_outputs": "run_id = ?",
     "recipes": "id IN (SELECT recipe FROM token_needs WHERE needed_by = ?)",
     "token_needs": "needed_by = ?",
 }
@@ -23,6 +24,7 @@ _OF_ACCOUNTS = {
     "tokens": "1",
     "invitations": "1",
     "identities": "1",
+    "reserved_names": "1",
     "bundles": "1",
     "counters": "1",
     "settings": "name NOT IN ('stopping', 'webhook', 'devices', 'drained')",  # those are of one machine
@@ -51,6 +53,15 @@ class Extracts:
     def write(self, entry: str, path: Path) -> None:
         with Database(path, MIGRATIONS) as extract, self._db.snapshot(), extract.transaction(durable=False):
             _copy(self._db, extract, entry, {})
+
+    def rename_folder(self, old_folder: str, new_folder: str) -> None:
+        """In the paths that this store's own rows have, as `take_in` does it for an extract's."""
+        old, new = to_json(old_folder)[:-1], to_json(new_folder)[:-1]
+        with self._db.transaction():
+            for table, columns in _WITH_PATHS.items():
+                for column in columns:
+                    sql = f"UPDATE {table} SET {column} = replace({column}, ?1, ?2) WHERE instr({column}, ?1)"
+                    self._db.write(sql, old, new)
 
     def stories(self, run_id: str, path: Path) -> tuple[Story, Story]:
         """The run's in this store, and in that extract."""

@@ -13,6 +13,7 @@ from raytrain.store.columns import from_json, to_json
 from raytrain.store.counters import Counters
 from raytrain.store.history import History
 from raytrain.store.notices import Notices
+from raytrain.store.views import HAS_PRIVATE_NAME
 from raytrain.types.lifecycle import Phase, State, Trigger, next_phase
 from raytrain.types.provenance import Origin
 from raytrain.types.runs import TRAINING, Demand, Priority
@@ -130,7 +131,10 @@ class Runs:
         if self.exists(reference):
             return reference
         if named := self._db.value(
-            "SELECT id FROM runs WHERE name = ? ORDER BY owner IS ? DESC, number DESC LIMIT 1",
+            # A member cannot find out a name that is hidden from them by trying it.
+            "SELECT id FROM runs WHERE name = ?1 AND (?2 IS NULL OR owner = ?2 "
+            f"OR NOT {HAS_PRIVATE_NAME} OR ?2 IN (SELECT name FROM users WHERE role = 'admin')) "
+            "ORDER BY owner IS ?2 DESC, number DESC LIMIT 1",
             reference,
             asker,
         ):

@@ -191,6 +191,7 @@ class Settings:
     grace_seconds: float = 10.0  # between SIGTERM and SIGKILL
     idle_lease_seconds: float = 1800.0  # after which a lease is warned, and then ended; 0: never
     webhook: str | None = None  # the host of the URL that is told of each run that ends
+    webhook_allows_http: bool = False  # it may be plain HTTP to another host
     public_queue: bool = False  # anyone may see the queue, without a token
     allowed: list[str] = field(default_factory=list)  # what members' specs may read, besides their uploads
     keep_days: float = 30.0  # `gc` leaves what is younger

@@ -3,12 +3,18 @@
 import io
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
 from raytrain.archive.object_store import ObjectStore
 from raytrain.control import dependencies
+from raytrain.control.gc import Collector
+from raytrain.home import Home, Service
+from raytrain.runtime.service import launcher
+from raytrain.store import Store
 from tests.support.homes import HARMS, finish, flip_a_byte, model_of, save, start
+from tests.support.samples import tiny_values
 
 WEIGHTS = "checkpoints/step-00000020/model.safetensors"
 
@@ -209,3 +215,21 @@ def test_a_run_fails_when_one_that_it_follows_is_removed_without_having_succeede
     api.delete(f"/runs/{first}")
     dependencies.advance(store)
     assert api.get(f"/runs/{follower}").json()["reason"] == f"it waited for run {first}, which was removed"
+
+
+def test_a_moved_home_keeps_and_finds_the_uploads_of_its_waiting_runs(
+    home, store, as_user, upload, tmp_path, monkeypatch
+):
+    ann = as_user("ann")
+    run = ann.post("/runs", json={"spec": tiny_values(upload(ann, {"a.txt": b"words"}))}).json()["id"]
+    home.note_service(Service("http://127.0.0.1:1", 1, "mark", str(home.root), vars(launcher.Options())))
+    with store.transaction():  # No write is under way while it is copied.
+        moved = Home(shutil.copytree(home.root, tmp_path / "moved", symlinks=True))
+    shutil.rmtree(home.root)
+    moved_store = Store(moved.store_file)
+    assert Collector(moved, moved_store, 0, None).collect(dry_run=False) == []
+    monkeypatch.setattr(launcher, "_spawn", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        launcher.start(moved)
+    source = Path(moved_store.runs.spec(run)["data"]["sources"][0]["path"])
+    assert (source / "a.txt").read_text() == "words"

@@ -22,7 +22,7 @@ from filelock import FileLock
 
 from raytrain.errors import BadInput, RaytrainError
 from raytrain.home import Home, Service
-from raytrain.runtime.service import environment
+from raytrain.runtime.service import environment, exposure
 from raytrain.runtime.service.processes import is_alive, kill_marked, marked
 from raytrain.runtime.service.readiness import is_ready
 
@@ -46,6 +46,8 @@ class Options:
     host: str | None = None
     archive: str | None = None  # None: as it last was
     nodes_at: str | None = None  # the address and port at which other machines join the embedded Ray
+    allow_http: bool | None = None  # `host` may take tokens from other machines
+    allow_public: bool | None = None  # Ray may listen on a public address
 
 
 def start(
@@ -60,6 +62,7 @@ def start(
             return service, False
         _open_databases(home)
         last = _clear_remains(home)
+        _follow_a_move(home, last)
         if options is None:
             options = Options(**last.options) if last and not last.options["ray_address"] else Options()
         options, tries = _with_archive(home, options, last, tell), 0
@@ -134,6 +137,15 @@ def _clear_remains(home: Home) -> Service | None:
     return last
 
 
+def _follow_a_move(home: Home, last: Service | None) -> None:
+    """Stored specs name their uploads by a path in the home."""
+    from raytrain.store import Store
+
+    if last and last.root != str(home.root):
+        old_folder = Home(Path(last.root)).bundles
+        Store(home.store_file).extracts.rename_folder(f"{old_folder}/", f"{home.bundles}/")
+
+
 def _with_archive(home: Home, options: Options, last: Service | None, tell: Callable[[str], None]) -> Options:
     """History comes back before anything serves it."""
     shutil.rmtree(home.scratch, ignore_errors=True)
@@ -147,7 +159,7 @@ def _with_archive(home: Home, options: Options, last: Service | None, tell: Call
 def _require_same(service: Service, options: Options) -> None:
     current = service.options | {"port": urlsplit(service.url).port}
     for name, wanted in asdict(options).items():
-        if wanted not in (None, current.get(name)):
+        if wanted not in (None, current.get(name)) and not name.startswith("allow_"):
             raise RaytrainError(
                 f"the service is running already, without --{name.replace('_', '-')} {wanted}. "
                 "`raytrain down` stops it, and its runs go on after the next `up`"
@@ -161,6 +173,8 @@ def _spawn(home: Home, options: Options, last: Service | None) -> Service:
         raise BadInput("--autoscaling-config describes a cluster that exists, so it needs --ray-address")
     elif options.nodes_at:
         _check_listenable(options.nodes_at)
+        exposure.check_ray(options.nodes_at, allow_public=bool(options.allow_public))
+    exposure.check_api(options.host, allow_http=bool(options.allow_http))
     environment.keep_credentials(home)
     mark = secrets.token_hex(16)
     if home.service_log.exists() and home.service_log.stat().st_size > MAX_LOG_BYTES:

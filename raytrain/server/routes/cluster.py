@@ -9,13 +9,14 @@ from raytrain.control import overview, removals, unusable_gpus
 from raytrain.control.gc import Collector
 from raytrain.data.cache.index import CacheIndex
 from raytrain.data.sources.access_policy import checked_allowance
-from raytrain.errors import NotFound
+from raytrain.errors import BadInput, NotFound
 from raytrain.home import Home
-from raytrain.server.auth.access import ADMIN, MEMBER, VIEWER, Who
+from raytrain.server.auth.access import ADMIN, MEMBER, VIEWER, Seen, Who
 from raytrain.server.schemas import Body, json_answer
 from raytrain.spec.values import Duration, Name, Text, Whole, expect
 from raytrain.store import Store
 from raytrain.types.status import ClusterView, NodeStatus, Removal, Settings, Status
+from raytrain.utils.networks import is_plain_http
 
 MAX_LISTED = 1000
 Seconds = Annotated[float, Field(ge=0)]
@@ -35,6 +36,7 @@ class SettingsChange(Body):
     grace_seconds: Annotated[float, Field(ge=0, le=3600)] = Settings.grace_seconds
     idle_lease_seconds: Annotated[Literal[0] | Duration, expect("0, or a time such as 30m")] = 1800
     webhook: Annotated[HttpUrl, PlainSerializer(str)] | None = None
+    webhook_allows_http: bool = False
     devices: list[Whole] | None = None
     public_queue: bool = False
     allowed: list[Text] = Field(default_factory=list, max_length=1000)
@@ -60,9 +62,9 @@ def cluster_routes(home: Home, store: Store, index: CacheIndex) -> APIRouter:
     router = APIRouter(tags=["cluster"])
 
     @router.get("/status", response_model=Status, **VIEWER)
-    def status(caller: Who, limit: Annotated[int, Query(ge=0, le=MAX_LISTED)] = MAX_LISTED) -> Response:
+    def status(seen: Seen, limit: Annotated[int, Query(ge=0, le=MAX_LISTED)] = MAX_LISTED) -> Response:
         """It lists `limit` waiting runs, and as many paused ones. `totals` counts all."""
-        return json_answer(overview.as_seen_by(caller, overview.status(home, store, index, limit)))
+        return json_answer(seen.status(overview.status(home, store, index, limit)))
 
     @router.get("/nodes", **MEMBER)
     def nodes() -> list[NodeStatus]:
@@ -91,6 +93,12 @@ def cluster_routes(home: Home, store: Store, index: CacheIndex) -> APIRouter:
         if "allowed" in changes:
             changes["allowed"] = sorted(set(map(checked_allowance, body.allowed)))
         if body.webhook:  # its path is a secret
+            if is_plain_http(str(body.webhook)) and not body.webhook_allows_http:
+                raise BadInput(
+                    "the webhook is plain HTTP to another host, where anybody on the network could read its "
+                    "URL and its posts. Use https, or on a network that you trust, add --allow-http"
+                )
+            changes["webhook_allows_http"] = body.webhook_allows_http
             home.keep_secret(home.webhook_file, str(body.webhook))
             changes["webhook"] = f"{body.webhook.scheme}://{body.webhook.host}/…"
         elif "webhook" in changes:
