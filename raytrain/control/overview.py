@@ -12,10 +12,8 @@ from raytrain.home import Home
 from raytrain.store import Store
 from raytrain.store.sweeps import SweepRow
 from raytrain.types.lifecycle import FINISHED_WELL, State
-from raytrain.types.runs import Run
 from raytrain.types.status import CacheEntry, ClusterView, Status, Storage
 from raytrain.types.sweeps import SweepSummary
-from raytrain.types.users import NOBODY, Caller
 from raytrain.utils.formatting import plural
 
 
@@ -113,31 +111,3 @@ def _storage(home: Home, store: Store, cache_bytes: int) -> Storage:
         f", and {plural(accounts, 'account')}" if accounts else ""
     )
     return replace(local, warning=f"a restart that wipes this disk would lose {lost}")
-
-
-def for_anyone(runs: list[Run]) -> list[Run]:
-    """A reason may name files, and a link a private repository."""
-    return [
-        replace(
-            run,
-            reason=run.reason if run.place else None,
-            workers=[],
-            publishing=None,
-            warning=None,
-            hub_url=None,
-            hub_step=None,
-            note=None,
-        )
-        for run in runs
-    ]
-
-
-def as_seen_by(caller: Caller, status: Status) -> Status:
-    if caller is not NOBODY:
-        return status
-    lists = {name: for_anyone(getattr(status, name)) for name in ("running", "queued", "paused", "recent")}
-    storage = replace(
-        status.storage, home="", archive=status.storage.archive and "an archive", damaged=[], warning=None
-    )
-    workers = [replace(each, others=[]) for each in status.workers]
-    return replace(status, **lists, workers=workers, cache=[], storage=storage)  # type: ignore[arg-type]

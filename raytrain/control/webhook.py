@@ -8,12 +8,16 @@ from urllib.request import Request
 
 import msgspec
 
+from raytrain.control.privacy import Viewer
+from raytrain.errors import BadInput
 from raytrain.home import Home
 from raytrain.store import Store
 from raytrain.types.lifecycle import State
 from raytrain.types.runs import TRAINING, Run
+from raytrain.types.users import Caller, Role
 from raytrain.utils import formatting as fmt
 from raytrain.utils.http import opener_for
+from raytrain.utils.networks import is_plain_http
 from raytrain.utils.threads import in_thread
 
 log = logging.getLogger(__name__)
@@ -30,9 +34,10 @@ def send_due_notices(
         try:
             if store.cluster.settings().webhook and (run := store.views.get(notice.run)).state.is_final:
                 url = home.webhook_file.read_text()
-                request = Request(
-                    url, msgspec.json.encode(_message(run)), {"Content-Type": "application/json"}
-                )
+                if is_plain_http(url) and not store.cluster.settings().webhook_allows_http:
+                    raise BadInput("its URL is plain HTTP to another host: set it again, with --allow-http")
+                message = msgspec.json.encode(_message(_for_the_group(home, store, run)))
+                request = Request(url, message, {"Content-Type": "application/json"})
                 # The socket's timeout covers neither a name's lookup nor an answer that trickles in.
                 sending = in_thread(opener_for(url).open, request, None, TIMEOUT_SECONDS)
                 sending.result(2 * TIMEOUT_SECONDS).close()
@@ -42,6 +47,13 @@ def send_due_notices(
                 store.notices.put_off(notice.run, time.time() + RETRY_SECONDS[notice.tries])
                 continue
         store.notices.remove(notice.run)
+
+
+def _for_the_group(home: Home, store: Store, run: Run) -> Run:
+    """Once there are members, they may all read the channel, so it hears what another member would see."""
+    if not any(account.role is Role.MEMBER for account in store.users.accounts().values()):
+        return run
+    return Viewer(home, store, Caller(role=Role.MEMBER)).runs([run])[0]
 
 
 def _message(run: Run) -> dict[str, object]:

@@ -20,7 +20,6 @@ from raytrain.store import Store
 from raytrain.types.lifecycle import State
 from raytrain.types.runs import Outcome
 from raytrain.types.status import ClusterView
-from raytrain.types.users import Caller, Role
 
 RUN_LABELS = ["run", "name", "owner"]
 MAX_CACHE_ENTRIES = 50
@@ -51,9 +50,9 @@ def _of_records(
 
 
 class StoreCollector(Collector):
-    def __init__(self, home: Home, store: Store, index: CacheIndex, seen: Viewer | None = None) -> None:
+    def __init__(self, home: Home, store: Store, index: CacheIndex, seen: Viewer) -> None:
         self._home, self._store, self._index = home, store, index
-        self._seen = seen or Viewer(home, store, Caller(role=Role.ADMIN))
+        self._seen = seen
 
     def collect(self) -> Iterator[Family]:
         with self._store.snapshot():

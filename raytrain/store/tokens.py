@@ -116,8 +116,10 @@ class TokenOrders:
         )
         return build_id
 
-    def build(self, build_id: str) -> CacheBuild:
-        for row in self._db.rows("SELECT id, state, reason FROM cache_builds WHERE id = ?", build_id):
+    def build(self, build_id: str, member: str | None = None) -> CacheBuild:
+        """With `member`, only if it is theirs."""
+        sql = "SELECT id, state, reason FROM cache_builds WHERE id = ? AND member IS coalesce(?, member)"
+        for row in self._db.rows(sql, build_id, member):
             keys = self._db.rows("SELECT DISTINCT key FROM token_needs WHERE needed_by = ?", build_id)
             return CacheBuild(row["id"], row["state"], row["reason"], [key[0] for key in keys])
         raise NotFound(f'no cache build has the id "{build_id}"')

@@ -36,7 +36,8 @@ HAS_PRIVATE_NAME = f"""(
         AND instr(word.value, substr(runs.name, 1, instr(runs.name, '…') - 1))
     ) OR runs.overrides IS NOT NULL AND EXISTS (
         SELECT 1 FROM json_each(runs.overrides) AS varied
-        WHERE varied.key GLOB '*.weights.*' OR varied.type IN ('array', 'object') OR varied.type = 'text' AND (
+        WHERE varied.key GLOB '*.weights.*' OR varied.type IN ('array', 'object')
+        OR varied.type = 'text' AND (
             varied.key GLOB 'data.*' AND varied.value != 'bytes' OR varied.key GLOB 'eval.*'
             OR varied.key GLOB '*.options.*' OR varied.key GLOB '*prompt' OR varied.value GLOB '*[/:]*'
             OR varied.key IN ('model.from', 'stop.file', 'logging.tensorboard')

@@ -37,6 +37,8 @@ def undisturbed(_shared_service):
 def browser():
     expect.set_options(timeout=1000 * PATIENCE)
     # It resolves no name, so that its own background services reach nothing.
-    options = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    # lab.test leads to loopback too, but the browser takes it for another host.
+    rules = "MAP lab.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    options = ["--disable-gpu", "--disable-quic", f"--host-resolver-rules={rules}"]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=options)

@@ -1,15 +1,18 @@
 """`raytrain monitor`, with a real Prometheus."""
 
+import base64
 import json
 import os
 import subprocess
 import sys
 import time
 from pathlib import Path
+from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import Request, urlopen
 
 import psutil
+import pytest
 
 from raytrain.runtime.worker.meter import Meter
 from raytrain.store import Store
@@ -70,11 +73,16 @@ def test_every_panel_has_data_from_a_real_run(service, tmp_path, monkeypatch, py
     with service.popen("monitor", "--json") as monitor:
         try:
             urls = json.loads("".join(iter(monitor.stdout.readline, "}\n")) + "}")
+            with pytest.raises(HTTPError, match="401"):  # as another account of this machine would ask
+                urlopen(f"{urls['prometheus']}/api/v1/query?query=up")
+            password = service.cli("monitor", "--password").stdout.strip()
+            signed_in = {"Authorization": "Basic " + base64.b64encode(f"admin:{password}".encode()).decode()}
 
             def query(expression):
                 for variable, value in variables.items():
                     expression = expression.replace(variable, value)
-                answer = urlopen(f"{urls['prometheus']}/api/v1/query?{urlencode({'query': expression})}")
+                url = f"{urls['prometheus']}/api/v1/query?{urlencode({'query': expression})}"
+                answer = urlopen(Request(url, headers=signed_in))
                 return json.load(answer)["data"]["result"]
 
             def all_have_answered():
@@ -89,8 +97,11 @@ def test_every_panel_has_data_from_a_real_run(service, tmp_path, monkeypatch, py
             assert [each["metric"]["metric"] for each in query("raytrain_run_custom")] == ["mean_z"]
             grafana = json.load(urlopen(urls["grafana"]))
             assert grafana["RAYTRAIN_PROMETHEUS"] == urls["prometheus"]
+            assert grafana["GF_AUTH_ANONYMOUS_ENABLED"] == "false"
+            assert grafana["GF_SECURITY_ADMIN_PASSWORD"] == password
             assert Path(grafana["RAYTRAIN_BOARDS"], "run.json").exists()
             servers = psutil.Process(monitor.pid).children()
+            assert not any(password in " ".join(server.cmdline()) for server in servers)
             assert {each.laddr.ip for server in servers for each in server.net_connections()} == {"127.0.0.1"}
         finally:
             monitor.terminate()

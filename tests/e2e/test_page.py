@@ -133,7 +133,7 @@ def test_a_member_signs_in_where_they_were_going_starts_a_run_and_publishes_it(b
         page.get_by_role("button", name="Publish").click()
         page.get_by_label("Your Hub token").fill(TOKEN)
         page.get_by_role("button", name="Upload to the Hub").click()
-        expect(page.get_by_role("link", name="Hub ↗")).to_have_attribute("href", f"{hub.url}/cleo/first")
+        expect(page.get_by_role("link", name="cleo/first")).to_have_attribute("href", f"{hub.url}/cleo/first")
         page.locator("#account").get_by_role("link", name="cleo").click()
         expect(page.locator("tbody tr")).to_contain_text(["from-a-browser"])
         page.goto(f"{service.client.url}/#/runs/{theirs}")

@@ -123,3 +123,13 @@ def test_a_dead_webhook_is_tried_a_few_times_and_then_left(api, home, store, att
         send_due_notices(home, store, math.inf)
     assert not store.notices.due(math.inf)
     assert api.patch("/settings", json={"webhook": "file:///etc/passwd"}).status_code == 400
+
+
+def test_a_groups_webhook_hears_no_more_than_another_member_sees(api, home, store, as_user, attempt, hook):
+    url, heard = hook
+    as_user("ann")
+    api.patch("/settings", json={"webhook": url})
+    store.runs.transition(attempt.run, Trigger.FAIL, "line 3 of patients.csv is no record")
+    send_due_notices(home, store, math.inf)
+    assert "patients" not in json.dumps(heard)
+    assert heard[0]["run"]["state"] == "failed"

@@ -278,9 +278,7 @@ def test_only_what_a_factory_imports_is_published_and_that_builds_the_model(
 
 
 def test_an_import_that_cannot_be_followed_is_refused_until_its_module_is_named(ask, with_code, hub):
-    run = with_code(
-        CODE | {"model.py": "import os\n__import__(os.environ['KIND'])\n"}
-    )
+    run = with_code(CODE | {"model.py": "import os\n__import__(os.environ['KIND'])\n"})
     assert "model.py:2 imports a module by a computed name" in ask(run, "ann/model")
     assert not hub.private
     ask(run, "ann/model", include=["helper.py"])

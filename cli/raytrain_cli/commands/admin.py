@@ -89,6 +89,9 @@ def settings(
     webhook: Annotated[
         str | None, typer.Option(help='A URL that is told when a run ends, or "none".')
     ] = None,
+    allow_http: Annotated[
+        bool, typer.Option("--allow-http", help="Let --webhook be plain HTTP to another host.")
+    ] = False,
     public_queue: Annotated[
         bool | None, typer.Option(help="Let anyone see the queue, without a token.", show_default=False)
     ] = None,
@@ -127,6 +130,9 @@ def settings(
         changes["proof"] = proof
     if webhook is not None:
         changes["webhook"] = None if webhook in ("none", "") else webhook
+        changes["webhook_allows_http"] = allow_http
+    elif allow_http:
+        raise BadInput("--allow-http goes with --webhook URL")
     if devices is not None:
         changes["devices"] = _device_list(devices)
     if cache_budget is not None:

@@ -1,7 +1,9 @@
-"""`monitor`: the installed Prometheus and Grafana, on loopback and wired to the service."""
+"""`monitor`: the installed Prometheus and Grafana, on loopback behind a password, wired to the service."""
 
+import base64
 import json
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -11,6 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
+from urllib.request import Request
 
 import typer
 
@@ -25,6 +28,7 @@ from raytrain_cli.output import print_json, say, tell
 
 commands = typer.Typer()
 START_SECONDS = 120
+USER = "admin"
 GET_PROMETHEUS = (
     "`apt install prometheus`, `conda install -c conda-forge prometheus`, or see prometheus.io/download"
 )
@@ -33,23 +37,37 @@ Port = Annotated[int | None, typer.Option(min=1, max=65535, help="Its port. Defa
 
 
 @commands.command()
-def monitor(prometheus_port: Port = None, grafana_port: Port = None, as_json: Json = False) -> None:
+def monitor(
+    prometheus_port: Port = None,
+    grafana_port: Port = None,
+    password: Annotated[
+        bool, typer.Option("--password", help="Only print the password of both, which is made if need be.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
     """Run Prometheus and Grafana with raytrain's dashboards and alerts, until Ctrl-C."""
     from filelock import FileLock, Timeout  # slow to import, and every command loads this module
 
+    home = Home.default()
+    folder = home.root / "monitor"
+    if password:
+        secret = _keep_password(home, folder)
+        if as_json:
+            print_json({"user": USER, "password": secret})
+        else:
+            say(secret)
+        return
     if not shutil.which("prometheus"):
         raise RaytrainError(f"Prometheus is not installed: {GET_PROMETHEUS}\nFor Grafana, {GET_GRAFANA}")
-    service, home = started_client(), Home.default()
+    service = started_client()
     service.status()
-    home.create()
-    folder = home.root / "monitor"
-    folder.mkdir(mode=0o700, exist_ok=True)
+    secret = _keep_password(home, folder)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
         with FileLock(folder / "lock", timeout=0), ExitStack() as stack:
             _configure(folder, service.url, service.token)
-            servers = _Servers(folder, stack)
+            servers = _Servers(folder, stack, secret)
             prometheus = servers.start_prometheus(prometheus_port)
             _announce(
                 {"prometheus": prometheus, "grafana": servers.start_grafana(grafana_port, prometheus)},
@@ -73,6 +91,23 @@ def _announce(urls: dict[str, str | None], as_json: bool) -> None:
         print_json(urls)
     else:
         say("\n".join(f"{name.title()} is at {url}" for name, url in urls.items() if url))
+    tell(f"Sign in as {USER}, with the password that `raytrain monitor --password` prints.")
+
+
+def _keep_password(home: Home, folder: Path) -> str:
+    """Every account of the machine reaches loopback, so both servers ask for it."""
+    import bcrypt
+
+    home.create()
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if not (folder / "password").exists():
+        write_atomically(folder / "password", secrets.token_urlsafe(24).encode(), mode=0o600)
+    password = (folder / "password").read_text().strip()
+    if not 0 < len(password.encode()) <= 72:
+        raise RaytrainError(f"{folder / 'password'} must hold a password of 1 to 72 bytes")
+    users = {USER: bcrypt.hashpw(password.encode(), bcrypt.gensalt(10)).decode()}
+    write_atomically(folder / "web.yml", json.dumps({"basic_auth_users": users}).encode(), mode=0o600)
+    return password
 
 
 def bundled_dashboards() -> Path:
@@ -109,8 +144,9 @@ def _end_with_its_children(process: subprocess.Popen[bytes]) -> None:
 
 
 class _Servers:
-    def __init__(self, folder: Path, stack: ExitStack) -> None:
+    def __init__(self, folder: Path, stack: ExitStack, password: str) -> None:
         self._folder, self._stack = folder, stack
+        self._password = password
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def start_prometheus(self, port: int | None) -> str:
@@ -118,9 +154,12 @@ class _Servers:
         options = [
             "--config.file=prometheus.yml",
             "--storage.tsdb.path=history",
+            "--web.config.file=web.yml",
             f"--web.listen-address={address}",
         ]
-        return self._start("prometheus", ["prometheus", *options], {}, address, "/-/ready")
+        credentials = base64.b64encode(f"{USER}:{self._password}".encode()).decode()
+        probe = Request(f"http://{address}/-/ready", headers={"Authorization": f"Basic {credentials}"})
+        return self._start("prometheus", ["prometheus", *options], {}, address, probe)
 
     def start_grafana(self, port: int | None, prometheus: str) -> str | None:
         program = shutil.which("grafana", path=f"{os.environ.get('PATH', '')}:/usr/sbin")
@@ -132,6 +171,7 @@ class _Servers:
         lines = (own / "settings.env").read_text().splitlines()
         settings = dict(line.split("=", 1) for line in lines if line.startswith("GF_")) | {
             "GF_SERVER_HTTP_PORT": address.partition(":")[2],
+            "GF_SECURITY_ADMIN_PASSWORD": self._password,
             "GF_PATHS_PROVISIONING": str(own / "provisioning"),
             "GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH": str(own / "boards/cluster.json"),
             **{f"GF_PATHS_{name.upper()}": str(own / name) for name in ("data", "logs", "plugins")},
@@ -144,10 +184,10 @@ class _Servers:
             "server",
             f"--homepath={installed}",
         ]
-        return self._start("grafana", command, settings, address, "/api/health")
+        return self._start("grafana", command, settings, address, Request(f"http://{address}/api/health"))
 
     def _start(
-        self, name: str, command: list[str], settings: dict[str, str], address: str, probe: str
+        self, name: str, command: list[str], settings: dict[str, str], address: str, probe: Request
     ) -> str:
         with (self._folder / f"{name}.log").open("wb") as log:
             process = subprocess.Popen(
@@ -164,7 +204,7 @@ class _Servers:
         while time.monotonic() < deadline:
             self.require_alive()
             try:
-                opener_for(url).open(url + probe, timeout=2).close()
+                opener_for(url).open(probe, timeout=2).close()
             except OSError:
                 time.sleep(0.2)
             else:

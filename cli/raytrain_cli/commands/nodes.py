@@ -67,20 +67,26 @@ def join(
     ] = None,
     cpus: Annotated[int | None, typer.Option(min=0, max=4096, help="Cores to use. Default: all.")] = None,
     gpus: Annotated[int | None, typer.Option(min=0, max=64, help="GPUs to use. Default: all.")] = None,
+    allow_public: Annotated[
+        bool,
+        typer.Option("--allow-public", help="Join although the head or this machine has a public address."),
+    ] = False,
     foreground: Annotated[
         bool, typer.Option("--foreground", help="Stay until stopped, and install nothing in systemd.")
     ] = False,
 ) -> None:
     """Join this machine to a cluster, and again after a reboot or a cut."""
-    from raytrain.runtime.service import joining, launcher
+    from raytrain.runtime.service import exposure, joining, launcher
 
     home = Home.default()
     if code:
-        joining.check_versions(ticket := replace(joining.Ticket.from_code(code), cpus=cpus, gpus=gpus))
+        ticket = replace(joining.Ticket.from_code(code), cpus=cpus, gpus=gpus, allow_public=allow_public)
+        joining.check_versions(ticket)
+        exposure.check_ray(ticket.address, allow_public=allow_public)
         if trouble := launcher.why_unreachable(ticket.address):
             raise RaytrainError(trouble)
         home.keep_secret(joining.ticket_file(home), ticket.code)
-    elif cpus is not None or gpus is not None or not foreground:
+    elif cpus is not None or gpus is not None or allow_public or not foreground:
         raise BadInput("give the code that `raytrain node add` prints on the head")
     if not foreground:
         _install(home)

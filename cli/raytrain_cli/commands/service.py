@@ -55,6 +55,12 @@ def up(
         str | None,
         typer.Option(metavar="IP[:PORT]", help="Let other machines join, at this one's private address."),
     ] = None,
+    allow_http: Annotated[
+        bool, typer.Option("--allow-http", help="Let --host take tokens from other machines without TLS.")
+    ] = False,
+    allow_public: Annotated[
+        bool, typer.Option("--allow-public", help="Let --nodes-at open Ray's ports on a public address.")
+    ] = False,
     foreground: Annotated[
         bool, typer.Option("--foreground", help="Stay until stopped, for containers and systemd.")
     ] = False,
@@ -70,13 +76,21 @@ def up(
 
         archive = normalised(archive)
     nodes_at = f"{nodes_at}:6379" if nodes_at and ":" not in nodes_at else nodes_at
-    service, is_new = launcher.start(
-        home, launcher.Options(cpus, gpus, ray_address, port, config, host, archive, nodes_at), tell
+    options = launcher.Options(
+        cpus,
+        gpus,
+        ray_address,
+        port,
+        config,
+        host,
+        archive,
+        nodes_at,
+        allow_http=allow_http,
+        allow_public=allow_public,
     )
+    service, is_new = launcher.start(home, options, tell)
     if not is_new:
         client().identity()  # The client says so if the running service is of another release.
-    if host and not host.startswith(("127.", "::1", "localhost")):
-        tell(f"warning: it listens on {host} without TLS, so tokens cross the network in the clear")
     if service.options["archive"]:
         storage = client().status().storage
         for line in (archive_line(storage), *archive_warnings(storage)):

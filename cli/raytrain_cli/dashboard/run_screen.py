@@ -62,6 +62,7 @@ class RunScreen(LiveScreen[Picture]):
         self._held: deque[str] | None = None
         self._followed_to = 0.0
         self._restart_is_armed = False
+        self._is_redacted = False
 
     def compose(self) -> ComposeResult:
         yield Static(id="trouble")
@@ -89,7 +90,9 @@ class RunScreen(LiveScreen[Picture]):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action in ("sample", "pause", "restart"):
-            return isinstance(self._subject, RunSubject)
+            return isinstance(self._subject, RunSubject) and not self._is_redacted
+        if action == "hold":
+            return not self._is_redacted
         return action != "back" or self._has_queue_behind
 
     def look(self) -> Picture:
@@ -101,6 +104,11 @@ class RunScreen(LiveScreen[Picture]):
             (one_line(seen.title), "bold"), "  ", (state, "yellow" if seen.trouble else "cyan")
         )
         self.query_one("#title", Static).update(title.append(f"\n{seen.about}", "dim"))
+        if seen.is_redacted and not self._is_redacted:
+            self._is_redacted = True
+            self.query_one(Log).display = False
+            self.query_one("#sample").display = False
+            self.refresh_bindings()
         self._show_numbers(diagnosis)
         self.query_one(LossChart).show(seen.curve)
         for gauge in self.query(Gauge):

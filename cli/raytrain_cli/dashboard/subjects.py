@@ -17,6 +17,7 @@ from raytrain.types.lifecycle import State
 from raytrain.types.runs import KEPT, TRAINING, RunDetail, Sample
 from raytrain.utils import formatting as fmt
 from raytrain_cli.connect import SERVICE_IS_DOWN, client, is_service_down
+from raytrain_cli.output import one_line
 from raytrain_cli.views.runs import hub_line
 
 LOG_LINES = 1000
@@ -32,6 +33,7 @@ class Picture:
     new_lines: list[str] = field(default_factory=list)
     sample: Sample | None = None
     trouble: str | None = None
+    is_redacted: bool = False  # it is somebody else's, and has neither log nor samples
 
 
 def service_trouble() -> str | None:
@@ -59,11 +61,10 @@ class RunSubject:
 
     def look(self) -> Picture:
         service = client()
-        insight, lines = (
-            service.insight(self._id),
-            service.last_log_lines(self._id, LOG_LINES, self._last_line),
-        )
-        run, self._last_line = insight.run, lines[-1].id if lines else self._last_line
+        insight = service.insight(self._id)
+        run = insight.run
+        lines = [] if run.is_redacted else service.last_log_lines(self._id, LOG_LINES, self._last_line)
+        self._last_line = lines[-1].id if lines else self._last_line
         samples = [sample for sample in (self._own_sample, *insight.samples) if sample]
         return Picture(
             f"{run.name} ({run.id})",
@@ -74,6 +75,7 @@ class RunSubject:
             [f"{time.strftime('%H:%M:%S', time.localtime(line.at))} {line.text}" for line in lines],
             max(samples, key=lambda sample: sample.step, default=None),
             None if run.state.is_final else service_trouble(),
+            run.is_redacted,
         )
 
     def pause_or_resume(self) -> str:
@@ -106,8 +108,13 @@ class RunSubject:
 
 
 def _about(run: RunDetail) -> str:
+    whose = f"{one_line(run.owner)}'s run. Its data and its output are private.\n" if run.is_redacted else ""
+    return whose + _settings(run)
+
+
+def _settings(run: RunDetail) -> str:
     if run.kind != TRAINING:
-        return shlex.join(run.spec["command"]) if run.kind in KEPT else run.kind
+        return shlex.join(run.spec["command"]) if run.kind in KEPT and not run.is_redacted else run.kind
     model, train = run.spec["model"], run.spec["train"]
     shape = f"{model['layers']} × {model['hidden']}, {model['heads']} heads, ffn {model['ffn']}"
     vocab = f", vocab {model['vocab']:,}" if model.get("vocab") else ""

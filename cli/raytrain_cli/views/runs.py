@@ -152,9 +152,10 @@ def _training_fields(run: RunDetail) -> list[tuple[str, str | None]]:
 
 def _command_fields(run: RunDetail) -> list[tuple[str, str | None]]:
     spec = run.spec
+    folder = f"{spec['folder']} on {spec['host']}" if spec["host"] else f"a copy of {spec['folder']}"
     return [
-        (run.kind, shlex.join(spec["command"])),
-        ("folder", f"{spec['folder']} on {spec['host']}" if spec["host"] else f"a copy of {spec['folder']}"),
+        (run.kind, "(private)" if run.is_redacted else shlex.join(spec["command"])),
+        ("folder", None if run.is_redacted else folder),
         ("asks for", grant_of(run) + "; it may be preempted" * spec["preemptible"]),
         ("until", fmt.moment(run.until) if run.until else None),
         ("exit code", None if run.exit_code is None else str(run.exit_code)),

@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from raytrain.errors import BadInput, RaytrainError, ServiceUnreachable
 from raytrain.home import Home
-from raytrain.runtime.service import environment
+from raytrain.runtime.service import environment, exposure
 from raytrain.runtime.service.launcher import CHECKPOINT_SECONDS, why_unreachable
 from raytrain.runtime.service.processes import kill_marked
 from raytrain.store import Store
@@ -37,6 +37,7 @@ class Ticket:
     versions: dict[str, str]
     cpus: int | None = None
     gpus: int | None = None
+    allow_public: bool = False
 
     @property
     def code(self) -> str:
@@ -91,6 +92,7 @@ def stay_joined(home: Home, tell: Callable[[str], None]) -> None:
     try:
         with FileLock(home.root / "node.lock", timeout=0), suppress(KeyboardInterrupt):
             while True:
+                exposure.check_ray(ticket.address, allow_public=ticket.allow_public)
                 if not (trouble := why_unreachable(ticket.address)):
                     tell(f"Joining {ticket.address}.")
                     trouble = f"Ray's node ended: {_run_node(home, ticket)}"

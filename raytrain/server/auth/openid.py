@@ -14,6 +14,7 @@ from typing import Any
 from raytrain.errors import Forbidden, RaytrainError
 from raytrain.home import Home
 from raytrain.types.users import Provider
+from raytrain.utils.networks import is_plain_http
 
 SECONDS = 900  # from the start to the answer
 TIMEOUT_SECONDS = 10
@@ -29,7 +30,7 @@ class OpenId:
 
     def check(self, provider: Provider, client_secret: str) -> None:
         with _asking(provider):
-            self._client(provider, client_secret).load_server_metadata()
+            self._client(provider, client_secret)
 
     def begin(self, provider: Provider) -> tuple[str, str]:
         """Where the browser goes, and its secret."""
@@ -85,8 +86,16 @@ class OpenId:
                 server_metadata_url=f"{provider.issuer}/.well-known/openid-configuration",
                 client_kwargs={"code_challenge_method": "S256", "default_timeout": TIMEOUT_SECONDS},
             )
+            _require_https(client.load_server_metadata())
             self._clients = {key: client}
         return client
+
+
+def _require_https(metadata: dict[str, Any]) -> None:
+    """The client secret and members' tokens go to the endpoints that the provider names."""
+    for name in ("authorization_endpoint", "token_endpoint", "userinfo_endpoint", "jwks_uri"):
+        if name in metadata and is_plain_http(metadata[name]):
+            raise ValueError(f"its {name} is plain HTTP to another host, and needs https")
 
 
 @contextmanager

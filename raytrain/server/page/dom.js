@@ -42,8 +42,14 @@ export const badge = (state) => h("span", { class: `badge ${state}` }, state);
 export const runLink = (run) => h("a", { href: `#/runs/${run.id}`, class: "name" }, run.name);
 
 export const authorLink = (name) => h("a", { href: `#/authors/${encodeURIComponent(name)}`, class: "author" }, name);
-export const hubLink = (run) => /^https?:\/\//.test(run.hub_url) && h("a", { href: run.hub_url, class: "hub" },
-  (run.hub_step ?? run.step) === run.step ? "Hub ↗" : `Hub has step ${run.hub_step.toLocaleString("en")} ↗`);
+export const visibility = (isPrivate) => (isPrivate === null ? "visibility unknown" : isPrivate ? "private" : "public");
+export const isWebAddress = (url) => /^https?:\/\//.test(url);
+
+export function hubLink(run) {
+  const step = (run.hub_step ?? run.step) === run.step ? "" : `, step ${run.hub_step.toLocaleString("en")}`;
+  return isWebAddress(run.hub_url) && h("a", { href: run.hub_url, class: "hub" }, `Hub (${visibility(run.hub_private)}${step}) ↗`);
+}
+
 export const labelled = (text, field) => h("label", null, h("span", null, text), field);
 
 export const tiles = (pairs) =>

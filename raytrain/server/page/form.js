@@ -176,7 +176,7 @@ export function formView(address) {
       location.hash = all.length > 1
         ? `#/compare/${(await call("POST", "/sweeps", { name: original.name, members: all, owner }, headers)).id}`
         : `#/runs/${(await call("POST", "/runs", { spec, written: original, owner }, headers)).id}`;
-      localStorage.user = owner;
+      if (!me.name) localStorage.user = owner;
     } catch (error) {
       asked = null;
       update(cost, problemOf(error));

@@ -1,6 +1,6 @@
 // Chooses the view by the address, and keeps it fresh.
 
-import { call, ENDED, get, me, Refusal } from "./api.js";
+import { adoptSession, dropOthersDrafts, ENDED, get, hasSessionChanged, me, Refusal, signOut } from "./api.js";
 import { authorView } from "./author.js";
 import { compareView } from "./compare.js";
 import { authorLink, empty, h, update } from "./dom.js";
@@ -19,10 +19,13 @@ let isStuck; // in a session that could not be ended, which the page must go on 
 
 async function route() {
   isStuck = false;
+  if (hasSessionChanged()) forgetUser();
+  adoptSession();
   const formFirst = await arrive(route);
   const turn = (current = {});
   Object.assign(me, await get("/session").catch(() => me));
   if (turn !== current) return;
+  dropOthersDrafts();
   showAccount();
   const form = formFirst?.();
   if (form) return showForm(form);
@@ -39,6 +42,15 @@ async function route() {
   }
 }
 
+// Nothing of the last user stays on the screen, even if the service is slow to say who is here now.
+function forgetUser() {
+  current = null;
+  me.name = me.role = null;
+  document.title = "raytrain";
+  update(account);
+  main.replaceChildren();
+}
+
 function viewOf(query, kind, name) {
   if (kind === "new") return formView(query);
   if (kind === "runs") return name ? runView(name) : runsView(query);
@@ -49,9 +61,9 @@ function viewOf(query, kind, name) {
 
 function showAccount() {
   const complain = (error) => Object.assign(trouble, { hidden: false, textContent: `You are still signed in. ${error.message}` });
-  const signOut = () => call("DELETE", "/session").then(route, (error) => (complain(error), (isStuck = true)));
+  const leave = () => signOut().then(route, (error) => (complain(error), (isStuck = true)));
   const button = (label, onclick) => h("button", { onclick }, label);
-  update(account, me.name && authorLink(me.name), me.role ? button("Sign out", signOut) : button("Sign in", () => askToSignIn()));
+  update(account, me.name && authorLink(me.name), me.role ? button("Sign out", leave) : button("Sign in", () => askToSignIn()));
 }
 
 // The address stays, so signing in leads back to it.
@@ -88,6 +100,8 @@ async function refresh(view) {
 // A view is empty until its first answer, so the browser cannot bring Back to where it was.
 history.scrollRestoration = "manual";
 addEventListener("click", (event) => event.target.closest?.("a") && history.replaceState({ height: scrollY }, ""));
-addEventListener("signedout", () => askToSignIn(ENDED));
+addEventListener("signedout", () => (hasSessionChanged() ? route() : askToSignIn(ENDED)));
+// Another tab has signed in or out. A page that was frozen in the browser's history hears of it only on its return.
+for (const event of ["storage", "pageshow"]) addEventListener(event, () => hasSessionChanged() && route());
 addEventListener("hashchange", route);
 route();

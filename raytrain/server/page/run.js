@@ -2,9 +2,9 @@
 
 import { call, get, mayChange } from "./api.js";
 import { runCurves } from "./curves.js";
-import { authorLink, badge, confirmation, empty, h, hubLink, section, table, tiles, update } from "./dom.js";
+import { authorLink, badge, confirmation, empty, h, section, table, tiles, update } from "./dom.js";
 import { downloadForm } from "./download.js";
-import { publishForm } from "./publish.js";
+import { hubState, publishForm } from "./publish.js";
 import { labelForm, labelsOf } from "./labels.js";
 import { promptBox } from "./prompt.js";
 import { scoreTables } from "./scores.js";
@@ -21,20 +21,22 @@ export function runView(reference) {
   const [curves, origin, sure, labels] = [runCurves(), h("div"), confirmation(), labelForm(path, refresh)];
   const publish = publishForm(path, refresh);
   const [downloads, prompt, scored] = [downloadForm(path), promptBox(path), h("div")];
+  const logSection = section("Log", log);
   const element = h(
-    "div", { hidden: true }, top, labels.element, publish, downloads.element, problem, sure.element, curves.element, scored, prompt.element,
-    middle, bottom, section("Log", log), folded("Every metric", readings), folded("Provenance", origin), folded("Spec", spec),
+    "div", { hidden: true }, top, labels.element, publish.element, downloads.element, problem, sure.element, curves.element, scored, prompt.element,
+    middle, bottom, logSection, folded("Every metric", readings), folded("Provenance", origin), folded("Spec", spec),
   );
   let [lines, shown, isActing, provenance, asked] = [[]];
 
   async function refresh() {
-    const [insight, newLines, scores, checkpoints] = await Promise.all([
+    const [insight, scores, checkpoints] = await Promise.all([
       get(`${path}/insight`),
-      get(`${path}/logs?last=${LOG_LINES}&after=${lines.at(-1)?.id ?? 0}`),
       get(`${path}/scores`),
       get(`${path}/checkpoints`),
     ]);
     const { run, curve, diagnosis } = insight;
+    const newLines = run.is_redacted ? [] : await get(`${path}/logs?last=${LOG_LINES}&after=${lines.at(-1)?.id ?? 0}`);
+    logSection.hidden = run.is_redacted;
     const moment = `${run.state} ${run.attempts} ${run.workers.length}`;
     if (moment !== asked) [provenance, asked] = [await get(`${path}/provenance`), moment];
     shown = { run, checkpoints };
@@ -47,7 +49,7 @@ export function runView(reference) {
     curves.show(insight);
     const isSpec = run.kind === "training";
     update(scored, scores.results.length > 0 && section("Scores", scoreTables(scores, isSpec)));
-    update(middle, isSpec ? section("Samples", samples(insight)) : words.isCommand(run) && section("Command", command(run)));
+    update(middle, run.is_redacted ? withheld(run) : isSpec ? section("Samples", samples(insight)) : words.isCommand(run) && section("Command", command(run)));
     update(bottom, section("Attempts", attempts(run)), isSpec && section("Fast paths", fastPaths(run)));
     update(readings, table(
       ["Metric", ">Value", "Unit", "Origin"],
@@ -71,8 +73,8 @@ export function runView(reference) {
   async function act(action, event) {
     if (event.detail > 1 || isActing) return;
     problem.textContent = "";
-    const form = { publish, download: downloads.element }[action];
-    if (form) return void (form.hidden = !form.hidden);
+    if (action === "download") return void (downloads.element.hidden = !downloads.element.hidden);
+    if (action === "publish") return publish.toggle(shown.run);
     if (action === "edit") return labels.toggle(shown.run);
     if (action === "cancel" && shown.run.state === "running" && !(await sure.ask(lossOf(shown), "Cancel the run"))) return;
     isActing = true;
@@ -92,7 +94,7 @@ function heading(run, { steps }, act) {
   const [isUnfinished, isSpec] = [UNFINISHED.includes(run.state), run.kind === "training"];
   const mayPause = !words.isCommand(run) || run.spec.preemptible || run.state !== "running";
   const button = (label, action, isShown) => h("button", { onclick: (event) => act(action, event), hidden: !isShown || !mayChange(run) }, label);
-  const hasUploadTrouble = /^(failed|trying again)/.test(run.publishing ?? "");
+  const hasMasks = run.is_redacted && JSON.stringify(run.spec).includes('"(private ');
   const place = run.place ? ` (place ${run.place}, starts ${words.fromNow(run.expected_start)})` : "";
   return [
     h("div", { class: "heading" },
@@ -107,15 +109,14 @@ function heading(run, { steps }, act) {
         button("Download", "download", isSpec && steps.length > 0),
         button("Publish", "publish", isSpec && ["succeeded", "stopped"].includes(run.state)),
         button("Edit", "edit", true),
-        isSpec && h("a", { class: "button", href: `#/new?from=${run.id}` }, "Start from it"))),
+        isSpec && !hasMasks && h("a", { class: "button", href: `#/new?from=${run.id}` }, "Start from it"))),
     h("p", { class: "quiet" },
-      `${run.id} · by `, authorLink(run.owner), ` · ${words.about(run)}`, hubLink(run),
+      `${run.id} · by `, authorLink(run.owner), ` · ${words.about(run)}`,
       run.sweep && [" · ", h("a", { href: `#/compare/${run.sweep}` }, "its sweep")],
       run.parent && [` · from step ${words.whole(run.parent_step)} of `, h("a", { href: `#/runs/${run.parent}` }, run.parent)],
-      run.publishing && !hasUploadTrouble && ` · publishing: ${run.publishing}`,
       run.reason && run.state !== "failed" && ` · ${run.reason}${place}`,
       run.request && run.what_next !== run.reason && ` · ${run.what_next}`),
-    hasUploadTrouble && h("p", { class: "problem", role: "alert" }, `The model is not on the Hub. Publishing ${run.publishing.replace(/^trying/, "is trying")}`),
+    hubState(run),
     h("progress", { max: run.last_step ?? Number.MAX_SAFE_INTEGER, value: run.step, "aria-label": "Progress" }),
   ];
 }
@@ -144,6 +145,11 @@ function findings(diagnosis, curve, run) {
   ];
 }
 
+function withheld(run) {
+  const parts = { training: "Its data, its samples and its log", evaluation: "Its files and its log" }[run.kind] ?? "Its command line and its output";
+  return h("section", null, empty(`${parts} are for ${run.owner} and the admins alone.`));
+}
+
 function samples({ samples, run }) {
   if (!samples.length) {
     return empty(run.spec.train?.sample_tokens ? "Text from the model appears here as it trains." : "They are turned off.");
@@ -158,9 +164,10 @@ function command({ spec }) {
   return h("div", { class: "card" }, h("pre", null, words.commandLine(spec.command)), h("p", { class: "quiet" }, where));
 }
 
-function fastPaths({ fast_paths: paths }) {
+function fastPaths({ fast_paths: paths, is_redacted }) {
   if (!paths.length) return empty("Its first worker chooses them.");
-  return table(["Path", "Used", "Why"], paths.map((each) => [`train.${each.name}`, each.used ? "yes" : "no", each.reason]));
+  const headers = is_redacted ? ["Path", "Used"] : ["Path", "Used", "Why"];
+  return table(headers, paths.map((each) => [`train.${each.name}`, each.used ? "yes" : "no", each.reason].slice(0, headers.length)));
 }
 
 function attempts({ history }) {

@@ -1,6 +1,6 @@
 // The ways in: a token, a link of `raytrain open`, an invitation, or the provider.
 
-import { call, me, signIn } from "./api.js";
+import { call, maySendSecrets, me, signIn } from "./api.js";
 import { h, labelled } from "./dom.js";
 import { tokenCard } from "./token.js";
 
@@ -8,6 +8,7 @@ import { tokenCard } from "./token.js";
 export async function arrive(onDone) {
   const [link, answer] = [new URLSearchParams(location.hash.slice(1)), new URLSearchParams(location.search)];
   const go = (place) => history.replaceState(null, "", location.pathname + place);
+  if (!maySendSecrets() && (link.has("invite") || link.has("pass") || answer.has("state"))) return () => plainHttpForm(onDone);
   try {
     if (link.has("invite")) {
       go("#/");
@@ -15,8 +16,8 @@ export async function arrive(onDone) {
     }
     if (link.has("pass")) {
       go(link.has("run") ? `#/runs/${link.get("run")}` : link.has("sweep") ? `#/compare/${link.get("sweep")}` : "#/");
-      if (link.has("user")) localStorage.user = link.get("user");
       await signIn("/session", { code: link.get("pass") });
+      if (link.has("user")) localStorage.user = link.get("user");
     } else if (answer.has("state")) {
       const { secret = "", place = "#/", invitation } = JSON.parse(sessionStorage.signIn ?? "{}");
       sessionStorage.removeItem("signIn");
@@ -55,7 +56,22 @@ function form(title, reason, invitation, fields, action, work) {
   );
 }
 
+function plainHttpForm(onDone) {
+  const onsubmit = (event) => {
+    event.preventDefault();
+    localStorage.allowsHttp = "yes";
+    onDone();
+  };
+  return h("form", { class: "card narrow", onsubmit },
+    h("h1", null, "This connection is not encrypted"),
+    h("p", null, `Anybody on the network between you and ${location.hostname} could read your token, and act as you. `,
+      "Open the page at its https:// address, or through an SSH tunnel."),
+    h("label", { class: "check" }, h("input", { type: "checkbox", required: true }), "I trust this network"),
+    h("button", null, "Go on without encryption"));
+}
+
 export function signInForm(onDone, reason) {
+  if (!maySendSecrets()) return plainHttpForm(onDone);
   const token = h("input", { type: "password", required: true, pattern: "\\s*[!-~]+\\s*", autocomplete: "off" });
   const help = h("p", null, me.provider ? "Or paste" : "Paste", " your token, or run ", h("code", null, "raytrain open"),
     " in a terminal. Without an account, ask the admin for an invitation.");

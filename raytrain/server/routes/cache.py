@@ -9,7 +9,7 @@ from raytrain.control.overview import cache_entries
 from raytrain.control.quotas import OverLimit
 from raytrain.data.cache.index import CacheIndex
 from raytrain.errors import BadInput, NotFound
-from raytrain.server.auth.access import ADMIN, MEMBER, Who
+from raytrain.server.auth.access import ADMIN, MEMBER, Seen, Who
 from raytrain.server.schemas import Body
 from raytrain.spec import parse_spec
 from raytrain.store import Store
@@ -26,9 +26,9 @@ def cache_routes(store: Store, index: CacheIndex, control: Control) -> APIRouter
     router = APIRouter(prefix="/cache", tags=["cache"])
 
     @router.get("", **MEMBER)
-    def entries() -> list[CacheEntry]:
+    def entries(seen: Seen) -> list[CacheEntry]:
         """Most recently used first."""
-        return cache_entries(store, index)
+        return seen.cache(cache_entries(store, index))
 
     @router.post("/builds", status_code=201, **MEMBER)
     def start_build(body: BuildRequest, caller: Who) -> CacheBuild:
@@ -41,8 +41,9 @@ def cache_routes(store: Store, index: CacheIndex, control: Control) -> APIRouter
         return store.tokens.build(store.tokens.add_build(spec.to_json(), body.whole, member))
 
     @router.get("/builds/{build}", **MEMBER)
-    def build(build: str) -> CacheBuild:
-        return store.tokens.build(build)
+    def build(build: str, caller: Who) -> CacheBuild:
+        """One of your own; an admin has everybody's."""
+        return store.tokens.build(build, None if caller.is_admin else caller.name)
 
     @router.delete("/{key}", **ADMIN)
     def remove(key: str) -> CacheEntry:

@@ -7,12 +7,13 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from raytrain.control.overview import summary_of
+from raytrain.control.privacy import Viewer
 from raytrain.control.trials import differences_of, run_ids_of, trials_of
 from raytrain.errors import BadInput, NotFound
 from raytrain.experiments.comparing import compare
 from raytrain.experiments.ranking import Trial
 from raytrain.metrics import is_score
-from raytrain.server.auth.access import MEMBER, Who
+from raytrain.server.auth.access import MEMBER, Seen, Who
 from raytrain.spec.values import Count, Name
 from raytrain.store import Store
 from raytrain.types.comparisons import MAX_RUNS, ComparedSweep, Comparison, Fit
@@ -25,16 +26,16 @@ Flops = Annotated[float | None, Query(ge=1e6, le=1e30, allow_inf_nan=False)]
 def compare_routes(store: Store) -> APIRouter:
     router = APIRouter(tags=["experiments"])
 
-    def trials(references: list[str], asker: str | None) -> list[Trial]:
-        ids = run_ids_of(store, references, asker) if len(references) <= MAX_RUNS else references
+    def trials(references: list[str], seen: Viewer) -> list[Trial]:
+        ids = run_ids_of(store, references, seen.caller.name) if len(references) <= MAX_RUNS else references
         if not 0 < len(ids) <= MAX_RUNS:
             raise BadInput(f"give 1 to {MAX_RUNS:,} runs; these are {len(ids):,}")
-        return trials_of(store, ids)
+        return seen.trials(trials_of(store, ids))
 
     @router.get("/comparison", **MEMBER)
-    def comparison(run: References, caller: Who, metric: Name | None = None) -> Comparison:
+    def comparison(run: References, caller: Who, seen: Seen, metric: Name | None = None) -> Comparison:
         """The settings that differ, the scores, the curves and a verdict. A sweep has its own `metric`."""
-        found, summary = trials(run, caller.name), None
+        found, summary = trials(run, seen), None
         if len(run) == 1:
             with suppress(NotFound):
                 summary = summary_of(store, store.sweeps.get(store.sweeps.resolve(run[0], caller.name)))
@@ -57,7 +58,7 @@ def compare_routes(store: Store) -> APIRouter:
     @router.get("/fit", **MEMBER)
     def scaling_fit(
         run: References,
-        caller: Who,
+        seen: Seen,
         parameters: Count | None = None,
         tokens: Count | None = None,
         compute: Flops = None,
@@ -67,7 +68,7 @@ def compare_routes(store: Store) -> APIRouter:
 
         if (parameters is None) != (tokens is None):
             raise BadInput("a prediction takes both parameters and tokens")
-        found = trials(run, caller.name)
+        found = trials(run, seen)
         if commands := [each.id for each in found if each.is_command]:
             raise BadInput(f"run {commands[0]} is a command, whose parameters and tokens are not known")
         return fit(found, (parameters, tokens) if parameters and tokens else None, compute)

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from raytrain.control.commands import Control
 from raytrain.control.evaluations import scores_of
-from raytrain.server.auth.access import MEMBER, RunId, Who
+from raytrain.server.auth.access import MEMBER, RunId, Seen, Who
 from raytrain.server.routes.commands import After
 from raytrain.server.schemas import Owned
 from raytrain.store import Store
@@ -33,9 +33,9 @@ def evaluation_routes(store: Store, control: Control) -> APIRouter:
         return store.views.detail(control.evaluate(body.spec, owner, idempotency_key, caller, body.after))
 
     @router.get("/runs/{run}/scores", **MEMBER)
-    def scores(run_id: RunId) -> Scores:
+    def scores(run_id: RunId, seen: Seen) -> Scores:
         """An evaluation's results so far, or every score of a run's own steps."""
         with store.snapshot():
-            return scores_of(store, run_id)
+            return seen.scores(run_id, scores_of(store, run_id))
 
     return router

@@ -10,13 +10,14 @@ from raytrain.control.estimates import Timing, outlook
 from raytrain.control.fitting import job_size
 from raytrain.control.health import health_of_loops, warnings_about
 from raytrain.control.previews import preview_for
+from raytrain.control.privacy import Viewer
 from raytrain.control.quotas import OverLimit, Quotas
 from raytrain.data.estimate import SourceEstimate, estimate
 from raytrain.diagnose.native_runs import trail_of
 from raytrain.diagnose.report import diagnose
 from raytrain.errors import BadInput
 from raytrain.home import Home
-from raytrain.server.auth.access import MEMBER, RunId, Who
+from raytrain.server.auth.access import MEMBER, RunId, Seen, Who
 from raytrain.server.schemas import Body, json_answer
 from raytrain.spec import cost, parse_spec
 from raytrain.spec.presets import PRESETS
@@ -50,20 +51,24 @@ class Cost:
 def insight_routes(home: Home, store: Store, control: Control) -> APIRouter:
     router = APIRouter(tags=["runs"])
 
-    def look_at(run_id: str) -> Insight:
+    def look_at(run_id: str, seen: Viewer) -> Insight:
+        """The diagnosis is made from what the caller sees, so it quotes nothing else."""
         with store.snapshot():
-            run, curve = store.views.detail(run_id), store.curves.thinned(run_id, POINTS)
-            trail = trail_of(run, *curve, warnings_about(health_of_loops(home)))
-            return Insight(run, curve.records, diagnose(trail), store.history.samples(run_id))
+            run = seen.detail(run_id)
+            records, train_records, eval_records = store.curves.thinned(run_id, POINTS)
+            records = seen.curve(run_id, records)
+            trail = trail_of(run, records, train_records, eval_records, warnings_about(health_of_loops(home)))
+            samples = [] if run.is_redacted else store.history.samples(run_id)
+            return Insight(run, records, diagnose(trail), samples)
 
     @router.get("/runs/{run}/insight", response_model=Insight, **MEMBER)
-    def insight(run_id: RunId) -> Response:
+    def insight(run_id: RunId, seen: Seen) -> Response:
         """The run, its curve thinned to about 1,000 records, its diagnosis and its samples."""
-        return json_answer(look_at(run_id))
+        return json_answer(look_at(run_id, seen))
 
     @router.get("/runs/{run}/diagnosis", **MEMBER)
-    def diagnosis(run_id: RunId) -> Diagnosis:
-        return look_at(run_id).diagnosis
+    def diagnosis(run_id: RunId, seen: Seen) -> Diagnosis:
+        return look_at(run_id, seen).diagnosis
 
     @router.get("/presets", **MEMBER)
     def presets(recipe: RecipeName = "classic") -> dict[str, int]:

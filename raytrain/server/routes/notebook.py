@@ -11,7 +11,7 @@ from raytrain.control.searches import condition_of, key_of, keys_in
 from raytrain.errors import BadInput
 from raytrain.experiments.members import drafted
 from raytrain.home import Home
-from raytrain.server.auth.access import MEMBER, OWNER, RunId, Who
+from raytrain.server.auth.access import MEMBER, OWNER, RunId, Seen, Who
 from raytrain.server.schemas import Body, Position, json_answer
 from raytrain.spec.loading import MAX_SPEC_BYTES
 from raytrain.spec.values import MAX_NAME_LENGTH, MAX_TAGS, Name, Tags, Text
@@ -48,6 +48,7 @@ def notebook_routes(home: Home, store: Store) -> APIRouter:
 
     @router.get("/runs:search", response_model=Found, **MEMBER)
     def search_runs(
+        seen: Seen,
         text: Annotated[str, Query(max_length=200)] = "",
         state: Annotated[list[State] | None, Query()] = None,
         tag: Several = None,
@@ -75,9 +76,9 @@ def notebook_routes(home: Home, store: Store) -> APIRouter:
                 conditions.append(Condition(key_of(key), operator, exactly))
         order = [(key_of(each.removeprefix("-")), each.startswith("-")) for each in sort or ()]
         wanted = Search(conditions, state or (), tag or (), text.split(), order)
-        return json_answer(
-            store.searching.find(wanted, {key: key_of(key) for key in column or ()}, limit, offset)
-        )
+        columns = {key: key_of(key) for key in column or ()}
+        found = store.searching.find(wanted, columns, limit, offset, seen.veil)
+        return json_answer(Found(found.total, seen.runs(found.runs)))
 
     @router.get("/runs:keys", **MEMBER)
     def search_keys() -> Keys:
@@ -102,18 +103,19 @@ def notebook_routes(home: Home, store: Store) -> APIRouter:
         return store.views.get(run_id)
 
     @router.get("/runs/{run}/provenance", **MEMBER)
-    def run_provenance(run_id: RunId) -> Provenance:
-        return provenance.of(home, store, run_id)
+    def run_provenance(run_id: RunId, seen: Seen) -> Provenance:
+        return seen.provenance(run_id, provenance.of(home, store, run_id))
 
     @router.get("/runs/{run}/changes", **MEMBER)
-    def changes(run_id: RunId, caller: Who) -> list[Change]:
+    def changes(run_id: RunId, caller: Who, seen: Seen) -> list[Change]:
         """How its files and the service's libraries differ now, as far as the caller may read them."""
+        seen.require_repeatable(run_id)
         return reruns.changes_since(home, store, run_id, caller)
 
     @router.get("/runs/{run}/recipe", **MEMBER)
-    def recipe(run_id: RunId) -> dict[str, Any]:
+    def recipe(run_id: RunId, seen: Seen) -> dict[str, Any]:
         """A spec that makes the run again: as it was written, with its paths and its revisions on the Hub."""
-        return reruns.spec_again(store, run_id)
+        return seen.recipe(run_id, reruns.spec_again(store, run_id))
 
     @router.post("/specs", **MEMBER)
     def read_spec(body: SpecText) -> list[dict[str, Any]]:

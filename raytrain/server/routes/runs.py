@@ -6,15 +6,16 @@ from fastapi import APIRouter, Header, Query, Response
 from pydantic import Field, model_validator
 
 from raytrain.control.commands import Control
-from raytrain.control.overview import RECENT_RUNS, for_anyone
+from raytrain.control.overview import RECENT_RUNS
 from raytrain.control.removals import remove_run
 from raytrain.home import Home
 from raytrain.metrics import Record
-from raytrain.server.auth.access import MEMBER, OWNER, VIEWER, RunId, Who
+from raytrain.server.auth.access import MEMBER, OWNER, VIEWER, RunId, Seen, Who
 from raytrain.server.routes.commands import After, converted
 from raytrain.server.schemas import Body, HubToken, Owned, Position, Said, json_answer
 from raytrain.spec.values import MAX_NAME_LENGTH, Count
 from raytrain.store import Store
+from raytrain.store.columns import from_json
 from raytrain.types.commands import Keeper
 from raytrain.types.lifecycle import State
 from raytrain.types.runs import LogLine, Priority, Run, RunDetail
@@ -77,27 +78,32 @@ def run_routes(home: Home, store: Store, control: Control) -> APIRouter:
     @router.get("", response_model=list[Run], **VIEWER)
     def search(
         caller: Who,
+        seen: Seen,
         state: Annotated[list[State] | None, Query()] = None,
         owner: str | None = None,
         name: Annotated[str | None, Query(max_length=2 * MAX_NAME_LENGTH)] = None,
         limit: Position | None = None,
     ) -> Response:
         """Newest first. `name` may hold `*` and `?`. A visitor gets only the runs that the queue shows."""
-        if caller is NOBODY:
-            return json_answer(for_anyone(views.search(state or (), owner, name, limit, recent=RECENT_RUNS)))
-        return json_answer(views.search(state or (), owner, name, limit))
+        recent = RECENT_RUNS if caller is NOBODY else None
+        return json_answer(
+            seen.runs(views.search(state or (), owner, name, limit, recent=recent, asker=caller))
+        )
 
     @router.get("/{run}/metrics", response_model=list[Record], **MEMBER)
-    def metrics(run_id: RunId, after: Position = 0) -> Response:
+    def metrics(run_id: RunId, seen: Seen, after: Position = 0) -> Response:
         """Every logged step past `after`."""
-        return Response(store.curves.as_json(run_id, after), media_type="application/json")
+        records = store.curves.as_json(run_id, after)
+        if seen.source_aliases(run_id):
+            return json_answer(seen.curve(run_id, from_json(records)))
+        return Response(records, media_type="application/json")
 
     @router.get("/{run}/spec", **MEMBER)
-    def submitted_spec(run_id: RunId, written: bool = False) -> dict[str, Any]:
+    def submitted_spec(run_id: RunId, seen: Seen, written: bool = False) -> dict[str, Any]:
         """As it was submitted: with its defaults, and with each `auto` unresolved. Or as it was `written`."""
-        return dict((store.runs.written_spec if written else store.runs.submitted_spec)(run_id))
+        return seen.submitted_spec(run_id, as_written=written)
 
-    @router.get("/{run}/logs", **MEMBER)
+    @router.get("/{run}/logs", **OWNER)
     def logs(run_id: RunId, after: Position = 0, last: Position | None = None) -> list[LogLine]:
         """Up to 10,000 lines past the line whose id is `after`; with `last`, only so many of the newest."""
         if last is not None:
@@ -157,13 +163,13 @@ def run_routes(home: Home, store: Store, control: Control) -> APIRouter:
         return views.get(run_id)
 
     @router.get("/{run}", **MEMBER)
-    def show(run_id: RunId) -> RunDetail:
+    def show(run_id: RunId, seen: Seen) -> RunDetail:
         """`run` is an id, the start of one, or a name."""
-        return views.detail(run_id)
+        return seen.detail(run_id)
 
     @router.get(":find", **MEMBER)
-    def find(run_id: RunId) -> RunDetail:
+    def find(run_id: RunId, seen: Seen) -> RunDetail:
         """The same, for a name that cannot stand in a path."""
-        return views.detail(run_id)
+        return seen.detail(run_id)
 
     return router

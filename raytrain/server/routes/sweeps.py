@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 from raytrain.control.overview import summary_of
 from raytrain.control.sweeps import Candidate, Sweeps
 from raytrain.experiments.searching import MAX_MEMBERS
-from raytrain.server.auth.access import MEMBER, Who
+from raytrain.server.auth.access import MEMBER, Seen, Who
 from raytrain.server.schemas import Body, Owned, Position, Said
 from raytrain.spec.loading import as_unicode
 from raytrain.spec.values import Name
@@ -74,8 +74,8 @@ def sweep_routes(store: Store, sweeping: Sweeps) -> APIRouter:
 
     @router.get("/{sweep}", **MEMBER)
     @router.get(":find", **MEMBER)
-    def show_sweep(sweep: str, caller: Who) -> Sweep:
+    def show_sweep(sweep: str, caller: Who, seen: Seen) -> Sweep:
         """`sweep` is an id, the start of one, or a name that no run has."""
-        return sweeping.described(store.sweeps.resolve(sweep, caller.name))
+        return seen.sweep(sweeping.described(store.sweeps.resolve(sweep, caller.name)))
 
     return router

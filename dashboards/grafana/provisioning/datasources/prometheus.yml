@@ -5,5 +5,9 @@ datasources:
     type: prometheus
     access: proxy
     url: $RAYTRAIN_PROMETHEUS
+    basicAuth: true
+    basicAuthUser: admin
+    secureJsonData:
+      basicAuthPassword: $GF_SECURITY_ADMIN_PASSWORD
     isDefault: true
     jsonData: {timeInterval: 5s}
