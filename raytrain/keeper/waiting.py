@@ -54,11 +54,12 @@ class WaitingRoom:
         """Until the service has a grant or a dismissal for this keeper. False if it stayed away for good."""
         try:
             self._file_of(self._own).unlink(missing_ok=True)
-            if self._is_called(self._line.turns(Waiting([self._own[:2]]))):
-                return True
-            if not self._take_the_lock():
+            # With the lock it asks for all, even if its own wait is over, or each would wake only the next.
+            if self._take_the_lock():
+                return self._ask_for_all()
+            if not self._is_called(self._line.turns(Waiting([self._own[:2]]))):
                 self._sleep()
-            return self._ask_for_all()
+            return True
         except (OSError, Refused):  # The keeper then asks for itself, as a lease does.
             return True
         finally:
