@@ -46,8 +46,7 @@ class CommandOutputs:
         self._set(output, "files = ?, bytes = ?, trouble = NULL", files, size)
 
     def note_trouble(self, output: CommandOutput, trouble: str | None) -> None:
-        if trouble != output.trouble:
-            self._set(output, "trouble = ?", trouble)
+        self._set(output, "trouble = ?", trouble)
 
     def note_fetched(self, output: CommandOutput) -> None:
         self._set(output, "is_fetched = 1")

@@ -1,5 +1,6 @@
 """A head and two machines that join it, on separate hosts."""
 
+import hashlib
 import shutil
 import time
 
@@ -52,6 +53,19 @@ def cluster(tmp_path_factory, pytestconfig):
         node.communicate(timeout=30)
     for own in folder.glob("*/home/node.mark"):
         shutil.rmtree(f"/tmp/raytrain-{own.read_text()[:10]}", ignore_errors=True)
+
+
+def test_what_a_sent_command_wrote_comes_from_another_hosts_disk(cluster):
+    _, head, folder = cluster
+    script = "hostname > where; head -c 20M /dev/urandom > model; sha256sum model > sum"
+    (folder / "head/empty").mkdir()
+    in_empty = Service(folder / "head", env=head.env, prefix=(*head.prefix, "env", "--chdir=empty"))
+    run = in_empty.json("run", "--anywhere", "--wait", "--", "sh", "-c", script)["id"]
+    head.cli("files", run, "got")
+    got = folder / "head/got"
+    assert (got / "where").read_text() in ("one\n", "two\n")
+    assert hashlib.sha256((got / "model").read_bytes()).hexdigest() == (got / "sum").read_text().split()[0]
+    eventually(lambda: not list(folder.glob("*/cache/commands/*")))
 
 
 def test_a_fine_tune_with_own_code_trains_across_both_and_never_sees_a_secret(cluster):

@@ -83,7 +83,9 @@ def test_each_attempts_new_files_come_whole_and_count_as_fetched(
 ):
     large = os.urandom(2**23 + 5)
     first = attempt({"log": b"first"}, Trigger.REQUEUE)
-    second = attempt({"log": b"second", "out/é\udcff": large, "__pycache__/x.pyc": b""})
+    second = attempt(
+        {"log": b"second", "out/é\udcff": large, "__pycache__/x.pyc": b"", "env/pyvenv.cfg": b""}
+    )
     assert "whatever it wrote on box" in unfetched_output(store, run)
     collect()
     assert [first.exists(), second.exists()] == [False, False]
@@ -126,7 +128,8 @@ def test_output_stays_on_its_node_until_it_can_be_brought(
     assert fetch(client, run, tmp_path / "got") == {"model": b"weights"}
 
 
-def test_a_copy_is_left_alone_while_its_command_may_write(attempt, collect):
+def test_a_copy_is_left_alone_while_its_command_may_write(attempt, collect, monkeypatch):
+    monkeypatch.setattr("raytrain.runtime.scheduler.command_output.BUSY_LOOKS", 1)
     folder = attempt({"model": b"half"})
     with (folder / "lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -30,7 +30,8 @@ from raytrain.utils.threads import in_thread
 log = logging.getLogger(__name__)
 
 BLOCK_BYTES = 2**23
-BUSY_SECONDS = 1.0  # before a copy that is still in use is looked at again
+BUSY_LOOKS = 10  # a second apart, for a keeper that has sent its last news and is about to exit
+NODE_IS_AWAY = "that node is not in the cluster"
 RETRY_SECONDS = 60.0
 OnNode = Callable[..., Any]  # calls a function there
 
@@ -48,7 +49,7 @@ class OutputCollector:
         self._store = store
         self._home_node = home_node
         self._threads: dict[str, Future[None]] = {}
-        self._not_before: dict[tuple[str, int], float] = {}
+        self._not_before: dict[tuple[str, int, bool], float] = {}  # Removing a run ends its pause.
 
     def advance(self, machines: Sequence[Machine]) -> None:
         self._threads = {node: thread for node, thread in self._threads.items() if not thread.done()}
@@ -56,14 +57,14 @@ class OutputCollector:
         for output in outputs.left_on_nodes():
             machine = find_machine(machines, output.space, output.host)
             if not machine:
-                if machines and output.files is None:
-                    outputs.note_trouble(output, "that node is not in the cluster")
+                if output.files is None and output.trouble != NODE_IS_AWAY:
+                    outputs.note_trouble(output, NODE_IS_AWAY)
             elif machine.node.id not in self._threads and self._is_due(output):
                 self._threads[machine.node.id] = in_thread(self._settle, output, machine.node.id)
 
     def _is_due(self, output: CommandOutput) -> bool:
-        not_before = self._not_before.get((output.run, output.attempt), 0)
-        return time.monotonic() > not_before or not self._store.runs.exists(output.run)
+        is_removed = not self._store.runs.exists(output.run)
+        return time.monotonic() > self._not_before.get((output.run, output.attempt, is_removed), 0)
 
     def _on_node(self, node: str, function: Callable[..., Any], *arguments: Any) -> Any:
         if node == self._home_node:
@@ -73,13 +74,12 @@ class OutputCollector:
     def _settle(self, output: CommandOutput, node: str) -> None:
         on_node = partial(self._on_node, node)
         copy = copy_of(self._home, output.run, output.attempt, output.folder)
-        key = output.run, output.attempt
+        is_removed = not self._store.runs.exists(output.run)
+        key = output.run, output.attempt, is_removed
         try:
-            if output.files is None and self._store.runs.exists(output.run):
-                written = on_node(list_written, copy)
-                if written is None:
-                    self._not_before[key] = time.monotonic() + BUSY_SECONDS
-                    return
+            if output.files is None and not is_removed:
+                written = _once_at_rest(copy, on_node)
+                self._store.command_outputs.note_trouble(output, None)
                 self._collect(output, copy, written, on_node)
             on_node(free, copy)
             self._store.command_outputs.note_freed(output)
@@ -122,6 +122,15 @@ class OutputCollector:
             what = f"{fmt.plural(len(written), 'file')} ({fmt.size(size)})"
             store.history.add_event(output.run, "wrote", f"{what}, for `raytrain files {output.run} DIR`")
             store.archiving.note_change(output.run)
+
+
+def _once_at_rest(copy: Copy, on_node: OnNode) -> list[Written]:
+    for _ in range(BUSY_LOOKS):
+        written: list[Written] | None = on_node(list_written, copy)
+        if written is not None:
+            return written
+        time.sleep(1)
+    raise RaytrainError("a process of the command is still there")
 
 
 class _FileOnNode:

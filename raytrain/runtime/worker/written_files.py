@@ -7,6 +7,7 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,12 +45,17 @@ class CopyIsGone(Exception):
     pass
 
 
+def _is_generated(folder: Path) -> bool:
+    """As in what is sent. A command such as `uv run` makes a virtual environment of several GB."""
+    return folder.name == "__pycache__" or os.path.lexists(folder / "pyvenv.cfg")
+
+
 def _files(work: Path) -> Iterator[tuple[str, os.stat_result]]:
     def fail(error: OSError) -> None:
         raise error  # A folder that is passed over would be deleted unfetched.
 
     for folder, folders, names in os.walk(work, onerror=fail):
-        folders[:] = [name for name in folders if name != "__pycache__"]
+        folders[:] = [name for name in folders if not _is_generated(Path(folder, name))]
         for path in (Path(folder, name) for name in (*names, *folders)):
             status = path.lstat()
             if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
@@ -72,7 +78,8 @@ def list_written(copy: Copy) -> list[Written] | None:
     if not folder.is_dir():
         raise CopyIsGone(f"{copy.last_seen_at or folder} is no longer there")
     with (folder / LOCK_FILE).open("a") as lock:
-        (folder / DISMISSAL_FILE).touch()
+        with suppress(OSError):  # The command may have filled the disk.
+            (folder / DISMISSAL_FILE).touch()
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
