@@ -1,8 +1,5 @@
 """The store's format. Migration n takes it from version n - 1 to n, and never changes once released."""
 
-from raytrain.store.version3_commands import FOR_COMMANDS
-from raytrain.store.version3_privacy import FOR_PRIVACY
-
 _VERSION_1 = """
     CREATE TABLE sweeps (
         id TEXT PRIMARY KEY,
@@ -400,6 +397,62 @@ _VERSION_3 = """
         path TEXT NOT NULL,
         PRIMARY KEY (entry, path)
     );
+
+    -- It has no foreign key: a row outlives its run until the copy on the node has been freed.
+    CREATE TABLE command_outputs (
+        run_id TEXT NOT NULL, attempt INTEGER NOT NULL, host TEXT NOT NULL, space TEXT, folder TEXT,
+        is_on_node INTEGER NOT NULL DEFAULT 1, files INTEGER, bytes INTEGER,
+        is_fetched INTEGER NOT NULL DEFAULT 0, trouble TEXT,
+        PRIMARY KEY (run_id, attempt)
+    );
+    CREATE INDEX outputs_on_nodes ON command_outputs (run_id) WHERE is_on_node;
+    INSERT INTO command_outputs (run_id, attempt, host, space)
+        SELECT run_id, attempts.number,
+            json_extract(holding, '$.host'), json_extract(holding, '$.keeper.space')
+        FROM attempts JOIN runs ON runs.id = run_id
+        WHERE json_extract(holding, '$.keeper') IS NOT NULL AND json_extract(spec, '$.snapshot') IS NOT NULL;
+
+    CREATE TABLE node_names (space TEXT PRIMARY KEY, host TEXT NOT NULL);
+    CREATE INDEX unfinished_keepers ON runs (id) WHERE keeper IS NOT NULL AND finished_at IS NULL;
+
+    CREATE TABLE requests (key TEXT PRIMARY KEY, at REAL NOT NULL, answer BLOB);
+    CREATE INDEX requests_by_age ON requests (at);
+
+    ALTER TABLE runs ADD COLUMN hub_repos TEXT;  -- each that got files, with its visibility
+    ALTER TABLE runs ADD COLUMN hub_request TEXT;  -- the last
+    UPDATE runs SET hub_repos = (
+        SELECT json_group_array(json_object('url', url, 'step', iif(url = runs.hub_url, runs.hub_step, NULL)))
+        FROM (
+            SELECT message AS url FROM events
+            WHERE run_id = runs.id AND kind = 'publish' AND message LIKE 'http%'
+            UNION SELECT runs.hub_url
+        )
+    ) WHERE hub_url IS NOT NULL;
+
+    -- `private: false` used to be filled in as the default. It stays only where the user wrote it.
+    UPDATE runs SET
+        spec = json_remove(spec, '$.publish.private'),
+        submitted = json_remove(submitted, '$.publish.private')
+    WHERE json_extract(submitted, '$.publish.private') = 0
+        AND json_type(written, '$.publish.private') IS NULL;
+    UPDATE publications SET private = 1 WHERE NOT EXISTS (
+        SELECT 1 FROM runs WHERE runs.id = run_id
+        AND json_extract(submitted, '$.publish.private') = 0
+        AND json_extract(submitted, '$.publish.repo') = repo
+    );
+    UPDATE runs SET hub_request = (
+        SELECT json_object(
+            'id', publications.id, 'repo', repo, 'private', json(iif(private, 'true', 'false')), 'gguf', gguf
+        ) FROM publications WHERE run_id = runs.id
+    ) WHERE id IN (SELECT run_id FROM publications);
+
+    ALTER TABLE users ADD COLUMN has_joined INTEGER NOT NULL DEFAULT 0;  -- and so chose their own name
+    UPDATE users SET has_joined = 1 WHERE name IN (SELECT user FROM identities);
+    CREATE TABLE reserved_names (name TEXT PRIMARY KEY);  -- that the home's own token submits under
+    CREATE TRIGGER archive_reserved_names AFTER INSERT ON reserved_names BEGIN
+        INSERT INTO unarchived (entry) VALUES ('accounts')
+        ON CONFLICT (entry) DO UPDATE SET changes = changes + 1;
+    END;
 """
 
-MIGRATIONS = [_VERSION_1, _VERSION_2, _VERSION_3 + FOR_COMMANDS + FOR_PRIVACY]
+MIGRATIONS = [_VERSION_1, _VERSION_2, _VERSION_3]
