@@ -64,14 +64,13 @@ class SpecView:
         """As `value`, for what a user typed: a path may be relative, and a section may be in any form."""
         if holds_no_text(key) or not isinstance(value, str | list | dict):
             return value
+        if not isinstance(value, str):
+            return self.mask(repr(value))
         names = _text_keys().get(_without_numbers(key))
-        is_path = isinstance(value, str) and names in _REFERENCES and names not in (Names.DATASET, Names.RUN)
-        is_relative = (
-            is_path and not value.startswith(("/", "s3://", "run:")) and value not in BUILT_IN_TOKENIZERS
-        )
-        if isinstance(value, str) and not is_relative:
-            return self.value(key, value)
-        return self.mask(repr(value))
+        is_path = names in _REFERENCES and names not in (Names.DATASET, Names.RUN)
+        if is_path and not value.startswith(("/", "s3://", "run:")) and value not in BUILT_IN_TOKENIZERS:
+            return self.mask(repr(value))
+        return self.value(key, value)
 
     def source_aliases(self, values: Mapping[str, Any]) -> dict[str, str]:
         """A source is named after its file, so one that is private goes by its number."""

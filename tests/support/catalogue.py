@@ -5,10 +5,12 @@ from pathlib import Path
 
 import typer
 
+from raytrain.control.privacy import Viewer
 from raytrain.data.cache.index import CacheIndex
 from raytrain.home import Home
 from raytrain.server.prometheus import StoreCollector
 from raytrain.store import Store
+from raytrain.types.users import NOBODY
 from raytrain_cli.main import app_for
 
 
@@ -33,7 +35,8 @@ def families():
     """Each one's name, type, labels and help."""
     with tempfile.TemporaryDirectory() as folder:
         home = Home(Path(folder))
-        collected = StoreCollector(home, Store(home.store_file), CacheIndex(home.cache)).collect()
+        store = Store(home.store_file)
+        collected = StoreCollector(home, store, CacheIndex(home.cache), Viewer(home, store, NOBODY)).collect()
         return [
             (each.name + "_total" * (each.type == "counter"), each.type, each._labelnames, each.documentation)
             for each in collected
