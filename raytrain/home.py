@@ -5,12 +5,13 @@ import hashlib
 import json
 import os
 import secrets
+import stat
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from raytrain.errors import BadInput
-from raytrain.utils.files import write_atomically
+from raytrain.utils.files import make_private_folder, write_atomically
 
 _NETWORK_FILE_SYSTEMS = {
     *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "ceph", "lustre", "gpfs", "beegfs", "panfs", "wekafs"),
@@ -56,7 +57,12 @@ class Home:
 
     def create(self) -> None:
         self._require_a_local_disk()
-        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private_folder(self.root)
+        if self.root.stat().st_mode & stat.S_IXOTH:
+            raise BadInput(
+                f"every account can look into the home {self.root}, and it is not yours to close. "
+                f"Set RAYTRAIN_HOME to a folder of its own, such as {self.root / 'raytrain'}"
+            )
         for secret in (self.token_file, self.ray_token_file):
             if not secret.exists():
                 write_atomically(secret, secrets.token_hex(32).encode(), mode=0o600, replace=False)

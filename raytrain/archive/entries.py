@@ -55,6 +55,8 @@ def read_marker(objects: ObjectStore) -> Marker | None:
 
 def write_marker(objects: ObjectStore, archive_id: str | None = None) -> Marker:
     marker = Marker(ARCHIVE_VERSION, secrets.token_hex(8) if archive_id is None else archive_id)
+    for folder in _FOLDERS:  # In version 1 they were as open as the umask let them be.
+        objects.close_to_other_accounts(folder)
     objects.put(MARKER, io.BytesIO(msgspec.json.encode(marker)))
     return marker
 

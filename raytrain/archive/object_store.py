@@ -12,7 +12,7 @@ from pyarrow import fs
 
 from raytrain.errors import BadInput, Damage, Outage
 from raytrain.store.archiving import Stored
-from raytrain.utils.files import sync
+from raytrain.utils.files import make_private_folder, sync
 from raytrain.utils.scratch import scratch_name
 
 BLOCK_BYTES = 2**22
@@ -71,7 +71,7 @@ class ObjectStore:
         written = f"{target}.partial" if self._is_local else target
         with self._reaching():
             if self._is_local:
-                Path(target).parent.mkdir(parents=True, exist_ok=True)
+                self._make_folders_of(path)
             with self._fs.open_output_stream(written, compression=None) as stream:
                 while block := content.read(BLOCK_BYTES):
                     digest.update(block)
@@ -82,6 +82,19 @@ class ObjectStore:
                 for folder in PurePosixPath(path).parents:
                     sync(Path(self._root, folder))
         return Stored(size, digest.hexdigest())
+
+    def _make_folders_of(self, path: str) -> None:
+        """The topmost is made for this account alone, since an archive often lies on a share."""
+        folders = PurePosixPath(path).parent.parts
+        if folders:
+            Path(self._root, folders[0]).mkdir(mode=0o700, parents=True, exist_ok=True)
+        Path(self._root, *folders).mkdir(parents=True, exist_ok=True)
+
+    def close_to_other_accounts(self, folder: str) -> None:
+        """In S3 that is for the bucket's policy, which is private at first."""
+        with self._reaching():
+            if self._is_local and Path(self._root, folder).is_dir():
+                make_private_folder(Path(self._root, folder))
 
     def blocks(self, path: str) -> Iterator[bytes]:
         with self._reaching():

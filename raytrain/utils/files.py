@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sqlite3
+import stat
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,6 +35,15 @@ def write_atomically(
         sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def make_private_folder(path: Path) -> None:
+    """Makes it, or closes an existing one to other accounts. One that is theirs too, as /tmp is, is left."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = path.stat()
+    is_ours_alone = status.st_uid == os.geteuid() and not status.st_mode & stat.S_ISVTX
+    if is_ours_alone and status.st_mode & 0o077:
+        path.chmod(0o700)
 
 
 def link_or_copy(source: Path, target: Path) -> None:

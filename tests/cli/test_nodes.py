@@ -1,8 +1,10 @@
 """`node join`, up to where Ray starts, and what a service says when Ray cannot."""
 
+import os
 import socket
 import subprocess
 
+import psutil
 import pytest
 
 from raytrain.errors import BadInput, RaytrainError
@@ -10,6 +12,8 @@ from raytrain.home import Home
 from raytrain.runtime.service import joining
 from raytrain.utils.versions import node_versions
 from raytrain_cli.commands import nodes
+from tests.support.service import eventually
+from tests.support.systemd import user_manager
 from tests.support.tools import needs
 
 
@@ -46,6 +50,36 @@ def test_systemd_is_given_a_sound_unit_with_no_secret_and_leaving_undoes_it(head
     assert kept.read_text() not in (tmp_path / nodes.UNIT).read_text()
     nodes.leave()
     assert not kept.exists() and not (tmp_path / nodes.UNIT).exists()
+
+
+def test_a_sent_command_outlives_a_restart_of_the_nodes_unit_but_not_its_leaving(tmp_path, monkeypatch):
+    """A real systemd runs the unit. A shell stands in for the node, and `sleep` for a command's keeper."""
+    pids = tmp_path / "pids"
+    (tmp_path / "node.sh").write_text(f"setsid sleep 600 & echo $! >> {pids}; exec sleep 600")
+    monkeypatch.setattr(nodes, "_foreground", lambda: ["/bin/sh", str(tmp_path / "node.sh")])
+
+    def commands():
+        return [int(pid) for pid in pids.read_text().split()] if pids.exists() else []
+
+    def is_alive(pid):
+        return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+
+    with user_manager({nodes.UNIT: nodes.unit_text(Home.default())}, dict(os.environ)) as systemctl:
+        systemctl("start", nodes.UNIT)
+        eventually(commands)
+        systemctl("restart", nodes.UNIT)
+        eventually(lambda: len(commands()) == 2)
+        assert all(map(is_alive, commands()))
+
+        def run(*arguments):
+            # The unit lies in no folder in which it could have been enabled.
+            systemctl(*(("stop", nodes.UNIT) if arguments[0] == "disable" else arguments))
+
+        monkeypatch.setattr(nodes, "_unit_file", lambda: systemctl.units / nodes.UNIT)
+        monkeypatch.setattr(nodes, "_systemctl", run)
+        nodes.leave()
+        eventually(lambda: not any(map(is_alive, commands())))
+        (systemctl.units / nodes.UNIT).write_text(nodes.unit_text(Home.default()))
 
 
 def test_a_package_that_rays_agent_lacks_is_named(tmp_path):

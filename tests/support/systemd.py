@@ -64,6 +64,7 @@ def user_manager(units, env):
             inside = ["nsenter", "--target", str(manager.pid), "--mount"]
             subprocess.run([*inside, "systemctl", "--user", *arguments], env=env, check=True)
 
+        systemctl.units = folder / "units"
         try:
             eventually((folder / "systemd/private").exists, 30)
             yield systemctl

@@ -99,11 +99,13 @@ def join(
 
 @commands.command()
 def leave() -> None:
-    """Take this machine out of its cluster. Its runs checkpoint and move."""
+    """Take this machine out of its cluster. Its runs checkpoint and move, and sent commands end."""
     from raytrain.runtime.service.joining import ticket_file
 
     if not _unit_file().exists():
         raise BadInput("systemd keeps no node here. One in the foreground leaves at Ctrl-C")
+    _unit_file().write_text(unit_text(Home.default(), ends_commands=True))
+    _systemctl("daemon-reload")
     _systemctl("disable", "--now", UNIT)
     _unit_file().unlink()
     for secret in ticket_file(Home.default()).parent.glob("node*"):
@@ -123,7 +125,9 @@ def _unit_file() -> Path:
     ) / UNIT
 
 
-def unit_text(home: Home) -> str:
+def unit_text(home: Home, *, ends_commands: bool = False) -> str:
+    """Commands that were sent to the node are in the unit's cgroup, and outlive a restart of it."""
+
     def quoted(text: str) -> str:
         return '"{}"'.format(text.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%"))
 
@@ -141,7 +145,7 @@ def unit_text(home: Home) -> str:
         f"ExecStart={' '.join(map(quoted, _foreground()))}",
         "Restart=always",
         "RestartSec=5",
-        "KillMode=mixed",
+        f"KillMode={'mixed' if ends_commands else 'process'}",
         "TimeoutStopSec=11min",
         "OOMPolicy=continue",
         "LimitNOFILE=65536",

@@ -12,7 +12,7 @@ from filelock import FileLock
 from raytrain.data.cache.index import shard_path
 from raytrain.data.cache.shards import DamagedShard, Shard, ShardInfo, map_shard
 from raytrain.data.loading.loader import Layout
-from raytrain.utils.files import write_atomically
+from raytrain.utils.files import make_private_folder, write_atomically
 
 POLL_SECONDS = 0.1
 _LOCKS = 16
@@ -55,7 +55,7 @@ class CopyingSupply(InPlaceSupply):
         super().__init__(access, root, waiting)
         self._budget_bytes = budget_bytes
         self._copied_bytes = budget_bytes  # so that the first copy looks at the folder
-        root.mkdir(parents=True, exist_ok=True)
+        make_private_folder(root)
 
     def shard(self, key: str, number: int, info: ShardInfo) -> Shard:
         path = self._root / f"{info.checksum}.arrow"
