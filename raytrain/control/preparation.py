@@ -74,6 +74,13 @@ class Preparation:
                 self._handle(order, error)
         self._cache.want(Need(*row) for row in self._store.tokens.needs())
 
+    def _has_files_to_gather(self, order: Order) -> bool:
+        """A command has none, and so never waits for a thread behind runs that fetch their weights."""
+        if not order.is_run:
+            return False
+        kind = KINDS[order.kind]
+        return kind.needs_tokens or kind.pinning(self._home, self._store, order) is not None
+
     def _gather(self, order: Order) -> None:
         """What a run starts from, other than its tokens. It waits for an archive that is away."""
         while self._store.tokens.is_open(order):
@@ -88,7 +95,10 @@ class Preparation:
 
     def _advance(self, order: Order, work: _Work) -> None:
         if not work.fetching:
-            work.fetching = self._threads.submit(self._gather, order) if order.is_run else _NOTHING_TO_FETCH
+            if self._has_files_to_gather(order):
+                work.fetching = self._threads.submit(self._gather, order)
+            else:
+                work.fetching = _NOTHING_TO_FETCH
         if not work.fetching.done():
             return
         work.fetching.result()

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tomllib
 from importlib.resources import files
 from pathlib import Path
 
@@ -73,3 +74,11 @@ def test_compose_accepts_its_file():
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/**/*.yaml")), ids=lambda path: path.name)
 def test_an_example_is_a_valid_spec(path):
     assert load_spec(path).spec.name == path.stem
+
+
+def test_the_image_gets_what_the_wheel_is_built_from_and_nothing_unnamed():
+    patterns = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if line[0] != "#"]
+    wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    folders = {Path(path).parts[0] for path in [*wheel["packages"], *wheel["force-include"]]}
+    assert patterns[0] == "*"
+    assert {f"!{name}" for name in [*folders, "pyproject.toml", "README.md", "LICENSE"]} <= set(patterns)

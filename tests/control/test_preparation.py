@@ -5,9 +5,8 @@ import logging
 
 import pytest
 
-from raytrain.archive.fetching import Fetcher
 from raytrain.control.preparation import Preparation
-from raytrain.store.archiving import Stored
+from raytrain.control.weights import Weights
 from raytrain.types.status import ClusterView, MachineType
 from tests.support.local_cache import cache_of
 from tests.support.samples import tiny_values, write_corpus
@@ -58,13 +57,12 @@ def test_a_full_disk_during_a_fetch_holds_up_that_run_alone_and_only_until_there
     store, submit, prepare, monkeypatch, caplog
 ):
     restored, later, free = submit(), submit(), []
-    store.archiving.add_files(restored, {"tokenizers/x/tokenizer.json": Stored(1, "")})
 
-    def fetch(*_):
-        if not free:
+    def fetch(_, run):
+        if run == restored and not free:
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Fetcher, "for_training", fetch)
+    monkeypatch.setattr(Weights, "prepare", fetch)
     with caplog.at_level(logging.WARNING):
         assert prepare(later).state == "queued"
         assert prepare(restored, lambda run: "disk is full" in run.reason).state == "preparing"
