@@ -19,7 +19,7 @@ rsync_filter: [.gitignore]
 setup_commands:
   - bash ~/raytrain/cluster/install-node.sh
 head_setup_commands:
-  # raytrain's home. Keep it on a local disk that is backed up: SQLite is not safe on NFS.
+  # raytrain's home. It must be on a local disk. `up --archive` keeps a copy elsewhere.
   - test -w /var/lib/raytrain || sudo install -d -o $USER /var/lib/raytrain
 
 head_start_ray_commands:

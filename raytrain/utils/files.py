@@ -88,7 +88,7 @@ def _has_no_room(error: BaseException) -> bool:
         return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
     if isinstance(error, RaytrainError):
         return False
-    if type(error).__module__.startswith("torch._inductor"):  # It passes on what the C++ compiler printed.
+    if type(error).__module__.startswith("torch."):  # Its compiler passes on what the C++ compiler printed.
         return "No space left on device" in str(error)
     match = _RUST_ERROR.search(str(error))
     return match is not None and int(match[1]) in _NO_ROOM
