@@ -5,12 +5,12 @@ import time
 from statistics import median
 
 from raytrain.scheduling import plan
-from raytrain.scheduling.snapshot import Device, Node, Running, Snapshot, User, Waiting
+from raytrain.scheduling.snapshot import Device, Node, Running, Snapshot, UserShare, Waiting
 from raytrain.types.runs import Demand, Priority
 
 NOW, GIB = 10**6, 2**30
 NODES = [Node(f"node-{n}", 64, tuple(Device(i, "A100", 80 * GIB) for i in range(8))) for n in range(32)]
-USERS = {f"user-{n}": User(usage=n * 3600.0) for n in range(50)}
+USERS = {f"user-{n}": UserShare(usage=n * 3600.0) for n in range(50)}
 
 
 def queue(count: int, seed: int) -> list[Waiting]:

@@ -12,7 +12,7 @@ from raytrain import Client
 from raytrain.home import Home
 from raytrain.runtime.service import launcher
 from raytrain.spec import load_spec
-from raytrain.spec.optimizer import SCALES
+from raytrain.spec.sections.optimizer import SCALES
 from raytrain.spec.values import as_count
 from raytrain.types.runs import RunDetail
 from raytrain.types.sweeps import Sweep

@@ -9,7 +9,7 @@ from pathlib import Path
 from fastapi.testclient import TestClient
 
 from benchmarks.speed.rounds import alternate, ratios, spread
-from raytrain.control.fitting import job_size
+from raytrain.control.fitting.resources import job_size
 from raytrain.home import Home
 from raytrain.server.app import create_app
 from raytrain.spec import parse_spec

@@ -34,7 +34,7 @@ from raytrain.runtime.service import launcher
 from raytrain.runtime.service.processes import marked
 from raytrain.spec import Source, parse_spec
 from raytrain.store import Store
-from raytrain.store.tokens import Order
+from raytrain.store.tokens import PrepareRequest
 
 SEQ_LEN, BATCH_SIZE, STEPS = 512, 32, 2000
 MB = 10**6
@@ -112,7 +112,9 @@ def map_with_datasets(
 
 
 def feed_seconds(home: Home, build_id: str) -> float:
-    values, plan = Store(home.store_file).tokens.spec_and_plan(Order(build_id, False, True, 0, 0, None))
+    values, plan = Store(home.store_file).tokens.spec_and_plan(
+        PrepareRequest(build_id, False, True, 0, 0, None)
+    )
     index = CacheIndex(home.cache)
     access = argparse.Namespace(layout=lambda key, *_: index.layout(key))
     began = time.perf_counter()

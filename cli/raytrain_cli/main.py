@@ -28,16 +28,16 @@ MODULES = {
     "sweeps": "sweep sweeps fork rerun",
     "compare": "compare fit",
     "monitoring": "doctor watch open",
-    "monitor": "monitor",
-    "service": "up down status",
-    "selftest": "selftest",
+    "operations.monitor": "monitor",
+    "operations.service": "up down status",
+    "operations.selftest": "selftest",
     "gc": "rm gc",
-    "login": "login logout",
-    "users": "usage user",
-    "joining": "invite provider",
-    "nodes": "node",
-    "admin": "drain settings",
-    "cache": "cache",
+    "accounts.login": "login logout",
+    "accounts.users": "usage user",
+    "accounts.joining": "invite provider",
+    "operations.nodes": "node",
+    "operations.settings": "drain settings",
+    "operations.cache": "cache",
 }
 
 
@@ -53,11 +53,11 @@ def app_for(command: str = "") -> typer.Typer:
     )
     for name in [name for name, own in MODULES.items() if command in own.split()] or MODULES:
         module = import_module(f"raytrain_cli.commands.{name}")
-        if name in ("cache", "nodes"):
+        if name in ("operations.cache", "operations.nodes"):
             app.add_typer(module.commands, name=MODULES[name])
         else:
             app.add_typer(module.commands)
-        if name == "users":
+        if name == "accounts.users":
             app.add_typer(module.user_commands, name="user")
     return app
 

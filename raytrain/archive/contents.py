@@ -11,8 +11,8 @@ from raytrain.data.loading.plans import DataPlan
 from raytrain.home import Home
 from raytrain.spec import Spec, parse_spec
 from raytrain.store import Store
+from raytrain.store.accounts.uploads import Bundle
 from raytrain.store.columns import to_json
-from raytrain.store.uploads import Bundle
 from raytrain.types.lifecycle import State
 from raytrain.types.runs import TRAINING
 

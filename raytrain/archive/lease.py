@@ -27,7 +27,7 @@ class ArchiveInUse(Outage):
     """Another home holds the lease, or has written what this one lacks."""
 
 
-class Holder(msgspec.Struct, frozen=True):
+class LeaseHolder(msgspec.Struct, frozen=True):
     id: str  # drawn anew each time that the lease is taken, so a copy of a home does not share it for long
     hostname: str
     machine: str
@@ -42,27 +42,27 @@ def _this_machine() -> str:
     return f"{boot}/{Path('/proc/self/ns/mnt').stat().st_ino}"
 
 
-class Lease:
+class ArchiveLease:
     def __init__(self, home: Home, store: Store, objects: ObjectStore) -> None:
         self._home = home
         self._archiving = store.archiving
         self._objects = objects
 
-    def holder(self) -> Holder | None:
+    def holder(self) -> LeaseHolder | None:
         """None if nobody has taken it, or a write of it broke off."""
         try:
-            return msgspec.json.decode(self._objects.read(LEASE_FILE), type=Holder)
+            return msgspec.json.decode(self._objects.read(LEASE_FILE), type=LeaseHolder)
         except (Damage, msgspec.DecodeError, UnicodeError):
             return None
 
-    def is_ours(self, holder: Holder | None) -> bool:
+    def is_ours(self, holder: LeaseHolder | None) -> bool:
         return holder is not None and holder.id == self._archiving.state().lease
 
     def require(self) -> None:
         if not self.is_ours(self.holder()):
             raise ArchiveInUse(f"another home has taken over the archive {self._objects.url}")
 
-    def require_free(self, holder: Holder | None) -> None:
+    def require_free(self, holder: LeaseHolder | None) -> None:
         if holder and self._may_be_alive(holder):
             raise ArchiveInUse(
                 f"the archive {self._objects.url} is in use by the service of {holder.home} on "
@@ -100,7 +100,7 @@ class Lease:
         if self.is_ours(self.holder()):
             self._write(is_released=True)
 
-    def _may_be_alive(self, holder: Holder) -> bool:
+    def _may_be_alive(self, holder: LeaseHolder) -> bool:
         if holder.is_released:
             return False
         if self.is_ours(holder) and (holder.hostname, holder.home) == (
@@ -117,7 +117,7 @@ class Lease:
         return time.time() < holder.renewed_at + EXPIRY_SECONDS
 
     def _write(self, *, is_released: bool) -> None:
-        holder = Holder(
+        holder = LeaseHolder(
             id=str(self._archiving.state().lease),
             hostname=socket.gethostname(),
             machine=_this_machine(),

@@ -7,9 +7,16 @@ from pathlib import Path
 
 from raytrain.archive import contents
 from raytrain.archive.entries import ARCHIVE_VERSION, Marker, read_marker, write_marker
-from raytrain.archive.lease import ArchiveInUse, Lease
+from raytrain.archive.lease import ArchiveInUse, ArchiveLease
 from raytrain.archive.object_store import ObjectStore, stamp_of
-from raytrain.archive.surveying import Finding, Standing, listed, resend_what_is_missing, survey, unpacked
+from raytrain.archive.surveying import (
+    EntryFinding,
+    Standing,
+    listed,
+    resend_what_is_missing,
+    survey,
+    unpacked,
+)
 from raytrain.artifacts.checkpoints import CheckpointFolder
 from raytrain.errors import BadInput, Outage, RaytrainError
 from raytrain.home import Home
@@ -42,7 +49,7 @@ def _join(home: Home, store: Store, url: str, tell: Callable[[str], None]) -> No
         raise BadInput(f"the archive {url} is inside the home, so it would be lost with it")
     objects = ObjectStore(url)
     marker = read_marker(objects)
-    lease = Lease(home, store, objects)
+    lease = ArchiveLease(home, store, objects)
     lease.wait_until_free(tell)
     if not marker or marker.id != store.archiving.state().id:
         marker = _adopt_archive(home, store, objects, marker)
@@ -115,12 +122,12 @@ def _catch_up(home: Home, store: Store, objects: ObjectStore, tell: Callable[[st
     store.archiving.change_state(damaged=sorted(damaged), unread=sorted(unread))
 
 
-def _created_at(finding: Finding) -> float:
+def _created_at(finding: EntryFinding) -> float:
     assert finding.entry
     return finding.entry.created_at
 
 
-def _refuse_diverged(store: Store, url: str, findings: Mapping[str, Finding]) -> None:
+def _refuse_diverged(store: Store, url: str, findings: Mapping[str, EntryFinding]) -> None:
     diverged = [name for name, finding in findings.items() if finding.standing is Standing.DIVERGED]
     for name in diverged:
         if not store.archiving.known_entry(name):  # So that removing it here cannot reach that entry.
@@ -134,7 +141,7 @@ def _refuse_diverged(store: Store, url: str, findings: Mapping[str, Finding]) ->
         )
 
 
-def _note_as_ours(store: Store, name: str, finding: Finding) -> None:
+def _note_as_ours(store: Store, name: str, finding: EntryFinding) -> None:
     known = store.archiving.known_entry(name)
     if known is None or known.generation < finding.generation:
         store.archiving.note_entry(name, finding.generation, known.at if known else time.time())
@@ -142,7 +149,7 @@ def _note_as_ours(store: Store, name: str, finding: Finding) -> None:
         store.archiving.note_change(name)
 
 
-def _take_in(home: Home, store: Store, name: str, finding: Finding) -> None:
+def _take_in(home: Home, store: Store, name: str, finding: EntryFinding) -> None:
     entry = finding.entry
     assert entry and finding.rows
     rows = unpacked(finding.rows)

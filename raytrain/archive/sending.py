@@ -27,7 +27,7 @@ from raytrain.archive.entries import (
     write_marker,
 )
 from raytrain.archive.fetching import Fetcher
-from raytrain.archive.lease import ArchiveInUse, Holder, Lease
+from raytrain.archive.lease import ArchiveInUse, ArchiveLease, LeaseHolder
 from raytrain.archive.object_store import ObjectStore, stamp_of
 from raytrain.archive.surveying import Standing, examine, listed, resend_what_is_missing, survey
 from raytrain.artifacts.checkpoints import MANIFEST, CheckpointFolder, manifest_of, verify
@@ -57,7 +57,7 @@ class Sender:
         self._url = url
         self._archiving = store.archiving
         self._objects: ObjectStore | None = None
-        self._refusal: tuple[Holder | None, str] | None = None
+        self._refusal: tuple[LeaseHolder | None, str] | None = None
 
     def send_all_that_is_due(self) -> None:
         began = time.time()
@@ -82,7 +82,7 @@ class Sender:
             raise Outage(f"the archive {self._url} is gone: it has no {MARKER}")
         if marker.id != self._archiving.state().id:
             raise Outage(f"another archive is now at {self._url}: `raytrain down` and `up` join it")
-        lease = Lease(self._home, self._store, objects)
+        lease = ArchiveLease(self._home, self._store, objects)
         holder = lease.holder()
         if lease.is_ours(holder):
             return
@@ -142,7 +142,7 @@ class _Upload:
         self._name = name
         self._scratch = scratch
         self._heartbeat = heartbeat
-        self._lease = Lease(home, store, objects)
+        self._lease = ArchiveLease(home, store, objects)
         self._fetcher = Fetcher(home, store)
 
     def run(self) -> None:

@@ -26,7 +26,7 @@ class Standing(Enum):
 
 
 @dataclass(frozen=True)
-class Finding:
+class EntryFinding:
     standing: Standing
     generation: int = 0
     entry: Entry | None = None  # None where it did not have to be read, or could not be
@@ -34,7 +34,9 @@ class Finding:
     cause: str = ""  # of the damage
 
 
-def survey(store: Store, objects: ObjectStore, sizes: Mapping[str, int], scratch: Path) -> dict[str, Finding]:
+def survey(
+    store: Store, objects: ObjectStore, sizes: Mapping[str, int], scratch: Path
+) -> dict[str, EntryFinding]:
     """Of every entry in a listing of the archive."""
     found = generations(sizes)
     with ThreadPoolExecutor(THREADS) as threads:
@@ -44,24 +46,24 @@ def survey(store: Store, objects: ObjectStore, sizes: Mapping[str, int], scratch
 
 def examine(
     store: Store, objects: ObjectStore, name: str, entries: Sequence[tuple[int, str]], scratch: Path
-) -> Finding:
+) -> EntryFinding:
     """Judges the newest of a name's entries that is whole. One that broke off leaves the one before it."""
     known = store.archiving.known_entry(name)
     cause = ""
     for generation, path in entries:
         if known and generation <= known.generation:
-            return Finding(Standing.OURS, generation)
+            return EntryFinding(Standing.OURS, generation)
         rows = scratch / f"{name}.gz"
         try:
             entry = read_entry(objects, path)
             objects.get(entry.rows, entry.files[entry.rows], rows)
         except Damage as damage:
             if path in store.archiving.own_paths(name):
-                return Finding(Standing.OURS, generation)
+                return EntryFinding(Standing.OURS, generation)
             cause = str(damage)
         else:
-            return Finding(_standing(store, name, path, entry, rows), generation, entry, rows)
-    return Finding(Standing.DAMAGED, cause=cause) if entries else Finding(Standing.OURS)
+            return EntryFinding(_standing(store, name, path, entry, rows), generation, entry, rows)
+    return EntryFinding(Standing.DAMAGED, cause=cause) if entries else EntryFinding(Standing.OURS)
 
 
 def unpacked(rows: Path) -> Path:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from raytrain.artifacts.imports import Selection, select_modules
+from raytrain.artifacts.imports import ImportSelection, select_modules
 from raytrain.errors import BadInput
 from raytrain.home import Home
 from raytrain.spec import Spec
@@ -41,7 +41,7 @@ def sources_in(folder: Path) -> dict[str, bytes]:
     return {str(path.relative_to(folder)): path.read_bytes() for path in code_files(folder)}
 
 
-def imported_by(spec: Spec, sources: Mapping[str, bytes], also: Iterable[str] = ()) -> Selection:
+def imported_by(spec: Spec, sources: Mapping[str, bytes], also: Iterable[str] = ()) -> ImportSelection:
     """The modules that the spec's factories need, with the files in `also` and what those need."""
     parts = spec.factories.values()
     roots = [Path(str(part.factory).rpartition(":")[0]).name for part in parts]

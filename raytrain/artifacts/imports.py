@@ -11,13 +11,15 @@ _PACKAGE_FILE = "__init__.py"
 
 
 @dataclass(frozen=True)
-class Selection:
+class ImportSelection:
     imported: list[str]
     left_out: list[str]
     unresolved: list[str]  # FILE:LINE of each import whose module could not be told
 
 
-def select_modules(sources: Mapping[str, bytes], roots: Iterable[str], options: object = None) -> Selection:
+def select_modules(
+    sources: Mapping[str, bytes], roots: Iterable[str], options: object = None
+) -> ImportSelection:
     """`sources` has each file by its relative path, and `roots` the files to begin with.
 
     An import of a computed name is taken to mean the modules that the code's strings or `options` name.
@@ -37,7 +39,7 @@ def select_modules(sources: Mapping[str, bytes], roots: Iterable[str], options: 
             wanted = [module for module in _named_in(texts, files_by_module) if module not in guessed]
             guessed.update(wanted)
     unresolved = [] if guessed else [place for scan in scans.values() for place in scan.computed]
-    return Selection(sorted(scans), sorted(sources.keys() - scans.keys()), unresolved)
+    return ImportSelection(sorted(scans), sorted(sources.keys() - scans.keys()), unresolved)
 
 
 class _Scan:

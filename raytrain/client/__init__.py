@@ -1,15 +1,23 @@
 """The HTTP API from Python."""
 
-from raytrain.client.analysis import Analysis
-from raytrain.client.commands import Commands
-from raytrain.client.evaluations import Evaluations
-from raytrain.client.experiments import Experiments
-from raytrain.client.models import Models
-from raytrain.client.runs import Runs
-from raytrain.client.service import Service
+from raytrain.client.analysis import AnalysisMethods
+from raytrain.client.commands import CommandMethods
+from raytrain.client.evaluations import EvaluationMethods
+from raytrain.client.experiments import ExperimentMethods
+from raytrain.client.models import ModelMethods
+from raytrain.client.runs import RunMethods
+from raytrain.client.service import ServiceMethods
 
 
-class Client(Runs, Commands, Models, Evaluations, Experiments, Analysis, Service):
+class Client(
+    RunMethods,
+    CommandMethods,
+    ModelMethods,
+    EvaluationMethods,
+    ExperimentMethods,
+    AnalysisMethods,
+    ServiceMethods,
+):
     """Without arguments it uses the service that the commands do.
 
     Wherever a method takes `run`, that is an id, the start of one, or a name.

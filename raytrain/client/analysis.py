@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import pyarrow
 
 
-class Analysis(Base):
+class AnalysisMethods(Base):
     def compare(self, *runs: str, metric: str | None = None) -> Comparison:
         """A sweep stands for its members. Runs that cannot be ranked get the verdict `refused`."""
         return self._call(Comparison, "GET", "/comparison", run=_checked(runs), metric=metric)

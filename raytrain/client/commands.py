@@ -85,7 +85,7 @@ def _why_no_program(program: str) -> str:
     return f"{program}: no such program" + " on the PATH" * ("/" not in program)
 
 
-class Commands(Base):
+class CommandMethods(Base):
     def run(
         self,
         command: Sequence[str],

@@ -13,12 +13,12 @@ from raytrain.utils.formatting import shortened
 
 if TYPE_CHECKING:
     from raytrain.client.uploads import Progress
-    from raytrain.spec.evaluation import Evaluation
+    from raytrain.spec.sections.evaluation import Evaluation
 
 Named: TypeAlias = str | os.PathLike[str]
 
 
-class Evaluations(Base):
+class EvaluationMethods(Base):
     def evaluate(
         self,
         models: Named | Sequence[Named],

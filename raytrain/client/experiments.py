@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 POLL_SECONDS = 0.5
 
 
-class Experiments(Base):
+class ExperimentMethods(Base):
     def sweep(
         self,
         spec: SpecSource,

@@ -20,7 +20,7 @@ from raytrain.utils.scratch import scratch_folder
 log = logging.getLogger(__name__)
 
 
-class Models(Base):
+class ModelMethods(Base):
     def checkpoints(self, run: str) -> Checkpoints:
         return self._call(Checkpoints, "GET", self._path(run, "checkpoints"))
 
@@ -114,9 +114,9 @@ class _ServiceTracker(hub.Tracker):
         last = self._call(Run, "GET", self._path).hub_request
         return last is not None and last.id == self._request_id
 
-    def last_wish(self) -> hub.Wish | None:
+    def last_wish(self) -> hub.HubTarget | None:
         last = self._call(Run, "GET", self._path).hub_request
-        return hub.Wish(last.repo, last.private) if last else None
+        return hub.HubTarget(last.repo, last.private) if last else None
 
     def saw(self, url: str, private: bool) -> None:
         self._report("seen", url, private)

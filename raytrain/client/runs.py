@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 REMOVALS_AT_ONCE = 1000
 
 
-class Runs(Base):
+class RunMethods(Base):
     def submit(
         self,
         spec: SpecSource,

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from raytrain.client.uploads import Progress
 
 
-class Service(Base):
+class ServiceMethods(Base):
     def status(self, limit: int | None = None) -> Status:
         """It lists that many waiting runs, and as many paused ones: 1,000 by default. `totals` counts all."""
         return self._call(Status, "GET", "/status", limit=limit)

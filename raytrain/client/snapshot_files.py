@@ -59,7 +59,7 @@ class GitView:
         return done.stdout
 
 
-class Selection:
+class FileSelection:
     """`include` names files, folders and links that go in any case. A link then goes as its content."""
 
     def __init__(self, folder: Path, include: Sequence[str]) -> None:

@@ -7,9 +7,9 @@ import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from raytrain.client.snapshot_files import Selection
+from raytrain.client.snapshot_files import FileSelection
 from raytrain.client.transport import Connection
-from raytrain.client.uploads import Sender
+from raytrain.client.uploads import SpecUploader
 from raytrain.errors import BadInput
 from raytrain.utils.scratch import scratch_folder
 
@@ -20,7 +20,7 @@ MAX_FILES, MAX_BYTES = 10_000, 64 * 2**20
 
 def send_snapshot(connection: Connection, folder: Path, include: Sequence[str] = ()) -> str:
     """Returns its path on the service. The same files give the same upload."""
-    selection = Selection(folder, include)
+    selection = FileSelection(folder, include)
     paths = _within_limits(folder, selection)
     with scratch_folder() as scratch:
         packed = scratch / "folder.tar.gz"
@@ -29,10 +29,10 @@ def send_snapshot(connection: Connection, folder: Path, include: Sequence[str] =
                 _add(archive, folder, path, selection.follows(path))
         for notice in selection.notices():
             log.warning("%s", notice)
-        return Sender(connection, lambda *_: None, {}).send(packed, [packed])
+        return SpecUploader(connection, lambda *_: None, {}).send(packed, [packed])
 
 
-def _within_limits(folder: Path, selection: Selection) -> list[Path]:
+def _within_limits(folder: Path, selection: FileSelection) -> list[Path]:
     paths = []
     size = 0
     for path in selection.paths():

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from raytrain.artifacts.code import imported_by, sources_in
 from raytrain.client.transport import Connection
-from raytrain.data.base_models import CONFIG, Origin, read_object
+from raytrain.data.base_models import CONFIG, ModelOrigin, read_object
 from raytrain.data.sources.listing import TOKENIZER_SUFFIXES, companions_of, list_files
 from raytrain.errors import DataError, RaytrainError
 from raytrain.spec import Spec
-from raytrain.spec.evaluation import Evaluation
+from raytrain.spec.sections.evaluation import Evaluation
 from raytrain.spec.traits import Names, Setting, naming
 from raytrain.types.request_sizes import MAX_UPLOAD_BYTES
 from raytrain.utils.formatting import some_of
@@ -50,7 +50,7 @@ def with_uploads(connection: Connection, spec: S, progress: Progress, sent: dict
     """A path that is not here is left for the service to find. `sent` remembers what was sent."""
     spec, me = spec.model_copy(deep=True), connection.identity
     shared = [Path(each) for each in me.allowed if each.startswith("/") and me.host == socket.gethostname()]
-    sender = Sender(connection, progress, sent)
+    sender = SpecUploader(connection, progress, sent)
 
     choices = []
     for setting in naming(spec, Names.DATA, Names.TOKENIZER, Names.MODEL, Names.CODE):
@@ -79,7 +79,7 @@ def _choose(spec: Spec | Evaluation, setting: Setting, path: Path) -> _Choice:
     if setting.names is Names.TOKENIZER and path.exists():
         return _choose_tokenizer(path)
     if setting.names is Names.MODEL and path.is_dir():
-        files = sorted({*Origin(str(path)).files().values(), *_tokenizer_files(path)})
+        files = sorted({*ModelOrigin(str(path)).files().values(), *_tokenizer_files(path)})
         rule = "Only a model's config, weights and tokenizer are sent, under transformers' names for them."
         return _Choice(files, _others(path, files), rule)
     if isinstance(spec, Spec) and setting.names is Names.CODE and path.is_file():
@@ -135,7 +135,7 @@ def _say_left_out(files: list[Path], rule: str, sent: dict[Any, str]) -> None:
         log.warning("note: not uploaded from %s: %s. %s", folder, names, rule)
 
 
-class Sender:
+class SpecUploader:
     def __init__(self, connection: Connection, progress: Progress, sent: dict[Any, str]) -> None:
         self._connection, self._progress, self._sent = connection, progress, sent
         self._done = self._total = 0

@@ -80,13 +80,13 @@ def stored_id(reference: str) -> str:
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelOrigin:
     """A folder, or a repository on the Hub at one commit. Only its config and safetensors are ever read."""
 
     name: str  # as the resolved spec has it
 
     @classmethod
-    def pinned(cls, name: str) -> "Origin":
+    def pinned(cls, name: str) -> "ModelOrigin":
         if Path(name).is_absolute():
             return cls(name)
         return cls(f"{name.partition('@')[0]}@{cls(name).file(CONFIG).parent.name}")

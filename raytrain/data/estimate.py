@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain.data.base_models import Origin
+from raytrain.data.base_models import ModelOrigin
 from raytrain.data.cache.readiness import MAX_QUIET_EPOCHS, repeat_warning
 from raytrain.data.loading.plans import mixture_of
-from raytrain.data.sources.listing import SourceFile, compression_of, list_files
+from raytrain.data.sources.files import compression_of
+from raytrain.data.sources.listing import ListedFile, list_files
 from raytrain.data.sources.pieces import Piece
 from raytrain.data.sources.readers import first_example, parts_of
 from raytrain.data.sources.readers.tokenized import dtype_of
@@ -19,7 +20,7 @@ from raytrain.data.tokenizers.text import encoder_of
 from raytrain.errors import DataError
 from raytrain.spec import Source, Spec, cost
 from raytrain.spec.configs import adopt
-from raytrain.spec.sources import BYTES_PER_TOKEN, PLACEHOLDER, TrainTokenizer
+from raytrain.spec.sections.sources import BYTES_PER_TOKEN, PLACEHOLDER, TrainTokenizer
 
 MAX_MISSING = 3  # sources that get a warning each
 READ_BYTES = 64 * 2**20  # over all sources; the rest is judged by the sizes of the files
@@ -52,7 +53,7 @@ class _Look:
 def estimate(spec: Spec) -> DataEstimate:
     spec, warnings = spec.model_copy(deep=True), list[str]()
     if (base := spec.model.base) and not spec.model.is_known:
-        spec = adopt(spec, Origin(base).config())
+        spec = adopt(spec, ModelOrigin(base).config())
     sources = spec.data.sources
     looks = [_look_at(source, len(sources), warnings) for source in sources]
     if len(warnings) > MAX_MISSING:
@@ -103,7 +104,7 @@ def _look_at(source: Source, sharing: int, warnings: list[str]) -> _Look:
     return _Look(size, None, sample)
 
 
-def _text_bytes(file: SourceFile) -> int:
+def _text_bytes(file: ListedFile) -> int:
     is_packed = file.format == "parquet" or compression_of(file.path)
     return int(file.size * (ASSUMED_COMPRESSION if is_packed else 1))
 

@@ -26,7 +26,7 @@ from raytrain.data.loading.loader import Layout
 from raytrain.data.sources.access_policy import AccessPolicy
 from raytrain.data.sources.notes import columns_in
 from raytrain.data.sources.pieces import Piece
-from raytrain.data.sources.recipes import Recipe
+from raytrain.data.sources.recipes import CacheEntrySpec
 from raytrain.data.tokenizers.store import StoredTokenizer, TokenizerStore
 from raytrain.data.tokenizers.text import encoder_of
 from raytrain.errors import DataError
@@ -84,7 +84,7 @@ def _at_once(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
 
 
 def _read(
-    recipe: Recipe, tokenizer: StoredTokenizer | None, count: int, deadline: float
+    recipe: CacheEntrySpec, tokenizer: StoredTokenizer | None, count: int, deadline: float
 ) -> tuple[Layout, list[Document]]:
     shards, documents, cuts = [], list[Document](), cut_shards(recipe)
     encoding = tokenizer if recipe.tokenizer else None, recipe.row_length, recipe.corpus.preparation
@@ -98,7 +98,7 @@ def _read(
     return Layout(shards, complete=not cut.following), documents
 
 
-def _documents(cut: Cut, recipe: Recipe, tokenizer: StoredTokenizer | None) -> Iterator[Document]:
+def _documents(cut: Cut, recipe: CacheEntrySpec, tokenizer: StoredTokenizer | None) -> Iterator[Document]:
     """Those that begin in this shard, and are trained on."""
     decode = encoder_of(tokenizer).decode if tokenizer else lambda ids: " ".join(map(str, ids))
     if tokenizer is None or recipe.corpus.tokenized:
@@ -117,7 +117,7 @@ def _by_document(pieces: Sequence[Piece]) -> Iterator[Sequence[Piece]]:
     return (pieces[start:end] for start, end in pairwise([*starts, len(pieces)]))
 
 
-def _flagged(pieces: Sequence[Piece], recipe: Recipe, tokenizer: StoredTokenizer) -> Ids:
+def _flagged(pieces: Sequence[Piece], recipe: CacheEntrySpec, tokenizer: StoredTokenizer) -> Ids:
     preparation = recipe.corpus.preparation
     if recipe.row_length:
         return mark_examples(tokenizer, pieces, recipe.row_length, preparation, Counter())[0].ids

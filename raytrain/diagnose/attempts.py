@@ -51,7 +51,7 @@ class _Attempt:
         self.moves_since_failure = 0
 
 
-class Attempts:
+class LoggedAttempts:
     def __init__(self) -> None:
         self._judged = _Attempt()
         self._newer: _Attempt | None = None  # it has logged no step yet

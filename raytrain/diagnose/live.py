@@ -4,7 +4,7 @@ import json
 import time
 from collections import deque
 
-from raytrain.diagnose.attempts import Attempts
+from raytrain.diagnose.attempts import LoggedAttempts
 from raytrain.diagnose.logs import LogReader
 from raytrain.diagnose.readers import huggingface
 from raytrain.diagnose.readers.numbers import record_of
@@ -16,7 +16,7 @@ MAX_RECORDS, MAX_WAITING = 10**6, 10**5
 SETTLE_SECONDS = 0.5  # in which the lines that follow a record may add to it
 
 
-class _Tap(Attempts):
+class _Tap(LoggedAttempts):
     def __init__(self) -> None:
         super().__init__()
         self.fresh: list[Record] = []

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
-from raytrain.diagnose.attempts import Attempts
+from raytrain.diagnose.attempts import LoggedAttempts
 from raytrain.diagnose.readers.ane import Ane
 from raytrain.diagnose.readers.huggingface import HuggingFace, is_trainer_state, read_trainer_state
 from raytrain.diagnose.readers.nanotron import Nanotron
@@ -24,8 +24,8 @@ COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 
 
 class LogReader:
-    def __init__(self, attempts: Attempts | None = None) -> None:
-        self.attempts = attempts = attempts or Attempts()
+    def __init__(self, attempts: LoggedAttempts | None = None) -> None:
+        self.attempts = attempts = attempts or LoggedAttempts()
         self._signs, self._hugging_face = Signs(attempts), HuggingFace(attempts)
         self._readers = [
             Ane(attempts).read,

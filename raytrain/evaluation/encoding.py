@@ -10,7 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from raytrain.data.tokenizers.store import leading_ids
-from raytrain.evaluation.tasks import Task
+from raytrain.evaluation.tasks import LoadedTask
 
 Array = np.ndarray[Any, Any]
 
@@ -44,7 +44,7 @@ class Encoded:
     truncated: int
 
 
-def encode(task: Task, tokenizer: Tokenizer, first_id: int, positions: int, max_tree: int) -> Encoded:
+def encode(task: LoadedTask, tokenizer: Tokenizer, first_id: int, positions: int, max_tree: int) -> Encoded:
     """`first_id` stands for an empty context. An item of more than `max_tree` tokens shares nothing."""
     window, truncated = min(task.context, positions), 0
     trees, requests, tokens = list[Tree](), list[int](), list[int]()
@@ -108,6 +108,6 @@ def _tree(spans: Sequence[Span]) -> Tree:
     return Tree(*(np.array(each, np.int32) for each in (ids, positions, ends, places, targets, numbers)))
 
 
-def first_requests(task: Task) -> list[int]:
+def first_requests(task: LoadedTask) -> list[int]:
     """The number of each item's first request, and then that of all."""
     return [0, *accumulate(len(item.requests) for item in task.items)]

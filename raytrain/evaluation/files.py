@@ -13,8 +13,8 @@ from raytrain.data.sources.readers import all_pieces, first_example, rows_of
 from raytrain.data.sources.readers.records import Records, Rows, field, listed, named, require_text
 from raytrain.data.sources.recipes import Corpus, PinnedFile
 from raytrain.errors import DataError
-from raytrain.evaluation.tasks import Form, Item, Task, require_small
-from raytrain.spec import evaluation
+from raytrain.evaluation.tasks import Form, Item, LoadedTask, require_small
+from raytrain.spec.sections import evaluation
 
 _FIELDS: dict[Form, tuple[str, ...]] = {
     "choices": ("query", "choices", "gold"),
@@ -46,7 +46,7 @@ class _WholeRecords:
 
 def read_task(
     source: evaluation.Task, settings: evaluation.Scored, access: AccessPolicy | None = None
-) -> Task:
+) -> LoadedTask:
     files = list_files(source, access).files
     corpus = Corpus.of(source, tuple(PinnedFile(f.path, f.size, f.stamp, f.format, "", None) for f in files))
     if corpus.tokenized:
@@ -67,7 +67,7 @@ def read_task(
         require_small(corpus.location, len(taken), chars := chars + item.chars)
     if not taken:
         raise DataError(f"{corpus.location}: it is empty")
-    return Task(form, taken, settings.context)
+    return LoadedTask(form, taken, settings.context)
 
 
 def _form_of(record: Any, place: str) -> Form:

@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from raytrain.errors import DataError, RaytrainError
-from raytrain.evaluation.tasks import Form, Item, Task, require_small
-from raytrain.spec.evaluation import Scored
+from raytrain.evaluation.tasks import Form, Item, LoadedTask, require_small
+from raytrain.spec.sections.evaluation import Scored
 
 MAX_SECONDS = 1800
 _FORMS: dict[str, Form] = {
@@ -23,7 +23,7 @@ _FORMS: dict[str, Form] = {
 _one_at_a_time = threading.Lock()  # so that the members of a sweep ask once
 
 
-def harness_task(name: str, settings: Scored) -> Task:
+def harness_task(name: str, settings: Scored) -> LoadedTask:
     """`name` may be the path of a task's YAML file, which is read anew each time."""
     if not find_spec("lm_eval"):
         raise DataError(
@@ -36,7 +36,7 @@ def harness_task(name: str, settings: Scored) -> Task:
 
 
 @lru_cache(8)
-def _asked(name: str, *settings: int | None) -> Task:
+def _asked(name: str, *settings: int | None) -> LoadedTask:
     command, question = [sys.executable, "-P", "-m", __name__], msgspec.json.encode([name, *settings])
     try:
         done = subprocess.run(command, input=question, capture_output=True, timeout=MAX_SECONDS, check=False)
@@ -45,10 +45,10 @@ def _asked(name: str, *settings: int | None) -> Task:
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise DataError(f"lm-eval cannot give {name}: {cause[:600]}")
-    return msgspec.json.decode(done.stdout.splitlines()[-1], type=Task)
+    return msgspec.json.decode(done.stdout.splitlines()[-1], type=LoadedTask)
 
 
-def _build(name: str, limit: int | None, shots: int | None, seed: int, context: int) -> Task:
+def _build(name: str, limit: int | None, shots: int | None, seed: int, context: int) -> LoadedTask:
     from lm_eval.tasks import TaskManager
 
     manager = TaskManager(include_defaults=not name.startswith("/"))
@@ -74,7 +74,7 @@ def _build(name: str, limit: int | None, shots: int | None, seed: int, context: 
             item.weight = 1 / len(own)
         items += own
         require_small(name, len(items), sum(item.chars for item in items))
-    return Task(forms.pop(), items, context)
+    return LoadedTask(forms.pop(), items, context)
 
 
 def _form_of(task: Any) -> Form:

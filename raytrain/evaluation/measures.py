@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from raytrain.evaluation.encoding import Array, Encoded, first_requests
-from raytrain.evaluation.tasks import Task
+from raytrain.evaluation.tasks import LoadedTask
 from raytrain.types.comparisons import CONFIDENCE
 from raytrain.types.scores import HIGHER_IS_BETTER, Difference, Measured, PinnedTask, Score
 
@@ -17,7 +17,7 @@ _QUANTILE = (1 + CONFIDENCE) / 2
 _MAX_LOG = 700  # whose exponential is still a float
 
 
-class Sample(NamedTuple):
+class ItemValues(NamedTuple):
     """A metric is the weighted mean of its items' values."""
 
     values: Array
@@ -35,7 +35,7 @@ class Sample(NamedTuple):
 
 
 def measure(
-    task: Task, pinned: PinnedTask, encoded: Encoded, logs: Array, misses: Array, vocab: int
+    task: LoadedTask, pinned: PinnedTask, encoded: Encoded, logs: Array, misses: Array, vocab: int
 ) -> Measured:
     """For each span: its log-likelihood, and how many of its tokens were not the likeliest."""
     firsts = first_requests(task)
@@ -46,8 +46,8 @@ def measure(
         sizes = np.array([len(item.requests[0][1].encode()) for item in task.items], float)
         bits = -by_request / math.log(2)
         samples = {
-            "loss": Sample(-by_request / np.maximum(1, tokens), tokens),
-            "bits_per_byte": Sample(bits / sizes, sizes),
+            "loss": ItemValues(-by_request / np.maximum(1, tokens), tokens),
+            "bits_per_byte": ItemValues(bits / sizes, sizes),
         }
         chance = {"loss": math.log(vocab), "bits_per_byte": math.log2(vocab) * tokens.sum() / sizes.sum()}
     else:
@@ -55,7 +55,7 @@ def measure(
     means = {name: sample.mean for name, sample in samples.items()}
     found = {name: _interval(name, sample) for name, sample in samples.items()}
     is_one_document = task.form == "corpus" and len(task.items) == 1  # its windows then stand for documents
-    if is_one_document and (windows := _interval("loss", Sample(-logs / encoded.tokens, encoded.tokens))):
+    if is_one_document and (windows := _interval("loss", ItemValues(-logs / encoded.tokens, encoded.tokens))):
         factor = tokens.sum() / sizes.sum() / math.log(2)
         found = {"loss": windows, "bits_per_byte": (windows[0] * factor, windows[1] * factor)}
     intervals = {name: (float(each[0]), float(each[1])) for name, each in found.items() if each}
@@ -85,8 +85,8 @@ def measure(
 
 
 def _answers(
-    task: Task, firsts: list[int], logs: Array, missed: Array, tokens: Array, vocab: int
-) -> tuple[dict[str, Sample], dict[str, float]]:
+    task: LoadedTask, firsts: list[int], logs: Array, missed: Array, tokens: Array, vocab: int
+) -> tuple[dict[str, ItemValues], dict[str, float]]:
     weights = np.array([item.weight for item in task.items])
     golds = np.array([first + item.gold for first, item in zip(firsts, task.items, strict=False)])
 
@@ -100,13 +100,13 @@ def _answers(
         values, guess = {"acc": is_best(logs)}, 1 / np.diff(firsts)
     if task.form == "choices":
         values["acc_norm"] = is_best(logs / np.maximum(1, [n for item in task.items for n in item.lengths]))
-    chance = dict.fromkeys(values, Sample(guess, weights).mean)
+    chance = dict.fromkeys(values, ItemValues(guess, weights).mean)
     values["log_likelihood"] = logs[golds]
-    chance["log_likelihood"] = -math.log(vocab) * Sample(tokens[golds], weights).mean
-    return {name: Sample(each, weights) for name, each in values.items()}, chance
+    chance["log_likelihood"] = -math.log(vocab) * ItemValues(tokens[golds], weights).mean
+    return {name: ItemValues(each, weights) for name, each in values.items()}, chance
 
 
-def _interval(name: str, sample: Sample) -> tuple[float, float] | None:
+def _interval(name: str, sample: ItemValues) -> tuple[float, float] | None:
     """Wilson's for a share, which holds near 0 too, and Student's for any other mean."""
     mean = sample.mean
     if not name.startswith("acc"):
@@ -124,7 +124,7 @@ def _margin(deviations: Array) -> float | None:
     return float(stdtrit(count - 1, _QUANTILE)) * math.sqrt((deviations**2).sum() * count / (count - 1))
 
 
-def _packed(samples: Mapping[str, Sample]) -> bytes:
+def _packed(samples: Mapping[str, ItemValues]) -> bytes:
     file = io.BytesIO()
     np.savez_compressed(file, **{name: np.array(each, np.float32) for name, each in samples.items()})  # type: ignore[arg-type]
     return file.getvalue()
@@ -141,7 +141,7 @@ def difference(first: Measured, second: Measured, metric: str, names: tuple[str,
         metric = "loss" if "loss" in ours else "log_likelihood"
     if metric not in ours or metric not in theirs:
         return None
-    a, b = (Sample(*each[metric].astype(float)) for each in (ours, theirs))
+    a, b = (ItemValues(*each[metric].astype(float)) for each in (ours, theirs))
     if (margin := _margin(a.deviations - b.deviations)) is None:
         return None
     sign = 1 if metric in HIGHER_IS_BETTER else -1

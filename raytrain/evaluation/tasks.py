@@ -28,7 +28,7 @@ class Item(Struct, array_like=True):
         return sum(len(context) + len(continuation) for context, continuation in self.requests)
 
 
-class Task(Struct):
+class LoadedTask(Struct):
     form: Form
     items: list[Item]
     context: int  # the most tokens that a model sees
@@ -47,7 +47,7 @@ def _digest_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:24]
 
 
-def keep_task(root: Path, task: Task) -> str:
+def keep_task(root: Path, task: LoadedTask) -> str:
     content = msgspec.json.encode(task)
     digest = _digest_of(content)
     with scratch_folder(root) as staging:
@@ -60,12 +60,12 @@ def keep_task(root: Path, task: Task) -> str:
     return digest
 
 
-def load_task(folder: Path) -> Task:
+def load_task(folder: Path) -> LoadedTask:
     """The folder's name is the task's checksum."""
     content = (folder / TASK_FILE).read_bytes()
     if _digest_of(content) != folder.name:
         raise Damage(f"the task {folder.name} does not match its checksum")
-    task = msgspec.json.decode(content, type=Task)
+    task = msgspec.json.decode(content, type=LoadedTask)
     if task.version > TASK_VERSION:
         raise NewerFormat(folder, task.version, TASK_VERSION)
     return task

@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 from raytrain.experiments.ranking import (
     OWN_SETTING,
+    ComparedRun,
     Incomparable,
     Measure,
     Scores,
-    Trial,
     by_settings,
     counted,
     measure_of,
@@ -32,11 +32,11 @@ BLOWN_UP = 4  # times the best row's highest loss
 _SEEDS = ("train.seed", "data.seed")
 _SHAPE = ("model.layers", "model.hidden", "model.heads", "model.kv_heads", "model.ffn", "model.init")
 
-Group = Sequence[Trial]
+Group = Sequence[ComparedRun]
 
 
 def compare(
-    trials: Sequence[Trial],
+    trials: Sequence[ComparedRun],
     curve_of: Callable[[str], Sequence[Record]],
     *,
     is_one_sweep: bool = False,
@@ -67,7 +67,7 @@ def compare(
     )
 
 
-def _differences(firsts: Sequence[Trial], is_one_sweep: bool) -> list[dict[str, Any]]:
+def _differences(firsts: Sequence[ComparedRun], is_one_sweep: bool) -> list[dict[str, Any]]:
     """For each, the settings that differ, less those that follow from a sweep's overrides or a preset."""
 
     def varying(tables: Sequence[dict[str, Any]]) -> list[str]:
@@ -119,7 +119,7 @@ def _row(group: Group, label: str, settings: dict[str, Any], scores: Scores) -> 
     )
 
 
-def _notes(trials: Sequence[Trial], rows: Sequence[Row], measure: Measure, finishers: int) -> list[str]:
+def _notes(trials: Sequence[ComparedRun], rows: Sequence[Row], measure: Measure, finishers: int) -> list[str]:
     notes = []
     if measure == "val_bpb" and _tokenizers_differ(trials):
         notes.append("The tokenizers differ, so the score is bits per byte.")
@@ -167,11 +167,11 @@ def _overlays(
     return overlays
 
 
-def _tokenizers_differ(trials: Sequence[Trial]) -> bool:
+def _tokenizers_differ(trials: Sequence[ComparedRun]) -> bool:
     return len({each.tokenizer for each in trials if each.tokenizer}) > 1
 
 
-def _line(label: str, curves: Sequence[Sequence[Record]], metric: str, axis: str, trial: Trial) -> Line:
+def _line(label: str, curves: Sequence[Sequence[Record]], metric: str, axis: str, trial: ComparedRun) -> Line:
     """Only where every seed has a value, since a mean over fewer would jump."""
     seeds = [
         {each.get(axis) or 0: value for each in curve if (value := each.get(metric)) is not None}
@@ -182,7 +182,7 @@ def _line(label: str, curves: Sequence[Sequence[Record]], metric: str, axis: str
     return Line(label, [(x, fmean(each)) for x, each in values.items()], band, _factors(curves, axis, trial))
 
 
-def _factors(curves: Sequence[Sequence[Record]], axis: str, trial: Trial) -> dict[str, float]:
+def _factors(curves: Sequence[Sequence[Record]], axis: str, trial: ComparedRun) -> dict[str, float]:
     """Time is that of its steps at their mean pace, so it has no start, pause or validation."""
     last = next((each for each in reversed(curves[0]) if each.get("step") and each.get(axis)), None)
     if not last:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from raytrain.experiments.ranking import Trial, measure_of, ranked
+from raytrain.experiments.ranking import ComparedRun, measure_of, ranked
 
 QUARTERS = (1, 2, 3)
 
@@ -16,7 +16,7 @@ def share_trained(settings: int) -> float:
     return sum(-(-settings // 2**rungs) for rungs in range(len(QUARTERS) + 1)) / (4 * settings)
 
 
-def winners_of(trials: Sequence[Trial], metric: str | None = None) -> list[list[Trial]]:
+def winners_of(trials: Sequence[ComparedRun], metric: str | None = None) -> list[list[ComparedRun]]:
     """The seeds of one setting go on or stop together."""
     groups = ranked(trials, measure_of(trials, metric))
     return groups[: (len(groups) + 1) // 2]

@@ -26,7 +26,7 @@ class Value(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class ComparedRun:
     """A run, as an experiment sees it."""
 
     id: str
@@ -56,7 +56,7 @@ class Trial:
         return OWN_SETTING in self.settings
 
 
-def measure_of(trials: Sequence[Trial], wanted: str | None = None) -> Measure:
+def measure_of(trials: Sequence[ComparedRun], wanted: str | None = None) -> Measure:
     """By default, bits per byte where the tokenizers differ, since a loss is for each token."""
     if wanted not in (None, "val_loss", "val_bpb"):
         return _other_measure(trials, str(wanted))
@@ -91,7 +91,7 @@ def is_named(wanted: str, measure: Measure) -> bool:
     )
 
 
-def _other_measure(trials: Sequence[Trial], wanted: str) -> Measure:
+def _other_measure(trials: Sequence[ComparedRun], wanted: str) -> Measure:
     known = list(dict.fromkeys(name for each in trials for name in each.others))
     named = [name for name in known if name in (wanted, CURVE_PREFIX + wanted)]
     named = named or [name for name in known if is_named(wanted, name)]
@@ -110,27 +110,27 @@ def sign_of(measure: Measure) -> int:
     return -1 if measure.rpartition("/")[2] in HIGHER_IS_BETTER else 1
 
 
-def score_of(trial: Trial, measure: Measure) -> float:
+def score_of(trial: ComparedRun, measure: Measure) -> float:
     """Lower is better, so an accuracy is negated. A run that diverged, or lacks the number, is last."""
     is_validation = measure in ("val_loss", "val_bpb")
     value = getattr(trial, measure) if is_validation else trial.others.get(measure, [None])[0]
     return math.inf if value is None or trial.has_diverged else sign_of(measure) * float(value)
 
 
-def by_settings(trials: Sequence[Trial]) -> list[list[Trial]]:
+def by_settings(trials: Sequence[ComparedRun]) -> list[list[ComparedRun]]:
     """Runs that differ only in their seeds go together."""
-    groups: dict[str, list[Trial]] = {}
+    groups: dict[str, list[ComparedRun]] = {}
     for trial in trials:
         groups.setdefault(repr(sorted(trial.settings.items())), []).append(trial)
     return list(groups.values())
 
 
-def counted(group: Sequence[Trial]) -> list[Trial]:
+def counted(group: Sequence[ComparedRun]) -> list[ComparedRun]:
     """Those that speak for their settings. A seed that was cancelled or cut short does not."""
     return [each for each in group if each.is_complete or each.has_diverged] or list(group)
 
 
-def scores_of(group: Sequence[Trial], measure: Measure) -> Scores:
+def scores_of(group: Sequence[ComparedRun], measure: Measure) -> Scores:
     """A seed that was run twice is one sample."""
     repeats: dict[tuple[int, int], list[float]] = {}
     for trial in counted(group):
@@ -138,11 +138,11 @@ def scores_of(group: Sequence[Trial], measure: Measure) -> Scores:
     return {seed: fmean(scores) for seed, scores in repeats.items()}
 
 
-def place_of(group: Sequence[Trial], measure: Measure) -> tuple[bool, bool, float]:
+def place_of(group: Sequence[ComparedRun], measure: Measure) -> tuple[bool, bool, float]:
     """By the mean over seeds. Settings that reached their end come before those that did not."""
     mean = fmean(scores_of(group, measure).values())
     return math.isinf(mean), not any(each.is_complete for each in group), mean
 
 
-def ranked(trials: Sequence[Trial], measure: Measure) -> list[list[Trial]]:
+def ranked(trials: Sequence[ComparedRun], measure: Measure) -> list[list[ComparedRun]]:
     return sorted(by_settings(trials), key=lambda group: place_of(group, measure))

@@ -9,7 +9,14 @@ import numpy as np
 
 from raytrain.experiments import power_law
 from raytrain.experiments.power_law import Array
-from raytrain.experiments.ranking import Incomparable, Measure, Trial, by_settings, measure_of, scores_of
+from raytrain.experiments.ranking import (
+    ComparedRun,
+    Incomparable,
+    Measure,
+    by_settings,
+    measure_of,
+    scores_of,
+)
 from raytrain.types.comparisons import CONFIDENCE, Estimate, Fit, Law, Optimum, Point, Prediction
 from raytrain.utils import formatting as fmt
 
@@ -24,7 +31,9 @@ USUAL_DRIFT = 0.01  # by which real losses leave the law, for each doubling of t
 FAR = 10  # times beyond the ladder
 
 
-def fit(trials: Sequence[Trial], target: tuple[int, int] | None = None, compute: float | None = None) -> Fit:
+def fit(
+    trials: Sequence[ComparedRun], target: tuple[int, int] | None = None, compute: float | None = None
+) -> Fit:
     """`target` is the parameters and tokens of a run to predict, and `compute` is in FLOPs."""
     ended = [each for each in trials if each.is_complete and not each.has_diverged]
     try:
@@ -62,7 +71,7 @@ def fit(trials: Sequence[Trial], target: tuple[int, int] | None = None, compute:
     return replace(fitted, notes=notes)
 
 
-def _points(trials: Sequence[Trial], measure: Measure) -> tuple[list[Point], float]:
+def _points(trials: Sequence[ComparedRun], measure: Measure) -> tuple[list[Point], float]:
     """Also the variance of a run's log loss that taking means over seeds hides."""
     best: dict[tuple[int, int], Point] = {}
     hidden = []

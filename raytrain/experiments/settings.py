@@ -4,25 +4,25 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from raytrain.experiments.ranking import Trial
+from raytrain.experiments.ranking import ComparedRun
 
 
-def settled(trials: Sequence[Trial]) -> list[Trial]:
+def settled(trials: Sequence[ComparedRun]) -> list[ComparedRun]:
     return _with_contents(_with_autos_resolved(trials))
 
 
-def _with_autos_resolved(trials: Sequence[Trial]) -> list[Trial]:
+def _with_autos_resolved(trials: Sequence[ComparedRun]) -> list[ComparedRun]:
     """Only to a value that another run states, so that the seeds of one `auto` stay together."""
     stated = {(key, repr(value)) for each in trials for key, value in each.settings.items()}
 
-    def same_as_stated(trial: Trial) -> dict[str, object]:
+    def same_as_stated(trial: ComparedRun) -> dict[str, object]:
         left_open = (key for key in trial.resolved if trial.settings.get(key, "auto") == "auto")
         return {key: trial.resolved[key] for key in left_open if (key, repr(trial.resolved[key])) in stated}
 
     return [replace(each, settings=each.settings | same_as_stated(each)) for each in trials]
 
 
-def _with_contents(trials: Sequence[Trial]) -> list[Trial]:
+def _with_contents(trials: Sequence[ComparedRun]) -> list[ComparedRun]:
     """A hash is a setting only where the name does not tell."""
     hashes = defaultdict[tuple[str, str], set[str]](set)
     for trial in trials:

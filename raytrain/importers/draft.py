@@ -11,7 +11,7 @@ from raytrain.errors import BadInput
 from raytrain.importers.config import COUNT, NO_EFFECT, WHOLE, Config, D, T
 from raytrain.importers.text import printable
 from raytrain.spec.families import FAMILIES
-from raytrain.spec.sources import BYTES_PER_TOKEN, PLACEHOLDER, Data
+from raytrain.spec.sections.sources import BYTES_PER_TOKEN, PLACEHOLDER, Data
 from raytrain.utils.formatting import plural
 
 GPT2_TOKENIZER = "openai-community/gpt2"
@@ -19,7 +19,7 @@ MAX_PROFILED_STEPS = 100
 
 
 @dataclass
-class Draft:
+class SpecDraft:
     config: Config
     workers: int
     values: dict[str, Any] = field(default_factory=dict)  # by dotted key

@@ -9,7 +9,7 @@ from typing import Any
 from raytrain.errors import BadInput, SpecError
 from raytrain.importers import nanotron, neox
 from raytrain.importers.config import Config, Group, Verdict
-from raytrain.importers.draft import Draft
+from raytrain.importers.draft import SpecDraft
 from raytrain.importers.reading import Pairs, read_documents
 from raytrain.importers.text import printable
 from raytrain.importers.writing import report_text, spec_text
@@ -42,7 +42,7 @@ def import_configs(paths: Sequence[str | os.PathLike[str]], workers: int = 1) ->
     documents = [document for path in paths for document in read_documents(Path(path))]
     is_nanotron = _is_nanotron(documents)
     trainer, convert = ("nanotron", nanotron.convert) if is_nanotron else ("GPT-NeoX", neox.convert)
-    draft = Draft(Config(documents, hyphens_are_underscores=not is_nanotron), workers)
+    draft = SpecDraft(Config(documents, hyphens_are_underscores=not is_nanotron), workers)
     convert(draft)
     draft.set("resources.workers", workers)
     values, verdicts = draft.nested(), draft.config.verdicts()

@@ -7,9 +7,9 @@ from itertools import takewhile
 from typing import Any
 
 from raytrain.importers.config import ANY, NUMBERS, TEXTS, Config
-from raytrain.importers.draft import Draft
+from raytrain.importers.draft import SpecDraft
 from raytrain.importers.text import brief
-from raytrain.spec.sources import MAX_HELD_OUT, MAX_SOURCES, PLACEHOLDER
+from raytrain.spec.sections.sources import MAX_HELD_OUT, MAX_SOURCES, PLACEHOLDER
 from raytrain.utils.formatting import shortened
 
 NO_DATA = f"{PLACEHOLDER}/data"
@@ -17,7 +17,7 @@ Source = tuple[tuple[str, Any], ...]  # its keys in the spec, but for the name a
 
 
 @dataclass
-class Mixture:
+class ImportedMixture:
     sources: list[Source] = field(default_factory=list)
     weights: list[float] | None = None  # None: by size
 
@@ -42,7 +42,7 @@ def take_texts(config: Config, key: str, to: str) -> list[str]:
     return texts
 
 
-def take_paths(config: Config, key: str, weights_key: str, to: str, **settings: Any) -> Mixture:
+def take_paths(config: Config, key: str, weights_key: str, to: str, **settings: Any) -> ImportedMixture:
     """Paths with a list of weights beside them, a map from path to weight, or weight and path in turn."""
     given, weights = config.take(key, ANY, None, to), config.take(weights_key, NUMBERS, None, to)
     if isinstance(given, list) and len(given) > 1 and re.fullmatch(r"\d[\d.eE+-]*|\.\d+", str(given[0])):
@@ -52,16 +52,16 @@ def take_paths(config: Config, key: str, weights_key: str, to: str, **settings: 
         weights = config.checked(key, NUMBERS, list(given.values())) if isinstance(given, dict) else weights
     if paths and weights and len(weights) != len(paths):
         raise config.fault(key, f"the paths ({len(paths)}) and the weights ({len(weights)}) do not pair up")
-    return Mixture([source(path=path, **settings) for path in paths], (paths and weights) or None)
+    return ImportedMixture([source(path=path, **settings) for path in paths], (paths and weights) or None)
 
 
-def listed(mixture: Mixture) -> list[dict[str, Any]]:
+def listed(mixture: ImportedMixture) -> list[dict[str, Any]]:
     shares = mixture.shares()
     is_weighted = mixture.weights is not None and len(shares) > 1
     return _entries(shares, is_weighted, needs_names=False)
 
 
-def set_sources(draft: Draft, stages: dict[int, Mixture]) -> None:
+def set_sources(draft: SpecDraft, stages: dict[int, ImportedMixture]) -> None:
     """`stages` has each mixture by the steps done when it begins. An empty one gets a placeholder."""
     for mixture in stages.values():
         if not mixture.sources:
@@ -100,7 +100,7 @@ def _shared_length(parts: Sequence[list[str]]) -> int:
     return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*parts, strict=False))))
 
 
-def set_split(draft: Draft, key: str, default: str) -> None:
+def set_split(draft: SpecDraft, key: str, default: str) -> None:
     """Megatron's three proportions, which it divides by their sum."""
     config = draft.config
     given = config.take(key, ANY, default, "data.validation, data.test")

@@ -5,8 +5,8 @@ import os
 import sys
 
 from raytrain.handover import Handover, forget_handover
-from raytrain.keeper.keeping import Keeping
-from raytrain.keeper.lines import HttpLine, MailboxLine
+from raytrain.keeper.agent import CommandAgent
+from raytrain.keeper.channels import FileChannel, HttpChannel
 from raytrain.keeper.waiting import WaitingRoom
 from raytrain.types.commands import Keeper
 from raytrain.utils.processes import identify, own_space
@@ -20,10 +20,10 @@ def main(keeper_id: str) -> None:
         return
     keeper = Keeper(keeper_id, own_space(), identify(os.getpid()))
     if handover.mailbox:
-        Keeping(keeper, handover, MailboxLine(handover.mailbox)).serve()
+        CommandAgent(keeper, handover, FileChannel(handover.mailbox)).serve()
         return
-    line = HttpLine(handover)
-    if Keeping(keeper, handover, line).serve(WaitingRoom(keeper, handover, line).wait):
+    line = HttpChannel(handover)
+    if CommandAgent(keeper, handover, line).serve(WaitingRoom(keeper, handover, line).wait):
         forget_handover(handover.run)
 
 

@@ -9,9 +9,9 @@ from contextlib import suppress
 
 from raytrain.client import Client
 from raytrain.client.commands import CommandRequest
-from raytrain.keeper.keeping import Keeping
-from raytrain.keeper.lines import HttpLine
-from raytrain.types.commands import Exit, Keeper, Orders
+from raytrain.keeper.agent import CommandAgent
+from raytrain.keeper.channels import HttpChannel
+from raytrain.types.commands import Exit, Keeper, KeeperOrders
 from raytrain.types.runs import LEASE, RunDetail
 from raytrain.utils.processes import identify, own_space
 
@@ -26,12 +26,12 @@ class Lease:
             with suppress(OSError):  # the terminal is closed
                 tell(text)
 
-        self._keeping = Keeping(keeper, handover, HttpLine(handover), tell_if_open)
+        self._keeping = CommandAgent(keeper, handover, HttpChannel(handover), tell_if_open)
 
-    def wait_for_its_turn(self) -> Orders:
+    def wait_for_its_turn(self) -> KeeperOrders:
         return self._keeping.next_grant()
 
-    def hold(self, orders: Orders) -> Exit:
+    def hold(self, orders: KeeperOrders) -> Exit:
         assert orders.grant
         for number in (signal.SIGINT, signal.SIGQUIT):  # those are for the command
             signal.signal(number, lambda *_: None)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import psutil
 
-from raytrain.keeper.shepherd import Shepherd, descendants
+from raytrain.keeper.subreaper import Subreaper, descendants
 from raytrain.metrics import Record, rounded
 from raytrain.types.commands import MAX_PROCESSES, Grant, Process, Use
 from raytrain.utils import formatting as fmt
@@ -17,10 +17,10 @@ READING_SECONDS = 1.0
 BUSY_GPU, BUSY_CORES = 0.02, 0.1
 
 
-class Usage:
+class UsageMeter:
     """NVML numbers the devices as this process's CUDA_VISIBLE_DEVICES does, so that must be the grant's."""
 
-    def __init__(self, grant: Grant, shepherd: Shepherd) -> None:
+    def __init__(self, grant: Grant, shepherd: Subreaper) -> None:
         self._grant, self._shepherd = grant, shepherd
         self._read_at, self._cpu_seconds = -math.inf, 0.0
         self.use, self.readings = Use(), Record()

@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from raytrain.handover import Handover, keeper_command, state_folder
-from raytrain.keeper.keeping import PATIENCE_SECONDS
-from raytrain.keeper.lines import HttpLine, Refused
-from raytrain.types.commands import Keeper, Turns, Waiting
+from raytrain.keeper.agent import PATIENCE_SECONDS
+from raytrain.keeper.channels import HttpChannel, Refused
+from raytrain.types.commands import Keeper, Turns, WaitingKeepers
 from raytrain.utils.backoff import pauses
 from raytrain.utils.processes import fate_of
 
@@ -41,7 +41,7 @@ class Sleeper(NamedTuple):
 
 
 class WaitingRoom:
-    def __init__(self, keeper: Keeper, handover: Handover, line: HttpLine) -> None:
+    def __init__(self, keeper: Keeper, handover: Handover, line: HttpChannel) -> None:
         self._keeper = keeper
         self._handover = handover
         self._line = line
@@ -57,7 +57,7 @@ class WaitingRoom:
             # With the lock it asks for all, even if its own wait is over, or each would wake only the next.
             if self._take_the_lock():
                 return self._ask_for_all()
-            if not self._is_called(self._line.turns(Waiting([self._own[:2]]))):
+            if not self._is_called(self._line.turns(WaitingKeepers([self._own[:2]]))):
                 self._sleep()
             return True
         except (OSError, Refused):  # The keeper then asks for itself, as a lease does.
@@ -105,7 +105,7 @@ class WaitingRoom:
         heard_at = time.monotonic()
         for pause in pauses(0.2):
             sleepers = {each.keeper: each for each in self._sleepers()}
-            turns = self._line.turns(Waiting([each[:2] for each in (self._own, *sleepers.values())]))
+            turns = self._line.turns(WaitingKeepers([each[:2] for each in (self._own, *sleepers.values())]))
             if turns is None:
                 if time.monotonic() > heard_at + PATIENCE_SECONDS:
                     break

@@ -9,14 +9,14 @@ from typing import Any
 
 import ray
 
-from raytrain.control.ballast import drop_ballast
-from raytrain.control.health import TOKEN_CACHE, Heartbeat
-from raytrain.control.preparation import Preparation
+from raytrain.control.runs.preparation import Preparation
+from raytrain.control.upkeep.ballast import drop_ballast
+from raytrain.control.upkeep.health import TOKEN_CACHE, Heartbeat
 from raytrain.data.cache.encoding import encode_cut
 from raytrain.data.cache.tasks import Tasks
 from raytrain.data.cache.token_cache import TokenCache
 from raytrain.data.loading.loader import Layout
-from raytrain.data.sources.recipes import Recipe
+from raytrain.data.sources.recipes import CacheEntrySpec
 from raytrain.data.tokenizers.store import load_pretrained
 from raytrain.home import Home
 from raytrain.runtime import actors
@@ -74,8 +74,8 @@ class CacheActor:
         self._cache.index.count_transfer(key)
         return content
 
-    def _recipe(self, recipe_id: str) -> Recipe:
-        return Recipe.from_json(self._store.tokens.recipe(recipe_id))
+    def _recipe(self, recipe_id: str) -> CacheEntrySpec:
+        return CacheEntrySpec.from_json(self._store.tokens.recipe(recipe_id))
 
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         if function is not load_pretrained:  # only this node is sure to have a tokenizer's files

@@ -10,12 +10,13 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from raytrain.artifacts.checkpoints import CheckpointFolder
-from raytrain.control import checkpointing, evaluations, fast_paths
-from raytrain.control.checkpointing import staged
-from raytrain.control.health import RECORDER, Heartbeat
-from raytrain.control.tensorboard import TensorBoardWriter
-from raytrain.control.webhook import send_due_notices
-from raytrain.control.weights import Weights
+from raytrain.control.fitting import fast_paths
+from raytrain.control.models import checkpointing, evaluations
+from raytrain.control.models.checkpointing import staged
+from raytrain.control.models.weights import Weights
+from raytrain.control.runs.tensorboard import TensorBoardWriter
+from raytrain.control.upkeep.health import RECORDER, Heartbeat
+from raytrain.control.upkeep.webhook import send_due_notices
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.tokenizers.store import TokenizerStore
 from raytrain.home import Home
@@ -23,8 +24,8 @@ from raytrain.metrics import Record
 from raytrain.runtime.service.environment import enter_service_process
 from raytrain.spec import parse_spec
 from raytrain.store import Store
-from raytrain.store.attempts import AttemptId, Orders, Report
-from raytrain.types.fast_paths import Choice, FastPath, Trial
+from raytrain.store.attempts import AttemptId, Report, WorkerOrders
+from raytrain.types.fast_paths import FastPath, PathChoice, Trial
 from raytrain.types.provenance import Environment
 from raytrain.types.runs import Worker
 from raytrain.types.scores import Measured, PinnedModel, PinnedTask, Score, Scoring
@@ -68,7 +69,7 @@ class Recorder:
         with self._attempts.fenced(attempt, durable=False):
             self._store.proofs.note_trial(key, trial)
 
-    def note_choice(self, attempt: AttemptId, resolved: dict[str, Any], choice: Choice) -> list[FastPath]:
+    def note_choice(self, attempt: AttemptId, resolved: dict[str, Any], choice: PathChoice) -> list[FastPath]:
         with self._attempts.fenced(attempt, durable=False):
             is_measured = fast_paths.note_choice(self._store, attempt.run, parse_spec(resolved), choice)
         if is_measured:
@@ -86,7 +87,7 @@ class Recorder:
                 self._store.runs.set_parameters(attempt.run, own_parameters)
             self._attempts.begin(attempt, step)
 
-    def report(self, attempt: AttemptId, report: Report) -> Orders:
+    def report(self, attempt: AttemptId, report: Report) -> WorkerOrders:
         orders = self._attempts.report(attempt, report)
         self._tensorboard.add(attempt, report.records)
         return orders

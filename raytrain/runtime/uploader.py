@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from raytrain.archive.lease import RENEW_SECONDS, Lease
+from raytrain.archive.lease import RENEW_SECONDS, ArchiveLease
 from raytrain.archive.object_store import ObjectStore
 from raytrain.archive.sending import Sender
-from raytrain.control.health import ARCHIVE, PUBLISHER, Heartbeat
-from raytrain.control.publishing import Publisher
+from raytrain.control.models.publishing import Publisher
+from raytrain.control.upkeep.health import ARCHIVE, PUBLISHER, Heartbeat
 from raytrain.errors import Outage
 from raytrain.home import Home
 from raytrain.store import Store
@@ -39,7 +39,7 @@ def _repeat(heartbeat: Heartbeat, task: Callable[[], object], pause: Callable[[]
     threading.Thread(target=loop, daemon=True).start()
 
 
-def _keep_the_lease(lease: Callable[[], Lease], is_ending: threading.Event) -> None:
+def _keep_the_lease(lease: Callable[[], ArchiveLease], is_ending: threading.Event) -> None:
     """In a thread of its own, since one upload may take longer than the lease lasts."""
     while True:
         is_last = is_ending.is_set()
@@ -70,7 +70,7 @@ def main(home: Home) -> None:
         )
         lease_thread = threading.Thread(
             target=_keep_the_lease,
-            args=(lambda: Lease(home, store, ObjectStore(url)), is_ending),
+            args=(lambda: ArchiveLease(home, store, ObjectStore(url)), is_ending),
             daemon=True,
         )
         lease_thread.start()

@@ -17,18 +17,20 @@ _TRIGGERS = {
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RetryDecision:
     trigger: Trigger
     reason: str | None
     failures: int
     backoff_seconds: float = 0.0
 
 
-def verdict_on(outcome: Outcome, detail: str | None, failures: int, *, is_pausing: bool = False) -> Verdict:
+def verdict_on(
+    outcome: Outcome, detail: str | None, failures: int, *, is_pausing: bool = False
+) -> RetryDecision:
     """A run that is out of memory gets here only if its next attempt has been made smaller."""
     if outcome is not Outcome.LOST or is_pausing:
-        return Verdict(_TRIGGERS.get(outcome, Trigger.REQUEUE), detail, failures)
+        return RetryDecision(_TRIGGERS.get(outcome, Trigger.REQUEUE), detail, failures)
     if failures >= MAX_RETRIES:
         reason = f"gave up after {failures + 1} faults in a row; the last: {detail}"
-        return Verdict(Trigger.FAIL, reason, failures + 1)
-    return Verdict(Trigger.REQUEUE, detail, failures + 1, min(MAX_BACKOFF_SECONDS, 3.0**failures))
+        return RetryDecision(Trigger.FAIL, reason, failures + 1)
+    return RetryDecision(Trigger.REQUEUE, detail, failures + 1, min(MAX_BACKOFF_SECONDS, 3.0**failures))

@@ -5,14 +5,16 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from raytrain.scheduling.ledger import WHOLE, has_type, parts
-from raytrain.scheduling.snapshot import Bundle, Node
+from raytrain.scheduling.snapshot import Node, ResourceBundle
 from raytrain.types.runs import Demand, Slot
 from raytrain.types.status import MachineType
 
 MAX_NEW_WORKERS = 1000
 
 
-def demand_for(nodes: Sequence[Node], taken: Iterable[Slot], unplaced: Sequence[Demand]) -> list[Bundle]:
+def demand_for(
+    nodes: Sequence[Node], taken: Iterable[Slot], unplaced: Sequence[Demand]
+) -> list[ResourceBundle]:
     """Ray wants the total that the cluster must hold, so what is in use is asked for as well.
 
     Shares are packed here and asked for as whole GPUs, because Ray would add up fractions that no
@@ -22,13 +24,13 @@ def demand_for(nodes: Sequence[Node], taken: Iterable[Slot], unplaced: Sequence[
     if not wanted:
         return []
     slots = list(taken)
-    bundles = [Bundle(slot.cpus, 0, None, slot.memory_bytes) for slot in slots if slot.cpus]
+    bundles = [ResourceBundle(slot.cpus, 0, None, slot.memory_bytes) for slot in slots if slot.cpus]
     if any(bundle.gpus for bundle in wanted):
         busy = Counter[tuple[str, int | None]]()  # the host memory that goes with each GPU
         for slot in slots:
             busy[slot.node, slot.device] += 0 if slot.cpus else slot.memory_bytes
         bundles += [
-            Bundle(0, 1, None, busy[node.id, device.index])
+            ResourceBundle(0, 1, None, busy[node.id, device.index])
             for node in nodes
             for device in node.devices
             if (node.id, device.index) in busy
@@ -36,14 +38,14 @@ def demand_for(nodes: Sequence[Node], taken: Iterable[Slot], unplaced: Sequence[
             or device.drained
             or _is_half_taken(device.foreign_bytes, device.memory_bytes)
         ]
-    return bundles + [Bundle(node.cpus, 0) for node in nodes if node.drained and node.cpus] + wanted
+    return bundles + [ResourceBundle(node.cpus, 0) for node in nodes if node.drained and node.cpus] + wanted
 
 
 def _is_half_taken(foreign_bytes: int, memory_bytes: int | None) -> bool:
     return memory_bytes is not None and 2 * foreign_bytes > memory_bytes
 
 
-def _packed(demands: Sequence[Demand]) -> Iterable[Bundle]:
+def _packed(demands: Sequence[Demand]) -> Iterable[ResourceBundle]:
     room: dict[tuple[str | None, float], int] = {}  # on the last device opened for each share
     count = 0
     for demand in demands:
@@ -57,7 +59,7 @@ def _packed(demands: Sequence[Demand]) -> Iterable[Bundle]:
             room[kind] = WHOLE - needed
         count += demand.workers
         yield from [
-            Bundle(demand.cpus, demand.cards * (demand.gpu > 0), demand.gpu_type, demand.memory_bytes)
+            ResourceBundle(demand.cpus, demand.cards * (demand.gpu > 0), demand.gpu_type, demand.memory_bytes)
         ] * demand.workers
 
 
@@ -66,7 +68,10 @@ def _room_on(node: MachineType) -> tuple[float, float, float]:
 
 
 def nodes_for(
-    demand: Sequence[Bundle], up: Sequence[MachineType], launchable: Sequence[MachineType], max_new: int
+    demand: Sequence[ResourceBundle],
+    up: Sequence[MachineType],
+    launchable: Sequence[MachineType],
+    max_new: int,
 ) -> tuple[list[int], list[MachineType]]:
     """Which of the nodes that are up to keep, and which to add, to hold as much of the demand as can be.
 
@@ -75,9 +80,9 @@ def nodes_for(
     nodes, left = list(up), {kind: kind.count for kind in launchable}
     room = list(map(_room_on, nodes))
     used: set[int] = set()
-    no_room: set[Bundle] = set()
+    no_room: set[ResourceBundle] = set()
 
-    def holds(bundle: Bundle, node: MachineType, cpus: float, gpus: float, memory: float) -> bool:
+    def holds(bundle: ResourceBundle, node: MachineType, cpus: float, gpus: float, memory: float) -> bool:
         fits = cpus >= bundle.cpus and gpus >= bundle.gpus and memory >= bundle.memory_bytes
         return fits and has_type(node.gpu_type or "", bundle.gpu_type)
 

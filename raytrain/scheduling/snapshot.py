@@ -66,7 +66,7 @@ class Running:
 
 
 @dataclass(frozen=True, slots=True)
-class User:
+class UserShare:
     weight: float = 1.0
     usage: float = 0.0  # decayed GPU-seconds
     max_gpus: float | None = None
@@ -103,15 +103,15 @@ class Snapshot:
     nodes: Sequence[Node]
     waiting: Sequence[Waiting] = ()
     running: Sequence[Running] = ()
-    users: Mapping[str, User] = field(default_factory=dict)
+    users: Mapping[str, UserShare] = field(default_factory=dict)
     reserved: frozenset[str] = frozenset()  # the previous plan's
     policy: Policy = Policy()
 
-    def user(self, name: str) -> User:
+    def user(self, name: str) -> UserShare:
         return self.users.get(name, _DEFAULT_USER)
 
 
-_DEFAULT_USER = User()
+_DEFAULT_USER = UserShare()
 
 
 class Start(NamedTuple):
@@ -134,7 +134,7 @@ class Wait(Struct, frozen=True, gc=False):
     expected_start: float | None
 
 
-class Bundle(NamedTuple):
+class ResourceBundle(NamedTuple):
     """One thing that the autoscaler must make room for."""
 
     cpus: int
@@ -148,5 +148,5 @@ class Plan:
     starts: list[Start]
     preemptions: list[Preemption]
     waits: list[Wait]
-    demand: list[Bundle]  # all that the cluster should hold; empty when nothing waits for room
+    demand: list[ResourceBundle]  # all that the cluster should hold; empty when nothing waits for room
     reserved: frozenset[str]  # gangs that keep their reservation until they start

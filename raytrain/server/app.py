@@ -7,11 +7,11 @@ from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 
-from raytrain.control.commands import Control
-from raytrain.control.health import health_of_loops
-from raytrain.control.keepers import Keepers
-from raytrain.control.sweeps import Sweeps
-from raytrain.control.talking import Talker
+from raytrain.control.experiments.sweeps import SweepActions
+from raytrain.control.models.generation import InferenceProcess
+from raytrain.control.runs.actions import RunActions
+from raytrain.control.runs.keepers import CommandActions
+from raytrain.control.upkeep.health import health_of_loops
 from raytrain.data.cache.index import CacheIndex
 from raytrain.errors import RaytrainError
 from raytrain.home import Home
@@ -20,13 +20,13 @@ from raytrain.server.auth.callers import Callers
 from raytrain.server.auth.guard import Guard
 from raytrain.server.auth.openid import OpenId
 from raytrain.server.auth.tickets import Tickets
-from raytrain.server.labels import Labels
 from raytrain.server.prometheus import StoreCollector
 from raytrain.server.repeats import Repeats, answer_atomically
 from raytrain.server.routes.cache import cache_routes
 from raytrain.server.routes.cluster import cluster_routes
 from raytrain.server.routes.commands import command_routes
 from raytrain.server.routes.comparisons import compare_routes
+from raytrain.server.routes.completions import talking_routes
 from raytrain.server.routes.evaluations import evaluation_routes
 from raytrain.server.routes.insight import insight_routes
 from raytrain.server.routes.joining import joining_routes
@@ -36,10 +36,10 @@ from raytrain.server.routes.page import file_routes
 from raytrain.server.routes.runs import run_routes
 from raytrain.server.routes.sessions import session_routes
 from raytrain.server.routes.sweeps import sweep_routes
-from raytrain.server.routes.talking import talking_routes
 from raytrain.server.routes.uploads import upload_routes
 from raytrain.server.routes.users import user_routes
 from raytrain.server.schemas import OPENAI_PREFIX, Refusal, error_answer
+from raytrain.server.version_headers import VersionHeaders
 from raytrain.store import Store
 from raytrain.types.status import LoopHealth
 from raytrain.version import __version__
@@ -66,18 +66,18 @@ def create_app(home: Home) -> FastAPI:
         redoc_url=None,
         responses={"default": {"model": Refusal, "description": "An error"}},
     )
-    tickets, callers, control = Tickets(), Callers(home, store), Control(home, store)
+    tickets, callers, control = Tickets(), Callers(home, store), RunActions(home, store)
     app.state.home = home
-    app.state.store, app.state.talker = store, (talker := Talker(home, store))
+    app.state.store, app.state.talker = store, (talker := InferenceProcess(home, store))
     for router in (
         notebook_routes(home, store),
         run_routes(home, store, control),
-        command_routes(home, store, Keepers(home, store)),
+        command_routes(home, store, CommandActions(home, store)),
         model_routes(home, store),
         evaluation_routes(store, control),
         talking := talking_routes(store, talker),
         insight_routes(home, store, control),
-        sweep_routes(store, Sweeps(home, store, control)),
+        sweep_routes(store, SweepActions(home, store, control)),
         compare_routes(store),
         upload_routes(home, store),
         cache_routes(store, index, control),
@@ -107,5 +107,5 @@ def create_app(home: Home) -> FastAPI:
         app.add_exception_handler(kind, error_answer)
     app.add_middleware(Guard, store=store, callers=callers, tickets=tickets)
     app.add_middleware(Repeats, store=store)
-    app.add_middleware(Labels, home_id=home.id)
+    app.add_middleware(VersionHeaders, home_id=home.id)
     return app

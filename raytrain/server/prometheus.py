@@ -10,9 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Summa
 from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 
-from raytrain.control.health import health_of_loops
-from raytrain.control.overview import cache_entries
-from raytrain.control.privacy import Viewer
+from raytrain.control.accounts.privacy import Viewer
+from raytrain.control.runs.overview import cache_entries
+from raytrain.control.upkeep.health import health_of_loops
 from raytrain.data.cache.index import CacheIndex
 from raytrain.home import Home
 from raytrain.metrics import OF_A_RUN, OF_A_WORKER, Metric, Record, is_custom

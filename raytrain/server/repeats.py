@@ -36,12 +36,12 @@ _ATOMIC_ROUTES = ("/users", "/invitations", "/cache/{key}")
 _ACTION_ON_A_RUN = re.compile(r"/api/v1/runs/([0-9a-f]+)(/\w+|/publication/request)?")
 
 
-class Answer(NamedTuple):
+class StoredAnswer(NamedTuple):
     status: int
     body: bytes
 
 
-_keep_answer: ContextVar[Callable[[Answer], None] | None] = ContextVar("keep_answer", default=None)
+_keep_answer: ContextVar[Callable[[StoredAnswer], None] | None] = ContextVar("keep_answer", default=None)
 
 
 def answer_atomically(router: APIRouter, store: Store) -> None:
@@ -60,7 +60,7 @@ def _in_one_transaction(endpoint: Callable[..., Any], status: int, store: Store)
         with store.transaction():
             result = endpoint(**arguments)
             if keep := _keep_answer.get():
-                keep(Answer(status, bytes(json_answer(result).body)))
+                keep(StoredAnswer(status, bytes(json_answer(result).body)))
         return result
 
     return serve
@@ -103,7 +103,7 @@ class Repeats:
                 body = body + message.get("body", b"") if len(body) < MAX_ANSWER_BYTES else None
                 if body is not None and status < 300 and not message.get("more_body"):
                     with suppress(sqlite3.OperationalError):  # On a full disk it must still be sent.
-                        await run_in_threadpool(self._keep, key, cipher, Answer(status, body))
+                        await run_in_threadpool(self._keep, key, cipher, StoredAnswer(status, body))
             await send(message)
 
         previous = _keep_answer.set(partial(self._keep, key, cipher))
@@ -116,7 +116,7 @@ class Repeats:
                 with suppress(sqlite3.OperationalError):
                     await run_in_threadpool(self._store.requests.forget, key)
 
-    def _keep(self, key: str, cipher: Fernet, answer: Answer) -> None:
+    def _keep(self, key: str, cipher: Fernet, answer: StoredAnswer) -> None:
         self._store.requests.keep_answer(key, cipher.encrypt(msgspec.msgpack.encode(answer)))
 
     def _earlier_answer(self, scope: Scope, key: str, cipher: Fernet) -> Response | None:
@@ -125,7 +125,7 @@ class Repeats:
             return None
         if earlier.answer is None:
             return self._answer_after_a_crash(scope)
-        answer = msgspec.msgpack.decode(cipher.decrypt(earlier.answer), type=Answer)
+        answer = msgspec.msgpack.decode(cipher.decrypt(earlier.answer), type=StoredAnswer)
         return Response(answer.body, answer.status, media_type="application/json")
 
     def _answer_after_a_crash(self, scope: Scope) -> Response | None:

@@ -44,7 +44,7 @@ Words = Annotated[
 ]
 
 
-class Said(Body):
+class ClientProvenance(Body):
     """What a client tells of a run's origin. It is only kept."""
 
     command: Words = Field(default_factory=list)

@@ -9,7 +9,7 @@ from pathlib import Path
 import uvicorn
 from fastapi.concurrency import run_in_threadpool
 
-from raytrain.control.health import API, Heartbeat
+from raytrain.control.upkeep.health import API, Heartbeat
 from raytrain.home import Home
 from raytrain.server.app import create_app
 

@@ -9,8 +9,8 @@ from raytrain.errors import SpecError
 from raytrain.spec.cost import lora_targets
 from raytrain.spec.families import FAMILIES, Family
 from raytrain.spec.loading import parse_spec
-from raytrain.spec.model import Model
 from raytrain.spec.schema import Spec
+from raytrain.spec.sections.model import Model
 from raytrain.spec.values import describe
 
 _KEY = ("model", "from")

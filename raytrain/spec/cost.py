@@ -6,9 +6,9 @@ from typing import Literal
 
 import raytrain.spec.weights as weights
 from raytrain.errors import SpecError
-from raytrain.spec.model import Model
-from raytrain.spec.optimizer import Algorithm
 from raytrain.spec.schema import Spec
+from raytrain.spec.sections.model import Model
+from raytrain.spec.sections.optimizer import Algorithm
 
 GIB = 2**30
 CUDA_CONTEXT_BYTES = 768 * 2**20

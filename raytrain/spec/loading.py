@@ -12,11 +12,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from raytrain.errors import BadInput, Key, Problem, SpecError, dotted
-from raytrain.spec.evaluation import BENCHMARK_NAME, Evaluation
 from raytrain.spec.overrides import parse_override, with_override
 from raytrain.spec.problems import problems_of
 from raytrain.spec.schema import Spec
-from raytrain.spec.sources import BUILT_IN_TOKENIZERS
+from raytrain.spec.sections.evaluation import BENCHMARK_NAME, Evaluation
+from raytrain.spec.sections.sources import BUILT_IN_TOKENIZERS
 from raytrain.spec.traits import Names, settings_of
 from raytrain.spec.values import MAX_NAME_LENGTH
 from raytrain.spec.yaml_text import MAX_DEPTH, YamlError, read_yaml

@@ -7,12 +7,12 @@ from pydantic import Field, model_validator
 import raytrain.spec.shapes as shapes
 import raytrain.spec.tuned as tuned
 import raytrain.spec.weights as weights
-from raytrain.spec.evaluation import Eval
-from raytrain.spec.factories import Buildable
-from raytrain.spec.model import Model
-from raytrain.spec.optimizer import SCALES, Optimizer, Schedule, in_steps
-from raytrain.spec.outputs import Checkpoint, Logging, Publish, Stop
-from raytrain.spec.sources import BYTES_VOCAB, Data, TrainTokenizer
+from raytrain.spec.sections.evaluation import Eval
+from raytrain.spec.sections.factories import Buildable
+from raytrain.spec.sections.model import Model
+from raytrain.spec.sections.optimizer import SCALES, Optimizer, Schedule, in_steps
+from raytrain.spec.sections.outputs import Checkpoint, Logging, Publish, Stop
+from raytrain.spec.sections.sources import BYTES_VOCAB, Data, TrainTokenizer
 from raytrain.spec.traits import Affects, Names
 from raytrain.spec.values import (
     AnyCase,

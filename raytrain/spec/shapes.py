@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 import raytrain.spec.weights as weights
-from raytrain.spec.model import Model
+from raytrain.spec.sections.model import Model
 from raytrain.spec.values import Conflict
 
 WIDTHS = (16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, 4097, 128))

@@ -8,9 +8,9 @@ from typing import Any, get_args
 
 from pydantic import BaseModel
 
-from raytrain.spec.evaluation import Evaluation
 from raytrain.spec.schema import Spec
-from raytrain.spec.sources import BUILT_IN_TOKENIZERS
+from raytrain.spec.sections.evaluation import Evaluation
+from raytrain.spec.sections.sources import BUILT_IN_TOKENIZERS
 from raytrain.spec.traits import Names, traits_of
 
 # Free text that labels a run, or says in which form its data is. All other free text is private.

@@ -6,8 +6,8 @@ docs/recipes.md gives the reasons. Once a recipe is released its numbers never c
 import math
 from typing import TYPE_CHECKING
 
-from raytrain.spec.model import Model
-from raytrain.spec.optimizer import in_steps
+from raytrain.spec.sections.model import Model
+from raytrain.spec.sections.optimizer import in_steps
 
 if TYPE_CHECKING:
     from raytrain.spec.schema import Spec

@@ -4,7 +4,7 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from raytrain.spec.model import Model
+    from raytrain.spec.sections.model import Model
 
 
 def linear_layers(model: "Model") -> dict[str, list[tuple[int, int, bool]]]:

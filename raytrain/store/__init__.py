@@ -1,32 +1,34 @@
 """The store is the truth about every run. The API and the actors meet only here."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+from raytrain.errors import NotFound
+from raytrain.store.accounts.credentials import Credentials
+from raytrain.store.accounts.joining import Identities, Invitations
+from raytrain.store.accounts.uploads import Uploads
+from raytrain.store.accounts.users import Users
 from raytrain.store.archiving import Archiving
 from raytrain.store.attempts import Attempts
 from raytrain.store.cluster import Cluster
-from raytrain.store.command_outputs import CommandOutputs
+from raytrain.store.commands.command_outputs import CommandOutputs
+from raytrain.store.commands.keepers import Keepers
 from raytrain.store.counters import Counters
-from raytrain.store.credentials import Credentials
-from raytrain.store.curves import Curves
 from raytrain.store.dependencies import Dependencies
 from raytrain.store.extracts import Extracts
-from raytrain.store.history import History
-from raytrain.store.joining import Identities, Invitations
-from raytrain.store.keepers import Keepers
 from raytrain.store.migrations import MIGRATIONS
 from raytrain.store.notices import Notices
 from raytrain.store.proofs import Proofs
 from raytrain.store.publications import Publications
 from raytrain.store.queue import Queue
 from raytrain.store.requests import Requests
+from raytrain.store.results.curves import Curves
+from raytrain.store.results.history import History
+from raytrain.store.results.scores import ScoreStore
 from raytrain.store.runs import Runs
-from raytrain.store.scores import ScoreStore
 from raytrain.store.searching import Searching
 from raytrain.store.sweeps import Sweeps
 from raytrain.store.tokens import TokenOrders
-from raytrain.store.uploads import Uploads
-from raytrain.store.users import Users
 from raytrain.store.views import RunViews
 from raytrain.utils.sqlite import Database
 
@@ -52,6 +54,16 @@ class Store:
         self.invitations, self.identities = Invitations(db, self.archiving), Identities(db, self.archiving)
         self.publications = Publications(db, self.history)
         self.cluster, self.proofs = Cluster(db), Proofs(db)
+
+    def run_ids_of(self, references: Sequence[str], asker: str | None) -> list[str]:
+        """A sweep stands for its members."""
+        ids: list[str] = []
+        for reference in references:
+            try:
+                ids += self.sweeps.members(self.sweeps.resolve(reference, asker))
+            except NotFound:
+                ids.append(self.runs.resolve(reference, asker))
+        return list(dict.fromkeys(ids))
 
     def revision(self) -> int:
         return int(self._db.value("SELECT number FROM revision"))

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from raytrain.metrics import Record, latest
 from raytrain.store.columns import from_json, to_json
 from raytrain.store.counters import Counters
-from raytrain.store.curves import Curves
-from raytrain.store.history import History
+from raytrain.store.results.curves import Curves
+from raytrain.store.results.history import History
 from raytrain.store.runs import Runs
 from raytrain.types.commands import Holding
 from raytrain.types.lifecycle import Phase, Request, State, Trigger
@@ -38,7 +38,7 @@ class Report:
     samples: Sequence[Sample] = ()
 
 
-class Orders(NamedTuple):
+class WorkerOrders(NamedTuple):
     yields: bool = False  # write a checkpoint and give up the worker
     stop_at: int | None = None  # score, save and end the run, at this step or the first one after it
     sample: bool = False
@@ -216,7 +216,7 @@ class Attempts:
         with self.fenced(attempt, durable=False):
             self._set(attempt, "other_advances = other_advances + 1")
 
-    def report(self, attempt: AttemptId, report: Report) -> Orders:
+    def report(self, attempt: AttemptId, report: Report) -> WorkerOrders:
         with self.fenced(attempt, durable=False):
             if report.number != self._get(attempt, "last_report"):
                 values = report.number, report.advances, time.time()
@@ -232,7 +232,7 @@ class Attempts:
             request, step = self._db.rows("SELECT request, request_step FROM runs WHERE id = ?", attempt.run)[
                 0
             ]
-            return Orders(
+            return WorkerOrders(
                 yields=request == Request.PAUSE or bool(self._get(attempt, "stop")),
                 stop_at=step if request == Request.STOP else None,
                 sample=wants_sample,

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from raytrain.store.columns import from_json, to_json
-from raytrain.store.history import History
+from raytrain.store.results.history import History
 from raytrain.types.runs import HubRepo, HubRequest
 from raytrain.utils.sqlite import Database
 

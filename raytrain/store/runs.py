@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from raytrain.errors import DIVERGED, BadInput, NotFound
 from raytrain.store.columns import from_json, to_json
 from raytrain.store.counters import Counters
-from raytrain.store.history import History
 from raytrain.store.notices import Notices
+from raytrain.store.results.history import History
 from raytrain.store.views import HAS_PRIVATE_NAME
 from raytrain.types.lifecycle import Phase, State, Trigger, next_phase
 from raytrain.types.provenance import Origin

@@ -15,7 +15,7 @@ NeedRow = tuple[str, str, int, int]  # key, recipe id, tokens, shards
 
 
 @dataclass(frozen=True)
-class Order:
+class PrepareRequest:
     """A run or a cache build that waits for tokens."""
 
     id: str
@@ -31,16 +31,16 @@ class TokenOrders:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def open_orders(self) -> list[Order]:
+    def open_orders(self) -> list[PrepareRequest]:
         rows = self._db.rows(
             "SELECT id, 1, 0, step, queued_at, iif(confined, owner, NULL), kind "
             "FROM runs WHERE state = 'preparing' AND NOT is_blocked AND (awaits IS NULL OR data IS NULL) "
             "UNION ALL SELECT id, 0, whole, 0, 0, member, '' "
             "FROM cache_builds WHERE state = 'building' ORDER BY 5"
         )
-        return [Order(row[0], bool(row[1]), bool(row[2]), *row[3:]) for row in rows]
+        return [PrepareRequest(row[0], bool(row[1]), bool(row[2]), *row[3:]) for row in rows]
 
-    def is_open(self, order: Order) -> bool:
+    def is_open(self, order: PrepareRequest) -> bool:
         """False also if the run has left `preparing` and come back, perhaps changed, since."""
         if order.is_run:
             sql = "SELECT 1 FROM runs WHERE id = ? AND state = 'preparing' AND queued_at = ?"
@@ -49,13 +49,13 @@ class TokenOrders:
             self._db.value("SELECT 1 FROM cache_builds WHERE id = ? AND state = 'building'", order.id)
         )
 
-    def spec_and_plan(self, order: Order) -> tuple[Any, str | None]:
+    def spec_and_plan(self, order: PrepareRequest) -> tuple[Any, str | None]:
         spec, plan = self._db.rows(f"SELECT spec, data FROM {_table(order)} WHERE id = ?", order.id)[0]
         return from_json(spec), plan
 
     def pin(
         self,
-        order: Order,
+        order: PrepareRequest,
         spec: Mapping[str, Any],
         plan: object,
         recipes: Mapping[str, object],
@@ -142,5 +142,5 @@ class TokenOrders:
         )
 
 
-def _table(order: Order) -> str:
+def _table(order: PrepareRequest) -> str:
     return "runs" if order.is_run else "cache_builds"

@@ -7,7 +7,7 @@ from typing import Any
 
 from raytrain.errors import NotFound
 from raytrain.store.columns import SECONDS, STEPS_LEFT, TIME_LEFT, from_json, to_json
-from raytrain.store.history import History
+from raytrain.store.results.history import History
 from raytrain.types.fast_paths import FastPath
 from raytrain.types.lifecycle import WHAT_NEXT, Phase, State
 from raytrain.types.runs import KEPT, Attempt, HubRepo, HubRequest, Outcome, Priority, Run, RunDetail, Worker

@@ -12,16 +12,16 @@ from transformers import PreTrainedModel
 from raytrain.errors import BadInput
 from raytrain.spec import Spec, cost
 from raytrain.spec.configs import config_of
-from raytrain.spec.optimizer import SCALES
+from raytrain.spec.sections.optimizer import SCALES
 from raytrain.training import compat
-from raytrain.training.custom_code import CustomLoss, CustomModel, call_factory
 from raytrain.training.devices import LAUNCH_LOCK, tf32
-from raytrain.training.learner import Learner, StepConfig
-from raytrain.training.models import build_model, load_model, name_stop_tokens
+from raytrain.training.models.building import build_model, load_model, name_stop_tokens
+from raytrain.training.models.custom_code import CustomLoss, CustomModel, call_factory
 from raytrain.training.optim.custom import CustomOptimizer
 from raytrain.training.optim.loss_scaling import LossScaleConfig
-from raytrain.training.optim.optimizer import Optimizer, OptimizerConfig, Part, RateScales
+from raytrain.training.optim.optimizer import ModelOptimizer, OptimizerConfig, OptimizerPart, RateScales
 from raytrain.training.process_group import ProcessGroup
+from raytrain.training.step import Learner, StepConfig
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 NARROW_BASE_ON = ("cuda",)  # the host keeps the fp32 weights in any case
@@ -40,7 +40,7 @@ def build_learner(
     with LAUNCH_LOCK:
         model = _model(spec, eos_id, weights)
         if spec.model.lora and train.precision in _DTYPES and device.type in NARROW_BASE_ON:
-            from raytrain.training.lora import narrow_base
+            from raytrain.training.models.lora import narrow_base
 
             narrow_base(model, _DTYPES[train.precision])
         model.to(device)
@@ -68,9 +68,9 @@ def build_learner(
     )
     if settings.factory:
         built = call_factory(settings.factory, settings.options, getattr(model, "inner", model))
-        optimizer: Optimizer = CustomOptimizer(model, built)
+        optimizer: ModelOptimizer = CustomOptimizer(model, built)
     else:
-        optimizer = Optimizer(model, _optimizer_config(spec), process_group)
+        optimizer = ModelOptimizer(model, _optimizer_config(spec), process_group)
     criterion = spec.loss and spec.loss.factory and call_factory(spec.loss.factory, spec.loss.options)
     is_own = criterion or spec.model.factory
     loss = CustomLoss(model, packed, criterion or None) if is_own else None
@@ -80,7 +80,7 @@ def build_learner(
 def _optimizer_config(spec: Spec) -> OptimizerConfig:
     settings = spec.optimizer
     parts = [
-        Part(
+        OptimizerPart(
             partial(pkgutil.resolve_name(each.target), **each.arguments(settings, spec.train.precision)),
             each.takes,
             each.reads_found_inf,
@@ -104,7 +104,7 @@ def _model(spec: Spec, eos_id: int | None, weights: Path | None) -> Any:
         model = build_model(wanted.family, config, spec.train.seed, output_std, *tables)
     compat.skip_host_checks(model, spec.train.seq_len)
     if wanted.lora:
-        from raytrain.training.lora import adapt  # peft takes seconds to import
+        from raytrain.training.models.lora import adapt  # peft takes seconds to import
 
         adapt(model, spec)
     if spec.train.activation_checkpointing:

@@ -17,10 +17,10 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from raytrain.training.custom_code import RECIPE_FILE, CustomModel
-from raytrain.training.learner import Learner
-from raytrain.training.models import config_text
+from raytrain.training.models.building import config_text
+from raytrain.training.models.custom_code import RECIPE_FILE, CustomModel
 from raytrain.training.process_group import ProcessGroup
+from raytrain.training.step import Learner
 from raytrain.utils.memory import host_memory
 
 WEIGHTS, ADAPTER, OPTIMIZER = "model.safetensors", "adapter_model.safetensors", "optimizer.safetensors"
@@ -28,19 +28,19 @@ PROGRESS = "progress.json"
 Tensors = dict[str, torch.Tensor]
 
 
-class Best(NamedTuple):
+class BestCheckpoint(NamedTuple):
     val_loss: float
     step: int
 
 
 @dataclass(frozen=True)
-class State:
+class TrainingState:
     tensors: dict[str, Tensors]  # by file
     texts: dict[str, str]
     adapted: Any = None  # the model whose adapter is merged as the files are written
 
     @classmethod
-    def of(cls, learner: Learner, moments: Tensors, step: int, best: Best | None) -> Self:
+    def of(cls, learner: Learner, moments: Tensors, step: int, best: BestCheckpoint | None) -> Self:
         """The learner's own tensors, so the next step changes them."""
         model = learner.model
         progress = {
@@ -59,7 +59,7 @@ class State:
         texts[PROGRESS], trained = json.dumps(progress), _changing(learner)
         if not _is_adapted(learner):
             return cls({WEIGHTS: trained, OPTIMIZER: moments}, texts)
-        from raytrain.training import lora
+        from raytrain.training.models import lora
 
         return cls(
             {ADAPTER: trained, OPTIMIZER: moments},
@@ -81,7 +81,7 @@ class State:
     def write(self, folder: Path) -> None:
         files = dict(self.tensors)
         if self.adapted:
-            from raytrain.training import lora
+            from raytrain.training.models import lora
 
             files[WEIGHTS] = lora.merged_weights(self.adapted, files[ADAPTER])
             files[ADAPTER] = {_adapter_name(name): weight for name, weight in files[ADAPTER].items()}
@@ -116,7 +116,7 @@ def _adapter_name(name: str) -> str:
 
 
 @torch.no_grad()
-def load_state(learner: Learner, folder: Path) -> tuple[int, Best | None]:
+def load_state(learner: Learner, folder: Path) -> tuple[int, BestCheckpoint | None]:
     """Returns the step, and the best validation up to it."""
     is_adapted, optimizer = _is_adapted(learner), learner.optimizer
     with safe_open(folder / (ADAPTER if is_adapted else WEIGHTS), "pt") as weights:
@@ -131,13 +131,13 @@ def load_state(learner: Learner, folder: Path) -> tuple[int, Best | None]:
     learner.bad_steps.fill_(progress["bad_steps"])
     if learner.loss_scale and "loss_scale" in progress:
         learner.loss_scale.state.copy_(torch.tensor(progress["loss_scale"]))
-    return int(progress["step"]), progress["best"] and Best(*progress["best"])
+    return int(progress["step"]), progress["best"] and BestCheckpoint(*progress["best"])
 
 
 MAX_SHARE_OF_FREE_MEMORY = 0.25
 
 
-class Checkpoints(Protocol):
+class CheckpointStorage(Protocol):
     def newest(self) -> Path | None: ...
 
     def base_model(self) -> Path:
@@ -150,7 +150,9 @@ class Checkpoints(Protocol):
 class Saver:
     """One checkpoint is under way at a time. Leaving the block waits for it."""
 
-    def __init__(self, checkpoints: Checkpoints, process_group: ProcessGroup, best: Best | None) -> None:
+    def __init__(
+        self, checkpoints: CheckpointStorage, process_group: ProcessGroup, best: BestCheckpoint | None
+    ) -> None:
         self._checkpoints, self._process_group, self._best = checkpoints, process_group, best
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
@@ -167,7 +169,7 @@ class Saver:
         """True if it is the best so far, so that this step must be saved."""
         if val_loss is None or not val_loss < (self._best.val_loss if self._best else math.inf):
             return False
-        self._best = Best(val_loss, step)
+        self._best = BestCheckpoint(val_loss, step)
         return True
 
     def save(self, learner: Learner, step: int, *, is_final: bool) -> None:
@@ -176,7 +178,10 @@ class Saver:
         moments = learner.optimizer.state_dict()
         if not self._process_group.is_leader:
             return
-        state, best_step = State.of(learner, moments, step, self._best), self._best and self._best.step
+        state, best_step = (
+            TrainingState.of(learner, moments, step, self._best),
+            self._best and self._best.step,
+        )
         if is_final or state.size > MAX_SHARE_OF_FREE_MEMORY * host_memory().available_bytes:
             self._checkpoints.save(step, state.write, best_step)
         else:

@@ -13,15 +13,15 @@ from raytrain.errors import DIVERGED, BadInput
 from raytrain.metrics import Record
 from raytrain.spec import Spec
 from raytrain.training.building import build_learner
-from raytrain.training.checkpoints import Best, Checkpoints, Saver, load_state
+from raytrain.training.checkpoints import BestCheckpoint, CheckpointStorage, Saver, load_state
 from raytrain.training.devices import claim_device, use_own_stream
-from raytrain.training.fast.proof import Proofs
-from raytrain.training.learner import Learner
+from raytrain.training.fast.proof import ProofStore
+from raytrain.training.inference.live_samples import Sampler, SampleSink
 from raytrain.training.optim.schedules import learning_rate
 from raytrain.training.preparing import Chooser, FirstBatch, choose_paths, speed_up
 from raytrain.training.process_group import ProcessGroup
 from raytrain.training.profiling import TraceKeeper, Tracer
-from raytrain.training.samples import Sampler, SampleSink
+from raytrain.training.step import Learner
 from raytrain.training.timing import StepTimer
 from raytrain.training.validation import score
 
@@ -63,7 +63,7 @@ class _Start(NamedTuple):
     learner: Learner
     spec: Spec  # with every `auto` resolved
     done: int | None  # the step of its checkpoint
-    best: Best | None
+    best: BestCheckpoint | None
     is_stopped: bool  # it is to end at that checkpoint
 
 
@@ -71,10 +71,10 @@ def train(
     spec: Spec,
     batches: Batches,
     report: Reporter,
-    checkpoints: Checkpoints,
+    checkpoints: CheckpointStorage,
     device: torch.device | None = None,
     process_group: ProcessGroup | None = None,
-    proofs: Proofs | None = None,
+    proofs: ProofStore | None = None,
     on_tasks: TaskScores | None = None,
 ) -> Result:
     """However it ends, the step that it ends at is saved."""
@@ -176,10 +176,10 @@ def _prepare(
     spec: Spec,
     batches: Batches,
     report: Reporter,
-    checkpoints: Checkpoints,
+    checkpoints: CheckpointStorage,
     device: torch.device,
     process_group: ProcessGroup,
-    proofs: Proofs | None,
+    proofs: ProofStore | None,
 ) -> _Start:
     base_model = cache(checkpoints.base_model)  # another node has to copy it
     if process_group.is_leader:

@@ -12,11 +12,11 @@ from raytrain.spec import Spec
 from raytrain.training import compat, cuda_errors
 from raytrain.training.auto import resolve_auto, why_impossible, why_not
 from raytrain.training.fast.compiling import why_compiling_cannot_work
-from raytrain.training.fast.proof import Progress, Proofs, prove
-from raytrain.training.fast.trials import Subject
-from raytrain.training.learner import Learner
+from raytrain.training.fast.proof import ProofProgress, ProofStore, prove
+from raytrain.training.fast.trials import TrialInput
 from raytrain.training.process_group import ProcessGroup
-from raytrain.types.fast_paths import FAST_PATHS, Choice, FastPath
+from raytrain.training.step import Learner
+from raytrain.types.fast_paths import FAST_PATHS, FastPath, PathChoice
 
 
 class FirstBatch(Protocol):
@@ -26,8 +26,8 @@ class FirstBatch(Protocol):
     def batch(self, step: int) -> Ids: ...
 
 
-class Chooser(Progress, Protocol):
-    def chose(self, spec: Spec, choice: Choice) -> None:
+class Chooser(ProofProgress, Protocol):
+    def chose(self, spec: Spec, choice: PathChoice) -> None:
         """Every `auto` of the spec is resolved, for this attempt and all later ones."""
 
     def log(self, text: str) -> None: ...
@@ -42,7 +42,7 @@ def choose_paths(
     batches: FirstBatch,
     device: torch.device,
     report: Chooser,
-    proofs: Proofs | None,
+    proofs: ProofStore | None,
     base_model: Callable[[], Path],
 ) -> Spec:
     spec, packed, on_cpu = resolve_auto(asked, device), batches.has_examples, device.type == "cpu"
@@ -64,16 +64,16 @@ def choose_paths(
         trial_spec = spec.model_copy(deep=True)
         _take(trial_spec, [FastPath(name, False, "") for name in candidates if name in open_paths])
         weights, gpu = base_model() if spec.model.base else None, None if on_cpu else device.index
-        subject = Subject(
+        subject = TrialInput(
             trial_spec.to_json(), batches.batch(1), batches.eos_id, packed, weights, gpu,
             torch.get_num_threads(), proofs.room_bytes,
         )  # fmt: skip
         choice = prove(subject, candidates, proofs, report)
     else:
         reason = "on the CPU it needs no proof" if on_cpu else "it has no proof: `settings --proof` is off"
-        choice = Choice([FastPath(name, on_cpu, reason) for name in candidates])
+        choice = PathChoice([FastPath(name, on_cpu, reason) for name in candidates])
     _take(spec, choice.paths)
-    report.chose(spec, Choice([*choice.paths, *ruled_out], choice.proof, choice.card, choice.trial))
+    report.chose(spec, PathChoice([*choice.paths, *ruled_out], choice.proof, choice.card, choice.trial))
     return spec
 
 
@@ -95,7 +95,7 @@ def speed_up(learner: Learner, spec: Spec, batch: Ids, report: Chooser, process_
                 if getattr(spec.train, name)
             ]
             _take(spec, off)
-            report.chose(spec, Choice(off))
+            report.chose(spec, PathChoice(off))
     learner.join_group(batch)
     if spec.train.cuda_graph:
         _capture(learner, batch)

@@ -7,7 +7,7 @@ from typing import Protocol, Self
 
 from torch import profiler
 
-from raytrain.spec.outputs import Profile
+from raytrain.spec.sections.outputs import Profile
 from raytrain.utils.scratch import scratch_folder
 
 

@@ -7,8 +7,8 @@ from typing import Literal
 
 from raytrain.data.loading.scoring import ValidationSet
 from raytrain.metrics import Record, of_source, rounded
-from raytrain.training.learner import Learner
 from raytrain.training.process_group import ProcessGroup
+from raytrain.training.step import Learner
 
 
 def score(

@@ -36,7 +36,7 @@ class Exit(Struct, frozen=True):
     cause: Short | None = None
 
 
-class News(Struct, frozen=True):
+class StatusReport(Struct, frozen=True):
     keeper: Keeper
     attempt: Whole = 0  # 0 while it waits for one
     number: Whole = 0  # news that is sent twice is stored once
@@ -62,13 +62,13 @@ class Grant(Struct, frozen=True):
     idle_seconds: float  # 0: it may idle
 
 
-class Orders(Struct, frozen=True):
+class KeeperOrders(Struct, frozen=True):
     grant: Grant | None = None
     must_end: bool = False
     is_over: bool = False  # the service has no more use for this keeper
 
 
-class Waiting(Struct, frozen=True):
+class WaitingKeepers(Struct, frozen=True):
     keepers: list[tuple[Short, Short]]  # each one's run, and its own id
 
 

@@ -41,7 +41,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Choice:
+class PathChoice:
     """What a worker decided for the keys that were `auto`."""
 
     paths: list[FastPath] = field(default_factory=list)

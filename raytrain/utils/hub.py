@@ -38,7 +38,7 @@ def check_repo(repo: str) -> None:
         raise BadInput(f'"{repo}" is not the name of a repository, such as user/my-model')
 
 
-class Wish(NamedTuple):
+class HubTarget(NamedTuple):
     repo: str
     private: bool
 
@@ -49,7 +49,7 @@ class Tracker:
     def is_wanted(self) -> bool:
         return True
 
-    def last_wish(self) -> Wish | None:
+    def last_wish(self) -> HubTarget | None:
         """That of the request which has taken this one's place."""
         return None
 
@@ -68,7 +68,7 @@ def upload(folder: Path, repo: str, token: str, *, private: bool, tracker: Track
     try:
         check_repo(repo)
         limit_waiting()
-        _Upload(Wish(repo, private), token, tracker or Tracker()).send(folder)
+        _Upload(HubTarget(repo, private), token, tracker or Tracker()).send(folder)
     except RaytrainError:
         raise
     except Exception as error:  # the client has a type for each way to fail
@@ -78,7 +78,7 @@ def upload(folder: Path, repo: str, token: str, *, private: bool, tracker: Track
 
 
 class _Upload:
-    def __init__(self, wish: Wish, token: str, tracker: Tracker) -> None:
+    def __init__(self, wish: HubTarget, token: str, tracker: Tracker) -> None:
         from huggingface_hub import HfApi
 
         self._hub = HfApi(token=token)

@@ -11,7 +11,7 @@ from raytrain.errors import BadInput, RaytrainError
 from raytrain.home import Home
 from raytrain.runtime.service import joining
 from raytrain.utils.versions import node_versions
-from raytrain_cli.commands import nodes
+from raytrain_cli.commands.operations import nodes
 from tests.support.service import eventually
 from tests.support.systemd import user_manager
 from tests.support.tools import needs

@@ -13,7 +13,7 @@ import pytest
 from authlib.integrations.base_client import OAuth2Mixin
 from ruamel.yaml import YAML
 
-from raytrain.control import webhook
+from raytrain.control.upkeep import webhook
 from raytrain.runtime.service.joining import Ticket
 from raytrain.utils.versions import node_versions
 from tests.server.conftest import api, cli, home, store, values  # noqa: F401

@@ -4,15 +4,15 @@ import time
 
 import pytest
 
-from raytrain.control import fast_paths
 from raytrain.control.assignments import Ending
-from raytrain.control.endings import end_attempt
-from raytrain.control.fitting import job_size, refitted
+from raytrain.control.fitting import fast_paths
+from raytrain.control.fitting.resources import job_size, refitted
 from raytrain.control.kinds import kind_of
+from raytrain.control.runs.endings import end_attempt
 from raytrain.control.specs import spec_of
 from raytrain.spec import load_spec
 from raytrain.spec.cost import GIB
-from raytrain.types.fast_paths import FAST_PATHS, Choice, FastPath, Trial
+from raytrain.types.fast_paths import FAST_PATHS, FastPath, PathChoice, Trial
 from raytrain.types.lifecycle import Trigger
 from raytrain.types.runs import Outcome, Slot
 from raytrain.types.status import ClusterView, MachineType
@@ -48,7 +48,7 @@ def prove(store, run, paths=ALL, peak=GIB):
     for name in FAST_PATHS:
         setattr(spec.train, name, name in paths)
     chosen = [FastPath(name, name in paths, "proved") for name in FAST_PATHS]
-    fast_paths.note_choice(store, run, spec, Choice(chosen, "key", "Card", trial))
+    fast_paths.note_choice(store, run, spec, PathChoice(chosen, "key", "Card", trial))
     return attempt
 
 

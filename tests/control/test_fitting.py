@@ -1,7 +1,7 @@
 import pytest
 
-from raytrain.control.estimates import outlook_without_a_cluster
-from raytrain.control.fitting import job_size
+from raytrain.control.fitting.estimates import outlook_without_a_cluster
+from raytrain.control.fitting.resources import job_size
 from raytrain.errors import SpecError
 from raytrain.spec import load_spec, parse_spec
 from raytrain.spec.cost import GIB

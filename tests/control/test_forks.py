@@ -1,6 +1,6 @@
 """A fork goes on as its parent began, also where the rules have changed since."""
 
-from raytrain.control.forks import Parent, continuing
+from raytrain.control.models.forks import Parent, continuing
 from raytrain.data.loading.plans import DataPlan, PlannedSource
 from raytrain.spec import parse_spec
 from raytrain.spec.configs import adopt, config_of

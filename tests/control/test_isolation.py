@@ -5,7 +5,7 @@ import sqlite3
 import pytest
 
 from raytrain.control.isolation import MAX_ERRORS, Isolation
-from raytrain.control.limits import Limits
+from raytrain.control.runs.stop_conditions import StopConditions
 from raytrain.types.lifecycle import Phase
 from tests.support.homes import start
 from tests.support.service import eventually
@@ -21,7 +21,7 @@ def test_a_run_that_breaks_a_pass_fails_alone_and_the_runs_behind_it_are_served(
     for run in (broken, sound):
         store.attempts.begin(start(home, store, run), 0)
     store._db.write("UPDATE runs SET spec = json_set(spec, '$.stop', 7) WHERE id = ?", broken)
-    limits = Limits(store, Isolation(store))
+    limits = StopConditions(store, Isolation(store))
     for _ in range(MAX_ERRORS - 1):
         limits.enforce()
     assert store.runs.phase(broken) is Phase.RUNNING

@@ -7,15 +7,15 @@ import pytest
 from raytrain.archive.restoring import connect
 from raytrain.archive.sending import Sender
 from raytrain.control.assignments import Ending, Launch
-from raytrain.control.commands import Control
-from raytrain.control.endings import end_attempt
 from raytrain.control.isolation import Isolation
 from raytrain.control.kinds import KINDS, kind_of
 from raytrain.control.kinds.base import Kind
-from raytrain.control.limits import Limits
-from raytrain.control.preparation import Preparation
-from raytrain.control.snapshots import snapshot_of
-from raytrain.control.tensorboard import TensorBoardWriter
+from raytrain.control.runs.actions import RunActions
+from raytrain.control.runs.endings import end_attempt
+from raytrain.control.runs.preparation import Preparation
+from raytrain.control.runs.snapshots import snapshot_of
+from raytrain.control.runs.stop_conditions import StopConditions
+from raytrain.control.runs.tensorboard import TensorBoardWriter
 from raytrain.scheduling import plan
 from raytrain.scheduling.snapshot import Node
 from raytrain.store.attempts import Report
@@ -35,7 +35,7 @@ def job(home, store, monkeypatch):
     monkeypatch.setitem(KINDS, "counting", Counting())
     spec = {"name": "count", "priority": "normal", "to": 50}
     size = JobSize(spec, 0, 50, 0, 0, Demand(cpus=1), last_step=50, max_seconds=600)
-    return Control(home, store).enqueue("counting", size, "alice", Caller("alice", Role.MEMBER))
+    return RunActions(home, store).enqueue("counting", size, "alice", Caller("alice", Role.MEMBER))
 
 
 def started(home, store):
@@ -51,7 +51,7 @@ def test_it_is_queued_paused_retried_shown_and_archived(api, home, store, job, t
     assert kind_of(store, job).launch(store, job, (), 1).spec["to"] == 50
     store.attempts.report(attempt, Report(1, 20, 1, records := [{"step": 20}], [(0, "twenty")]))
     TensorBoardWriter(home, store).add(attempt, records)
-    Limits(store, Isolation(store, Exception)).enforce()
+    StopConditions(store, Isolation(store, Exception)).enforce()
     (shown,) = api.get("/status").json()["running"]
     assert (shown["kind"], shown["step"], shown["last_step"]) == ("counting", 20, 50)
     assert api.get(f"/runs/{job}/insight").json()["diagnosis"]["headline"].startswith("At step 20 of 50")

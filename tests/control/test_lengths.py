@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from raytrain.control.snapshots import snapshot_of
+from raytrain.control.runs.snapshots import snapshot_of
 from raytrain.experiments.halving import share_trained
 from raytrain.spec import load_spec
 from raytrain.store.attempts import Report

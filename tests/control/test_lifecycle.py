@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_s
 import raytrain
 from raytrain.archive.restoring import carry_on
 from raytrain.control.assignments import Ending
-from raytrain.control.endings import end_attempt
+from raytrain.control.runs.endings import end_attempt
 from raytrain.store.attempts import Report
 from raytrain.types.lifecycle import Phase, State, Trigger
 from raytrain.types.runs import Outcome, Slot, YieldCause

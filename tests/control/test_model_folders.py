@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from raytrain.control.model_folders import copy_origin
+from raytrain.control.models.folders import copy_origin
 from raytrain.errors import DataError
 from tests.support.models import write_model
 

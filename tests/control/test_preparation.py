@@ -5,8 +5,8 @@ import logging
 
 import pytest
 
-from raytrain.control.preparation import Preparation
-from raytrain.control.weights import Weights
+from raytrain.control.models.weights import Weights
+from raytrain.control.runs.preparation import Preparation
 from raytrain.types.status import ClusterView, MachineType
 from tests.support.local_cache import cache_of
 from tests.support.samples import tiny_values, write_corpus

@@ -3,11 +3,11 @@
 import psutil
 import pytest
 
-from raytrain.control import talking
+from raytrain.control.models import generation as talking
 from raytrain.errors import BadInput, RaytrainError
 from raytrain.home import Home
 from raytrain.store import Store
-from raytrain.types.talking import Question
+from raytrain.types.inference import Question
 from raytrain.types.users import Caller, Role
 from tests.release.stored import RELEASES, unpacked
 from tests.support.service import eventually
@@ -22,7 +22,7 @@ def test_a_greedy_template_is_cut_short_and_an_idle_process_ends(tmp_path, monke
     home = Home(unpacked(RELEASES[-1], tmp_path) / "home")
     for folder in home.tokenizers.iterdir():
         (folder / "chat_template.jinja").write_text(TEMPLATE)
-    talker = talking.Talker(home, Store(home.store_file))
+    talker = talking.InferenceProcess(home, Store(home.store_file))
     model = talker.model("whole", Caller("member", Role.MEMBER))
 
     def ask(text):

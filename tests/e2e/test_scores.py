@@ -208,9 +208,9 @@ def test_the_openai_client_and_the_command_stream_a_chat(service, chatty, tmp_pa
     with pytest.raises(openai.AuthenticationError, match="the token is missing, wrong or revoked"):
         client.with_options(api_key="wrong").models.list()
 
-    (talker,) = service.processes("raytrain.training.talker")
+    (talker,) = service.processes("raytrain.training.inference.process")
     talker.kill()
-    eventually(lambda: not service.processes("raytrain.training.talker"))
+    eventually(lambda: not service.processes("raytrain.training.inference.process"))
     command = [RAYTRAIN, "chat", tuned, "--temperature", "0"]
     typed = {"input": "Hello\n/reset\nWho counts?\nAnd?\n", "env": service.env, "text": True}
     history = json.loads(subprocess.check_output([*command, "--json"], **typed))["messages"]

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from raytrain.evaluation.encoding import encode
 from raytrain.evaluation.measures import difference
 from raytrain.spec.families import FAMILIES
-from raytrain.training.exported import load_exported
+from raytrain.training.models.exported import load_exported
 from tests.support.models import measured, task_in, write_model
 from tests.support.samples import last_words, minimal_pairs, questions, write_records
 

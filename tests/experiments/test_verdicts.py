@@ -5,12 +5,12 @@ import pytest
 from scipy import stats
 
 from raytrain.experiments.comparing import compare
-from raytrain.experiments.ranking import Trial
+from raytrain.experiments.ranking import ComparedRun
 from raytrain.types.lifecycle import State
 
 
 def run(lr, seed, loss, **changes):
-    trial = Trial(
+    trial = ComparedRun(
         id=f"{lr}-{seed}",
         name="tiny",
         state=State.SUCCEEDED,

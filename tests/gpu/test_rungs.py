@@ -25,7 +25,7 @@ def assert_sound(gpu, changes, rungs, packed=False):
     if packed:
         for row, cut in enumerate(range(20, 180, 20)):
             batch[row, [0, cut, 200]] |= STARTS_EXAMPLE | NOT_A_TARGET
-    rig = trials._Rig(trials.Subject(spec.to_json(), batch, 256, packed, None, gpu, 1, 0))
+    rig = trials._Rig(trials.TrialInput(spec.to_json(), batch, 256, packed, None, gpu, 1, 0))
     found = [rig.run(paths) for paths in [(), *rungs]]
     print(*found, sep="\n")
     assert [trial.fault for trial in found] == [None] * len(found)

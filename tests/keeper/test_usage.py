@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from raytrain.keeper.usage import Usage
+from raytrain.keeper.usage import UsageMeter
 from raytrain.runtime.cluster import gpus
 from raytrain.types.commands import Grant
 from raytrain.types.status import GpuProcess
@@ -21,7 +21,7 @@ def test_only_its_own_memory_counts_against_its_grant(monkeypatch, held, load):
         monkeypatch.setattr(gpus, "read_gpus", lambda _: [card])
         monkeypatch.setattr(gpus, "read_sensors", lambda _: {"gpu_load": load})
         shepherd = SimpleNamespace(pid=os.getpid(), command_pid=command.pid)
-        usage = Usage(Grant(1, ["2"], [4 * GIB], 0, 0, 60, 1, 60), shepherd)
+        usage = UsageMeter(Grant(1, ["2"], [4 * GIB], 0, 0, 60, 1, 60), shepherd)
         idle_since = usage.busy_at
         usage.read()
     assert usage.use.gpu_bytes == [held * GIB] and (usage.busy_at > idle_since) == bool(load)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import raytrain
 from raytrain.store import Store
-from raytrain.store.credentials import hashed
+from raytrain.store.accounts.credentials import hashed
 from tests.support.samples import questions, write_records
 from tests.support.service import Service, eventually
 

@@ -12,7 +12,7 @@ from raytrain.data.tokenizers.compat import render_chat
 from raytrain.runtime import ray_compat, train_compat
 from raytrain.spec.configs import config_of
 from raytrain.training import compat
-from raytrain.training.models import build_model
+from raytrain.training.models.building import build_model
 from tests.support.samples import tiny_spec
 
 PRIVATE = re.compile(

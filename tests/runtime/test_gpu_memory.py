@@ -8,8 +8,8 @@ import pynvml
 import pytest
 
 from raytrain.control.assignments import Ending
-from raytrain.control.endings import end_attempt
-from raytrain.control.fitting import job_size
+from raytrain.control.fitting.resources import job_size
+from raytrain.control.runs.endings import end_attempt
 from raytrain.home import Home
 from raytrain.runtime.cluster import node_gpus
 from raytrain.runtime.cluster.gpus import GpuReading, read_gpus

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from raytrain.runtime.worker import reporting
-from raytrain.store.attempts import AttemptId, Orders
+from raytrain.store.attempts import AttemptId, WorkerOrders
 from tests.support.samples import tiny_spec
 
 
@@ -19,7 +19,7 @@ def test_a_run_that_fails_has_failed_in_wandb_too(tmp_path, monkeypatch):
     monkeypatch.setattr(
         wandb.Run, "finish", lambda run, exit_code=None: codes.append(exit_code) or plain(run, exit_code)
     )
-    reports = reporting.Reports(Mock(call=lambda *_: Orders()), AttemptId("a", 1))
+    reports = reporting.Reports(Mock(call=lambda *_: WorkerOrders()), AttemptId("a", 1))
     with pytest.raises(ArithmeticError), reports:
         reports.begin(0, tiny_spec("x", overrides=["logging.wandb={project: test}"]), 1)
         raise ArithmeticError

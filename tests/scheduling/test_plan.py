@@ -6,7 +6,16 @@ import pytest
 
 from raytrain.scheduling import plan
 from raytrain.scheduling.scaling import nodes_for
-from raytrain.scheduling.snapshot import Bundle, Device, Node, Running, Snapshot, User, Wait, Waiting
+from raytrain.scheduling.snapshot import (
+    Device,
+    Node,
+    ResourceBundle,
+    Running,
+    Snapshot,
+    UserShare,
+    Wait,
+    Waiting,
+)
 from raytrain.types.runs import Demand, Priority, Slot
 from raytrain.types.status import MachineType
 
@@ -88,7 +97,7 @@ def test_the_order_is_priority_then_short_runs_then_fair_share():
         waiting("low", user="light", seconds=60, priority=Priority.LOW),
         waiting("high", user="heavy", priority=Priority.HIGH),
     ]
-    waits = decide([node(1)], queue, [running("a", 0, age=1)], heavy=User(usage=HOUR)).waits
+    waits = decide([node(1)], queue, [running("a", 0, age=1)], heavy=UserShare(usage=HOUR)).waits
     assert [(wait.place, wait.run) for wait in waits] == list(
         enumerate(["high", "short", "light user", "heavy user", "low"], 1)
     )
@@ -97,13 +106,13 @@ def test_the_order_is_priority_then_short_runs_then_fair_share():
 
 def test_weights_divide_free_gpus():
     queue = [waiting(f"{user}{n}", user=user) for user in "ab" for n in range(8)]
-    assert sum(name[0] == "a" for name in started(decide([node(8)], queue, a=User(weight=3)))) == 6
+    assert sum(name[0] == "a" for name in started(decide([node(8)], queue, a=UserShare(weight=3)))) == 6
 
 
 @pytest.mark.parametrize("limit", [{"max_gpus": 2}, {"max_running": 2}])
 def test_a_users_limit_leaves_the_gpus_to_others(limit):
     queue = [*(waiting(f"a{n}", age=9) for n in range(3)), waiting("b", user="bob")]
-    decided = decide([node(4)], queue, alice=User(**limit))
+    decided = decide([node(4)], queue, alice=UserShare(**limit))
     assert (
         started(decided).keys() == {"a0", "a1", "b"}
         and "limit" in decided.waits[0].reason
@@ -130,8 +139,10 @@ def test_a_new_ending_equal_or_stopping_run_is_not_preempted(victim):
 
 def test_a_user_far_below_their_share_preempts_but_only_down_to_it():
     queue, busy = [waiting(f"b{n}", user="bob") for n in range(4)], [running(f"a{n}", n) for n in range(4)]
-    assert len(preempted(decide([node(4)], queue, busy, alice=User(usage=99 * HOUR)))) == 2
-    assert not preempted(decide([node(4)], queue, busy, alice=User(usage=9 * HOUR), bob=User(usage=8 * HOUR)))
+    assert len(preempted(decide([node(4)], queue, busy, alice=UserShare(usage=99 * HOUR)))) == 2
+    assert not preempted(
+        decide([node(4)], queue, busy, alice=UserShare(usage=9 * HOUR), bob=UserShare(usage=8 * HOUR))
+    )
 
 
 def test_a_run_that_has_waited_half_a_day_goes_first():
@@ -152,7 +163,7 @@ def test_a_drained_node_loses_its_runs_and_gets_none():
 def test_the_autoscaler_is_asked_for_whole_gpus_and_only_while_runs_lack_room():
     assert (
         decide([node(1)], [waiting(f"w{n}", 0.5) for n in range(3)], [running("a", 0)]).demand
-        == [Bundle(0, 1)] * 3
+        == [ResourceBundle(0, 1)] * 3
     )
     assert decide([node(2)], [waiting("w")], [running("a", 0)]).demand == []
 
@@ -160,9 +171,9 @@ def test_the_autoscaler_is_asked_for_whole_gpus_and_only_while_runs_lack_room():
 def test_the_request_is_cut_to_the_nodes_that_can_be_had():
     up = [MachineType(4, 0, None, None, 1), MachineType(8, 1, "NVIDIA L4", None, 1)]
     small, large = MachineType(8, 1, "L4", None, 1), MachineType(64, 8, "A100", None, 5)
-    demand = [Bundle(0, 1), Bundle(0, 1, "H100"), *[Bundle(0, 1)] * 100]
+    demand = [ResourceBundle(0, 1), ResourceBundle(0, 1, "H100"), *[ResourceBundle(0, 1)] * 100]
     assert nodes_for(demand, up, [large, small], max_new=3) == ([1], [small, large, large])
-    assert nodes_for([Bundle(0, 1, "a100")], up, [large, small], max_new=3) == ([], [large])
+    assert nodes_for([ResourceBundle(0, 1, "a100")], up, [large, small], max_new=3) == ([], [large])
 
 
 def test_a_run_that_lacks_only_cores_says_so_and_nobody_behind_it_starts_sooner():
@@ -193,7 +204,7 @@ def test_host_memory_is_shared_out_like_cores(demand):
 
 def test_a_run_that_lacks_only_memory_brings_a_node():
     up, kind = MachineType(8, 0, None, None, 1, 4 * GIB), MachineType(8, 0, None, None, 1)
-    assert nodes_for([Bundle(1, 0, None, 3 * GIB)] * 2, [up], [kind], max_new=1) == ([0], [kind])
+    assert nodes_for([ResourceBundle(1, 0, None, 3 * GIB)] * 2, [up], [kind], max_new=1) == ([0], [kind])
 
 
 @pytest.mark.parametrize("demand", [{"gpu": 0, "cpus": 1}, {"gpu": 1}])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from raytrain.scheduling import plan
 from raytrain.scheduling.ledger import Ledger
-from raytrain.scheduling.retry import MAX_RETRIES, Verdict, verdict_on
+from raytrain.scheduling.retry import MAX_RETRIES, RetryDecision, verdict_on
 from raytrain.scheduling.simulation.replay import Assumptions, replay
 from raytrain.scheduling.simulation.report import ARMS, gpu_nodes, judge
 from raytrain.scheduling.simulation.workload import HOUR, SimulatedRun, seeded_mix
@@ -118,4 +118,4 @@ def test_only_faults_of_the_machine_cost_a_retry_and_they_back_off():
     assert [verdict.backoff_seconds for verdict in verdicts[:-1]] == [1, 3, 9, 27, 60]
     assert verdicts[-1].trigger is Trigger.FAIL and "gone" in verdicts[-1].reason
     preempted = verdict_on(Outcome.YIELDED, None, MAX_RETRIES)
-    assert preempted == Verdict(Trigger.REQUEUE, None, MAX_RETRIES, 0)
+    assert preempted == RetryDecision(Trigger.REQUEUE, None, MAX_RETRIES, 0)

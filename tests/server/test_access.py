@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from raytrain.control import dependencies
-from raytrain.control.preparation import Preparation
+from raytrain.control.runs import dependencies
+from raytrain.control.runs.preparation import Preparation
 from raytrain.server.auth import guard
 from raytrain.store.attempts import Report
 from raytrain.types.lifecycle import Trigger

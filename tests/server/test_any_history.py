@@ -18,10 +18,10 @@ from raytrain.archive.lease import ArchiveInUse
 from raytrain.archive.restoring import connect
 from raytrain.archive.sending import Sender
 from raytrain.artifacts.checkpoints import CheckpointFolder
-from raytrain.control import checkpointing
 from raytrain.control.assignments import Ending
-from raytrain.control.endings import end_attempt
-from raytrain.control.weights import Weights
+from raytrain.control.models import checkpointing
+from raytrain.control.models.weights import Weights
+from raytrain.control.runs.endings import end_attempt
 from raytrain.data.base_models import kept_as
 from raytrain.errors import RaytrainError
 from raytrain.home import Home

@@ -10,7 +10,7 @@ import pytest
 
 from raytrain.archive.object_store import ObjectStore
 from raytrain.archive.restoring import connect
-from raytrain.control.weights import Weights
+from raytrain.control.models.weights import Weights
 from raytrain.errors import Outage, RaytrainError
 from tests.support.homes import finish, model_of, save, start
 from tests.support.samples import tiny_values

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from raytrain.control import evaluations
+from raytrain.control.models import evaluations
 from raytrain.errors import RaytrainError
 from raytrain.runtime.recorder import Recorder
 from raytrain.types.lifecycle import Trigger

@@ -10,7 +10,7 @@ import pytest
 
 from raytrain import BadInput, Client, RaytrainError
 from raytrain.client.command_output import fetch_output
-from raytrain.control.command_output import unfetched_output
+from raytrain.control.runs.command_output import unfetched_output
 from raytrain.home import Service
 from raytrain.runtime.cluster.machines import Machine
 from raytrain.runtime.scheduler.command_output import OutputCollector, copy_of

@@ -6,7 +6,7 @@ import pytest
 
 from raytrain.archive.restoring import connect
 from raytrain.archive.sending import Sender
-from raytrain.control import dependencies
+from raytrain.control.runs import dependencies
 from raytrain.home import Home
 from raytrain.store import Store
 from raytrain.types.commands import Holding

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from raytrain.archive.object_store import ObjectStore
-from raytrain.control import dependencies
-from raytrain.control.gc import Collector
+from raytrain.control.runs import dependencies
+from raytrain.control.upkeep.gc import Collector
 from raytrain.home import Home, Service
 from raytrain.runtime.service import launcher
 from raytrain.store import Store

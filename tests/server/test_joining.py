@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import pytest
 
 from raytrain import BadInput, Client
-from raytrain.control import accounts
+from raytrain.control.accounts import members as accounts
 from raytrain.errors import Forbidden, RaytrainError
 from raytrain.server.auth.openid import OpenId
 from raytrain.store import Store

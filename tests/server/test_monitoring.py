@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from raytrain.control.webhook import RETRY_SECONDS, send_due_notices
+from raytrain.control.upkeep.webhook import RETRY_SECONDS, send_due_notices
 from raytrain.server.auth import tickets
 from raytrain.server.routes.page import FOLDER
 from raytrain.store.attempts import Report

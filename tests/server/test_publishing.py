@@ -13,7 +13,7 @@ import pytest
 from huggingface_hub import constants
 
 from raytrain import Client, RaytrainError
-from raytrain.control import publishing
+from raytrain.control.models import publishing
 from raytrain.store import Store
 from raytrain.store.migrations import MIGRATIONS
 from tests.support.homes import finish

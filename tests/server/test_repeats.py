@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from raytrain import Client
-from raytrain.control.keepers import Keepers
+from raytrain.control.runs.keepers import CommandActions
 from raytrain.store.requests import Requests
 from raytrain.types.status import ClusterView, MachineType, WorkerStatus
 from tests.support.relay import Relay, served
@@ -95,14 +95,14 @@ def test_a_change_is_not_made_again_if_the_api_ends_right_after_it(relay, client
 
 
 def test_a_repeat_waits_for_the_first_request(client, run, monkeypatch):
-    extend = Keepers.extend
+    extend = CommandActions.extend
     both_sent = threading.Barrier(2)
 
     def send(_):
         both_sent.wait()
         return client._call(dict, "POST", f"/runs/{run}/extend", {"time": "1h"}, {"Raytrain-Request": "same"})
 
-    monkeypatch.setattr(Keepers, "extend", lambda *arguments: (time.sleep(0.3), extend(*arguments)))
+    monkeypatch.setattr(CommandActions, "extend", lambda *arguments: (time.sleep(0.3), extend(*arguments)))
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(send, range(2)))
     assert client.show(run).spec["time"] == 2 * 3600

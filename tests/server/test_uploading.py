@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from raytrain import Client
-from raytrain.data.base_models import Origin
+from raytrain.data.base_models import ModelOrigin
 from raytrain.data.tokenizers.store import bytes_tokenizer, load_pretrained
 from tests.support.serving import served
 
@@ -57,7 +57,7 @@ def test_a_model_goes_with_its_shards_and_its_tokenizer_alone(member, home, valu
     there = member.evaluate([str(folder)], values["data"]["sources"]).spec["models"][0]["name"]
     assert PLANTED not in uploaded(home)
     assert {path.name for path in Path(there).iterdir()} == own.keys()
-    assert "part-1.safetensors" in Origin(there).files()
+    assert "part-1.safetensors" in ModelOrigin(there).files()
 
 
 def test_own_code_goes_with_what_its_factories_import(member, home, values, tmp_path, caplog):

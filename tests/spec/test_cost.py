@@ -12,7 +12,7 @@ from raytrain.spec import cost
 from raytrain.spec.configs import config_of
 from raytrain.spec.families import FAMILIES
 from raytrain.spec.presets import PRESETS
-from raytrain.training.models import build_model
+from raytrain.training.models.building import build_model
 from tests.support.samples import tiny_spec
 
 UNUSUAL = (

@@ -6,7 +6,7 @@ import pytest
 
 from raytrain.errors import RaytrainError
 from raytrain.store import Store
-from raytrain.store.attempts import Orders, Report, StaleAttempt
+from raytrain.store.attempts import Report, StaleAttempt, WorkerOrders
 from raytrain.store.migrations import MIGRATIONS
 from raytrain.store.runs import JobSize
 from raytrain.types.lifecycle import Phase, Trigger
@@ -89,9 +89,9 @@ def test_the_migrations_of_a_release_still_make_the_schema_that_it_stored(releas
 @pytest.mark.parametrize(
     ("asked", "phase", "orders"),
     [
-        ("end", Phase.STOPPING, Orders(stop_at=7)),
-        ("pause", Phase.PAUSING, Orders(yields=True)),
-        ("preempt", Phase.RUNNING, Orders(yields=True)),
+        ("end", Phase.STOPPING, WorkerOrders(stop_at=7)),
+        ("pause", Phase.PAUSING, WorkerOrders(yields=True)),
+        ("preempt", Phase.RUNNING, WorkerOrders(yields=True)),
     ],
 )
 def test_version_1_keeps_its_pending_requests_and_gains_its_lengths(tmp_path, asked, phase, orders):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from raytrain.control.privacy import Viewer
+from raytrain.control.accounts.privacy import Viewer
 from raytrain.data.cache.index import CacheIndex
 from raytrain.home import Home
 from raytrain.server.prometheus import StoreCollector

@@ -6,12 +6,12 @@ import tarfile
 from pathlib import Path
 
 from raytrain.artifacts.checkpoints import seal
-from raytrain.control import checkpointing
+from raytrain.control.models import checkpointing
 from raytrain.data.base_models import kept_as
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.tokenizers.store import TokenizerStore, bytes_tokenizer
 from raytrain.store.attempts import Report
-from raytrain.store.tokens import Order
+from raytrain.store.tokens import PrepareRequest
 from raytrain.types.lifecycle import Trigger
 from raytrain.types.runs import Outcome, Slot
 
@@ -20,7 +20,7 @@ def start(home, store, run_id):
     tokenizer = bytes_tokenizer()
     if not store.runs.data_plan(run_id):
         TokenizerStore(home.tokenizers).add(tokenizer)
-    order = Order(run_id, True, False, 0, 0, None)
+    order = PrepareRequest(run_id, True, False, 0, 0, None)
     spec = store.runs.spec(run_id)
     plan = DataPlan(tokenizer.id, 256, (), base_model=kept_as(spec["model"].get("from")))
     store.tokens.pin(order, spec, plan, {}, [])

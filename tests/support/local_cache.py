@@ -11,7 +11,7 @@ from raytrain.data.cache.token_cache import TokenCache
 from raytrain.data.loading.loader import DataLoader
 from raytrain.data.loading.plans import needs_to_finish
 from raytrain.data.loading.supply import InPlaceSupply
-from raytrain.data.sources.recipes import Recipe
+from raytrain.data.sources.recipes import CacheEntrySpec
 from raytrain.data.tokenizers.store import TokenizerStore
 
 _THREADS = ThreadPoolExecutor(2)
@@ -19,7 +19,7 @@ _THREADS = ThreadPoolExecutor(2)
 
 def cache_of(home, store):
     def recipe(recipe_id):
-        return Recipe.from_json(store.tokens.recipe(recipe_id))
+        return CacheEntrySpec.from_json(store.tokens.recipe(recipe_id))
 
     return TokenCache(home.cache, home.tokenizers, home.base_models, Tasks(_THREADS.submit, 2), recipe)
 

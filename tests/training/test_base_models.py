@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from raytrain.errors import BadInput
 from raytrain.spec import cost, parse_spec
 from raytrain.spec.configs import adopt
-from raytrain.training.sampling import sample
+from raytrain.training.inference.sampling import sample
 from tests.support.samples import tiny_spec, write_records
 
 TURNS = "{% for m in messages %}<go>{{ m.role }} {{ m.content }}<over>\n{% endfor %}"

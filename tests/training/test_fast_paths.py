@@ -13,11 +13,12 @@ import torch
 
 from raytrain.data.loading.scoring import PADDING
 from raytrain.spec import cost
-from raytrain.training import devices, losses
+from raytrain.training import devices
 from raytrain.training.auto import resolve_auto
 from raytrain.training.building import build_learner
 from raytrain.training.devices import claim_device, use_own_stream
 from raytrain.training.fast import attention, compiling, graphs
+from raytrain.training.objectives import next_token as losses
 from raytrain.training.process_group import ProcessGroup
 from raytrain.types.token_flags import NOT_A_TARGET, STARTS_EXAMPLE
 from tests.support import graph_stand_in

@@ -12,8 +12,8 @@ from raytrain.errors import BadInput
 from raytrain.spec import cost
 from raytrain.spec.families import FAMILIES
 from raytrain.training import building
+from raytrain.training.inference.sampling import sample
 from raytrain.training.process_group import ProcessGroup
-from raytrain.training.sampling import sample
 from tests.support.samples import chats, write_records
 
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from raytrain.spec.families import FAMILIES
-from raytrain.training import losses
 from raytrain.training.auto import resolve_auto
 from raytrain.training.fast import graphs, trials
 from raytrain.training.fast.ladder import Ladder
+from raytrain.training.objectives import next_token as losses
 from raytrain.types.fast_paths import Trial
 from tests.support import graph_stand_in
 from tests.support.samples import tiny_spec
@@ -76,7 +76,7 @@ def rig(monkeypatch):
         spec = tiny_spec("unread", overrides=["model.dropout=0.1", "train.micro_batch_size=3", *changes])
         batch = np.random.default_rng(0).integers(0, 257, (4, 33))
         made = trials._Rig(
-            trials.Subject(
+            trials.TrialInput(
                 resolve_auto(spec, torch.device("cpu")).to_json(), batch, 256, False, None, None, 1, 0
             )
         )
@@ -120,5 +120,5 @@ def test_a_graph_that_keeps_its_batch_or_its_rate_is_found(rig, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(graphs.GraphedUpdate, "__call__", lambda self, _: self._replay() or self._numbers)
         assert "its gradient of" in made.run((G,)).fault
-    monkeypatch.setattr("raytrain.training.optim.optimizer.Optimizer.groups", [])
+    monkeypatch.setattr("raytrain.training.optim.optimizer.ModelOptimizer.groups", [])
     assert "its steps lower the loss by 0.00%" in made.run((G,)).fault

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 from raytrain.data.tokenizers.store import bytes_tokenizer
 from raytrain.training import loop
 from raytrain.training.building import build_learner
-from raytrain.training.checkpoints import State
+from raytrain.training.checkpoints import TrainingState
+from raytrain.training.inference.sampling import sample
 from raytrain.training.optim.schedules import learning_rate
 from raytrain.training.process_group import ProcessGroup
-from raytrain.training.sampling import sample
 from tests.support.samples import tiny_spec
 
 
@@ -73,7 +73,7 @@ def test_stock_transformers_gives_the_trainers_logits(bench, tmp_path):
     )
     for step in range(1, 6):
         learner.step(step, batch, 1e-3)
-    State.of(learner, {}, 5, None).write(tmp_path)
+    TrainingState.of(learner, {}, 5, None).write(tmp_path)
     rows = torch.from_numpy(batch)
     assert torch.equal(
         AutoModelForCausalLM.from_pretrained(tmp_path)(rows).logits, learner.model.eval()(rows).logits

@@ -9,9 +9,9 @@ from raytrain.diagnose.report import diagnose
 from raytrain.diagnose.trail import Trail
 from raytrain.metrics import METRICS, latest
 from raytrain.training.building import build_learner
+from raytrain.training.objectives.token_metrics import TokenMetrics
 from raytrain.training.process_group import ProcessGroup
 from raytrain.training.timing import peak_tflops
-from raytrain.training.token_metrics import TokenMetrics
 
 
 @pytest.mark.parametrize("fused", [True, False])

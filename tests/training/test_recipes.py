@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from raytrain.spec import cost
-from raytrain.spec.optimizer import ALGORITHMS, Algorithm
+from raytrain.spec.sections.optimizer import ALGORITHMS, Algorithm
 from raytrain.training import loop
 from raytrain.training.building import build_learner
-from raytrain.training.optim.loss_scaling import LossScale, LossScaleConfig
+from raytrain.training.optim.loss_scaling import LossScaleConfig, LossScaler
 from raytrain.training.optim.muon import HeadMuon, Muon
 from raytrain.training.optim.schedules import learning_rate
 from raytrain.training.process_group import ProcessGroup
@@ -114,7 +114,7 @@ def test_fp16_still_fails_a_run_that_diverges(bench):
 
 
 def test_the_scale_waits_out_its_hysteresis_and_grows_after_a_calm_window():
-    scale, seen = LossScale(LossScaleConfig(8, 3, 2, 2), torch.device("cpu")), []
+    scale, seen = LossScaler(LossScaleConfig(8, 3, 2, 2), torch.device("cpu")), []
     for overflowed in (1, 1, 1, 1, 0, 0, 0, 1, 1):
         scale.update(torch.tensor(bool(overflowed)))
         seen.append(scale.factor.item())

@@ -99,7 +99,9 @@ class Memory(TorchDispatchMode):
 )
 def test_traced_memory_is_within_the_estimate(changes, monkeypatch):
     """On fake tensors, which have sizes and no values."""
-    monkeypatch.setattr("raytrain.training.losses.CHUNK_LOGITS", {"cpu": cost.GPU_CHUNK_LOGITS})
+    monkeypatch.setattr(
+        "raytrain.training.objectives.next_token.CHUNK_LOGITS", {"cpu": cost.GPU_CHUNK_LOGITS}
+    )
     monkeypatch.setattr(attention, "_may_lack_flash", lambda value: value.dtype != torch.bfloat16)
     values = {"data": {"sources": ["x"]}, "train": {"steps": 2, "precision": "bf16", "micro_batch_size": 16}}
     spec = load_spec(values, changes).spec

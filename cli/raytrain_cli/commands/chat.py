@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from raytrain.types.talking import MAX_NEW_TOKENS
+from raytrain.types.inference import MAX_NEW_TOKENS
 from raytrain.utils.formatting import plural, storable
 from raytrain_cli.connect import client, started_client
 from raytrain_cli.options import Best, Json, RunName, Step, checkpoint_of

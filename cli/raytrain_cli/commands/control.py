@@ -27,7 +27,7 @@ All = Annotated[bool, typer.Option("--all", help="Every run that this can be don
 
 
 @dataclass(frozen=True)
-class Choice:
+class RunFilter:
     runs: list[str] | None
     user: str | None
     states: list[State] | None
@@ -65,7 +65,7 @@ def _state_and_next(run: Run) -> str:
 
 
 def _apply(
-    choice: Choice,
+    choice: RunFilter,
     usual_states: Sequence[State],
     change: Callable[[Client, str], Run],
     as_json: bool,
@@ -104,7 +104,7 @@ def cancel(
     as_json: Json = False,
 ) -> None:
     """End runs, and free their workers. Their checkpoints stay."""
-    _apply(Choice(runs, user, state, name, everything), UNFINISHED, Client.cancel, as_json)
+    _apply(RunFilter(runs, user, state, name, everything), UNFINISHED, Client.cancel, as_json)
 
 
 @commands.command()
@@ -118,7 +118,7 @@ def pause(
 ) -> None:
     """Checkpoint runs, and hold them until `resume`."""
     active = (State.PREPARING, State.QUEUED, State.RUNNING)
-    _apply(Choice(runs, user, state, name, everything), active, Client.pause, as_json, _once_checkpointed)
+    _apply(RunFilter(runs, user, state, name, everything), active, Client.pause, as_json, _once_checkpointed)
 
 
 @commands.command()
@@ -131,7 +131,9 @@ def stop(
     as_json: Json = False,
 ) -> None:
     """End runs early, with their models: each is scored, saved and `stopped`."""
-    _apply(Choice(runs, user, state, name, everything), UNFINISHED, Client.stop, as_json, _once_checkpointed)
+    _apply(
+        RunFilter(runs, user, state, name, everything), UNFINISHED, Client.stop, as_json, _once_checkpointed
+    )
 
 
 def _once_checkpointed(service: Client, runs: list[Run]) -> list[Run]:
@@ -158,7 +160,7 @@ def resume(
     as_json: Json = False,
 ) -> None:
     """Queue paused runs again."""
-    choice = Choice(runs, user, state, name, everything)
+    choice = RunFilter(runs, user, state, name, everything)
     _apply(choice, [State.PAUSED], lambda service, run: service.resume(run, workers), as_json)
 
 
@@ -172,7 +174,7 @@ def retry(
     as_json: Json = False,
 ) -> None:
     """Queue failed, cancelled or stopped runs again, from their checkpoints."""
-    _apply(Choice(runs, user, state, name, everything), [State.FAILED], Client.retry, as_json)
+    _apply(RunFilter(runs, user, state, name, everything), [State.FAILED], Client.retry, as_json)
 
 
 @commands.command()
@@ -190,7 +192,7 @@ def priority(
 ) -> None:
     """Change the priority of runs."""
     _apply(
-        Choice(runs, user, state, name, everything),
+        RunFilter(runs, user, state, name, everything),
         UNFINISHED,
         lambda service, run: service.set_priority(run, level),
         as_json,

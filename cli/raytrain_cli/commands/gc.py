@@ -9,7 +9,7 @@ from raytrain.errors import BadInput, RaytrainError
 from raytrain.types.lifecycle import State
 from raytrain.types.status import Removal
 from raytrain.utils import formatting as fmt
-from raytrain_cli.commands.control import All, Choice
+from raytrain_cli.commands.control import All, RunFilter
 from raytrain_cli.connect import client
 from raytrain_cli.options import ByName, ByState, ByUser, Json
 from raytrain_cli.output import one_line, print_json, print_table, say, tell
@@ -36,7 +36,7 @@ def rm(
 ) -> None:
     """Remove runs that are over, with their models and their history, from the archive too."""
     service = client()
-    choice = Choice(runs, user, state, name, everything)
+    choice = RunFilter(runs, user, state, name, everything)
     choice.check()
     removals = service.plan_removal(runs or choice.ids(service, [each for each in State if each.is_final]))
     needs_confirming = any(each.needs_confirming or not runs for each in removals)

@@ -82,7 +82,7 @@ def sample(
         step = service.export(found.id, folder, step=(at := checkpoint_of(step, best)))
         if "factory" in found.spec["model"]:
             tell(f"note: this runs the model's own code, which {found.owner} submitted")
-        from raytrain.training import sampling
+        from raytrain.training.inference import sampling
 
         with redirect_stdout(sys.stderr):  # what the model's own code prints is not its text
             completion = sampling.sample(

@@ -69,7 +69,7 @@ def _with_other_runs(spec: "Spec") -> "Spec":
 def _outlook(spec: "Spec", gpu_memory: str | None) -> Outlook:
     if gpu_memory is None and not is_service_down():
         return client().outlook(spec.to_json())
-    from raytrain.control.estimates import outlook_without_a_cluster
+    from raytrain.control.fitting.estimates import outlook_without_a_cluster
 
     return outlook_without_a_cluster(
         spec, None if gpu_memory is None else byte_count(gpu_memory, "--gpu-memory")

@@ -28,7 +28,7 @@ class Check:
 
 
 @dataclass
-class Report:
+class SelftestReport:
     tell: Callable[[Check], None]
     checks: list[Check] = field(default_factory=list)
 

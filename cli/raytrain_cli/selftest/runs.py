@@ -29,7 +29,7 @@ TINY = (
 FAULTS = "from raytrain.training.selftest import asserting_loss, greedy_loss\n"
 
 
-class Runs:
+class RunChecks:
     def __init__(self, folder: Path, gpus: list[int]) -> None:
         self._home, self._faults, self._gpus = Home(folder / "home"), folder / "code" / "faults.py", gpus
         self._spec = {
@@ -191,13 +191,13 @@ class Runs:
         return f"with a sharded optimizer, their loss is within {max(gaps):.1e} of one worker's"
 
 
-CHECKS: dict[str, Callable[[Runs], str]] = {
-    "memory estimate": Runs.memory,
-    "ladder": Runs.ladder,
-    "out of memory": Runs.out_of_memory,
-    "kill and resume": Runs.kill_and_resume,
-    "device assert": Runs.device_assert,
-    **{f"{count} packed": partial(Runs.packed, count=count) for count in (1, 4, 16)},
-    "two workers under gloo": Runs.two_cores,
-    "two cards under NCCL": Runs.two_cards,
+CHECKS: dict[str, Callable[[RunChecks], str]] = {
+    "memory estimate": RunChecks.memory,
+    "ladder": RunChecks.ladder,
+    "out of memory": RunChecks.out_of_memory,
+    "kill and resume": RunChecks.kill_and_resume,
+    "device assert": RunChecks.device_assert,
+    **{f"{count} packed": partial(RunChecks.packed, count=count) for count in (1, 4, 16)},
+    "two workers under gloo": RunChecks.two_cores,
+    "two cards under NCCL": RunChecks.two_cards,
 }

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from raytrain.control.assignments import Ending, Launch
 from raytrain.home import Home
 from raytrain.store import Store
-from raytrain.store.tokens import Order
+from raytrain.store.tokens import PrepareRequest
 from raytrain.types.lifecycle import Trigger
 from raytrain.types.runs import Outcome, Slot
 from raytrain.types.users import Caller
@@ -23,7 +23,7 @@ class Kind:
         return True
 
     def pinning(
-        self, home: Home, store: Store, order: Order
+        self, home: Home, store: Store, order: PrepareRequest
     ) -> Callable[[Callable[[str], None]], None] | None:
         """Slow work that comes first while it prepares. It is given a way to say what it is doing."""
         return None

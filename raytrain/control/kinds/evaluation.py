@@ -6,25 +6,26 @@ from functools import partial
 
 import msgspec
 
-from raytrain.control import evaluations
 from raytrain.control.assignments import Ending, Launch
 from raytrain.control.kinds.base import Kind
+from raytrain.control.models import evaluations
 from raytrain.control.specs import spec_of
-from raytrain.control.trials import run_ids_of
 from raytrain.data.base_models import RUN_PREFIX
 from raytrain.errors import BadInput, Forbidden, NotFound
 from raytrain.home import Home
-from raytrain.spec.evaluation import Evaluation
 from raytrain.spec.loading import parse_evaluation
+from raytrain.spec.sections.evaluation import Evaluation
 from raytrain.store import Store
-from raytrain.store.tokens import Order
+from raytrain.store.tokens import PrepareRequest
 from raytrain.types.lifecycle import Trigger, WrongState
 from raytrain.types.runs import Outcome, Slot
 from raytrain.types.users import Caller
 
 
 class Evaluating(Kind):
-    def pinning(self, home: Home, store: Store, order: Order) -> Callable[[evaluations.Doing], None] | None:
+    def pinning(
+        self, home: Home, store: Store, order: PrepareRequest
+    ) -> Callable[[evaluations.Doing], None] | None:
         return partial(evaluations.prepare, home, store, order)
 
     def launch(self, store: Store, run_id: str, slots: Sequence[Slot], attempt_number: int) -> Launch:
@@ -65,9 +66,7 @@ def with_runs(home: Home, store: Store, spec: Evaluation, caller: Caller, *, hav
     for name in (each.name for each in spec.models):
         try:
             ids = (
-                []
-                if name.startswith("/")
-                else run_ids_of(store, [name.removeprefix(RUN_PREFIX)], caller.name)
+                [] if name.startswith("/") else store.run_ids_of([name.removeprefix(RUN_PREFIX)], caller.name)
             )
         except NotFound as error:
             if "/" not in name or name.startswith(RUN_PREFIX):

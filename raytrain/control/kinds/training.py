@@ -3,20 +3,20 @@
 import json
 from collections.abc import Callable, Sequence
 
-from raytrain.control import fast_paths
+from raytrain.control.accounts.quotas import access_policy_of
 from raytrain.control.assignments import Ending, Launch
-from raytrain.control.evaluations import Doing, pin_tasks
-from raytrain.control.fitting import admitted_machines, host_room, refitted
+from raytrain.control.fitting import fast_paths
+from raytrain.control.fitting.resources import admitted_machines, host_room, refitted
 from raytrain.control.kinds.base import Kind
-from raytrain.control.quotas import access_policy_of
+from raytrain.control.models.evaluations import Doing, pin_tasks
 from raytrain.control.specs import spec_of, submitted_spec_of
 from raytrain.errors import SpecError
 from raytrain.home import Home
 from raytrain.spec import Spec, cost
-from raytrain.spec.model import INITS
+from raytrain.spec.sections.model import INITS
 from raytrain.spec.values import MAX_SIZE
 from raytrain.store import Store
-from raytrain.store.tokens import Order
+from raytrain.store.tokens import PrepareRequest
 from raytrain.types.fast_paths import ProofTerms
 from raytrain.types.runs import Outcome, Slot
 from raytrain.types.scores import Scoring
@@ -27,7 +27,7 @@ from raytrain.utils.formatting import gibibytes, plural
 class Training(Kind):
     needs_tokens = True
 
-    def pinning(self, home: Home, store: Store, order: Order) -> Callable[[Doing], None] | None:
+    def pinning(self, home: Home, store: Store, order: PrepareRequest) -> Callable[[Doing], None] | None:
         if "eval" not in store.runs.spec(order.id) or (order.step and store.scores.scoring_of(order.id)):
             return None
 

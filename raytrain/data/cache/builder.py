@@ -11,7 +11,7 @@ from raytrain.data.cache.encoding import encode_cut
 from raytrain.data.cache.index import CacheIndex
 from raytrain.data.cache.shards import EncodedShard
 from raytrain.data.cache.tasks import Tasks
-from raytrain.data.sources.recipes import Recipe
+from raytrain.data.sources.recipes import CacheEntrySpec
 from raytrain.data.tokenizers.store import TokenizerStore
 from raytrain.errors import DataError
 
@@ -36,7 +36,9 @@ class PausedStreams:
 
 
 class Builder:
-    def __init__(self, recipe: Recipe, index: CacheIndex, tokenizers: TokenizerStore, tasks: Tasks) -> None:
+    def __init__(
+        self, recipe: CacheEntrySpec, index: CacheIndex, tokenizers: TokenizerStore, tasks: Tasks
+    ) -> None:
         self._recipe, self._key, self._index, self._tasks = recipe, recipe.key, index, tasks
         self._tokenizer = tokenizers.get(recipe.tokenizer) if recipe.tokenizer else None
         self._pending: deque[tuple[Cut, Future[EncodedShard]]] = deque()

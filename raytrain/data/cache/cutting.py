@@ -8,7 +8,7 @@ from itertools import chain
 from raytrain.data.sources.notes import Note
 from raytrain.data.sources.pieces import Piece, cut_near
 from raytrain.data.sources.readers import parts_of
-from raytrain.data.sources.recipes import Recipe
+from raytrain.data.sources.recipes import CacheEntrySpec
 
 FIRST_AFTER = 1024  # so that even a tiny corpus gets some validation data
 MIN_STRIPE, MAX_STRIPE = 256, 8192
@@ -98,7 +98,7 @@ def shards_covering(length: int) -> int:
     return count
 
 
-def cut_shards(recipe: Recipe, number: int = 0, start: Cursor = Cursor()) -> Iterator[Cut]:
+def cut_shards(recipe: CacheEntrySpec, number: int = 0, start: Cursor = Cursor()) -> Iterator[Cut]:
     holdout = Holdout(recipe.held_out, start.seen, start.held)
     parts = parts_of(recipe.corpus)
     pieces, notes = list[Piece](), Counter[Note]()

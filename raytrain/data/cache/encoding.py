@@ -7,7 +7,7 @@ import numpy as np
 from raytrain.data.cache.cutting import Cut
 from raytrain.data.cache.documents import document_of
 from raytrain.data.cache.packing import mark_examples, packed_rows
-from raytrain.data.cache.shards import EncodedShard, Ids, Report, encode_shard
+from raytrain.data.cache.shards import EncodedShard, Ids, ShardReport, encode_shard
 from raytrain.data.sources.notes import Note, tally_of
 from raytrain.data.tokenizers.store import StoredTokenizer
 from raytrain.data.tokenizers.text import encoder_of
@@ -36,13 +36,15 @@ def encode_cut(
     return encode_shard(ids, [len(text.encode()) for text in texts], held_out, report=report)
 
 
-def _report(cut: Cut, tokenizer: StoredTokenizer, encoded: list[Ids], notes: Counter[Note]) -> Report:
+def _report(cut: Cut, tokenizer: StoredTokenizer, encoded: list[Ids], notes: Counter[Note]) -> ShardReport:
     trained = (ids for ids, piece in zip(encoded, cut.pieces, strict=True) if not piece.held_out)
     if cut.number or (ids := next(trained, None)) is None:
-        return Report(tally_of(notes))
+        return ShardReport(tally_of(notes))
     if len(ids) <= OPENING_TOKENS:
-        return Report(tally_of(notes), document_of(ids, encoder_of(tokenizer).decode).marked)
+        return ShardReport(tally_of(notes), document_of(ids, encoder_of(tokenizer).decode).marked)
     # A long prompt would hide the answer.
     start = max(0, int((ids < NOT_A_TARGET).argmax()) - OPENING_TOKENS // 2)
     shown = document_of(ids[start : start + OPENING_TOKENS], encoder_of(tokenizer).decode).marked
-    return Report(tally_of(notes), f"{'…' * (start > 0)}{shown}{'…' * (start + OPENING_TOKENS < len(ids))}")
+    return ShardReport(
+        tally_of(notes), f"{'…' * (start > 0)}{shown}{'…' * (start + OPENING_TOKENS < len(ids))}"
+    )

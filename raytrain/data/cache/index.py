@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from raytrain.data.cache.cutting import Cursor, Cut
-from raytrain.data.cache.shards import EncodedShard, Report, ShardInfo
+from raytrain.data.cache.shards import EncodedShard, ShardInfo, ShardReport
 from raytrain.data.loading.loader import Layout
 from raytrain.data.sources.recipes import Corpus
 from raytrain.utils.files import write_atomically
@@ -139,7 +139,7 @@ class CacheIndex:
                 cut.number,
                 _encode(cut.start),
                 *astuple(shard.info)[:-1],
-                None if shard.info.report == Report() else _encode(shard.info.report),
+                None if shard.info.report == ShardReport() else _encode(shard.info.report),
             )
 
     def write_shard_file(self, key: str, number: int, shard: EncodedShard) -> None:
@@ -198,10 +198,10 @@ class CacheIndex:
             self._db.write("INSERT OR REPLACE INTO memos VALUES (?, ?, ?)", name, stamp, value)
 
 
-def _encode(value: Cursor | Report) -> str:
+def _encode(value: Cursor | ShardReport) -> str:
     return msgspec.json.encode(value).decode()
 
 
 def _shard_info(numbers: Sequence[Any], report: str | None) -> ShardInfo:
     info = ShardInfo(*numbers)
-    return replace(info, report=msgspec.json.decode(report, type=Report)) if report else info
+    return replace(info, report=msgspec.json.decode(report, type=ShardReport)) if report else info

@@ -3,22 +3,22 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from raytrain.data.base_models import CONFIG, RUN_PREFIX, BaseModels, Origin, read_object, stored_id
+from raytrain.data.base_models import CONFIG, RUN_PREFIX, BaseModels, ModelOrigin, read_object, stored_id
 from raytrain.data.cache.cutting import shards_covering
 from raytrain.data.cache.index import CacheIndex
 from raytrain.data.cache.memos import Memos
 from raytrain.data.cache.tasks import Tasks
 from raytrain.data.loading.plans import DataPlan, PlannedSource, validation_bytes_each
 from raytrain.data.sources.access_policy import AccessPolicy
-from raytrain.data.sources.listing import SourceFile, list_files
+from raytrain.data.sources.listing import ListedFile, list_files
 from raytrain.data.sources.readers import all_pieces, first_example, tokenized
-from raytrain.data.sources.recipes import Corpus, PinnedFile, Recipe, digest_of
+from raytrain.data.sources.recipes import CacheEntrySpec, Corpus, PinnedFile, digest_of
 from raytrain.data.tokenizers.choice import TokenizerChooser
 from raytrain.data.tokenizers.store import STORED_PREFIX, TokenizerStore
 from raytrain.errors import DataError
 from raytrain.spec import Source, Spec
 from raytrain.spec.configs import adopt
-from raytrain.spec.sources import TrainTokenizer
+from raytrain.spec.sections.sources import TrainTokenizer
 from raytrain.spec.values import Conflict
 
 
@@ -60,7 +60,7 @@ class Corpora:
         files = tuple(self._file(file, source) for file in listing.files)
         return Corpus.of(source, files)
 
-    def _file(self, file: SourceFile, source: Source) -> PinnedFile:
+    def _file(self, file: ListedFile, source: Source) -> PinnedFile:
         dtype = tokenized.dtype_of(file, source.token_bytes)
         is_passed_over = self._is_preview and not file.path.startswith("s3://")
         digest = f"{file.path}:{file.stamp}" if is_passed_over else self._memos.digest(file.path, file.stamp)
@@ -89,7 +89,7 @@ HUB_WINDOW, HUB_VALIDATION_SHARDS = 2_000_000, 8
 class Pinned:
     spec: Spec  # with the vocabulary, the weights and Hub revisions filled in
     plan: DataPlan
-    recipes: list[Recipe]
+    recipes: list[CacheEntrySpec]
     notes: list[str]
     warnings: list[str]
 
@@ -148,11 +148,11 @@ class Pinner:
             except Conflict as conflict:
                 raise DataError(f"model.vocab: {conflict}") from None
 
-        recipes: list[Recipe] = []
+        recipes: list[CacheEntrySpec] = []
 
         def planned(source: Source, corpus: Corpus, held_out: float, shards: int) -> PlannedSource:
             row_length = spec.train.seq_len if corpus.examples else None
-            recipe = Recipe(corpus, None if corpus.tokenized else tokenizer, held_out, row_length)
+            recipe = CacheEntrySpec(corpus, None if corpus.tokenized else tokenizer, held_out, row_length)
             recipes.append(recipe)
             self._index.open_entry(recipe.key, corpus, _label(spec, recipe), new_user=True)
             window = source.shuffle_window or (HUB_WINDOW if corpus.hub else FILE_WINDOW)
@@ -221,7 +221,7 @@ class Pinner:
                 raise DataError(f"model.from: this service no longer has {name}")
             # A fork's model is its parent's, as that was resolved.
             return spec if spec.checkpoint.start else adopt(spec, read_object(config)), stored_id(name)
-        origin = Origin.pinned(name)
+        origin = ModelOrigin.pinned(name)
         spec.model.base = origin.name
         spec.data.tokenizer = spec.data.tokenizer or origin.name
         spec = adopt(spec, origin.config())
@@ -238,7 +238,7 @@ def _validation_shards(corpus: Corpus) -> int:
     return HUB_VALIDATION_SHARDS if corpus.hub else FILE_VALIDATION_SHARDS
 
 
-def _label(spec: Spec, recipe: Recipe) -> str | None:
+def _label(spec: Spec, recipe: CacheEntrySpec) -> str | None:
     choice = spec.data.tokenizer
     if recipe.tokenizer is None:
         return None

@@ -17,7 +17,7 @@ Ids = np.ndarray[Any, Any]
 
 
 @dataclass(frozen=True)
-class Report:
+class ShardReport:
     """What a run's log tells of a shard."""
 
     notes: Tally = ()
@@ -33,7 +33,7 @@ class ShardInfo:
     max_id: int
     checksum: str
     cut_examples: int = 0  # that were longer than a row
-    report: Report = field(default=Report(), compare=False)
+    report: ShardReport = field(default=ShardReport(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def encode_shard(
     *,
     flagged: bool = False,
     cut_examples: int = 0,
-    report: Report = Report(),
+    report: ShardReport = ShardReport(),
 ) -> EncodedShard:
     max_id = max((int((ids & ID_BITS if flagged else ids).max()) for ids in pieces if len(ids)), default=0)
     dtype = np.dtype(np.uint16 if max_id < 2**16 and not flagged else np.uint32)

@@ -16,7 +16,7 @@ from raytrain.data.cache.shards import DamagedShard, map_shard
 from raytrain.data.cache.tasks import Tasks
 from raytrain.data.loading.loader import Layout
 from raytrain.data.loading.plans import Need
-from raytrain.data.sources.recipes import Recipe
+from raytrain.data.sources.recipes import CacheEntrySpec
 from raytrain.data.tokenizers.store import TokenizerStore
 from raytrain.errors import DataError
 from raytrain.utils.files import is_disk_full
@@ -37,7 +37,7 @@ class TokenCache:
         tokenizers: Path,
         base_models: Path,
         tasks: Tasks,
-        find_recipe: Callable[[str], Recipe],
+        find_recipe: Callable[[str], CacheEntrySpec],
     ) -> None:
         self.index = CacheIndex(root)
         self.index.remove_strays()
@@ -125,7 +125,7 @@ class TokenCache:
         tokens = max([self._beyond.get(key, 0), *(need.tokens for need in needs)])
         return tokens, max((n.shards for n in needs), default=0)
 
-    def _builder(self, recipe: Recipe) -> Builder:
+    def _builder(self, recipe: CacheEntrySpec) -> Builder:
         return Builder(recipe, self.index, self._tokenizers, self._tasks)
 
     def _rebuild(self, key: str, number: int) -> None:
@@ -162,7 +162,7 @@ class TokenCache:
                 else:
                     self._hold_up(key, DISK_FULL if is_disk_full(error) else f"trying again after: {error}")
 
-    def _build_from(self, recipe: Recipe, key: str) -> None:
+    def _build_from(self, recipe: CacheEntrySpec, key: str) -> None:
         if not self.index.layout(key).meets(*self._target(key)):
             self.index.open_entry(key, recipe.corpus, recipe.tokenizer, new_user=False)
             self._builder(recipe).build(lambda: self._target(key), self._paused)

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from raytrain.data.cache.shards import Ids, Rows
 from raytrain.data.loading.plans import PlannedSource
-from raytrain.spec.sources import BYTES_PER_TOKEN
+from raytrain.spec.sections.sources import BYTES_PER_TOKEN
 from raytrain.types.token_flags import NOT_A_TARGET
 
 PADDING = -100  # the target that cross-entropy ignores

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from raytrain.errors import BadInput, DataError, Problem, SpecError, dotted
 from raytrain.spec import Spec
-from raytrain.spec.evaluation import BENCHMARK_NAME, Evaluation
-from raytrain.spec.sources import BUILT_IN_TOKENIZERS
+from raytrain.spec.sections.evaluation import BENCHMARK_NAME, Evaluation
+from raytrain.spec.sections.sources import BUILT_IN_TOKENIZERS
 from raytrain.spec.traits import Names, Setting, naming, settings_of
 
 HUB, WANDB, LM_EVAL = "hub:", "wandb", "lm-eval"

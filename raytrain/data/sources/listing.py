@@ -9,69 +9,22 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
 from raytrain.data.sources.access_policy import AccessPolicy
+from raytrain.data.sources.files import (
+    TOKENIZED,
+    FoundFile,
+    data_format,
+    describes_a_dataset,
+    is_code,
+    is_text,
+    is_token_index,
+)
 from raytrain.errors import DataError, Problem, SpecError, dotted
 from raytrain.spec import Spec
-from raytrain.spec.evaluation import Evaluation
-from raytrain.spec.sources import PLACEHOLDER, Format, Source
+from raytrain.spec.sections.evaluation import Evaluation
+from raytrain.spec.sections.sources import PLACEHOLDER, Format, Source
 from raytrain.spec.traits import Names, naming
-
-COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-TOKENIZED: tuple[Format, ...] = ("megatron", "datatrove")
-_DATA_FORMATS: dict[str, Format] = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".tab": "tsv",
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".arrow": "arrow",
-    ".feather": "arrow",
-    ".ds": "datatrove",
-}
-_PROSE = r"|\.(txt|text|raw|md|markdown|mdx|rst|tex|org|adoc|html?|xml|srt|log|train|valid|test|tokens)"
-_CODE = (
-    r"\.(py|pyi|c|h|cc|cpp|hpp|cu|rs|go|java|kt|scala|cs|js|jsx|ts|tsx|css|rb|php|pl|lua|r|jl|hs|ml|"
-    r"swift|sh|sql|ya?ml|toml|lean|zig|exs?|erl|clj|lisp|f90|dart|vue|asm|v)"
-)
-_DESCRIPTION = re.compile(
-    r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json|state\.json|_success|_(common_)?metadata",
-    re.IGNORECASE,
-)
-
-
-def compression_of(path: str) -> str | None:
-    return COMPRESSIONS.get(PurePosixPath(path).suffix.lower())
-
-
-def _extension(path: str) -> str:
-    name = PurePosixPath(path.lower())
-    return PurePosixPath(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
-
-
-def data_format(path: str) -> Format | None:
-    return _DATA_FORMATS.get(_extension(path))
-
-
-def is_code(path: str) -> bool:
-    return re.fullmatch(_CODE, _extension(path)) is not None
-
-
-def is_text(path: str) -> bool:
-    return is_code(path) or re.fullmatch(_PROSE, _extension(path)) is not None
-
-
-def describes_a_dataset(path: str) -> bool:
-    return _DESCRIPTION.fullmatch(PurePosixPath(path).name) is not None
-
-
-def is_token_index(path: str) -> bool:
-    return re.search(r"\.(idx|ds\.\w+)$", path) is not None
-
 
 MAX_FILES = 200_000
 Admit = Callable[[str], None]  # raises for a path that may not be read
@@ -82,14 +35,8 @@ _STDLIB_LEFT_OUT = re.compile(
 )
 
 
-class Found(NamedTuple):
-    path: str
-    size: int
-    stamp: str  # differs whenever the content may have changed
-
-
 @dataclass(frozen=True)
-class SourceFile:
+class ListedFile:
     path: str
     size: int
     stamp: str
@@ -98,7 +45,7 @@ class SourceFile:
 
 @dataclass
 class Listing:
-    files: list[SourceFile]
+    files: list[ListedFile]
     left_out: list[str] = field(default_factory=list)
 
     @property
@@ -114,7 +61,7 @@ class Listing:
         return f"left out {len(self.left_out):,} files that are not its data: {names}{more}"
 
 
-def companions_of(file: SourceFile) -> list[str]:
+def companions_of(file: ListedFile) -> list[str]:
     """The file, and those beside it that say how to read it."""
     others = {
         "megatron": [f"{file.path[:-4]}.idx"],
@@ -137,11 +84,11 @@ def list_files(source: Source, access: AccessPolicy | None = None) -> Listing:
     named = find(path)
     may_be_pair = stem != path or not named
     if may_be_pair and find(f"{stem}.idx") and (tokens := find(f"{stem}.bin")):
-        listing = Listing([SourceFile(*tokens, "megatron")])
+        listing = Listing([ListedFile(*tokens, "megatron")])
     elif may_be_pair and (find(f"{stem}.idx") or (find(f"{stem}.bin") and not source.format)):
         raise DataError(f"{stem}: tokenized data needs both the .bin and the .idx file")
     elif named:
-        listing = Listing([SourceFile(*named, source.format or data_format(path) or "text")])
+        listing = Listing([ListedFile(*named, source.format or data_format(path) or "text")])
     else:
         listing = _choose(source, _not_excluded(source, _expand(path, admit)))
     for file in listing.files if access else ():
@@ -173,7 +120,7 @@ def check_local_files(spec: Spec | Evaluation, access: AccessPolicy | None = Non
         raise SpecError(problems)
 
 
-def find(path: str) -> Found | None:
+def find(path: str) -> FoundFile | None:
     """The regular file at exactly this path."""
     if path.startswith("s3://"):
         from raytrain.data.sources import s3
@@ -190,17 +137,19 @@ def find(path: str) -> Found | None:
     if not os.access(path, os.R_OK):
         raise DataError(f"{path}: permission denied")
     # ctime catches an edit whose author put the old mtime back, as `rsync -t` and `cp -p` do.
-    return Found(path, stat.st_size, f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}:{stat.st_ino}")
+    return FoundFile(
+        path, stat.st_size, f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}:{stat.st_ino}"
+    )
 
 
-def _expand(path: str, admit: Admit) -> list[Found]:
+def _expand(path: str, admit: Admit) -> list[FoundFile]:
     if path.startswith("s3://"):
         from raytrain.data.sources import s3
 
         candidates = s3.expand(path)
     else:
         candidates = filter(None, map(find, _expand_local(Path(path), admit)))
-    found: dict[str, Found] = {}
+    found: dict[str, FoundFile] = {}
     for file in candidates:
         found[file.path] = file
         if len(found) > MAX_FILES:
@@ -243,7 +192,7 @@ def _walk(top: Path, admit: Admit) -> Iterator[str]:
             yield str(file)
 
 
-def _not_excluded(source: Source, found: list[Found]) -> list[Found]:
+def _not_excluded(source: Source, found: list[FoundFile]) -> list[FoundFile]:
     """A pattern may match a file or a folder, at any depth below the source's own folder."""
     if not source.exclude:
         return found
@@ -251,7 +200,7 @@ def _not_excluded(source: Source, found: list[Found]) -> list[Found]:
     patterns = [pattern.removeprefix("./").removeprefix("**/").rstrip("/") for pattern in source.exclude]
     forms = [glob.escape(pattern) for pattern in patterns] + patterns
 
-    def is_excluded(file: Found) -> bool:
+    def is_excluded(file: FoundFile) -> bool:
         inside = f"{file.path.removeprefix(root)}/"
         return file.path in patterns or any(fnmatchcase(inside, f"*/{form}/*") for form in forms)
 
@@ -260,7 +209,7 @@ def _not_excluded(source: Source, found: list[Found]) -> list[Found]:
     return kept
 
 
-def _choose(source: Source, found: list[Found]) -> Listing:
+def _choose(source: Source, found: list[FoundFile]) -> Listing:
     """A folder holds more than its data. Keep the files of the kind that it is evidently about."""
     paths = {file.path for file in found}
     named_by_glob = re.search(r"[*?][^/]*\.\w+$", source.location) is not None
@@ -277,7 +226,7 @@ def _choose(source: Source, found: list[Found]) -> Listing:
             return kind
         return "text" if named_by_glob or is_text(path) else None
 
-    files = [SourceFile(*file, kind) for file in found if (kind := format_of(file.path))]
+    files = [ListedFile(*file, kind) for file in found if (kind := format_of(file.path))]
     if tokenized := [file for file in files if file.format in TOKENIZED]:
         files = tokenized
     elif not named_by_glob:
@@ -300,4 +249,4 @@ def _standard_library() -> Listing:
         relative = Path(folder).relative_to(root)
         folders[:] = [name for name in folders if not _STDLIB_LEFT_OUT.search(f"{relative / name}/")]
         paths += [str(Path(folder, n)) for n in names if n.endswith(".py") and not _STDLIB_LEFT_OUT.search(n)]
-    return Listing([SourceFile(*found, "text") for found in filter(None, map(find, sorted(paths)))])
+    return Listing([ListedFile(*found, "text") for found in filter(None, map(find, sorted(paths)))])

@@ -7,9 +7,10 @@ from typing import Any, Self
 
 import msgspec
 
-from raytrain.data.sources.listing import TOKENIZED, compression_of, find
+from raytrain.data.sources.files import TOKENIZED, compression_of
+from raytrain.data.sources.listing import find
 from raytrain.errors import DataError, NewerFormat
-from raytrain.spec.sources import Format, Source
+from raytrain.spec.sections.sources import Format, Source
 from raytrain.utils.formatting import plural
 
 # Covers how records are read, and how text is cut, held out, tokenized and masked. A change must keep
@@ -112,7 +113,7 @@ class Corpus:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CacheEntrySpec:
     corpus: Corpus
     tokenizer: str | None  # an id in the tokenizer store; None for tokenized data
     held_out: float

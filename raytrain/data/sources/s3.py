@@ -8,7 +8,7 @@ from functools import cache
 
 from pyarrow import fs
 
-from raytrain.data.sources.listing import Found
+from raytrain.data.sources.files import FoundFile
 from raytrain.errors import DataError
 
 
@@ -30,12 +30,12 @@ def _naming(url: str) -> Iterator[None]:
         raise DataError(f"{url}: {error}") from None
 
 
-def _found(info: fs.FileInfo) -> Found:
+def _found(info: fs.FileInfo) -> FoundFile:
     # A listing gives milliseconds and a HEAD request does not, so only whole seconds compare.
-    return Found(f"s3://{info.path}", info.size, f"{info.size}:{info.mtime_ns // 10**9}")
+    return FoundFile(f"s3://{info.path}", info.size, f"{info.size}:{info.mtime_ns // 10**9}")
 
 
-def find(url: str) -> Found | None:
+def find(url: str) -> FoundFile | None:
     with _naming(url):
         filesystem, path = locate(url)
         info = filesystem.get_file_info(path)
@@ -50,7 +50,7 @@ def etag(url: str) -> str:
             return str(file.metadata()["ETag"].decode().strip('"'))
 
 
-def expand(url: str) -> Iterator[Found]:
+def expand(url: str) -> Iterator[FoundFile]:
     parts = url.removeprefix("s3://").rstrip("/").split("/")
     literal = next((i for i, part in enumerate(parts) if re.search(r"[*?[]", part)), len(parts))
     with _naming(url):

@@ -27,7 +27,7 @@ from raytrain.data.tokenizers.store import (
 )
 from raytrain.errors import DataError
 from raytrain.spec import Spec
-from raytrain.spec.sources import TrainTokenizer
+from raytrain.spec.sections.sources import TrainTokenizer
 
 TOKENIZER_SAMPLE_CHARS = 16 * 2**20
 

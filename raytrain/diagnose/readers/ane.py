@@ -3,7 +3,7 @@
 import json
 import re
 
-from raytrain.diagnose.attempts import Attempts
+from raytrain.diagnose.attempts import LoggedAttempts
 from raytrain.diagnose.readers.numbers import Names, record_of
 from raytrain.metrics import Record
 
@@ -22,7 +22,7 @@ _GRAD_NORM = re.compile(r"\s*grad_norm=(\S+)\s")
 
 
 class Ane:
-    def __init__(self, attempts: Attempts) -> None:
+    def __init__(self, attempts: LoggedAttempts) -> None:
         self._attempts = attempts
 
     def read(self, line: str) -> bool:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 
-from raytrain.diagnose.attempts import Attempts
+from raytrain.diagnose.attempts import LoggedAttempts
 from raytrain.diagnose.readers.bars import Bars
 from raytrain.diagnose.readers.numbers import Names, record_of
 from raytrain.metrics import Record
@@ -29,7 +29,7 @@ _STATE_TOTALS = re.compile(r'"(global_step|max_steps)": *"?(\d{1,12})(?:\.0+)?"?
 
 
 class HuggingFace:
-    def __init__(self, attempts: Attempts) -> None:
+    def __init__(self, attempts: LoggedAttempts) -> None:
         self._attempts, self._bars = attempts, Bars()
         self._has_moved = False  # the bar, since the last step's dict
 
@@ -82,7 +82,7 @@ def _kind_of(record: Record) -> str | None:
     return "train" if "loss" in record and record.keys() & {"lr", "epoch", "grad_norm", "step"} else None
 
 
-def _tell(attempts: Attempts, kind: str | None, record: Record) -> None:
+def _tell(attempts: LoggedAttempts, kind: str | None, record: Record) -> None:
     if kind:
         tell = {"train": attempts.train, "eval": attempts.validate, "closing": attempts.finish}[kind]
         tell(FORMAT, record)
@@ -92,7 +92,7 @@ def is_trainer_state(start: str) -> bool:
     return start.lstrip().startswith("{") and bool(re.search(r'"log_history": *\[', start))
 
 
-def read_trainer_state(chunks: Iterable[str], attempts: Attempts) -> None:
+def read_trainer_state(chunks: Iterable[str], attempts: LoggedAttempts) -> None:
     """Its history is a list of flat objects, so it can be read in pieces, and while it is half written."""
     attempts.format, rest, totals = FORMAT, "", dict[str, int]()
     for chunk in chunks:

@@ -2,7 +2,7 @@
 
 import re
 
-from raytrain.diagnose.attempts import Attempts
+from raytrain.diagnose.attempts import LoggedAttempts
 from raytrain.diagnose.readers.numbers import Names, fields_of, record_of
 
 FORMAT = "nanotron"
@@ -19,7 +19,7 @@ _TOTAL = re.compile(r"\[Start training\].*train_steps: (\d{1,12}) ")
 
 
 class Nanotron:
-    def __init__(self, attempts: Attempts) -> None:
+    def __init__(self, attempts: LoggedAttempts) -> None:
         self._attempts = attempts
 
     def read(self, line: str) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 
-from raytrain.diagnose.attempts import Attempts
+from raytrain.diagnose.attempts import LoggedAttempts
 from raytrain.diagnose.readers.numbers import Names, fields_of, record_of
 from raytrain.metrics import Record
 
@@ -27,7 +27,7 @@ _DATA_TIME = re.compile(r"time \(ms\) .*\bbatch[_ ](?:input|generator): (\d+\.\d
 
 
 class NeoX:
-    def __init__(self, attempts: Attempts) -> None:
+    def __init__(self, attempts: LoggedAttempts) -> None:
         self._attempts = attempts
         self._timers: Record = {}  # they come before their step's line
 

@@ -2,7 +2,7 @@
 
 import re
 
-from raytrain.diagnose.attempts import Attempts
+from raytrain.diagnose.attempts import LoggedAttempts
 from raytrain.diagnose.trail import Failure
 
 MAX_CAUSE_CHARS = 160
@@ -65,7 +65,7 @@ _THROTTLE = re.compile(r"cpu_throttle\b.*?\bpercent=(\d{1,3})\s")
 
 
 class Signs:
-    def __init__(self, attempts: Attempts) -> None:
+    def __init__(self, attempts: LoggedAttempts) -> None:
         self._attempts = attempts
         self._lines_left = 0  # in which an open traceback may still name its exception
         self._is_chained = self._is_harmless = False

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from raytrain.diagnose.attempts import Attempts
+from raytrain.diagnose.attempts import LoggedAttempts
 from raytrain.diagnose.readers.numbers import Names, record_of
 
 _N = r"[-+]?(?:\d[\d,]{0,20}(?:\.\d{1,20})?(?:e[-+]?\d{1,3})?|nan|inf)"
@@ -85,7 +85,7 @@ _HINT = re.compile(
 
 
 class StepLines:
-    def __init__(self, attempts: Attempts) -> None:
+    def __init__(self, attempts: LoggedAttempts) -> None:
         self._attempts = attempts
         self._totals: dict[str, int] = {}
 

@@ -1,7 +1,7 @@
 """nanotron, and brrr before it. A default that is spelled out in this package is nanotron's."""
 
 from raytrain.importers.config import NO_EFFECT
-from raytrain.importers.draft import Draft
+from raytrain.importers.draft import SpecDraft
 from raytrain.importers.nanotron.data import carry_data
 from raytrain.importers.nanotron.model import carry_model
 from raytrain.importers.nanotron.training import carry_training
@@ -24,7 +24,7 @@ _IRRELEVANT = {
 }
 
 
-def convert(draft: Draft) -> None:
+def convert(draft: SpecDraft) -> None:
     carry_model(draft)
     carry_data(draft)
     carry_training(draft)

@@ -1,16 +1,16 @@
 """nanotron's stages of data, or the single dataset of older configs."""
 
 from raytrain.importers.config import ANY, COUNT, FLAG, NUMBERS, TEXT, WHOLE, Config
-from raytrain.importers.draft import Draft
+from raytrain.importers.draft import SpecDraft
 from raytrain.importers.mixtures import (
-    Mixture,
+    ImportedMixture,
     set_sources,
     set_split,
     source,
     take_paths,
     take_texts,
 )
-from raytrain.spec.sources import MAX_SOURCES
+from raytrain.spec.sections.sources import MAX_SOURCES
 
 DEFAULT_SEED = 42
 MAX_STAGES = 100
@@ -29,7 +29,7 @@ _FEATURES = {
 }
 
 
-def carry_data(draft: Draft) -> None:
+def carry_data(draft: SpecDraft) -> None:
     config = draft.config
     sections = _sections(config)
     first, *later = sections.values()
@@ -75,11 +75,11 @@ def _sections(config: Config) -> dict[int, str]:
     return dict(sorted(sections.items())) or {0: config.first("data", "brrr_data")}
 
 
-def _mixture(config: Config, section: str, is_staged: bool) -> Mixture:
+def _mixture(config: Config, section: str, is_staged: bool) -> ImportedMixture:
     at = f"{section}.dataset"
     config.ignore(f"{section}.num_loading_workers", "data loading")
     if not config.is_on(at):
-        return Mixture()
+        return ImportedMixture()
     names = ("dataset_folder", "data_prefix", "dataset_path")
     hub_key = config.first(f"{at}.hf_dataset_or_datasets", f"{at}.hf_dataset_name", f"{at}.hf_dataset_mixer")
     if config.has(hub_key):
@@ -101,7 +101,7 @@ def _mixture(config: Config, section: str, is_staged: bool) -> Mixture:
     return mixture
 
 
-def _listed_folders(config: Config, at: str) -> Mixture:
+def _listed_folders(config: Config, at: str) -> ImportedMixture:
     """brrr's `datasets`: a mapping for each folder or file."""
     folders = config.get(f"{at}.datasets", ANY, None)
     if not isinstance(folders, list) or len(folders) > MAX_SOURCES:
@@ -119,10 +119,10 @@ def _listed_folders(config: Config, at: str) -> Mixture:
     weights = config.take(f"{at}.dataset_weights", NUMBERS, None, _SOURCES)
     if weights and len(weights) != len(sources):
         raise config.fault(f"{at}.dataset_weights", f"expected a weight for each of {len(sources)} datasets")
-    return Mixture(sources, weights)
+    return ImportedMixture(sources, weights)
 
 
-def _hub_mixture(config: Config, at: str, key: str) -> Mixture:
+def _hub_mixture(config: Config, at: str, key: str) -> ImportedMixture:
     splits_key = config.first(f"{at}.hf_dataset_splits", f"{at}.hf_dataset_split")
     splits = take_texts(config, splits_key, _SOURCES) or ["train"]
     training = [split for split in splits if "train" in split] or splits[:1]
@@ -141,4 +141,4 @@ def _hub_mixture(config: Config, at: str, key: str) -> Mixture:
     weights = config.checked(key, NUMBERS, list(given.values())) if isinstance(given, dict) else None
     if len(sources) > 1 or weights not in (None, [1]):
         config.lose(key, "nanotron joins a share of each dataset; here the shares are sampling weights")
-    return Mixture(sources, weights or [1.0] * len(sources))
+    return ImportedMixture(sources, weights or [1.0] * len(sources))

@@ -3,7 +3,7 @@
 import re
 
 from raytrain.importers.config import ANY, COUNT, FLAG, NO_EFFECT, NUMBER, SHARE, TEXT, Config
-from raytrain.importers.draft import Draft
+from raytrain.importers.draft import SpecDraft
 
 _BUILDABLE = ("llama", "qwen2", "starcoder2", "gpt_bigcode", "gptbigcode")
 _BIGCODE_KEYS = ("n_layer", "n_inner", "activation_function", "layer_norm_epsilon", "resid_pdrop")
@@ -17,7 +17,7 @@ _IRRELEVANT = {
 }
 
 
-def carry_model(draft: Draft) -> None:
+def carry_model(draft: SpecDraft) -> None:
     config = draft.config
     at = "model.model_config" if config.has("model.model_config") else "model"
     _refuse_other_models(config, at)
@@ -79,7 +79,7 @@ def _bigcode_family(config: Config, at: str) -> str:
     return "gpt_bigcode"
 
 
-def _carry_gated(draft: Draft, at: str) -> None:
+def _carry_gated(draft: SpecDraft, at: str) -> None:
     config = draft.config
     draft.carry(f"{at}.num_key_value_heads", COUNT, draft.values["model.heads"], "model.kv_heads")
     draft.carry(f"{at}.intermediate_size", COUNT, 11008, "model.ffn")
@@ -92,7 +92,7 @@ def _carry_gated(draft: Draft, at: str) -> None:
     config.lose_if_on(f"{at}.rope_seq_len_interpolation_factor", "positions are not scaled", 1)
 
 
-def _carry_bigcode(draft: Draft, at: str) -> None:
+def _carry_bigcode(draft: SpecDraft, at: str) -> None:
     config = draft.config
     is_multi_query = config.take(f"{at}.multi_query", FLAG, True, "model.kv_heads")
     draft.set("model.kv_heads", 1 if is_multi_query else draft.values["model.heads"])
@@ -109,7 +109,7 @@ def _carry_bigcode(draft: Draft, at: str) -> None:
     draft.set_dropout({name: config.take(f"{at}.{name}", SHARE, 0.1, "model.dropout") for name in names})
 
 
-def _carry_init(draft: Draft) -> None:
+def _carry_init(draft: SpecDraft) -> None:
     config, to = draft.config, "model.output_init"
     config.lose_if_on("model.init_method.path", "nanotron's checkpoints are not read: the weights are new")
     config.lose_if_on("model.init_method.use_mup", "the standard parametrisation is used", False)

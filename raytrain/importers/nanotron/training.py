@@ -3,14 +3,14 @@
 import re
 
 from raytrain.importers.config import ANY, COUNT, FLAG, INTEGER, NUMBER, SHARE, TEXT, WHOLE
-from raytrain.importers.draft import Draft
+from raytrain.importers.draft import SpecDraft
 from raytrain.importers.nanotron.data import DEFAULT_SEED
 from raytrain.spec.values import MAX_NAME_LENGTH
 
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
-def carry_training(draft: Draft) -> None:
+def carry_training(draft: SpecDraft) -> None:
     config, to = draft.config, "train.batch_size"
     name = config.take(config.first("general.run", "general.name"), TEXT, "", "name")
     draft.set("name", re.sub(r"[_-]*%\w*?(?=[\W_]|$)", "", name)[:MAX_NAME_LENGTH] or None)  # as in %date
@@ -39,11 +39,11 @@ def carry_training(draft: Draft) -> None:
     _carry_logging(draft)
 
 
-def _scheduler(draft: Draft) -> str:
+def _scheduler(draft: SpecDraft) -> str:
     return draft.config.first("optimizer.learning_rate_scheduler", "learning_rate_scheduler")
 
 
-def _carry_optimizer(draft: Draft) -> None:
+def _carry_optimizer(draft: SpecDraft) -> None:
     config = draft.config
     at = "optimizer.optimizer_factory" if config.has("optimizer.optimizer_factory") else "optimizer"
     draft.set("optimizer.name", "adamw")
@@ -64,7 +64,7 @@ def _carry_optimizer(draft: Draft) -> None:
         draft.set("optimizer.shard", True)
 
 
-def _carry_schedule(draft: Draft) -> None:
+def _carry_schedule(draft: SpecDraft) -> None:
     config, at, steps = draft.config, _scheduler(draft), draft.values["train.steps"]
     warmup = config.take(f"{at}.lr_warmup_steps", WHOLE, 0, "schedule.warmup")
     rise = config.take(f"{at}.lr_warmup_style", TEXT, "linear", "schedule.warmup").lower()
@@ -95,7 +95,7 @@ def _carry_schedule(draft: Draft) -> None:
     draft.set("schedule.decay_steps", max(0, length) if is_wsd or start + length != steps else None)
 
 
-def _carry_checkpoints(draft: Draft) -> None:
+def _carry_checkpoints(draft: SpecDraft) -> None:
     config = draft.config
     if config.take("checkpoints.checkpoint_interval", INTEGER, 0, "checkpoint.every") > 0:
         draft.carry("checkpoints.checkpoint_interval", COUNT, None, "checkpoint.every")
@@ -110,7 +110,7 @@ def _carry_checkpoints(draft: Draft) -> None:
     draft.carry(config.first("general.kill_switch_path", "kill_switch_path"), TEXT, None, "stop.file")
 
 
-def _carry_logging(draft: Draft) -> None:
+def _carry_logging(draft: SpecDraft) -> None:
     config = draft.config
     loggers = [
         f"{section}.{logger}_logger"

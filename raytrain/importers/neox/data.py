@@ -3,21 +3,21 @@
 from pathlib import PurePosixPath
 
 from raytrain.importers.config import FLAG, NUMBER, TEXT
-from raytrain.importers.draft import GPT2_TOKENIZER, Draft
-from raytrain.importers.mixtures import Mixture, listed, set_sources, set_split, source, take_paths
+from raytrain.importers.draft import GPT2_TOKENIZER, SpecDraft
+from raytrain.importers.mixtures import ImportedMixture, listed, set_sources, set_split, source, take_paths
 
 GPT2_VOCAB = 50257
 _UNUSED = "not read with this kind of data"
 
 
-def carry_data(draft: Draft) -> None:
+def carry_data(draft: SpecDraft) -> None:
     config = draft.config
     _carry_tokenizer(draft)
     draft.carry("eod_mask_loss", FLAG, None, "train.mask_end_tokens")
     training = _mixture(draft, "train", "data.sources")
     if not training.sources:
         path = config.take("data_path", TEXT, None, "data.sources")
-        set_sources(draft, {0: Mixture([source(path=path)] if path else [])})
+        set_sources(draft, {0: ImportedMixture([source(path=path)] if path else [])})
         set_split(draft, "split", "969,30,1")
         config.ignore_all({_UNUSED: "valid_data_paths valid_data_weights test_data_paths test_data_weights"})
         return
@@ -27,7 +27,7 @@ def carry_data(draft: Draft) -> None:
     config.ignore_all({_UNUSED: "data_path split"})
 
 
-def _mixture(draft: Draft, part: str, to: str) -> Mixture:
+def _mixture(draft: SpecDraft, part: str, to: str) -> ImportedMixture:
     config = draft.config
     mixture = take_paths(config, f"{part}_data_paths", f"{part}_data_weights", to)
     if len(mixture.sources) > 1 and config.get("weight_by_num_documents", FLAG, False):
@@ -35,11 +35,11 @@ def _mixture(draft: Draft, part: str, to: str) -> Mixture:
         config.ignore(f"{part}_data_weights", "overridden by weight_by_num_documents")
         if config.get("weighted_sampler_alpha", NUMBER, 1) != 1:
             config.lose("weighted_sampler_alpha", "sources are weighted by their size in bytes")
-        return Mixture(mixture.sources)
-    return Mixture(mixture.sources, mixture.weights or [1.0] * len(mixture.sources))
+        return ImportedMixture(mixture.sources)
+    return ImportedMixture(mixture.sources, mixture.weights or [1.0] * len(mixture.sources))
 
 
-def _carry_tokenizer(draft: Draft) -> None:
+def _carry_tokenizer(draft: SpecDraft) -> None:
     config, to = draft.config, "data.tokenizer"
     kind = config.take("tokenizer_type", TEXT, "GPT2BPETokenizer", to).lower()
     file = config.take("vocab_file", TEXT, None, to)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from raytrain.importers.config import ANY, COUNT, FLAG, NUMBER, SHARE, TEXT, Config
-from raytrain.importers.draft import Draft
+from raytrain.importers.draft import SpecDraft
 
 _REQUIRED = {
     "model.layers": "num_layers",
@@ -23,7 +23,7 @@ _PLAIN_ACTIVATIONS = {"gelu": "gelu", "relu": "relu", "silu": "silu", "swish": "
 _GATES = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu", "glu": "sigmoid", "bilinear": "linear"}
 
 
-def carry_model(draft: Draft) -> None:
+def carry_model(draft: SpecDraft) -> None:
     config = draft.config
     _refuse_other_blocks(config)
     activation, is_gated = _activation(config)
@@ -119,7 +119,7 @@ def _ffn_width(config: Config, hidden: int, is_gated: bool) -> int:
     return width + -width % multiple
 
 
-def _carry_init(draft: Draft) -> None:
+def _carry_init(draft: SpecDraft) -> None:
     config = draft.config
     std = config.take("init_method_std", NUMBER, 0.02, "model.init, model.output_init")
     layers = draft.values["model.layers"]
@@ -147,7 +147,7 @@ def _dropouts(config: Config) -> tuple[float, float]:
     return hidden, config.take("attention_dropout", SHARE, 0.0, "model.dropout")
 
 
-def _carry_llama(draft: Draft, activation: str) -> None:
+def _carry_llama(draft: SpecDraft, activation: str) -> None:
     config = draft.config
     draft.set("model.config.hidden_act", activation)
     draft.carry("rms_norm_epsilon", NUMBER, 1e-8, "model.config.rms_norm_eps")
@@ -162,7 +162,7 @@ def _carry_llama(draft: Draft, activation: str) -> None:
         config.lose("hidden_dropout", "llama has dropout in its attention only")
 
 
-def _carry_gpt_neox(draft: Draft, activation: str) -> None:
+def _carry_gpt_neox(draft: SpecDraft, activation: str) -> None:
     config = draft.config
     draft.set("model.config.hidden_act", activation)
     draft.carry("layernorm_epsilon", NUMBER, 1e-5, "model.config.layer_norm_eps")
@@ -177,7 +177,7 @@ def _carry_gpt_neox(draft: Draft, activation: str) -> None:
     _keep_biases(config, "use_bias_in_norms", "use_bias_in_mlp")
 
 
-def _carry_gpt2(draft: Draft, activation: str) -> None:
+def _carry_gpt2(draft: SpecDraft, activation: str) -> None:
     draft.set("model.config.activation_function", activation)
     draft.carry("layernorm_epsilon", NUMBER, 1e-5, "model.config.layer_norm_epsilon")
     hidden, attention = _dropouts(draft.config)

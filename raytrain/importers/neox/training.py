@@ -14,14 +14,14 @@ from raytrain.importers.config import (
     WHOLES,
     Config,
 )
-from raytrain.importers.draft import Draft
-from raytrain.spec.outputs import MAX_EXTRA_CHECKPOINTS
+from raytrain.importers.draft import SpecDraft
+from raytrain.spec.sections.outputs import MAX_EXTRA_CHECKPOINTS
 
 _PRECISIONS = {"fp16": "fp16", "float16": "fp16", "bfloat16": "bf16", "bf16": "bf16", "fp32": "fp32"}
 _MAX_SCALE_POWER = 49  # the largest that a count in a spec can hold
 
 
-def carry_training(draft: Draft) -> None:
+def carry_training(draft: SpecDraft) -> None:
     config = draft.config
     _carry_batch(draft)
     _carry_precision(draft)
@@ -39,7 +39,7 @@ def carry_training(draft: Draft) -> None:
     _carry_logging(draft)
 
 
-def _carry_batch(draft: Draft) -> None:
+def _carry_batch(draft: SpecDraft) -> None:
     config, to = draft.config, "train.batch_size"
     micro_key = config.first("train_micro_batch_size_per_gpu", "batch_size")
     micro_batch = config.take(micro_key, COUNT, None, "train.micro_batch_size, train.batch_size")
@@ -74,7 +74,7 @@ def _replicas(config: Config) -> int | None:
     return replicas
 
 
-def _carry_precision(draft: Draft) -> None:
+def _carry_precision(draft: SpecDraft) -> None:
     config, to = draft.config, "train.precision"
     claims = {}  # in the order in which GPT-NeoX heeds them
     for key in (
@@ -104,7 +104,7 @@ def _carry_precision(draft: Draft) -> None:
         _carry_loss_scale(draft)
 
 
-def _carry_loss_scale(draft: Draft) -> None:
+def _carry_loss_scale(draft: SpecDraft) -> None:
     config, to = draft.config, "train.loss_scale"
     power = config.take("fp16.initial_scale_power", WHOLE, 16, f"{to}.initial")
     fixed = config.take("fp16.loss_scale", NUMBER, 0, to)
@@ -120,7 +120,7 @@ def _carry_loss_scale(draft: Draft) -> None:
     config.lose_if_on("fp16.consecutive_hysteresis", "overflows are counted since the last doubling", False)
 
 
-def _carry_optimizer(draft: Draft) -> None:
+def _carry_optimizer(draft: SpecDraft) -> None:
     config = draft.config
     draft.set("optimizer.name", "adamw")
     key = config.first("optimizer.type", "optimizer_type")
@@ -138,7 +138,7 @@ def _carry_optimizer(draft: Draft) -> None:
         draft.set("optimizer.shard", True)
 
 
-def _carry_schedule(draft: Draft) -> None:
+def _carry_schedule(draft: SpecDraft) -> None:
     config, steps = draft.config, draft.values["train.steps"]
     style = config.take("lr_decay_style", TEXT, "linear", "schedule.kind").lower()
     fraction = config.take("lr_decay_fraction", NUMBER, 1, "schedule.decay_steps")
@@ -166,7 +166,7 @@ def _carry_schedule(draft: Draft) -> None:
         config.lose(end_key, "GPT-NeoX's cosine rises again after this step; raytrain stays at min_lr")
 
 
-def _carry_checkpoints(draft: Draft) -> None:
+def _carry_checkpoints(draft: SpecDraft) -> None:
     config, steps = draft.config, draft.values["train.steps"]
     key = config.first("checkpoint_factor", "save_interval")
     extra = set(config.take("extra_save_iters", WHOLES, [], "checkpoint.at"))
@@ -194,7 +194,7 @@ def _carry_checkpoints(draft: Draft) -> None:
         config.lose("load", from_scratch)
 
 
-def _carry_logging(draft: Draft) -> None:
+def _carry_logging(draft: SpecDraft) -> None:
     config = draft.config
     draft.carry("wandb_run_name", TEXT, None, "name")
     draft.set_tensorboard(

@@ -21,7 +21,7 @@ from raytrain.runtime.cluster.node_types import (
 )
 from raytrain.runtime.ray_compat import get_cluster_status
 from raytrain.scheduling.scaling import nodes_for
-from raytrain.scheduling.snapshot import Bundle
+from raytrain.scheduling.snapshot import ResourceBundle
 from raytrain.types.status import ComingNodes, MachineType
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Autoscaler:
         self.launchable: list[MachineType] = []  # each with how many more it may start
         self.coming: list[ComingNodes] = []
 
-    def steer(self, demand: Sequence[Bundle], machines: Sequence[Machine]) -> None:
+    def steer(self, demand: Sequence[ResourceBundle], machines: Sequence[Machine]) -> None:
         now = time.monotonic()
         if self._config and now > self._read_at + REREAD_SECONDS:
             self._read_at = now
@@ -64,7 +64,9 @@ class Autoscaler:
         if self._config:
             request_resources(bundles=[])
 
-    def _whole_nodes(self, demand: Sequence[Bundle], machines: Sequence[Machine]) -> list[dict[str, float]]:
+    def _whole_nodes(
+        self, demand: Sequence[ResourceBundle], machines: Sequence[Machine]
+    ) -> list[dict[str, float]]:
         """In whole nodes, Ray's packing cannot differ from ours."""
         up = [
             MachineType(

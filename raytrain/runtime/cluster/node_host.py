@@ -23,7 +23,7 @@ SERVICE_BYTES, NODE_BYTES = 2**30, 2**28  # that raytrain and Ray keep for thems
 GRAIN = 2**26  # so that the cluster's view does not change with every page
 
 
-class Reading(NamedTuple):
+class HostReading(NamedTuple):
     memory: Memory
     held: dict[int, int]  # by each of our processes
     free_bytes: int
@@ -31,9 +31,9 @@ class Reading(NamedTuple):
     space: str
 
 
-def read_host(pids: list[int]) -> Reading:
+def read_host(pids: list[int]) -> HostReading:
     folder = next(each for each in (node_folder(), *node_folder().parents) if each.exists())
-    return Reading(
+    return HostReading(
         host_memory(), private_bytes_of(pids), shutil.disk_usage(folder).free, node_versions(), own_space()
     )
 
@@ -72,7 +72,7 @@ class NodeHost:
             self.foreign_bytes = int(max(0, capacity - available - ours)) // GRAIN * GRAIN
         self.is_known = True
 
-    def _read(self, pids: list[int], is_wanted: bool) -> Reading | None:
+    def _read(self, pids: list[int], is_wanted: bool) -> HostReading | None:
         """Another node is asked only while a run waits, because any task keeps it from being let go."""
         if self._is_here:
             return read_host(pids)
@@ -89,5 +89,5 @@ class NodeHost:
         if not ray.wait([self._answer], timeout=0)[0]:
             return None
         answer, self._answer = self._answer, None
-        reading: Reading = ray.get(answer)
+        reading: HostReading = ray.get(answer)
         return reading

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 
 from ray.exceptions import RayError
 
-from raytrain.control import dependencies
-from raytrain.control.ballast import drop_ballast, keep_ballast
-from raytrain.control.estimates import Timing
-from raytrain.control.health import SCHEDULER, Heartbeat
+from raytrain.control.experiments.sweep_progress import SweepProgress
+from raytrain.control.fitting.estimates import Timing
 from raytrain.control.isolation import Isolation
-from raytrain.control.limits import Limits
-from raytrain.control.snapshots import snapshot_of
-from raytrain.control.sweep_progress import SweepProgress
+from raytrain.control.runs import dependencies
+from raytrain.control.runs.snapshots import snapshot_of
+from raytrain.control.runs.stop_conditions import StopConditions
+from raytrain.control.upkeep.ballast import drop_ballast, keep_ballast
+from raytrain.control.upkeep.health import SCHEDULER, Heartbeat
 from raytrain.home import Home
 from raytrain.runtime import actors
 from raytrain.runtime.cluster.autoscaler import Autoscaler
@@ -49,7 +49,7 @@ class Scheduler:
         self._heartbeat, self._isolation = Heartbeat(home, SCHEDULER), Isolation(self._store, RayError)
         self._execution = Execution(home, self._store, self._node, self._isolation)
         self._kept = KeptAttempts(home, self._store, self._node, self._isolation)
-        self._machines, self._limits = Machines(self._node), Limits(self._store, self._isolation)
+        self._machines, self._limits = Machines(self._node), StopConditions(self._store, self._isolation)
         self._sweeps = SweepProgress(home, self._store, self._isolation)
         service = home.last_service()
         self._autoscaler = Autoscaler(service.options["autoscaling_config"] if service else None)

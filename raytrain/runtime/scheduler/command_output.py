@@ -14,7 +14,7 @@ from typing import Any
 
 import ray
 
-from raytrain.control.command_output import tar_of
+from raytrain.control.runs.command_output import tar_of
 from raytrain.errors import RaytrainError
 from raytrain.home import Home
 from raytrain.runtime import actors

@@ -8,9 +8,9 @@ from typing import Any
 import ray
 
 from raytrain.control.assignments import Assignment, Ending, Launch
-from raytrain.control.endings import end_attempt
 from raytrain.control.isolation import Isolation
 from raytrain.control.kinds import kind_of
+from raytrain.control.runs.endings import end_attempt
 from raytrain.home import Home
 from raytrain.runtime.actors import cause_of_death
 from raytrain.runtime.scheduler.gc import TempFiles, group_tag, remove_leaks

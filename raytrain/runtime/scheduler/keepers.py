@@ -12,21 +12,21 @@ import msgspec
 import ray
 
 from raytrain.control.assignments import Ending
-from raytrain.control.endings import record_ending
 from raytrain.control.isolation import Isolation
-from raytrain.control.keepers import Keepers
 from raytrain.control.kinds.command import command_of
+from raytrain.control.runs.endings import record_ending
+from raytrain.control.runs.keepers import CommandActions
 from raytrain.errors import BadInput
 from raytrain.home import Home
 from raytrain.runtime import actors
 from raytrain.runtime.cluster.machines import Machine, find_machine
 from raytrain.runtime.cluster.view import describe
 from raytrain.runtime.scheduler.command_output import OutputCollector, copy_of
-from raytrain.runtime.worker.sent_commands import Errand, Findings, look_after
+from raytrain.runtime.worker.sent_commands import KeeperRequest, KeeperState, look_after
 from raytrain.scheduling.snapshot import Start
 from raytrain.store import Store
 from raytrain.store.attempts import AttemptId, OpenAttempt
-from raytrain.types.commands import Holding, News, Orders
+from raytrain.types.commands import Holding, KeeperOrders, StatusReport
 from raytrain.types.runs import Outcome
 from raytrain.utils import formatting as fmt
 
@@ -34,18 +34,18 @@ log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 2.0  # after which its processes are looked for
 START_SECONDS, WARN_SECONDS, PATIENCE_SECONDS = 120.0, 60.0, 900.0
-NOTHING_KNOWN = Findings(None, "unknown", False)
+NOTHING_KNOWN = KeeperState(None, "unknown", False)
 
 
 class KeptAttempts:
     def __init__(self, home: Home, store: Store, home_node: str, isolation: Isolation) -> None:
         self._store, self._home_node, self._isolation = store, home_node, isolation
         self._home = home
-        self._keepers = Keepers(home, store)
+        self._keepers = CommandActions(home, store)
         self._collector = OutputCollector(home, store, home_node)
         self._born_at = time.time()
         self._asked: dict[AttemptId, tuple[Any, float]] = {}  # each node's answer, and when it was asked
-        self._undelivered: dict[AttemptId, tuple[int, Orders]] = {}
+        self._undelivered: dict[AttemptId, tuple[int, KeeperOrders]] = {}
 
     def start(self, start: Start, machines: Sequence[Machine]) -> None:
         store, where = self._store, describe(start.slots, machines)
@@ -134,7 +134,7 @@ class KeptAttempts:
                 answer = actors.start_task(node, look_after, attempt.holding, errand)
                 self._asked[attempt.id] = answer, time.monotonic()
 
-    def _errand(self, attempt: OpenAttempt) -> Errand:
+    def _errand(self, attempt: OpenAttempt) -> KeeperRequest:
         assert attempt.holding
         run_id = attempt.id.run
         spec = command_of(self._store, run_id)
@@ -147,7 +147,7 @@ class KeptAttempts:
             except OSError as error:
                 log.warning("cannot read the folder of run %s: %s", run_id, error)
         copy = copy_of(self._home, *attempt.id, self._stored_folder(attempt))
-        return Errand(copy, run_id, spec.command, snapshot, self._undelivered.pop(attempt.id, None))
+        return KeeperRequest(copy, run_id, spec.command, snapshot, self._undelivered.pop(attempt.id, None))
 
     def _stored_folder(self, attempt: OpenAttempt) -> str | None:
         outputs = self._store.command_outputs.of(attempt.id.run)
@@ -162,7 +162,7 @@ class KeptAttempts:
                 attempt.id, attempt.holding.host, attempt.holding.space, folder
             )
 
-    def _take(self, attempt: OpenAttempt, found: Findings) -> None:
+    def _take(self, attempt: OpenAttempt, found: KeeperState) -> None:
         if found.why_unstarted:
             self._close(attempt, found.why_unstarted)
             return
@@ -170,7 +170,7 @@ class KeptAttempts:
             self._note_folder(attempt, Path(found.folder))
         if found.news:
             try:
-                news = msgspec.json.decode(found.news, type=News)
+                news = msgspec.json.decode(found.news, type=StatusReport)
                 self._undelivered[attempt.id] = news.number, self._keepers.hear(attempt.id.run, news)
             except (msgspec.DecodeError, BadInput) as error:
                 # Its processes still tell whether it runs.
@@ -180,7 +180,7 @@ class KeptAttempts:
                     return
         self._judge(attempt, found)
 
-    def _judge(self, attempt: OpenAttempt, found: Findings) -> None:
+    def _judge(self, attempt: OpenAttempt, found: KeeperState) -> None:
         """Its grant is kept for as long as any of its processes is known to live, up to its time limit."""
         store, silent = self._store, self._silence(attempt)
         is_overdue = time.time() > attempt.started_at + (store.runs.size(attempt.id.run).max_seconds or 0)

@@ -15,9 +15,9 @@ from typing import Any
 
 import ray
 
-from raytrain.control import health
 from raytrain.control.assignments import Ending
-from raytrain.control.endings import end_attempt
+from raytrain.control.runs.endings import end_attempt
+from raytrain.control.upkeep import health
 from raytrain.errors import RaytrainError
 from raytrain.home import Home
 from raytrain.runtime import actors

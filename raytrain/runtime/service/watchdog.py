@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from raytrain.control.health import LOOPS, SUPERVISOR, Heartbeat
+from raytrain.control.upkeep.health import LOOPS, SUPERVISOR, Heartbeat
 from raytrain.home import Home
 
 log = logging.getLogger(__name__)

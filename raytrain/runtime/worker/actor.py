@@ -9,8 +9,8 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
-from raytrain.control import health
 from raytrain.control.assignments import Assignment, Ending
+from raytrain.control.upkeep import health
 from raytrain.runtime import actors
 from raytrain.runtime.service.environment import drop_secrets, node_folder, restore_user_home
 from raytrain.store.attempts import AttemptId

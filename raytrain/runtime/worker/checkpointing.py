@@ -6,7 +6,7 @@ from pathlib import Path
 
 from raytrain.artifacts.checkpoints import MANIFEST, seal, verify
 from raytrain.control.assignments import Assignment
-from raytrain.control.checkpointing import staged
+from raytrain.control.models.checkpointing import staged
 from raytrain.runtime.actors import ServiceActor
 from raytrain.runtime.recorder import CHUNK_BYTES
 from raytrain.runtime.worker.reporting import NullReporter

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from raytrain.artifacts.code import CODE_FILE
 from raytrain.home import Home
 from raytrain.runtime.ray_compat import upload_working_dir
-from raytrain.store.history import MAX_LINE_CHARS
+from raytrain.store.results.history import MAX_LINE_CHARS
 from raytrain.utils.scratch import scratch_folder
 
 MAX_PRINTED_LINES = 20_000  # of an attempt

@@ -7,8 +7,8 @@ from contextlib import contextmanager, nullcontext
 
 import psutil
 
-from raytrain.control import health
 from raytrain.control.assignments import Assignment, Ending
+from raytrain.control.upkeep import health
 from raytrain.data.loading.loader import DataLoader, Layout
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.loading.supply import CopyingSupply, InPlaceSupply

@@ -11,8 +11,8 @@ from raytrain.runtime.actors import ServiceActor
 from raytrain.runtime.recorder import CHUNK_BYTES
 from raytrain.runtime.worker.wandb_relay import WandbRelay
 from raytrain.spec import Spec
-from raytrain.store.attempts import AttemptId, Orders, Report
-from raytrain.types.fast_paths import FAST_PATHS, Choice, FastPath
+from raytrain.store.attempts import AttemptId, Report, WorkerOrders
+from raytrain.types.fast_paths import FAST_PATHS, FastPath, PathChoice
 from raytrain.types.provenance import Environment
 from raytrain.types.runs import Sample, Worker
 from raytrain.utils.backoff import pauses
@@ -39,7 +39,7 @@ class NullReporter:
 
     def doing(self, activity: str | None) -> None: ...
 
-    def chose(self, spec: Spec, choice: Choice) -> None: ...
+    def chose(self, spec: Spec, choice: PathChoice) -> None: ...
 
     def begin(self, step: int, spec: Spec, parameters: int) -> None: ...
 
@@ -97,7 +97,7 @@ class Reports(NullReporter):
         self._unconfirmed: Report | None = None
         self._samples: list[Sample] = []
         self._readings: Record = {}
-        self._orders = Orders()
+        self._orders = WorkerOrders()
         self._wants_a_sample = False
         self._failure: Exception | None = None
         self._closed = threading.Event()
@@ -138,7 +138,7 @@ class Reports(NullReporter):
         self.heartbeat()
         self._recorder.call("set_doing", self._attempt, activity)
 
-    def chose(self, spec: Spec, choice: Choice) -> None:
+    def chose(self, spec: Spec, choice: PathChoice) -> None:
         self._paths = self._recorder.call("note_choice", self._attempt, spec.to_json(), choice)
         if self._needs_a_graph and not spec.train.cuda_graph:
             raise NeedsOwnProcess

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from raytrain.control import health
 from raytrain.control.assignments import Assignment, Ending
+from raytrain.control.upkeep import health
 from raytrain.errors import BadInput, RaytrainError
 from raytrain.evaluation.tasks import load_task
 from raytrain.metrics import Record
@@ -22,8 +22,8 @@ from raytrain.runtime.worker.reporting import NullReporter, Reports
 from raytrain.spec import cost
 from raytrain.store.attempts import StaleAttempt
 from raytrain.training import devices
-from raytrain.training.exported import load_exported
-from raytrain.training.likelihoods import Scorer
+from raytrain.training.inference.likelihoods import Scorer
+from raytrain.training.models.exported import load_exported
 from raytrain.training.process_group import ProcessGroup
 from raytrain.types.runs import Outcome, Slot
 from raytrain.types.scores import PinnedModel, PinnedTask, Score, Scoring

@@ -13,22 +13,22 @@ import msgspec
 from raytrain.handover import SERVICE_MARK, Handover, NewKeeper
 from raytrain.runtime.service.environment import without_secrets
 from raytrain.runtime.worker.written_files import WORK, Copy, note_as_sent
-from raytrain.types.commands import Holding, Orders
+from raytrain.types.commands import Holding, KeeperOrders
 from raytrain.utils.files import write_atomically
 from raytrain.utils.processes import Fate, fate_of
 
 ANSWER_SECONDS = 0.5
 
 
-class Errand(NamedTuple):
+class KeeperRequest(NamedTuple):
     copy: Copy
     run: str
     command: list[str]
     snapshot: bytes | None  # until its keeper has answered, if it can be read
-    orders: tuple[int, Orders] | None  # with the number of the news that they answer
+    orders: tuple[int, KeeperOrders] | None  # with the number of the news that they answer
 
 
-class Findings(NamedTuple):
+class KeeperState(NamedTuple):
     news: bytes | None
     keeper: Fate
     has_processes: bool
@@ -36,14 +36,14 @@ class Findings(NamedTuple):
     why_unstarted: str | None = None  # if it is known that it never will start
 
 
-def look_after(holding: Holding, errand: Errand | None) -> Findings:
+def look_after(holding: Holding, errand: KeeperRequest | None) -> KeeperState:
     """The processes are looked at first: a keeper that is gone by then has left its last news."""
     keeper = holding.keeper
     fate = fate_of(keeper.space, keeper.process) if keeper else "unknown"
     lives = keeper and any(
         fate_of(keeper.space, each) in ("alive", "stopped") for each in holding.use.processes
     )
-    found = Findings(None, fate, bool(lives))
+    found = KeeperState(None, fate, bool(lives))
     if not errand:
         return found
     mailbox = errand.copy.path
@@ -59,7 +59,7 @@ def look_after(holding: Holding, errand: Errand | None) -> Findings:
     return found._replace(news=_exchange(errand, mailbox), folder=folder)
 
 
-def _exchange(errand: Errand, mailbox: Path) -> bytes | None:
+def _exchange(errand: KeeperRequest, mailbox: Path) -> bytes | None:
     """Through files, because the keeper outlives this task and the service."""
     with suppress(OSError):  # On a full disk the orders are lost, and the news can still be read.
         if errand.orders:
@@ -72,7 +72,7 @@ def _exchange(errand: Errand, mailbox: Path) -> bytes | None:
     return None
 
 
-def _start_once(errand: Errand, snapshot: bytes, mailbox: Path) -> None:
+def _start_once(errand: KeeperRequest, snapshot: bytes, mailbox: Path) -> None:
     mailbox.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
         mailbox.mkdir()

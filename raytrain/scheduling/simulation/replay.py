@@ -9,7 +9,7 @@ from msgspec import structs
 from raytrain.scheduling.estimates import START_SECONDS
 from raytrain.scheduling.ledger import Ledger
 from raytrain.scheduling.simulation.workload import SimulatedRun
-from raytrain.scheduling.snapshot import Node, Plan, Running, Snapshot, Start, User, Waiting
+from raytrain.scheduling.snapshot import Node, Plan, Running, Snapshot, Start, UserShare, Waiting
 from raytrain.scheduling.usage import accrued, decayed, rate_of
 
 Decide = Callable[[Snapshot, float], Plan]
@@ -24,7 +24,7 @@ class Assumptions:
 
 
 @dataclass
-class Outcome:
+class ReplayResult:
     waits: dict[str, float] = field(
         default_factory=dict
     )  # each run's time in the queue, after preemption too
@@ -50,7 +50,7 @@ def first_come_first_served(snapshot: Snapshot, now: float) -> Plan:
 
 def replay(
     runs: Sequence[SimulatedRun], nodes: Sequence[Node], decide: Decide, assume: Assumptions | None = None
-) -> Outcome:
+) -> ReplayResult:
     """`runs` are in the order of their arrival."""
     cluster = _Cluster(runs, nodes, assume or Assumptions())
     while cluster.arriving or cluster.waiting or cluster.running:
@@ -74,10 +74,10 @@ class _Cluster:
         self.arriving, self.now = deque(runs), 0.0
         self.waiting: dict[str, Waiting] = {}
         self.running: dict[str, _Active] = {}
-        self.outcome = Outcome(waits={run.id: 0.0 for run in runs})
+        self.outcome = ReplayResult(waits={run.id: 0.0 for run in runs})
         self._seconds_left: dict[str, float] = {}
         self._queued_since: dict[str, float] = {}
-        self._users = {run.user: User() for run in runs}
+        self._users = {run.user: UserShare() for run in runs}
         self._use = dict.fromkeys(self._users, 0.0)
         self._unstarted = Counter(run.user for run in runs)
         self._reserved: frozenset[str] = frozenset()

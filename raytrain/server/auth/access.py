@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
-from raytrain.control.privacy import Viewer
+from raytrain.control.accounts.privacy import Viewer
 from raytrain.errors import Forbidden
 from raytrain.store import Store
 from raytrain.types.users import Caller

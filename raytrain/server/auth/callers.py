@@ -6,7 +6,7 @@ from starlette.requests import HTTPConnection
 
 from raytrain.home import Home
 from raytrain.store import Store
-from raytrain.store.credentials import Holder, hashed
+from raytrain.store.accounts.credentials import Holder, hashed
 from raytrain.types.users import NOBODY, Caller, Role
 
 KEY_HEADER = "Raytrain-Key"

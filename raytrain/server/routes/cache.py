@@ -4,9 +4,9 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from raytrain.control.commands import Control
-from raytrain.control.overview import cache_entries
-from raytrain.control.quotas import OverLimit
+from raytrain.control.accounts.quotas import OverLimit
+from raytrain.control.runs.actions import RunActions
+from raytrain.control.runs.overview import cache_entries
 from raytrain.data.cache.index import CacheIndex
 from raytrain.errors import BadInput, NotFound
 from raytrain.server.auth.access import ADMIN, MEMBER, Seen, Who
@@ -22,7 +22,7 @@ class BuildRequest(Body):
     whole: bool = False
 
 
-def cache_routes(store: Store, index: CacheIndex, control: Control) -> APIRouter:
+def cache_routes(store: Store, index: CacheIndex, control: RunActions) -> APIRouter:
     router = APIRouter(prefix="/cache", tags=["cache"])
 
     @router.get("", **MEMBER)

@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Response
 from pydantic import Field, HttpUrl, PlainSerializer
 
-from raytrain.control import overview, removals, unusable_gpus
-from raytrain.control.gc import Collector
+from raytrain.control.fitting import unusable_gpus
+from raytrain.control.runs import overview, removals
+from raytrain.control.upkeep.gc import Collector
 from raytrain.data.cache.index import CacheIndex
 from raytrain.data.sources.access_policy import checked_allowance
 from raytrain.errors import BadInput, NotFound

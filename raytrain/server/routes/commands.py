@@ -11,16 +11,16 @@ from fastapi.responses import FileResponse
 from pydantic import Field
 
 from raytrain.archive.fetching import Fetcher
-from raytrain.control.command_output import collected_output, outputs_of, tar_of
-from raytrain.control.keepers import Keepers
 from raytrain.control.kinds.command import CommandSpec
+from raytrain.control.runs.command_output import collected_output, outputs_of, tar_of
+from raytrain.control.runs.keepers import CommandActions
 from raytrain.errors import BadInput, Damage
 from raytrain.home import Home
 from raytrain.server.auth.access import MEMBER, OWNER, RunId, Who
 from raytrain.server.schemas import Body, Owned, Position, json_answer
 from raytrain.spec.values import Duration, Name
 from raytrain.store import Store
-from raytrain.types.commands import Keeper, News, Orders, Turns, Waiting
+from raytrain.types.commands import Keeper, KeeperOrders, StatusReport, Turns, WaitingKeepers
 from raytrain.types.runs import Run, RunDetail
 
 HOLD_SECONDS = 10.0
@@ -48,7 +48,7 @@ def converted(values: object, kind: type[T]) -> T:
         raise BadInput(f"that is not what a keeper sends: {str(error)[:200]!a}") from None
 
 
-def command_routes(home: Home, store: Store, keepers: Keepers) -> APIRouter:
+def command_routes(home: Home, store: Store, keepers: CommandActions) -> APIRouter:
     router = APIRouter(tags=["commands"])
 
     @router.post("/commands", status_code=201, **MEMBER)
@@ -71,9 +71,13 @@ def command_routes(home: Home, store: Store, keepers: Keepers) -> APIRouter:
     @router.post("/runs/{run}/keeper", response_model=dict[str, Any], **OWNER)
     async def hear_keeper(run_id: RunId, body: dict[str, Any]) -> Response:
         """A keeper's news, for its orders. One that waits is answered when its turn comes, or after 10 s."""
-        news, began = converted(body, News), time.monotonic()
+        news, began = converted(body, StatusReport), time.monotonic()
         orders, revision = await run_in_threadpool(keepers.hear, run_id, news), None
-        while not news.attempt and orders == Orders() and (held := time.monotonic() - began) < HOLD_SECONDS:
+        while (
+            not news.attempt
+            and orders == KeeperOrders()
+            and (held := time.monotonic() - began) < HOLD_SECONDS
+        ):
             await asyncio.sleep(min(0.5, 0.005 + held / 10))
             if revision != (revision := store.revision()):
                 orders = await run_in_threadpool(keepers.orders, run_id, news.keeper)
@@ -82,7 +86,7 @@ def command_routes(home: Home, store: Store, keepers: Keepers) -> APIRouter:
     @router.post("/keepers/turns", response_model=dict[str, Any], **MEMBER)
     async def turns(body: dict[str, Any], caller: Who) -> Response:
         """Which of these waiting keepers need not wait any longer. If none, it is answered after 1 s."""
-        waiting = converted(body, Waiting)
+        waiting = converted(body, WaitingKeepers)
         deadline = time.monotonic() + TURNS_HOLD_SECONDS
         found = Turns()
         seen_revision = None

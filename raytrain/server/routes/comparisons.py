@@ -6,12 +6,12 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from raytrain.control.overview import summary_of
-from raytrain.control.privacy import Viewer
-from raytrain.control.trials import differences_of, run_ids_of, trials_of
+from raytrain.control.accounts.privacy import Viewer
+from raytrain.control.experiments.comparisons import differences_of, trials_of
+from raytrain.control.runs.overview import summary_of
 from raytrain.errors import BadInput, NotFound
 from raytrain.experiments.comparing import compare
-from raytrain.experiments.ranking import Trial
+from raytrain.experiments.ranking import ComparedRun
 from raytrain.metrics import is_score
 from raytrain.server.auth.access import MEMBER, Seen, Who
 from raytrain.spec.values import Count, Name
@@ -26,8 +26,8 @@ Flops = Annotated[float | None, Query(ge=1e6, le=1e30, allow_inf_nan=False)]
 def compare_routes(store: Store) -> APIRouter:
     router = APIRouter(tags=["experiments"])
 
-    def trials(references: list[str], seen: Viewer) -> list[Trial]:
-        ids = run_ids_of(store, references, seen.caller.name) if len(references) <= MAX_RUNS else references
+    def trials(references: list[str], seen: Viewer) -> list[ComparedRun]:
+        ids = store.run_ids_of(references, seen.caller.name) if len(references) <= MAX_RUNS else references
         if not 0 < len(ids) <= MAX_RUNS:
             raise BadInput(f"give 1 to {MAX_RUNS:,} runs; these are {len(ids):,}")
         return seen.trials(trials_of(store, ids))

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header
 from pydantic import Field
 
-from raytrain.control.commands import Control
-from raytrain.control.evaluations import scores_of
+from raytrain.control.models.evaluations import scores_of
+from raytrain.control.runs.actions import RunActions
 from raytrain.server.auth.access import MEMBER, RunId, Seen, Who
 from raytrain.server.routes.commands import After
 from raytrain.server.schemas import Owned
@@ -20,7 +20,7 @@ class NewEvaluation(Owned):
     after: After = Field(default_factory=list)
 
 
-def evaluation_routes(store: Store, control: Control) -> APIRouter:
+def evaluation_routes(store: Store, control: RunActions) -> APIRouter:
     router = APIRouter(tags=["models"])
 
     @router.post("/evaluations", status_code=201, **MEMBER)

@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
 
-from raytrain.control.commands import Control
-from raytrain.control.estimates import Timing, outlook
-from raytrain.control.fitting import job_size
-from raytrain.control.health import health_of_loops, warnings_about
-from raytrain.control.previews import preview_for
-from raytrain.control.privacy import Viewer
-from raytrain.control.quotas import OverLimit, Quotas
+from raytrain.control.accounts.privacy import Viewer
+from raytrain.control.accounts.quotas import OverLimit, Quotas
+from raytrain.control.fitting.estimates import Timing, outlook
+from raytrain.control.fitting.resources import job_size
+from raytrain.control.runs.actions import RunActions
+from raytrain.control.runs.previews import preview_for
+from raytrain.control.upkeep.health import health_of_loops, warnings_about
 from raytrain.data.estimate import SourceEstimate, estimate
 from raytrain.diagnose.native_runs import trail_of
 from raytrain.diagnose.report import diagnose
@@ -48,7 +48,7 @@ class Cost:
     warnings: list[str]
 
 
-def insight_routes(home: Home, store: Store, control: Control) -> APIRouter:
+def insight_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
     router = APIRouter(tags=["runs"])
 
     def look_at(run_id: str, seen: Viewer) -> Insight:

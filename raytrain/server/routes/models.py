@@ -12,13 +12,19 @@ from pydantic import Field
 from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder
 from raytrain.artifacts.export import BLOCK_BYTES, Export, as_tar
-from raytrain.control.exports import as_gguf, open_model, open_publication, published_code, with_provenance
-from raytrain.control.publishing import note_request, order_publication
+from raytrain.control.models.exports import (
+    as_gguf,
+    open_model,
+    open_publication,
+    published_code,
+    with_provenance,
+)
+from raytrain.control.models.publishing import note_request, order_publication
 from raytrain.errors import BadInput
 from raytrain.home import Home
 from raytrain.server.auth.access import MEMBER, OWNER, RunId
 from raytrain.server.schemas import Body, HubToken, Position
-from raytrain.spec.outputs import Modules, Repo
+from raytrain.spec.sections.outputs import Modules, Repo
 from raytrain.spec.values import Text
 from raytrain.store import Store
 from raytrain.types.lifecycle import FINISHED_WELL, WrongState

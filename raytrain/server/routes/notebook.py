@@ -6,8 +6,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 from pydantic import AfterValidator, Field
 
-from raytrain.control import provenance, reruns
-from raytrain.control.searches import condition_of, key_of, keys_in
+from raytrain.control.experiments import reruns
+from raytrain.control.models import provenance
+from raytrain.control.runs.searches import condition_of, key_of, keys_in
 from raytrain.errors import BadInput
 from raytrain.experiments.members import drafted
 from raytrain.home import Home

@@ -5,14 +5,14 @@ from typing import Annotated, Any, Self
 from fastapi import APIRouter, Header, Query, Response
 from pydantic import Field, model_validator
 
-from raytrain.control.commands import Control
-from raytrain.control.overview import RECENT_RUNS
-from raytrain.control.removals import remove_run
+from raytrain.control.runs.actions import RunActions
+from raytrain.control.runs.overview import RECENT_RUNS
+from raytrain.control.runs.removals import remove_run
 from raytrain.home import Home
 from raytrain.metrics import Record
 from raytrain.server.auth.access import MEMBER, OWNER, VIEWER, RunId, Seen, Who
 from raytrain.server.routes.commands import After, converted
-from raytrain.server.schemas import Body, HubToken, Owned, Position, Said, json_answer
+from raytrain.server.schemas import Body, ClientProvenance, HubToken, Owned, Position, json_answer
 from raytrain.spec.values import MAX_NAME_LENGTH, Count
 from raytrain.store import Store
 from raytrain.store.columns import from_json
@@ -30,7 +30,7 @@ class Submission(Owned):
     written: dict[str, Any] | None = None  # before the client filled it in. It is only kept
     hub_token: HubToken | None = None  # for the spec's `publish`
     after: After = Field(default_factory=list)  # runs or sweeps that must end well first
-    origin: Said = Field(default_factory=Said)
+    origin: ClientProvenance = Field(default_factory=ClientProvenance)
 
     @model_validator(mode="after")
     def _be_public_only_as_written(self) -> Self:
@@ -54,7 +54,7 @@ class NewPriority(Body):
     priority: Priority
 
 
-def run_routes(home: Home, store: Store, control: Control) -> APIRouter:
+def run_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
     router, views = APIRouter(prefix="/runs", tags=["runs"]), store.views
 
     @router.post("", status_code=201, **MEMBER)

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Request, Response
 
-from raytrain.control import accounts
+from raytrain.control.accounts import members
 from raytrain.errors import NotFound, NotSignedIn
 from raytrain.server.auth.access import ANYONE, MEMBER, Who
 from raytrain.server.auth.callers import Callers
@@ -16,7 +16,7 @@ from raytrain.server.auth.tickets import Tickets
 from raytrain.server.routes.users import AccountName
 from raytrain.server.schemas import Body
 from raytrain.store import Store
-from raytrain.store.credentials import SESSION_SECONDS
+from raytrain.store.accounts.credentials import SESSION_SECONDS
 from raytrain.types.users import NOBODY, Identity, Provider
 
 
@@ -100,7 +100,7 @@ def session_routes(
     @router.post("/session/invitation", status_code=201, **ANYONE)
     def join(body: Acceptance, request: Request, response: Response) -> Joined:
         """Makes an account with an invitation's code, and signs the browser in."""
-        token = accounts.join(store, body.code, body.name)
+        token = members.join(store, body.code, body.name)
         return Joined(open_session(token.id, request, response), body.name, str(token.value))
 
     @router.post("/session/provider", **ANYONE)
@@ -112,7 +112,7 @@ def session_routes(
         """Signs the browser in with what the provider sent it back with. A newcomer gets an account."""
         claims = openid.finish(chosen := provider(), body.secret, body.state, body.code)
         return Secret(
-            open_session(accounts.sign_in(store, chosen, claims, body.invitation), request, response)
+            open_session(members.sign_in(store, chosen, claims, body.invitation), request, response)
         )
 
     @router.delete("/session", **ANYONE)

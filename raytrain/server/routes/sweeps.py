@@ -5,11 +5,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header
 from pydantic import AfterValidator, Field
 
-from raytrain.control.overview import summary_of
-from raytrain.control.sweeps import Candidate, Sweeps
+from raytrain.control.experiments.sweeps import PlannedMember, SweepActions
+from raytrain.control.runs.overview import summary_of
 from raytrain.experiments.searching import MAX_MEMBERS
 from raytrain.server.auth.access import MEMBER, Seen, Who
-from raytrain.server.schemas import Body, Owned, Position, Said
+from raytrain.server.schemas import Body, ClientProvenance, Owned, Position
 from raytrain.spec.loading import as_unicode
 from raytrain.spec.values import Name
 from raytrain.store import Store
@@ -28,13 +28,13 @@ class NewSweep(Owned):
     members: Annotated[list[NewMember], Field(min_length=1, max_length=MAX_MEMBERS)]
     halving: bool = False
     metric: Name | None = None
-    origin: Said = Field(default_factory=Said)
+    origin: ClientProvenance = Field(default_factory=ClientProvenance)
 
 
-def sweep_routes(store: Store, sweeping: Sweeps) -> APIRouter:
+def sweep_routes(store: Store, sweeping: SweepActions) -> APIRouter:
     router = APIRouter(prefix="/sweeps", tags=["experiments"])
 
-    def checked(body: NewSweep, caller: Who) -> list[Candidate]:
+    def checked(body: NewSweep, caller: Who) -> list[PlannedMember]:
         members = [(each.overrides, each.spec, each.written or each.spec) for each in body.members]
         return sweeping.candidates(members, body.halving, body.owner_for(caller), caller, body.metric)
 

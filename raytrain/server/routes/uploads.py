@@ -12,7 +12,7 @@ from pydantic import Field
 from starlette.requests import ClientDisconnect
 
 from raytrain.artifacts.uploads import lay_out
-from raytrain.control.quotas import Quotas
+from raytrain.control.accounts.quotas import Quotas
 from raytrain.data.sources.listing import MAX_FILES
 from raytrain.data.sources.recipes import digest_of
 from raytrain.errors import BadInput, RaytrainError

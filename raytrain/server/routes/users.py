@@ -6,9 +6,9 @@ from typing import Annotated
 from fastapi import APIRouter
 from pydantic import Field
 
-from raytrain.control import accounts
-from raytrain.control.quotas import Quotas
-from raytrain.control.usage import usage_of_all
+from raytrain.control.accounts import members
+from raytrain.control.accounts.quotas import Quotas
+from raytrain.control.accounts.usage import usage_of_all
 from raytrain.errors import BadInput, NotFound
 from raytrain.home import Home
 from raytrain.server.auth.access import ADMIN, MEMBER, SELF
@@ -78,13 +78,13 @@ def user_routes(home: Home, store: Store) -> APIRouter:
     @router.post("/users", status_code=201, **ADMIN)
     def add(body: NewUser) -> User:
         """With a first token. A member's priority starts out limited to normal."""
-        token = accounts.add(store, body.name, body.role)
+        token = members.add(store, body.name, body.role)
         return replace(user_named(body.name), tokens=[token])
 
     @router.put("/users:own", **ADMIN)
     def reserve_name(body: OwnName) -> str:
         """Keeps a name for the runs of the home's own token. One that a member has joined with is refused."""
-        accounts.reserve(store, body.name)
+        members.reserve(store, body.name)
         return body.name
 
     @router.patch("/users/{user:path}", **ADMIN)
@@ -121,6 +121,6 @@ def user_routes(home: Home, store: Store) -> APIRouter:
     @router.delete("/users/{user:path}", **ADMIN)
     def remove(user: UserName) -> User:
         """Their tokens end. Their runs stay. It also takes a name without an account."""
-        return accounts.remove(store, user)
+        return members.remove(store, user)
 
     return router

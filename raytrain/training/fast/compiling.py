@@ -14,8 +14,8 @@ from torch import nn
 
 from raytrain.training import compat
 from raytrain.training.compat import GradientCheckpointingLayer
-from raytrain.training.custom_code import CustomModel
-from raytrain.training.losses import ChunkScore
+from raytrain.training.models.custom_code import CustomModel
+from raytrain.training.objectives.next_token import ChunkScore
 
 MAX_SHAPES = 8  # that a process keeps compiled code for
 _shapes: set[Hashable] = set()

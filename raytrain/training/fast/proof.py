@@ -19,8 +19,8 @@ import torch
 from raytrain.spec import cost, parse_spec
 from raytrain.spec.configs import config_of
 from raytrain.training.fast.ladder import Ladder, Paths
-from raytrain.training.fast.trials import Subject
-from raytrain.types.fast_paths import FAST_PATHS, Choice, FastPath, ProofTerms, Trial
+from raytrain.training.fast.trials import TrialInput
+from raytrain.types.fast_paths import FAST_PATHS, FastPath, PathChoice, ProofTerms, Trial
 from raytrain.version import __version__
 
 POLL_SECONDS = 0.25
@@ -29,7 +29,7 @@ _LIBRARIES = ("torch", "transformers", "triton", "peft")
 _SHAPE_KEYS = {"seq_len", "micro_batch_size", "precision", "activation_checkpointing", "deterministic"}
 
 
-class Proofs(Protocol):
+class ProofStore(Protocol):
     """The trials that the service keeps."""
 
     terms: ProofTerms
@@ -43,14 +43,14 @@ class Proofs(Protocol):
     def note(self, key: str, trial: Trial) -> None: ...
 
 
-class Progress(Protocol):
+class ProofProgress(Protocol):
     def doing(self, activity: str) -> None:
         """Something slow is under way before the first step."""
 
     def heartbeat(self) -> None: ...
 
 
-def prove(subject: Subject, candidates: Paths, proofs: Proofs, progress: Progress) -> Choice:
+def prove(subject: TrialInput, candidates: Paths, proofs: ProofStore, progress: ProofProgress) -> PathChoice:
     """The subject's spec has the candidates off, unless it needs one to fit."""
     spec, key, is_timed = parse_spec(subject.spec), _key(subject, proofs), subject.gpu is not None
     if (known := proofs.claim(key)) is None:
@@ -61,7 +61,9 @@ def prove(subject: Subject, candidates: Paths, proofs: Proofs, progress: Progres
         known = proofs.claim(key)
     is_needed = any(getattr(spec.train, name) for name in candidates)
     if is_timed and not (known or is_needed or cost.repays_a_proof(spec, proofs.terms.steps)):
-        return Choice([FastPath(name, False, "the run is too short to repay a proof") for name in candidates])
+        return PathChoice(
+            [FastPath(name, False, "the run is too short to repay a proof") for name in candidates]
+        )
     given = tuple(name for name in FAST_PATHS if getattr(spec.train, name) and name not in candidates)
 
     def try_out(paths: Paths) -> Trial:
@@ -77,11 +79,11 @@ def prove(subject: Subject, candidates: Paths, proofs: Proofs, progress: Progres
     if best.too_little_bytes and spec.train.micro_batch_size != 1:
         raise MemoryError(f"no path fits in its proof: {best.fault}")
     if best.fault:  # the run itself will show whether it can go on as it was planned
-        return Choice([replace(path, used=getattr(spec.train, path.name)) for path in paths])
-    return Choice(paths, key, proofs.card, best)
+        return PathChoice([replace(path, used=getattr(spec.train, path.name)) for path in paths])
+    return PathChoice(paths, key, proofs.card, best)
 
 
-def _key(subject: Subject, proofs: Proofs) -> str:
+def _key(subject: TrialInput, proofs: ProofStore) -> str:
     spec, versions = parse_spec(subject.spec), [__version__, torch.__version__]
     for library in _LIBRARIES:
         with suppress(PackageNotFoundError):
@@ -108,7 +110,7 @@ def _key(subject: Subject, proofs: Proofs) -> str:
 class _Child:
     """It starts when a trial needs it, and anew after one that went wrong."""
 
-    def __init__(self, subject: Subject, hang_seconds: float, heartbeat: Callable[[], None]) -> None:
+    def __init__(self, subject: TrialInput, hang_seconds: float, heartbeat: Callable[[], None]) -> None:
         self._subject, self._hang_seconds, self._heartbeat = subject, hang_seconds, heartbeat
         self._process: subprocess.Popen[bytes] | None = None
         self._longest = 0.0

@@ -18,8 +18,8 @@ from torch import Tensor
 from raytrain.spec import Spec, cost, parse_spec
 from raytrain.training import cuda_errors, devices
 from raytrain.training.building import build_learner
-from raytrain.training.learner import Learner
 from raytrain.training.process_group import ProcessGroup
+from raytrain.training.step import Learner
 from raytrain.types.fast_paths import FAST_PATHS, Trial
 
 SAMPLED = 2**15  # values of each weight's gradient, so that the check takes little of the run's memory
@@ -30,7 +30,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
-class Subject:
+class TrialInput:
     """A run, as far as its trials need it."""
 
     spec: dict[str, Any]  # with every `auto` resolved
@@ -51,7 +51,7 @@ class _Findings:
 
 
 class _Rig:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: TrialInput) -> None:
         self._subject, self._spec = subject, _repeatable(parse_spec(subject.spec))
         self._device = devices.claim_device(subject.gpu, subject.threads, self._spec.train.deterministic)
         devices.use_own_stream(self._device)
@@ -188,7 +188,7 @@ def _repeatable(spec: Spec) -> Spec:
 
 def serve(connection: Connection) -> None:
     """It ends after any error, which may have spoilt its CUDA context."""
-    subject: Subject = connection.recv()
+    subject: TrialInput = connection.recv()
     rig, device = None, torch.device("cpu") if subject.gpu is None else torch.device("cuda", subject.gpu)
     while True:
         paths = connection.recv()

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from raytrain.errors import BadInput
-from raytrain.training.optim.optimizer import Optimizer, named_weights
+from raytrain.training.optim.optimizer import ModelOptimizer, named_weights
 
 _PLAIN = "plain"  # under this name, what is no tensor is kept as the bytes of JSON
 
 
-class CustomOptimizer(Optimizer):
+class CustomOptimizer(ModelOptimizer):
     def __init__(self, model: Any, optimizer: object) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise BadInput(f"optimizer.factory gave {type(optimizer).__name__}, not a torch optimizer")

@@ -16,7 +16,7 @@ class LossScaleConfig:
     minimum: int
 
 
-class LossScale:
+class LossScaler:
     def __init__(self, settings: LossScaleConfig, device: torch.device) -> None:
         self._settings = settings
         self.state = torch.tensor([max(settings.initial, settings.minimum), 0.0, 0.0], device=device)

@@ -14,7 +14,7 @@ from raytrain.training.process_group import ProcessGroup
 
 
 @dataclass(frozen=True)
-class Part:
+class OptimizerPart:
     build: Callable[..., torch.optim.Optimizer]  # from groups of weights, and `lr`
     takes: Literal["all", "matrices", "head"] = "all"  # the matrices are the blocks'
     reads_found_inf: bool = True
@@ -28,7 +28,7 @@ class RateScales(NamedTuple):
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    parts: Sequence[Part]  # each takes what it can of the weights that the earlier ones left
+    parts: Sequence[OptimizerPart]  # each takes what it can of the weights that the earlier ones left
     weight_decay: float
     shard: bool = False
     scales: RateScales = RateScales()  # noqa: RUF009  (it is immutable)
@@ -39,7 +39,7 @@ def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     return dict(getattr(model, "inner", model).named_parameters())
 
 
-class Optimizer:
+class ModelOptimizer:
     """Each step brings its own learning rate. With shards, only its owner updates a weight (ZeRO-1)."""
 
     def __init__(self, model: Any, settings: OptimizerConfig, process_group: ProcessGroup) -> None:

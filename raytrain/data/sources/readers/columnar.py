@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raytrain.data.sources.listing import compression_of
+from raytrain.data.sources.files import compression_of
 from raytrain.data.sources.readers.records import Picker, Rows, unpadded
 from raytrain.data.sources.readers.streams import (
     MAX_EXPANSION,

@@ -8,7 +8,7 @@ from raytrain.data.sources.notes import Note
 from raytrain.data.sources.pieces import Example
 from raytrain.data.sources.readers.streams import require_small_record
 from raytrain.errors import DataError
-from raytrain.spec.sources import TEMPLATE_PART
+from raytrain.spec.sections.sources import TEMPLATE_PART
 
 Rows = Iterator[tuple[Any, str]]  # each record with its place, for errors
 Records = Iterator[str | Example | Note]

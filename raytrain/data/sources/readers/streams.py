@@ -7,7 +7,7 @@ from typing import TextIO
 
 import pyarrow as pa
 
-from raytrain.data.sources.listing import compression_of
+from raytrain.data.sources.files import compression_of
 from raytrain.data.sources.pieces import Fragment
 from raytrain.data.sources.recipes import Corpus
 from raytrain.errors import DataError

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raytrain.data.sources.listing import SourceFile, find
+from raytrain.data.sources.listing import ListedFile, find
 from raytrain.data.sources.pieces import PIECE_LENGTH, Piece
 from raytrain.data.sources.readers.streams import open_bytes, open_seekable
 from raytrain.data.sources.recipes import PinnedFile
@@ -83,7 +83,7 @@ def datatrove_dtype(path: str, size: int, token_bytes: int | None) -> str:
     return f"<u{width}"
 
 
-def dtype_of(file: SourceFile, token_bytes: int | None) -> str | None:
+def dtype_of(file: ListedFile, token_bytes: int | None) -> str | None:
     """None for a file of text."""
     if file.format == "megatron":
         return megatron_dtype(file.path, file.size)

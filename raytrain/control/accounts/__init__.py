@@ -1,0 +1,1 @@
+"""Members, their quotas and their usage, and what they see of each other."""

@@ -1,0 +1,1 @@
+"""Sweeps, reruns and comparisons, which are made of runs."""

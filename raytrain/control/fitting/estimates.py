@@ -1,0 +1,121 @@
+"""What a spec would take on some machines, and how long a run has left, going by measured speeds."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from raytrain.control.fitting.gpus import ASSUMED_GPU_BYTES, USABLE_GPU_MEMORY, with_remedies
+from raytrain.control.fitting.resources import job_size
+from raytrain.errors import SpecError
+from raytrain.scheduling.estimates import START_SECONDS, Speeds, Work
+from raytrain.spec import Spec, cost, parse_spec
+from raytrain.spec.overrides import parse_override, with_override
+from raytrain.store import Store
+from raytrain.store.queue import Scheduled
+from raytrain.types.runs import KEPT
+from raytrain.types.status import MachineType, Outlook
+
+
+class Timing:
+    def __init__(self, store: Store) -> None:
+        self.on_workers = {run.id: run for run in store.queue.on_workers()}
+        measured = (*store.queue.recently_measured(), *self.on_workers.values())
+        self.speeds = Speeds(
+            (Work.of(run.flops_per_step, run.demand), run.step_seconds)
+            for run in measured
+            if run.step_seconds
+        )
+
+    def step_seconds(self, run: Scheduled) -> float:
+        return run.step_seconds or self.speeds.step_seconds(Work.of(run.flops_per_step, run.demand))
+
+    def seconds_left(self, run: Scheduled) -> float:
+        if run.kind in KEPT:  # only its limit is certain
+            return run.time_left or 0.0
+        by_steps = run.steps_left * self.step_seconds(run)
+        return by_steps if run.time_left is None else min(by_steps, run.time_left)
+
+
+_MORE_WORKERS = (2, 4, 8, 16)
+_ROOMY = 2**50
+
+
+def outlook_without_a_cluster(spec: Spec, gpu_bytes: int | None) -> Outlook:
+    """On as many GPUs of that size as the spec asks for."""
+    return outlook(spec, [MachineType(1024, 1, spec.resources.gpu_type, gpu_bytes, 10**6)], Speeds([]))
+
+
+def outlook(spec: Spec, machines: Sequence[MachineType], speeds: Speeds) -> Outlook:
+    """A card whose size is not known yet counts as one of the assumed size."""
+    machines = [replace(each, gpu_bytes=each.gpu_bytes or ASSUMED_GPU_BYTES) for each in machines]
+    gpus = [each.gpu_bytes for each in machines if each.gpus and each.gpu_bytes]
+    memory = max(gpus) if gpus and spec.resources.gpu != 0 else None
+    troubles = list(_memory_troubles(spec, memory)) if memory else []
+    try:
+        size = job_size(
+            spec, [replace(each, gpu_bytes=_ROOMY) for each in machines] if troubles else machines
+        )
+    except SpecError as error:
+        on_the_cpu = spec.model_copy(update={"resources": spec.resources.model_copy(update={"gpu": 0.0})})
+        needed = _least_bytes(spec) if memory else cost.host_bytes(on_the_cpu)
+        return Outlook(needed, memory, None, None, False, [*troubles, str(error)])
+    work, resolved = Work.of(size.flops_per_step, size.demand), parse_spec(size.spec)
+    on_a_gpu = cost.gpu_bytes(resolved, cost.micro_batch_size(resolved, cost.CPU_ACTIVATION_BYTES))
+    worker_bytes = _least_bytes(spec) if troubles else on_a_gpu if memory else size.demand.memory_bytes
+    by_steps = None if spec.is_endless else START_SECONDS + spec.last_step * speeds.step_seconds(work)
+    return Outlook(
+        worker_bytes,
+        memory,
+        str(size.demand),
+        min(filter(None, (by_steps, spec.stop.time)), default=None),
+        bool(speeds.measured_like(work)),
+        troubles,
+        [
+            f"train.{name}"
+            for name in ("fused_loss", "activation_checkpointing")
+            if getattr(resolved.train, name) != getattr(spec.train, name)
+        ],
+    )
+
+
+def _least_bytes(spec: Spec) -> int:
+    return cost.gpu_bytes(spec, cost.micro_batch_size(spec, 0))
+
+
+def _memory_troubles(spec: Spec, memory: int) -> Iterator[str]:
+    share = 1.0 if spec.resources.gpu == "auto" else spec.resources.gpu
+    room = memory * min(share, USABLE_GPU_MEMORY)
+    if any(_least_bytes(each) <= room for each in with_remedies(spec)):
+        return
+    needed = _least_bytes(spec)
+    yield f"it cannot fit: a worker needs {needed / cost.GIB:,.1f} GiB, and has {room / cost.GIB:,.1f} GiB"
+    changes: list[str] = []
+    for remedy in _remedies(spec):
+        trial = _changed(spec, [*changes, *remedy])
+        if (less := _least_bytes(trial)) < needed:
+            changes, needed = [*(each for each in changes if each not in remedy), *remedy], less
+        if needed <= room:
+            last = dict(change.split("=") for change in changes)
+            yield f"{' '.join(map('='.join, last.items()))} would bring that to {needed / cost.GIB:,.1f} GiB"
+            return
+    lora = ", model.lora" if spec.model.base and not spec.model.lora else ""
+    yield f"no setting makes it fit: it takes a larger GPU{lora}, a lower train.seq_len or a smaller model"
+
+
+def _remedies(spec: Spec) -> Iterator[list[str]]:
+    """Those that cost least come first. None changes what is learnt."""
+    yield from (
+        ["train.micro_batch_size=auto"],
+        ["train.fused_loss=true"],
+        ["train.activation_checkpointing=true"],
+    )
+    yield ["optimizer.shard=true"]
+    for workers in _MORE_WORKERS:
+        if spec.resources.workers < workers <= spec.train.batch_size:
+            yield ["optimizer.shard=true", f"resources.workers={workers}"]
+
+
+def _changed(spec: Spec, overrides: Sequence[str]) -> Spec:
+    values = spec.to_json()
+    for override in overrides:
+        values = with_override(values, *parse_override(override))
+    return parse_spec(values)

@@ -1,0 +1,166 @@
+"""Fits a spec to the machines: resolves its resources, and refuses what can never be granted.
+
+The answer never depends on the machines' load. On the CPU it depends on the spec and the kinds of machine
+alone, so that one spec always computes the same numbers.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from raytrain.control.fitting.gpus import fit_to_gpus, suitable
+from raytrain.control.specs import submitted_spec_of
+from raytrain.errors import SpecError
+from raytrain.spec import Spec, cost
+from raytrain.spec.sections.model import INITS
+from raytrain.store import Store
+from raytrain.store.proofs import Measure
+from raytrain.store.runs import JobSize
+from raytrain.types.fast_paths import FAST_PATHS
+from raytrain.types.runs import Demand
+from raytrain.types.status import ClusterView, MachineType
+from raytrain.utils import formatting as fmt
+
+MAX_PARAMETERS = 10**12
+MAX_AUTO_CORES = 8  # small models gain little from more
+
+
+def job_size(
+    spec: Spec,
+    machines: Sequence[MachineType],
+    *,
+    resolve: bool = True,
+    measures: Sequence[Measure] = (),
+    strict: bool = True,
+) -> JobSize:
+    """Without `resolve` the stored spec keeps each `auto`, for when the vocabulary is still unknown.
+
+    Without `strict` no estimate of a GPU's memory refuses it: it was admitted, and will show what it needs.
+    """
+    if cost.parameters(spec) > MAX_PARAMETERS:
+        raise SpecError.at(("model",), f"a model has {MAX_PARAMETERS:,} parameters at most")
+    resolved, gpu_bytes = spec.model_copy(deep=True), 0
+    resources = resolved.resources
+    if resources.gpu != 0 and (
+        resources.gpu != "auto" or resources.gpu_type or any(each.gpus for each in machines)
+    ):
+        gpu_bytes = fit_to_gpus(resolved, machines, measures, strict)
+    else:
+        _fit_to_cores(resolved, machines)
+    _fit_to_memory(resolved, machines)
+    return JobSize(
+        spec=(resolved if resolve else spec).to_json(),
+        parameters=cost.parameters(spec),
+        total_steps=spec.train.steps,
+        tokens_per_step=spec.tokens_per_step,
+        flops_per_step=cost.flops_per_step(spec),
+        demand=Demand(
+            workers=resources.workers,
+            cpus=int(resources.cpus),
+            gpu=float(resources.gpu),
+            gpu_bytes=gpu_bytes,
+            gpu_type=resources.gpu_type,
+            memory_bytes=resources.memory or cost.host_bytes(resolved),
+        ),
+        kept_bytes=cost.kept_bytes(spec),
+        last_step=None if spec.is_endless else spec.last_step,
+        max_seconds=spec.stop.time,
+    )
+
+
+def admitted_machines(store: Store, run_id: str) -> list[MachineType]:
+    return store.runs.machines(run_id) or _current_machines(store)
+
+
+def _current_machines(store: Store) -> list[MachineType]:
+    return (store.cluster.view() or ClusterView()).machine_types
+
+
+def shape_of(store: Store, run_id: str, spec: Spec) -> str:
+    """Runs of one shape need the same memory, for one micro-batch on one card."""
+    asked = submitted_spec_of(store, run_id).train.model_dump(
+        include={"precision", "activation_checkpointing", *FAST_PATHS}
+    )
+    model = spec.model.model_dump(mode="json", exclude={*INITS})
+    step = (
+        spec.train.seq_len,
+        spec.train.batch_size,
+        spec.resources.workers,
+        [each.target for each in spec.optimizer.algorithms],
+        spec.optimizer.shard,
+    )
+    text = json.dumps([model, asked, step, spec.train.activation_checkpointing], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def refitted(store: Store, run_id: str, spec: Spec, *, strict: bool = True) -> JobSize:
+    """For an admitted run. A node that is away now neither fails it nor changes its numbers."""
+    # A proof leaves out what a gang needs besides.
+    is_proved = store.cluster.settings().proof != "off" and spec.resources.workers == 1 and not spec.factories
+    measures = store.proofs.measures(shape_of(store, run_id, spec)) if is_proved else []
+    size_on = partial(job_size, spec, measures=measures, strict=strict)
+    try:
+        return size_on(admitted_machines(store, run_id))
+    except SpecError:
+        with suppress(SpecError):  # a larger node may have joined since
+            return size_on(_current_machines(store))
+        raise
+
+
+def host_room(spec: Spec, machines: Sequence[MachineType]) -> float:
+    """The most memory that each worker can have at once, for a spec whose cores and GPU are resolved."""
+    resources, shares = spec.resources, list[float]()
+    for machine in suitable(spec, machines) if resources.gpu else machines:
+        by_cores = machine.cpus // int(resources.cpus) if resources.cpus else machine.gpus
+        places = min(resources.workers, by_cores, machine.gpus if resources.gpu else by_cores)
+        memory = math.inf if machine.memory_bytes is None else machine.memory_bytes
+        shares += [memory / n for n in range(1, places + 1)] * min(machine.count, resources.workers)
+    return sorted(shares)[-resources.workers] if len(shares) >= resources.workers else 0
+
+
+def _fit_to_memory(spec: Spec, machines: Sequence[MachineType]) -> None:
+    """A micro-batch of `auto` shrinks only where the run could not train otherwise."""
+    train, room = spec.train, host_room(spec, machines)
+    has = f"the cluster can give a worker {fmt.gibibytes(room)} at most"
+    if (reserved := spec.resources.memory) is not None:
+        if reserved > room:
+            raise SpecError.at(("resources", "memory"), f"asks for {fmt.gibibytes(reserved)}, but {has}")
+        return
+    may_shrink = train.micro_batch_size == "auto"
+    while (needed := cost.host_bytes(spec)) > room:
+        micro_batch = cost.micro_batch_size(cost.as_on_the_cpu(spec), cost.CPU_ACTIVATION_BYTES)
+        if not may_shrink or micro_batch == 1:
+            is_batch = micro_batch > 1 and not spec.resources.gpu
+            advice = "Lower it, or leave it out" if is_batch else "Choose a smaller model or train.seq_len"
+            raise SpecError.at(
+                ("train", "micro_batch_size") if is_batch else ("model",),
+                f"a worker needs about {fmt.gibibytes(needed)} of memory, but {has}. {advice}",
+            )
+        train.micro_batch_size = (micro_batch + 1) // 2
+
+
+def _fit_to_cores(spec: Spec, machines: Sequence[MachineType]) -> None:
+    resources = spec.resources
+    resources.gpu = 0.0
+
+    def workers_with(cores: int) -> int:
+        return sum(machine.count * (machine.cpus // cores) for machine in machines)
+
+    if resources.cpus == "auto":
+        fitting = (n for n in range(MAX_AUTO_CORES, 0, -1) if workers_with(n) >= resources.workers)
+        resources.cpus = next(fitting, 1)
+    if not resources.cpus:
+        raise SpecError.at(("resources", "cpus"), "a run without a GPU needs at least 1 core")
+    if not (room := workers_with(resources.cpus)):
+        largest = max((machine.cpus for machine in machines), default=0)
+        raise SpecError.at(
+            ("resources", "cpus"), f"asks for {resources.cpus:,}, but the largest node has {largest:,} cores"
+        )
+    if room < resources.workers:
+        raise SpecError.at(
+            ("resources", "workers"),
+            f"asks for {resources.workers:,}, but the cluster's cores can hold {room:,} at most",
+        )

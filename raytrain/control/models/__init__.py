@@ -1,0 +1,1 @@
+"""Runs' weights: checking them, starting from them, scoring, exporting and publishing them."""

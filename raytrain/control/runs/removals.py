@@ -1,0 +1,106 @@
+"""Removing runs for good. A name must leave no doubt about which run it means."""
+
+import shutil
+from collections.abc import Sequence
+
+from raytrain.control.runs.command_output import unfetched_output
+from raytrain.errors import BadInput, Forbidden, NotFound, RaytrainError
+from raytrain.home import Home
+from raytrain.store import Store
+from raytrain.types.lifecycle import FINISHED_WELL
+from raytrain.types.status import Removal
+from raytrain.types.users import Caller
+from raytrain.utils.files import size_of
+
+SHORTEST_PREFIX = 6
+NAMED_IDS = 6  # in one message
+
+
+def plan(home: Home, store: Store, references: Sequence[str], caller: Caller) -> list[Removal]:
+    """What removing those runs and sweeps would take. It refuses all of it if it refuses any."""
+    removals: dict[str, Removal] = {}
+    for reference in references:
+        found = identify(store, reference, caller)
+        if store.runs.exists(found):
+            removals.setdefault(found, _removal(home, store, found, caller, sweep=None))
+            continue
+        for member in store.sweeps.members(found):
+            if store.runs.state(member).is_final:
+                removals[member] = _removal(home, store, member, caller, sweep=found)
+    return list(removals.values())
+
+
+def remove_run(home: Home, store: Store, reference: str, caller: Caller, *, dry_run: bool) -> Removal:
+    """From the archive too. What other runs took from it is theirs, and stays."""
+    run_id = identify(store, reference, caller)
+    if not store.runs.exists(run_id):
+        raise BadInput(f'"{reference}" is a sweep: remove each of its runs, as `raytrain rm` does')
+    removal = _removal(home, store, run_id, caller, sweep=None)
+    if dry_run:
+        return removal
+    with store.transaction():
+        _require_over(store, run_id)
+        if store.runs.state(run_id) in FINISHED_WELL:
+            for follower in store.dependencies.keep_success_of(run_id):
+                store.archiving.note_change(follower)
+        store.runs.remove(run_id)
+    home.forget_hub_tokens(run_id)
+    shutil.rmtree(home.runs / run_id, ignore_errors=True)
+    return removal
+
+
+def identify(store: Store, reference: str, caller: Caller) -> str:
+    """The id of the one run or sweep that has this id or this name, or whose id starts so.
+
+    Other commands take any start of an id, and the newest of several runs with a name. A removal cannot be
+    undone, so it takes neither a start that could be a word, such as "e3" or "decade", nor a shared name.
+    """
+    could_be_a_word = len(reference) < SHORTEST_PREFIX or reference.isalpha()
+    candidates = store.runs.candidates(reference)
+    theirs = [each.id for each in candidates if each.name == reference and not caller.owns(each.owner)]
+    hidden = store.views.with_private_names(theirs)  # trying a name must not tell it
+    candidates = [each for each in candidates if each.id not in hidden]
+    exact = [each for each in candidates if each.id == reference]
+    named = [each for each in candidates if each.name == reference]
+    if not (exact or named) and candidates and could_be_a_word:
+        raise NotFound(
+            f'no run or sweep has the id or name "{reference}". To remove one by the start of its id, give '
+            f"at least {SHORTEST_PREFIX} characters with a digit among them"
+        )
+    matches = exact or [each for each in named if caller.owns(each.owner)] or named or candidates
+    if not matches:
+        raise NotFound(f'no run has the id or name "{reference}"; `raytrain ls` lists them')
+    if len(matches) > 1:
+        ids = ", ".join(each.id for each in matches[:NAMED_IDS]) + " and more" * (len(matches) > NAMED_IDS)
+        raise BadInput(f'"{reference}" could be any of {ids}: give an id, or choose them all with --name')
+    return matches[0].id
+
+
+def _require_over(store: Store, run_id: str) -> None:
+    state = store.runs.state(run_id)
+    if not state.is_final:
+        raise RaytrainError(f"run {run_id} is {state}: cancel it first")
+    if store.attempts.open(run_id):
+        raise RaytrainError(f"run {run_id} is {state}: its worker is letting go; try again in a moment")
+
+
+def _removal(home: Home, store: Store, run_id: str, caller: Caller, sweep: str | None) -> Removal:
+    run = store.views.get(run_id)
+    if not caller.owns(run.owner):
+        raise Forbidden(f"run {run_id} belongs to {run.owner}: only they and admins may do this")
+    _require_over(store, run_id)
+    is_archived = bool(store.archiving.known_entry(run_id) or store.archiving.files(run_id))
+    what = "the run, with its model and its history"
+    if is_archived:
+        what += ", here and in the archive"
+    unfetched = unfetched_output(store, run_id)
+    if unfetched:
+        what += f", and {unfetched}"
+    return Removal(
+        run_id,
+        what,
+        size_of(home.runs / run_id),
+        name=run.name,
+        sweep=sweep,
+        needs_confirming=is_archived or sweep is not None or unfetched is not None,
+    )

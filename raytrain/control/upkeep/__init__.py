@@ -1,0 +1,1 @@
+"""Keeping the service well: its disk, its health and its webhook."""

@@ -1,0 +1,1 @@
+"""Commands and leases: their keepers and their output."""

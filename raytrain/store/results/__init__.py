@@ -1,0 +1,1 @@
+"""What runs produce: curves, logs and scores."""

@@ -1,0 +1,1 @@
+"""Text and likelihoods from a model."""

@@ -1,0 +1,84 @@
+"""Tokens from a model, one at a time. It draws from a generator of its own, never from the training's."""
+
+from collections.abc import Iterator, Sequence
+from inspect import signature
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from transformers import DynamicCache
+
+from raytrain.data.tokenizers.store import leading_ids
+from raytrain.training.models.building import as_ids
+
+TOP_K = 50
+_CACHES = ("cache", "past_key_values")
+
+
+def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    """As a document begins in training: with the tokenizer's BOS, and without what it puts at the end."""
+    leading, ids = leading_ids(tokenizer), list(tokenizer.encode(prompt, add_special_tokens=False).ids)
+    return ids if ids[: len(leading)] == leading else leading + ids
+
+
+def next_ids(
+    model: Any,
+    prompt: Sequence[int],
+    vocab: int,
+    eos_id: int,
+    temperature: float,
+    seed: int | None,
+    top_p: float = 1.0,
+) -> Iterator[int]:
+    """Until an end token, which is never the first. A temperature of 0 always takes the likeliest."""
+    named = (
+        each for config in (model.config, model.generation_config) for each in as_ids(config.eos_token_id)
+    )
+    stops = [each for each in {eos_id, *named} if 0 <= each < vocab]
+    generator = torch.Generator()
+    generator.manual_seed(generator.seed() if seed is None else seed)
+    ids = list(prompt) or [eos_id]
+    first_new, predict = len(ids), _Predictor(model)
+    while True:
+        logits = predict(ids)[:vocab].float().cpu()
+        if len(ids) == first_new:
+            logits[stops] = -torch.inf
+        ids.append(_choose(logits, temperature, top_p, generator))
+        if ids[-1] in stops:
+            return
+        yield ids[-1]
+
+
+class _Predictor:
+    """The logits after some ids, which grow by one from call to call."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._context = model, model.config.max_position_embeddings
+        # Its name differs among versions of transformers, and a model of the spec's own has none.
+        self._cache_names = [name for name in signature(model.forward).parameters if name in _CACHES][:1]
+        self._cache: DynamicCache | None = None
+
+    @torch.no_grad()
+    def __call__(self, ids: list[int]) -> torch.Tensor:
+        # Small models know only the positions that they trained on, so the window slides.
+        unseen, context, more = ids[-self._context :], self._context, dict[str, Any]()
+        for name in self._cache_names:
+            if self._cache is None:
+                self._cache = DynamicCache()
+            elif self._cache.get_seq_length() >= context:
+                unseen, self._cache = ids[-(context + 1) // 2 :], DynamicCache()
+            else:
+                unseen = ids[-1:]
+            more = {name: self._cache, "logits_to_keep": 1}
+        logits: torch.Tensor = self._model(torch.tensor([unseen], device=self._model.device), **more).logits
+        return logits[0, -1]
+
+
+def _choose(logits: torch.Tensor, temperature: float, top_p: float, generator: torch.Generator) -> int:
+    if temperature < 1e-4:
+        return int(logits.argmax())
+    likeliest, ids = logits.topk(min(TOP_K, len(logits)))
+    chances = (likeliest / temperature).softmax(-1)
+    if top_p < 1:
+        chances[1:] *= chances.cumsum(0)[:-1] < top_p
+    return int(ids[torch.multinomial(chances, 1, generator=generator)])

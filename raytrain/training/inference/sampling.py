@@ -1,0 +1,37 @@
+"""Text from an exported model."""
+
+from itertools import islice
+from pathlib import Path
+
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging
+
+from raytrain.errors import BadInput
+from raytrain.training.inference.generation import next_ids, prompt_ids
+from raytrain.training.models.custom_code import RECIPE_FILE, load_custom_model
+
+
+def sample(
+    folder: Path, prompt: str, *, tokens: int, temperature: float, seed: int | None, chat: bool = False
+) -> str:
+    """What follows the prompt or, in a chat, answers it."""
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+    if not (folder / "tokenizer.json").exists():
+        raise BadInput("this run has no tokenizer, so its ids cannot be turned into text")
+    tokenizer, is_own = AutoTokenizer.from_pretrained(folder), (folder / RECIPE_FILE).exists()
+    model = load_custom_model(folder) if is_own else AutoModelForCausalLM.from_pretrained(folder)
+    if chat and not tokenizer.chat_template:
+        raise BadInput("this run's tokenizer has no chat template")
+    if chat:
+        question = [{"role": "user", "content": prompt}]
+        prompt = str(tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False))
+    ids = (
+        tokenizer.encode(prompt, add_special_tokens=False)
+        if chat
+        else prompt_ids(tokenizer.backend_tokenizer, prompt)
+    )
+    new = islice(next_ids(model, ids, len(tokenizer), tokenizer.eos_token_id, temperature, seed), tokens)
+    # Decoded with the prompt, because some tokenizers drop a space at the start of a text.
+    before, after = (str(tokenizer.decode(part, skip_special_tokens=True)) for part in (ids, [*ids, *new]))
+    return after[len(before) :]

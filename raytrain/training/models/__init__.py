@@ -1,0 +1,1 @@
+"""Building and loading models: stock ones, LoRA and a spec's own."""

@@ -1,0 +1,136 @@
+"""Models, optimizers and losses that a spec's own factories build. Their folder is on the import path."""
+
+import importlib
+import json
+import sys
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AutoConfig, GenerationConfig, PreTrainedModel
+
+from raytrain.custom_metrics import NAME, log_metric
+from raytrain.errors import BadInput
+from raytrain.metrics import METRICS
+from raytrain.training.models.building import config_text
+from raytrain.training.models.stock import is_stock
+from raytrain.training.objectives.next_token import IGNORED, PlainLoss, targets_of
+
+RECIPE_FILE = "factory.json"
+
+
+def call_factory(reference: str, options: dict[str, Any] | None, *arguments: Any) -> Any:
+    file, _, name = reference.rpartition(":")
+    module = importlib.import_module(Path(file).stem)
+    if not callable(factory := getattr(module, name, None)):
+        raise BadInput(f"{Path(file).name} has no function {name} (Python took it from {module.__file__})")
+    return factory(*arguments, **(options or {}))
+
+
+class CustomModel(nn.Module):
+    """Any module that takes ids and gives logits, with as much of a transformers model as the loop needs."""
+
+    is_gradient_checkpointing = False
+
+    def __init__(
+        self, family: str, config: dict[str, Any], factory: str, options: dict[str, Any] | None
+    ) -> None:
+        super().__init__()
+        self.recipe = json.dumps(
+            {"family": family, "config": config, "factory": factory, "options": options}, indent=2
+        )
+        self.config = AutoConfig.for_model(family, **config)
+        self.inner = call_factory(factory, options, AutoConfig.for_model(family, **config))
+        if not isinstance(self.inner, nn.Module):
+            raise BadInput(f"{factory} gave {type(self.inner).__name__}, not a torch module")
+        self.generation_config = GenerationConfig(eos_token_id=self.config.eos_token_id)
+        self._is_stock = is_stock(self.inner)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def config_text(self) -> str:
+        """Without a `model_type`, transformers refuses the export rather than load it as another model."""
+        if self._is_stock and isinstance(self.inner, PreTrainedModel):
+            config = deepcopy(self.inner.config)
+            config.eos_token_id = self.generation_config.eos_token_id
+            return config_text(config)
+        return json.dumps({"built_by": RECIPE_FILE})
+
+    def forward(self, input_ids: Tensor, use_cache: bool = False, **packing: Tensor) -> Any:
+        outputs = _named(self.inner(input_ids, **packing))
+        logits, aux_loss = outputs.get("logits"), outputs.get("aux_loss")
+        if not isinstance(logits, Tensor) or logits.shape != (*input_ids.shape, self.config.vocab_size):
+            found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            found = found if "logits" in outputs else f"only {', '.join(outputs) or 'nothing'}"
+            raise BadInput(
+                f"the model gave {found}, not logits of {(*input_ids.shape, self.config.vocab_size)}"
+            )
+        if aux_loss is not None and not _is_number(aux_loss):
+            raise BadInput("the model's aux_loss must be one number, such as a mean over the tokens")
+        for name, value in outputs.items() if self.training else ():
+            if _is_number(value) and name not in METRICS and NAME.fullmatch(name):
+                log_metric(name, value)
+        # transformers' mixtures of experts give theirs before its factor.
+        factor = getattr(getattr(self.inner, "config", None), "router_aux_loss_coef", 1)
+        return SimpleNamespace(logits=logits, aux_loss=None if aux_loss is None else factor * aux_loss)
+
+
+def _named(output: Any) -> Mapping[str, Any]:
+    if isinstance(output, Mapping):
+        return output
+    if hasattr(output, "_asdict"):
+        return dict(output._asdict())
+    return vars(output) | {"logits": output.logits} if hasattr(output, "logits") else {"logits": output}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
+def load_custom_model(folder: Path) -> CustomModel:
+    """From an export. This runs its code."""
+    sys.path.insert(0, str(folder / "code.zip"))
+    model = CustomModel(**json.loads((folder / RECIPE_FILE).read_bytes()))
+    # Not strict, since a tied weight is there once.
+    model.inner.load_state_dict(load_file(folder / "model.safetensors"), strict=False)
+    model.generation_config = GenerationConfig.from_pretrained(folder)
+    return model.eval()
+
+
+class CustomLoss(PlainLoss):
+    """In training only: validation stays the cross-entropy, so that runs can be compared."""
+
+    def __init__(
+        self, model: Any, packed: bool, criterion: Callable[[Tensor, Tensor], Tensor] | None
+    ) -> None:
+        super().__init__(model, packed)
+        self._criterion = criterion
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if not self.training:
+            return super().forward(rows)
+        targets, output = targets_of(rows), self.model(**self.inputs(rows))
+        logits, counts = output.logits.flatten(0, 1), targets != IGNORED
+        self.token_metrics.keep(logits, targets)
+        if self._criterion:
+            losses = self._criterion(logits[counts].float(), targets[counts])
+            if losses.shape != targets[counts].shape:
+                raise BadInput(
+                    f"the loss has the shape {tuple(losses.shape)}, and needs one value for each token"
+                )
+            total = losses.sum()
+        else:
+            total = functional.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")
+        if (aux_loss := getattr(output, "aux_loss", None)) is None:
+            return total
+        # The total is divided by the step's tokens.
+        return total + torch.as_tensor(aux_loss).float().sum() * counts.sum()

@@ -1,0 +1,36 @@
+"""What the API and the process that generates text say to each other, a JSON line at a time."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+MAX_NEW_TOKENS, MAX_PROMPT_CHARS, MAX_CONTEXT, MAX_SECONDS = 2048, 100_000, 2048, 60.0
+
+
+class Question(Struct, frozen=True):
+    prompt: str | list[dict[str, Any]]  # a text to go on from, or a chat to answer
+    tokens: int
+    temperature: float
+    top_p: float
+    seed: int | None
+    stops: list[str]
+
+
+class InferenceRequest(Struct, frozen=True):
+    model: str  # its digest
+    folder: str | None  # if it is not loaded yet
+    keep: list[str]  # the other models that stay loaded
+    question: Question
+
+
+class AnswerEnd(Struct, frozen=True):
+    reason: Literal["stop", "length"]
+    prompt_tokens: int
+    completion_tokens: int
+    truncated_tokens: int  # of the prompt's start, which the model did not see
+
+
+class Reply(Struct, frozen=True, omit_defaults=True):
+    text: str = ""
+    ending: AnswerEnd | None = None
+    refusal: str | None = None
