@@ -46,19 +46,21 @@ def write_random_batches(work: Work, path: Path) -> None:
 def bare_loop(work: Work, batches_file: Path) -> Result:
     from raytrain.training import devices
     from raytrain.training.models.building import build_model
+    from raytrain.training.objectives.fused_loss import FusedLoss
     from raytrain.training.optim.optimizer import ModelOptimizer, OptimizerConfig, OptimizerPart
     from raytrain.training.process_group import ProcessGroup
     from raytrain.training.step import Learner, StepConfig
+    from raytrain.types.fast_paths import StepPlan
 
     batches = np.load(batches_file)[: work.steps]
     device = devices.claim_device(0 if work.on_gpu else None, work.cores or torch.get_num_threads(), False)
     devices.use_own_stream(device)
     model = build_model("llama", work.config(), works.SEED).to(device)
-    dtype = torch.bfloat16 if work.bf16 else torch.float32
-    step_config = StepConfig(work.tokens_per_step, work.batch_size, works.CLIP, dtype, True, works.SEED)
+    plan = StepPlan("bf16" if work.bf16 else "fp32", work.batch_size, fast_paths=("fused_loss", "compile"))
+    config = StepConfig(work.tokens_per_step, works.CLIP, works.SEED)
     adamw = OptimizerPart(partial(torch.optim.AdamW, betas=works.BETAS, eps=works.EPS, fused=True))
     optimizer = ModelOptimizer(model, OptimizerConfig([adamw], works.WEIGHT_DECAY), ProcessGroup())
-    learner = Learner(model, optimizer, step_config, ProcessGroup())
+    learner = Learner(FusedLoss(model), optimizer, plan, config, ProcessGroup())
     learner.compile(batches[0])
     if work.on_gpu:
         learner.capture(batches[0])

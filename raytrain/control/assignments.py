@@ -39,7 +39,6 @@ class Ending(NamedTuple):
     detail: str | None = None
     was_killed_for_memory: bool = False
     full_node: str | None = None  # whose own disk is full, if it is not the service's
-    is_step_fault: bool = (
-        False  # its computing went wrong, so a fast path may be at fault, and its worker spoilt
-    )
+    # The step itself went wrong. A fast path may be at fault, and the worker's process may be spoilt.
+    is_step_fault: bool = False
     unusable_gpu: tuple[str, int] | None = None  # a node and a device

@@ -10,7 +10,7 @@ from raytrain.store import Store
 from raytrain.types.fast_paths import FAST_PATHS
 from raytrain.types.runs import TRAINING
 
-_RESOLVED_BY_WORKER = ("precision", "micro_batch_size", "activation_checkpointing", *FAST_PATHS)
+_KEYS_OF_A_PLAN = ("precision", "micro_batch_size", "activation_checkpointing", *FAST_PATHS)
 
 
 def spec_of(store: Store, run_id: str) -> Spec:
@@ -26,13 +26,14 @@ def submitted_spec_of(store: Store, run_id: str) -> Spec:
 
 
 def take_resolved(spec: Spec, resolved: Spec) -> None:
-    """Takes over each `auto` that a worker has resolved for its device."""
-    for name in _RESOLVED_BY_WORKER:
+    """A sweep's branch inherits the step plan that its parent's worker resolved."""
+    for name in _KEYS_OF_A_PLAN:
         setattr(spec.train, name, getattr(resolved.train, name))
 
 
 def _require_training(store: Store, run_id: str) -> None:
-    if (kind := store.runs.kind(run_id)) != TRAINING:
+    kind = store.runs.kind(run_id)
+    if kind != TRAINING:
         raise BadInput(f"run {run_id} is of the kind {kind}, and this is only for training runs")
 
 
@@ -43,8 +44,12 @@ def scoring_keys(spec: Spec, plan: DataPlan) -> list[str]:
 
 def validation_key(spec: Spec, plan: DataPlan) -> str:
     """A limit in batches, or packing, makes the text that is scored depend on the tokens."""
-    data, sources = spec.data, plan.validation or plan.sources
-    shares = None if plan.validation else (data.held_out_share, data.test_share)
-    by_tokens = spec.train.eval_batches and (spec.train.eval_batches * spec.tokens_per_step, plan.tokenizer)
-    packing = any(source.examples for source in sources) and (spec.train.seq_len, plan.tokenizer)
-    return digest_of([source.corpus for source in sources], shares, data.validation_bytes, by_tokens, packing)
+    sources = plan.validation or plan.sources
+    shares = None if plan.validation else (spec.data.held_out_share, spec.data.test_share)
+    token_limit = None
+    if spec.train.eval_batches:
+        token_limit = (spec.train.eval_batches * spec.tokens_per_step, plan.tokenizer)
+    is_packed = any(source.examples for source in sources)
+    packing = (spec.train.seq_len, plan.tokenizer) if is_packed else False
+    corpora = [source.corpus for source in sources]
+    return digest_of(corpora, shares, spec.data.validation_bytes, token_limit, packing)

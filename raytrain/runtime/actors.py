@@ -4,7 +4,7 @@ import errno
 import os
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import ray
@@ -59,7 +59,8 @@ def _raytrain_task(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _one_off_task(function: Callable[..., Any], *arguments: Any) -> Any:
-    return _raytrain_task(function, *arguments)  # a function of its own, because Ray limits calls by function
+    """It is a function of its own, because Ray limits a process's calls by function."""
+    return _raytrain_task(function, *arguments)
 
 
 def start_task(node: str | None, function: Callable[..., Any], *arguments: Any, alone: bool = False) -> Any:
@@ -98,16 +99,34 @@ class ServiceActor:
         deadline = time.monotonic() + PATIENCE_SECONDS
         while True:
             try:
-                handle = self._handle = self._handle or ray.get_actor(self._name)
+                handle = self._handle or ray.get_actor(self._name)
+                self._handle = handle
                 return ray.get(getattr(handle, method).remote(*arguments))
             except RayTaskError as error:
                 if is_disk_full(error.cause):
                     raise ServiceDiskFull(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
                 raise error.cause from None
-            except (RayActorError, OutOfMemoryError, ValueError):  # it died, or the new one has no name yet
+            except (
+                RayActorError,
+                OutOfMemoryError,
+                ValueError,
+            ):  # It died, or its successor has no name yet.
                 self._handle = None
                 if time.monotonic() > deadline:
                     raise ConnectionError(
                         f"the {self._name} has been gone for {PATIENCE_SECONDS} s"
                     ) from None
                 time.sleep(0.2)
+
+
+class _Proxy:
+    def __init__(self, name: str) -> None:
+        self._actor = ServiceActor(name)
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self._actor.call, method)
+
+
+def proxy(name: str) -> Any:
+    """It has the actor's methods, with positional arguments. Annotate it, so that mypy checks the calls."""
+    return _Proxy(name)

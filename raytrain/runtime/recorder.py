@@ -6,7 +6,6 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 from weakref import WeakValueDictionary
 
 from raytrain.artifacts.checkpoints import CheckpointFolder
@@ -21,11 +20,11 @@ from raytrain.data.loading.plans import DataPlan
 from raytrain.data.tokenizers.store import TokenizerStore
 from raytrain.home import Home
 from raytrain.metrics import Record
+from raytrain.runtime import actors
 from raytrain.runtime.service.environment import enter_service_process
-from raytrain.spec import parse_spec
 from raytrain.store import Store
 from raytrain.store.attempts import AttemptId, Report, WorkerOrders
-from raytrain.types.fast_paths import FastPath, PathChoice, Trial
+from raytrain.types.fast_paths import FastPath, PathChoice, StepPlan, Trial
 from raytrain.types.provenance import Environment
 from raytrain.types.runs import Worker
 from raytrain.types.scores import Measured, PinnedModel, PinnedTask, Score, Scoring
@@ -35,11 +34,19 @@ NOTICE_SECONDS = 1.0
 Listed = tuple[Path, dict[str, int]]  # a folder within the home, and the sizes of its files
 
 
+def connect_to_recorder() -> "Recorder":
+    """For a worker. Each call goes to the actor, and is made again if that restarts meanwhile."""
+    recorder: Recorder = actors.proxy(RECORDER)
+    return recorder
+
+
 class Recorder:
     def __init__(self, home: Home) -> None:
         enter_service_process(home)
-        self._home, self._store = home, Store(home.store_file)
-        self._attempts, self._tensorboard = self._store.attempts, TensorBoardWriter(home, self._store)
+        self._home = home
+        self._store = Store(home.store_file)
+        self._attempts = self._store.attempts
+        self._tensorboard = TensorBoardWriter(home, self._store)
         self._weights = Weights(home, self._store)
         self._locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._making_a_lock = threading.Lock()
@@ -49,7 +56,9 @@ class Recorder:
         while True:
             heartbeat.beat()
             time.sleep(NOTICE_SECONDS)
-            with suppress(sqlite3.OperationalError):  # a full disk must not end the actor that runs report to
+            with suppress(
+                sqlite3.OperationalError
+            ):  # A full disk must not end the actor that runs report to.
                 send_due_notices(self._home, self._store, time.time(), heartbeat.beat)
 
     def ping(self) -> None:
@@ -69,9 +78,10 @@ class Recorder:
         with self._attempts.fenced(attempt, durable=False):
             self._store.proofs.note_trial(key, trial)
 
-    def note_choice(self, attempt: AttemptId, resolved: dict[str, Any], choice: PathChoice) -> list[FastPath]:
+    def note_plan(self, attempt: AttemptId, plan: StepPlan, choice: PathChoice) -> list[FastPath]:
+        """Returns the reasons for all of the run's fast paths, also those of earlier attempts."""
         with self._attempts.fenced(attempt, durable=False):
-            is_measured = fast_paths.note_choice(self._store, attempt.run, parse_spec(resolved), choice)
+            is_measured = fast_paths.note_plan(self._store, attempt.run, plan, choice)
         if is_measured:
             fast_paths.resize_waiting(self._store, attempt.run)
         return self._store.proofs.paths_of(attempt.run)
@@ -81,7 +91,7 @@ class Recorder:
             self._store.runs.note_peak(attempt.run, peak_bytes)
 
     def begin(self, attempt: AttemptId, step: int, own_parameters: int | None) -> None:
-        """Until now, the size of a model of the spec's own was a guess."""
+        """The size of a spec's own model is only a guess until a worker has built it."""
         with self._attempts.fenced(attempt):
             if own_parameters is not None:
                 self._store.runs.set_parameters(attempt.run, own_parameters)
@@ -100,7 +110,7 @@ class Recorder:
 
     def tokenizer_definition(self, attempt: AttemptId) -> str | None:
         name = self._plan(attempt).tokenizer
-        return name and TokenizerStore(self._home.tokenizers).get(name).definition
+        return TokenizerStore(self._home.tokenizers).get(name).definition if name else None
 
     def _plan(self, attempt: AttemptId) -> DataPlan:
         return DataPlan.from_json(self._store.runs.data_plan(attempt.run))
@@ -153,9 +163,8 @@ class Recorder:
             self._store.runs.set_failures(attempt.run, 0)
 
     def _listed(self, folder: Path) -> Listed:
-        return folder.relative_to(self._home.root), {
-            file.name: file.stat().st_size for file in folder.iterdir()
-        }
+        sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+        return folder.relative_to(self._home.root), sizes
 
     def newest_checkpoint(self, attempt: AttemptId) -> Listed | None:
         """The newest one that is sound. None only for a run that may start from its beginning."""

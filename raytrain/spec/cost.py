@@ -196,7 +196,7 @@ def as_on_the_cpu(spec: Spec) -> Spec:
     """With the loss that `auto` takes there. A precision of `auto` counts as fp32, the larger."""
     train = spec.train.model_copy()
     if train.fused_loss == "auto":
-        train.fused_loss = train.precision != "fp16" and not spec.factories
+        train.fused_loss = train.precision != "fp16" and spec.may_fuse_loss
     if train.precision == "auto":
         train.precision = "fp32"
     return spec.model_copy(update={"train": train})

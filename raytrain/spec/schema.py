@@ -8,7 +8,7 @@ import raytrain.spec.shapes as shapes
 import raytrain.spec.tuned as tuned
 import raytrain.spec.weights as weights
 from raytrain.spec.sections.evaluation import Eval
-from raytrain.spec.sections.factories import Buildable
+from raytrain.spec.sections.factories import Buildable, Loss, ObjectiveSection
 from raytrain.spec.sections.model import Model
 from raytrain.spec.sections.optimizer import SCALES, Optimizer, Schedule, in_steps
 from raytrain.spec.sections.outputs import Checkpoint, Logging, Publish, Stop
@@ -134,7 +134,7 @@ class Spec(Section):
     data: Data
     train: Train = Field(default_factory=Train)
     optimizer: Optimizer = Field(default_factory=Optimizer)
-    loss: Annotated[Buildable | None, Affects.RESULT] = None
+    loss: Annotated[Loss | None, Affects.RESULT] = None
     schedule: Annotated[Schedule, Affects.COURSE] = Field(default_factory=Schedule)
     eval: Annotated[Eval | None, Affects.EXECUTION] = None
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
@@ -167,6 +167,7 @@ class Spec(Section):
         self._resolve_schedule()
         self._check_context()
         self._check_factories()
+        self._check_objectives()
         self._check_head()
         interval = tuned.interval(self) if self.is_tuned else preset.interval
         self.train.default(eval_every=interval)
@@ -284,6 +285,13 @@ class Spec(Section):
         for key in filter(ruled_out.get, ruled_out):
             raise Conflict(key, "does not go with the spec's own factory")
 
+    def _check_objectives(self) -> None:
+        names = list(self.objectives)
+        if len(names) > 1:
+            raise Conflict(names[1], f"a run has one objective, and {names[0]} is another")
+        if names and self.train.fused_loss is True:
+            raise Conflict(("train", "fused_loss"), f"it computes the plain loss, and not that of {names[0]}")
+
     def _check_context(self) -> None:
         positions = self.model.config.get("n_positions")
         if isinstance(positions, int) and positions < self.train.seq_len:
@@ -337,6 +345,16 @@ class Spec(Section):
         """The sections that name one."""
         parts = {"model": self.model, "optimizer": self.optimizer, "loss": self.loss}
         return {name: part for name, part in parts.items() if part and part.factory}
+
+    @property
+    def objectives(self) -> dict[str, ObjectiveSection]:
+        """The sections that choose one. Without any, the run minimises the next token's cross-entropy."""
+        return {name: part for name, part in self if isinstance(part, ObjectiveSection) and part.is_active}
+
+    @property
+    def may_fuse_loss(self) -> bool:
+        """Whether `train.fused_loss: auto` may turn it on."""
+        return not (self.factories or self.objectives)
 
     @property
     def takes_a_recipe(self) -> bool:

@@ -1,4 +1,4 @@
-"""From a spec to a learner."""
+"""From a spec and a step plan to a learner."""
 
 import pkgutil
 from collections.abc import Sequence
@@ -7,24 +7,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
-from raytrain.errors import BadInput
-from raytrain.spec import Spec, cost
+from raytrain.spec import Spec
 from raytrain.spec.configs import config_of
+from raytrain.spec.schema import LossScale
 from raytrain.spec.sections.optimizer import SCALES
+from raytrain.spec.step_plans import plan_of
 from raytrain.training import compat
 from raytrain.training.devices import LAUNCH_LOCK, tf32
 from raytrain.training.models.building import build_model, load_model, name_stop_tokens
-from raytrain.training.models.custom_code import CustomLoss, CustomModel, call_factory
+from raytrain.training.models.custom_code import CustomModel, call_factory
+from raytrain.training.objectives.base import Objective
+from raytrain.training.objectives.custom import CustomLoss
+from raytrain.training.objectives.fused_loss import FusedLoss
+from raytrain.training.objectives.next_token import NextToken
 from raytrain.training.optim.custom import CustomOptimizer
 from raytrain.training.optim.loss_scaling import LossScaleConfig
 from raytrain.training.optim.optimizer import ModelOptimizer, OptimizerConfig, OptimizerPart, RateScales
 from raytrain.training.process_group import ProcessGroup
-from raytrain.training.step import Learner, StepConfig
+from raytrain.training.step import DTYPES, Learner, StepConfig
+from raytrain.types.fast_paths import StepPlan
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-NARROW_BASE_ON = ("cuda",)  # the host keeps the fp32 weights in any case
+# Where LoRA's frozen weights are held in 16 bits. The host keeps them in fp32 anyway, for the export.
+NARROW_BASE_ON = ("cuda",)
 
 
 def build_learner(
@@ -35,84 +40,90 @@ def build_learner(
     weights: Path | None = None,
     packed: bool = False,
     stop_ids: Sequence[int] = (),
+    plan: StepPlan | None = None,
 ) -> Learner:
-    train, settings = spec.train, spec.optimizer
+    """`weights` is the folder of a model to start from. The plan is by default that of the spec's keys."""
+    plan = plan or plan_of(spec)
     with LAUNCH_LOCK:
-        model = _model(spec, eos_id, weights)
-        if spec.model.lora and train.precision in _DTYPES and device.type in NARROW_BASE_ON:
+        model = _build_model(spec, plan, eos_id, weights)
+        if spec.model.lora and plan.precision != "fp32" and device.type in NARROW_BASE_ON:
             from raytrain.training.models.lora import narrow_base
 
-            narrow_base(model, _DTYPES[train.precision])
+            narrow_base(model, DTYPES[plan.precision])
         model.to(device)
-    has_tf32 = (
-        device.type == "cuda" and train.precision == "fp32" and not (train.deterministic or spec.factories)
-    )
-    for rotary in compat.rotary_embeddings(model) if has_tf32 else ():
-        rotary.forward = tf32(False)(rotary.forward)  # its angles need all their digits
-    masked_id = _end_token(model, eos_id) if train.mask_end_tokens else None
-    name_stop_tokens(model, [*([] if eos_id is None else [eos_id]), *stop_ids])
-    step_config = StepConfig(
-        tokens=spec.tokens_per_step,
-        micro_batch=cost.micro_batch_size(spec, cost.CPU_ACTIVATION_BYTES),
-        clip=settings.clip,
-        dtype=_DTYPES.get(train.precision, torch.float32),
-        fused_loss=train.fused_loss is True,
-        seed=train.seed,
-        packed=packed,
-        masked_id=masked_id,
-        scaling=LossScaleConfig(**dict(train.loss_scale))
-        if train.loss_scale and train.precision == "fp16"
-        else None,
-        sparse_attention=train.sparse_attention is True,
-        tf32=has_tf32,
-    )
+    config = _step_config(spec, plan, device)
+    if config.tf32:
+        # The rotary embedding's angles need all of fp32's digits.
+        for rotary in compat.rotary_embeddings(model):
+            rotary.forward = tf32(False)(rotary.forward)
+    optimizer = _build_optimizer(spec, plan, model, process_group)
+    objective = _objective_class(spec, plan).from_spec(spec, model, plan, packed, eos_id)
+    name_stop_tokens(model, stop_ids if eos_id is None else [eos_id, *stop_ids])
+    return Learner(objective, optimizer, plan, config, process_group)
+
+
+def _build_model(spec: Spec, plan: StepPlan, eos_id: int | None, weights: Path | None) -> Any:
+    settings = spec.model
+    config = config_of(spec, eos_id)
     if settings.factory:
-        built = call_factory(settings.factory, settings.options, getattr(model, "inner", model))
-        optimizer: ModelOptimizer = CustomOptimizer(model, built)
-    else:
-        optimizer = ModelOptimizer(model, _optimizer_config(spec), process_group)
-    criterion = spec.loss and spec.loss.factory and call_factory(spec.loss.factory, spec.loss.options)
-    is_own = criterion or spec.model.factory
-    loss = CustomLoss(model, packed, criterion or None) if is_own else None
-    return Learner(model, optimizer, step_config, process_group, loss)
-
-
-def _optimizer_config(spec: Spec) -> OptimizerConfig:
-    settings = spec.optimizer
-    parts = [
-        OptimizerPart(
-            partial(pkgutil.resolve_name(each.target), **each.arguments(settings, spec.train.precision)),
-            each.takes,
-            each.reads_found_inf,
-        )
-        for each in settings.algorithms
-    ]
-    scales = RateScales(*(getattr(settings, key) or 1.0 for key in SCALES))
-    return OptimizerConfig(parts, settings.weight_decay, settings.shard, scales)
-
-
-def _model(spec: Spec, eos_id: int | None, weights: Path | None) -> Any:
-    wanted, config = spec.model, config_of(spec, eos_id)
-    if wanted.factory:
         torch.default_generator.manual_seed(spec.train.seed)
-        return CustomModel(wanted.family, config, wanted.factory, wanted.options)
+        return CustomModel(settings.family, config, settings.factory, settings.options)
     if weights:
-        model = load_model(wanted.family, config, weights)
+        model = load_model(settings.family, config, weights)
     else:
-        output_std = None if wanted.output_init is None else wanted.deviation(wanted.output_init)
-        tables = wanted.embedding_init, wanted.head_init, wanted.embedding_offset
-        model = build_model(wanted.family, config, spec.train.seed, output_std, *tables)
+        model = build_model(
+            settings.family,
+            config,
+            spec.train.seed,
+            output_std=None if settings.output_init is None else settings.deviation(settings.output_init),
+            embedding_std=settings.embedding_init,
+            head_std=settings.head_init,
+            embedding_offset=settings.embedding_offset,
+        )
     compat.skip_host_checks(model, spec.train.seq_len)
-    if wanted.lora:
-        from raytrain.training.models.lora import adapt  # peft takes seconds to import
+    if settings.lora:
+        from raytrain.training.models.lora import adapt  # peft takes seconds to import.
 
         adapt(model, spec)
-    if spec.train.activation_checkpointing:
+    if plan.activation_checkpointing:
         compat.enable_activation_checkpointing(model)
     return model
 
 
-def _end_token(model: PreTrainedModel, eos_id: int | None) -> int:
-    if not isinstance(found := model.config.eos_token_id if eos_id is None else eos_id, int):
-        raise BadInput("train.mask_end_tokens needs a tokenizer, or model.config.eos_token_id")
-    return found
+def _step_config(spec: Spec, plan: StepPlan, device: torch.device) -> StepConfig:
+    loss_scale = None
+    if plan.precision == "fp16":
+        loss_scale = LossScaleConfig(**dict(spec.train.loss_scale or LossScale()))
+    may_round = not (spec.train.deterministic or spec.factories)
+    return StepConfig(
+        tokens=spec.tokens_per_step,
+        clip=spec.optimizer.clip,
+        seed=spec.train.seed,
+        loss_scale=loss_scale,
+        tf32=device.type == "cuda" and plan.precision == "fp32" and may_round,
+    )
+
+
+def _build_optimizer(spec: Spec, plan: StepPlan, model: Any, process_group: ProcessGroup) -> ModelOptimizer:
+    settings = spec.optimizer
+    if settings.factory:
+        built = call_factory(settings.factory, settings.options, getattr(model, "inner", model))
+        return CustomOptimizer(model, built)
+    parts = []
+    for algorithm in settings.algorithms:
+        arguments = algorithm.arguments(settings, plan.precision)
+        build = partial(pkgutil.resolve_name(algorithm.target), **arguments)
+        parts.append(OptimizerPart(build, algorithm.takes, algorithm.reads_found_inf))
+    scales = RateScales(*(getattr(settings, key) or 1.0 for key in SCALES))
+    config = OptimizerConfig(parts, settings.weight_decay, settings.shard, scales)
+    return ModelOptimizer(model, config, process_group)
+
+
+def _objective_class(spec: Spec, plan: StepPlan) -> type[Objective]:
+    if spec.objectives:
+        (section,) = spec.objectives.values()
+        named: type[Objective] = pkgutil.resolve_name(section.objective)
+        return named
+    if spec.model.factory:
+        return CustomLoss
+    return FusedLoss if plan.uses("fused_loss") else NextToken

@@ -7,24 +7,28 @@ the step stands for all three.
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from raytrain.training.interfaces import CheckpointStorage
 from raytrain.training.models.building import config_text
 from raytrain.training.models.custom_code import RECIPE_FILE, CustomModel
 from raytrain.training.process_group import ProcessGroup
 from raytrain.training.step import Learner
 from raytrain.utils.memory import host_memory
 
-WEIGHTS, ADAPTER, OPTIMIZER = "model.safetensors", "adapter_model.safetensors", "optimizer.safetensors"
+WEIGHTS = "model.safetensors"
+ADAPTER = "adapter_model.safetensors"
+OPTIMIZER = "optimizer.safetensors"
 PROGRESS = "progress.json"
+MAX_SHARE_OF_FREE_MEMORY = 0.25  # that a checkpoint's copy may take, so that training can go on meanwhile
 Tensors = dict[str, torch.Tensor]
 
 
@@ -37,39 +41,39 @@ class BestCheckpoint(NamedTuple):
 class TrainingState:
     tensors: dict[str, Tensors]  # by file
     texts: dict[str, str]
-    adapted: Any = None  # the model whose adapter is merged as the files are written
+    lora_model: Any = None  # Its adapter is merged into the weights as the files are written.
 
     @classmethod
-    def of(cls, learner: Learner, moments: Tensors, step: int, best: BestCheckpoint | None) -> Self:
-        """The learner's own tensors, so the next step changes them."""
+    def of(cls, learner: Learner, optimizer_state: Tensors, step: int, best: BestCheckpoint | None) -> Self:
+        """It holds the learner's own tensors, so the next step changes them."""
         model = learner.model
-        progress = {
+        progress: dict[str, Any] = {
             "step": step,
-            "seed": learner.step_config.seed,
+            "seed": learner.config.seed,
             "bad_steps": int(learner.bad_steps),
             "best": best,
         }
         if learner.loss_scale:
-            progress["loss_scale"] = learner.loss_scale.state.tolist()  # type: ignore[assignment]
+            progress["loss_scale"] = learner.loss_scale.state.tolist()
         texts = {"generation_config.json": model.generation_config.to_json_string()}
         if isinstance(model, CustomModel):
             texts |= {"config.json": model.config_text, RECIPE_FILE: model.recipe}
         else:
             texts["config.json"] = config_text(model.config)
-        texts[PROGRESS], trained = json.dumps(progress), _changing(learner)
-        if not _is_adapted(learner):
-            return cls({WEIGHTS: trained, OPTIMIZER: moments}, texts)
+        texts[PROGRESS] = json.dumps(progress)
+        trained = _trained_tensors(learner)
+        if not _has_lora(learner):
+            return cls({WEIGHTS: trained, OPTIMIZER: optimizer_state}, texts)
         from raytrain.training.models import lora
 
-        return cls(
-            {ADAPTER: trained, OPTIMIZER: moments},
-            texts | {"adapter_config.json": lora.config_json(model)},
-            model,
-        )
+        texts["adapter_config.json"] = lora.config_json(model)
+        return cls({ADAPTER: trained, OPTIMIZER: optimizer_state}, texts, lora_model=model)
 
     @property
     def size(self) -> int:
-        files = [*self.tensors.values(), *([self.adapted.frozen_weights] if self.adapted else [])]
+        files = list(self.tensors.values())
+        if self.lora_model:
+            files.append(self.lora_model.frozen_weights)
         return sum(tensor.nbytes for tensors in files for tensor in tensors.values())
 
     def copy(self) -> Self:
@@ -80,20 +84,19 @@ class TrainingState:
 
     def write(self, folder: Path) -> None:
         files = dict(self.tensors)
-        if self.adapted:
+        if self.lora_model:
             from raytrain.training.models import lora
 
-            files[WEIGHTS] = lora.merged_weights(self.adapted, files[ADAPTER])
+            files[WEIGHTS] = lora.merged_weights(self.lora_model, files[ADAPTER])
             files[ADAPTER] = {_adapter_name(name): weight for name, weight in files[ADAPTER].items()}
         for file, tensors in files.items():
-            save_file(
-                {name: each.contiguous() for name, each in tensors.items()}, folder / file, {"format": "pt"}
-            )
+            contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
+            save_file(contiguous, folder / file, metadata={"format": "pt"})
         for file, text in self.texts.items():
             (folder / file).write_text(text, encoding="utf-8")
 
 
-def _changing(learner: Learner) -> Tensors:
+def _trained_tensors(learner: Learner) -> Tensors:
     """What training may change. In a model of the spec's own, that is its buffers too."""
     if isinstance(learner.model, CustomModel):
         inner = learner.model.inner
@@ -106,7 +109,7 @@ def _kept_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]
     return ((name, buffer) for name, buffer in module.named_buffers() if name in persistent)
 
 
-def _is_adapted(learner: Learner) -> bool:
+def _has_lora(learner: Learner) -> bool:
     return hasattr(learner.model, "peft_config")
 
 
@@ -118,33 +121,21 @@ def _adapter_name(name: str) -> str:
 @torch.no_grad()
 def load_state(learner: Learner, folder: Path) -> tuple[int, BestCheckpoint | None]:
     """Returns the step, and the best validation up to it."""
-    is_adapted, optimizer = _is_adapted(learner), learner.optimizer
-    with safe_open(folder / (ADAPTER if is_adapted else WEIGHTS), "pt") as weights:
-        for name, weight in _changing(learner).items():
-            weight.copy_(weights.get_tensor(_adapter_name(name) if is_adapted else name))
-    with safe_open(folder / OPTIMIZER, "pt") as moments:
-        for full_name in moments.keys():  # noqa: SIM118  (it is no mapping)
+    has_lora = _has_lora(learner)
+    with safe_open(folder / (ADAPTER if has_lora else WEIGHTS), "pt") as weights:
+        for name, weight in _trained_tensors(learner).items():
+            weight.copy_(weights.get_tensor(_adapter_name(name) if has_lora else name))
+    with safe_open(folder / OPTIMIZER, "pt") as optimizer_state:
+        for full_name in optimizer_state.keys():  # noqa: SIM118  (it is no mapping)
             name, _, key = full_name.rpartition("/")
-            if optimizer.owns(name):
-                optimizer.restore(name, key, moments.get_tensor(full_name))
+            if learner.optimizer.owns(name):
+                learner.optimizer.restore(name, key, optimizer_state.get_tensor(full_name))
     progress = json.loads((folder / PROGRESS).read_text())
     learner.bad_steps.fill_(progress["bad_steps"])
     if learner.loss_scale and "loss_scale" in progress:
         learner.loss_scale.state.copy_(torch.tensor(progress["loss_scale"]))
-    return int(progress["step"]), progress["best"] and BestCheckpoint(*progress["best"])
-
-
-MAX_SHARE_OF_FREE_MEMORY = 0.25
-
-
-class CheckpointStorage(Protocol):
-    def newest(self) -> Path | None: ...
-
-    def base_model(self) -> Path:
-        """The folder of the model that the run is fine-tuned from."""
-
-    def save(self, step: int, write: Callable[[Path], None], best_step: int | None) -> None:
-        """`write` fills an empty folder. The checkpoint counts once this returns, and not before."""
+    best = BestCheckpoint(*progress["best"]) if progress["best"] else None
+    return int(progress["step"]), best
 
 
 class Saver:
@@ -153,7 +144,9 @@ class Saver:
     def __init__(
         self, checkpoints: CheckpointStorage, process_group: ProcessGroup, best: BestCheckpoint | None
     ) -> None:
-        self._checkpoints, self._process_group, self._best = checkpoints, process_group, best
+        self._checkpoints = checkpoints
+        self._process_group = process_group
+        self._best = best
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
 
@@ -167,7 +160,8 @@ class Saver:
 
     def note_validation(self, step: int, val_loss: float | None) -> bool:
         """True if it is the best so far, so that this step must be saved."""
-        if val_loss is None or not val_loss < (self._best.val_loss if self._best else math.inf):
+        lowest = self._best.val_loss if self._best else math.inf
+        if val_loss is None or not val_loss < lowest:  # A NaN is never the best.
             return False
         self._best = BestCheckpoint(val_loss, step)
         return True
@@ -175,13 +169,11 @@ class Saver:
     def save(self, learner: Learner, step: int, *, is_final: bool) -> None:
         """Every worker must call this, since each may hold a part of the optimizer's state."""
         self._wait()
-        moments = learner.optimizer.state_dict()
+        optimizer_state = learner.optimizer.state_dict()
         if not self._process_group.is_leader:
             return
-        state, best_step = (
-            TrainingState.of(learner, moments, step, self._best),
-            self._best and self._best.step,
-        )
+        state = TrainingState.of(learner, optimizer_state, step, self._best)
+        best_step = self._best.step if self._best else None
         if is_final or state.size > MAX_SHARE_OF_FREE_MEMORY * host_memory().available_bytes:
             self._checkpoints.save(step, state.write, best_step)
         else:
@@ -192,6 +184,7 @@ class Saver:
             self._wait()
 
     def _wait(self) -> None:
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         if pending:
             pending.result()

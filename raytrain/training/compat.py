@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 __all__ = ["GradientCheckpointingLayer", "sdpa_attention_forward"]
 
-foreach_copy_, foreach_div_ = torch._foreach_copy_, torch._foreach_div_
-foreach_mul_, foreach_sub_ = torch._foreach_mul_, torch._foreach_sub_
+foreach_copy_ = torch._foreach_copy_
+foreach_div_ = torch._foreach_div_
+foreach_mul_ = torch._foreach_mul_
+foreach_sub_ = torch._foreach_sub_
 
 
 def set_found_inf(optimizer: torch.optim.Optimizer, flag: Tensor) -> None:
@@ -26,13 +29,15 @@ def compile_error() -> type[Exception]:
 
 def lift_recompile_limit() -> None:
     """Past its limit, Dynamo would fall back to other numbers without a word."""
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10_000
+    torch._dynamo.config.recompile_limit = 10_000
+    torch._dynamo.config.accumulated_recompile_limit = 10_000
 
 
 def limit_compile_workers(count: int) -> None:
     """Otherwise every run that compiles would start a process for each of the machine's cores."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(count)
-    if loaded := sys.modules.get("torch._inductor.config"):
+    loaded = sys.modules.get("torch._inductor.config")
+    if loaded:
         loaded.compile_threads = count  # type: ignore[attr-defined]
 
 
@@ -47,22 +52,24 @@ def compile_cache_folder() -> str:
 
 
 def enable_activation_checkpointing(model: Any) -> None:
-    """transformers renamed it, and the next one, within the versions that are supported."""
-    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
-
-
-def has_activation_checkpointing(model: Any) -> bool:
-    is_new = hasattr(type(model), "is_activation_checkpointing")
-    return bool(model.is_activation_checkpointing if is_new else model.is_gradient_checkpointing)
+    """Later releases of transformers 5 deprecate this name, but it is the only one that all of them have."""
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        model.gradient_checkpointing_enable()
 
 
 def skip_host_checks(model: Any, seq_len: int) -> None:
     """transformers reads ids and positions on the host, to warn of padding and to rescale a dynamic rope."""
     model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
-    for module in model.modules() if seq_len <= model.config.max_position_embeddings else ():
-        if isinstance(kinds := getattr(module, "rope_type", None), dict):
-            module.rope_type = {layer: kind.replace("dynamic", "default") for layer, kind in kinds.items()}
-        elif kinds == "dynamic":
+    if seq_len > model.config.max_position_embeddings:
+        return
+    # Within the model's positions, a dynamic rope is the default one.
+    for module in model.modules():
+        rope_type = getattr(module, "rope_type", None)
+        if isinstance(rope_type, dict):
+            module.rope_type = {
+                layer: each.replace("dynamic", "default") for layer, each in rope_type.items()
+            }
+        elif rope_type == "dynamic":
             module.rope_type = "default"
 
 

@@ -16,7 +16,7 @@ _BAD_DRIVER = (
 )
 _NO_KERNELS = "no kernel image is available"
 _BROKEN = ("uncorrectable ecc error", "uncorrectable nvlink error", "fallen off the bus")
-# The same kernels on the same data would do it again.
+# These are the program's fault: the same kernels on the same data would fail again, on any machine.
 _OF_THE_PROGRAM = (
     "device-side assert triggered",
     "illegal memory access",
@@ -73,7 +73,9 @@ def is_unusable(error: BaseException) -> bool:
 
 
 def why_unusable(error: BaseException, torch_version: str, cuda_version: str | None) -> str:
-    torch, cause = f"torch {torch_version}", str(error).strip().partition("\n")[0].partition(". ")[0]
+    torch = f"torch {torch_version}"
+    first_line = str(error).strip().partition("\n")[0]
+    cause = first_line.partition(". ")[0]
     if not cuda_version:
         return f"{torch} is built without CUDA: install a CUDA build"
     if is_broken_card(error):
@@ -82,9 +84,10 @@ def why_unusable(error: BaseException, torch_version: str, cuda_version: str | N
         return (
             f"{torch} has no kernels for this card: install a build that has, such as CUDA 12.6's for a V100"
         )
-    least = DRIVERS.get(cuda_version.partition(".")[0])
-    needs = f"{torch} is built for CUDA {cuda_version}" + (
-        f", which needs driver {least} or later" if least else ""
-    )
-    other = ": update the driver, or install a torch for an older CUDA" if _says(error, *_OLD_DRIVER) else ""
-    return f"{cause}. {needs}{other}"
+    message = f"{cause}. {torch} is built for CUDA {cuda_version}"
+    least_driver = DRIVERS.get(cuda_version.partition(".")[0])
+    if least_driver:
+        message += f", which needs driver {least_driver} or later"
+    if _says(error, *_OLD_DRIVER):
+        message += ": update the driver, or install a torch for an older CUDA"
+    return message

@@ -16,9 +16,12 @@ from raytrain.training.cuda_errors import UnusableGpu
 # random generator all belong to the process, and the GIL would make launches take turns anyway.
 LAUNCH_LOCK = threading.RLock()
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4  # from glibc's malloc.h
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
+_M_MMAP_MAX = -4
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_allowances: list[int] = []
+_allowances: list[int] = []  # the GPU memory of each run in this process
 
 
 def claim_device(gpu: int | None, threads: int, deterministic: bool) -> torch.device:
@@ -57,9 +60,8 @@ def cpu_has_fast_bf16() -> bool:
 
 
 def processor_name() -> str:
-    return (
-        f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')} ({torch.backends.cpu.get_cpu_capability()})"
-    )
+    name = torch.cpu.get_capabilities().get("cpu_name", "CPU")
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def capability(device: torch.device) -> float:
@@ -91,7 +93,10 @@ def use_own_stream(device: torch.device) -> None:
 
 @contextmanager
 def memory_cap(device: torch.device, allowed_bytes: int) -> Iterator[None]:
-    """Past it, this process gets the out-of-memory error and no other. Runs that share one add theirs up."""
+    """A run that passes its cap runs out of memory itself, and spares its neighbours on the GPU.
+
+    torch has one cap for a process, so runs that share one add theirs up.
+    """
     with LAUNCH_LOCK:
         _allowances.append(allowed_bytes)
         _apply_cap(device)
@@ -106,7 +111,8 @@ def memory_cap(device: torch.device, allowed_bytes: int) -> Iterator[None]:
 def _apply_cap(device: torch.device) -> None:
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, max(2**28, sum(_allowances)) / total), device)
+        allowed = max(2**28, sum(_allowances))
+        torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / total), device)
 
 
 def forget_peak(device: torch.device) -> None:

@@ -1,8 +1,7 @@
-"""From a spec and a device to a learner on its fast paths."""
+"""All that comes before an attempt's first step: the plan, the learner, its checkpoint and its fast paths."""
 
-from collections.abc import Callable
-from pathlib import Path
-from typing import Protocol
+from functools import cache
+from typing import NamedTuple
 
 import torch
 
@@ -10,117 +9,110 @@ from raytrain.data.cache.shards import Ids
 from raytrain.errors import BadInput
 from raytrain.spec import Spec
 from raytrain.training import compat, cuda_errors
-from raytrain.training.auto import resolve_auto, why_impossible, why_not
+from raytrain.training.building import build_learner
+from raytrain.training.checkpoints import BestCheckpoint, load_state
+from raytrain.training.devices import use_own_stream
 from raytrain.training.fast.compiling import why_compiling_cannot_work
-from raytrain.training.fast.proof import ProofProgress, ProofStore, prove
-from raytrain.training.fast.trials import TrialInput
+from raytrain.training.fast.proof import ProofStore
+from raytrain.training.interfaces import Batches, CheckpointStorage, Reporter
+from raytrain.training.plan import choose_plan
 from raytrain.training.process_group import ProcessGroup
 from raytrain.training.step import Learner
-from raytrain.types.fast_paths import FAST_PATHS, FastPath, PathChoice
-
-
-class FirstBatch(Protocol):
-    eos_id: int | None
-    has_examples: bool
-
-    def batch(self, step: int) -> Ids: ...
-
-
-class Chooser(ProofProgress, Protocol):
-    def chose(self, spec: Spec, choice: PathChoice) -> None:
-        """Every `auto` of the spec is resolved, for this attempt and all later ones."""
-
-    def log(self, text: str) -> None: ...
+from raytrain.types.fast_paths import FastPath, PathChoice
+from raytrain.utils.formatting import first_words
 
 
 class CaptureFailed(BadInput):
     pass
 
 
-def choose_paths(
-    asked: Spec,
-    batches: FirstBatch,
+class StartingPoint(NamedTuple):
+    learner: Learner
+    step: int  # the steps that are done
+    is_resumed: bool  # It has loaded a checkpoint, which may be that of step 0.
+    best: BestCheckpoint | None
+    is_stopped: bool  # The run is to end at this step.
+
+
+def prepare(
+    spec: Spec,
+    batches: Batches,
+    reporter: Reporter,
+    checkpoints: CheckpointStorage,
     device: torch.device,
-    report: Chooser,
+    process_group: ProcessGroup,
     proofs: ProofStore | None,
-    base_model: Callable[[], Path],
-) -> Spec:
-    spec, packed, on_cpu = resolve_auto(asked, device), batches.has_examples, device.type == "cpu"
-    open_paths = [name for name in FAST_PATHS if getattr(asked.train, name) == "auto"]
-    reasons = {name: why_not(name, spec, device, packed) for name in open_paths}
-    if proofs and {"compile", "cuda_graph"} & {*open_paths} and "fused_loss" in proofs.terms.automatic:
-        reasons.setdefault("fused_loss", None)  # it may have been turned on so that the run fits
-    if open_paths == ["sparse_attention"] and not reasons["sparse_attention"]:
-        reasons["sparse_attention"] = "it is proved only with another path that is auto"
-    for name in FAST_PATHS.keys() - reasons.keys():
-        if getattr(spec.train, name) and (reason := why_impossible(name, spec, device, packed)):
-            reasons[name] = reason
-    if spec.train.sparse_attention and not spec.train.compile:
-        reasons["sparse_attention"] = reasons.get("sparse_attention") or "it needs compiled code"
-    ruled_out = [FastPath(name, False, reason) for name, reason in reasons.items() if reason]
-    _take(spec, ruled_out)
-    candidates = tuple(name for name in FAST_PATHS if name in reasons and not reasons[name])
-    if candidates and proofs:
-        trial_spec = spec.model_copy(deep=True)
-        _take(trial_spec, [FastPath(name, False, "") for name in candidates if name in open_paths])
-        weights, gpu = base_model() if spec.model.base else None, None if on_cpu else device.index
-        subject = TrialInput(
-            trial_spec.to_json(), batches.batch(1), batches.eos_id, packed, weights, gpu,
-            torch.get_num_threads(), proofs.room_bytes,
-        )  # fmt: skip
-        choice = prove(subject, candidates, proofs, report)
-    else:
-        reason = "on the CPU it needs no proof" if on_cpu else "it has no proof: `settings --proof` is off"
-        choice = PathChoice([FastPath(name, on_cpu, reason) for name in candidates])
-    _take(spec, choice.paths)
-    report.chose(spec, PathChoice([*choice.paths, *ruled_out], choice.proof, choice.card, choice.trial))
-    return spec
+) -> StartingPoint:
+    base_model = cache(checkpoints.base_model)  # On another node, each call would copy it.
+    own_plan = None
+    if process_group.is_leader:
+        own_plan = choose_plan(spec, batches, device, reporter, proofs, base_model)
+    plan = process_group.gather(own_plan)[0]
+    assert plan
+    if plan.uses("cuda_graph"):
+        use_own_stream(device)
+
+    checkpoint = checkpoints.newest()
+    weights = None
+    if spec.model.base:
+        # LoRA's adapter goes on top of the base, and a checkpoint's weights have it merged in.
+        weights = checkpoint if checkpoint and not spec.model.lora else base_model()
+    learner = build_learner(
+        spec, batches.eos_id, device, process_group, weights, batches.has_examples, batches.stop_ids, plan
+    )
+    step, best = load_state(learner, checkpoint) if checkpoint else (0, None)
+    if (spec.checkpoint.start or "").endswith(f"@{step}"):
+        best = None  # A fork does not have its parent's best checkpoint.
+
+    has_steps_left = step < spec.last_step
+    is_stopped = has_steps_left and process_group.any(reporter.should_stop(step))
+    if has_steps_left and not is_stopped:
+        _start_fast_paths(learner, batches.batch(step + 1), reporter, process_group)
+    reporter.begin(step, spec, learner.plan, sum(weight.numel() for weight in learner.model.parameters()))
+    return StartingPoint(learner, step, checkpoint is not None, best, is_stopped)
 
 
-def _take(spec: Spec, paths: list[FastPath]) -> None:
-    for path in paths:
-        setattr(spec.train, path.name, path.used)
-
-
-def speed_up(learner: Learner, spec: Spec, batch: Ids, report: Chooser, process_group: ProcessGroup) -> None:
-    """Compiles, joins the other workers and captures, as the spec says."""
-    if spec.train.compile:
-        report.doing("compiling")
-        if obstacle := next(filter(None, process_group.gather(_try_compiling(learner, batch))), None):
-            report.log(f"training uncompiled, because {obstacle}")
-            learner.stay_uncompiled()
-            off = [
-                FastPath(name, False, obstacle)
-                for name in ("compile", "sparse_attention")
-                if getattr(spec.train, name)
-            ]
-            _take(spec, off)
-            report.chose(spec, PathChoice(off))
+def _start_fast_paths(learner: Learner, batch: Ids, reporter: Reporter, process_group: ProcessGroup) -> None:
+    if learner.plan.uses("compile"):
+        reporter.doing("compiling")
+        # If one worker cannot compile, none does, so that all compute the same numbers.
+        obstacles = [each for each in process_group.gather(_try_compiling(learner, batch)) if each]
+        if obstacles:
+            _go_on_uncompiled(learner, obstacles[0], reporter)
     learner.join_group(batch)
-    if spec.train.cuda_graph:
+    if learner.plan.uses("cuda_graph"):
         _capture(learner, batch)
 
 
 def _try_compiling(learner: Learner, batch: Ids) -> str | None:
-    if obstacle := why_compiling_cannot_work(learner.device):
+    """Returns why it could not."""
+    obstacle = why_compiling_cannot_work(learner.device)
+    if obstacle:
         return obstacle
     try:
         learner.compile(batch)
     except compat.compile_error() as error:
         if cuda_errors.is_out_of_memory(error) or cuda_errors.is_from_cuda(error):
             raise
-        return f"torch.compile failed: {' '.join(str(error).split())[:300]}"
+        return f"torch.compile failed: {first_words(error, 300)}"
     return None
 
 
+def _go_on_uncompiled(learner: Learner, obstacle: str, reporter: Reporter) -> None:
+    reporter.log(f"training uncompiled, because {obstacle}")
+    before = learner.plan
+    learner.stay_uncompiled()
+    given_up = [name for name in before.fast_paths if not learner.plan.uses(name)]
+    reporter.chose(learner.plan, PathChoice([FastPath(name, False, obstacle) for name in given_up]))
+
+
 def _capture(learner: Learner, batch: Ids) -> None:
-    """A failed capture can leave the stream unusable, so there is no going on without the graph."""
+    """A failed capture can leave the stream unusable, so the attempt cannot go on without the graph."""
     try:
         learner.capture(batch)
     except RuntimeError as error:
         if cuda_errors.is_out_of_memory(error):
             raise
-        cause = " ".join(str(error).split())[:300]
         raise CaptureFailed(
-            f"its step cannot be captured, so set train.cuda_graph to false: {cause}"
+            f"its step cannot be captured, so set train.cuda_graph to false: {first_words(error, 300)}"
         ) from error

@@ -1,4 +1,4 @@
-"""The workers that train one run. The loop is the same for one as for many."""
+"""The data-parallel workers of one run. The loop is the same for one as for many."""
 
 import os
 from contextlib import AbstractContextManager, nullcontext
@@ -20,9 +20,10 @@ BUCKET_BYTES = 64 * 2**20  # that one broadcast carries
 
 def join_group(rendezvous: str, rank: int, size: int, interface: str | None, about_me: T) -> list[T]:
     """Returns what each rank said about itself."""
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if interface else ():
-        os.environ.setdefault(variable, str(interface))
-    distributed.init_process_group("gloo", rendezvous, PATIENCE, size, rank)
+    if interface:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    distributed.init_process_group("gloo", rendezvous, timeout=PATIENCE, world_size=size, rank=rank)
     return DistributedGroup(torch.device("cpu")).gather(about_me)
 
 
@@ -63,10 +64,11 @@ class DistributedGroup(ProcessGroup):
     """Needs `join_group`. Small values go over gloo, so agreeing never waits for a GPU."""
 
     def __init__(self, device: torch.device) -> None:
-        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
-        self._gradients = (
-            distributed.new_group(backend="nccl", timeout=PATIENCE) if device.type == "cuda" else None
-        )
+        self.rank = distributed.get_rank()
+        self.size = distributed.get_world_size()
+        self._gradients = None  # This stands for the default group, which is gloo's.
+        if device.type == "cuda":
+            self._gradients = distributed.new_group(backend="nccl", timeout=PATIENCE)
 
     def wrap(self, module: nn.Module) -> nn.Module:
         return DistributedDataParallel(
@@ -91,13 +93,18 @@ class DistributedGroup(ProcessGroup):
     def broadcast(self, owned: list[tuple[Tensor, int]]) -> None:
         for owner in range(self.size):
             for bucket in _buckets([tensor for tensor, rank in owned if rank == owner]):
-                flat = torch.cat([tensor.flatten() for tensor in bucket]) if len(bucket) > 1 else bucket[0]
-                distributed.broadcast(flat, owner, self._gradients)
-                if len(bucket) > 1 and owner != self.rank:
-                    parts = flat.split([tensor.numel() for tensor in bucket])
-                    compat.foreach_copy_(
-                        bucket, [part.view_as(like) for part, like in zip(parts, bucket, strict=True)]
-                    )
+                self._broadcast_bucket(bucket, owner)
+
+    def _broadcast_bucket(self, bucket: list[Tensor], owner: int) -> None:
+        if len(bucket) == 1:
+            distributed.broadcast(bucket[0], owner, self._gradients)
+            return
+        flat = torch.cat([tensor.flatten() for tensor in bucket])
+        distributed.broadcast(flat, owner, self._gradients)
+        if owner != self.rank:
+            parts = flat.split([tensor.numel() for tensor in bucket])
+            received = [part.view_as(tensor) for part, tensor in zip(parts, bucket, strict=True)]
+            compat.foreach_copy_(bucket, received)
 
     def collect(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """One at a time, so that nothing is held twice."""
@@ -115,9 +122,10 @@ class DistributedGroup(ProcessGroup):
 
 
 def _buckets(tensors: list[Tensor]) -> list[list[Tensor]]:
-    buckets, size = list[list[Tensor]](), BUCKET_BYTES
+    buckets: list[list[Tensor]] = []
+    size = 0
     for tensor in tensors:
-        if size + tensor.nbytes > BUCKET_BYTES:
+        if not buckets or size + tensor.nbytes > BUCKET_BYTES:
             buckets.append([])
             size = 0
         buckets[-1].append(tensor)

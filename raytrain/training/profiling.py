@@ -2,28 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Protocol, Self
+from typing import Self
 
 from torch import profiler
 
 from raytrain.spec.sections.outputs import Profile
+from raytrain.training.interfaces import Reporter
 from raytrain.utils.scratch import scratch_folder
-
-
-class TraceKeeper(Protocol):
-    def keep_file(self, path: Path) -> None:
-        """Puts a copy among the run's files."""
-
-    def log(self, text: str) -> None: ...
 
 
 class Tracer:
     """Leaving the block ends a window that the run did not reach the end of."""
 
-    def __init__(self, window: Profile | None, keeper: TraceKeeper) -> None:
+    def __init__(self, window: Profile | None, reporter: Reporter) -> None:
         self._steps = range(window.start, window.start + window.steps) if window else range(0)
-        self._keeper, self._first = keeper, 0
+        self._reporter = reporter
+        self._first_step = 0
         self._profile: profiler.profile | None = None
 
     def __enter__(self) -> Self:
@@ -37,17 +31,21 @@ class Tracer:
             self._finish()
         elif not self._profile:
             with self._harmlessly():
-                starting = profiler.profile(activities=profiler.supported_activities())
-                starting.start()
-                self._profile, self._first = starting, step
+                profile = profiler.profile(activities=profiler.supported_activities())
+                profile.start()
+                self._profile = profile
+                self._first_step = step
 
     def _finish(self) -> None:
-        profile, self._profile = self._profile, None
-        if profile:
-            with self._harmlessly(), scratch_folder() as folder:
-                profile.stop()
-                profile.export_chrome_trace(str(path := Path(folder, f"step-{self._first}.pt.trace.json")))
-                self._keeper.keep_file(path)
+        profile = self._profile
+        if not profile:
+            return
+        self._profile = None
+        with self._harmlessly(), scratch_folder() as folder:
+            profile.stop()
+            path = folder / f"step-{self._first_step}.pt.trace.json"
+            profile.export_chrome_trace(str(path))
+            self._reporter.keep_file(path)
 
     @contextmanager
     def _harmlessly(self) -> Iterator[None]:
@@ -55,4 +53,4 @@ class Tracer:
             yield
         except (RuntimeError, OSError) as error:
             self._steps = range(0)
-            self._keeper.log(f"the profiler failed, and training goes on without it: {error}")
+            self._reporter.log(f"the profiler failed, and training goes on without it: {error}")

@@ -1,13 +1,15 @@
 """The parts of `raytrain selftest` that need torch. Each check runs in a process of its own."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from raytrain.spec import load_spec
+from raytrain.spec import Spec, load_spec
 from raytrain.spec.families import FAMILIES
 from raytrain.training import devices
 from raytrain.training.auto import resolve_auto
@@ -30,31 +32,48 @@ def describe_card(gpu: int) -> str:
 
 
 def family_errors(gpu: int | None) -> dict[str, tuple[float, float]]:
-    """How far a step's gradient is from that of transformers' own code on the CPU in fp32, and may be."""
-    device, errors = devices.claim_device(gpu, 1, deterministic=False), {}
+    """For each family: a step's relative error in the gradient, and the error that is allowed."""
+    device = devices.claim_device(gpu, 1, deterministic=False)
     batch = np.random.default_rng(0).integers(0, VOCAB, (4, 65))
-    for name, family in FAMILIES.items():
-        shape = {"family": name, "layers": 2, "hidden": 64, "heads": 4, "ffn": 128, "vocab": VOCAB}
-        values = {
-            "model": shape | ({"kv_heads": 2} if "kv_heads" in family.shape else {}),
-            "data": {"sources": ["unread"], "tokenizer": "bytes"},
-            "train": {"steps": 1, "seq_len": 64, "batch_size": 4, "fused_loss": True},
-            "optimizer": {"name": "adamw", "clip": 0, "betas": [0, 0]},
-        }
-        spec = resolve_auto(load_spec(values).spec, device)
+    errors = {}
+    for family in FAMILIES:
+        spec = resolve_auto(_tiny_spec(family), device)
         if spec.train.loss_scale:
             spec.train.loss_scale.initial = 1024
-        learner = build_learner(spec, VOCAB - 1, device, ProcessGroup())
-        learner.step(1, batch, 0.0)
-        state = learner.optimizer.state_dict()  # without momentum, Adam's mean is the gradient
-        ours = torch.cat([state[f"{each}/exp_avg"].flatten().cpu() for each in learner.optimizer.trained])
-        stock = build_learner(spec, VOCAB - 1, torch.device("cpu"), ProcessGroup()).model
-        stock.set_attn_implementation("sdpa")
-        rows = torch.from_numpy(batch)
-        functional.cross_entropy(stock(rows[:, :-1]).logits.flatten(0, 1), rows[:, 1:].flatten()).backward()
-        theirs = torch.cat([weight.grad.flatten() for weight in stock.parameters()])
-        errors[name] = float((ours - theirs).norm() / theirs.norm()), TOLERANCES[spec.train.precision]
+        ours = _our_gradient(spec, device, batch)
+        stock = _stock_gradient(spec, torch.from_numpy(batch))
+        errors[family] = (float((ours - stock).norm() / stock.norm()), TOLERANCES[spec.train.precision])
     return errors
+
+
+def _tiny_spec(family: str) -> Spec:
+    model = {"family": family, "layers": 2, "hidden": 64, "heads": 4, "ffn": 128, "vocab": VOCAB}
+    if "kv_heads" in FAMILIES[family].shape:
+        model["kv_heads"] = 2
+    values = {
+        "model": model,
+        "data": {"sources": ["unread"], "tokenizer": "bytes"},
+        "train": {"steps": 1, "seq_len": 64, "batch_size": 4, "fused_loss": True},
+        "optimizer": {"name": "adamw", "clip": 0, "betas": [0, 0]},
+    }
+    return load_spec(values).spec
+
+
+def _our_gradient(spec: Spec, device: torch.device, batch: NDArray[Any]) -> Tensor:
+    learner = build_learner(spec, VOCAB - 1, device, ProcessGroup())
+    learner.step(1, batch, 0.0)
+    state = learner.optimizer.state_dict()
+    # With betas of 0, Adam's first moment is the gradient.
+    return torch.cat([state[f"{name}/exp_avg"].flatten().cpu() for name in learner.optimizer.trained])
+
+
+def _stock_gradient(spec: Spec, rows: Tensor) -> Tensor:
+    """By transformers' own code, on the CPU in fp32."""
+    model = build_learner(spec, VOCAB - 1, torch.device("cpu"), ProcessGroup()).model
+    model.set_attn_implementation("sdpa")
+    logits = model(rows[:, :-1]).logits
+    functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten()).backward()
+    return torch.cat([weight.grad.flatten() for weight in model.parameters()])
 
 
 def greedy_loss(most_tokens: int) -> Criterion:

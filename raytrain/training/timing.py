@@ -10,6 +10,7 @@ import torch
 
 from raytrain.metrics import Record, rounded
 from raytrain.spec import Spec, cost
+from raytrain.types.fast_paths import StepPlan
 
 # Dense bf16 with fp32 sums, in TFLOP/s. The first name that fits counts.
 PEAK_TFLOPS = {
@@ -36,14 +37,16 @@ def peak_tflops(gpu_name: str) -> int | None:
 
 
 class StepTimer:
-    def __init__(self, spec: Spec, device: torch.device, step: int) -> None:
-        self._spec, self._flops = spec, cost.flops_per_step(spec)
-        has_peak = device.type == "cuda" and spec.train.precision != "fp32"
-        self._peak = peak_tflops(torch.cuda.get_device_name(device)) if has_peak else None
+    def __init__(self, spec: Spec, plan: StepPlan, device: torch.device, step: int) -> None:
+        self._spec = spec
+        self._flops = cost.flops_per_step(spec)
+        has_peak = device.type == "cuda" and plan.precision != "fp32"
+        self._peak_tflops = peak_tflops(torch.cuda.get_device_name(device)) if has_peak else None
         self.restart(step)
 
     def restart(self, step: int) -> None:
-        self._step, self._since = step, time.perf_counter()
+        self._step = step
+        self._since = time.perf_counter()
         self._parts = defaultdict[str, float](float)
 
     @contextmanager
@@ -54,20 +57,25 @@ class StepTimer:
 
     def record(self, step: int, optimizer_seconds: float | None) -> Record:
         """Call it once the device has caught up. A graph does not tell its optimizer's time."""
-        steps, spec, parts = step - self._step, self._spec, self._parts
-        whole = (time.perf_counter() - self._since - parts["sample"]) / steps
-        data, checkpoint = parts["data"] / steps, parts["checkpoint"] / steps
-        training = whole - checkpoint
-        tflops = self._flops / training / 1e12
+        spec = self._spec
+        steps = step - self._step
+        step_seconds = (time.perf_counter() - self._since - self._parts["sample"]) / steps
+        data_seconds = self._parts["data"] / steps
+        checkpoint_seconds = self._parts["checkpoint"] / steps
+        training_seconds = step_seconds - checkpoint_seconds
+        tflops = self._flops / training_seconds / 1e12
         values = {
-            "tokens_per_second": spec.tokens_per_step / training,
-            "step_ms": 1000 * whole,
-            "data_ms": 1000 * data,
-            "compute_ms": 1000 * max(0, training - data - (optimizer_seconds or 0)),
-            "optimizer_ms": optimizer_seconds and 1000 * optimizer_seconds,
-            "checkpoint_ms": 1000 * checkpoint,
+            "tokens_per_second": spec.tokens_per_step / training_seconds,
+            "step_ms": 1000 * step_seconds,
+            "data_ms": 1000 * data_seconds,
+            "compute_ms": 1000 * max(0, training_seconds - data_seconds - (optimizer_seconds or 0)),
+            "checkpoint_ms": 1000 * checkpoint_seconds,
             "tflops": tflops,
-            "mfu": self._peak and tflops / self._peak / spec.resources.workers,
-            "seconds_left": None if spec.is_endless else (spec.last_step - step) * training,
         }
-        return {name: rounded(value) for name, value in values.items() if value is not None}
+        if optimizer_seconds is not None:
+            values["optimizer_ms"] = 1000 * optimizer_seconds
+        if self._peak_tflops:
+            values["mfu"] = tflops / self._peak_tflops / spec.resources.workers
+        if not spec.is_endless:
+            values["seconds_left"] = (spec.last_step - step) * training_seconds
+        return {name: rounded(value) for name, value in values.items()}

@@ -79,6 +79,11 @@ def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width // 3]}…{text[width // 3 + 1 - width :]}"
 
 
+def first_words(text: object, length: int) -> str:
+    """The start of a library's long message, on one line."""
+    return " ".join(str(text).split())[:length]
+
+
 def storable(text: str) -> str:
     """Python reads a name that is not UTF-8 as text that cannot be written again."""
     return text.encode(errors="replace").decode()

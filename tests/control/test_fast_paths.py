@@ -12,7 +12,7 @@ from raytrain.control.runs.endings import end_attempt
 from raytrain.control.specs import spec_of
 from raytrain.spec import load_spec
 from raytrain.spec.cost import GIB
-from raytrain.types.fast_paths import FAST_PATHS, FastPath, PathChoice, Trial
+from raytrain.types.fast_paths import FAST_PATHS, FastPath, PathChoice, StepPlan, Trial
 from raytrain.types.lifecycle import Trigger
 from raytrain.types.runs import Outcome, Slot
 from raytrain.types.status import ClusterView, MachineType
@@ -45,10 +45,9 @@ def prove(store, run, paths=ALL, peak=GIB):
     store.proofs.claim("key", attempt)
     for count in range(len(paths) + 1):
         store.proofs.note_trial("key", trial := Trial(paths[:count], step_seconds=0.004, peak_bytes=peak))
-    for name in FAST_PATHS:
-        setattr(spec.train, name, name in paths)
+    plan = StepPlan("bf16", spec.train.micro_batch_size, fast_paths=paths)
     chosen = [FastPath(name, name in paths, "proved") for name in FAST_PATHS]
-    fast_paths.note_choice(store, run, spec, PathChoice(chosen, "key", "Card", trial))
+    fast_paths.note_plan(store, run, plan, PathChoice(chosen, "key", "Card", trial))
     return attempt
 
 

@@ -6,6 +6,7 @@ import torch
 
 from raytrain.spec import load_spec
 from raytrain.spec.families import FAMILIES
+from raytrain.spec.step_plans import plan_of
 from raytrain.training.auto import resolve_auto
 from raytrain.training.fast import trials
 from raytrain.types.token_flags import NOT_A_TARGET, STARTS_EXAMPLE
@@ -25,8 +26,8 @@ def assert_sound(gpu, changes, rungs, packed=False):
     if packed:
         for row, cut in enumerate(range(20, 180, 20)):
             batch[row, [0, cut, 200]] |= STARTS_EXAMPLE | NOT_A_TARGET
-    rig = trials._Rig(trials.TrialInput(spec.to_json(), batch, 256, packed, None, gpu, 1, 0))
-    found = [rig.run(paths) for paths in [(), *rungs]]
+    runner = trials.TrialRunner(trials.TrialInput(spec.to_json(), plan_of(spec), batch, 256, packed, gpu=gpu))
+    found = [runner.run(paths) for paths in [(), *rungs]]
     print(*found, sep="\n")
     assert [trial.fault for trial in found] == [None] * len(found)
 

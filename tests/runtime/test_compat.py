@@ -3,7 +3,6 @@
 import inspect
 import re
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 
@@ -59,10 +58,10 @@ def test_those_of_torch():
 
 def test_those_of_transformers():
     model = build_model("llama", config_of(tiny_spec("x"), 0), 0)
-    assert not compat.has_activation_checkpointing(model)
+    block = model.model.layers[0]
+    assert isinstance(block, compat.GradientCheckpointingLayer)
+    assert not block.gradient_checkpointing
     compat.enable_activation_checkpointing(model)
-    assert compat.has_activation_checkpointing(model)
-    assert isinstance(model.model.layers[0], compat.GradientCheckpointingLayer)
-    assert not compat.has_activation_checkpointing(SimpleNamespace(is_gradient_checkpointing=False))
+    assert block.gradient_checkpointing
     template = "{{ messages[0].content }}{% generation %}{{ end }}{% endgeneration %}"
     assert render_chat([{"content": "hi"}], None, template, {"end": "!"}, False, True) == ("hi!", [(2, 3)])

@@ -1,12 +1,13 @@
 """What a worker's reports make of a failure, and of a rank that is slow."""
 
 import time
-from unittest.mock import Mock
+from unittest.mock import Mock, call
 
 import pytest
 
 from raytrain.runtime.worker import reporting
 from raytrain.store.attempts import AttemptId, WorkerOrders
+from raytrain.types.fast_paths import StepPlan
 from tests.support.samples import tiny_spec
 
 
@@ -19,9 +20,9 @@ def test_a_run_that_fails_has_failed_in_wandb_too(tmp_path, monkeypatch):
     monkeypatch.setattr(
         wandb.Run, "finish", lambda run, exit_code=None: codes.append(exit_code) or plain(run, exit_code)
     )
-    reports = reporting.Reports(Mock(call=lambda *_: WorkerOrders()), AttemptId("a", 1))
+    reports = reporting.LeaderReporter(Mock(report=lambda *_: WorkerOrders()), AttemptId("a", 1))
     with pytest.raises(ArithmeticError), reports:
-        reports.begin(0, tiny_spec("x", overrides=["logging.wandb={project: test}"]), 1)
+        reports.begin(0, tiny_spec("x", overrides=["logging.wandb={project: test}"]), StepPlan("fp32", 1), 1)
         raise ArithmeticError
     assert codes[0] == 1
 
@@ -29,7 +30,7 @@ def test_a_run_that_fails_has_failed_in_wandb_too(tmp_path, monkeypatch):
 def test_another_rank_gives_signs_of_life_only_while_it_takes_no_step(monkeypatch):
     clock, recorder = iter(range(0, 10**4, 3)), Mock()
     monkeypatch.setattr(reporting, "time", Mock(wraps=time, monotonic=lambda: next(clock)))
-    follower = reporting.Follower(recorder, attempt := AttemptId("a", 1))
+    follower = reporting.FollowerReporter(recorder, attempt := AttemptId("a", 1))
     for step in (None, 1, 2, None):
         follower.heartbeat(step)
-    assert [each.args for each in recorder.call.call_args_list] == [("note_sign_of_life", attempt)] * 2
+    assert recorder.mock_calls == [call.note_sign_of_life(attempt)] * 2

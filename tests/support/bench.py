@@ -2,6 +2,7 @@
 
 import math
 
+from raytrain.spec.step_plans import with_plan
 from raytrain.training import loop
 from tests.support.samples import tiny_spec, without_clock
 
@@ -29,11 +30,12 @@ class Bench:
         self.finished = self.ending == "finished"
         return self
 
-    def chose(self, spec, choice):
+    def chose(self, plan, choice):
         self.reasons |= {path.name: path.reason for path in choice.paths}
 
-    def begin(self, step, spec, parameters):
-        self.step, self.resolved = step, spec
+    def begin(self, step, spec, plan, parameters):
+        self.step = step
+        self.resolved = with_plan(spec, plan)
 
     def heartbeat(self, step=None):
         self.step = step or self.step

@@ -34,7 +34,8 @@ def test_it_learns_resumes_exactly_and_exports_to_the_same_logits(bench, family)
 def test_activation_checkpointing_changes_no_bit(bench, family):
     changes = (family, "model.dropout=0.1", "model.layers=2", "train.steps=4")
     recomputed = bench(*changes, "train.activation_checkpointing=true").train()
-    assert build_learner(recomputed.resolved, 256, CPU, ProcessGroup()).model.is_gradient_checkpointing
+    model = build_learner(recomputed.resolved, 256, CPU, ProcessGroup()).model
+    assert any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
     assert recomputed.result() == bench(*changes).train().result()
 
 

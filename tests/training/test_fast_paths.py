@@ -18,7 +18,7 @@ from raytrain.training.auto import resolve_auto
 from raytrain.training.building import build_learner
 from raytrain.training.devices import claim_device, use_own_stream
 from raytrain.training.fast import attention, compiling, graphs
-from raytrain.training.objectives import next_token as losses
+from raytrain.training.objectives import fused_loss, next_token
 from raytrain.training.process_group import ProcessGroup
 from raytrain.types.token_flags import NOT_A_TARGET, STARTS_EXAMPLE
 from tests.support import graph_stand_in
@@ -66,8 +66,8 @@ def curve_and_weights(learner, steps=8):
 @pytest.mark.parametrize("tied", ["true", "false"])
 @pytest.mark.parametrize("chunk_tokens", [128, 50])
 def test_the_fused_loss(gpu, precision, tied, chunk_tokens, monkeypatch):
-    monkeypatch.setattr(losses, "MIN_CHUNK_TOKENS", chunk_tokens)
-    monkeypatch.setattr(losses, "CHUNK_LOGITS", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr(fused_loss, "MIN_CHUNK_TOKENS", chunk_tokens)
+    monkeypatch.setattr(fused_loss, "CHUNK_LOGITS", {"cpu": 1, "cuda": 1})
     changes = (f"train.precision={precision}", f"model.config.tie_word_embeddings={tied}")
     fused, plain = (learner_for(gpu, *changes, f"train.fused_loss={on}") for on in ("true", "false"))
     batch, tolerance = batch_of(1, padded=True), TOLERANCE[precision]
@@ -169,7 +169,7 @@ def test_a_graph_replays_the_step_with_each_new_batch_and_rate(gpu, change, prec
     assert_close(curve_and_weights(graphed), curve_and_weights(plain), TOLERANCE[precision])
     for learner in (graphed, plain):
         learner.step(9, batch_of(9), 0.0, logged=True)
-    assert graphed.token_metrics.read() == pytest.approx(plain.token_metrics.read(), abs=0.02)
+    assert graphed.objective.read_metrics() == pytest.approx(plain.objective.read_metrics(), abs=0.02)
 
 
 @needs_a_gpu
@@ -225,11 +225,11 @@ def test_a_gpu_takes_the_precision_that_suits_it_and_no_path_without_a_proof(
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_padded_vocabulary_changes_neither_the_loss_nor_a_gradient(precision, monkeypatch):
-    monkeypatch.setattr(losses, "VOCAB_MULTIPLE", {"cpu": 64})
+    monkeypatch.setattr(fused_loss, "VOCAB_MULTIPLE", {"cpu": 64})
     changes = f"train.precision={precision}", "train.loss_scale={initial: 1024}"
     fused, plain = (learner_for(None, *changes, f"train.fused_loss={on}") for on in ("true", "false"))
     widths, batch = [], batch_of(1, padded=True)
-    fused._own_loss.score.register_forward_hook(lambda _, inputs, __: widths.append(len(inputs[1])))
+    fused.objective.chunk_loss.register_forward_hook(lambda _, inputs, __: widths.append(len(inputs[1])))
     tolerance = {"fp32": 1e-5, "fp16": 3e-3}[precision]
     assert_close(loss_and_gradients(fused, batch), loss_and_gradients(plain, batch), tolerance)
     assert widths == [320]
@@ -255,17 +255,17 @@ def test_sparse_attention_gives_the_dense_masks_loss(shape):
     model = build_learner(spec, 256, torch.device("cpu"), ProcessGroup()).model
     rows = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (2, 301)))
     rows[0, [0, 40, 200]] |= STARTS_EXAMPLE | NOT_A_TARGET
+    objectives = [next_token.NextToken(model, packed) for packed in (True, True, False)]
+    objectives[0].has_sparse_attention = True
     with torch.no_grad():
-        sparse, dense, unpacked = (
-            losses.PlainLoss(model, *flags)(rows).item() for flags in ([True, True], [True], [False])
-        )
+        sparse, dense, unpacked = (objective(rows).item() for objective in objectives)
     assert sparse == pytest.approx(dense, rel=1e-5) and unpacked != pytest.approx(dense, rel=1e-4)
-    last_queries = losses.inputs_of(rows, True, True)["attention_mask"].to_dense()[:, 0, 2]
+    last_queries = next_token.inputs_of(rows, True, True)["attention_mask"].to_dense()[:, 0, 2]
     assert last_queries.tolist() == [[0, 1, 1], [1, 1, 1]]
 
 
 def test_the_memory_estimate_knows_the_size_of_a_chunk():
-    assert losses.CHUNK_LOGITS["cuda"] == cost.GPU_CHUNK_LOGITS
+    assert fused_loss.CHUNK_LOGITS["cuda"] == cost.GPU_CHUNK_LOGITS
 
 
 def test_the_benchmarks_loop_needs_none_of_the_services_packages():

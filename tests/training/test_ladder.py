@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from raytrain.spec.families import FAMILIES
+from raytrain.spec.step_plans import plan_of
 from raytrain.training.auto import resolve_auto
 from raytrain.training.fast import graphs, trials
-from raytrain.training.fast.ladder import Ladder
-from raytrain.training.objectives import next_token as losses
+from raytrain.training.fast.proof import Ladder
+from raytrain.training.objectives import fused_loss
 from raytrain.types.fast_paths import Trial
 from tests.support import graph_stand_in
 from tests.support.samples import tiny_spec
@@ -40,7 +41,7 @@ def climbed(results, steps=10**6, known=(), room=100):
         ((0.04, 0.05, 0.02, 0.03), (F, C), F, "0.80 times"),
         ((0.04, 0.05, 0.06, 0.05), (), C, "no faster"),
         ((0.04, 0.03, "it crashed", 0.01), (F, G), C, "it crashed"),
-        (("out of memory", 0.05, 0.06, 0.06), (F,), F, "only so does the run fit"),
+        (("out of memory", 0.05, 0.06, 0.06), (F,), F, "the run fits in memory only with it"),
         (("it hung", 0.01, 0.01, 0.01), (), G, "it has no proof: it hung"),
     ],
 )
@@ -75,11 +76,8 @@ def rig(monkeypatch):
     def for_spec(*changes):
         spec = tiny_spec("unread", overrides=["model.dropout=0.1", "train.micro_batch_size=3", *changes])
         batch = np.random.default_rng(0).integers(0, 257, (4, 33))
-        made = trials._Rig(
-            trials.TrialInput(
-                resolve_auto(spec, torch.device("cpu")).to_json(), batch, 256, False, None, None, 1, 0
-            )
-        )
+        spec = resolve_auto(spec, torch.device("cpu"))
+        made = trials.TrialRunner(trials.TrialInput(spec.to_json(), plan_of(spec), batch, eos_id=256))
         assert made.run(()).fault is None
         return made
 
@@ -104,14 +102,14 @@ def test_sound_paths_pass(rig, changes):
 def test_one_slightly_wrong_gradient_is_found(rig, precision, factor, monkeypatch):
     made, backward = (
         rig(f"train.precision={precision}", "model.config.tie_word_embeddings=false"),
-        losses._Chunked.backward,
+        fused_loss._ChunkedLoss.backward,
     )
 
     def wrong(*arguments):
         hidden_grad, weight_grad, *rest = backward(*arguments)
         return hidden_grad, factor * weight_grad, *rest
 
-    monkeypatch.setattr(losses._Chunked, "backward", staticmethod(wrong))
+    monkeypatch.setattr(fused_loss._ChunkedLoss, "backward", staticmethod(wrong))
     assert made.run((F,)).fault.startswith("its gradient of lm_head.weight is off by")
 
 

@@ -100,7 +100,7 @@ class Memory(TorchDispatchMode):
 def test_traced_memory_is_within_the_estimate(changes, monkeypatch):
     """On fake tensors, which have sizes and no values."""
     monkeypatch.setattr(
-        "raytrain.training.objectives.next_token.CHUNK_LOGITS", {"cpu": cost.GPU_CHUNK_LOGITS}
+        "raytrain.training.objectives.fused_loss.CHUNK_LOGITS", {"cpu": cost.GPU_CHUNK_LOGITS}
     )
     monkeypatch.setattr(attention, "_may_lack_flash", lambda value: value.dtype != torch.bfloat16)
     values = {"data": {"sources": ["x"]}, "train": {"steps": 2, "precision": "bf16", "micro_batch_size": 16}}
@@ -109,7 +109,7 @@ def test_traced_memory_is_within_the_estimate(changes, monkeypatch):
     with FakeTensorMode(allow_non_fake_inputs=True), Memory() as memory:
         weights = sum(weight.nbytes for weight in learner.model.parameters())
         with learner.autocast():
-            loss = learner._own_loss(torch.zeros(16, spec.train.seq_len + 1, dtype=torch.long))
+            loss = learner.objective(torch.zeros(16, spec.train.seq_len + 1, dtype=torch.long))
         loss.backward()
     traced = memory.peak + 3 * weights  # with Adam's moments
     assert 0.55 < traced / (cost.gpu_bytes(spec, 16) - cost.CUDA_CONTEXT_BYTES) <= 1

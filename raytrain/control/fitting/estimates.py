@@ -29,19 +29,22 @@ class Timing:
         return run.step_seconds or self.speeds.step_seconds(Work.of(run.flops_per_step, run.demand))
 
     def seconds_left(self, run: Scheduled) -> float:
-        if run.kind in KEPT:  # only its limit is certain
+        if run.kind in KEPT:  # Of a command or a lease, only the time limit is certain.
             return run.time_left or 0.0
         by_steps = run.steps_left * self.step_seconds(run)
         return by_steps if run.time_left is None else min(by_steps, run.time_left)
 
 
 _MORE_WORKERS = (2, 4, 8, 16)
-_ROOMY = 2**50
+_UNLIMITED_BYTES = 2**50
 
 
 def outlook_without_a_cluster(spec: Spec, gpu_bytes: int | None) -> Outlook:
     """On as many GPUs of that size as the spec asks for."""
-    return outlook(spec, [MachineType(1024, 1, spec.resources.gpu_type, gpu_bytes, 10**6)], Speeds([]))
+    machine = MachineType(
+        cpus=1024, gpus=1, gpu_type=spec.resources.gpu_type, gpu_bytes=gpu_bytes, count=10**6
+    )
+    return outlook(spec, [machine], Speeds([]))
 
 
 def outlook(spec: Spec, machines: Sequence[MachineType], speeds: Speeds) -> Outlook:
@@ -50,31 +53,31 @@ def outlook(spec: Spec, machines: Sequence[MachineType], speeds: Speeds) -> Outl
     gpus = [each.gpu_bytes for each in machines if each.gpus and each.gpu_bytes]
     memory = max(gpus) if gpus and spec.resources.gpu != 0 else None
     troubles = list(_memory_troubles(spec, memory)) if memory else []
+    if troubles:  # The rest is then worked out as if it fitted.
+        machines = [replace(each, gpu_bytes=_UNLIMITED_BYTES) for each in machines]
     try:
-        size = job_size(
-            spec, [replace(each, gpu_bytes=_ROOMY) for each in machines] if troubles else machines
-        )
+        size = job_size(spec, machines)
     except SpecError as error:
         on_the_cpu = spec.model_copy(update={"resources": spec.resources.model_copy(update={"gpu": 0.0})})
         needed = _least_bytes(spec) if memory else cost.host_bytes(on_the_cpu)
         return Outlook(needed, memory, None, None, False, [*troubles, str(error)])
-    work, resolved = Work.of(size.flops_per_step, size.demand), parse_spec(size.spec)
-    on_a_gpu = cost.gpu_bytes(resolved, cost.micro_batch_size(resolved, cost.CPU_ACTIVATION_BYTES))
-    worker_bytes = _least_bytes(spec) if troubles else on_a_gpu if memory else size.demand.memory_bytes
+    resolved = parse_spec(size.spec)
+    if troubles:
+        worker_bytes = _least_bytes(spec)
+    elif memory:
+        worker_bytes = cost.gpu_bytes(resolved, cost.micro_batch_size(resolved, cost.CPU_ACTIVATION_BYTES))
+    else:
+        worker_bytes = size.demand.memory_bytes
+    work = Work.of(size.flops_per_step, size.demand)
     by_steps = None if spec.is_endless else START_SECONDS + spec.last_step * speeds.step_seconds(work)
-    return Outlook(
-        worker_bytes,
-        memory,
-        str(size.demand),
-        min(filter(None, (by_steps, spec.stop.time)), default=None),
-        bool(speeds.measured_like(work)),
-        troubles,
-        [
-            f"train.{name}"
-            for name in ("fused_loss", "activation_checkpointing")
-            if getattr(resolved.train, name) != getattr(spec.train, name)
-        ],
-    )
+    seconds = min(filter(None, (by_steps, spec.stop.time)), default=None)
+    turned_on = [
+        f"train.{name}"
+        for name in ("fused_loss", "activation_checkpointing")
+        if getattr(resolved.train, name) != getattr(spec.train, name)
+    ]
+    is_measured = bool(speeds.measured_like(work))
+    return Outlook(worker_bytes, memory, str(size.demand), seconds, is_measured, troubles, turned_on)
 
 
 def _least_bytes(spec: Spec) -> int:
@@ -90,12 +93,14 @@ def _memory_troubles(spec: Spec, memory: int) -> Iterator[str]:
     yield f"it cannot fit: a worker needs {needed / cost.GIB:,.1f} GiB, and has {room / cost.GIB:,.1f} GiB"
     changes: list[str] = []
     for remedy in _remedies(spec):
-        trial = _changed(spec, [*changes, *remedy])
-        if (less := _least_bytes(trial)) < needed:
-            changes, needed = [*(each for each in changes if each not in remedy), *remedy], less
+        with_remedy = _least_bytes(_changed(spec, [*changes, *remedy]))
+        if with_remedy < needed:
+            changes = [*(each for each in changes if each not in remedy), *remedy]
+            needed = with_remedy
         if needed <= room:
-            last = dict(change.split("=") for change in changes)
-            yield f"{' '.join(map('='.join, last.items()))} would bring that to {needed / cost.GIB:,.1f} GiB"
+            last_values = dict(change.split("=") for change in changes)
+            overrides = " ".join(f"{key}={value}" for key, value in last_values.items())
+            yield f"{overrides} would bring that to {needed / cost.GIB:,.1f} GiB"
             return
     lora = ", model.lora" if spec.model.base and not spec.model.lora else ""
     yield f"no setting makes it fit: it takes a larger GPU{lora}, a lower train.seq_len or a smaller model"
@@ -103,11 +108,9 @@ def _memory_troubles(spec: Spec, memory: int) -> Iterator[str]:
 
 def _remedies(spec: Spec) -> Iterator[list[str]]:
     """Those that cost least come first. None changes what is learnt."""
-    yield from (
-        ["train.micro_batch_size=auto"],
-        ["train.fused_loss=true"],
-        ["train.activation_checkpointing=true"],
-    )
+    yield ["train.micro_batch_size=auto"]
+    yield ["train.fused_loss=true"]
+    yield ["train.activation_checkpointing=true"]
     yield ["optimizer.shard=true"]
     for workers in _MORE_WORKERS:
         if spec.resources.workers < workers <= spec.train.batch_size:

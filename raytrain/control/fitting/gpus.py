@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from raytrain.errors import SpecError
 from raytrain.scheduling.ledger import has_type
@@ -19,18 +20,21 @@ MEASURED_SPARE = 1.1
 
 
 @dataclass(frozen=True)
-class _Need:
+class _MemoryNeed:
     """A worker's memory on one kind of card: the estimate, scaled to what a proof measured there."""
 
     spec: Spec
-    card_bytes: int
+    card: MachineType
     measure: Measure | None
 
     @classmethod
-    def on(cls, machine: MachineType, spec: Spec, measures: Sequence[Measure]) -> "_Need":
-        train = spec.train.model_copy(update={"precision": cost.gpu_precision(spec, machine.capability)})
-        measure = next((each for each in measures if each.card == machine.gpu_type), None)
-        return cls(spec.model_copy(update={"train": train}), machine.gpu_bytes or ASSUMED_GPU_BYTES, measure)
+    def on(cls, card: MachineType, spec: Spec, measures: Sequence[Measure]) -> Self:
+        measure = next((each for each in measures if each.card == card.gpu_type), None)
+        return cls(_with_train(spec, precision=cost.gpu_precision(spec, card.capability)), card, measure)
+
+    @property
+    def card_bytes(self) -> int:
+        return self.card.gpu_bytes or ASSUMED_GPU_BYTES
 
     @property
     def room(self) -> int:
@@ -39,17 +43,24 @@ class _Need:
 
     @property
     def least(self) -> int:
+        """With the spec's own micro-batch, or else with one sequence at a time."""
         return self.of(cost.micro_batch_size(self.spec, 0))
+
+    @property
+    def may_fit(self) -> bool:
+        """A card of unknown size is given the benefit of the doubt."""
+        return self.card.gpu_bytes is None or self.least <= self.room
 
     def of(self, micro_batch: int) -> int:
         tensors = float(cost.gpu_bytes(self.spec, micro_batch) - cost.CUDA_CONTEXT_BYTES)
-        if measure := self.measure:
-            peak = MEASURED_SPARE * measure.peak_bytes
-            scale = peak / (cost.gpu_bytes(self.spec, measure.micro_batch) - cost.CUDA_CONTEXT_BYTES)
-            # The weights do not shrink with the micro-batch, so a saving counts only from there up.
-            tensors = (
-                scale * tensors if micro_batch >= measure.micro_batch else min(peak, max(1, scale) * tensors)
-            )
+        if self.measure:
+            peak = MEASURED_SPARE * self.measure.peak_bytes
+            estimated_peak = cost.gpu_bytes(self.spec, self.measure.micro_batch) - cost.CUDA_CONTEXT_BYTES
+            scale = peak / estimated_peak
+            if micro_batch >= self.measure.micro_batch:
+                tensors = scale * tensors
+            else:  # The weights do not shrink with the micro-batch, so a measured saving may not hold here.
+                tensors = min(peak, max(1, scale) * tensors)
         return cost.CUDA_CONTEXT_BYTES + int(tensors)
 
     def micro_batch(self) -> int:
@@ -63,15 +74,17 @@ def suitable(spec: Spec, machines: Sequence[MachineType]) -> list[MachineType]:
     return [machine for machine in machines if machine.gpus and has_type(machine.gpu_type or "", wanted)]
 
 
+def _with_train(spec: Spec, **changes: object) -> Spec:
+    return spec.model_copy(update={"train": spec.train.model_copy(update=changes)})
+
+
 def with_remedies(spec: Spec) -> list[Spec]:
-    """As it is, then with the fused loss, then with recomputation too. None changes what is learnt."""
+    """As it is, then with the fused loss, then with activation checkpointing too. None changes the result."""
     specs = [spec]
-    for name, may in (
-        ("fused_loss", spec.train.fused_loss == "auto" and not spec.factories),
-        ("activation_checkpointing", not (spec.train.activation_checkpointing or spec.model.factory)),
-    ):
-        if may:
-            specs.append(spec.model_copy(update={"train": specs[-1].train.model_copy(update={name: True})}))
+    if spec.train.fused_loss == "auto" and spec.may_fuse_loss:
+        specs.append(_with_train(specs[-1], fused_loss=True))
+    if not (spec.train.activation_checkpointing or spec.model.factory):
+        specs.append(_with_train(specs[-1], activation_checkpointing=True))
     return specs
 
 
@@ -82,32 +95,37 @@ def fit_to_gpus(
     resources = spec.resources
     if resources.cpus == "auto":
         resources.cpus = 0
-    cards = _cards(spec, machines)
-    for remedied in with_remedies(spec):
-        needs = [(card, _Need.on(card, remedied, measures)) for card in cards]
-        roomy = [(card, need) for card, need in needs if card.gpu_bytes is None or need.least <= need.room]
-        if sum(card.count * card.gpus for card, _ in roomy) >= resources.workers:
-            break
-    else:
-        if strict:
-            raise _too_large(spec, [need for _, need in needs], len(roomy))
-        remedied, roomy = (
-            spec,
-            [max(((card, _Need.on(card, spec, measures)) for card in cards), key=lambda pair: pair[1].room)],
-        )
-    if strict and (cores := resources.cpus):
-        places = sum(card.count * min(card.gpus, card.cpus // cores) for card, _ in roomy)
+    remedied, needs = _first_that_fits(spec, _cards(spec, machines), measures, strict)
+    cores = resources.cpus
+    if strict and cores:
+        places = sum(need.card.count * min(need.card.gpus, need.card.cpus // cores) for need in needs)
         if places < resources.workers:
             raise SpecError.at(
                 ("resources", "cpus"), f"the GPU nodes cannot give each worker {cores:,} cores"
             )
-    need = min((need for _, need in roomy), key=lambda need: need.card_bytes)
+    need = min(needs, key=lambda need: need.card_bytes)
+    micro_batch = need.micro_batch()
     spec.train = remedied.train
-    spec.train.micro_batch_size = micro_batch = need.micro_batch()
+    spec.train.micro_batch_size = micro_batch
     if resources.gpu == "auto":
         share = max(cost.gpu_load(spec), need.of(micro_batch) / need.card_bytes)
         resources.gpu = min(1.0, math.ceil(share / cost.MIN_GPU_SHARE) * cost.MIN_GPU_SHARE)
     return min(need.of(micro_batch), int(min(resources.gpu, USABLE_GPU_MEMORY) * need.card_bytes))
+
+
+def _first_that_fits(
+    spec: Spec, cards: Sequence[MachineType], measures: Sequence[Measure], strict: bool
+) -> tuple[Spec, list[_MemoryNeed]]:
+    """The spec with as few remedies as give it enough GPUs, and its need on each card that it fits."""
+    for remedied in with_remedies(spec):
+        needs = [_MemoryNeed.on(card, remedied, measures) for card in cards]
+        fitting = [need for need in needs if need.may_fit]
+        if sum(need.card.count * need.card.gpus for need in fitting) >= spec.resources.workers:
+            return remedied, fitting
+    if strict:
+        raise _too_large(spec, needs, fits_some=bool(fitting))
+    plain_needs = [_MemoryNeed.on(card, spec, measures) for card in cards]
+    return spec, [max(plain_needs, key=lambda need: need.room)]
 
 
 def _cards(spec: Spec, machines: Sequence[MachineType]) -> list[MachineType]:
@@ -115,10 +133,12 @@ def _cards(spec: Spec, machines: Sequence[MachineType]) -> list[MachineType]:
     if not any(machine.gpus for machine in machines):
         key = "gpu_type" if resources.gpu == "auto" else "gpu"
         raise SpecError.at(("resources", key), "asks for a GPU, but the cluster has none and can get none")
-    if not (cards := suitable(spec, machines)):
+    cards = suitable(spec, machines)
+    if not cards:
         kinds = ", ".join(sorted({machine.gpu_type or "unnamed" for machine in machines if machine.gpus}))
         raise SpecError.at(("resources", "gpu_type"), f"the cluster has no such GPU; it has: {kinds}")
-    if (gpus := sum(card.count * card.gpus for card in cards)) < resources.workers:
+    gpus = sum(card.count * card.gpus for card in cards)
+    if gpus < resources.workers:
         raise SpecError.at(
             ("resources", "workers"),
             f"asks for {resources.workers:,} GPUs at once, but the cluster can have {gpus:,} at most",
@@ -126,11 +146,12 @@ def _cards(spec: Spec, machines: Sequence[MachineType]) -> list[MachineType]:
     return cards
 
 
-def _too_large(spec: Spec, needs: Sequence[_Need], roomy: int) -> SpecError:
+def _too_large(spec: Spec, needs: Sequence[_MemoryNeed], fits_some: bool) -> SpecError:
     """The needs are those with every remedy."""
-    need, share = max(needs, key=lambda need: need.room), spec.resources.gpu
+    need = max(needs, key=lambda need: need.room)
+    share = spec.resources.gpu
     needed = f"a worker needs about {fmt.gibibytes(need.least)}"
-    if roomy:
+    if fits_some:
         message = f"{needed}, and the cluster has fewer than {spec.resources.workers:,} such GPUs"
         return SpecError.at(("resources", "workers"), message)
     has = f"the largest GPU has {fmt.gibibytes(need.card_bytes)}, and it gets {fmt.gibibytes(need.room)}"

@@ -4,8 +4,6 @@ The answer never depends on the machines' load. On the CPU it depends on the spe
 alone, so that one spec always computes the same numbers.
 """
 
-import hashlib
-import json
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +13,7 @@ from raytrain.control.fitting.gpus import fit_to_gpus, suitable
 from raytrain.control.specs import submitted_spec_of
 from raytrain.errors import SpecError
 from raytrain.spec import Spec, cost
-from raytrain.spec.sections.model import INITS
+from raytrain.spec.step_plans import shape_of
 from raytrain.store import Store
 from raytrain.store.proofs import Measure
 from raytrain.store.runs import JobSize
@@ -42,11 +40,10 @@ def job_size(
     """
     if cost.parameters(spec) > MAX_PARAMETERS:
         raise SpecError.at(("model",), f"a model has {MAX_PARAMETERS:,} parameters at most")
-    resolved, gpu_bytes = spec.model_copy(deep=True), 0
+    resolved = spec.model_copy(deep=True)
     resources = resolved.resources
-    if resources.gpu != 0 and (
-        resources.gpu != "auto" or resources.gpu_type or any(each.gpus for each in machines)
-    ):
+    gpu_bytes = 0
+    if _takes_a_gpu(resolved, machines):
         gpu_bytes = fit_to_gpus(resolved, machines, measures, strict)
     else:
         _fit_to_cores(resolved, machines)
@@ -71,6 +68,12 @@ def job_size(
     )
 
 
+def _takes_a_gpu(spec: Spec, machines: Sequence[MachineType]) -> bool:
+    if spec.resources.gpu != "auto":
+        return spec.resources.gpu != 0
+    return bool(spec.resources.gpu_type) or any(machine.gpus for machine in machines)
+
+
 def admitted_machines(store: Store, run_id: str) -> list[MachineType]:
     return store.runs.machines(run_id) or _current_machines(store)
 
@@ -79,67 +82,62 @@ def _current_machines(store: Store) -> list[MachineType]:
     return (store.cluster.view() or ClusterView()).machine_types
 
 
-def shape_of(store: Store, run_id: str, spec: Spec) -> str:
-    """Runs of one shape need the same memory, for one micro-batch on one card."""
-    asked = submitted_spec_of(store, run_id).train.model_dump(
-        include={"precision", "activation_checkpointing", *FAST_PATHS}
-    )
-    model = spec.model.model_dump(mode="json", exclude={*INITS})
-    step = (
-        spec.train.seq_len,
-        spec.train.batch_size,
-        spec.resources.workers,
-        [each.target for each in spec.optimizer.algorithms],
-        spec.optimizer.shard,
-    )
-    text = json.dumps([model, asked, step, spec.train.activation_checkpointing], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
+def memory_key_of(store: Store, run_id: str, spec: Spec) -> str:
+    """Runs with one key come to the same plan, and need the same memory for one micro-batch on one card."""
+    submitted = submitted_spec_of(store, run_id)
+    asked = submitted.train.model_dump(include={"precision", "activation_checkpointing", *FAST_PATHS})
+    return shape_of(spec, asked, spec.train.activation_checkpointing, spec.has_dropout)
 
 
 def refitted(store: Store, run_id: str, spec: Spec, *, strict: bool = True) -> JobSize:
     """For an admitted run. A node that is away now neither fails it nor changes its numbers."""
-    # A proof leaves out what a gang needs besides.
+    # A proof is made on one worker, so it does not measure the buffers that data parallelism adds.
     is_proved = store.cluster.settings().proof != "off" and spec.resources.workers == 1 and not spec.factories
-    measures = store.proofs.measures(shape_of(store, run_id, spec)) if is_proved else []
+    measures = store.proofs.measures(memory_key_of(store, run_id, spec)) if is_proved else []
     size_on = partial(job_size, spec, measures=measures, strict=strict)
     try:
         return size_on(admitted_machines(store, run_id))
     except SpecError:
-        with suppress(SpecError):  # a larger node may have joined since
+        with suppress(SpecError):  # A larger node may have joined since.
             return size_on(_current_machines(store))
         raise
 
 
 def host_room(spec: Spec, machines: Sequence[MachineType]) -> float:
     """The most memory that each worker can have at once, for a spec whose cores and GPU are resolved."""
-    resources, shares = spec.resources, list[float]()
-    for machine in suitable(spec, machines) if resources.gpu else machines:
-        by_cores = machine.cpus // int(resources.cpus) if resources.cpus else machine.gpus
-        places = min(resources.workers, by_cores, machine.gpus if resources.gpu else by_cores)
+    resources = spec.resources
+    usable = suitable(spec, machines) if resources.gpu else machines
+    # A node's n-th worker leaves each of its workers an n-th of the memory. The best such places are taken.
+    shares: list[float] = []
+    for machine in usable:
+        places = machine.cpus // int(resources.cpus) if resources.cpus else machine.gpus
+        if resources.gpu:
+            places = min(places, machine.gpus)
         memory = math.inf if machine.memory_bytes is None else machine.memory_bytes
-        shares += [memory / n for n in range(1, places + 1)] * min(machine.count, resources.workers)
+        of_one_node = [memory / n for n in range(1, min(places, resources.workers) + 1)]
+        shares += of_one_node * min(machine.count, resources.workers)
     return sorted(shares)[-resources.workers] if len(shares) >= resources.workers else 0
 
 
 def _fit_to_memory(spec: Spec, machines: Sequence[MachineType]) -> None:
     """A micro-batch of `auto` shrinks only where the run could not train otherwise."""
-    train, room = spec.train, host_room(spec, machines)
-    has = f"the cluster can give a worker {fmt.gibibytes(room)} at most"
-    if (reserved := spec.resources.memory) is not None:
+    room = host_room(spec, machines)
+    limit = f"the cluster can give a worker {fmt.gibibytes(room)} at most"
+    reserved = spec.resources.memory
+    if reserved is not None:
         if reserved > room:
-            raise SpecError.at(("resources", "memory"), f"asks for {fmt.gibibytes(reserved)}, but {has}")
+            raise SpecError.at(("resources", "memory"), f"asks for {fmt.gibibytes(reserved)}, but {limit}")
         return
-    may_shrink = train.micro_batch_size == "auto"
+    may_shrink = spec.train.micro_batch_size == "auto"
     while (needed := cost.host_bytes(spec)) > room:
         micro_batch = cost.micro_batch_size(cost.as_on_the_cpu(spec), cost.CPU_ACTIVATION_BYTES)
-        if not may_shrink or micro_batch == 1:
-            is_batch = micro_batch > 1 and not spec.resources.gpu
-            advice = "Lower it, or leave it out" if is_batch else "Choose a smaller model or train.seq_len"
-            raise SpecError.at(
-                ("train", "micro_batch_size") if is_batch else ("model",),
-                f"a worker needs about {fmt.gibibytes(needed)} of memory, but {has}. {advice}",
-            )
-        train.micro_batch_size = (micro_batch + 1) // 2
+        if may_shrink and micro_batch > 1:
+            spec.train.micro_batch_size = (micro_batch + 1) // 2
+            continue
+        problem = f"a worker needs about {fmt.gibibytes(needed)} of memory, but {limit}"
+        if micro_batch > 1 and not spec.resources.gpu:
+            raise SpecError.at(("train", "micro_batch_size"), f"{problem}. Lower it, or leave it out")
+        raise SpecError.at(("model",), f"{problem}. Choose a smaller model or train.seq_len")
 
 
 def _fit_to_cores(spec: Spec, machines: Sequence[MachineType]) -> None:
@@ -154,7 +152,8 @@ def _fit_to_cores(spec: Spec, machines: Sequence[MachineType]) -> None:
         resources.cpus = next(fitting, 1)
     if not resources.cpus:
         raise SpecError.at(("resources", "cpus"), "a run without a GPU needs at least 1 core")
-    if not (room := workers_with(resources.cpus)):
+    room = workers_with(resources.cpus)
+    if not room:
         largest = max((machine.cpus for machine in machines), default=0)
         raise SpecError.at(
             ("resources", "cpus"), f"asks for {resources.cpus:,}, but the largest node has {largest:,} cores"

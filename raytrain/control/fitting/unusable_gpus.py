@@ -8,20 +8,26 @@ from raytrain.types.status import ClusterView, WorkerStatus
 
 
 def _gpus(store: Store) -> dict[str, WorkerStatus]:
+    """By their places, as NODE:INDEX."""
     workers = (store.cluster.view() or ClusterView()).workers
-    return {f"{each.node}:{each.device[4:]}": each for each in workers if each.device.startswith("gpu:")}
+    return {f"{each.node}:{_index(each)}": each for each in workers if each.device.startswith("gpu:")}
+
+
+def _index(gpu: WorkerStatus) -> str:
+    return gpu.device.removeprefix("gpu:")
 
 
 def set_aside(store: Store, run_id: str, ending: Ending) -> Ending:
     """The run goes on elsewhere and spends no retry, or fails if no GPU is left for it."""
     assert ending.unusable_gpu and ending.detail
-    (node, index), gpus, demand = ending.unusable_gpu, _gpus(store), store.runs.demand(run_id)
-    store.cluster.set_unusable_gpus(
-        causes := store.cluster.unusable_gpus() | {(place := f"{node}:{index}"): ending.detail}
-    )
-    detail = (
-        f"GPU {index} of {gpus[place].host if place in gpus else node[:8]} cannot be used: {ending.detail}"
-    )
+    node, index = ending.unusable_gpu
+    place = f"{node}:{index}"
+    causes = store.cluster.unusable_gpus() | {place: ending.detail}
+    store.cluster.set_unusable_gpus(causes)
+    gpus = _gpus(store)
+    host = gpus[place].host if place in gpus else node[:8]
+    detail = f"GPU {index} of {host} cannot be used: {ending.detail}"
+    demand = store.runs.demand(run_id)
     left = [
         each for name, each in gpus.items() if name not in causes and has_type(each.kind, demand.gpu_type)
     ]
@@ -35,7 +41,7 @@ def try_again(store: Store, place: str) -> None:
     named = {
         name
         for name, each in _gpus(store).items()
-        if place in (each.host, each.node, name, f"{each.host}:{each.device[4:]}")
+        if place in (each.host, each.node, name, f"{each.host}:{_index(each)}")
     }
     causes = store.cluster.unusable_gpus()
     store.cluster.set_unusable_gpus({name: cause for name, cause in causes.items() if name not in named})

@@ -1,6 +1,5 @@
 """Training runs, as the queue and the attempts meet them."""
 
-import json
 from collections.abc import Callable, Sequence
 
 from raytrain.control.accounts.quotas import access_policy_of
@@ -13,7 +12,7 @@ from raytrain.control.specs import spec_of, submitted_spec_of
 from raytrain.errors import SpecError
 from raytrain.home import Home
 from raytrain.spec import Spec, cost
-from raytrain.spec.sections.model import INITS
+from raytrain.spec.step_plans import shape_of
 from raytrain.spec.values import MAX_SIZE
 from raytrain.store import Store
 from raytrain.store.tokens import PrepareRequest
@@ -27,17 +26,19 @@ from raytrain.utils.formatting import gibibytes, plural
 class Training(Kind):
     needs_tokens = True
 
-    def pinning(self, home: Home, store: Store, order: PrepareRequest) -> Callable[[Doing], None] | None:
-        if "eval" not in store.runs.spec(order.id) or (order.step and store.scores.scoring_of(order.id)):
+    def pinning(self, home: Home, store: Store, request: PrepareRequest) -> Callable[[Doing], None] | None:
+        if "eval" not in store.runs.spec(request.id) or (
+            request.step and store.scores.scoring_of(request.id)
+        ):
             return None
 
         def pin(doing: Doing) -> None:
-            spec = spec_of(store, order.id)
+            spec = spec_of(store, request.id)
             assert spec.eval
-            tasks = pin_tasks(home, spec.eval, access_policy_of(home, store, order.member), doing)
+            tasks = pin_tasks(home, spec.eval, access_policy_of(home, store, request.member), doing)
             with store.transaction():
-                if store.tokens.is_open(order):
-                    store.scores.set_scoring(order.id, Scoring(tasks))
+                if store.tokens.is_open(request):
+                    store.scores.set_scoring(request.id, Scoring(tasks))
 
         return pin
 
@@ -57,7 +58,7 @@ class Training(Kind):
             runner="raytrain.runtime.worker.rank:run_rank",
             spec=spec.to_json(),
             data_plan=store.runs.data_plan(run_id) or "",
-            affinity=_affinity(spec, slots),
+            affinity=shape_of(spec, slots[0].cpus),
             code=spec.code,
             may_share_process=may_share,
             proof=terms,
@@ -73,23 +74,25 @@ class Training(Kind):
         spec = spec_of(store, run_id)
         if spec.last_step == spec.train.steps:
             return Ending(Outcome.FINISHED)
-        limit = (
-            plural(spec.last_step, "step")
-            if spec.last_step == spec.stop.steps
-            else f"{spec.stop.tokens:,} tokens"
-        )
+        if spec.last_step == spec.stop.steps:
+            limit = plural(spec.last_step, "step")
+        else:
+            limit = f"{spec.stop.tokens:,} tokens"
         return Ending(Outcome.STOPPED, f"it reached its limit of {limit}")
 
     def make_room(self, store: Store, run_id: str, ending: Ending) -> Ending:
         """A larger grant comes first, because it changes no number. The global batch never changes."""
-        spec, on_the_host = spec_of(store, run_id), ending.was_killed_for_memory
-        change = (_reserve_more if on_the_host else _widen_share)(store, run_id, spec) or _halve_micro_batch(
-            spec
-        )
-        change = change or (None if on_the_host else _recompute(spec))
+        spec = spec_of(store, run_id)
+        on_the_host = ending.was_killed_for_memory
+        # Each remedy changes the spec and says how, or gives None if it has nothing left to change.
+        if on_the_host:
+            change = _reserve_more(store, run_id, spec) or _halve_micro_batch(spec)
+        else:
+            change = _widen_share(store, run_id, spec) or _halve_micro_batch(spec) or _recompute(spec)
         if not change:
             advice = "Lower train.seq_len, or choose a smaller model"
-            advice += ", or raise resources.gpu" if spec.resources.gpu and not on_the_host else ""
+            if spec.resources.gpu and not on_the_host:
+                advice += ", or raise resources.gpu"
             return Ending(
                 Outcome.FAILED, f"out of memory, even with one sequence at a time. {advice}. {ending.detail}"
             )
@@ -105,20 +108,15 @@ class Training(Kind):
 
 
 def require_trust(store: Store, spec: Spec, caller: Caller) -> None:
-    if spec.factories and not (caller.is_admin or store.users.account(caller.name or "").policy.may_run_code):
+    if not spec.factories or caller.is_admin:
+        return
+    if not store.users.account(caller.name or "").policy.may_run_code:
         key = (next(iter(spec.factories)), "factory")
         raise SpecError.at(key, "code runs only for those whom the admin trusts: `user set --may-run-code`")
 
 
-def _affinity(spec: Spec, slots: Sequence[Slot]) -> str:
-    """It leaves out each `auto`, so that a run has the same before and after they are resolved."""
-    train = spec.train.seq_len, spec.train.batch_size, spec.train.deterministic
-    model = spec.model.model_dump(mode="json", exclude={*INITS})
-    return json.dumps([model, train, slots[0].cpus, len(slots)], sort_keys=True)
-
-
 def _needs_its_own_process(spec: Spec) -> bool:
-    """A process has one profiler, and a device one random generator, which graphs would race for."""
+    """A process has one profiler, and a GPU one random generator, for which runs with dropout would race."""
     return bool(spec.code or spec.logging.profile or spec.has_dropout or spec.eval)
 
 
@@ -131,7 +129,8 @@ def _gains_by_sharing(store: Store, run_id: str, spec: Spec, slot: Slot, terms: 
 
 def _reserve_more(store: Store, run_id: str, spec: Spec) -> str | None:
     granted = store.runs.demand(run_id).memory_bytes or cost.host_bytes(spec)
-    if granted >= (room := int(min(MAX_SIZE, host_room(spec, admitted_machines(store, run_id))))):
+    room = int(min(MAX_SIZE, host_room(spec, admitted_machines(store, run_id))))
+    if granted >= room:
         return None
     spec.resources.memory = min(2 * granted, room)
     return f"{gibibytes(spec.resources.memory)} reserved instead of {gibibytes(granted)}"
@@ -146,7 +145,8 @@ def _widen_share(store: Store, run_id: str, spec: Spec) -> str | None:
 
 
 def _halve_micro_batch(spec: Spec) -> str | None:
-    if (before := cost.micro_batch_size(spec, cost.CPU_ACTIVATION_BYTES)) == 1:
+    before = cost.micro_batch_size(spec, cost.CPU_ACTIVATION_BYTES)
+    if before == 1:
         return None
     spec.train.micro_batch_size = (before + 1) // 2
     return f"a micro-batch of {spec.train.micro_batch_size} instead of {before}"

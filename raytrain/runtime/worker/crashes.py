@@ -22,7 +22,7 @@ def _file_of(pid: int) -> Path:
 
 @cache
 def leave_a_trace() -> TextIO:
-    """Should this process crash from now on."""
+    """If this process crashes from now on, its Python stack goes to a file. Old files are removed."""
     own = _file_of(os.getpid())
     own.parent.mkdir(parents=True, exist_ok=True)
     for other in own.parent.glob(f"{os.uname().nodename}-*"):
@@ -30,8 +30,9 @@ def leave_a_trace() -> TextIO:
             is_old = other.stat().st_mtime < time.time() - KEPT_SECONDS
             if is_old and not psutil.pid_exists(int(other.name.rpartition("-")[2])):
                 other.unlink()
-    faulthandler.enable(file := own.open("w"))
-    return file
+    file = own.open("w")
+    faulthandler.enable(file)
+    return file  # The cache keeps it open.
 
 
 def crash_of(pid: int) -> str | None:
@@ -40,6 +41,7 @@ def crash_of(pid: int) -> str | None:
         trace = _file_of(pid).read_text(errors="replace")
     except FileNotFoundError:
         return None
-    cause, stack = trace.partition("\n")[0], trace.partition("Current thread")[2].partition("\n\n")[0]
+    cause = trace.partition("\n")[0]
+    stack = trace.partition("Current thread")[2].partition("\n\n")[0]
     is_ours = cause.startswith(_PREFIX) and ("Aborted" not in cause or "raytrain/training" in stack)
     return cause.removeprefix(_PREFIX) if is_ours else None

@@ -20,33 +20,38 @@ MAX_PRINTED_LINES = 20_000  # of an attempt
 
 def runtime_env_of(home: Home, code: str) -> dict[str, Any]:
     with scratch_folder() as scratch:
-        shutil.unpack_archive(home.code / code / CODE_FILE, folder := Path(scratch, "code"))
+        folder = scratch / "code"
+        shutil.unpack_archive(home.code / code / CODE_FILE, folder)
         return upload_working_dir(folder, scratch)
 
 
 def place_in_custom_code(error: BaseException) -> str | None:
     """The innermost line of it that the error passed. In its worker, the working folder is the code's."""
     frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
-    frames += [(error.filename or "", error.lineno)] if isinstance(error, SyntaxError) else []
+    if isinstance(error, SyntaxError):
+        frames.append((error.filename or "", error.lineno))
     root = Path.cwd().resolve()
-    own = [(Path(name).resolve(), line) for name, line in frames if name.startswith("/")]
-    return next(
-        (f"{path.relative_to(root)}:{line}" for path, line in own[::-1] if path.is_relative_to(root)), None
-    )
+    for filename, line in reversed(frames):
+        path = Path(filename).resolve()
+        if filename.startswith("/") and path.is_relative_to(root):
+            return f"{path.relative_to(root)}:{line}"
+    return None
 
 
 class _Tee:
     """It stays in place from one attempt to the next, because logging handlers keep their stream."""
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream, self._unfinished = stream, ""
+        self._stream = stream
+        self._unfinished = ""
         self.log: Callable[[str], None] | None = None
 
     def write(self, text: str) -> int:
         if not self.log:
             return self._stream.write(text)
         *lines, rest = (self._unfinished + text).split("\n")
-        self._unfinished = rest[rest.rfind("\r", 0, -1) + 1 :][:MAX_LINE_CHARS]  # a bar's last state
+        # A progress bar redraws its line after each carriage return, and only its last state is kept.
+        self._unfinished = rest[rest.rfind("\r", 0, -1) + 1 :][:MAX_LINE_CHARS]
         for line in lines:
             self.log(line.rstrip("\r").rpartition("\r")[2][:MAX_LINE_CHARS])
         return len(text)
@@ -65,7 +70,8 @@ def printing_to(log: Callable[[str], None]) -> Iterator[None]:
     numbers = count(1)
 
     def limited(line: str) -> None:
-        if (number := next(numbers)) <= MAX_PRINTED_LINES:
+        number = next(numbers)
+        if number <= MAX_PRINTED_LINES:
             log(line)
         elif number == MAX_PRINTED_LINES + 1:
             log(f"warning: its code has printed {MAX_PRINTED_LINES:,} lines, and the log keeps no more")

@@ -17,6 +17,7 @@ from raytrain.training.cuda_errors import UnusableGpu
 from raytrain.training.preparing import CaptureFailed
 from raytrain.types.runs import Outcome, Slot
 from raytrain.utils.files import is_disk_full
+from raytrain.utils.formatting import first_words
 
 _MACHINE_SIGNS = ("nccl", "gloo", "connection", "busy or unavailable", "database is locked", "disk i/o")
 
@@ -27,9 +28,12 @@ def ending_after(assignment: Assignment, slot: Slot, error: Exception) -> Ending
     if slot.device is not None and (isinstance(error, UnusableGpu) or cuda_errors.is_broken_card(error)):
         cause = str(error).strip().partition("\n")[0]
         return Ending(Outcome.LOST, cause, unusable_gpu=(slot.node, slot.device))
-    ending, place = ending_of(error), assignment.launch.code and place_in_custom_code(error)
-    is_its_fault = place and ending.outcome in (Outcome.FAILED, Outcome.LOST)
-    return Ending(Outcome.FAILED, f"{place}: {ending.detail}") if is_its_fault else ending
+    ending = ending_of(error)
+    if assignment.launch.code and ending.outcome in (Outcome.FAILED, Outcome.LOST):
+        place = place_in_custom_code(error)
+        if place:  # An error in the spec's own code would come again on any machine.
+            return Ending(Outcome.FAILED, f"{place}: {ending.detail}")
+    return ending
 
 
 def _full_disk(assignment: Assignment, slot: Slot, error: Exception) -> Ending:
@@ -41,7 +45,7 @@ def _full_disk(assignment: Assignment, slot: Slot, error: Exception) -> Ending:
 
 def ending_of(error: Exception) -> Ending:
     """Only a fault of the machine is worth another try."""
-    cause = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
+    cause = f"{type(error).__name__}: {first_words(error, 600)}"
     if isinstance(error, StaleAttempt):
         return Ending(Outcome.CANCELLED)
     if isinstance(error, NeedsOwnProcess):

@@ -1,4 +1,4 @@
-"""Several workers, under Ray Train's TorchTrainer."""
+"""A gang: several data-parallel workers, under Ray Train's TorchTrainer. A warm worker leads it."""
 
 import os
 
@@ -45,9 +45,11 @@ def lead_gang(assignment: Assignment, rank_endings: list[Ending]) -> Ending:
         except Exception as error:
             failures = getattr(error, "worker_failures", None) or {0: error}
             cause = cause_of_death(next(iter(failures.values())))
-    # One rank's fault breaks the others' connections, and those errors say nothing about the cause.
-    return min(
-        rank_endings,
-        key=lambda e: e.outcome is Outcome.LOST and not e.unusable_gpu,
-        default=Ending(Outcome.LOST, cause),
-    )
+    if not rank_endings:
+        return Ending(Outcome.LOST, cause)
+    return min(rank_endings, key=_may_be_a_consequence)
+
+
+def _may_be_a_consequence(ending: Ending) -> bool:
+    """One rank's fault breaks the others' connections, and those errors say nothing about the cause."""
+    return ending.outcome is Outcome.LOST and not ending.unusable_gpu

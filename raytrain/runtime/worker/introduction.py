@@ -14,7 +14,9 @@ from raytrain.utils.versions import library_versions
 
 
 def introduction(attempt: int, slot: Slot) -> tuple[Worker, Environment]:
-    host, device, versions = socket.gethostname(), processor_name(), library_versions()
+    host = socket.gethostname()
+    device = processor_name()
+    versions = library_versions()
     if slot.device is not None and slot.gpu_bytes:
         device = "a GPU that NVML does not name"
         with suppress(pynvml.NVMLError, IndexError):

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Self
+from typing import NamedTuple, Self
 
 import psutil
 
@@ -14,12 +14,28 @@ from raytrain.runtime.cluster.gpus import read_sensors
 READING_SECONDS = 2.0
 
 
+class _Times(NamedTuple):
+    """In seconds. Loads are taken from the differences between two readings."""
+
+    wall: float
+    process: float
+    host_total: float
+    host_idle: float
+
+    @classmethod
+    def now(cls) -> Self:
+        host = psutil.cpu_times()
+        total = sum(host[:8])  # The fields after these are counted within them.
+        return cls(time.monotonic(), time.process_time(), total, host.idle + host.iowait)
+
+
 class Meter:
     def __init__(self, gpu: int | None, tell: Callable[[Record], None]) -> None:
-        self._gpu, self._tell, self._process = gpu, tell, psutil.Process()
+        self._gpu = gpu
+        self._tell = tell
+        self._process = psutil.Process()
         self._closed = threading.Event()
-        self._cpu: tuple[float, float] | None = None
-        self._host: tuple[float, float] | None = None
+        self._last_times: _Times | None = None
         self._first_joules: float | None = None
 
     def __enter__(self) -> Self:
@@ -31,22 +47,28 @@ class Meter:
         self._closed.set()
 
     def read(self) -> Record:
-        values = {"memory_bytes": float(self._process.memory_info().rss)}
-        before, self._cpu = self._cpu, (time.process_time(), time.monotonic())
-        values["host_memory"] = psutil.virtual_memory().percent / 100
-        times, earlier = psutil.cpu_times(), self._host
-        self._host = sum(times[:8]), times.idle + times.iowait  # the rest is counted in these
-        if earlier and self._host[0] > earlier[0]:
-            values["host_load"] = max(0.0, 1 - (self._host[1] - earlier[1]) / (self._host[0] - earlier[0]))
+        values = {
+            "memory_bytes": float(self._process.memory_info().rss),
+            "host_memory": psutil.virtual_memory().percent / 100,
+        }
+        before = self._last_times
+        now = _Times.now()
+        self._last_times = now
         if before:
-            values["cpu_cores"] = (self._cpu[0] - before[0]) / (self._cpu[1] - before[1])
-        values |= {} if self._gpu is None else read_sensors(self._gpu)
-        if (joules := values.get("gpu_joules")) is not None:
-            self._first_joules = joules if self._first_joules is None else self._first_joules
+            if now.host_total > before.host_total:
+                idle_share = (now.host_idle - before.host_idle) / (now.host_total - before.host_total)
+                values["host_load"] = max(0.0, 1 - idle_share)
+            values["cpu_cores"] = (now.process - before.process) / (now.wall - before.wall)
+        if self._gpu is not None:
+            values |= read_sensors(self._gpu)
+        if "gpu_joules" in values:  # NVML counts from the driver's start, and a run from its own.
+            if self._first_joules is None:
+                self._first_joules = values["gpu_joules"]
             values["gpu_joules"] -= self._first_joules
         return {name: round(value) if value > 9999 else rounded(value) for name, value in values.items()}
 
     def _read_regularly(self) -> None:
-        with suppress(Exception):  # the attempt is over or the service is gone, which its reports find too
+        # An error means that the attempt is over or the service is gone, which the reporter finds too.
+        with suppress(Exception):
             while not self._closed.wait(READING_SECONDS):
                 self._tell(self.read())

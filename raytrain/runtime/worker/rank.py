@@ -1,20 +1,23 @@
-"""One process's part of an attempt: joins the training loop to the service."""
+"""One process's part of a training attempt: joins the training loop to the service."""
 
 import os
+import platform
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import psutil
 
 from raytrain.control.assignments import Assignment, Ending
 from raytrain.control.upkeep import health
-from raytrain.data.loading.loader import DataLoader, Layout
+from raytrain.data.loading.loader import DataLoader
 from raytrain.data.loading.plans import DataPlan
-from raytrain.data.loading.supply import CopyingSupply, InPlaceSupply
+from raytrain.data.loading.supply import CacheAccess, CopyingSupply, InPlaceSupply
 from raytrain.errors import RaytrainError
 from raytrain.metrics import Record
 from raytrain.runtime import actors
+from raytrain.runtime.cluster.gpus import card_and_driver
+from raytrain.runtime.recorder import Recorder, connect_to_recorder
 from raytrain.runtime.service.environment import node_folder
 from raytrain.runtime.worker.checkpointing import CopiedCheckpoints, InPlaceCheckpoints
 from raytrain.runtime.worker.crashes import leave_a_trace
@@ -22,119 +25,141 @@ from raytrain.runtime.worker.custom_code import printing_to
 from raytrain.runtime.worker.endings import ending_after
 from raytrain.runtime.worker.introduction import introduction
 from raytrain.runtime.worker.meter import Meter
-from raytrain.runtime.worker.proofs import StoredProofs
-from raytrain.runtime.worker.reporting import Follower, NeedsOwnProcess, NullReporter, Reports
+from raytrain.runtime.worker.reporting import FollowerReporter, LeaderReporter, NeedsOwnProcess, RankReporter
 from raytrain.runtime.worker.scoring import OwnScores
 from raytrain.spec import cost, parse_spec
-from raytrain.store.attempts import StaleAttempt
+from raytrain.store.attempts import AttemptId, StaleAttempt
 from raytrain.training import devices
 from raytrain.training.cuda_errors import UnusableGpu
 from raytrain.training.loop import Result, train
 from raytrain.training.process_group import DistributedGroup, ProcessGroup
+from raytrain.types.fast_paths import ProofTerms, Trial
 from raytrain.types.runs import Outcome, Slot
 from raytrain.utils.memory import oom_kills
 from raytrain.utils.scratch import scratch_folder
 
-
-class _CacheAccess:
-    def __init__(self) -> None:
-        self._cache = actors.ServiceActor(health.TOKEN_CACHE)
-
-    def layout(self, key: str, tokens: int, shards: int) -> Layout:
-        layout: Layout = self._cache.call("layout", key, tokens, shards)
-        return layout
-
-    def repair(self, key: str, number: int) -> None:
-        self._cache.call("repair", key, number)
-
-    def fetch(self, key: str, number: int) -> bytes:
-        return bytes(self._cache.call("fetch", key, number))
+MIN_ROOM_BYTES = 2**28
+# Their messages say all that there is to say, so the run's log gets no traceback of them.
+_EXPECTED_ERRORS = (RaytrainError, StaleAttempt, NeedsOwnProcess, UnusableGpu)
 
 
 def run_rank(assignment: Assignment, slot: Slot, rank: int) -> Ending:
-    recorder = actors.ServiceActor(health.RECORDER)
-    needs_a_graph = assignment.shares_process and slot.gpu_bytes > 0
-    reports = (
-        Follower(recorder, assignment.attempt)
-        if rank
-        else Reports(recorder, assignment.attempt, needs_a_graph)
-    )
+    recorder = connect_to_recorder()
+    reporter: RankReporter
+    if rank == 0:
+        needs_a_graph = assignment.shares_process and slot.gpu_bytes > 0
+        reporter = LeaderReporter(recorder, assignment.attempt, needs_a_graph)
+    else:
+        reporter = FollowerReporter(recorder, assignment.attempt)
     try:
-        with reports:
+        with reporter:
             try:
-                return Ending(Outcome(_train(assignment, slot, recorder, reports)))
+                return Ending(Outcome(_train(assignment, slot, recorder, reporter)))
             except Exception as error:
-                if not isinstance(error, RaytrainError | StaleAttempt | NeedsOwnProcess | UnusableGpu):
-                    reports.log(traceback.format_exc())
+                if not isinstance(error, _EXPECTED_ERRORS):
+                    reporter.log(traceback.format_exc())
                 raise
     except Exception as error:
         return ending_after(assignment, slot, error)
 
 
-def _train(
-    assignment: Assignment, slot: Slot, recorder: actors.ServiceActor, reports: NullReporter
-) -> Result:
-    spec, plan = parse_spec(assignment.launch.spec), DataPlan.from_json(assignment.launch.data_plan)
+def _train(assignment: Assignment, slot: Slot, recorder: Recorder, reporter: RankReporter) -> Result:
+    launch = assignment.launch
+    spec = parse_spec(launch.spec)
     gpu = slot.device if slot.gpu_bytes else None
     device = devices.claim_device(gpu, slot.cpus, spec.train.deterministic)
     process_group = DistributedGroup(device) if len(assignment.slots) > 1 else ProcessGroup()
-    reports.introduce(process_group.gather(introduction(assignment.attempt.number, slot)))
-    if gpu is None and slot.device is not None:
-        reports.log(
-            f"gpu:{slot.device} is a logical GPU with no hardware behind it, so the run trains on the CPU"
-        )
-    if niceness := os.nice(0):
-        reports.log(f"note: it runs at a niceness of {niceness}; start Ray with RAY_worker_niceness=0")
+    reporter.introduce(process_group.gather(introduction(assignment.attempt.number, slot)))
+    _log_surprises(slot, reporter)
     if assignment.shares_process:
         devices.use_own_stream(device)
-    room_bytes, proofs = max(2**28, slot.gpu_bytes - cost.CUDA_CONTEXT_BYTES) if slot.gpu_bytes else 0, None
-    if terms := assignment.launch.proof:
+    room_bytes = max(MIN_ROOM_BYTES, slot.gpu_bytes - cost.CUDA_CONTEXT_BYTES) if slot.gpu_bytes else 0
+    proofs = None
+    if launch.proof:
         leave_a_trace()
-        proofs = StoredProofs(recorder, assignment.attempt, terms, gpu, room_bytes)
+        proofs = _StoredProofs(recorder, assignment.attempt, launch.proof, gpu, room_bytes)
     devices.forget_peak(device)
     noted_peak = 0
 
     def note_peak() -> None:
-        """Runs that share a process cannot tell their memory apart."""
         nonlocal noted_peak
-        held = psutil.Process().memory_info()  # freed memory is kept, so this is the run's peak so far
-        peak = held.rss - getattr(held, "shared", 0) if gpu is None else devices.peak_gpu_bytes(device)
-        if peak > noted_peak and not assignment.shares_process:
-            recorder.call("note_peak", assignment.attempt, noted_peak := peak)
+        peak = _peak_host_bytes() if gpu is None else devices.peak_gpu_bytes(device)
+        if peak > noted_peak and not assignment.shares_process:  # Runs in one process have no peak apart.
+            noted_peak = peak
+            recorder.note_peak(assignment.attempt, peak)
 
-    def tell(readings: Record) -> None:
+    def send_readings(readings: Record) -> None:
         note_peak()
-        reports.note_readings(readings)
-        recorder.call(
-            "note_readings", assignment.attempt, process_group.rank, readings | {"oom_kills": oom_kills()}
-        )
+        reporter.note_readings(readings)
+        recorder.note_readings(assignment.attempt, process_group.rank, readings | {"oom_kills": oom_kills()})
 
     with (
-        Meter(gpu, tell),
+        Meter(gpu, send_readings),
         devices.memory_cap(device, room_bytes),
-        _storage(assignment, slot, recorder, reports) as (supply, checkpoints),
+        _storage(assignment, slot, recorder, reporter) as (supply, checkpoints),
     ):
-        loader = DataLoader(spec, plan, supply, process_group.rank, process_group.size)
-        scores = OwnScores(assignment, recorder, reports, checkpoints, process_group) if spec.eval else None
-        with printing_to(reports.log) if assignment.launch.code else nullcontext():
-            result = train(spec, loader, reports, checkpoints, device, process_group, proofs, scores)
+        data_plan = DataPlan.from_json(launch.data_plan)
+        loader = DataLoader(spec, data_plan, supply, process_group.rank, process_group.size)
+        scores = OwnScores(assignment, recorder, reporter, checkpoints, process_group) if spec.eval else None
+        with printing_to(reporter.log) if launch.code else nullcontext():
+            result = train(spec, loader, reporter, checkpoints, device, process_group, proofs, scores)
         note_peak()
-        for warning in loader.later_warnings() if result != "yielded" else ():
-            reports.log(f"warning: {warning}")
+        if result != "yielded":
+            for warning in loader.later_warnings():
+                reporter.log(f"warning: {warning}")
         return result
+
+
+def _log_surprises(slot: Slot, reporter: RankReporter) -> None:
+    if slot.device is not None and not slot.gpu_bytes:
+        reporter.log(
+            f"gpu:{slot.device} is a logical GPU with no hardware behind it, so the run trains on the CPU"
+        )
+    niceness = os.nice(0)
+    if niceness:
+        reporter.log(f"note: it runs at a niceness of {niceness}; start Ray with RAY_worker_niceness=0")
+
+
+def _peak_host_bytes() -> int:
+    """A CPU worker keeps the memory that it frees, so what it holds now is the run's peak so far."""
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 @contextmanager
 def _storage(
-    assignment: Assignment, slot: Slot, recorder: actors.ServiceActor, reports: NullReporter
+    assignment: Assignment, slot: Slot, recorder: Recorder, reporter: RankReporter
 ) -> Iterator[tuple[InPlaceSupply, InPlaceCheckpoints]]:
-    waiting: Callable[[], None] = reports.heartbeat  # waiting for tokens is no hang
+    """Shards and checkpoints are read in place on the service's node, and copied on any other."""
+    cache: CacheAccess = actors.proxy(health.TOKEN_CACHE)
+    waiting = reporter.heartbeat  # The watchdog must not take waiting for tokens for a hang.
     if slot.node == assignment.home_node:
-        yield (
-            InPlaceSupply(_CacheAccess(), assignment.home.cache, waiting),
-            InPlaceCheckpoints(assignment, recorder, reports),
-        )
+        in_place = InPlaceSupply(cache, assignment.home.cache, waiting)
+        yield in_place, InPlaceCheckpoints(assignment, recorder, reporter)
         return
-    supply = CopyingSupply(_CacheAccess(), node_folder() / "shards", waiting, assignment.cache_budget_bytes)
+    copying = CopyingSupply(cache, node_folder() / "shards", waiting, assignment.cache_budget_bytes)
     with scratch_folder(node_folder() / "checkpoints") as scratch:
-        yield supply, CopiedCheckpoints(assignment, recorder, reports, scratch / "copy")
+        yield copying, CopiedCheckpoints(assignment, recorder, reporter, scratch / "copy")
+
+
+class _StoredProofs:
+    """The trials that the service keeps."""
+
+    def __init__(
+        self, recorder: Recorder, attempt: AttemptId, terms: ProofTerms, gpu: int | None, room_bytes: int
+    ) -> None:
+        self._recorder = recorder
+        self._attempt = attempt
+        self.terms = terms
+        self.room_bytes = room_bytes
+        if gpu is None:
+            self.card = devices.processor_name()
+            self.driver = platform.release()
+        else:
+            self.card, self.driver = card_and_driver(gpu)
+
+    def claim(self, key: str) -> list[Trial] | None:
+        return self._recorder.claim_proof(self._attempt, key)
+
+    def note(self, key: str, trial: Trial) -> None:
+        self._recorder.note_trial(self._attempt, key, trial)

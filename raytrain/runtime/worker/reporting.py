@@ -7,25 +7,27 @@ from types import TracebackType
 from typing import Self
 
 from raytrain.metrics import Record, is_custom
-from raytrain.runtime.actors import ServiceActor
-from raytrain.runtime.recorder import CHUNK_BYTES
+from raytrain.runtime.recorder import CHUNK_BYTES, Recorder
 from raytrain.runtime.worker.wandb_relay import WandbRelay
 from raytrain.spec import Spec
+from raytrain.spec.step_plans import with_plan
 from raytrain.store.attempts import AttemptId, Report, WorkerOrders
-from raytrain.types.fast_paths import FAST_PATHS, FastPath, PathChoice
+from raytrain.types.fast_paths import FAST_PATHS, FastPath, PathChoice, StepPlan
 from raytrain.types.provenance import Environment
 from raytrain.types.runs import Sample, Worker
 from raytrain.utils.backoff import pauses
 
-SEND_SECONDS, SIGN_SECONDS = 0.25, 2.0
+SEND_SECONDS = 0.25
+SIGN_OF_LIFE_SECONDS = 2.0
+_LOGGED_METRICS = ("loss", "val_loss", "test_loss", "lr", "grad_norm")
 
 
 class NeedsOwnProcess(Exception):
     """The run shares a process, and has turned out to have no CUDA graph."""
 
 
-class NullReporter:
-    """For every rank but the first."""
+class RankReporter:
+    """What any rank can be told. Only the first passes it on, so here it all does nothing."""
 
     def should_yield(self) -> bool:
         return False
@@ -39,9 +41,9 @@ class NullReporter:
 
     def doing(self, activity: str | None) -> None: ...
 
-    def chose(self, spec: Spec, choice: PathChoice) -> None: ...
+    def chose(self, plan: StepPlan, choice: PathChoice) -> None: ...
 
-    def begin(self, step: int, spec: Spec, parameters: int) -> None: ...
+    def begin(self, step: int, spec: Spec, plan: StepPlan, parameters: int) -> None: ...
 
     def heartbeat(self, step: int | None = None) -> None: ...
 
@@ -69,29 +71,38 @@ class NullReporter:
     ) -> None: ...
 
 
-class Follower(NullReporter):
-    """The first rank waits for it in silence while it copies a checkpoint or a shard, which is no hang."""
+class FollowerReporter(RankReporter):
+    """For every rank but the first, which waits in silence while this one copies a checkpoint or a shard.
 
-    def __init__(self, recorder: ServiceActor, attempt: AttemptId) -> None:
-        self._recorder, self._attempt, self._told_at = recorder, attempt, time.monotonic()
+    So this one gives the signs of life then, or the watchdog would take the wait for a hang.
+    """
+
+    def __init__(self, recorder: Recorder, attempt: AttemptId) -> None:
+        self._recorder = recorder
+        self._attempt = attempt
+        self._seen_at = time.monotonic()
 
     def heartbeat(self, step: int | None = None) -> None:
-        if step:
-            self._told_at = time.monotonic()
-        elif time.monotonic() > self._told_at + SIGN_SECONDS:
-            self._recorder.call("note_sign_of_life", self._attempt)
-            self._told_at = time.monotonic()
+        if step:  # The first rank reports the same step.
+            self._seen_at = time.monotonic()
+        elif time.monotonic() > self._seen_at + SIGN_OF_LIFE_SECONDS:
+            self._recorder.note_sign_of_life(self._attempt)
+            self._seen_at = time.monotonic()
 
 
-class Reports(NullReporter):
-    def __init__(self, recorder: ServiceActor, attempt: AttemptId, needs_a_graph: bool = False) -> None:
-        self._recorder, self._attempt, self._needs_a_graph = recorder, attempt, needs_a_graph
+class LeaderReporter(RankReporter):
+    def __init__(self, recorder: Recorder, attempt: AttemptId, needs_a_graph: bool = False) -> None:
+        self._recorder = recorder
+        self._attempt = attempt
+        self._needs_a_graph = needs_a_graph
         self._paths: list[FastPath] = []
-        self._buffering, self._sending = threading.Lock(), threading.Lock()
+        self._buffering = threading.Lock()
+        self._sending = threading.Lock()
         self._records: list[Record] = []
         self._lines: list[tuple[float, str]] = []
         self._step: int | None = None
-        self._advances = self._sent = 0
+        self._advances = 0  # The watchdog sees a hang when this count stands still.
+        self._sent = 0
         self._of_total = ""
         self._wandb: WandbRelay | None = None
         self._unconfirmed: Report | None = None
@@ -120,42 +131,37 @@ class Reports(NullReporter):
         return self._orders.yields
 
     def should_stop(self, step: int) -> bool:
-        return (stop_at := self._orders.stop_at) is not None and step >= stop_at
+        stop_at = self._orders.stop_at
+        return stop_at is not None and step >= stop_at
 
     def keep_file(self, path: Path) -> None:
         with path.open("rb") as file:
             for offset in range(0, path.stat().st_size, CHUNK_BYTES):
-                self._recorder.call("write_output", self._attempt, path.name, offset, file.read(CHUNK_BYTES))
+                self._recorder.write_output(self._attempt, path.name, offset, file.read(CHUNK_BYTES))
                 self.heartbeat()
         self.log(f"wrote {path.name}: `raytrain files {self._attempt.run} DIR` fetches it")
 
     def introduce(self, workers: list[tuple[Worker, Environment]]) -> None:
         places, environments = zip(*workers, strict=True)
         distinct = list({repr(each): each for each in environments}.values())
-        self._recorder.call("set_workers", self._attempt, list(places), distinct)
+        self._recorder.set_workers(self._attempt, list(places), distinct)
 
     def doing(self, activity: str | None) -> None:
         self.heartbeat()
-        self._recorder.call("set_doing", self._attempt, activity)
+        self._recorder.set_doing(self._attempt, activity)
 
-    def chose(self, spec: Spec, choice: PathChoice) -> None:
-        self._paths = self._recorder.call("note_choice", self._attempt, spec.to_json(), choice)
-        if self._needs_a_graph and not spec.train.cuda_graph:
+    def chose(self, plan: StepPlan, choice: PathChoice) -> None:
+        self._paths = self._recorder.note_plan(self._attempt, plan, choice)
+        if self._needs_a_graph and not plan.uses("cuda_graph"):
             raise NeedsOwnProcess
 
-    def begin(self, step: int, spec: Spec, parameters: int) -> None:
-        train = spec.train
+    def begin(self, step: int, spec: Spec, plan: StepPlan, parameters: int) -> None:
         self._of_total = "" if spec.is_endless else f"/{spec.last_step:,}"
         if spec.logging.wandb:
-            self._wandb = WandbRelay(self._attempt.run, spec, self.log)
-        self._recorder.call("begin", self._attempt, step, parameters if spec.model.factory else None)
-        more = [FAST_PATHS[name] for name in FAST_PATHS if name != "compile" and getattr(train, name)]
-        more += ["recomputed activations"] * train.activation_checkpointing
-        self.log(
-            f"{f'resuming after step {step:,}' if step else 'training'}: {train.precision}, micro-batch "
-            f"{train.micro_batch_size}, {'compiled' if train.compile else 'uncompiled'}"
-            + "".join(f", {each}" for each in more)
-        )
+            self._wandb = WandbRelay(self._attempt.run, with_plan(spec, plan), self.log)
+        self._recorder.begin(self._attempt, step, parameters if spec.model.factory else None)
+        activity = f"resuming after step {step:,}" if step else "training"
+        self.log(f"{activity}: {_described(plan)}")
         self.log("\n".join(f"  {path}" for path in self._paths))
         self.heartbeat()
 
@@ -166,14 +172,16 @@ class Reports(NullReporter):
         self._step = step or self._step
 
     def record(self, record: Record) -> None:
-        usual = ("loss", "val_loss", "test_loss", "lr", "grad_norm")
-        shown = [name for name in (*usual, *filter(is_custom, record)) if name in record]
-        values = "  ".join(f"{name} {record[name]:.5g}" for name in shown)
-        speed = f"  {record['tokens_per_second']:,.0f} tokens/s" if "tokens_per_second" in record else ""
+        shown = [name for name in (*_LOGGED_METRICS, *filter(is_custom, record)) if name in record]
         if shown:
-            self.log(f"step {record['step']:,}{self._of_total}  {values}{speed}")
+            parts = [f"step {record['step']:,}{self._of_total}"]
+            parts += [f"{name} {record[name]:.5g}" for name in shown]
+            if "tokens_per_second" in record:
+                parts.append(f"{record['tokens_per_second']:,.0f} tokens/s")
+            self.log("  ".join(parts))
+        record = record | self._readings
         with self._buffering:
-            self._records.append(record := record | self._readings)
+            self._records.append(record)
         if self._wandb:
             self._wandb.add(record)
 
@@ -181,12 +189,12 @@ class Reports(NullReporter):
         self._readings = readings
 
     def tokenizer_definition(self) -> str | None:
-        definition: str | None = self._recorder.call("tokenizer_definition", self._attempt)
-        return definition
+        return self._recorder.tokenizer_definition(self._attempt)
 
     def wants_a_sample(self) -> bool:
         with self._buffering:
-            wants, self._wants_a_sample = self._wants_a_sample, False
+            wants = self._wants_a_sample
+            self._wants_a_sample = False
         return wants
 
     def sample(self, step: int, text: str) -> None:
@@ -207,12 +215,14 @@ class Reports(NullReporter):
                 report = Report(
                     self._sent, self._step, self._advances, self._records, self._lines, self._samples
                 )
-                self._records, self._lines, self._samples = [], [], []
+                self._records = []
+                self._lines = []
+                self._samples = []
             self._send(report)
 
     def _send(self, report: Report) -> None:
         self._unconfirmed = report
-        self._orders = self._recorder.call("report", self._attempt, report)
+        self._orders = self._recorder.report(self._attempt, report)
         with self._buffering:
             self._wants_a_sample |= self._orders.sample
         self._unconfirmed = None
@@ -224,4 +234,13 @@ class Reports(NullReporter):
                     return
                 self.flush()
         except Exception as error:
-            self._failure = error  # the loop raises it at its next step
+            self._failure = error  # The training loop raises it at its next heartbeat.
+
+
+def _described(plan: StepPlan) -> str:
+    parts = [plan.precision, f"micro-batch {plan.micro_batch_size}"]
+    parts.append("compiled" if plan.uses("compile") else "uncompiled")
+    parts += [FAST_PATHS[name] for name in plan.without("compile").fast_paths]
+    if plan.activation_checkpointing:
+        parts.append("recomputed activations")
+    return ", ".join(parts)

@@ -7,6 +7,7 @@ from queue import SimpleQueue
 
 from raytrain.metrics import Record
 from raytrain.spec import Spec
+from raytrain.utils.formatting import first_words
 from raytrain.utils.scratch import scratch_folder
 
 FINISH_SECONDS = 30.0
@@ -54,5 +55,5 @@ class WandbRelay:
                 run.finish(self._exit_code)
         except ImportError:
             log('nothing goes to Weights & Biases: install "raytrain[wandb]" where the run trains')
-        except Exception as error:  # a logger never fails a run
-            log(f"nothing more goes to Weights & Biases: {' '.join(str(error).split())[:300]}")
+        except Exception as error:  # A logger never fails a run.
+            log(f"nothing more goes to Weights & Biases: {first_words(error, 300)}")

@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import sysconfig
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from torch import nn
 from raytrain.training import compat
 from raytrain.training.compat import GradientCheckpointingLayer
 from raytrain.training.models.custom_code import CustomModel
-from raytrain.training.objectives.next_token import ChunkScore
+from raytrain.training.objectives.fused_loss import ChunkLoss
 
 MAX_SHAPES = 8  # that a process keeps compiled code for
 _shapes: set[Hashable] = set()
@@ -46,11 +46,9 @@ def warm_up_once(shape: Hashable, warmup_pass: Callable[[], None]) -> None:
 
 def keep_code_by_processor() -> None:
     """torch's cache ignores the processor, and loops that were made for AVX-512 give garbage with AVX2."""
-    processor = sorted(torch.cpu.get_capabilities().items()), torch.backends.cpu.get_cpu_capability()
-    folder, name = (
-        Path(compat.compile_cache_folder()),
-        f"cpu-{hashlib.sha256(repr(processor).encode()).hexdigest()[:12]}",
-    )
+    processor = (sorted(torch.cpu.get_capabilities().items()), torch.backends.cpu.get_cpu_capability())
+    name = f"cpu-{hashlib.sha256(repr(processor).encode()).hexdigest()[:12]}"
+    folder = Path(compat.compile_cache_folder())
     if folder.name != name:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / name)
 
@@ -66,14 +64,20 @@ def undo(root: nn.Module) -> None:
         vars(part).pop("forward", None)
 
 
-def _parts(root: nn.Module) -> Iterator[nn.Module]:
-    own = [part.inner for part in root.modules() if isinstance(part, CustomModel)]
-    return iter(
-        own or [part for part in root.modules() if isinstance(part, GradientCheckpointingLayer | ChunkScore)]
-    )
+def _parts(root: nn.Module) -> list[nn.Module]:
+    """A stock model's blocks and the fused loss. A spec's own model is compiled as one part."""
+    own_models = [part.inner for part in root.modules() if isinstance(part, CustomModel)]
+    if own_models:
+        return own_models
+    return [part for part in root.modules() if isinstance(part, GradientCheckpointingLayer | ChunkLoss)]
 
 
 def _compiled_for_training(part: nn.Module) -> Callable[..., Any]:
     """Validation stays uncompiled: its last batch has a shape of its own, and would never repay the wait."""
-    plain, compiled = part.forward, torch.compile(part.forward, dynamic=False)
-    return lambda *arguments, **named: (compiled if part.training else plain)(*arguments, **named)
+    plain = part.forward
+    compiled = torch.compile(plain, dynamic=False)
+
+    def forward(*arguments: Any, **named: Any) -> Any:
+        return compiled(*arguments, **named) if part.training else plain(*arguments, **named)
+
+    return forward

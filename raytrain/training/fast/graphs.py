@@ -9,13 +9,13 @@ from torch import Tensor
 from raytrain.training.devices import sent_to
 
 Update = Callable[[Tensor], Tensor]  # from a batch to the step's numbers
-WARM_UP_STEPS = 2  # they make the optimizer's state and let cuBLAS and Triton choose their kernels
+WARM_UP_STEPS = 2  # They create the optimizer's state, and let cuBLAS and Triton choose their kernels.
 
 
 def record(work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
-    """What replays the work, and the tensor that each replay fills."""
+    """Captures the work. Returns a function that replays it, and the tensor that each replay fills."""
     graph = torch.cuda.CUDAGraph()
-    gc.disable()  # freeing an earlier run's graph in this thread would spoil the capture
+    gc.disable()  # Freeing an earlier run's graph in this thread would spoil the capture.
     try:
         # cuBLAS keeps a workspace for each stream, so graphs that run side by side must be captured apart.
         with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):

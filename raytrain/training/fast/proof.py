@@ -1,36 +1,36 @@
-"""Proves a run's fast paths at first use, in a child process that may crash or hang at no cost to the run."""
+"""Proves a run's fast paths at first use, and chooses among them.
 
-import hashlib
-import json
-import os
-import signal
-import subprocess
-import sys
+The proof climbs a ladder. Each rung adds one fast path to the last sound rung, and a trial holds it against
+the plain path. The service keeps the trials, so that the runs of one shape pay for them once.
+"""
+
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import astuple, dataclass
 from importlib.metadata import PackageNotFoundError, version
-from multiprocessing import Pipe
 from typing import Protocol
 
 import torch
 
-from raytrain.spec import cost, parse_spec
-from raytrain.spec.configs import config_of
-from raytrain.training.fast.ladder import Ladder, Paths
-from raytrain.training.fast.trials import TrialInput
+from raytrain.spec import Spec, cost, parse_spec
+from raytrain.spec.step_plans import shape_of
+from raytrain.training.fast.trials import POLL_SECONDS, Paths, TrialInput, TrialProcess
+from raytrain.training.interfaces import Reporter
 from raytrain.types.fast_paths import FAST_PATHS, FastPath, PathChoice, ProofTerms, Trial
+from raytrain.utils import formatting as fmt
 from raytrain.version import __version__
 
-POLL_SECONDS = 0.25
-SLOW_SECONDS = 900.0  # the least that starting or compiling may take
+MIN_GAIN = 1.02  # A smaller gain is the clock's noise.
+# These three are guesses: the share of a step that compiling saves, and its cost with and without a cache.
+COMPILE_SAVES = 0.3
+WARM_COMPILE_SECONDS = 10.0
+COLD_COMPILE_SECONDS = 60.0
 _LIBRARIES = ("torch", "transformers", "triton", "peft")
-_SHAPE_KEYS = {"seq_len", "micro_batch_size", "precision", "activation_checkpointing", "deterministic"}
 
 
 class ProofStore(Protocol):
-    """The trials that the service keeps."""
+    """The trials that the service keeps, as one worker sees them."""
 
     terms: ProofTerms
     card: str
@@ -38,123 +38,136 @@ class ProofStore(Protocol):
     room_bytes: int  # of the GPU, for the run's tensors
 
     def claim(self, key: str) -> list[Trial] | None:
-        """None while another run makes that proof."""
+        """The trials so far, or None while another run makes that proof."""
 
     def note(self, key: str, trial: Trial) -> None: ...
 
 
-class ProofProgress(Protocol):
-    def doing(self, activity: str) -> None:
-        """Something slow is under way before the first step."""
-
-    def heartbeat(self) -> None: ...
-
-
-def prove(subject: TrialInput, candidates: Paths, proofs: ProofStore, progress: ProofProgress) -> PathChoice:
-    """The subject's spec has the candidates off, unless it needs one to fit."""
-    spec, key, is_timed = parse_spec(subject.spec), _key(subject, proofs), subject.gpu is not None
-    if (known := proofs.claim(key)) is None:
-        progress.doing("waiting for the proof that a run of its shape makes")
-    while known is None:
-        time.sleep(POLL_SECONDS)
-        progress.heartbeat()
-        known = proofs.claim(key)
-    is_needed = any(getattr(spec.train, name) for name in candidates)
+def prove(trial_input: TrialInput, candidates: Paths, proofs: ProofStore, reporter: Reporter) -> PathChoice:
+    """The input's plan has the candidates off, unless the run needs one to fit in memory."""
+    spec = parse_spec(trial_input.spec)
+    plan = trial_input.plan
+    key = _key_of(spec, trial_input, proofs)
+    known = _claim(key, proofs, reporter)
+    is_timed = trial_input.gpu is not None  # On the CPU no timing may count, or a spec's bits would vary.
+    is_needed = any(plan.uses(name) for name in candidates)
     if is_timed and not (known or is_needed or cost.repays_a_proof(spec, proofs.terms.steps)):
-        return PathChoice(
-            [FastPath(name, False, "the run is too short to repay a proof") for name in candidates]
-        )
-    given = tuple(name for name in FAST_PATHS if getattr(spec.train, name) and name not in candidates)
+        reason = "the run is too short to repay a proof"
+        return PathChoice([FastPath(name, False, reason) for name in candidates])
+    given = plan.without(*candidates).fast_paths
 
-    def try_out(paths: Paths) -> Trial:
-        progress.doing(f"proving {', '.join(FAST_PATHS[name] for name in paths) or 'the plain path'}")
-        trial = child.run(paths)
-        if paths != given or not trial.fault or trial.too_little_bytes:  # else the next run may fare better
+    def run_trial(paths: Paths) -> Trial:
+        reporter.doing(f"proving {', '.join(FAST_PATHS[name] for name in paths) or 'the plain path'}")
+        trial = process.run(paths)
+        # A failure of the plain path may be this run's or this machine's, so it is not held against others.
+        if not (paths == given and trial.fault and not trial.too_little_bytes):
             proofs.note(key, trial)
         return trial
 
-    with closing(_Child(subject, proofs.terms.hang_seconds, progress.heartbeat)) as child:
-        ladder = Ladder(known, try_out, subject.room_bytes, proofs.terms.steps if is_timed else None)
+    with closing(TrialProcess(trial_input, proofs.terms.hang_seconds, reporter.heartbeat)) as process:
+        ladder = Ladder(known, run_trial, trial_input.room_bytes, proofs.terms.steps if is_timed else None)
         best, paths = ladder.climb(given, candidates)
-    if best.too_little_bytes and spec.train.micro_batch_size != 1:
+    if best.too_little_bytes and plan.micro_batch_size != 1:
         raise MemoryError(f"no path fits in its proof: {best.fault}")
-    if best.fault:  # the run itself will show whether it can go on as it was planned
-        return PathChoice([replace(path, used=getattr(spec.train, path.name)) for path in paths])
+    if best.fault:  # No rung is sound. The run itself will show whether it can go on as it was planned.
+        return PathChoice(
+            [FastPath(path.name, plan.uses(path.name), path.reason, path.failed) for path in paths]
+        )
     return PathChoice(paths, key, proofs.card, best)
 
 
-def _key(subject: TrialInput, proofs: ProofStore) -> str:
-    spec, versions = parse_spec(subject.spec), [__version__, torch.__version__]
+def _key_of(spec: Spec, trial_input: TrialInput, proofs: ProofStore) -> str:
+    versions = [__version__, torch.__version__]
     for library in _LIBRARIES:
         with suppress(PackageNotFoundError):
             versions.append(version(library))
-    config = config_of(spec, subject.eos_id)
-    # What a sweep varies, and no kernel depends on.
-    shape = {
-        key: value
-        for key, value in config.items()
-        if key not in (*spec.model.kind.dropout_fields, "initializer_range")
-    }
-    lora = spec.model.lora and spec.model.lora.model_dump(include={"rank", "targets", "embeddings"})
-    step = (
-        spec.train.model_dump(include=_SHAPE_KEYS),
-        [each.target for each in spec.optimizer.algorithms],
-        subject.batch.shape,
-        subject.packed,
-    )
-    place = proofs.card, proofs.driver, subject.threads, versions
-    text = json.dumps([place, spec.model.family, shape, lora, step], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
+    plain_plan = astuple(trial_input.plan.with_only(()))
+    machine = (proofs.card, proofs.driver, trial_input.threads, versions)
+    return shape_of(spec, plain_plan, trial_input.packed, machine)
 
 
-class _Child:
-    """It starts when a trial needs it, and anew after one that went wrong."""
+def _claim(key: str, proofs: ProofStore, reporter: Reporter) -> list[Trial]:
+    known = proofs.claim(key)
+    if known is None:
+        reporter.doing("waiting for the proof that a run of its shape makes")
+    while known is None:
+        time.sleep(POLL_SECONDS)
+        reporter.heartbeat()
+        known = proofs.claim(key)
+    return known
 
-    def __init__(self, subject: TrialInput, hang_seconds: float, heartbeat: Callable[[], None]) -> None:
-        self._subject, self._hang_seconds, self._heartbeat = subject, hang_seconds, heartbeat
-        self._process: subprocess.Popen[bytes] | None = None
-        self._longest = 0.0
 
-    def run(self, paths: Paths) -> Trial:
-        is_slow = self._process is None or "compile" in paths
-        limit = max(self._hang_seconds, SLOW_SECONDS if is_slow else 3 * self._longest)
-        began = time.monotonic()
-        try:
-            if not self._process:
-                self._start()
-            self._connection.send(paths)
-            while not self._connection.poll(POLL_SECONDS):
-                self._heartbeat()
-                if time.monotonic() > began + limit:
-                    self.close()
-                    return Trial(paths, f"it hung: no answer for {limit:,.0f} s")
-            trial, goes_on = self._connection.recv()
-        except (EOFError, BrokenPipeError, ConnectionResetError):
-            code = self._process.wait() if self._process else 0
-            self.close()
-            return Trial(paths, f"it crashed: {signal.strsignal(-code) if code < 0 else f'exit code {code}'}")
-        self._longest = max(self._longest, time.monotonic() - began)
-        if not goes_on:
-            self.close()
-        assert isinstance(trial, Trial)
+@dataclass(frozen=True)
+class Ladder:
+    known: Sequence[Trial]
+    run_trial: Callable[[Paths], Trial]
+    room_bytes: int  # 0 on the CPU
+    steps: int | None  # With None no timing counts, and every sound rung is taken.
+
+    def climb(self, given: Paths, candidates: Paths) -> tuple[Trial, list[FastPath]]:
+        """The rung to take, which has a fault only if none is sound, and the verdict on each candidate."""
+        plain = self._trial(given)
+        if plain.failed:
+            reason = f"it has no proof: {plain.fault}"
+            return plain, [FastPath(name, False, reason, failed=True) for name in candidates]
+        highest_sound = plain
+        best = plain
+        refused: dict[str, FastPath] = {}
+        sound: dict[str, Trial] = {}
+        for name in candidates:
+            paths = tuple(each for each in FAST_PATHS if each in (*highest_sound.paths, name))
+            obstacle = self._why_not_try(name, paths, highest_sound)
+            if obstacle:
+                refused[name] = FastPath(name, False, obstacle)
+                continue
+            trial = self._trial(paths)
+            if trial.fault:
+                refused[name] = FastPath(name, False, trial.fault, trial.failed)
+                continue
+            # A rung that is no faster stays under the next: the fused loss may pay only once it is compiled.
+            highest_sound = trial
+            sound[name] = trial
+            if best.fault or self.steps is None or MIN_GAIN * trial.step_seconds < best.step_seconds:
+                best = trial
+        verdicts = refused | {
+            name: FastPath(name, name in best.paths, _reason(trial, plain, best))
+            for name, trial in sound.items()
+        }
+        return best, [verdicts[name] for name in candidates]
+
+    def _known_trial(self, paths: Paths) -> Trial | None:
+        """A trial that ran out of memory says nothing about a larger grant."""
+        for trial in self.known:
+            had_bytes = trial.too_little_bytes
+            if trial.paths == paths and (had_bytes is None or self.room_bytes <= 1.1 * had_bytes):
+                return trial
+        return None
+
+    def _trial(self, paths: Paths) -> Trial:
+        trial = self._known_trial(paths) or self.run_trial(paths)
+        if trial.peak_bytes > self.room_bytes > 0:
+            fault = f"it needs {fmt.gibibytes(trial.peak_bytes)}, and has {fmt.gibibytes(self.room_bytes)}"
+            return Trial(paths, fault, too_little_bytes=self.room_bytes)
         return trial
 
-    def _start(self) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
-            code = "from raytrain.training.fast.trials import main; main()"
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", code, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                process_group=0,  # with its compilers
-            )
-        self._connection.send(self._subject)
+    def _why_not_try(self, name: str, paths: Paths, below: Trial) -> str | None:
+        if name == "sparse_attention" and "compile" not in paths:
+            return "it needs compiled code"
+        if name == "compile" and self.steps is not None and not below.fault:
+            price = WARM_COMPILE_SECONDS if self._known_trial(paths) else COLD_COMPILE_SECONDS
+            if COMPILE_SAVES * self.steps * below.step_seconds < price:
+                return "the run is too short to repay it"
+        return None
 
-    def close(self) -> None:
-        if self._process:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-            self._connection.close()
-        self._process = None
+
+def _reason(trial: Trial, plain: Trial, best: Trial) -> str:
+    """Why a sound rung's path is taken, or is not."""
+    if len(trial.paths) > len(best.paths):
+        own_ms = 1000 * trial.step_seconds
+        best_ms = 1000 * best.step_seconds
+        return f"it is no faster: {own_ms:,.1f} ms a step against {best_ms:,.1f}"
+    if plain.fault:
+        gain = "the run fits in memory only with it"
+    else:
+        gain = f"{plain.step_seconds / trial.step_seconds:.2f} times the plain speed"
+    return f"proved, with gradients within {trial.gradient_error:.1e} of fp32's; {gain}"

@@ -12,12 +12,13 @@ from raytrain.data.tokenizers.store import leading_ids
 from raytrain.training.models.building import as_ids
 
 TOP_K = 50
-_CACHES = ("cache", "past_key_values")
+_CACHE_ARGUMENTS = ("cache", "past_key_values")
 
 
 def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
     """As a document begins in training: with the tokenizer's BOS, and without what it puts at the end."""
-    leading, ids = leading_ids(tokenizer), list(tokenizer.encode(prompt, add_special_tokens=False).ids)
+    leading = leading_ids(tokenizer)
+    ids = list(tokenizer.encode(prompt, add_special_tokens=False).ids)
     return ids if ids[: len(leading)] == leading else leading + ids
 
 
@@ -31,17 +32,16 @@ def next_ids(
     top_p: float = 1.0,
 ) -> Iterator[int]:
     """Until an end token, which is never the first. A temperature of 0 always takes the likeliest."""
-    named = (
-        each for config in (model.config, model.generation_config) for each in as_ids(config.eos_token_id)
-    )
-    stops = [each for each in {eos_id, *named} if 0 <= each < vocab]
+    end_ids = {eos_id, *as_ids(model.config.eos_token_id), *as_ids(model.generation_config.eos_token_id)}
+    stops = [each for each in end_ids if 0 <= each < vocab]
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else seed)
     ids = list(prompt) or [eos_id]
-    first_new, predict = len(ids), _Predictor(model)
+    prompt_length = len(ids)
+    predict = _Predictor(model)
     while True:
         logits = predict(ids)[:vocab].float().cpu()
-        if len(ids) == first_new:
+        if len(ids) == prompt_length:
             logits[stops] = -torch.inf
         ids.append(_choose(logits, temperature, top_p, generator))
         if ids[-1] in stops:
@@ -53,24 +53,30 @@ class _Predictor:
     """The logits after some ids, which grow by one from call to call."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._context = model, model.config.max_position_embeddings
-        # Its name differs among versions of transformers, and a model of the spec's own has none.
-        self._cache_names = [name for name in signature(model.forward).parameters if name in _CACHES][:1]
+        self._model = model
+        self._context = model.config.max_position_embeddings
+        # The KV cache's argument differs among versions of transformers, and a spec's own model has none.
+        arguments = signature(model.forward).parameters
+        self._cache_argument = next((name for name in arguments if name in _CACHE_ARGUMENTS), None)
         self._cache: DynamicCache | None = None
 
     @torch.no_grad()
     def __call__(self, ids: list[int]) -> torch.Tensor:
         # Small models know only the positions that they trained on, so the window slides.
-        unseen, context, more = ids[-self._context :], self._context, dict[str, Any]()
-        for name in self._cache_names:
+        unseen = ids[-self._context :]
+        options: dict[str, Any] = {}
+        if self._cache_argument:
             if self._cache is None:
                 self._cache = DynamicCache()
-            elif self._cache.get_seq_length() >= context:
-                unseen, self._cache = ids[-(context + 1) // 2 :], DynamicCache()
+            elif self._cache.get_seq_length() >= self._context:  # A full cache starts anew, half full.
+                unseen = ids[-(self._context + 1) // 2 :]
+                self._cache = DynamicCache()
             else:
                 unseen = ids[-1:]
-            more = {name: self._cache, "logits_to_keep": 1}
-        logits: torch.Tensor = self._model(torch.tensor([unseen], device=self._model.device), **more).logits
+            options = {self._cache_argument: self._cache, "logits_to_keep": 1}
+        logits: torch.Tensor = self._model(
+            torch.tensor([unseen], device=self._model.device), **options
+        ).logits
         return logits[0, -1]
 
 

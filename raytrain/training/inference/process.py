@@ -1,11 +1,11 @@
-"""The process that generates text for the API. It answers on its CPU, one question at a time."""
+"""The inference process, which generates text for the API on its CPU, one request at a time."""
 
 import os
 import resource
 import select
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -34,10 +34,13 @@ WORKING_BYTES = 2**31  # besides the weights
 
 
 def answer(model: Any, tokenizer: Any, question: Question) -> Iterator[Reply]:
-    deadline, whole = time.monotonic() + MAX_SECONDS, _prompt(tokenizer, question)
-    ids, backend = whole[-min(MAX_CONTEXT, positions_of(model)) :], tokenizer.backend_tokenizer
-    # The prompt is decoded too, because some tokenizers drop a space at the start of a text.
-    stream, held, count = DecodeStream(ids[-8:], skip_special_tokens=True), "", 0
+    deadline = time.monotonic() + MAX_SECONDS
+    whole_prompt = _prompt(tokenizer, question)
+    ids = whole_prompt[-min(MAX_CONTEXT, positions_of(model)) :]
+    # The prompt's end is decoded too, because some tokenizers drop a space at the start of a text.
+    stream = DecodeStream(ids[-8:], skip_special_tokens=True)
+    unsent = ""
+    count = 0
     reason: Literal["stop", "length"] = "stop"
     draws = next_ids(
         model,
@@ -49,18 +52,27 @@ def answer(model: Any, tokenizer: Any, question: Question) -> Iterator[Reply]:
         question.top_p,
     )
     for count, token in enumerate(islice(draws, question.tokens), start=1):
-        held += stream.step(backend, token) or ""
-        if found := [at for stop in question.stops if (at := held.find(stop)) >= 0]:
-            held = held[: min(found)]
+        unsent += stream.step(tokenizer.backend_tokenizer, token) or ""
+        stops_at = [unsent.index(stop) for stop in question.stops if stop in unsent]
+        if stops_at:
+            unsent = unsent[: min(stops_at)]
             break
         if count == question.tokens or time.monotonic() > deadline:
             reason = "length"
             break
-        starts = (n for n in range(len(held)) if any(stop.startswith(held[n:]) for stop in question.stops))
-        ready = next(starts, len(held))
-        yield Reply(held[:ready])
-        held = held[ready:]
-    yield Reply(held, AnswerEnd(reason, len(whole), count, len(whole) - len(ids)))
+        length = _length_before_any_stop(unsent, question.stops)
+        yield Reply(unsent[:length])
+        unsent = unsent[length:]
+    truncated = len(whole_prompt) - len(ids)
+    yield Reply(unsent, AnswerEnd(reason, len(whole_prompt), count, truncated))
+
+
+def _length_before_any_stop(text: str, stops: Sequence[str]) -> int:
+    """The text's end is held back while it may be the start of a stop sequence."""
+    for length in range(len(text)):
+        if any(stop.startswith(text[length:]) for stop in stops):
+            return length
+    return len(text)
 
 
 def _prompt(tokenizer: Any, question: Question) -> list[int]:
@@ -81,36 +93,40 @@ def _prompt(tokenizer: Any, question: Question) -> list[int]:
     return list(tokenizer.encode(text, add_special_tokens=False))
 
 
-def _limit_memory(more: int | None) -> None:
-    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
-    soft = hard if more is None else psutil.Process().memory_info().data + more
-    resource.setrlimit(
-        resource.RLIMIT_DATA, (soft if hard == resource.RLIM_INFINITY else min(soft, hard), hard)
-    )
+def _limit_memory(more_bytes: int | None) -> None:
+    """To what the process holds now and so much more. None lifts the limit."""
+    _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    soft = hard if more_bytes is None else psutil.Process().memory_info().data + more_bytes
+    if hard != resource.RLIM_INFINITY:
+        soft = min(soft, hard)
+    resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
 def main() -> None:
-    """Any line that comes during an answer ends that."""
-    out, loaded = os.fdopen(os.dup(1), "wb", buffering=0), dict[str, tuple[Any, Any]]()
-    os.dup2(2, 1)
-    os.nice(10)  # runs that train were granted the cores
+    """Requests come on stdin and replies go to stdout, as JSON lines. A line during an answer ends it."""
+    replies = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # What a library prints must not end up among the replies.
+    os.nice(10)  # The cores were granted to the runs that train.
     torch.set_num_threads(min(MAX_THREADS, max(1, torch.get_num_threads() // 2)))
+    loaded: dict[str, tuple[Any, Any]] = {}
     for line in filter(bytes.strip, sys.stdin.buffer):
-        errand = msgspec.json.decode(line, type=InferenceRequest)
-        loaded = {name: each for name, each in loaded.items() if name in (errand.model, *errand.keep)}
+        request = msgspec.json.decode(line, type=InferenceRequest)
+        loaded = {name: each for name, each in loaded.items() if name in (request.model, *request.keep)}
         try:
-            if errand.folder:
+            if request.folder:
+                folder = Path(request.folder)
                 _limit_memory(None)
-                loaded[errand.model] = load_exported(Path(errand.folder)), load_tokenizer(Path(errand.folder))
+                loaded[request.model] = (load_exported(folder), load_tokenizer(folder))
                 _limit_memory(WORKING_BYTES)
-            out.write(b"{}\n")  # it is loaded
-            for reply in answer(*loaded[errand.model], errand.question):
-                if not reply.ending and select.select([sys.stdin], [], [], 0)[0]:
+            replies.write(b"{}\n")  # An empty reply says that the model is loaded.
+            for reply in answer(*loaded[request.model], request.question):
+                has_input, _, _ = select.select([sys.stdin], [], [], 0)
+                if has_input and not reply.ending:
                     raise BadInput("nobody waits for the answer")
-                out.write(msgspec.json.encode(reply) + b"\n")
+                replies.write(msgspec.json.encode(reply) + b"\n")
         except Exception as error:
             cause = str(error) if isinstance(error, BadInput) else f"the model failed: {error!r:.300}"
-            out.write(msgspec.json.encode(Reply(refusal=storable(cause))) + b"\n")
+            replies.write(msgspec.json.encode(Reply(refusal=storable(cause))) + b"\n")
 
 
 if __name__ == "__main__":

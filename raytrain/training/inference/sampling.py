@@ -19,19 +19,19 @@ def sample(
     logging.set_verbosity_error()
     if not (folder / "tokenizer.json").exists():
         raise BadInput("this run has no tokenizer, so its ids cannot be turned into text")
-    tokenizer, is_own = AutoTokenizer.from_pretrained(folder), (folder / RECIPE_FILE).exists()
-    model = load_custom_model(folder) if is_own else AutoModelForCausalLM.from_pretrained(folder)
-    if chat and not tokenizer.chat_template:
-        raise BadInput("this run's tokenizer has no chat template")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    has_own_code = (folder / RECIPE_FILE).exists()
+    model = load_custom_model(folder) if has_own_code else AutoModelForCausalLM.from_pretrained(folder)
     if chat:
+        if not tokenizer.chat_template:
+            raise BadInput("this run's tokenizer has no chat template")
         question = [{"role": "user", "content": prompt}]
-        prompt = str(tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False))
-    ids = (
-        tokenizer.encode(prompt, add_special_tokens=False)
-        if chat
-        else prompt_ids(tokenizer.backend_tokenizer, prompt)
-    )
-    new = islice(next_ids(model, ids, len(tokenizer), tokenizer.eos_token_id, temperature, seed), tokens)
-    # Decoded with the prompt, because some tokenizers drop a space at the start of a text.
-    before, after = (str(tokenizer.decode(part, skip_special_tokens=True)) for part in (ids, [*ids, *new]))
-    return after[len(before) :]
+        text = str(tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False))
+        ids = tokenizer.encode(text, add_special_tokens=False)
+    else:
+        ids = prompt_ids(tokenizer.backend_tokenizer, prompt)
+    new_ids = islice(next_ids(model, ids, len(tokenizer), tokenizer.eos_token_id, temperature, seed), tokens)
+    # The prompt is decoded with them, because some tokenizers drop a space at the start of a text.
+    start = str(tokenizer.decode(ids, skip_special_tokens=True))
+    whole = str(tokenizer.decode([*ids, *new_ids], skip_special_tokens=True))
+    return whole[len(start) :]

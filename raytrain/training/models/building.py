@@ -14,7 +14,7 @@ from raytrain.errors import BadInput
 from raytrain.spec.rope import in_older_spelling
 from raytrain.training.fast.attention import CAUSAL
 
-_BLOCK_ENDS = ("o_proj", "down_proj", "dense", "dense_4h_to_h", "c_proj")
+_OUTPUT_PROJECTIONS = ("o_proj", "down_proj", "dense", "dense_4h_to_h", "c_proj")
 _AS_TRAINED: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": CAUSAL}
 
 
@@ -33,15 +33,14 @@ def build_model(
         model: PreTrainedModel = AutoModelForCausalLM.from_config(
             AutoConfig.for_model(family, **config), **_AS_TRAINED
         )
-    for name, layer in model.named_modules() if output_std is not None else ():
-        if name.rpartition(".")[2] in _BLOCK_ENDS:
-            torch.nn.init.normal_(layer.get_parameter("weight"), std=output_std or 0.0)
-    for table, std in (
-        (model.get_input_embeddings(), embedding_std),
-        (model.get_output_embeddings(), head_std),
-    ):
-        if std is not None:
-            torch.nn.init.normal_(table.get_parameter("weight"), std=std)
+    if output_std is not None:
+        for name, layer in model.named_modules():
+            if name.rpartition(".")[2] in _OUTPUT_PROJECTIONS:
+                torch.nn.init.normal_(layer.get_parameter("weight"), std=output_std)
+    if embedding_std is not None:
+        torch.nn.init.normal_(model.get_input_embeddings().get_parameter("weight"), std=embedding_std)
+    if head_std is not None:
+        torch.nn.init.normal_(model.get_output_embeddings().get_parameter("weight"), std=head_std)
     if embedding_offset:
         embedding = model.get_input_embeddings().get_parameter("weight").data
         embedding += embedding_offset * torch.randn(embedding.shape[1]).sign()
@@ -63,16 +62,20 @@ def load_model(family: str, config: dict[str, Any], folder: Path) -> PreTrainedM
             output_loading_info=True,
             **_AS_TRAINED,
         )
-    model, found = answer
-    if unloaded := sorted([*found["missing_keys"], *(each[0] for each in found["mismatched_keys"])]):
+    model, loading_info = answer
+    mismatched = [each[0] for each in loading_info["mismatched_keys"]]
+    unloaded = sorted([*loading_info["missing_keys"], *mismatched])
+    if unloaded:
         raise BadInput(
             f"model.from has no fitting weights for {len(unloaded)} tensors, such as {unloaded[0]}"
         )
     if config["vocab_size"] > rows:
         _grow_embeddings(model, rows, config["vocab_size"])
+    # The weights are copied off the file's pages, whose alignment could change the order of a sum.
     for weight in model.parameters():
-        weight.data = weight.data.clone()  # off the file's pages, whose alignment could change a sum's order
-    model.config.architectures, model.config.name_or_path = [type(model).__name__], ""
+        weight.data = weight.data.clone()
+    model.config.architectures = [type(model).__name__]
+    model.config.name_or_path = ""
     loaded: PreTrainedModel = model
     return loaded
 
@@ -87,10 +90,10 @@ def _grow_embeddings(model: Any, rows: int, wanted: int) -> None:
 
 def name_stop_tokens(model: Any, ids: Sequence[int]) -> None:
     """In both configs, beside those that the model had, so that every program stops where it learnt to."""
-    configs = model.config, model.generation_config
-    had = [as_ids(config.eos_token_id) for config in configs]
-    wanted = list(dict.fromkeys([*had[0], *had[1], *ids]))
-    for config, known in zip(configs, had, strict=True):
+    in_config = as_ids(model.config.eos_token_id)
+    in_generation_config = as_ids(model.generation_config.eos_token_id)
+    wanted = list(dict.fromkeys([*in_config, *in_generation_config, *ids]))
+    for config, known in ((model.config, in_config), (model.generation_config, in_generation_config)):
         if not set(ids) <= set(known):
             config.eos_token_id = wanted if len(wanted) > 1 else wanted[0]
 
@@ -111,5 +114,5 @@ def _blaming_the_spec(action: str) -> Iterator[None]:
         yield
     except (MemoryError, RuntimeError, OSError):
         raise
-    except Exception as error:  # transformers reports a bad setting with any type
+    except Exception as error:  # transformers reports a bad setting with any type of error.
         raise BadInput(f"transformers cannot {action}: {type(error).__name__}: {error}") from error

@@ -1,9 +1,9 @@
-"""Models, optimizers and losses that a spec's own factories build. Their folder is on the import path."""
+"""A spec's own factories, and the models that they build. Their folder is on the import path."""
 
 import importlib
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 
 from raytrain.custom_metrics import NAME, log_metric
@@ -20,7 +19,6 @@ from raytrain.errors import BadInput
 from raytrain.metrics import METRICS
 from raytrain.training.models.building import config_text
 from raytrain.training.models.stock import is_stock
-from raytrain.training.objectives.next_token import IGNORED, PlainLoss, targets_of
 
 RECIPE_FILE = "factory.json"
 
@@ -28,15 +26,14 @@ RECIPE_FILE = "factory.json"
 def call_factory(reference: str, options: dict[str, Any] | None, *arguments: Any) -> Any:
     file, _, name = reference.rpartition(":")
     module = importlib.import_module(Path(file).stem)
-    if not callable(factory := getattr(module, name, None)):
+    factory = getattr(module, name, None)
+    if not callable(factory):
         raise BadInput(f"{Path(file).name} has no function {name} (Python took it from {module.__file__})")
     return factory(*arguments, **(options or {}))
 
 
 class CustomModel(nn.Module):
     """Any module that takes ids and gives logits, with as much of a transformers model as the loop needs."""
-
-    is_gradient_checkpointing = False
 
     def __init__(
         self, family: str, config: dict[str, Any], factory: str, options: dict[str, Any] | None
@@ -67,21 +64,30 @@ class CustomModel(nn.Module):
 
     def forward(self, input_ids: Tensor, use_cache: bool = False, **packing: Tensor) -> Any:
         outputs = _named(self.inner(input_ids, **packing))
-        logits, aux_loss = outputs.get("logits"), outputs.get("aux_loss")
-        if not isinstance(logits, Tensor) or logits.shape != (*input_ids.shape, self.config.vocab_size):
-            found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-            found = found if "logits" in outputs else f"only {', '.join(outputs) or 'nothing'}"
-            raise BadInput(
-                f"the model gave {found}, not logits of {(*input_ids.shape, self.config.vocab_size)}"
-            )
-        if aux_loss is not None and not _is_number(aux_loss):
-            raise BadInput("the model's aux_loss must be one number, such as a mean over the tokens")
-        for name, value in outputs.items() if self.training else ():
-            if _is_number(value) and name not in METRICS and NAME.fullmatch(name):
-                log_metric(name, value)
-        # transformers' mixtures of experts give theirs before its factor.
-        factor = getattr(getattr(self.inner, "config", None), "router_aux_loss_coef", 1)
-        return SimpleNamespace(logits=logits, aux_loss=None if aux_loss is None else factor * aux_loss)
+        _check_logits(outputs, (*input_ids.shape, self.config.vocab_size))
+        aux_loss = outputs.get("aux_loss")
+        if aux_loss is not None:
+            if not _is_number(aux_loss):
+                raise BadInput("the model's aux_loss must be one number, such as a mean over the tokens")
+            # transformers' mixtures of experts return their balancing loss without its coefficient.
+            aux_loss = getattr(getattr(self.inner, "config", None), "router_aux_loss_coef", 1) * aux_loss
+        if self.training:
+            for name, value in outputs.items():
+                if _is_number(value) and name not in METRICS and NAME.fullmatch(name):
+                    log_metric(name, value)
+        return SimpleNamespace(logits=outputs["logits"], aux_loss=aux_loss)
+
+
+def _check_logits(outputs: Mapping[str, Any], shape: tuple[int, ...]) -> None:
+    if "logits" not in outputs:
+        found = f"only {', '.join(outputs) or 'nothing'}"
+    elif not isinstance(outputs["logits"], Tensor):
+        found = type(outputs["logits"]).__name__
+    elif outputs["logits"].shape != shape:
+        found = str(tuple(outputs["logits"].shape))
+    else:
+        return
+    raise BadInput(f"the model gave {found}, not logits of {shape}")
 
 
 def _named(output: Any) -> Mapping[str, Any]:
@@ -89,7 +95,9 @@ def _named(output: Any) -> Mapping[str, Any]:
         return output
     if hasattr(output, "_asdict"):
         return dict(output._asdict())
-    return vars(output) | {"logits": output.logits} if hasattr(output, "logits") else {"logits": output}
+    if hasattr(output, "logits"):
+        return {**vars(output), "logits": output.logits}
+    return {"logits": output}
 
 
 def _is_number(value: Any) -> bool:
@@ -104,33 +112,3 @@ def load_custom_model(folder: Path) -> CustomModel:
     model.inner.load_state_dict(load_file(folder / "model.safetensors"), strict=False)
     model.generation_config = GenerationConfig.from_pretrained(folder)
     return model.eval()
-
-
-class CustomLoss(PlainLoss):
-    """In training only: validation stays the cross-entropy, so that runs can be compared."""
-
-    def __init__(
-        self, model: Any, packed: bool, criterion: Callable[[Tensor, Tensor], Tensor] | None
-    ) -> None:
-        super().__init__(model, packed)
-        self._criterion = criterion
-
-    def forward(self, rows: Tensor) -> Tensor:
-        if not self.training:
-            return super().forward(rows)
-        targets, output = targets_of(rows), self.model(**self.inputs(rows))
-        logits, counts = output.logits.flatten(0, 1), targets != IGNORED
-        self.token_metrics.keep(logits, targets)
-        if self._criterion:
-            losses = self._criterion(logits[counts].float(), targets[counts])
-            if losses.shape != targets[counts].shape:
-                raise BadInput(
-                    f"the loss has the shape {tuple(losses.shape)}, and needs one value for each token"
-                )
-            total = losses.sum()
-        else:
-            total = functional.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")
-        if (aux_loss := getattr(output, "aux_loss", None)) is None:
-            return total
-        # The total is divided by the step's tokens.
-        return total + torch.as_tensor(aux_loss).float().sum() * counts.sum()

@@ -42,8 +42,9 @@ def load_exported(folder: Path, *, with_its_code: bool = False) -> Any:
         raise
     except Exception as error:  # transformers reports a bad model with any type
         raise BadInput(f"transformers cannot load it: {' '.join(str(error).split())[:400]}") from error
-    model, found = answer
-    if missing := sorted(found["missing_keys"]):
+    model, loading_info = answer
+    missing = sorted(loading_info["missing_keys"])
+    if missing:
         raise BadInput(f"it has no weights for {len(missing)} tensors, such as {missing[0]}")
     return model.eval()
 
@@ -53,7 +54,7 @@ def _is_known(config: Any) -> bool:
 
 
 def has_plain_head(model: Any) -> bool:
-    """Its logits are one layer on its last states, and it takes any mask."""
+    """Whether its logits are one linear layer on its last hidden states, and it takes any attention mask."""
     return not isinstance(model, CustomModel) and _is_known(model.config)
 
 

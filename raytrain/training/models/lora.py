@@ -14,8 +14,11 @@ from raytrain.spec import Spec, cost
 
 def adapt(model: Any, spec: Spec) -> None:
     assert spec.model.lora
-    lora, base = spec.model.lora, str(spec.model.base)
-    name, _, revision = (base, "", "") if base.startswith(("/", "run:", "stored:")) else base.partition("@")
+    lora = spec.model.lora
+    name = str(spec.model.base)
+    revision = ""
+    if not name.startswith(("/", "run:", "stored:")):  # It is on the Hub.
+        name, _, revision = name.partition("@")
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
@@ -28,10 +31,13 @@ def adapt(model: Any, spec: Spec) -> None:
     )
     torch.default_generator.manual_seed(spec.train.seed)
     inject_adapter_in_model(config, model)
-    for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if lora.embeddings else ():
-        layer.requires_grad_(True)  # peft saves and loads them beside the adapter, under their plain names
-    # They stay on the host and in fp32, wherever the model goes.
-    model.frozen_weights = {name: w.detach() for name, w in model.named_parameters() if not w.requires_grad}
+    if lora.embeddings:  # peft saves and loads them beside the adapter, under their plain names.
+        model.get_input_embeddings().requires_grad_(True)
+        model.get_output_embeddings().requires_grad_(True)
+    # These references stay on the host and in fp32, wherever the model goes.
+    model.frozen_weights = {
+        name: weight.detach() for name, weight in model.named_parameters() if not weight.requires_grad
+    }
 
 
 def config_json(model: Any) -> str:
@@ -56,7 +62,10 @@ def merged_weights(model: Any, trained: dict[str, Tensor]) -> dict[str, Tensor]:
     }
     for name, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
-            down, up = (trained[f"{name}.lora_{part}.default.weight"].cpu() for part in "AB")
-            update = (up @ down).T if isinstance(layer.get_base_layer(), Conv1D) else up @ down
+            down = trained[f"{name}.lora_A.default.weight"].cpu()
+            up = trained[f"{name}.lora_B.default.weight"].cpu()
+            update = up @ down
+            if isinstance(layer.get_base_layer(), Conv1D):  # GPT-2 stores its matrices transposed.
+                update = update.T
             weights[f"{name}.weight"] = weights[f"{name}.weight"] + update * layer.scaling["default"]
     return weights

@@ -24,7 +24,9 @@ _UNIMPORTANT = ("training", "name_or_path", "gradient_checkpointing")
 
 
 def is_stock(model: nn.Module) -> bool:
-    if not isinstance(model, PreTrainedModel) or any(map(_is_patched, {type(m) for m in model.modules()})):
+    if not isinstance(model, PreTrainedModel):
+        return False
+    if any(_is_patched(kind) for kind in {type(module) for module in model.modules()}):
         return False
     try:
         with torch.random.fork_rng(devices=[]):

@@ -1,17 +1,28 @@
-"""Accuracy and entropy, from what a step computes anyway."""
+"""Token accuracy and entropy, from what a step computes anyway."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from raytrain.metrics import Record
 
-MIN_TOKENS, MAX_TOKENS, MAX_LOGITS = 128, 1024, 2**24
+# A logged step measures a sample of its tokens, whose logits must take little memory.
+MIN_TOKENS = 128
+MAX_TOKENS = 1024
+MAX_LOGITS = 2**24
 CHUNK_TOKENS = 256
 
 
-def sums_of(log_probs: Tensor, targets: Tensor) -> Tensor:
-    """The targets that are the likeliest, and the entropies at all targets."""
-    is_right, entropies = log_probs.argmax(1) == targets, -log_probs.exp().mul_(log_probs).sum(1)
+def in_chunks(logits: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The entropy needs a second copy of the logits, so it is taken a few tokens at a time."""
+    return zip(logits.split(CHUNK_TOKENS), targets.split(CHUNK_TOKENS), strict=True)
+
+
+def accuracy_and_entropy(log_probs: Tensor, targets: Tensor) -> Tensor:
+    """The number of targets that are the likeliest token, and the summed entropy at all targets."""
+    is_right = log_probs.argmax(1) == targets
+    entropies = -log_probs.exp().mul_(log_probs).sum(1)
     return torch.stack([is_right.sum(), (entropies * (targets >= 0)).sum()])
 
 
@@ -19,27 +30,25 @@ class TokenMetrics:
     """Keeps the logits of a step's first targets. Under a CUDA graph, each replay fills them anew."""
 
     def __init__(self) -> None:
-        self.is_wanted = False
         self._kept: tuple[Tensor, Tensor] | None = None
 
     @torch.no_grad()
     def keep(self, states: Tensor, targets: Tensor, head: Tensor | None = None) -> None:
         """The states are logits, unless there is a head to multiply them by."""
-        if not self.is_wanted:
-            return
         vocab = states.shape[1] if head is None else len(head)
         count = min(MAX_TOKENS, max(MIN_TOKENS, MAX_LOGITS // vocab))
+        # Sorting finds the first real targets with a fixed shape, and without waiting for the device.
         first = (targets < 0).int().argsort(stable=True)[:count]
         logits = states[first] if head is None else states[first].to(head.dtype) @ head.T
-        self._kept, self.is_wanted = (logits, targets[first]), False
+        self._kept = (logits, targets[first])
 
     def read(self) -> Record:
         """It waits for the device."""
         if not self._kept:
             return {}
         sums = torch.zeros(3, device=self._kept[0].device)
-        for logits, targets in zip(*(each.split(CHUNK_TOKENS) for each in self._kept), strict=True):
-            sums[:2] += sums_of(logits.log_softmax(1, dtype=torch.float32), targets)
+        for logits, targets in in_chunks(*self._kept):
+            sums[:2] += accuracy_and_entropy(logits.log_softmax(1, dtype=torch.float32), targets)
             sums[2] += (targets >= 0).sum()
-        accuracy, entropy, counted = (sums / sums[2].clamp(min=1)).tolist()
-        return {"accuracy": accuracy, "entropy": entropy} if counted else {}
+        accuracy, entropy, has_targets = (sums / sums[2].clamp(min=1)).tolist()
+        return {"accuracy": accuracy, "entropy": entropy} if has_targets else {}

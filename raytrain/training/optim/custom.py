@@ -9,7 +9,7 @@ from torch import Tensor
 from raytrain.errors import BadInput
 from raytrain.training.optim.optimizer import ModelOptimizer, named_weights
 
-_PLAIN = "plain"  # under this name, what is no tensor is kept as the bytes of JSON
+_PLAIN = "plain"  # Under this name, the values that are no tensors are kept as the bytes of their JSON.
 
 
 class CustomOptimizer(ModelOptimizer):
@@ -17,7 +17,8 @@ class CustomOptimizer(ModelOptimizer):
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise BadInput(f"optimizer.factory gave {type(optimizer).__name__}, not a torch optimizer")
         self.trained = {name: weight for name, weight in named_weights(model).items() if weight.requires_grad}
-        self.parts, self._own = [optimizer], optimizer
+        self.parts = [optimizer]
+        self._own = optimizer
 
     def owns(self, name: str) -> bool:
         return True
@@ -31,8 +32,10 @@ class CustomOptimizer(ModelOptimizer):
         plain: dict[str, Any] = {}
         for name, values in self._states().items():
             for key, value in values.items():
-                if key != "params":
-                    (tensors if isinstance(value, Tensor) else plain)[f"{name}/{key}"] = value
+                if isinstance(value, Tensor):
+                    tensors[f"{name}/{key}"] = value
+                elif key != "params":
+                    plain[f"{name}/{key}"] = value
         try:
             text = json.dumps(plain).encode()
         except TypeError as error:

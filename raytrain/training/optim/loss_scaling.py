@@ -20,15 +20,18 @@ class LossScaler:
     def __init__(self, settings: LossScaleConfig, device: torch.device) -> None:
         self._settings = settings
         self.state = torch.tensor([max(settings.initial, settings.minimum), 0.0, 0.0], device=device)
-        self.factor, self._calm_steps, self._overflows = self.state.unbind()
+        # These are views, so that one tensor is the whole state for a checkpoint.
+        self.factor, self._good_steps, self._overflows = self.state.unbind()
 
     def update(self, overflowed: Tensor) -> Tensor:
-        """Whether a lower scale may yet cure the overflow."""
-        settings, has_room = self._settings, self.factor > self._settings.minimum
-        self._calm_steps.add_(1).mul_(~overflowed)
-        grows = self._calm_steps >= settings.window
-        self._calm_steps.mul_(~grows)
+        """Returns whether the scale was above its minimum, so that a lower one may yet cure the overflow."""
+        settings = self._settings
+        can_scale_down = self.factor > settings.minimum
+        # Multiplying by a flag resets a counter with no branch, which a CUDA graph could not replay.
+        self._good_steps.add_(1).mul_(~overflowed)
+        grows = self._good_steps >= settings.window
+        self._good_steps.mul_(~grows)
         self._overflows.add_(overflowed).mul_(~grows)
         shrinks = overflowed & (self._overflows >= settings.hysteresis)
         self.factor.mul_(2.0 ** (grows.float() - shrinks.float())).clamp_(settings.minimum, MAX_SCALE)
-        return has_room
+        return can_scale_down

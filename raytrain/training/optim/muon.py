@@ -13,10 +13,12 @@ from torch import Tensor
 
 from raytrain.training import compat
 
-NEWTON_SCHULZ, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # the coefficients of its quintic iteration
+ITERATIONS = 5
 ADAM_RMS = 0.2  # of a typical update
 MAX_STACK_ELEMENTS = 2**24
-HEAD_MOMENTUM, HEAD_SECOND_BETA = 0.9, 0.99
+HEAD_MOMENTUM = 0.9
+HEAD_SECOND_BETA = 0.99
 
 
 class Muon(torch.optim.Optimizer):
@@ -28,8 +30,10 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        (group,), taken = self.param_groups, 1 - self.found_inf
-        rate, momentum = taken * group["lr"], group["momentum"]
+        (group,) = self.param_groups
+        taken = 1 - self.found_inf  # Every change is multiplied by it, so a skipped step needs no branch.
+        rate = taken * group["lr"]
+        momentum = group["momentum"]
         for weights in _stacks(group["params"]):
             for weight in weights:
                 if not self.state[weight]:
@@ -38,7 +42,8 @@ class Muon(torch.optim.Optimizer):
             gradients = torch.stack([weight.grad for weight in weights]).nan_to_num_(0, 0, 0)
             means = torch.stack(buffers).lerp_(gradients, taken * (1 - momentum))
             compat.foreach_copy_(buffers, means.unbind())
-            updates = _orthogonalized(gradients.lerp_(means, momentum).mul_(taken), self._dtype)
+            nesterov = gradients.lerp_(means, momentum).mul_(taken)
+            updates = _orthogonalized(nesterov, self._dtype)
             updates *= rate * (ADAM_RMS * max(updates.shape[1:]) ** 0.5)
             compat.foreach_mul_(weights, 1 - rate * group["weight_decay"])
             compat.foreach_sub_(weights, updates.unbind())
@@ -55,9 +60,12 @@ class HeadMuon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        (group,), taken = self.param_groups, 1 - self.found_inf
-        (weight,), rate = group["params"], taken * group["lr"]
-        if not (state := self.state[weight]):
+        (group,) = self.param_groups
+        (weight,) = group["params"]
+        taken = 1 - self.found_inf
+        rate = taken * group["lr"]
+        state = self.state[weight]
+        if not state:
             state.update(momentum=torch.zeros_like(weight), row_square=torch.zeros_like(weight[:, :1]))
         gradient = weight.grad.nan_to_num(0, 0, 0).mul_(taken)
         square = gradient.norm(dim=1, keepdim=True).square_() / weight.shape[1]
@@ -71,16 +79,21 @@ class HeadMuon(torch.optim.Optimizer):
 def _whitener(tall: Tensor) -> Tensor:
     """`tall @ _whitener(tall)` is `tall` orthogonalized. The iterations touch only the short side, but
     need fp32."""
-    (a, b, c), gram = NEWTON_SCHULZ, tall.T @ tall
-    square, identity = gram.trace().clamp(min=1e-14), torch.eye(len(gram), device=gram.device)
-    gram, whitener = gram / square, identity * square.rsqrt()
+    a, b, c = NEWTON_SCHULZ
+    gram = tall.T @ tall
+    squared_norm = gram.trace().clamp(min=1e-14)
+    identity = torch.eye(len(gram), device=gram.device)
+    gram = gram / squared_norm
+    whitener = identity * squared_norm.rsqrt()
     for _ in range(ITERATIONS):
         factor = torch.addmm(gram, gram, gram, beta=b, alpha=c).add_(identity, alpha=a)
-        gram, whitener = factor @ gram @ factor, whitener @ factor
+        gram = factor @ gram @ factor
+        whitener = whitener @ factor
     return whitener
 
 
 def _stacks(matrices: list[Any]) -> Iterator[list[Any]]:
+    """Matrices of one shape, a limited number at a time, so that one batched product serves them all."""
     alike = defaultdict(list)
     for matrix in matrices:
         alike[matrix.shape].append(matrix)
@@ -91,7 +104,8 @@ def _stacks(matrices: list[Any]) -> Iterator[list[Any]]:
 
 def _orthogonalized(stack: Tensor, dtype: torch.dtype) -> Tensor:
     """Each matrix with its singular values brought near 1."""
-    (a, b, c), is_tall = NEWTON_SCHULZ, stack.shape[1] > stack.shape[2]
+    a, b, c = NEWTON_SCHULZ
+    is_tall = stack.shape[1] > stack.shape[2]
     x: Tensor = (stack / stack.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
     x = x.mT if is_tall else x
     for _ in range(ITERATIONS):

@@ -44,20 +44,24 @@ class ModelOptimizer:
 
     def __init__(self, model: Any, settings: OptimizerConfig, process_group: ProcessGroup) -> None:
         self.trained = {name: weight for name, weight in named_weights(model).items() if weight.requires_grad}
-        self._process_group, self._is_sharded = process_group, settings.shard and process_group.size > 1
+        self._process_group = process_group
+        self._is_sharded = settings.shard and process_group.size > 1
         self._owners = _owners(self.trained, process_group.size) if self._is_sharded else {}
-        own = [weight for name, weight in self.trained.items() if self.owns(name)]
-        roles = _roles(model, own)
+        left = [weight for name, weight in self.trained.items() if self.owns(name)]
+        roles = _roles(model, left)
         self.parts: list[torch.optim.Optimizer] = []
-        self._blind: list[torch.optim.Optimizer] = []  # to a bad step
+        self._ignores_found_inf: list[torch.optim.Optimizer] = []  # Only the host can skip their steps.
         self._part_of: dict[Tensor, torch.optim.Optimizer] = {}
         for part in settings.parts:
-            taken = [weight for weight in own if part.takes in ("all", roles.get(weight))]
-            if taken:
-                self.parts.append(built := part.build(_groups(taken, roles, settings), lr=0.0))
-                self._blind += [] if part.reads_found_inf else [built]
-                self._part_of |= dict.fromkeys(taken, built)
-                own = [weight for weight in own if weight not in self._part_of]
+            taken = [weight for weight in left if part.takes in ("all", roles.get(weight))]
+            if not taken:
+                continue
+            optimizer = part.build(_groups(taken, roles, settings), lr=0.0)
+            self.parts.append(optimizer)
+            if not part.reads_found_inf:
+                self._ignores_found_inf.append(optimizer)
+            self._part_of |= dict.fromkeys(taken, optimizer)
+            left = [weight for weight in left if weight not in self._part_of]
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -76,7 +80,7 @@ class ModelOptimizer:
 
     def step(self, skip: Tensor) -> None:
         for part in self.parts:
-            if part not in self._blind:
+            if part not in self._ignores_found_inf:
                 compat.set_found_inf(part, skip)
                 part.step()
             elif not skip:
@@ -101,8 +105,10 @@ class ModelOptimizer:
         return self._process_group.collect(own) if self._is_sharded else own
 
     def restore(self, name: str, key: str, tensor: Tensor) -> None:
-        part = self._part_of[weight := self.trained[name]]
-        is_on_host = key == "step" and part in self._blind  # where torch's unfused optimizers count
+        weight = self.trained[name]
+        part = self._part_of[weight]
+        # torch's unfused optimizers count their steps on the host.
+        is_on_host = key == "step" and part in self._ignores_found_inf
         part.state[weight][key] = tensor.to("cpu" if is_on_host else weight.device, copy=True)
 
 
@@ -120,11 +126,14 @@ def _roles(model: Any, weights: Sequence[Tensor]) -> dict[Tensor, str]:
 def _groups(
     weights: Sequence[Tensor], roles: dict[Tensor, str], settings: OptimizerConfig
 ) -> list[dict[str, Any]]:
-    """torch multiplies the decay by the rate, so it is divided by the scale that it is not to follow."""
+    """torch multiplies the weight decay by the rate, so the decay is divided by the rate's scale."""
     alike = defaultdict[tuple[float, float], list[Tensor]](list)
     for weight in weights:
-        scale = getattr(settings.scales, roles.get(weight, "matrices"))
-        alike[(scale, settings.weight_decay / scale) if weight.ndim >= 2 else (1.0, 0.0)].append(weight)
+        if weight.ndim < 2:  # Norms and biases take the plain rate, and do not decay.
+            alike[1.0, 0.0].append(weight)
+        else:
+            scale = getattr(settings.scales, roles.get(weight, "matrices"))
+            alike[scale, settings.weight_decay / scale].append(weight)
     return [
         {"params": each, "lr_scale": scale, "weight_decay": decay} for (scale, decay), each in alike.items()
     ]
@@ -132,7 +141,8 @@ def _groups(
 
 def _owners(weights: dict[str, nn.Parameter], workers: int) -> dict[str, int]:
     """The largest first, each to the worker that has least."""
-    loads, owners = [0] * workers, {}
+    loads = [0] * workers
+    owners = {}
     for name in sorted(weights, key=lambda name: -weights[name].numel()):
         owners[name] = loads.index(min(loads))
         loads[owners[name]] += weights[name].numel()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from raytrain.spec import Spec
 
-# What is left of the fall, at a share of the way.
+# The share of the decay that is still to come, after a share of its steps.
 _DECAYS: dict[str, Callable[[float], float]] = {
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
     "linear": lambda progress: 1 - progress,
@@ -15,7 +15,9 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 def learning_rate(spec: Spec, step: int) -> float:
     """A function of the steps done before this one, as in Trainer, GPT-NeoX and nanotron."""
-    done, schedule, peak = step - 1, spec.schedule, spec.optimizer.lr
+    done = step - 1
+    schedule = spec.schedule
+    peak = spec.optimizer.lr
     if schedule.warmup and done <= schedule.warmup:
         return peak * done / schedule.warmup
     start, length = schedule.decay_window(spec.train.steps or 0)
@@ -23,9 +25,8 @@ def learning_rate(spec: Spec, step: int) -> float:
         return peak
     if done >= start + length:
         return schedule.min_lr
-    left = _DECAYS[schedule.decay or "linear" if schedule.kind == "wsd" else schedule.kind](
-        (done - start) / length
-    )
+    form = (schedule.decay or "linear") if schedule.kind == "wsd" else schedule.kind
+    left = _DECAYS[form]((done - start) / length)
     if schedule.decay_to is None:
         return schedule.min_lr + (peak - schedule.min_lr) * left
     return max(schedule.min_lr, schedule.decay_to + (peak - schedule.decay_to) * left)

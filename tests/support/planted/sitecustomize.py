@@ -55,7 +55,7 @@ class _AfterImport:
 
 
 _PLANTS = (
-    {"raytrain.training.objectives.next_token": _plant_in_the_fused_loss} if "PLANTED" in os.environ else {}
+    {"raytrain.training.objectives.fused_loss": _plant_in_the_fused_loss} if "PLANTED" in os.environ else {}
 )
 _PLANTS |= {"pynvml": _plant_two_cards} if "PLANTED_CARDS" in os.environ else {}
 sys.meta_path.insert(0, _AfterImport)
