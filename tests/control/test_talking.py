@@ -4,6 +4,8 @@ import psutil
 import pytest
 
 from raytrain.control import talking
+from raytrain.data.loading.plans import DataPlan
+from raytrain.data.tokenizers.store import TokenizerStore
 from raytrain.errors import BadInput, RaytrainError
 from raytrain.home import Home
 from raytrain.store import Store
@@ -17,12 +19,22 @@ TEMPLATE = """{% if messages[0].content == 'memory' %}{{ messages[0].content * 1
 {%- endfor %}{% endfor %}{% endif %}The"""
 
 
+def give_it_a_template(home, store, name):
+    """A stored tokenizer is named by its hash, so the run is pointed at a new one."""
+    run = store.runs.resolve(name, None)
+    tokenizers = TokenizerStore(home.tokenizers)
+    old_id = DataPlan.from_json(store.runs.data_plan(run)).tokenizer
+    tokenizer = tokenizers.get(old_id).with_chat_template(TEMPLATE)
+    tokenizers.add(tokenizer)
+    store._db.write("UPDATE runs SET data = replace(data, ?, ?)", old_id, tokenizer.id)
+
+
 @pytest.mark.long
 def test_a_greedy_template_is_cut_short_and_an_idle_process_ends(tmp_path, monkeypatch):
     home = Home(unpacked(RELEASES[-1], tmp_path) / "home")
-    for folder in home.tokenizers.iterdir():
-        (folder / "chat_template.jinja").write_text(TEMPLATE)
-    talker = talking.Talker(home, Store(home.store_file))
+    store = Store(home.store_file)
+    give_it_a_template(home, store, "whole")
+    talker = talking.Talker(home, store)
     model = talker.model("whole", Caller("member", Role.MEMBER))
 
     def ask(text):
