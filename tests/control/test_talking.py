@@ -3,7 +3,9 @@
 import psutil
 import pytest
 
-from raytrain.control.models import generation as talking
+from raytrain.control.models import generation
+from raytrain.data.loading.plans import DataPlan
+from raytrain.data.tokenizers.store import TokenizerStore
 from raytrain.errors import BadInput, RaytrainError
 from raytrain.home import Home
 from raytrain.store import Store
@@ -17,27 +19,37 @@ TEMPLATE = """{% if messages[0].content == 'memory' %}{{ messages[0].content * 1
 {%- endfor %}{% endfor %}{% endif %}The"""
 
 
+def give_it_a_template(home, store, name):
+    """A stored tokenizer is named by its hash, so the run is pointed at a new one."""
+    run = store.runs.resolve(name, None)
+    tokenizers = TokenizerStore(home.tokenizers)
+    old_id = DataPlan.from_json(store.runs.data_plan(run)).tokenizer
+    tokenizer = tokenizers.get(old_id).with_chat_template(TEMPLATE)
+    tokenizers.add(tokenizer)
+    store._db.write("UPDATE runs SET data = replace(data, ?, ?)", old_id, tokenizer.id)
+
+
 @pytest.mark.long
 def test_a_greedy_template_is_cut_short_and_an_idle_process_ends(tmp_path, monkeypatch):
     home = Home(unpacked(RELEASES[-1], tmp_path) / "home")
-    for folder in home.tokenizers.iterdir():
-        (folder / "chat_template.jinja").write_text(TEMPLATE)
-    talker = talking.InferenceProcess(home, Store(home.store_file))
-    model = talker.model("whole", Caller("member", Role.MEMBER))
+    store = Store(home.store_file)
+    give_it_a_template(home, store, "whole")
+    inference = generation.InferenceProcess(home, store)
+    model = inference.model("whole", Caller("member", Role.MEMBER))
 
     def ask(text):
         replies, question = [], Question([{"role": "user", "content": text}], 3, 0, 1, None, [])
-        talker.ask(model, question, lambda reply: not replies.append(reply))
+        inference.ask(model, question, lambda reply: not replies.append(reply))
         return replies[-1].ending.completion_tokens
 
     with pytest.raises(BadInput, match="MemoryError"):
         ask("memory")
     assert ask("hello") == 3
-    monkeypatch.setattr(talking, "MAX_SECONDS", 1 - talking.SPARE_SECONDS)
+    monkeypatch.setattr(generation, "MAX_SECONDS", 1 - generation.SPARE_SECONDS)
     with pytest.raises(RaytrainError, match="took too long"):
         ask("time")
     monkeypatch.undo()
-    monkeypatch.setattr(talking, "IDLE_SECONDS", 0.5)
+    monkeypatch.setattr(generation, "IDLE_SECONDS", 0.5)
     assert ask("hello") == 3
-    process = psutil.Process(talker._process.pid)
+    process = psutil.Process(inference._process.pid)
     eventually(lambda: not process.is_running(), 10)
