@@ -1,4 +1,8 @@
-"""Starts a command's keeper. What it is handed, the environment above all, stays in this account."""
+"""Starts a command's keeper, and hands it what it needs to run the command.
+
+The handover holds the submitter's environment, so it stays in the submitter's account: it goes to the
+keeper through a pipe, and never to the service.
+"""
 
 import json
 import os
@@ -15,38 +19,44 @@ from raytrain.utils.files import write_atomically
 from raytrain.utils.processes import identify, own_space
 
 KEEPER_MODULE = "raytrain.keeper"
-SERVICE_MARK = "RAYTRAIN_SERVICE_MARK"  # `down` ends the processes that have it
-KEPT_SECONDS = 30 * 86400
-# In a mailbox. The first is locked while the command may run, and the second tells the keeper to end it.
-LOCK_FILE, DISMISSAL_FILE = "lock", "dismissed"
+SERVICE_MARK = "RAYTRAIN_SERVICE_MARK"  # `raytrain down` ends the processes that have this variable.
+RETENTION_SECONDS = 30 * 86400
+
+# A mailbox is the folder through which the scheduler talks to a keeper on a node. It has these files:
+LOCK_FILE = "lock"  # It is locked for as long as the command may run.
+DISMISSAL_FILE = "dismissed"  # If it exists, the keeper ends the command.
+REPORT_FILE = "news"  # The keeper's latest status report.
+ORDERS_FILE = "orders"  # The scheduler's answer, with the number of the report that it answers.
 
 
 @dataclass(frozen=True)
 class Handover:
-    """It is written with `json`, which keeps arguments that are not UTF-8."""
+    """A command to run, and how its keeper reaches the service."""
 
     run: str
     command: list[str]
     folder: str
     environment: dict[str, str]
-    url: str = ""  # with the token, of a service that is not the account's own
+    url: str = ""  # With `token`, it leads to a service that is not the account's own.
     token: str = ""
-    allow_http: bool = False  # whether the submitter's client could send the token to that URL
-    home: str = ""  # of one that is
-    mailbox: str = ""  # on a node, through which the service is reached instead
-    home_id: str | None = None  # of the home that took the command
-    machine_id: str | None = None  # of the machine where it was saved
+    allow_http: bool = False  # Whether the submitter's client could send the token to that URL.
+    home: str = ""  # The home of the account's own service.
+    mailbox: str = ""  # On a node, the keeper reaches the service through this folder instead.
+    home_id: str | None = None  # The id of the home that accepted the command.
+    machine_id: str | None = None  # The id of the machine where the handover was saved.
 
     def encode(self) -> bytes:
+        # Unlike msgspec, `json` keeps arguments that are not UTF-8.
         return json.dumps(asdict(self)).encode()
 
     def save(self) -> None:
-        """For a retry. Those that were never retried go after a month."""
-        (path := _path(self.run)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for old in path.parent.glob("*.json"):
+        """Keeps the handover for `raytrain retry`, and deletes those that are a month old."""
+        path = _path(self.run)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for other in path.parent.glob("*.json"):
             with suppress(FileNotFoundError):
-                if old.stat().st_mtime < time.time() - KEPT_SECONDS:
-                    old.unlink()
+                if other.stat().st_mtime < time.time() - RETENTION_SECONDS:
+                    other.unlink()
         write_atomically(path, replace(self, machine_id=_machine_id()).encode(), mode=0o600)
 
 
@@ -57,24 +67,25 @@ def state_folder() -> Path:
 
 
 def _path(run_id: str) -> Path:
-    """By the machine too, since a home folder may be shared among several."""
+    """The name includes the host's, since several machines may share the user's home directory."""
     return state_folder() / f"{run_id}@{os.uname().nodename}.json"
 
 
 def _machine_id() -> str | None:
-    """A container may have none."""
     try:
         return Path("/etc/machine-id").read_text().strip() or None
-    except OSError:
+    except OSError:  # A container may have no machine id.
         return None
 
 
 def saved_handover(run_id: str) -> Handover | None:
-    """One of this machine's, which may have had another name then."""
+    """Finds the handover that this machine saved for the run, even under an earlier host name."""
     for path in state_folder().glob(f"{run_id}@*.json"):
         with suppress(FileNotFoundError):
             handover = Handover(**json.loads(path.read_bytes()))
-            if path == _path(run_id) or (handover.machine_id and handover.machine_id == _machine_id()):
+            if path == _path(run_id):
+                return handover
+            if handover.machine_id and handover.machine_id == _machine_id():
                 return handover
     return None
 
@@ -89,18 +100,23 @@ def keeper_command(keeper_id: str) -> list[str]:
 
 
 class NewKeeper:
-    """It loads while its run is submitted, and ends at once if it is handed nothing."""
+    """A keeper process that waits for its handover on stdin.
+
+    It does its imports while the run is submitted, and exits at once if it is handed nothing.
+    """
 
     _spare: "NewKeeper | None" = None
 
     @classmethod
     def start_early(cls) -> None:
-        """For a program that is about to need one, and has imports of its own to wait for."""
+        """Starts a keeper for `take`, so that its imports overlap with the caller's own."""
         cls._spare = cls()
 
     @classmethod
     def take(cls) -> "NewKeeper":
-        spare, cls._spare = cls._spare, None
+        """Returns the keeper that was started early, or else a new one."""
+        spare = cls._spare
+        cls._spare = None
         return spare or cls()
 
     def __init__(self) -> None:
@@ -128,4 +144,5 @@ class NewKeeper:
 
         assert self._process.stdin
         self._process.stdin.close()
-        in_thread(self._process.wait)  # or it would stay a zombie for as long as this process lives
+        # Unless it is reaped, the keeper stays a zombie for as long as this process lives.
+        in_thread(self._process.wait)

@@ -13,17 +13,30 @@ from raytrain.utils.processes import identify, own_space
 
 
 def main(keeper_id: str) -> None:
-    if not (text := sys.stdin.buffer.read()):
+    encoded = sys.stdin.buffer.read()
+    if not encoded:
         return
-    handover = Handover(**json.loads(text))
-    if handover.mailbox and os.fork():  # Ray kills the children of a worker that ends
+    handover = Handover(**json.loads(encoded))
+    if handover.mailbox:
+        _serve_on_node(keeper_id, handover)
+    else:
+        _serve_for_submitter(keeper_id, handover)
+
+
+def _serve_on_node(keeper_id: str, handover: Handover) -> None:
+    # A Ray task started this process, and Ray kills the children of a worker that ends. A grandchild lives.
+    if os.fork() != 0:
         return
     keeper = Keeper(keeper_id, own_space(), identify(os.getpid()))
-    if handover.mailbox:
-        CommandAgent(keeper, handover, FileChannel(handover.mailbox)).serve()
-        return
-    line = HttpChannel(handover)
-    if CommandAgent(keeper, handover, line).serve(WaitingRoom(keeper, handover, line).wait):
+    CommandAgent(keeper, handover, FileChannel(handover.mailbox)).serve()
+
+
+def _serve_for_submitter(keeper_id: str, handover: Handover) -> None:
+    keeper = Keeper(keeper_id, own_space(), identify(os.getpid()))
+    channel = HttpChannel(handover)
+    agent = CommandAgent(keeper, handover, channel)
+    has_succeeded = agent.serve(WaitingRoom(keeper, handover, channel).wait)
+    if has_succeeded:
         forget_handover(handover.run)
 
 

@@ -1,4 +1,4 @@
-"""A keeper's life: it waits for a grant, runs the command once in it, and stays until that is recorded."""
+"""A keeper's life: it waits for a grant, runs the command once, and stays until the exit is recorded."""
 
 import os
 import signal
@@ -10,17 +10,18 @@ from msgspec.structs import replace
 
 from raytrain.handover import Handover
 from raytrain.keeper.channels import DISMISSED, Channel
-from raytrain.keeper.output import Output
-from raytrain.keeper.subreaper import Program, Subreaper, adopt_orphans, cause_of_signal
+from raytrain.keeper.output import OutputReader
+from raytrain.keeper.process_tree import adopt_orphans
+from raytrain.keeper.subreaper import ENDING_SIGNALS, Program, Subreaper, cause_of_signal
 from raytrain.keeper.usage import UsageMeter
 from raytrain.types.commands import Exit, Grant, Keeper, KeeperOrders, StatusReport
 from raytrain.utils import formatting as fmt
 from raytrain.utils.backoff import pauses
 
-PATIENCE_SECONDS = 30 * 86400  # for a service that is away
+SERVICE_TIMEOUT_SECONDS = 30 * 86400  # A keeper waits this long for a service that is down.
 REPORT_SECONDS = 0.25
-NOTICE_SECONDS = 300.0  # before a lease is ended, or half of its time if that is less
-THREAD_COUNTS = (
+NOTICE_SECONDS = 300.0  # A lease is warned this long before a limit, or half of the limit if that is less.
+THREAD_COUNT_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -30,148 +31,237 @@ THREAD_COUNTS = (
 
 
 def environment_for(handover: Handover, grant: Grant) -> dict[str, str]:
-    """Python's output is unbuffered, or a script's lines would come hours after their steps."""
     return {
-        "PYTHONUNBUFFERED": "1",
+        "PYTHONUNBUFFERED": "1",  # With a buffer, a script's lines would come hours after their steps.
         **handover.environment,
-        **dict.fromkeys(THREAD_COUNTS, str(max(1, grant.cpus))),
+        **dict.fromkeys(THREAD_COUNT_VARIABLES, str(max(1, grant.cpus))),
         "CUDA_VISIBLE_DEVICES": ",".join(grant.devices),
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # in which the scheduler numbers them
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # The scheduler numbers the GPUs in this order.
         "RAYTRAIN_RUN": handover.run,
         "RAYTRAIN_ATTEMPT": str(grant.attempt),
     }
 
 
 class CommandAgent:
-    """With `tell` it keeps a lease: the command has this terminal, and warnings go there."""
+    """Runs a command whenever the service grants it an attempt, and sends status reports.
+
+    With `warn_terminal` it runs a lease: the command has this terminal, and its output is not captured.
+    """
 
     def __init__(
-        self, keeper: Keeper, handover: Handover, line: Channel, tell: Callable[[str], None] | None = None
+        self,
+        keeper: Keeper,
+        handover: Handover,
+        channel: Channel,
+        warn_terminal: Callable[[str], None] | None = None,
     ) -> None:
-        self._keeper, self._handover, self._line, self._tell = keeper, handover, line, tell
-        self._numbers, self._told = count(1), ""
-        self._unsent: StatusReport | None = None
-        self._output: Output | None = None
+        self._keeper = keeper
+        self._handover = handover
+        self._channel = channel
+        self._warn_terminal = warn_terminal
+        self._last_warning: str | None = None
+        self._report_numbers = count(1)
+        # A report is sent again, under the same number, until the service has answered it.
+        self._unsent_report: StatusReport | None = None
+        self._output: OutputReader | None = None
 
-    def serve(self, wait: Callable[[], bool] = lambda: True) -> bool:
-        """Says whether the command succeeded. `wait` comes before each attempt, and may give up."""
-        done = 0
-        while wait():
-            orders = self.next_grant()
-            if not orders.grant or orders.grant.attempt <= done:
+    def serve(self, wait_for_turn: Callable[[], bool] = lambda: True) -> bool:
+        """Runs attempts until the run is over, and returns whether the command succeeded.
+
+        `wait_for_turn` is called before each attempt, and returns False to give up.
+        """
+        attempt = 0
+        while wait_for_turn():
+            orders = self.wait_for_grant()
+            if not orders.grant or orders.grant.attempt <= attempt:
                 break
-            done = orders.grant.attempt
+            attempt = orders.grant.attempt
             ending = self.run(orders)
-            orders = self.deliver(done, ending) or DISMISSED
+            orders = self.report_exit(attempt, ending) or DISMISSED
             if ending.code == 0 and not ending.ended_by:
                 return True
             if orders.is_over:
                 break
         return False
 
-    def next_grant(self) -> KeeperOrders:
-        """Without one if the run is over."""
-        while not ((orders := self._ask_patiently(StatusReport(self._keeper))).grant or orders.is_over):
+    def wait_for_grant(self) -> KeeperOrders:
+        """Returns orders that have a grant, or that say that the run is over."""
+        while True:
+            orders = self._send_with_retries(StatusReport(self._keeper))
+            if orders.grant or orders.is_over:
+                return orders
             time.sleep(0.01)
-        return orders
-
-    def _ask_patiently(self, news: StatusReport) -> KeeperOrders:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        for pause in pauses(0.2):
-            if (orders := self._line.ask(news)) is not None or time.monotonic() > deadline:
-                break
-            time.sleep(pause)
-        return orders or DISMISSED
 
     def run(self, orders: KeeperOrders) -> Exit:
-        grant, self._numbers, self._output = orders.grant, count(1), None
-        assert grant
+        """Runs one attempt, and returns once all of the command's processes are gone."""
+        self._report_numbers = count(1)
+        self._output = None
+        assert orders.grant
         if orders.must_end:
-            return Exit(time.time(), None, "service")
-        shepherd = self._start(grant)
-        usage, ending = UsageMeter(grant, shepherd), None
-        for pause in pauses(0.05):
-            usage.read()
-            self._unsent = self._unsent or self._news(
-                grant.attempt, usage, self._warning(grant, shepherd, usage)
-            )
-            if ending := ending or shepherd.wait(0):
-                break
-            if (answer := self._line.ask(self._unsent)) is not None:
-                self._unsent, grant = None, answer.grant or grant
-                shepherd.set_limit(grant.seconds)
-                if answer.must_end:
-                    shepherd.end("service")
-            is_behind = answer is not None and self._output and self._output.has_more
-            ending = shepherd.wait(
-                0.05 if is_behind else min(pause, REPORT_SECONDS * (1 if self._output else 2))
-            )
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, signal.SIG_DFL)
-        assert ending
-        if self._output:
-            self._output.close()
-            if ending.code and not ending.ended_by:
-                ending = replace(ending, cause=ending.cause or self._output.failure())
-        return ending
+            return Exit(at=time.time(), code=None, ended_by="service")
+
+        subreaper = self._start(orders.grant)
+        ending = self._supervise(orders.grant, subreaper)
+        for signum in ENDING_SIGNALS:
+            signal.signal(signum, signal.SIG_DFL)
+        return self._close_output(ending)
+
+    def report_exit(
+        self, attempt: int, ending: Exit, *, wait_for_service: bool = True
+    ) -> KeeperOrders | None:
+        """Sends the rest of the output, and then the exit.
+
+        Returns None if the service is down and `wait_for_service` is off.
+        """
+        send = self._send_with_retries if wait_for_service else self._channel.send
+        while True:
+            if not self._unsent_report:
+                self._unsent_report = self._closing_report(attempt, ending)
+            report = self._unsent_report
+            orders = send(report)
+            if orders is None:
+                return None
+            self._unsent_report = None
+            if report.exit or orders.is_over:
+                return orders
 
     def _start(self, grant: Grant) -> Subreaper:
-        handover, (ours, theirs) = self._handover, (None, None) if self._tell else os.pipe()
-        program = Program(handover.command, handover.folder, environment_for(handover, grant), theirs)
-        adopt_orphans()
-        shepherd = Subreaper(program, grant.seconds, grant.grace_seconds)
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, lambda number, _: shepherd.end("signal", cause_of_signal(number)))
-        if ours is not None and theirs is not None:
-            os.close(theirs)
-            self._output = Output(ours, f"it runs in {handover.folder}" if handover.mailbox else None)
+        handover = self._handover
+        read_end = write_end = None
+        if not self._warn_terminal:
+            read_end, write_end = os.pipe()
+        program = Program(
+            command=handover.command,
+            folder=handover.folder,
+            environment=environment_for(handover, grant),
+            output_fd=write_end,
+        )
+        adopt_orphans()  # If the subreaper is killed, the command's processes fall to the keeper.
+        subreaper = Subreaper(program, grant.seconds, grant.grace_seconds)
+        for signum in ENDING_SIGNALS:
+            signal.signal(signum, lambda received, _: subreaper.end("signal", cause_of_signal(received)))
+        if read_end is not None and write_end is not None:
+            os.close(write_end)
+            first_line = f"it runs in {handover.folder}" if handover.mailbox else None
+            self._output = OutputReader(read_end, first_line)
+        # The usage meter finds the granted GPUs through this variable.
         os.environ["CUDA_VISIBLE_DEVICES"] = program.environment["CUDA_VISIBLE_DEVICES"]
-        return shepherd
+        return subreaper
 
-    def _warning(self, grant: Grant, shepherd: Subreaper, usage: UsageMeter) -> str | None:
-        warning, idle, run = usage.excess, time.monotonic() - usage.busy_at, self._handover.run
-        notice = min(NOTICE_SECONDS, grant.idle_seconds / 2)
-        if 0 < grant.idle_seconds < idle:
-            so_far, soon = fmt.duration(grant.idle_seconds), fmt.duration(notice)
-            warning = f"its GPU has been idle for {so_far}, so it ends in {soon} unless that is used"
-            if idle > grant.idle_seconds + notice:
-                shepherd.end("idleness", f"its GPU was idle for {fmt.duration(idle)}")
-        if self._tell and shepherd.seconds_left < (notice := min(NOTICE_SECONDS, grant.seconds / 2)):
-            warning = f"its time is up in under {fmt.duration(notice)}: `raytrain extend {run} 1h` adds to it"
-        if self._tell and warning and warning != self._told:
-            self._tell(f"lease {run}: {warning}")
-        self._told = warning or ""
+    def _supervise(self, grant: Grant, subreaper: Subreaper) -> Exit:
+        """Exchanges reports for orders until the command has ended."""
+        usage = UsageMeter(grant, subreaper)
+        ending = None
+        for pause in pauses(0.05):
+            usage.read()
+            if not self._unsent_report:
+                warning = self._check_limits(grant, subreaper, usage)
+                self._unsent_report = self._running_report(grant.attempt, usage, warning)
+            ending = ending or subreaper.wait(0)
+            if ending:
+                break
+
+            orders = self._channel.send(self._unsent_report)
+            if orders is not None:
+                self._unsent_report = None
+                grant = orders.grant or grant
+                subreaper.set_time_limit(grant.seconds)
+                if orders.must_end:
+                    subreaper.end("service")
+            ending = subreaper.wait(self._seconds_to_next_report(pause, was_answered=orders is not None))
+        assert ending
+        return ending
+
+    def _seconds_to_next_report(self, pause: float, *, was_answered: bool) -> float:
+        if not self._output:
+            return min(pause, 2 * REPORT_SECONDS)
+        if was_answered and self._output.has_more:
+            return 0.05
+        return min(pause, REPORT_SECONDS)
+
+    def _close_output(self, ending: Exit) -> Exit:
+        """Reads the last of the output. If the command failed, the error that it printed is the cause."""
+        if not self._output:
+            return ending
+        self._output.close()
+        if ending.code and not ending.ended_by:
+            return replace(ending, cause=ending.cause or self._output.failure())
+        return ending
+
+    def _check_limits(self, grant: Grant, subreaper: Subreaper, usage: UsageMeter) -> str | None:
+        """Returns the most urgent warning, and shows a new one on a lease's terminal."""
+        warning = self._enforce_idle_limit(grant, subreaper, usage) or usage.excess_warning
+        if self._warn_terminal:
+            warning = self._time_warning(grant, subreaper) or warning
+            if warning and warning != self._last_warning:
+                self._warn_terminal(f"lease {self._handover.run}: {warning}")
+        self._last_warning = warning
         return warning
 
-    def _news(self, attempt: int, usage: UsageMeter | None, warning: str | None = None) -> StatusReport:
-        """Without `usage` the command has ended."""
-        news = StatusReport(self._keeper, attempt, next(self._numbers), warning=warning)
-        if usage:
-            news = replace(news, use=usage.use, readings=usage.readings)
-        if not self._output:
-            return news
-        lines, records = self._output.take(is_over=not usage)
-        (step, total, seconds), notes = self._output.state()
-        warning = "; ".join(filter(None, [warning, *notes])) or None
-        return replace(
-            news,
-            lines=lines,
-            records=records,
-            step=step,
-            total_steps=total,
-            step_seconds=seconds,
-            warning=warning,
+    def _enforce_idle_limit(self, grant: Grant, subreaper: Subreaper, usage: UsageMeter) -> str | None:
+        """Returns a warning once the GPU has been idle too long, and ends the command after the notice."""
+        idle_seconds = time.monotonic() - usage.busy_at
+        if not 0 < grant.idle_seconds < idle_seconds:
+            return None
+        notice = min(NOTICE_SECONDS, grant.idle_seconds / 2)
+        if idle_seconds > grant.idle_seconds + notice:
+            subreaper.end("idleness", f"its GPU was idle for {fmt.duration(idle_seconds)}")
+        return (
+            f"its GPU has been idle for {fmt.duration(grant.idle_seconds)}, "
+            f"so it ends in {fmt.duration(notice)} unless that is used"
         )
 
-    def deliver(self, attempt: int, ending: Exit, *, patiently: bool = True) -> KeeperOrders | None:
-        """None if the service is away, and is not waited for."""
-        while True:
-            if not self._unsent:
-                news = self._news(attempt, None)
-                self._unsent = news if self._output and self._output.has_more else replace(news, exit=ending)
-            news = self._unsent
-            if (orders := (self._ask_patiently if patiently else self._line.ask)(news)) is None:
-                return None
-            self._unsent = None
-            if news.exit or orders.is_over:
+    def _time_warning(self, grant: Grant, subreaper: Subreaper) -> str | None:
+        notice = min(NOTICE_SECONDS, grant.seconds / 2)
+        if subreaper.seconds_left >= notice:
+            return None
+        run_id = self._handover.run
+        return f"its time is up in under {fmt.duration(notice)}: `raytrain extend {run_id} 1h` adds to it"
+
+    def _running_report(self, attempt: int, usage: UsageMeter, warning: str | None) -> StatusReport:
+        report = StatusReport(
+            keeper=self._keeper,
+            attempt=attempt,
+            number=next(self._report_numbers),
+            use=usage.use,
+            readings=usage.readings,
+            warning=warning,
+        )
+        return self._with_output(report, is_over=False)
+
+    def _closing_report(self, attempt: int, ending: Exit) -> StatusReport:
+        """The exit comes with the last of the output, since the service takes no report after it."""
+        report = StatusReport(keeper=self._keeper, attempt=attempt, number=next(self._report_numbers))
+        report = self._with_output(report, is_over=True)
+        if self._output and self._output.has_more:
+            return report
+        return replace(report, exit=ending)
+
+    def _with_output(self, report: StatusReport, *, is_over: bool) -> StatusReport:
+        """Adds the next batch of log lines and metric records, and the command's progress."""
+        if not self._output:
+            return report
+        lines, records = self._output.take_batch(is_over=is_over)
+        progress = self._output.progress()
+        warnings = [warning for warning in (report.warning, *progress.warnings) if warning]
+        return replace(
+            report,
+            lines=lines,
+            records=records,
+            step=progress.step,
+            total_steps=progress.total_steps,
+            step_seconds=progress.step_seconds,
+            warning="; ".join(warnings) or None,
+        )
+
+    def _send_with_retries(self, report: StatusReport) -> KeeperOrders:
+        """Waits for a service that is down. One that never comes back counts as a dismissal."""
+        deadline = time.monotonic() + SERVICE_TIMEOUT_SECONDS
+        for pause in pauses(0.2):
+            orders = self._channel.send(report)
+            if orders is not None:
                 return orders
+            if time.monotonic() > deadline:
+                break
+            time.sleep(pause)
+        return DISMISSED

@@ -1,4 +1,4 @@
-"""A lease: this process is its keeper, and its command has this terminal."""
+"""A lease, like `srun --pty`: the CLI's own process is the keeper, and the command has its terminal."""
 
 import os
 import secrets
@@ -17,37 +17,43 @@ from raytrain.utils.processes import identify, own_space
 
 
 class Lease:
-    def __init__(self, client: Client, request: CommandRequest, tell: Callable[[str], None]) -> None:
+    """Creating one puts it in the queue. `warn` shows a warning on the terminal."""
+
+    def __init__(self, client: Client, request: CommandRequest, warn: Callable[[str], None]) -> None:
         keeper = Keeper(secrets.token_hex(8), own_space(), identify(os.getpid()))
-        self.run: RunDetail
-        self.run, handover = client.queue_for(keeper, request, LEASE)
+        run, handover = client.queue_for(keeper, request, LEASE)
+        self.run: RunDetail = run
 
-        def tell_if_open(text: str) -> None:
-            with suppress(OSError):  # the terminal is closed
-                tell(text)
+        def warn_terminal(text: str) -> None:
+            with suppress(OSError):  # The terminal may be closed.
+                warn(text)
 
-        self._keeping = CommandAgent(keeper, handover, HttpChannel(handover), tell_if_open)
+        self._agent = CommandAgent(keeper, handover, HttpChannel(handover), warn_terminal)
 
     def wait_for_its_turn(self) -> KeeperOrders:
-        return self._keeping.next_grant()
+        return self._agent.wait_for_grant()
 
     def hold(self, orders: KeeperOrders) -> Exit:
+        """Runs the command in this terminal until it ends."""
         assert orders.grant
-        for number in (signal.SIGINT, signal.SIGQUIT):  # those are for the command
-            signal.signal(number, lambda *_: None)
-        ending = self._keeping.run(orders)
+        for signum in (signal.SIGINT, signal.SIGQUIT):  # Ctrl-C and Ctrl-\ are meant for the command.
+            signal.signal(signum, lambda *_: None)
+        ending = self._agent.run(orders)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        if self._keeping.deliver(orders.grant.attempt, ending, patiently=False) is None:
-            self._deliver_in_the_background(orders.grant.attempt, ending)
+        answer = self._agent.report_exit(orders.grant.attempt, ending, wait_for_service=False)
+        if answer is None:
+            self._report_exit_in_background(orders.grant.attempt, ending)
         return ending
 
-    def _deliver_in_the_background(self, attempt: int, ending: Exit) -> None:
+    def _report_exit_in_background(self, attempt: int, ending: Exit) -> None:
+        """Leaves a daemon to wait for the service, so that the user gets the terminal back."""
         sys.stdout.flush()
-        if not os.fork():
-            try:
-                os.setsid()
-                for stream in range(3):
-                    os.dup2(os.open(os.devnull, os.O_RDWR), stream)
-                self._keeping.deliver(attempt, ending)
-            finally:
-                os._exit(0)
+        if os.fork() != 0:
+            return
+        try:
+            os.setsid()
+            for standard_fd in range(3):
+                os.dup2(os.open(os.devnull, os.O_RDWR), standard_fd)
+            self._agent.report_exit(attempt, ending)
+        finally:
+            os._exit(0)

@@ -1,4 +1,8 @@
-"""A command's output, as log lines and a curve. It is always read at once, however much of it is kept."""
+"""Turns a command's output into log lines and metric records.
+
+A thread drains the pipe at once, so that the command never blocks on it. A token bucket limits how much
+of the output is kept.
+"""
 
 import os
 import re
@@ -6,7 +10,7 @@ import select
 import threading
 import time
 from collections import deque
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -15,141 +19,203 @@ from raytrain.diagnose.logs import COLOUR
 from raytrain.metrics import Record
 from raytrain.types.commands import MAX_RECORDS
 
-MAX_LINE_BYTES = 10_000  # a longer line is several
-LINE_COST = 60  # bytes that the store needs besides the text
-BURST_BYTES, BYTES_A_SECOND = 8 * 2**20, 200
-LAST_LINES, LAST_BYTES = 100, 2**16
-BAR_SECONDS = 10.0
+MAX_LINE_BYTES = 10_000  # A longer line is split into several.
+LINE_OVERHEAD_BYTES = 60  # The store needs these for each line, besides its text.
+BURST_BYTES = 8 * 2**20  # The size of the token bucket.
+REFILL_BYTES_PER_SECOND = 200
+TAIL_LINES = 100  # This much of the end of the output is kept even when the bucket is empty.
+TAIL_BYTES = 2**16
+PROGRESS_BAR_SECONDS = 10.0  # A progress bar is logged at most this often while it is redrawn.
 BATCH_BYTES = 2**19
+MAX_READS_AFTER_CLOSE = 64
+
 T = TypeVar("T")
-_ENDS = re.compile(rb"(\r*\n|\r)")
-_TELLING = re.compile(rb'loss|"step"|%\||Error|bpb|trl:|tel:')
-_CONTROL = dict.fromkeys([*range(9), *range(11, 32), 127], "\N{REPLACEMENT CHARACTER}")
+LogLine = tuple[float, str]  # the time and the text
+
+_LINE_END = re.compile(rb"(\r*\n|\r)")
+_MAY_FEED_CURVE = re.compile(rb'loss|"step"|%\||Error|bpb|trl:|tel:')
+_CONTROL_CHARACTERS = dict.fromkeys([*range(9), *range(11, 32), 127], "\N{REPLACEMENT CHARACTER}")
+_CURSOR_UP = "\x1b[A"  # tqdm ends a nested bar with it.
 
 
-class Output:
+class OutputProgress(NamedTuple):
+    step: int
+    total_steps: int | None
+    step_seconds: float | None
+    warnings: list[str]  # about what the curve lacks
+
+
+class OutputReader:
     def __init__(self, pipe: int, first_line: str | None = None) -> None:
-        self._pipe, self._lock, self._closing = pipe, threading.Lock(), threading.Event()
-        self._curve, self._lines, self._records = LiveCurve(), deque[tuple[float, str]](), deque[Record]()
-        self._rest, self._bar, self._bar_at = b"", "", time.monotonic()
-        self._budget, self._filled_at = float(BURST_BYTES), time.monotonic()
-        self._left_out, self._tail = 0, b""
+        self._pipe = pipe
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+
+        self._curve = LiveCurve()
+        self._lines = deque[LogLine]()
+        self._records = deque[Record]()
+        self._partial_line = b""
+
+        self._progress_bar = ""  # Its latest drawing, if that has not been logged.
+        self._progress_bar_logged_at = time.monotonic()
+
+        self._budget_bytes = float(BURST_BYTES)
+        self._refilled_at = time.monotonic()
+        self._dropped_bytes = 0
+        self._dropped_tail = b""
+
         if first_line:
-            self._keep(first_line)
+            self._log(first_line)
         self._thread = threading.Thread(target=self._drain, daemon=True)
         self._thread.start()
 
-    def close(self) -> None:
-        """Once the command is gone. What it wrote last is kept in any case."""
-        self._closing.set()
-        self._thread.join()
-        os.close(self._pipe)
-        if self._rest:
-            self._take_in(b"\n")
-        tail = self._tail.splitlines()[len(self._tail) == LAST_BYTES :][-LAST_LINES:]
-        self._left_out -= sum(len(line) + 1 for line in tail)
-        self._note_gap()
-        for line in tail:
-            self._keep(_text(line))
-        self._keep_bar()
-
-    def _drain(self) -> None:
-        """A program outside the command may hold the pipe open, so its end is not waited for."""
-        reads_left = 64
-        while reads_left:
-            is_closing = self._closing.is_set()
-            reads_left -= is_closing
-            if select.select([self._pipe], [], [], 0 if is_closing else 0.1)[0]:
-                if not (chunk := os.read(self._pipe, 2**16)):
-                    return
-                with self._lock:
-                    self._take_in(chunk)
-            elif is_closing:
-                return
-
-    def _take_in(self, chunk: bytes) -> None:
-        now, chunk = time.monotonic(), self._rest + chunk
-        self._budget = min(BURST_BYTES, self._budget + BYTES_A_SECOND * (now - self._filled_at))
-        self._filled_at = now
-        if self._budget <= 0 and not _TELLING.search(chunk):
-            whole = chunk.rfind(b"\n") + 1 or (len(chunk) if len(chunk) > MAX_LINE_BYTES else 0)
-            self._leave_out(chunk[:whole])
-            self._rest = chunk[whole:][-MAX_LINE_BYTES:]
-            return
-        *parts, rest = _ENDS.split(chunk.removesuffix(b"\r"))
-        for line, end in zip(parts[::2], parts[1::2], strict=True):
-            self._take_line(line, is_redrawn=end == b"\r")
-        if b"%|" in rest and rest.endswith(b"]"):  # a bar is ended only by the next, which may take minutes
-            self._take_line(rest, is_redrawn=True)
-            rest = b""
-        while len(rest) > MAX_LINE_BYTES:
-            self._take_line(rest[:MAX_LINE_BYTES], is_redrawn=False)
-            rest = rest[MAX_LINE_BYTES:]
-        self._rest = rest + b"\r" * chunk.endswith(b"\r")  # its line feed may come next
-
-    def _take_line(self, line: bytes, *, is_redrawn: bool) -> None:
-        raw = line.decode(errors="replace")
-        self._curve.read(raw)
-        if is_redrawn or raw.endswith("\x1b[A"):
-            self._bar = _text(line.removesuffix(b"\x1b[A")) if raw.strip("\x1b[A ") else self._bar
-            if time.monotonic() > self._bar_at + BAR_SECONDS and self._budget > 0:
-                self._keep_bar()
-        elif self._budget <= 0:
-            self._leave_out(line + b"\n")
-        elif not line and self._bar:
-            self._keep_bar()
-        else:
-            self._note_gap()
-            self._bar = ""
-            self._keep(_text(line))
-
-    def _keep_bar(self) -> None:
-        if self._bar:
-            self._keep(self._bar)
-        self._bar, self._bar_at = "", time.monotonic()
-
-    def _keep(self, text: str) -> None:
-        self._budget -= LINE_COST + len(text)
-        if self._budget <= 0:  # so that a flood is let through in stretches, not line by line
-            self._budget = min(self._budget, -60.0 * BYTES_A_SECOND)
-        for start in range(0, len(text) or 1, MAX_LINE_BYTES):
-            self._lines.append((time.time(), text[start : start + MAX_LINE_BYTES]))
-
-    def _leave_out(self, lines: bytes) -> None:
-        self._bar = "" if lines else self._bar
-        self._left_out, self._tail = self._left_out + len(lines), (self._tail + lines)[-LAST_BYTES:]
-
-    def _note_gap(self) -> None:
-        if self._left_out > 0:
-            self._keep(f"[{self._left_out:,} bytes of output are left out: there was too much]")
-        self._left_out, self._tail = 0, b""
-
-    def take(self, *, is_over: bool) -> tuple[list[tuple[float, str]], list[Record]]:
-        """As much as one request holds."""
+    def take_batch(self, *, is_over: bool) -> tuple[list[LogLine], list[Record]]:
+        """Removes and returns as many lines and records as one status report holds."""
         with self._lock:
             self._records += self._curve.take(MAX_RECORDS - len(self._records), is_over=is_over)
-            return _batch(self._lines), _batch(self._records)
+            return _pop_batch(self._lines), _pop_batch(self._records)
 
     @property
     def has_more(self) -> bool:
         return bool(self._lines or self._records or self._curve.has_more)
 
-    def state(self) -> tuple[tuple[int, int | None, float | None], list[str]]:
-        """Its progress, and what its curve lacks."""
+    def progress(self) -> OutputProgress:
         with self._lock:
-            return self._curve.progress(), list(self._curve.notes)
+            step, total_steps, step_seconds = self._curve.progress()
+            return OutputProgress(step, total_steps, step_seconds, list(self._curve.notes))
 
     def failure(self) -> str | None:
+        """Returns the error that the command printed, if there is one."""
         return self._curve.failure()
 
+    def close(self) -> None:
+        """Call this once the command is gone. Its last lines are kept, whatever is left of the budget."""
+        self._closing.set()
+        self._thread.join()
+        os.close(self._pipe)
+        if self._partial_line:
+            self._parse_chunk(b"\n")
+        self._log_dropped_tail()
+        self._log_progress_bar()
 
-def _text(line: bytes) -> str:
-    return COLOUR.sub("", line.decode(errors="replace")).translate(_CONTROL)
+    def _drain(self) -> None:
+        """After `close` it does not wait for EOF: a process outside the command may hold the pipe open."""
+        reads_left = MAX_READS_AFTER_CLOSE
+        while reads_left:
+            is_closing = self._closing.is_set()
+            if is_closing:
+                reads_left -= 1
+            timeout = 0 if is_closing else 0.1
+            readable, _, _ = select.select([self._pipe], [], [], timeout)
+            if readable:
+                chunk = os.read(self._pipe, 2**16)
+                if not chunk:
+                    return
+                with self._lock:
+                    self._parse_chunk(chunk)
+            elif is_closing:
+                return
+
+    def _parse_chunk(self, chunk: bytes) -> None:
+        self._refill_budget()
+        chunk = self._partial_line + chunk
+        if self._budget_bytes <= 0 and not _MAY_FEED_CURVE.search(chunk):
+            self._drop_chunk(chunk)
+            return
+
+        *parts, rest = _LINE_END.split(chunk.removesuffix(b"\r"))
+        for line, line_end in zip(parts[::2], parts[1::2], strict=True):
+            self._parse_line(line, is_redrawn=line_end == b"\r")
+        # A progress bar's line is ended only by its next drawing, which may be minutes away.
+        if b"%|" in rest and rest.endswith(b"]"):
+            self._parse_line(rest, is_redrawn=True)
+            rest = b""
+        while len(rest) > MAX_LINE_BYTES:
+            self._parse_line(rest[:MAX_LINE_BYTES], is_redrawn=False)
+            rest = rest[MAX_LINE_BYTES:]
+        if chunk.endswith(b"\r"):  # The next chunk may start with the line feed that belongs to it.
+            rest += b"\r"
+        self._partial_line = rest
+
+    def _refill_budget(self) -> None:
+        now = time.monotonic()
+        refill = REFILL_BYTES_PER_SECOND * (now - self._refilled_at)
+        self._budget_bytes = min(BURST_BYTES, self._budget_bytes + refill)
+        self._refilled_at = now
+
+    def _drop_chunk(self, chunk: bytes) -> None:
+        """Drops all whole lines at once, since parsing them one by one would slow a flood down."""
+        end = chunk.rfind(b"\n") + 1
+        if end == 0 and len(chunk) > MAX_LINE_BYTES:
+            end = len(chunk)
+        self._drop(chunk[:end])
+        self._partial_line = chunk[end:][-MAX_LINE_BYTES:]
+
+    def _parse_line(self, line: bytes, *, is_redrawn: bool) -> None:
+        raw = line.decode(errors="replace")
+        self._curve.read(raw)
+        if is_redrawn or raw.endswith(_CURSOR_UP):
+            if raw.strip(_CURSOR_UP + " "):
+                self._progress_bar = _printable(line.removesuffix(_CURSOR_UP.encode()))
+            is_due = time.monotonic() > self._progress_bar_logged_at + PROGRESS_BAR_SECONDS
+            if is_due and self._budget_bytes > 0:
+                self._log_progress_bar()
+        elif self._budget_bytes <= 0:
+            self._drop(line + b"\n")
+        elif not line and self._progress_bar:  # A bare line feed leaves the bar's last drawing standing.
+            self._log_progress_bar()
+        else:
+            self._log_gap()
+            self._progress_bar = ""
+            self._log(_printable(line))
+
+    def _log(self, text: str) -> None:
+        self._budget_bytes -= LINE_OVERHEAD_BYTES + len(text)
+        if self._budget_bytes <= 0:
+            # A minute's debt lets a flood through in stretches, not line by line.
+            self._budget_bytes = min(self._budget_bytes, -60.0 * REFILL_BYTES_PER_SECOND)
+        for start in range(0, max(1, len(text)), MAX_LINE_BYTES):  # An empty line is logged too.
+            self._lines.append((time.time(), text[start : start + MAX_LINE_BYTES]))
+
+    def _log_progress_bar(self) -> None:
+        if self._progress_bar:
+            self._log(self._progress_bar)
+        self._progress_bar = ""
+        self._progress_bar_logged_at = time.monotonic()
+
+    def _drop(self, lines: bytes) -> None:
+        if lines:
+            self._progress_bar = ""
+        self._dropped_bytes += len(lines)
+        self._dropped_tail = (self._dropped_tail + lines)[-TAIL_BYTES:]
+
+    def _log_gap(self) -> None:
+        if self._dropped_bytes > 0:
+            self._log(f"[{self._dropped_bytes:,} bytes of output are left out: there was too much]")
+        self._dropped_bytes = 0
+        self._dropped_tail = b""
+
+    def _log_dropped_tail(self) -> None:
+        lines = self._dropped_tail.splitlines()
+        if len(self._dropped_tail) == TAIL_BYTES:  # The first line has lost its start.
+            lines = lines[1:]
+        lines = lines[-TAIL_LINES:]
+        self._dropped_bytes -= sum(len(line) + 1 for line in lines)
+        self._log_gap()
+        for line in lines:
+            self._log(_printable(line))
 
 
-def _batch(waiting: deque[T]) -> list[T]:
-    taken, size = [], 0
-    while waiting and size < BATCH_BYTES:
-        taken.append(waiting.popleft())
-        size += len(msgspec.json.encode(taken[-1]))
-    return taken
+def _printable(line: bytes) -> str:
+    """Decodes the line, removes its colours, and replaces its control characters."""
+    return COLOUR.sub("", line.decode(errors="replace")).translate(_CONTROL_CHARACTERS)
+
+
+def _pop_batch(queue: deque[T]) -> list[T]:
+    batch = []
+    size = 0
+    while queue and size < BATCH_BYTES:
+        item = queue.popleft()
+        batch.append(item)
+        size += len(msgspec.json.encode(item))
+    return batch

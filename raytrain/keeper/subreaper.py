@@ -1,26 +1,29 @@
-"""The parent of all of a command's processes. It keeps the time limit, even without keeper or service."""
+"""The subreaper is a fork of the keeper, and the ancestor of all of a command's processes.
 
-import ctypes
+It enforces the time limit by itself, so the limit holds even if the keeper hangs or the service is down.
+The two talk over a socket pair. The subreaper sends the command's pid, and at last its `Exit`. The keeper
+sends orders as JSON: a number is a new time limit, and a pair `[ended_by, cause]` ends the command.
+"""
+
 import os
 import select
 import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
-import psutil
 
-from raytrain.handover import KEEPER_MODULE
+from raytrain.keeper.process_tree import adopt_orphans, end_descendants
 from raytrain.types.commands import EndedBy, Exit
 from raytrain.utils.backoff import pauses
 from raytrain.utils.formatting import storable
 
-_PR_SET_CHILD_SUBREAPER = 36
-_ENDINGS = (signal.SIGTERM, signal.SIGHUP)
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+_TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+_MAX_MESSAGE_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -28,174 +31,172 @@ class Program:
     command: list[str]
     folder: str
     environment: dict[str, str]
-    output: int | None  # None: it has this terminal
+    output_fd: int | None  # for stdout and stderr; None leaves the keeper's terminal to the command
+
+    @property
+    def has_terminal(self) -> bool:
+        return self.output_fd is None
 
 
-def adopt_orphans() -> None:
-    """A child that daemonises then stays a descendant."""
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
-def descendants(pid: int) -> list[psutil.Process]:
-    """But for the keepers of runs that were queued from inside, which have grants of their own."""
-    found, others = [], set[int]()
-    with suppress(psutil.Error):
-        for process in psutil.Process(pid).children(recursive=True):
-            with suppress(psutil.Error):
-                if process.ppid() in others or _is_a_keeper(process):
-                    others.add(process.pid)
-                elif process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
-                    found.append(process)
-    return found
-
-
-def _is_a_keeper(process: psutil.Process) -> bool:
-    """A keeper that waits is a shell, whose arguments end in the same way."""
-    arguments = process.cmdline()
-    if (
-        not arguments and process.status() != psutil.STATUS_ZOMBIE
-    ):  # A process has none for a moment while it execs.
-        time.sleep(0.01)
-        arguments = process.cmdline()
-    return arguments[-4:-1] == ["-P", "-m", KEEPER_MODULE]
-
-
-def end_descendants(grace_seconds: float, *, hang_up: bool, meanwhile: Callable[[], object]) -> None:
-    """Until none is left. An interactive shell ignores SIGTERM, and a stopped process needs SIGCONT."""
-    deadline, told, empty_looks = time.monotonic() + grace_seconds, set[int](), 0
-    for pause in pauses(0.01):
-        meanwhile()
-        # A process that forks and exits can slip through one look.
-        empty_looks = 0 if (processes := descendants(os.getpid())) else empty_looks + 1
-        if empty_looks == 2:
-            return
-        is_late = time.monotonic() > deadline
-        asked = (signal.SIGTERM, *[signal.SIGHUP] * hang_up, signal.SIGCONT)
-        for process in processes if is_late or not told else ():
-            told.add(process.pid)
-            with suppress(psutil.Error):
-                for number in (signal.SIGKILL,) if is_late else asked:
-                    process.send_signal(number)
-        time.sleep(min(pause, 0.1))
+def cause_of_signal(signum: int) -> str:
+    return "its terminal was closed" if signum == signal.SIGHUP else "its keeper was sent SIGTERM"
 
 
 class Subreaper:
-    """The keeper's end. It must be made before the keeper has a thread."""
+    """The keeper's handle on the subreaper. Creating it forks, so the keeper must have no thread yet."""
 
-    def __init__(self, program: Program, seconds: float, grace_seconds: float) -> None:
-        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._program, self._grace_seconds, self._seconds = program, grace_seconds, seconds
-        self.began, self.pid = time.monotonic(), os.fork()
-        if not self.pid:
+    def __init__(self, program: Program, time_limit: float, grace_seconds: float) -> None:
+        self._socket, child_socket = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._program = program
+        self._grace_seconds = grace_seconds
+        self._time_limit = time_limit
+        self._started_at = time.monotonic()
+        self.pid = os.fork()
+        if self.pid == 0:
             try:
                 self._socket.close()
-                ending = _Flock(theirs, program, grace_seconds).tend(seconds)
-                theirs.send(msgspec.json.encode(ending))
+                ending = _SubreaperProcess(child_socket, program, time_limit, grace_seconds).run()
+                child_socket.send(msgspec.json.encode(ending))
             finally:
                 os._exit(0)
-        theirs.close()
-        self.command_pid = int(self._socket.recv(100) or 0)
+        child_socket.close()
+        self.command_pid = int(self._socket.recv(100) or 0)  # It is 0 if the command did not start.
 
     @property
     def seconds_left(self) -> float:
-        return self.began + self._seconds - time.monotonic()
+        return self._started_at + self._time_limit - time.monotonic()
 
-    def set_limit(self, seconds: float) -> None:
-        if seconds != self._seconds:
-            self._seconds = seconds
-            self._tell(seconds)
+    def set_time_limit(self, seconds: float) -> None:
+        if seconds != self._time_limit:
+            self._time_limit = seconds
+            self._send_order(seconds)
 
-    def end(self, by: EndedBy, cause: str | None = None) -> None:
-        self._tell((by, cause))
+    def end(self, ended_by: EndedBy, cause: str | None = None) -> None:
+        self._send_order((ended_by, cause))
 
-    def _tell(self, order: object) -> None:
-        with suppress(OSError):  # it has ended, or has orders enough
+    def _send_order(self, order: object) -> None:
+        with suppress(OSError):  # The subreaper has exited, or its socket is full of earlier orders.
             self._socket.send(msgspec.json.encode(order), socket.MSG_DONTWAIT)
 
-    def wait(self, seconds: float) -> Exit | None:
-        if not select.select([self._socket], [], [], seconds)[0]:
+    def wait(self, timeout: float) -> Exit | None:
+        """Returns the exit once all of the command's processes are gone, or None after the timeout."""
+        readable, _, _ = select.select([self._socket], [], [], timeout)
+        if not readable:
             return None
         try:
-            answer = self._socket.recv(2**16)
-        except ConnectionResetError:  # it left orders unread, and its answer comes next
-            answer = self._socket.recv(2**16)
+            message = self._socket.recv(_MAX_MESSAGE_BYTES)
+        except ConnectionResetError:  # The subreaper left orders unread. Its message follows the error.
+            message = self._socket.recv(_MAX_MESSAGE_BYTES)
         self._socket.close()
         os.waitpid(self.pid, 0)
-        if answer:
-            return msgspec.json.decode(answer, type=Exit)
-        end_descendants(self._grace_seconds, hang_up=self._program.output is None, meanwhile=lambda: None)
-        return Exit(time.time(), None, cause="its parent process was killed, so its exit code is not known")
+        if message:
+            return msgspec.json.decode(message, type=Exit)
+
+        # The subreaper was killed, so the keeper has inherited the command's processes.
+        end_descendants(self._grace_seconds, hang_up=self._program.has_terminal, reap=lambda: None)
+        cause = "its parent process was killed, so its exit code is not known"
+        return Exit(at=time.time(), code=None, cause=cause)
 
 
-class _Flock:
-    def __init__(self, keeper: socket.socket, program: Program, grace_seconds: float) -> None:
-        self._keeper, self._program, self._grace_seconds = keeper, program, grace_seconds
-        self._why: tuple[EndedBy, str | None] | None = None
-        self._pid = 0
-        self._code: int | None = None
+class _SubreaperProcess:
+    """What runs in the forked process."""
+
+    def __init__(
+        self, keeper_socket: socket.socket, program: Program, time_limit: float, grace_seconds: float
+    ) -> None:
+        self._socket = keeper_socket
+        self._program = program
+        self._time_limit = time_limit
+        self._grace_seconds = grace_seconds
+        self._end_request: tuple[EndedBy, str | None] | None = None
+        self._command_pid = 0
+        self._exit_code: int | None = None
         adopt_orphans()
-        # Handlers, unlike SIG_IGN, are not inherited by the command.
-        for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU):
-            signal.signal(number, lambda *_: None)
-        for number in _ENDINGS:
-            signal.signal(number, lambda number, _: self._end_by("signal", cause_of_signal(number)))
+        # The command would inherit SIG_IGN, but it does not inherit a handler that does nothing.
+        for signum in _TERMINAL_SIGNALS:
+            signal.signal(signum, lambda *_: None)
+        for signum in ENDING_SIGNALS:
+            signal.signal(signum, lambda received, _: self._request_end("signal", cause_of_signal(received)))
 
-    def _end_by(self, by: EndedBy, cause: str | None) -> None:
-        self._why = self._why or (by, cause)
-
-    def tend(self, seconds: float) -> Exit:
-        began, program, has_terminal = time.monotonic(), self._program, self._program.output is None
+    def run(self) -> Exit:
+        started_at = time.monotonic()
         try:
-            process = subprocess.Popen(
-                program.command,
-                cwd=program.folder,
-                env=program.environment,
-                stdin=None if has_terminal else subprocess.DEVNULL,
-                stdout=program.output,
-                stderr=program.output,
-                start_new_session=not has_terminal,
-            )
+            process = self._spawn()
         except OSError as error:
-            self._keeper.send(b"0")
-            what = "its folder " * (error.filename == program.folder)
-            why = storable(f"{what}{error.filename}: {error.strerror}")[-1000:]
-            return Exit(time.time(), 127 if isinstance(error, FileNotFoundError) else 126, cause=why)
-        self._pid = process.pid
+            self._socket.send(b"0")
+            return self._failure_to_start(error)
+        # `process` must stay referenced: a Popen that is collected may reap the command, with its exit code.
+        self._command_pid = process.pid
         with suppress(OSError):
-            self._keeper.send(b"%d" % process.pid)
-        for pause in pauses(0.005):
-            if self._reap() or self._why:
-                break
-            seconds = self._listen(min(pause, 0.2)) or seconds
-            if time.monotonic() > began + seconds:
-                self._end_by("time", None)
-        by, cause = self._why if self._why and self._code is None else (None, None)
-        end_descendants(self._grace_seconds, hang_up=has_terminal, meanwhile=self._reap)
+            self._socket.send(b"%d" % process.pid)
+
+        self._wait_for_exit_or_end_request(started_at)
+        ended_by = cause = None
+        if self._end_request and self._exit_code is None:
+            ended_by, cause = self._end_request
+        end_descendants(self._grace_seconds, hang_up=self._program.has_terminal, reap=self._reap)
         self._reap()
-        return Exit(time.time(), self._code, by, cause)
+        return Exit(at=time.time(), code=self._exit_code, ended_by=ended_by, cause=cause)
 
-    def _listen(self, seconds: float) -> float | None:
-        """A new time limit, if one comes."""
-        if not select.select([self._keeper], [], [], seconds)[0]:
-            return None
-        order = None
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        program = self._program
+        return subprocess.Popen(
+            program.command,
+            cwd=program.folder,
+            env=program.environment,
+            stdin=None if program.has_terminal else subprocess.DEVNULL,
+            stdout=program.output_fd,
+            stderr=program.output_fd,
+            start_new_session=not program.has_terminal,
+        )
+
+    def _failure_to_start(self, error: OSError) -> Exit:
+        """The exit codes are a shell's: 127 for "not found", and 126 for "cannot execute"."""
+        cause = f"{error.filename}: {error.strerror}"
+        if error.filename == self._program.folder:
+            cause = f"its folder {cause}"
+        code = 127 if isinstance(error, FileNotFoundError) else 126
+        return Exit(at=time.time(), code=code, cause=storable(cause)[-1000:])
+
+    def _wait_for_exit_or_end_request(self, started_at: float) -> None:
+        for pause in pauses(0.005):
+            self._reap()
+            if self._exit_code is not None or self._end_request:
+                return
+            self._receive_order(timeout=min(pause, 0.2))
+            if time.monotonic() > started_at + self._time_limit:
+                self._request_end("time", None)
+
+    def _receive_order(self, timeout: float) -> None:
+        readable, _, _ = select.select([self._socket], [], [], timeout)
+        if not readable:
+            return
+        message = None
         with suppress(OSError):
-            order = self._keeper.recv(2**16)
-        told = msgspec.json.decode(order) if order else ["signal", "its keeper was killed"]
-        if not isinstance(told, list):
-            return float(told)
-        self._end_by(*told)
-        return None
+            message = self._socket.recv(_MAX_MESSAGE_BYTES)
+        if not message:
+            self._request_end("signal", "its keeper was killed")
+            return
+        order = msgspec.json.decode(message)
+        if isinstance(order, list):
+            ended_by, cause = order
+            self._request_end(ended_by, cause)
+        elif order:
+            self._time_limit = float(order)
 
-    def _reap(self) -> bool:
-        """True once the command itself has ended."""
+    def _request_end(self, ended_by: EndedBy, cause: str | None) -> None:
+        """The first reason to end the command is the one that is reported."""
+        if not self._end_request:
+            self._end_request = (ended_by, cause)
+
+    def _reap(self) -> None:
+        """Reaps every child that has exited, and keeps the exit code of the command itself."""
         with suppress(ChildProcessError):
-            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-                if reaped[0] == self._pid:
-                    code = os.waitstatus_to_exitcode(reaped[1])
-                    self._code = 128 - code if code < 0 else code
-        return self._code is not None
-
-
-def cause_of_signal(number: int) -> str:
-    return "its terminal was closed" if number == signal.SIGHUP else "its keeper was sent SIGTERM"
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if pid == 0:
+                    return
+                if pid == self._command_pid:
+                    code = os.waitstatus_to_exitcode(status)
+                    # As in a shell, death by signal N gives 128 + N.
+                    self._exit_code = 128 - code if code < 0 else code
