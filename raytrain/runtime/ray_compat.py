@@ -13,7 +13,7 @@ HEAD_RESOURCE = "node:__internal_head__"
 
 
 def available_resources() -> dict[str, dict[str, float]]:
-    """By node."""
+    """Returns the resources that nothing has reserved in Ray, by node id."""
     return dict(state.available_resources_per_node())
 
 
@@ -22,6 +22,9 @@ def draining_nodes() -> set[str]:
 
 
 def upload_working_dir(folder: Path, scratch: Path) -> dict[str, Any]:
-    """A runtime environment with that folder. Ray takes a local one only from a job, not for an actor."""
-    wanted = {"working_dir": str(folder)}
-    return dict(upload_working_dir_if_needed(wanted, include_gitignore=False, scratch_dir=str(scratch)))
+    """Uploads the folder, and returns a runtime environment that has it as its working directory.
+
+    Ray's public API takes a local `working_dir` only for a job, and not for an actor.
+    """
+    runtime_env = {"working_dir": str(folder)}
+    return dict(upload_working_dir_if_needed(runtime_env, include_gitignore=False, scratch_dir=str(scratch)))

@@ -1,4 +1,7 @@
-"""Every private name of Ray Train that raytrain uses. Its controller imports this, so torch comes late."""
+"""Every private name of Ray Train that raytrain uses.
+
+Ray Train's controller process imports this module and needs no torch, so torch is imported on demand.
+"""
 
 import signal
 from typing import Any
@@ -13,7 +16,10 @@ CONTROLLER_EXIT_SECONDS = 5
 
 
 class AlreadyPlaced(FixedScalingPolicy):
-    """Asks for no nodes. Train's own would start an actor that never ends, and overrules our request."""
+    """A scaling policy that asks the autoscaler for nothing, since the scheduler has placed the workers.
+
+    Ray Train's own policy starts an actor that never ends, and that overwrites the scheduler's request.
+    """
 
     def _send_resource_request(self) -> None: ...
 
@@ -23,25 +29,30 @@ class AlreadyPlaced(FixedScalingPolicy):
 
 
 class EndOfController(ControllerCallback):
-    """Its process sometimes stays for good once its work is done. An alarm ends it in any state."""
+    """The controller's process sometimes hangs once its work is done. SIGALRM ends it in any state."""
 
     def after_controller_finish(self, result: Any) -> None:
         signal.alarm(CONTROLLER_EXIT_SECONDS)
 
 
 def torch_trainer() -> Any:
+    """Returns a subclass of `TorchTrainer` that leaves no actor behind."""
     from ray.train.torch import TorchTrainer
 
     class Trainer(TorchTrainer):
         def _create_default_callbacks(self) -> list[Any]:
-            # Train's cleaner is a detached actor that needs Ray's dashboard. Without one it cleans
-            # nothing and never ends. The scheduler's `gc` does its job.
+            # Ray Train's cleaner of placement groups is a detached actor that needs Ray's dashboard. Without
+            # the dashboard it cleans nothing and never ends, so `scheduler/gc.py` does its job.
             callbacks = super()._create_default_callbacks()  # type: ignore[misc]
-            return [each for each in callbacks if type(each).__name__ != "PlacementGroupCleanerCallback"]
+            return [
+                callback
+                for callback in callbacks
+                if type(callback).__name__ != "PlacementGroupCleanerCallback"
+            ]
 
-        def _initialize_and_run_controller(self, **parts: Any) -> Any:
-            parts["scaling_policy"] = AlreadyPlaced(self.scaling_config)  # type: ignore[arg-type]
-            parts["callbacks"].append(EndOfController())
-            return super()._initialize_and_run_controller(**parts)  # type: ignore[misc]
+        def _initialize_and_run_controller(self, **arguments: Any) -> Any:
+            arguments["scaling_policy"] = AlreadyPlaced(self.scaling_config)  # type: ignore[arg-type]
+            arguments["callbacks"].append(EndOfController())
+            return super()._initialize_and_run_controller(**arguments)  # type: ignore[misc]
 
     return Trainer

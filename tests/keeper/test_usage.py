@@ -12,23 +12,43 @@ from raytrain.types.commands import Grant
 from raytrain.types.status import GpuProcess
 
 GIB = 2**30
+GRANT = Grant(
+    attempt=1,
+    devices=["2"],
+    gpu_bytes=[4 * GIB],
+    cpus=0,
+    memory_bytes=0,
+    seconds=60,
+    grace_seconds=1,
+    idle_seconds=60,
+)
 
 
 @pytest.mark.parametrize(("held", "load"), [(3, 0.9), (5, 0.0)])
 def test_only_its_own_memory_counts_against_its_grant(monkeypatch, held, load):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as command:
-        card = gpus.GpuReading("A", 16 * GIB, 15 * GIB, {command.pid: held * GIB, 1: 9 * GIB})
+        used_by = {command.pid: held * GIB, 1: 9 * GIB}
+        card = gpus.GpuReading("A", memory_bytes=16 * GIB, used_bytes=15 * GIB, used_by=used_by)
         monkeypatch.setattr(gpus, "read_gpus", lambda _: [card])
         monkeypatch.setattr(gpus, "read_sensors", lambda _: {"gpu_load": load})
-        shepherd = SimpleNamespace(pid=os.getpid(), command_pid=command.pid)
-        usage = UsageMeter(Grant(1, ["2"], [4 * GIB], 0, 0, 60, 1, 60), shepherd)
+        subreaper = SimpleNamespace(pid=os.getpid(), command_pid=command.pid)
+        usage = UsageMeter(GRANT, subreaper)
         idle_since = usage.busy_at
         usage.read()
-    assert usage.use.gpu_bytes == [held * GIB] and (usage.busy_at > idle_since) == bool(load)
-    assert (usage.excess or "").startswith("it has held 5.0 GiB of GPU 2, past its 4.0 GiB") == (held == 5)
+    assert usage.use.gpu_bytes == [held * GIB]
+    assert (usage.busy_at > idle_since) == bool(load)
+    if held == 5:
+        assert usage.excess_warning.startswith("it has held 5.0 GiB of GPU 2, past its 4.0 GiB")
+    else:
+        assert usage.excess_warning is None
 
 
 def test_a_process_from_no_queue_is_named_with_its_user():
-    owners = {7: (1, "service", "python"), 8: (7, "service", "proof"), 9: (1, "carol", "python")}
-    card = gpus.GpuReading("A", 16 * GIB, 3 * GIB, dict.fromkeys(owners, GIB), owners=owners)
-    assert card.others({7}, GIB) == [GpuProcess(9, "carol", "python", GIB)]
+    owners = {
+        7: gpus.ProcessOwner(parent_pid=1, user="service", program="python"),
+        8: gpus.ProcessOwner(parent_pid=7, user="service", program="proof"),
+        9: gpus.ProcessOwner(parent_pid=1, user="carol", program="python"),
+    }
+    used_by = dict.fromkeys(owners, GIB)
+    card = gpus.GpuReading("A", memory_bytes=16 * GIB, used_bytes=3 * GIB, used_by=used_by, owners=owners)
+    assert card.foreign_processes(our_pids={7}, our_limit=GIB) == [GpuProcess(9, "carol", "python", GIB)]

@@ -21,7 +21,7 @@ from tests.support.samples import tiny_spec
 
 
 @pytest.mark.parametrize(
-    ("used_by", "our_limit", "before", "foreign"),
+    ("used_by", "our_limit", "previous", "foreign"),
     [
         pytest.param({7: 4, 8: 6}, 20, 0, 6, id="ours are told apart by pid"),
         pytest.param({8: 10}, 0, 3, 10, id="we have nothing there"),
@@ -29,13 +29,14 @@ from tests.support.samples import tiny_spec
         pytest.param({901: 2, 902: 8}, 3, 0, 7, id="in a container more than ours may hold is foreign"),
     ],
 )
-def test_what_other_programs_hold(used_by, our_limit, before, foreign):
-    assert GpuReading("A", 100, 10, used_by).foreign_bytes([7], our_limit, before) == foreign
+def test_what_other_programs_hold(used_by, our_limit, previous, foreign):
+    reading = GpuReading("A", memory_bytes=100, used_bytes=10, used_by=used_by)
+    assert reading.foreign_bytes([7], our_limit, previous) == foreign
 
 
 @pytest.fixture
 def nvml(monkeypatch):
-    """Three cards. It gives a function that makes one of NVML's calls fail, for one card or for all."""
+    """Fakes three cards, and returns a function that makes an NVML call fail for one card or for all."""
     answers = {
         "Init": lambda: None,
         "DeviceGetCount": lambda: 3,
@@ -84,13 +85,17 @@ def test_gpus_are_numbered_as_cuda_numbers_them(nvml, monkeypatch, visible, card
 def test_a_gpu_that_cannot_be_read_is_drained_until_it_can_and_never_logical(
     nvml, call, error, card, drained
 ):
-    gpus, seen = node_gpus.NodeGpus("node", 3, is_here=True), []
+    gpus = node_gpus.NodeGpus("node", 3, is_local=True)
+    seen = []
     for fault in (None, error, None):
         nvml(call, fault, card)
         gpus.update([], Counter(), is_wanted=True)
         seen.append(gpus.devices)
-    assert [device.drained for device in seen[1]] == ["unreadable" in d.kind for d in seen[1]] == drained
-    assert seen[0] == seen[2] and {device.memory_bytes for device in seen[1]} == {95}
+    before, during, after = seen
+    assert [device.drained for device in during] == drained
+    assert ["unreadable" in device.kind for device in during] == drained
+    assert {device.memory_bytes for device in during} == {95}
+    assert after == before
 
 
 def test_a_gpu_without_memory_of_its_own_has_the_machines(nvml):
@@ -100,24 +105,28 @@ def test_a_gpu_without_memory_of_its_own_has_the_machines(nvml):
 
 def test_memory_that_an_ended_run_has_not_freed_yet_is_not_taken_for_another_programs(monkeypatch):
     monkeypatch.setattr(node_gpus, "READING_SECONDS", 0)
-    gpus, foreign = node_gpus.NodeGpus("node", 1, is_here=True), []
-    # As in a container. Another program holds 10 throughout; two runs start, and one ends.
+    gpus = node_gpus.NodeGpus("node", 1, is_local=True)
+    foreign = []
+    # The pids are the host's, as in a container. Another program holds 10 throughout.
+    # Two runs start, and one ends.
     for used, our_limit in ((10, 0), (70, 80), (70, 40), (40, 40), (95, 40)):
-        monkeypatch.setattr(
-            node_gpus, "read_gpus", lambda _, used=used: [GpuReading("A", 100, used, {900: used})]
-        )
+        reading = GpuReading("A", memory_bytes=100, used_bytes=used, used_by={900: used})
+        monkeypatch.setattr(node_gpus, "read_gpus", lambda _, reading=reading: [reading])
         gpus.update([7], Counter({0: our_limit}), is_wanted=True)
         foreign.append(gpus.devices[0].foreign_bytes)
     assert foreign == [10, 10, 10, 10, 55]
 
 
 def test_out_of_memory_widens_the_share_then_cuts_the_micro_batch_then_recomputes_then_fails(tmp_path):
-    home, machines = Home(tmp_path), [MachineType(8, 1, "A", 80 * 2**30, 1)]
-    store, spec, tried = Store(home.store_file), tiny_spec("x", overrides=["resources={}"]), []
+    home = Home(tmp_path)
+    store = Store(home.store_file)
+    machines = [MachineType(cpus=8, gpus=1, gpu_type="A", gpu_bytes=80 * 2**30, count=1)]
+    spec = tiny_spec("x", overrides=["resources={}"])
     store.cluster.set_view(ClusterView(machine_types=machines))
     run = store.runs.create(spec.to_json(), job_size(spec, machines), "alice", None)
     store.runs.transition(run, Trigger.READY, None)
-    while attempt := store.attempts.start(run, "worker", [Slot("node", 0, 0, 1)], "here"):
+    tried = []
+    while attempt := store.attempts.start(run, "worker", [Slot("node", device=0, share=1)], "here"):
         train = store.runs.spec(run)["train"]
         tried.append((store.runs.demand(run).gpu, train["micro_batch_size"], train["batch_size"]))
         end_attempt(home, store, attempt, Ending(Outcome.OUT_OF_MEMORY, "no room for caf\udce9"), 0)
@@ -133,6 +142,5 @@ def test_out_of_memory_widens_the_share_then_cuts_the_micro_batch_then_recompute
     ]
     assert store.runs.spec(run)["train"]["activation_checkpointing"]
     assert "even with one sequence" in store.views.get(run).reason
-    assert store.views.get(run).reason.endswith(
-        "caf?"
-    )  # text that is not Unicode must not stop the scheduler
+    # Text that is not valid Unicode must not stop the scheduler.
+    assert store.views.get(run).reason.endswith("caf?")

@@ -28,4 +28,5 @@ def test_the_tightest_limit_counts_and_file_pages_are_available(tmp_path, monkey
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(memory, "PROC", tmp_path / "proc")
     monkeypatch.setattr(memory, "CGROUPS", tmp_path / "cg")
-    assert memory.host_memory() == (3000, 1200) and memory.oom_kills() == 2
+    assert memory.host_memory() == (3000, 1200)
+    assert memory.oom_kills() == 2

@@ -13,14 +13,27 @@ from raytrain.client.command_output import fetch_output
 from raytrain.control.runs.command_output import unfetched_output
 from raytrain.home import Service
 from raytrain.runtime.cluster.machines import Machine
-from raytrain.runtime.scheduler.command_output import OutputCollector, copy_of
-from raytrain.runtime.worker.written_files import note_as_sent
+from raytrain.runtime.scheduler.command_output import OutputCollector, node_copy_of
+from raytrain.runtime.worker.written_files import record_sent_files
 from raytrain.scheduling.snapshot import Node
 from raytrain.types.lifecycle import Trigger
 from raytrain.types.runs import Outcome, Slot
 from tests.support.relay import served
 
-BOX = Machine(Node("n", 4, ()), "box", 4, 0, (), True, False)
+
+def machine_of(node_id, host):
+    return Machine(
+        node=Node(node_id, cpus=4),
+        host=host,
+        total_cpus=4,
+        total_gpus=0,
+        allowed_devices=(),
+        is_head=True,
+        is_leaving=False,
+    )
+
+
+BOX = machine_of("n", "box")
 
 
 @pytest.fixture
@@ -42,14 +55,14 @@ def run(client, store, tmp_path, monkeypatch):
 
 @pytest.fixture
 def attempt(home, store, run):
-    """One more start, which writes these files. It gives the copy's folder."""
+    """A function that runs one more attempt, which writes these files, and returns its folder on the node."""
 
     def attempt(files, trigger=Trigger.SUCCEED):
         started = store.attempts.start(run, "", [Slot("n", 1)], "here")
-        folder = copy_of(home, *started, None).path
+        folder = node_copy_of(home, started.run, started.number, stored_folder=None).path
         (folder / "work").mkdir(parents=True)
         (folder / "work/train.py").write_text("sent")
-        note_as_sent(folder)
+        record_sent_files(folder)
         store.command_outputs.note_folder(started, "box", None, str(folder))
         for name, content in files.items():
             (folder / "work" / name).parent.mkdir(exist_ok=True)
@@ -88,7 +101,8 @@ def test_each_attempts_new_files_come_whole_and_count_as_fetched(
     )
     assert "whatever it wrote on box" in unfetched_output(store, run)
     collect()
-    assert [first.exists(), second.exists()] == [False, False]
+    assert not first.exists()
+    assert not second.exists()
     assert unfetched_output(store, run).startswith("3 files")
     expected = {"log": b"second", "out/é\udcff": large, "attempt-1/log": b"first"}
     for _ in range(2):
@@ -110,7 +124,7 @@ def test_output_stays_on_its_node_until_it_can_be_brought(
     client, run, attempt, collect, tmp_path, monkeypatch
 ):
     folder = attempt({"model": b"weights"})
-    collect(Machine(Node("m", 4, ()), "other", 4, 0, (), True, False))
+    collect(machine_of("m", "other"))
     with pytest.raises(RaytrainError, match=f"box:{folder}/work: that node is not in the cluster"):
         fetch(client, run, tmp_path / "got")
     with monkeypatch.context() as patch:
@@ -129,7 +143,7 @@ def test_output_stays_on_its_node_until_it_can_be_brought(
 
 
 def test_a_copy_is_left_alone_while_its_command_may_write(attempt, collect, monkeypatch):
-    monkeypatch.setattr("raytrain.runtime.scheduler.command_output.BUSY_LOOKS", 1)
+    monkeypatch.setattr("raytrain.runtime.scheduler.command_output.LIST_TRIES", 1)
     folder = attempt({"model": b"half"})
     with (folder / "lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -1,8 +1,8 @@
-"""Ray's nodes, as the scheduling policy and `status` need them."""
+"""Turns Ray's node table into the machines that the scheduling policy and `raytrain status` work with."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,13 +13,14 @@ from raytrain.runtime.cluster.gpus import label_of
 from raytrain.runtime.cluster.node_gpus import NodeGpus
 from raytrain.runtime.cluster.node_host import NodeHost
 from raytrain.runtime.cluster.node_types import gpu_type_in
+from raytrain.runtime.cluster.own_usage import OwnUsage
 from raytrain.runtime.scheduler.pool import PooledWorker
 from raytrain.scheduling.snapshot import Device, Node
-from raytrain.spec.cost import CUDA_CONTEXT_BYTES
 from raytrain.store.attempts import OpenAttempt
 from raytrain.store.queue import Scheduled
-from raytrain.types.runs import Worker
 from raytrain.types.status import JOINED_LABEL, NodeStatus, Settings
+
+_RayNode = dict[str, Any]  # an entry of `ray.nodes()`
 
 
 @dataclass(frozen=True)
@@ -28,192 +29,216 @@ class Machine:
     host: str
     total_cpus: int
     total_gpus: int
-    allowed: tuple[Device, ...]  # without those that the admin keeps from raytrain
+    allowed_devices: tuple[Device, ...]  # The GPUs that the admin keeps from raytrain are left out.
     is_head: bool
-    is_leaving: bool  # Ray has had notice that it will be taken away
-    space: str | None = None  # its boot and its namespace of process ids, once they have been read
+    is_leaving: bool  # Ray has had notice that the node will be taken away.
+    space: str | None = None  # Its boot id and pid namespace, once they have been read.
 
 
 def find_machine(machines: Sequence[Machine], space: str | None, host: str) -> Machine | None:
     """A machine keeps its space when it is renamed, and its name when it reboots."""
-    same_space = [each for each in machines if space and each.space == space]
-    same_name = [each for each in machines if each.host == host]
-    candidates = [each for each in same_space if each.host == host] or same_space or same_name
-    return candidates[0] if candidates else None
+    same_space = [machine for machine in machines if space and machine.space == space]
+    same_name = [machine for machine in machines if machine.host == host]
+    same_space_and_name = [machine for machine in same_space if machine.host == host]
+    for candidates in (same_space_and_name, same_space, same_name):
+        if candidates:
+            return candidates[0]
+    return None
 
 
-class Machines:
+class ClusterMonitor:
+    """Keeps the latest readings of each live node's GPUs and host."""
+
     def __init__(self, home_node: str) -> None:
         self._home_node = home_node
         self._gpus: dict[str, NodeGpus] = {}
         self._hosts: dict[str, NodeHost] = {}
-        self._entries: list[dict[str, Any]] = []
-        self._unusable: Mapping[str, str] = {}
-        self._excess = Counter[tuple[str, int | None]]()
+        self._ray_nodes: list[_RayNode] = []
+        self._unusable_gpus: Mapping[str, str] = {}  # the fault of each, by "NODE:INDEX"
+        self._gpu_bytes_past_grants = Counter[tuple[str, int | None]]()
 
     @property
-    def has_read_all(self) -> bool:
-        has_gpus = all(gpus.devices is not None for gpus in self._gpus.values())
-        return has_gpus and all(host.is_known for host in self._hosts.values())
+    def has_read_all_nodes(self) -> bool:
+        has_read_gpus = all(gpus.devices is not None for gpus in self._gpus.values())
+        has_read_hosts = all(host.is_known for host in self._hosts.values())
+        return has_read_gpus and has_read_hosts
 
     def survey(
         self,
         settings: Settings,
         attempts: Sequence[OpenAttempt],
-        idle: Sequence[PooledWorker],
+        idle_workers: Sequence[PooledWorker],
         waiting: Sequence[Scheduled],
-        unusable: Mapping[str, str],
+        unusable_gpus: Mapping[str, str],
     ) -> list[Machine]:
-        self._unusable, self._excess = unusable, _held_past_grants(attempts)
-        gpus_wanted = any(run.demand.gpu for run in waiting)
-        self._entries = ray.nodes()
-        alive = {entry["NodeID"]: entry for entry in self._entries if entry["Alive"]}
-        self._gpus = {
-            node: self._gpus.get(node) or NodeGpus(node, int(count), node == self._home_node)
-            for node, entry in alive.items()
-            if (count := entry["Resources"].get("GPU"))
-        }
-        for node, gpus in self._gpus.items():
-            gpus.update(*_our_use(node, attempts, idle), gpus_wanted)
-        self._hosts = {
-            node: self._hosts.get(node)
-            or NodeHost(node, node == self._home_node, JOINED_LABEL in entry["Labels"])
-            for node, entry in alive.items()
-            if entry["Resources"].get("CPU") or entry["Resources"].get("GPU") or node == self._home_node
-        }
-        for node, host in self._hosts.items():
-            host.update(_our_grants(node, attempts, idle), bool(waiting), _held_by_commands(node, attempts))
-        available, leaving = ray_compat.available_resources(), ray_compat.draining_nodes()
+        """Refreshes the readings, and returns the live machines with the service's own first."""
+        usage = OwnUsage(attempts, idle_workers)
+        self._unusable_gpus = unusable_gpus
+        self._gpu_bytes_past_grants = usage.gpu_bytes_past_grants()
+        are_gpus_wanted = any(run.demand.gpu for run in waiting)
+
+        self._ray_nodes = ray.nodes()
+        alive = {ray_node["NodeID"]: ray_node for ray_node in self._ray_nodes if ray_node["Alive"]}
+        self._update_gpus(alive, usage, is_wanted=are_gpus_wanted)
+        self._update_hosts(alive, usage, is_wanted=bool(waiting))
+
+        available = ray_compat.available_resources()
+        leaving = ray_compat.draining_nodes()
         return [
-            self._machine(alive[node], available.get(node), node in leaving, settings, gpus_wanted)
+            self._machine(
+                alive[node],
+                available.get(node),
+                settings,
+                is_leaving=node in leaving,
+                are_gpus_wanted=are_gpus_wanted,
+            )
             for node in sorted(alive, key=lambda node: (node != self._home_node, node))
         ]
 
-    def statuses(self, machines: Sequence[Machine]) -> list[NodeStatus]:
-        """A machine that has joined again is not also listed as lost."""
-        by_id, listed = {machine.node.id: machine for machine in machines}, list[NodeStatus]()
-        seen = set[str]()
-        for entry in sorted(
-            self._entries, key=lambda each: (not each["Alive"], each["NodeID"] != self._home_node)
-        ):
-            node, hostname, resources = entry["NodeID"], entry["NodeManagerHostname"], entry["Resources"]
-            counts = (int(resources.get(name, 0)) for name in ("CPU", "GPU"))
-            status = NodeStatus(node, hostname, entry["NodeManagerAddress"], "lost", *counts)  # type: ignore[arg-type]
-            if machine := by_id.get(node):
-                status = replace(status, state="drained" if machine.node.drained else "ok")
-                if host := self._hosts.get(node):
-                    status = replace(
-                        status, free_bytes=host.free_bytes, versions=host.versions, trouble=host.trouble
-                    )
-                listed.append(replace(status, state="unusable") if status.trouble else status)
-            elif JOINED_LABEL in entry["Labels"] and hostname not in seen:
-                listed.append(status)
-            seen.add(hostname)
-        return listed
+    def node_statuses(self, machines: Sequence[Machine]) -> list[NodeStatus]:
+        """Lists the live nodes, and then the machines that came by `node join` and are lost.
+
+        Ray keeps an entry for each time that a machine joined, and only one of them is listed.
+        """
+
+        def live_and_own_first(ray_node: _RayNode) -> tuple[bool, bool]:
+            return not ray_node["Alive"], ray_node["NodeID"] != self._home_node
+
+        machines_by_id = {machine.node.id: machine for machine in machines}
+        statuses = []
+        seen_hosts = set[str]()
+        for ray_node in sorted(self._ray_nodes, key=live_and_own_first):
+            hostname = ray_node["NodeManagerHostname"]
+            machine = machines_by_id.get(ray_node["NodeID"])
+            if machine or (JOINED_LABEL in ray_node["Labels"] and hostname not in seen_hosts):
+                statuses.append(self._node_status(ray_node, machine))
+            seen_hosts.add(hostname)
+        return statuses
+
+    def _node_status(self, ray_node: _RayNode, machine: Machine | None) -> NodeStatus:
+        status = NodeStatus(
+            id=ray_node["NodeID"],
+            host=ray_node["NodeManagerHostname"],
+            address=ray_node["NodeManagerAddress"],
+            state="lost",
+            cpus=int(ray_node["Resources"].get("CPU", 0)),
+            gpus=int(ray_node["Resources"].get("GPU", 0)),
+        )
+        if not machine:
+            return status
+        host = self._hosts.get(status.id)
+        if host:
+            status = replace(status, free_bytes=host.free_bytes, versions=host.versions, trouble=host.trouble)
+        if status.trouble:
+            return replace(status, state="unusable")
+        return replace(status, state="drained" if machine.node.drained else "ok")
+
+    def _update_gpus(self, alive: Mapping[str, _RayNode], usage: OwnUsage, *, is_wanted: bool) -> None:
+        current = {}
+        for node, ray_node in alive.items():
+            count = ray_node["Resources"].get("GPU")
+            if count:
+                is_local = node == self._home_node
+                current[node] = self._gpus.get(node) or NodeGpus(node, int(count), is_local=is_local)
+        self._gpus = current
+        for node, gpus in self._gpus.items():
+            gpus.update(usage.pids(node), usage.gpu_limits(node), is_wanted=is_wanted)
+
+    def _update_hosts(self, alive: Mapping[str, _RayNode], usage: OwnUsage, *, is_wanted: bool) -> None:
+        current = {}
+        for node, ray_node in alive.items():
+            is_local = node == self._home_node
+            if is_local or ray_node["Resources"].get("CPU") or ray_node["Resources"].get("GPU"):
+                current[node] = self._hosts.get(node) or NodeHost(
+                    node, is_local=is_local, is_permanent=JOINED_LABEL in ray_node["Labels"]
+                )
+        self._hosts = current
+        for node, host in self._hosts.items():
+            host.update(
+                usage.worker_memory_grants(node), usage.command_memory_bytes(node), is_wanted=is_wanted
+            )
 
     def _machine(
-        self, entry: Any, available: Any, is_leaving: bool, settings: Settings, gpus_wanted: bool
+        self,
+        ray_node: _RayNode,
+        available: Mapping[str, float] | None,
+        settings: Settings,
+        *,
+        is_leaving: bool,
+        are_gpus_wanted: bool,
     ) -> Machine:
-        node, hostname, resources = entry["NodeID"], entry["NodeManagerHostname"], entry["Resources"]
-        gpus, count = self._gpus.get(node), int(resources.get("GPU", 0))
-        kind, label = gpu_type_in(resources) or "logical GPU", label_of if node == self._home_node else str
-        logical = [Device(index, kind, label=label(index)) for index in range(count)]
-        devices = gpus.devices[:count] if gpus and gpus.devices else logical
-        chosen = (
-            settings.devices if node == self._home_node and settings.devices is not None else range(count)
-        )
+        node_id = ray_node["NodeID"]
+        resources = ray_node["Resources"]
+        host = self._hosts.get(node_id)
+        total_gpus = int(resources.get("GPU", 0))
+        allowed_indexes: Collection[int] = range(total_gpus)
+        if node_id == self._home_node and settings.devices is not None:
+            allowed_indexes = settings.devices
 
-        def is_drained(suffix: str = "") -> bool:
-            return any(f"{name}{suffix}" in settings.drained for name in (hostname, node))
-
-        devices = [
-            replace(
-                d,
-                fault=self._unusable.get(f"{node}:{d.index}"),
-                foreign_bytes=d.foreign_bytes + self._excess[node, d.index],
-            )
-            for d in devices
-        ]
-        # A device that is not chosen counts as drained, so that the runs which are on it move.
-        seen = tuple(
-            replace(
-                d, drained=d.drained or bool(d.fault) or d.index not in chosen or is_drained(f":{d.index}")
-            )
-            for d in devices
+        devices = tuple(
+            self._with_restrictions(device, ray_node, settings, allowed_indexes)
+            for device in self._devices_of(ray_node)
         )
-        # raytrain reserves nothing in Ray, so what is reserved there belongs to other jobs.
-        free_cpus = math.ceil((available or resources).get("CPU", 0))
-        is_unknown = gpus is not None and (gpus.devices is None or (gpus_wanted and not gpus.is_fresh))
-        host = self._hosts.get(node)
+        node = Node(
+            id=node_id,
+            # raytrain reserves nothing in Ray, so the cores that are reserved there belong to other jobs.
+            cpus=math.ceil((available or resources).get("CPU", 0)),
+            devices=devices,
+            drained=is_leaving or _is_drained(ray_node, settings) or bool(host and host.trouble),
+            closed=self._awaits_reading(node_id, are_gpus_wanted=are_gpus_wanted),
+            memory_bytes=host.capacity_bytes if host else 0,
+            foreign_bytes=host.foreign_bytes if host else 0,
+            host=ray_node["NodeManagerHostname"],
+        )
         return Machine(
-            Node(
-                id=node,
-                cpus=free_cpus,
-                devices=seen,
-                drained=is_leaving or is_drained() or bool(host and host.trouble),
-                closed=is_unknown or (host is not None and not host.is_known),
-                memory_bytes=host.capacity_bytes if host else 0,
-                foreign_bytes=host.foreign_bytes if host else 0,
-                host=hostname,
-            ),
-            hostname,
+            node=node,
+            host=node.host,
             total_cpus=int(resources.get("CPU", 0)),
-            total_gpus=count,
-            allowed=tuple(device for device in seen if device.index in chosen),
+            total_gpus=total_gpus,
+            allowed_devices=tuple(device for device in devices if device.index in allowed_indexes),
             is_head=ray_compat.HEAD_RESOURCE in resources,
             is_leaving=is_leaving,
             space=host.space if host else None,
         )
 
+    def _devices_of(self, ray_node: _RayNode) -> list[Device]:
+        """Returns the GPUs as they were read. Without a reading, they are logical ones of unknown size."""
+        node_id = ray_node["NodeID"]
+        count = int(ray_node["Resources"].get("GPU", 0))
+        gpus = self._gpus.get(node_id)
+        if gpus and gpus.devices:
+            return gpus.devices[:count]
+        kind = gpu_type_in(ray_node["Resources"]) or "logical GPU"
+        is_local = node_id == self._home_node
+        return [
+            Device(index, kind, label=label_of(index) if is_local else str(index)) for index in range(count)
+        ]
 
-def _our_grants(node: str, attempts: Sequence[OpenAttempt], idle: Sequence[PooledWorker]) -> dict[int, float]:
-    """The host memory of each of our processes on the node. An idle worker's can be had by ending it."""
-    grants = defaultdict[int, float](
-        float, {each.pid: math.inf for each in idle if each.node == node and each.pid}
-    )
-    for attempt in attempts:
-        for worker in (worker for worker in attempt.workers if worker.node == node and not attempt.holding):
-            grants[worker.pid] += attempt.slots[0].memory_bytes
-    return grants
+    def _with_restrictions(
+        self, device: Device, ray_node: _RayNode, settings: Settings, allowed_indexes: Collection[int]
+    ) -> Device:
+        """Applies the device's fault, the admin's settings, and what commands hold beyond their grants."""
+        node_id = ray_node["NodeID"]
+        fault = self._unusable_gpus.get(f"{node_id}:{device.index}")
+        is_drained = (
+            device.drained
+            or bool(fault)
+            or device.index not in allowed_indexes  # This counts as drained, so that the runs on it move.
+            or _is_drained(ray_node, settings, suffix=f":{device.index}")
+        )
+        foreign_bytes = device.foreign_bytes + self._gpu_bytes_past_grants[node_id, device.index]
+        return replace(device, fault=fault, foreign_bytes=foreign_bytes, drained=is_drained)
+
+    def _awaits_reading(self, node_id: str, *, are_gpus_wanted: bool) -> bool:
+        """A node takes no run until it has been read, nor while a run waits for GPUs and theirs is stale."""
+        gpus = self._gpus.get(node_id)
+        if gpus and (gpus.devices is None or (are_gpus_wanted and not gpus.is_fresh)):
+            return True
+        host = self._hosts.get(node_id)
+        return host is not None and not host.is_known
 
 
-def _held_by_commands(node: str, attempts: Sequence[OpenAttempt]) -> int:
-    """The host memory that they hold within their grants, as their keepers tell."""
-    return sum(
-        min(attempt.holding.use.host_bytes, attempt.slots[0].memory_bytes)
-        for attempt in attempts
-        if attempt.holding and attempt.slots[0].node == node
-    )
-
-
-def _held_past_grants(attempts: Sequence[OpenAttempt]) -> Counter[tuple[str, int | None]]:
-    """Nothing caps a command's share of a GPU, so what it takes besides is not given to another run."""
-    excess = Counter[tuple[str, int | None]]()
-    for attempt in attempts:
-        for slot, held in zip(
-            attempt.slots, attempt.holding.use.gpu_bytes if attempt.holding else (), strict=False
-        ):
-            excess[slot.node, slot.device] += max(0, held - slot.gpu_bytes)
-    return excess
-
-
-def _our_use(
-    node: str, attempts: Sequence[OpenAttempt], idle: Sequence[PooledWorker]
-) -> tuple[set[int], Counter[int]]:
-    """Our processes on the node, and the most that they hold on each of its GPUs."""
-    workers: list[Worker | PooledWorker] = [
-        *(worker for attempt in attempts for worker in attempt.workers),
-        *idle,
-    ]
-    limits = Counter[int]()
-    for slot in (slot for attempt in attempts for slot in attempt.slots):
-        if slot.node == node and slot.device is not None:
-            limits[slot.device] += slot.gpu_bytes
-    for warm in idle:
-        if warm.node == node and warm.gpu is not None:
-            limits[warm.gpu] += CUDA_CONTEXT_BYTES
-    pids = {worker.pid for worker in workers if worker.node == node and worker.pid}
-    for attempt in attempts:
-        if attempt.holding and attempt.slots[0].node == node:
-            pids.update(pid for pid, _ in attempt.holding.use.processes)
-    return pids, limits
+def _is_drained(ray_node: _RayNode, settings: Settings, suffix: str = "") -> bool:
+    """The admin drains a node by its host name or its id, and one of its GPUs by adding `:INDEX`."""
+    names = (ray_node["NodeManagerHostname"], ray_node["NodeID"])
+    return any(f"{name}{suffix}" in settings.drained for name in names)

@@ -1,4 +1,4 @@
-"""One node's host as the scheduler knows it: the memory that runs can have, its disk and its versions."""
+"""The scheduler's readings of one node's host: the memory that runs can have, the disk and the versions."""
 
 import logging
 import math
@@ -17,77 +17,107 @@ from raytrain.utils.versions import node_versions
 
 log = logging.getLogger(__name__)
 
-READING_SECONDS = 5.0  # for another node; the service's own is read in every cycle
-IDLE_READING_SECONDS = 300.0  # for one that no autoscaler would let go
-SERVICE_BYTES, NODE_BYTES = 2**30, 2**28  # that raytrain and Ray keep for themselves
-GRAIN = 2**26  # so that the cluster's view does not change with every page
+READING_SECONDS = 5.0  # This is for a remote node. The service's own is read in every cycle.
+IDLE_READING_SECONDS = 300.0  # This is for a permanent node, while no run waits.
+# raytrain and Ray keep this much memory for themselves.
+SERVICE_RESERVED_BYTES = 2**30
+NODE_RESERVED_BYTES = 2**28
+ROUNDING_BYTES = 2**26  # Memory is rounded, so that the cluster view does not change with every page.
 
 
 class HostReading(NamedTuple):
     memory: Memory
-    held: dict[int, int]  # by each of our processes
-    free_bytes: int
+    bytes_by_pid: dict[int, int]  # for each of our workers
+    free_disk_bytes: int
     versions: dict[str, str]
     space: str
 
 
 def read_host(pids: list[int]) -> HostReading:
-    folder = next(each for each in (node_folder(), *node_folder().parents) if each.exists())
+    existing_folder = next(folder for folder in (node_folder(), *node_folder().parents) if folder.exists())
     return HostReading(
-        host_memory(), private_bytes_of(pids), shutil.disk_usage(folder).free, node_versions(), own_space()
+        memory=host_memory(),
+        bytes_by_pid=private_bytes_of(pids),
+        free_disk_bytes=shutil.disk_usage(existing_folder).free,
+        versions=node_versions(),
+        space=own_space(),
     )
 
 
 class NodeHost:
-    def __init__(self, node: str, is_here: bool, stays: bool = False) -> None:
-        self._node, self._is_here, self._stays = node, is_here, stays
-        self._answer: Any = None
-        self._asked_at = -math.inf
-        self.is_known = False
-        self.capacity_bytes: int | None = None  # None if it cannot be read
+    """A permanent node is one that came by `node join`, so that no autoscaler would remove it."""
+
+    def __init__(self, node: str, *, is_local: bool, is_permanent: bool = False) -> None:
+        self._node = node
+        self._is_local = is_local
+        self._is_permanent = is_permanent
+        self._reading_ref: Any = None  # Ray's reference to a remote reading that is under way.
+        self._requested_at = -math.inf
+        self.is_known = False  # A reading that failed counts too, so that the node does not stay closed.
+        self.capacity_bytes: int | None = None  # It is None if it cannot be read.
         self.foreign_bytes = 0
-        self.free_bytes: int | None = None
+        self.free_bytes: int | None = None  # on its disk
         self.versions: dict[str, str] = {}
         self.space: str | None = None
 
     @property
     def trouble(self) -> str | None:
-        """Another raytrain would misread what it is sent. Ray itself refuses another Ray or Python."""
-        ours, theirs = node_versions()["raytrain"], self.versions.get("raytrain")
-        return None if theirs in (None, ours) else f"it has raytrain {theirs}, and the head {ours}"
+        """Another version of raytrain would misread what it is sent. Ray checks its own and Python's."""
+        head_version = node_versions()["raytrain"]
+        node_version = self.versions.get("raytrain")
+        if node_version in (None, head_version):
+            return None
+        return f"it has raytrain {node_version}, and the head {head_version}"
 
-    def update(self, grants: Mapping[int, float], is_wanted: bool, in_commands: int = 0) -> None:
-        """`grants` is what each of our workers may hold, by process id. Any more counts as foreign."""
+    def update(self, worker_grants: Mapping[int, float], command_bytes: int, *, is_wanted: bool) -> None:
+        """`worker_grants` is the memory that each of our workers may hold, by pid. Any more is foreign."""
         try:
-            if not (reading := self._read(list(grants), is_wanted)):
-                return
+            reading = self._poll(list(worker_grants), is_wanted)
         except Exception as error:
             log.warning("cannot read the host of node %s: %s", self._node[:8], actors.own_error(error))
-        else:
-            (total, available), held, free_bytes, self.versions, self.space = reading
-            self.free_bytes = int(float(f"{free_bytes:.2g}"))
-            ours = in_commands + sum(min(size, grants.get(pid, size)) for pid, size in held.items())
-            capacity = max(0, total - (SERVICE_BYTES if self._is_here else NODE_BYTES))
-            self.capacity_bytes = capacity // GRAIN * GRAIN
-            self.foreign_bytes = int(max(0, capacity - available - ours)) // GRAIN * GRAIN
-        self.is_known = True
+            self.is_known = True
+            return
+        if reading is not None:
+            self._apply(reading, worker_grants, command_bytes)
+            self.is_known = True
 
-    def _read(self, pids: list[int], is_wanted: bool) -> HostReading | None:
-        """Another node is asked only while a run waits, because any task keeps it from being let go."""
-        if self._is_here:
+    def _apply(self, reading: HostReading, worker_grants: Mapping[int, float], command_bytes: int) -> None:
+        self.versions = reading.versions
+        self.space = reading.space
+        self.free_bytes = int(float(f"{reading.free_disk_bytes:.2g}"))  # Two digits keep the view steady.
+
+        worker_bytes = sum(
+            min(held, worker_grants.get(pid, held)) for pid, held in reading.bytes_by_pid.items()
+        )
+        our_bytes = command_bytes + worker_bytes
+        reserved_bytes = SERVICE_RESERVED_BYTES if self._is_local else NODE_RESERVED_BYTES
+        capacity = max(0, reading.memory.total_bytes - reserved_bytes)
+        self.capacity_bytes = _round_down(capacity)
+        self.foreign_bytes = _round_down(max(0, capacity - reading.memory.available_bytes - our_bytes))
+
+    def _poll(self, pids: list[int], is_wanted: bool) -> HostReading | None:
+        """Returns a new reading if there is one. It never waits for a remote node."""
+        if self._is_local:
             return read_host(pids)
-        if self._answer is None:
-            is_stale = self._stays and time.monotonic() > self._asked_at + IDLE_READING_SECONDS
-            if is_stale or (
-                (is_wanted or not self.is_known) and time.monotonic() > self._asked_at + READING_SECONDS
-            ):
-                self._asked_at, self._answer = (
-                    time.monotonic(),
-                    actors.start_task(self._node, read_host, pids),
-                )
+        if self._reading_ref is None:
+            if self._is_reading_due(is_wanted):
+                self._reading_ref = actors.start_task(self._node, read_host, pids)
+                self._requested_at = time.monotonic()
             return None
-        if not ray.wait([self._answer], timeout=0)[0]:
+        ready, _ = ray.wait([self._reading_ref], timeout=0)
+        if not ready:
             return None
-        answer, self._answer = self._answer, None
-        reading: HostReading = ray.get(answer)
+        self._reading_ref = None
+        reading: HostReading = ray.get(ready[0])
         return reading
+
+    def _is_reading_due(self, is_wanted: bool) -> bool:
+        """Any task keeps the autoscaler from removing its node, so a remote node is read only when needed."""
+        age = time.monotonic() - self._requested_at
+        if is_wanted or not self.is_known:
+            return age > READING_SECONDS
+        return self._is_permanent and age > IDLE_READING_SECONDS
+
+
+def _round_down(size: float) -> int:
+    return int(size) // ROUNDING_BYTES * ROUNDING_BYTES

@@ -1,1 +1,1 @@
-"""The scheduler's process."""
+"""The scheduler actor, and the parts with which it starts, follows and ends attempts."""

@@ -1,4 +1,4 @@
-"""Keeps what Ray runs in step with the store's open attempts."""
+"""Runs attempts on worker actors, and keeps what Ray runs in step with the store's open attempts."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -13,8 +13,8 @@ from raytrain.control.kinds import kind_of
 from raytrain.control.runs.endings import end_attempt
 from raytrain.home import Home
 from raytrain.runtime.actors import cause_of_death
-from raytrain.runtime.scheduler.gc import TempFiles, group_tag, remove_leaks
-from raytrain.runtime.scheduler.pool import PooledWorker, WarmPool
+from raytrain.runtime.scheduler.gc import TempFileCleaner, group_tag, remove_leaks
+from raytrain.runtime.scheduler.pool import PooledWorker, WarmPool, real_gpu_of
 from raytrain.runtime.scheduler.post_mortem import PostMortem
 from raytrain.runtime.worker.actor import MAX_SHARING
 from raytrain.runtime.worker.custom_code import runtime_env_of
@@ -24,85 +24,149 @@ from raytrain.store.attempts import AttemptId, OpenAttempt
 from raytrain.types.runs import Outcome, Slot
 from raytrain.types.status import Settings
 
-GRACE_SECONDS = 2.0  # for a worker to let go by itself, which keeps it warm
-_LEAVES_WORKER_SOUND = (Outcome.FINISHED, Outcome.STOPPED, Outcome.YIELDED, Outcome.CANCELLED, Outcome.FAILED)
-_MAY_BE_A_NEIGHBOURS = (Outcome.LOST, Outcome.OUT_OF_MEMORY)
+GRACE_SECONDS = 2.0  # A worker that gives an attempt up within this time is not killed, and so stays warm.
+HANG_STEPS = 20  # A run with slow steps hangs only after the time of this many has passed without progress.
+_OUTCOMES_THAT_KEEP_WORKER = (
+    Outcome.FINISHED,
+    Outcome.STOPPED,
+    Outcome.YIELDED,
+    Outcome.CANCELLED,
+    Outcome.FAILED,
+)
 
 
-def _leaves_worker_sound(ending: Ending) -> bool:
-    """A CUDA error stays with its process."""
-    return ending.outcome in _LEAVES_WORKER_SOUND and not (ending.is_step_fault or ending.unusable_gpu)
+def _is_worker_reusable(ending: Ending) -> bool:
+    """After a CUDA error, a process cannot use its GPU again."""
+    if ending.is_step_fault or ending.unusable_gpu:
+        return False
+    return ending.outcome in _OUTCOMES_THAT_KEEP_WORKER
+
+
+def _may_be_caused_by_neighbour(ending: Ending) -> bool:
+    """Whether another run in the same process may be to blame for this ending."""
+    if ending.unusable_gpu:
+        return False
+    return ending.outcome in (Outcome.LOST, Outcome.OUT_OF_MEMORY) or ending.is_step_fault
 
 
 @dataclass
-class _Watched:
+class _RunningAttempt:
     worker: PooledWorker
     assignment: Assignment
-    answer: Any
+    result_ref: Any  # Ray's reference to the `Ending` that the worker returns.
     advances: int = -1
     advanced_at: float = field(default_factory=time.monotonic)
     unwanted_since: float | None = None
     post_mortem: PostMortem | None = None
 
 
-class Execution:
+class WorkerAttempts:
+    """The attempts that run on worker actors. `KeeperAttempts` has those of commands and leases."""
+
     def __init__(self, home: Home, store: Store, home_node: str, isolation: Isolation) -> None:
-        self._home, self._store, self._home_node, self._isolation = home, store, home_node, isolation
-        self.pool, self.temp_files = WarmPool(home_node), TempFiles(home, home_node)
-        self._watched: dict[AttemptId, _Watched] = {}
+        self._home = home
+        self._store = store
+        self._home_node = home_node
+        self._isolation = isolation
+        self.pool = WarmPool(home_node)
+        self.temp_files = TempFileCleaner(home, home_node)
+        self._running: dict[AttemptId, _RunningAttempt] = {}
 
     @property
     def has_workers(self) -> bool:
-        return bool(self._watched or self.pool.idle)
+        return bool(self._running or self.pool.idle)
 
     def start(self, start: Start, where: str) -> None:
-        launch = self._launch(start.run, start.slots, self._store.views.get(start.run).attempts + 1)
-        if launch.code:
-            worker = self.pool.for_custom_code(start.slots[0], self._runtime_env(launch.code))
-        else:
-            worker = self._host_for(launch, start.slots[0]) or self.pool.take(start.slots, launch.affinity)
+        """Records a new attempt in the store, and then hands it to a worker."""
+        attempt_number = self._store.views.get(start.run).attempts + 1
+        launch = self._launch_of(start.run, start.slots, attempt_number)
+        worker = self._worker_for(launch, start.slots)
         try:
-            if attempt := self._store.attempts.start(
-                start.run, worker.name, start.slots, where, start.borrowed_from, start.was_overdue
-            ):
-                self._hand_over(self._store.attempts.open(attempt.run)[0], worker)
+            attempt_id = self._store.attempts.start(
+                start.run,
+                actor=worker.name,
+                slots=start.slots,
+                where=where,
+                borrowed_from=start.borrowed_from,
+                was_overdue=start.was_overdue,
+            )
+            if attempt_id:  # The run may have left the queue since the plan was made.
+                self._assign(self._store.attempts.open(attempt_id.run)[0], worker)
         finally:
             self._put_back_if_idle(worker)
 
-    def _launch(self, run_id: str, slots: Sequence[Slot], attempt_number: int) -> Launch:
+    def wait_for_any_result(self, timeout: float) -> bool:
+        """Returns whether a worker has ended an attempt, or has died."""
+        result_refs = [running.result_ref for running in self._running.values() if not running.post_mortem]
+        if not result_refs:
+            time.sleep(timeout)
+            return False
+        ready, _ = ray.wait(result_refs, timeout=timeout)
+        return bool(ready)
+
+    def reconcile(self, settings: Settings, step_seconds: Callable[[str], float]) -> None:
+        attempts = [attempt for attempt in self._store.attempts.open() if not attempt.holding]
+        for closed_id in self._running.keys() - {attempt.id for attempt in attempts}:
+            ray.kill(self._running.pop(closed_id).worker.actor)
+        for attempt in attempts:
+            with self._isolation.of("following its worker", attempt.id.run):
+                if attempt.id in self._running:
+                    self._follow(attempt, settings.hang_seconds, step_seconds)
+                else:
+                    self._adopt(attempt)
+
+    def remove_leaks(self, attempts: Sequence[OpenAttempt]) -> None:
+        busy_workers = {attempt.actor for attempt in attempts}
+        idle_workers = {worker.name for worker in self.pool.idle}
+        remove_leaks(
+            self._home,
+            workers_in_use=busy_workers | idle_workers,
+            open_attempts=[attempt.id for attempt in attempts],
+        )
+
+    def _launch_of(self, run_id: str, slots: Sequence[Slot], attempt_number: int) -> Launch:
         return kind_of(self._store, run_id).launch(self._store, run_id, slots, attempt_number)
+
+    def _worker_for(self, launch: Launch, slots: tuple[Slot, ...]) -> PooledWorker:
+        if launch.code:
+            return self.pool.start_for_custom_code(slots[0], self._runtime_env(launch.code))
+        return self._busy_worker_to_share(launch, slots[0]) or self.pool.take(slots, launch.affinity)
 
     def _runtime_env(self, code: str) -> dict[str, Any]:
         try:
             return runtime_env_of(self._home, code)
-        except OSError:  # the run then fails, since it cannot import its factory
+        except OSError:  # The run then fails on its worker, which cannot import the run's code.
             return {"env_vars": {"RAYTRAIN_MISSING_CODE": code}}
 
-    def _shares(self, launch: Launch) -> bool:
+    def _may_share_process(self, launch: Launch) -> bool:
         return launch.may_share_process and self._store.cluster.settings().share_processes
 
-    def _host_for(self, launch: Launch, slot: Slot) -> PooledWorker | None:
-        """A busy worker that the attempt can join."""
-        for each in self._watched.values() if self._shares(launch) else ():
-            other, theirs = each.assignment, each.assignment.slots[0]
-            is_there = other.shares_process and (theirs.node, theirs.device) == (slot.node, slot.device)
+    def _busy_worker_to_share(self, launch: Launch, slot: Slot) -> PooledWorker | None:
+        """Finds a worker on the same device that runs similar attempts, and has room for one more."""
+        if not self._may_share_process(launch):
+            return None
+        for running in self._running.values():
+            other = running.assignment
+            is_on_same_device = other.slots[0].node == slot.node and other.slots[0].device == slot.device
             if (
-                is_there
+                other.shares_process
+                and is_on_same_device
                 and other.launch.affinity == launch.affinity
-                and self._load(each.worker) < MAX_SHARING
+                and self._attempt_count(running.worker) < MAX_SHARING
             ):
-                return each.worker
+                return running.worker
         return None
 
-    def _load(self, worker: PooledWorker) -> int:
-        return sum(each.worker.name == worker.name for each in self._watched.values())
+    def _attempt_count(self, worker: PooledWorker) -> int:
+        return sum(running.worker.name == worker.name for running in self._running.values())
 
     def _put_back_if_idle(self, worker: PooledWorker) -> None:
-        if not self._load(worker):
+        if self._attempt_count(worker) == 0:
             self.pool.put_back(worker)
 
-    def _hand_over(self, attempt: OpenAttempt, worker: PooledWorker) -> None:
-        launch = self._launch(attempt.id.run, attempt.slots, attempt.id.number)
+    def _assign(self, attempt: OpenAttempt, worker: PooledWorker) -> None:
+        """A worker that has the attempt already does not start it again, so this is safe to repeat."""
+        launch = self._launch_of(attempt.id.run, attempt.slots, attempt.id.number)
         assignment = Assignment(
             attempt=attempt.id,
             launch=launch,
@@ -111,38 +175,16 @@ class Execution:
             home_node=self._home_node,
             cache_budget_bytes=self._store.cluster.settings().cache_budget_bytes,
             group_tag=group_tag(self._home, attempt.id),
-            shares_process=self._shares(launch),
+            shares_process=self._may_share_process(launch),
         )
-        worker.has_run_code = bool(launch.code)
+        worker.has_run_custom_code = bool(launch.code)
         worker.affinities.add(launch.affinity)
-        self._watched[attempt.id] = _Watched(worker, assignment, worker.actor.run.remote(assignment))
-
-    def wait_for_an_answer(self, seconds: float) -> bool:
-        if not (answers := [each.answer for each in self._watched.values() if not each.post_mortem]):
-            time.sleep(seconds)
-            return False
-        return bool(ray.wait(answers, timeout=seconds)[0])
-
-    def reconcile(self, settings: Settings, step_seconds: Callable[[str], float]) -> None:
-        attempts = [attempt for attempt in self._store.attempts.open() if not attempt.holding]
-        for stray in self._watched.keys() - {attempt.id for attempt in attempts}:
-            ray.kill(self._watched.pop(stray).worker.actor)
-        for attempt in attempts:
-            with self._isolation.of("following its worker", attempt.id.run):
-                if attempt.id not in self._watched:
-                    self._adopt(attempt)
-                elif ending := self._answer_of(attempt):
-                    self._end(attempt, ending, keep_worker=_leaves_worker_sound(ending))
-                elif ending := self._grounds_to_kill(attempt, settings.hang_seconds, step_seconds):
-                    self._end(attempt, ending, keep_worker=False)
-
-    def remove_leaks(self, attempts: Sequence[OpenAttempt]) -> None:
-        trainers = {attempt.actor for attempt in attempts} | {worker.name for worker in self.pool.idle}
-        remove_leaks(self._home, trainers, [attempt.id for attempt in attempts])
+        result_ref = worker.actor.run.remote(assignment)
+        self._running[attempt.id] = _RunningAttempt(worker, assignment, result_ref)
 
     def _adopt(self, attempt: OpenAttempt) -> None:
-        """An attempt that an earlier scheduler started."""
-        if not attempt.is_current:  # `remove_leaks` ends its worker, once no other attempt has that
+        """Takes over an attempt that an earlier scheduler started."""
+        if not attempt.is_current:  # `remove_leaks` kills its worker, once no other attempt uses that.
             self._end(attempt, Ending(Outcome.CANCELLED), keep_worker=False)
             return
         try:
@@ -151,65 +193,93 @@ class Execution:
             self._end(attempt, Ending(Outcome.LOST, "its worker is gone"), keep_worker=False)
         else:
             slot = attempt.slots[0]
-            self._hand_over(
-                attempt,
-                PooledWorker(attempt.actor, actor, slot.node, slot.device if slot.gpu_bytes else None),
-            )
+            worker = PooledWorker(name=attempt.actor, actor=actor, node=slot.node, gpu=real_gpu_of(slot))
+            self._assign(attempt, worker)
 
-    def _answer_of(self, attempt: OpenAttempt) -> Ending | None:
-        watched = self._watched[attempt.id]
-        if not watched.post_mortem:
-            if not ray.wait([watched.answer], timeout=0)[0]:
+    def _follow(
+        self, attempt: OpenAttempt, hang_seconds: float, step_seconds: Callable[[str], float]
+    ) -> None:
+        ending = self._poll_result(attempt)
+        if ending:
+            self._end(attempt, ending, keep_worker=_is_worker_reusable(ending))
+            return
+        ending = self._ending_if_unwanted(attempt) or self._ending_if_hung(
+            attempt, hang_seconds, step_seconds
+        )
+        if ending:
+            self._end(attempt, ending, keep_worker=False)
+
+    def _poll_result(self, attempt: OpenAttempt) -> Ending | None:
+        """Returns None while the attempt runs, and while the cause of its worker's death is looked for."""
+        running = self._running[attempt.id]
+        if not running.post_mortem:
+            ready, _ = ray.wait([running.result_ref], timeout=0)
+            if not ready:
                 return None
             try:
-                ending: Ending = ray.get(watched.answer)
+                ending: Ending = ray.get(running.result_ref)
             except ray.exceptions.RayError as error:
                 ending = Ending(Outcome.LOST, cause_of_death(error))
-            if ending.outcome is not Outcome.LOST or ending.is_step_fault or ending.unusable_gpu:
+            is_explained = ending.outcome is not Outcome.LOST or ending.is_step_fault or ending.unusable_gpu
+            if is_explained:
                 return ending
             readings = self._store.attempts.readings(attempt.id.run)
-            watched.post_mortem = PostMortem(attempt, ending, readings, self._home_node)
-        return watched.post_mortem.ending()
+            running.post_mortem = PostMortem(attempt, ending, readings, self._home_node)
+        return running.post_mortem.ending()
 
-    def _grounds_to_kill(
+    def _ending_if_unwanted(self, attempt: OpenAttempt) -> Ending | None:
+        """An attempt that is cancelled, or must yield before its first step, has no checkpoint to write."""
+        running = self._running[attempt.id]
+        is_unwanted = not attempt.is_current or (attempt.is_yielding and not attempt.has_begun)
+        if not is_unwanted:
+            running.unwanted_since = None
+            return None
+        now = time.monotonic()
+        if running.unwanted_since is None:
+            running.unwanted_since = now
+        if now - running.unwanted_since > GRACE_SECONDS:
+            return Ending(Outcome.YIELDED)
+        return None
+
+    def _ending_if_hung(
         self, attempt: OpenAttempt, hang_seconds: float, step_seconds: Callable[[str], float]
     ) -> Ending | None:
-        watched, now = self._watched[attempt.id], time.monotonic()
-        # One that is cancelled, or has taken no step yet, has nothing to save.
-        if not attempt.is_current or (attempt.is_yielding and not attempt.has_begun):
-            watched.unwanted_since = watched.unwanted_since or now
-            if now - watched.unwanted_since > GRACE_SECONDS:
-                return Ending(Outcome.YIELDED)
-        else:
-            watched.unwanted_since = None
-        if attempt.advances != watched.advances:
-            watched.advances, watched.advanced_at = attempt.advances, now
-        limit = hang_seconds if attempt.has_begun else max(hang_seconds, Settings.hang_seconds)
-        if (silent := now - watched.advanced_at) > limit and silent > 20 * step_seconds(attempt.id.run):
-            is_alone = len(attempt.slots) == 1  # a gang may hang on its network
-            return Ending(Outcome.LOST, f"it hung: no progress for {silent:,.0f} s", is_step_fault=is_alone)
+        running = self._running[attempt.id]
+        now = time.monotonic()
+        if attempt.advances != running.advances:
+            running.advances = attempt.advances
+            running.advanced_at = now
+        if not attempt.has_begun:  # Start-up is slow, so it gets at least the default time.
+            hang_seconds = max(hang_seconds, Settings.hang_seconds)
+
+        stalled_seconds = now - running.advanced_at
+        if stalled_seconds > hang_seconds and stalled_seconds > HANG_STEPS * step_seconds(attempt.id.run):
+            return Ending(
+                Outcome.LOST,
+                f"it hung: no progress for {stalled_seconds:,.0f} s",
+                is_step_fault=len(attempt.slots) == 1,  # A gang may hang on its network instead.
+            )
         return None
 
     def _end(self, attempt: OpenAttempt, ending: Ending, *, keep_worker: bool) -> None:
-        watched = self._watched.get(attempt.id)
-        has_company = watched is not None and self._load(watched.worker) > 1
-        if has_company and ending.outcome is Outcome.YIELDED:
-            keep_worker = True  # its thread ends at its next report, which is refused
-        if (
-            watched
-            and (has_company or watched.assignment.shares_process)
-            and (ending.outcome in _MAY_BE_A_NEIGHBOURS or ending.is_step_fault)
-            and not ending.unusable_gpu
-        ):
-            ending = Ending(
-                Outcome.INTERRUPTED, f"it goes on in a process of its own, because {ending.detail}"
-            )
-        if watched and not keep_worker:
-            ray.kill(watched.worker.actor)
+        running = self._running.get(attempt.id)
+        if running:
+            has_neighbours = self._attempt_count(running.worker) > 1
+            if has_neighbours and ending.outcome is Outcome.YIELDED:
+                keep_worker = True  # The attempt's thread ends at its next report, which is refused.
+            is_shared = has_neighbours or running.assignment.shares_process
+            if is_shared and _may_be_caused_by_neighbour(ending):
+                detail = f"it goes on in a process of its own, because {ending.detail}"
+                ending = Ending(Outcome.INTERRUPTED, detail)
+
         if not keep_worker:
-            self.temp_files.note_a_death_on([slot.node for slot in attempt.slots])
+            if running:
+                ray.kill(running.worker.actor)
+            self.temp_files.note_killed_worker([slot.node for slot in attempt.slots])
         end_attempt(self._home, self._store, attempt.id, ending, time.time())
-        self._watched.pop(attempt.id, None)
-        if watched and keep_worker:
-            watched.worker.pid = attempt.workers[0].pid if attempt.workers else watched.worker.pid
-            self._put_back_if_idle(watched.worker)
+        self._running.pop(attempt.id, None)
+
+        if running and keep_worker:
+            if attempt.workers:
+                running.worker.pid = attempt.workers[0].pid
+            self._put_back_if_idle(running.worker)

@@ -16,50 +16,73 @@ from raytrain.store.attempts import AttemptId
 from raytrain.utils.scratch import clear_abandoned
 
 TRAINER_PREFIX = "trainer-"
-_ATTEMPT_TAGS = 1024
+_TAGS_PER_HOME = 1024
 
 
 def group_tag(home: Home, attempt: AttemptId) -> int:
-    """Ray Train cannot name its placement group, so the few MB that it reserves say whose it is."""
-    return _home_tag(home) * _ATTEMPT_TAGS + zlib.crc32(repr(tuple(attempt)).encode()) % _ATTEMPT_TAGS
+    """Returns the bytes of memory, a few MB, that the attempt's placement group is to reserve.
+
+    Ray Train cannot name its placement group, so this amount tells which home and attempt own the group.
+    """
+    attempt_tag = zlib.crc32(repr(tuple(attempt)).encode()) % _TAGS_PER_HOME
+    return _home_tag(home) * _TAGS_PER_HOME + attempt_tag
 
 
 def _home_tag(home: Home) -> int:
-    return 1025 + 2 * (int(home.id, 16) % 8192)  # odd, so that the bytes are never a round number
+    """It is odd, so that a tag is never a round number of bytes, as another job would reserve."""
+    return 1025 + 2 * (int(home.id, 16) % 8192)
 
 
-def remove_leaks(home: Home, trainers: Collection[str] = (), attempts: Collection[AttemptId] = ()) -> None:
-    """The names are those of this home's namespace alone."""
+def remove_leaks(
+    home: Home, workers_in_use: Collection[str] = (), open_attempts: Collection[AttemptId] = ()
+) -> None:
+    """Removes all of this home's workers and placement groups, except those that are given."""
+    _kill_leaked_workers(workers_in_use)
+    _remove_leaked_placement_groups(home, open_attempts)
+
+
+def _kill_leaked_workers(workers_in_use: Collection[str]) -> None:
+    # Ray lists only the actors of this home's namespace.
     for name in map(str, ray.util.list_named_actors()):
-        if name.startswith(TRAINER_PREFIX) and name not in trainers:
-            with suppress(ValueError):
+        if name.startswith(TRAINER_PREFIX) and name not in workers_in_use:
+            with suppress(ValueError):  # The worker has died since it was listed.
                 ray.kill(ray.get_actor(name))
-    ours, in_use = _home_tag(home), {group_tag(home, attempt) for attempt in attempts}
+
+
+def _remove_leaked_placement_groups(home: Home, open_attempts: Collection[AttemptId]) -> None:
+    home_tag = _home_tag(home)
+    tags_in_use = {group_tag(home, attempt) for attempt in open_attempts}
     for group_id, group in ray.util.placement_group_table().items():
-        bundle: dict[str, float] = next(iter(group["bundles"].values()), {})
-        tag = int(bundle["memory"]) if bundle.keys() == {"memory"} else 0
-        if group["state"] != "REMOVED" and tag // _ATTEMPT_TAGS == ours and tag not in in_use:
+        first_bundle: dict[str, float] = next(iter(group["bundles"].values()), {})
+        if group["state"] == "REMOVED" or first_bundle.keys() != {"memory"}:
+            continue
+        tag = int(first_bundle["memory"])
+        if tag // _TAGS_PER_HOME == home_tag and tag not in tags_in_use:
             ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group_id)))
 
 
-def clear_this_node() -> None:
+def clean_this_node() -> None:
     clear_abandoned(Path(tempfile.gettempdir()), node_folder() / "checkpoints", node_folder() / "shards")
 
 
-class TempFiles:
+class TempFileCleaner:
+    """Cleans the service's node every time, and another node when it is new or has lost a worker."""
+
     def __init__(self, home: Home, home_node: str) -> None:
-        self._home, self._home_node = home, home_node
-        self._clean: set[str] = set()
-        self._dying: set[str] = set()
+        self._home = home
+        self._home_node = home_node
+        self._clean_nodes: set[str] = set()
+        self._nodes_with_killed_worker: set[str] = set()
 
-    def note_a_death_on(self, nodes: Collection[str]) -> None:
-        self._dying.update(nodes)
+    def note_killed_worker(self, nodes: Collection[str]) -> None:
+        self._nodes_with_killed_worker.update(nodes)
 
-    def clear(self, nodes: Collection[str]) -> None:
-        """A death is followed up at the next call but one, by when the process is gone."""
+    def clean(self, nodes: Collection[str]) -> None:
         home = self._home
         clear_abandoned(home.root, home.scratch, home.tokenizers, home.base_models, home.bundles)
-        clear_this_node()
-        for node in set(nodes) - self._clean - {self._home_node}:
-            actors.start_task(node, clear_this_node, alone=True)
-        self._clean, self._dying = set(nodes) - self._dying, set()
+        clean_this_node()
+        for node in set(nodes) - self._clean_nodes - {self._home_node}:
+            actors.start_task(node, clean_this_node, alone=True)
+        # A worker that was just killed may still be alive, so its node is left for the next call.
+        self._clean_nodes = set(nodes) - self._nodes_with_killed_worker
+        self._nodes_with_killed_worker = set()

@@ -1,4 +1,4 @@
-"""The environment of the service's processes."""
+"""The environment variables, credentials, log and folders of the service's processes."""
 
 import json
 import logging
@@ -10,7 +10,7 @@ from raytrain.handover import SERVICE_MARK
 from raytrain.home import Home
 
 MARK = SERVICE_MARK
-OBJECT_STORE_BYTES = 512 * 2**20  # only shards in flight pass through it
+OBJECT_STORE_BYTES = 512 * 2**20  # Only shards in transit pass through Ray's object store.
 _USER_HOME = "RAYTRAIN_USER_HOME"
 _SECRETS = (
     "HF_TOKEN",
@@ -19,7 +19,8 @@ _SECRETS = (
     "AWS_SECRET_ACCESS_KEY",
     "AWS_SESSION_TOKEN",
 )
-# For a busy machine. At Ray's own niceness of 15, any other program would starve the scheduler and the runs.
+# These are for a busy machine. There Ray's processes start slowly, and at Ray's default niceness of 15 any
+# other program would starve the scheduler and the runs.
 PATIENT_RAY = {
     "RAY_agent_register_timeout_ms": "180000",
     "RAY_worker_register_timeout_seconds": "180",
@@ -28,28 +29,30 @@ PATIENT_RAY = {
 
 
 def for_service(mark: str) -> dict[str, str]:
+    """Returns the environment that all of a service's processes inherit."""
     return without_secrets() | {
         MARK: mark,
-        "SPT_NOENV": "1",  # or Ray's process titles would overwrite the mark
+        "SPT_NOENV": "1",  # Without it, setproctitle overwrites the environment and so the mark.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     }
 
 
 def for_embedded_ray(home: Home, mark: str, address: str | None = None) -> dict[str, str]:
-    """On loopback, unless other machines are to join it at that address."""
-    return for_own_ray(home.ray_token_file, mark) | (
-        {"RAY_GCS_SERVER_PORT": address.rpartition(":")[2]}
-        if address
-        else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    )
+    """Ray listens only on loopback, unless other machines are to join it at `address`."""
+    environment = for_own_ray(home.ray_token_file, mark)
+    if address:
+        environment["RAY_GCS_SERVER_PORT"] = address.rpartition(":")[2]
+    else:
+        environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # This keeps Ray on loopback, on Linux too.
+    return environment
 
 
 def for_own_ray(token_file: Path, mark: str) -> dict[str, str]:
-    """Keeps Ray behind that token, and away from cloud metadata addresses.
+    """Returns an environment that keeps Ray behind that token, and away from cloud metadata addresses.
 
     Ray's head asks those addresses who hosts it, even with usage statistics off, unless it finds
-    ~/ray_bootstrap_config.yaml. So it gets a home folder of its own that holds one.
+    ~/ray_bootstrap_config.yaml. So this creates a folder with that file, and makes it Ray's HOME.
     """
     folder = ray_folder(mark)
     folder.mkdir(mode=0o700)
@@ -70,15 +73,20 @@ def without_secrets() -> dict[str, str]:
 
 
 def drop_secrets() -> None:
-    """A worker needs none, and may run a member's code. Somebody else's `ray start` may have had them."""
+    """Removes secrets from a worker, which needs none and may run a member's code.
+
+    A worker can have inherited them from a `ray start` that raytrain did not run.
+    """
     for name in _SECRETS:
         os.environ.pop(name, None)
 
 
-def keep_credentials(home: Home) -> None:
-    """Ray's processes have the environment of `ray start`, so the service's own take these from a file."""
-    found = {name: value for name, value in os.environ.items() if name in _SECRETS or name.startswith("AWS_")}
-    home.keep_secret(home.credentials_file, json.dumps(found))
+def save_credentials(home: Home) -> None:
+    """Ray's processes inherit the environment of `ray start`, so the service reads these from a file."""
+    credentials = {
+        name: value for name, value in os.environ.items() if name in _SECRETS or name.startswith("AWS_")
+    }
+    home.keep_secret(home.credentials_file, json.dumps(credentials))
 
 
 def credentials_of(home: Home) -> dict[str, str]:
@@ -87,21 +95,26 @@ def credentials_of(home: Home) -> dict[str, str]:
 
 
 def ray_folder(mark: str) -> Path:
-    """Not under the home or TMPDIR: the paths of Ray's sockets may have 107 bytes at most."""
+    """Ray's temporary folder. It is not under the home or TMPDIR, as a socket's path has only 107 bytes."""
     return Path("/tmp", f"raytrain-{mark[:10]}")
 
 
 def restore_user_home() -> None:
-    """Actors and tasks need the user's real one, for Hub and AWS credentials and caches."""
+    """Actors and tasks need the user's real HOME, for the Hub's and AWS's credentials and caches."""
     if _USER_HOME in os.environ:
         os.environ["HOME"] = os.environ[_USER_HOME]
 
 
 def with_user_home() -> dict[str, str]:
-    return os.environ | ({"HOME": os.environ[_USER_HOME]} if _USER_HOME in os.environ else {})
+    """Returns a copy of this process's environment that has the user's real HOME."""
+    environment = dict(os.environ)
+    if _USER_HOME in environment:
+        environment["HOME"] = environment[_USER_HOME]
+    return environment
 
 
 def enter_service_process(home: Home) -> None:
+    """Gives one of the service's own actors the user's HOME, the credentials and the service's log."""
     restore_user_home()
     os.environ.update(credentials_of(home))
     log_to(home)

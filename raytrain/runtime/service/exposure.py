@@ -5,7 +5,9 @@ from raytrain.utils.networks import addresses_of, own_public_addresses
 
 
 def check_api(host: str | None, *, allow_http: bool) -> None:
-    if host and not allow_http and not all(address.is_loopback for address in addresses_of(host)):
+    if not host or allow_http:
+        return
+    if not all(address.is_loopback for address in addresses_of(host)):
         raise BadInput(
             f"at --host {host}, other machines would send their tokens in the clear, since the service "
             "speaks no TLS. Leave --host out, and put a proxy with HTTPS or an SSH tunnel in front. "
@@ -14,7 +16,7 @@ def check_api(host: str | None, *, allow_http: bool) -> None:
 
 
 def check_ray(head: str, *, allow_public: bool) -> None:
-    """For a head at that HOST:PORT, or a machine that joins it."""
+    """Checks a Ray head that listens at this HOST:PORT, or a machine that joins it."""
     if allow_public:
         return
     host = head.rpartition(":")[0]
@@ -24,7 +26,8 @@ def check_ray(head: str, *, allow_public: bool) -> None:
             "run anything. Use a private network or a VPN. If a firewall keeps strangers out, add "
             "--allow-public to `raytrain up` and `raytrain node join`"
         )
-    if public := own_public_addresses():
+    public = own_public_addresses()
+    if public:
         raise BadInput(
             f"Ray listens on every address of a machine, and this one has the public address {public[0]}. "
             "Once a firewall keeps strangers from its ports, add --allow-public to `raytrain up` or "

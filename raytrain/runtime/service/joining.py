@@ -1,4 +1,4 @@
-"""Keeps a machine in a cluster: it starts Ray's node, and again whenever that has lost the head."""
+"""`raytrain node add` and `node join`. Runs a Ray node, and restarts it whenever it has lost the head."""
 
 import base64
 import os
@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 from raytrain.errors import BadInput, RaytrainError, ServiceUnreachable
 from raytrain.home import Home
 from raytrain.runtime.service import environment, exposure
-from raytrain.runtime.service.launcher import CHECKPOINT_SECONDS, why_unreachable
+from raytrain.runtime.service.launcher import CHECKPOINT_SECONDS, last_line_of, why_unreachable
 from raytrain.runtime.service.processes import kill_marked
 from raytrain.store import Store
 from raytrain.types.status import JOINED_LABEL
@@ -52,8 +52,9 @@ class Ticket:
 
 
 def issue_ticket(home: Home) -> Ticket:
-    """On the head. No route gives one out, since it is worth more than an admin's token."""
-    if not (service := home.running_service()):
+    """This runs on the head. The API gives out no ticket, since one is worth more than an admin's token."""
+    service = home.running_service()
+    if not service:
         raise ServiceUnreachable("run this on the head, in the account of a service that is running")
     if service.options["ray_address"]:
         token_file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray/auth_token")
@@ -64,7 +65,8 @@ def issue_ticket(home: Home) -> Ticket:
         raise BadInput(
             "its Ray is on loopback: `raytrain down`, and `raytrain up --nodes-at IP` lets others join"
         )
-    return Ticket(str(Store(home.store_file).cluster.ray_address()), token.strip(), node_versions())
+    address = Store(home.store_file).cluster.ray_address()
+    return Ticket(address=str(address), token=token.strip(), versions=node_versions())
 
 
 def ticket_file(home: Home) -> Path:
@@ -72,46 +74,78 @@ def ticket_file(home: Home) -> Path:
 
 
 def check_versions(ticket: Ticket) -> None:
-    own = node_versions()
-    if unlike := [
-        f"{name} {theirs}, not {own.get(name)}"
-        for name, theirs in ticket.versions.items()
-        if own.get(name) != theirs
-    ]:
-        raise BadInput(f"this machine needs the head's versions: {'; '.join(unlike)}")
+    own_versions = node_versions()
+    mismatches = [
+        f"{name} {head_version}, not {own_versions.get(name)}"
+        for name, head_version in ticket.versions.items()
+        if own_versions.get(name) != head_version
+    ]
+    if mismatches:
+        raise BadInput(f"this machine needs the head's versions: {'; '.join(mismatches)}")
 
 
 def stay_joined(home: Home, tell: Callable[[str], None]) -> None:
-    """Until SIGTERM or Ctrl-C, at which its runs checkpoint and move."""
+    """Keeps this machine in the cluster until SIGTERM or Ctrl-C, at which its runs checkpoint and move."""
     if not ticket_file(home).exists():
         raise BadInput(
             "this machine has joined no cluster: `raytrain node add` on the head prints the command"
         )
-    ticket, said = Ticket.from_code(ticket_file(home).read_text()), None
+    ticket = Ticket.from_code(ticket_file(home).read_text())
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with FileLock(home.root / "node.lock", timeout=0), suppress(KeyboardInterrupt):
-            while True:
-                exposure.check_ray(ticket.address, allow_public=ticket.allow_public)
-                if not (trouble := why_unreachable(ticket.address)):
-                    tell(f"Joining {ticket.address}.")
-                    trouble = f"Ray's node ended: {_run_node(home, ticket)}"
-                if trouble != said:
-                    tell(f"{(said := trouble)}. It is tried again.")
-                time.sleep(RETRY_SECONDS)
+            _join_forever(home, ticket, tell)
     except Timeout:
         raise RaytrainError("this machine's node is running already") from None
 
 
-def _run_node(home: Home, ticket: Ticket) -> str:
-    """Returns its last words."""
-    mark_file, token_file, log = (
-        home.root / name for name in ("node.mark", "secrets/node-token", "node.log")
-    )
-    if mark_file.exists():  # of one that was killed before it could end its Ray
-        _clear(mark_file.read_text())
-    mark_file.write_text(mark := secrets.token_hex(16))
+def _join_forever(home: Home, ticket: Ticket, tell: Callable[[str], None]) -> None:
+    last_problem = None
+    while True:
+        exposure.check_ray(ticket.address, allow_public=ticket.allow_public)
+        problem = why_unreachable(ticket.address)
+        if not problem:
+            tell(f"Joining {ticket.address}.")
+            last_log_line = _run_ray_node(home, ticket)
+            problem = f"Ray's node ended: {last_log_line}"
+        if problem != last_problem:
+            tell(f"{problem}. It is tried again.")
+            last_problem = problem
+        time.sleep(RETRY_SECONDS)
+
+
+def _run_ray_node(home: Home, ticket: Ticket) -> str:
+    """Runs `ray start` until it exits, and returns the last line of its log."""
+    mark_file = home.root / "node.mark"
+    token_file = home.root / "secrets" / "node-token"
+    log_file = home.root / "node.log"
+    if mark_file.exists():  # An earlier `node join` may have been killed before it could end its Ray.
+        _clean_up_ray(mark_file.read_text())
+    mark = secrets.token_hex(16)
+    mark_file.write_text(mark)
     home.keep_secret(token_file, ticket.token)
+
+    command = _ray_start_command(ticket, mark)
+    env = environment.for_own_ray(token_file, mark) | {
+        "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(CHECKPOINT_SECONDS),
+        # Even with usage statistics off, `ray start` posts once that they are off.
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    }
+    try:
+        with log_file.open("w") as log:
+            node = subprocess.Popen(command, env=env, stdout=log, stderr=log, start_new_session=True)
+        try:
+            node.wait()
+        except KeyboardInterrupt:
+            node.terminate()  # Ray then drains the node.
+            node.wait()
+            raise
+    finally:
+        _clean_up_ray(mark)
+    return last_line_of(log_file)[:300].rstrip(".")
+
+
+def _ray_start_command(ticket: Ticket, mark: str) -> list[str]:
     options = {
         "address": ticket.address,
         "num-cpus": ticket.cpus,
@@ -119,28 +153,16 @@ def _run_node(home: Home, ticket: Ticket) -> str:
         "temp-dir": environment.ray_folder(mark),
         "labels": f"{JOINED_LABEL}=yes",
         "object-store-memory": environment.OBJECT_STORE_BYTES,
-        **dict.fromkeys(("min-worker-port", "max-worker-port", "dashboard-agent-listen-port"), 0),
+        # Port 0 lets the kernel choose a free one.
+        "min-worker-port": 0,
+        "max-worker-port": 0,
+        "dashboard-agent-listen-port": 0,
     }
     command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"]
     command += [f"--{name}={value}" for name, value in options.items() if value is not None]
-    env = environment.for_own_ray(token_file, mark) | {
-        "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(CHECKPOINT_SECONDS),
-        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # or it would report that its reports are off
-    }
-    try:
-        with log.open("w") as output:
-            node = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
-        try:
-            node.wait()
-        except KeyboardInterrupt:
-            node.terminate()
-            node.wait()
-            raise
-    finally:
-        _clear(mark)
-    return log.read_text(errors="replace").strip().rpartition("\n")[2][:300].rstrip(".")
+    return command
 
 
-def _clear(mark: str) -> None:
+def _clean_up_ray(mark: str) -> None:
     kill_marked(mark)
     shutil.rmtree(environment.ray_folder(mark), ignore_errors=True)

@@ -8,8 +8,11 @@ import psutil
 
 from raytrain.runtime.service.environment import MARK
 
+KILL_TIMEOUT_SECONDS = 10
+
 
 def marked(mark: str) -> list[psutil.Process]:
+    """Returns the processes, other than this one, that have the mark in their environment."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
@@ -26,7 +29,8 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def kill_marked(mark: str) -> None:
-    deadline = time.monotonic() + 10
+    """Scans again after each round of kills, since a process may have forked in the meantime."""
+    deadline = time.monotonic() + KILL_TIMEOUT_SECONDS
     while (processes := marked(mark)) and time.monotonic() < deadline:
         for process in processes:
             with suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""Whether a service takes runs. It is apart from the launcher, which is slow to import."""
+"""Asks whether a service accepts runs. The CLI imports this apart from the launcher, which loads slowly."""
 
 import json
 from http.client import HTTPConnection, HTTPException

@@ -1,4 +1,8 @@
-"""On a node: looks for a command's processes, and starts and hears the keeper of one that was sent."""
+"""What the scheduler runs on a node to check on a command.
+
+A sent command is one that was submitted with `--anywhere`. For such a command, this also starts the keeper,
+and carries reports and orders between it and the scheduler.
+"""
 
 import io
 import shutil
@@ -10,83 +14,116 @@ from typing import NamedTuple
 
 import msgspec
 
-from raytrain.handover import SERVICE_MARK, Handover, NewKeeper
+from raytrain.handover import ORDERS_FILE, REPORT_FILE, SERVICE_MARK, Handover, NewKeeper
 from raytrain.runtime.service.environment import without_secrets
-from raytrain.runtime.worker.written_files import WORK, Copy, note_as_sent
+from raytrain.runtime.worker.written_files import WORK_FOLDER, NodeCopy, record_sent_files
 from raytrain.types.commands import Holding, KeeperOrders
 from raytrain.utils.files import write_atomically
 from raytrain.utils.processes import Fate, fate_of
 
-ANSWER_SECONDS = 0.5
+NEXT_REPORT_TIMEOUT_SECONDS = 0.5
 
 
 class KeeperRequest(NamedTuple):
-    copy: Copy
+    """What the scheduler has for the keeper of a sent command."""
+
+    copy: NodeCopy
     run: str
     command: list[str]
-    snapshot: bytes | None  # until its keeper has answered, if it can be read
-    orders: tuple[int, KeeperOrders] | None  # with the number of the news that they answer
+    # A tar of the submitter's folder. It is None once the keeper has reported, or if it cannot be read.
+    snapshot: bytes | None
+    orders: tuple[int, KeeperOrders] | None  # with the number of the report that they answer
 
 
 class KeeperState(NamedTuple):
-    news: bytes | None
+    """What was found on the node."""
+
     keeper: Fate
     has_processes: bool
-    folder: str | None = None  # of a command that was sent
-    why_unstarted: str | None = None  # if it is known that it never will start
+    report: bytes | None = None  # The latest `StatusReport` of a sent command, as JSON.
+    folder: str | None = None  # The mailbox of a sent command.
+    start_error: str | None = None  # It is set only if the command will never start.
 
 
-def look_after(holding: Holding, errand: KeeperRequest | None) -> KeeperState:
-    """The processes are looked at first: a keeper that is gone by then has left its last news."""
-    keeper = holding.keeper
-    fate = fate_of(keeper.space, keeper.process) if keeper else "unknown"
-    lives = keeper and any(
-        fate_of(keeper.space, each) in ("alive", "stopped") for each in holding.use.processes
-    )
-    found = KeeperState(None, fate, bool(lives))
-    if not errand:
-        return found
-    mailbox = errand.copy.path
-    if not keeper and not mailbox.is_dir():
-        if errand.snapshot is None:
-            return found._replace(why_unstarted="the upload of its folder cannot be read: submit it again")
+def poll_keeper(holding: Holding, request: KeeperRequest | None) -> KeeperState:
+    """Checks a command's processes. Only a sent command comes with a request."""
+    # The processes are checked before the mailbox: a keeper that is gone by then has left its last report.
+    state = _check_processes(holding)
+    if not request:
+        return state
+
+    mailbox = request.copy.path
+    if not holding.keeper and not mailbox.is_dir():
+        if request.snapshot is None:
+            return state._replace(start_error="the upload of its folder cannot be read: submit it again")
         try:
-            _start_once(errand, errand.snapshot, mailbox)
+            _start_keeper_once(request, request.snapshot, mailbox)
         except Exception as error:
             shutil.rmtree(mailbox, ignore_errors=True)
-            return found._replace(why_unstarted=f"its folder could not be set up on the node: {error}")
+            return state._replace(start_error=f"its folder could not be set up on the node: {error}")
     folder = str(mailbox) if mailbox.is_dir() else None
-    return found._replace(news=_exchange(errand, mailbox), folder=folder)
+    return state._replace(report=_exchange_orders_for_report(request, mailbox), folder=folder)
 
 
-def _exchange(errand: KeeperRequest, mailbox: Path) -> bytes | None:
-    """Through files, because the keeper outlives this task and the service."""
-    with suppress(OSError):  # On a full disk the orders are lost, and the news can still be read.
-        if errand.orders:
-            before, deadline = (mailbox / "news").read_bytes(), time.monotonic() + ANSWER_SECONDS
-            write_atomically(mailbox / "orders", msgspec.json.encode(errand.orders))
-            while (mailbox / "news").read_bytes() == before and time.monotonic() < deadline:
+def _check_processes(holding: Holding) -> KeeperState:
+    keeper = holding.keeper
+    if not keeper:
+        return KeeperState(keeper="unknown", has_processes=False)
+    keeper_fate = fate_of(keeper.space, keeper.process)
+    has_processes = any(
+        fate_of(keeper.space, process) in ("alive", "stopped") for process in holding.use.processes
+    )
+    return KeeperState(keeper=keeper_fate, has_processes=has_processes)
+
+
+def _exchange_orders_for_report(request: KeeperRequest, mailbox: Path) -> bytes | None:
+    """The exchange goes through files, because the keeper outlives this task and the service."""
+    report_file = mailbox / REPORT_FILE
+    with suppress(OSError):  # On a full disk the orders are lost, and the report can still be read.
+        if request.orders:
+            answered_report = report_file.read_bytes()
+            deadline = time.monotonic() + NEXT_REPORT_TIMEOUT_SECONDS
+            write_atomically(mailbox / ORDERS_FILE, msgspec.json.encode(request.orders))
+            while report_file.read_bytes() == answered_report and time.monotonic() < deadline:
                 time.sleep(0.02)
     with suppress(OSError):
-        return (mailbox / "news").read_bytes()
+        return report_file.read_bytes()
     return None
 
 
-def _start_once(errand: KeeperRequest, snapshot: bytes, mailbox: Path) -> None:
+def _start_keeper_once(request: KeeperRequest, snapshot: bytes, mailbox: Path) -> None:
+    """If two tasks race, only the one that creates the mailbox starts a keeper."""
     mailbox.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
         mailbox.mkdir()
     except FileExistsError:
         return
-    folder = mailbox / WORK
-    folder.mkdir()
+
+    work = mailbox / WORK_FOLDER
+    work.mkdir()
     with tarfile.open(fileobj=io.BytesIO(snapshot)) as archive:
-        archive.extractall(folder)  # whoever may send one may run anything here
-    note_as_sent(mailbox)
+        archive.extractall(work)  # No filter is needed: whoever may send a command may run anything here.
+    record_sent_files(mailbox)
+
+    environment = _command_environment(work)
+    with NewKeeper() as keeper:
+        keeper.hand(
+            Handover(
+                run=request.run,
+                command=request.command,
+                folder=str(work),
+                environment=environment,
+                mailbox=str(mailbox),
+            )
+        )
+
+
+def _command_environment(work: Path) -> dict[str, str]:
+    """The node's environment, without secrets and without what would tie the command to the service."""
     environment = {
         name: value
         for name, value in without_secrets().items()
         if name != SERVICE_MARK and not name.startswith("RAY_")
-    } | {"PWD": str(folder)}
-    with NewKeeper() as new:
-        new.hand(Handover(errand.run, errand.command, str(folder), environment, mailbox=str(mailbox)))
+    }
+    environment["PWD"] = str(work)
+    return environment
