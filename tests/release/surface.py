@@ -1,4 +1,7 @@
-"""The public surface, as one line for each promise. `make docs` adds the new ones to surface.txt."""
+"""The names that the manual shows, as one line for each promise. `make docs` adds new ones to surface.txt.
+
+A field is named by its path from a spec or a route, since the classes behind them may be renamed freely.
+"""
 
 import dataclasses
 import inspect
@@ -21,36 +24,49 @@ from tests.support.catalogue import arguments_of, commands, families, options_of
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 
 
-def _forms(schema):
-    """Each form that a JSON Schema allows, so that allowing one more breaks no promise."""
+# Only raytrain's own keepers call these.
+_INTERNAL_ROUTES = ("/api/v1/runs/{run}/keeper", "/api/v1/keepers/turns")
+
+
+def _values(schema, definitions, path="", owner=None, parents=()):
+    """Each value that a JSON Schema allows, as its path, what it may be, and what identifies that promise.
+
+    A record that stands at several paths has one identity, so that the snapshot lists its fields once.
+    """
     if "$ref" in schema:
-        return [schema["$ref"].rpartition("/")[2]]
-    if others := schema.get("anyOf") or schema.get("oneOf"):
-        return [form for other in others for form in _forms(other)]
-    if "enum" in schema or "const" in schema:
-        return [json.dumps(value) for value in schema.get("enum") or [schema["const"]]]
-    if "items" in schema:
-        return [f"[{form}]" for form in _forms(schema["items"])]
-    return [schema.get("type", "any")]
+        name = schema["$ref"].rpartition("/")[2]
+        if name not in parents:
+            yield from _values(definitions[name], definitions, path, owner, (*parents, name))
+    elif "anyOf" in schema or "oneOf" in schema:
+        for alternative in schema.get("anyOf") or schema["oneOf"]:
+            yield from _values(alternative, definitions, path, owner, parents)
+    elif "enum" in schema or "const" in schema:
+        for value in schema.get("enum") or [schema["const"]]:
+            yield path, f"may be {json.dumps(value)}", owner
+    elif "items" in schema:
+        yield from _values(schema["items"], definitions, f"{path}[]", owner, parents)
+    elif "properties" in schema:
+        record = parents[-1] if parents else None
+        yield path, f"requires {sorted(schema.get('required', []))}", record
+        for field, inner in schema["properties"].items():
+            yield from _values(inner, definitions, f"{path}.{field}", record and (record, field), parents)
+    else:
+        yield path, f"may be {schema.get('type', 'any')}", owner
 
 
-def _records(kind, schemas, inputs):
-    for name, schema in schemas.items():
-        if "properties" not in schema:
-            yield from (f"{kind} {name} may be {form}" for form in _forms(schema))
-        elif name in inputs:
-            yield f"{kind} {name} requires {sorted(schema.get('required', []))}"
-        for field, inner in schema.get("properties", {}).items():
-            if name in inputs:
-                yield from (f"{kind} {name}.{field} takes {form}" for form in _forms(inner))
-            else:
-                yield f"{kind} {name}.{field} gives {' or '.join(_forms(inner))}"
+def _fields(place, schema, definitions, is_input):
+    for path, fact, owner in _values(schema, definitions):
+        if is_input or not fact.startswith("requires"):
+            line = " ".join(filter(None, (place, path.lstrip("."), fact)))
+            yield line, (owner, fact, is_input) if owner else line
 
 
-def _spec():
+def _spec_keys():
     schema = Spec.model_json_schema()
-    sections = {"Spec": schema, **schema["$defs"]}
-    yield from _records("spec", sections, sections)
+    return _fields("spec", schema, schema["$defs"], is_input=True)
+
+
+def _spec_defaults():
     for key, field in keys_of(Spec).items():
         if not (field.is_required() or field.default_factory or field.default is None):
             yield f"spec {'.'.join(key)} defaults to {json.dumps(field.default)}"
@@ -73,23 +89,28 @@ def _commands():
 
 def _routes():
     with tempfile.TemporaryDirectory() as folder:
-        (home := Home(Path(folder))).create()
+        home = Home(Path(folder))
+        home.create()
         document = create_app(home).openapi()
-    bodies = set()
-    for path, method, operation in (
-        (p, *each) for p, all_ in document["paths"].items() for each in all_.items()
-    ):
-        route, parameters = f"route {method.upper()} {path}", operation.get("parameters", [])
-        yield f"{route} requires {sorted(each['name'] for each in parameters if each['required'])}"
-        yield from (f"{route} takes {each['name']} in the {each['in']}" for each in parameters)
-        for content in operation.get("requestBody", {}).get("content", {}).values():
-            bodies.update(forms := _forms(content["schema"]))
-            yield from (f"{route} takes {form}" for form in forms)
-        for status, response in operation["responses"].items():
-            schema = response.get("content", {}).get("application/json", {}).get("schema", {})
-            if status != "default":
-                yield f"{route} gives {status} {' or '.join(_forms(schema))}"
-    yield from _records("json", document["components"]["schemas"], bodies | {"NewMember"})
+    for path, operations in sorted(document["paths"].items()):
+        for method, operation in operations.items():
+            if path not in _INTERNAL_ROUTES:
+                yield from _route(f"route {method.upper()} {path}", operation, document["components"]["schemas"])
+
+
+def _route(route, operation, definitions):
+    parameters = operation.get("parameters", [])
+    lines = [f"{route} requires {sorted(each['name'] for each in parameters if each['required'])}"]
+    lines += [f"{route} takes {each['name']} in the {each['in']}" for each in parameters]
+    answers = {status: each for status, each in operation["responses"].items() if status != "default"}
+    lines += [f"{route} gives {status}" for status in answers]
+    yield from zip(lines, lines, strict=True)
+    for content in operation.get("requestBody", {}).get("content", {}).values():
+        yield from _fields(f"{route} body", content["schema"], definitions, is_input=True)
+    for answer in answers.values():
+        schema = answer.get("content", {}).get("application/json", {}).get("schema")
+        if schema:
+            yield from _fields(f"{route} answer", schema, definitions, is_input=False)
 
 
 def _metrics():
@@ -106,7 +127,8 @@ def _function(name, function):
     for place, each in enumerate(parameters, 1):
         yield f"python {name} takes {each.name}" + f" as argument {place}" * (each.kind < each.VAR_POSITIONAL)
     gives = inspect.formatannotation(signature.return_annotation)
-    yield f"python {name} gives " + re.sub(r"(\w+\.)+", "", gives)
+    unqualified = re.sub(r"(\w+\.)+", "", gives)
+    yield f"python {name} gives " + re.sub(r"\b(?!None|Path|Iterator|Any|Table)[A-Z]\w+", "record", unqualified)
 
 
 def _python():
@@ -126,12 +148,24 @@ def _python():
 
 
 def current():
-    return {*_spec(), *_commands(), *printed_fields(), *_routes(), *_metrics(), *_python()}
+    """Every line that holds today, with the identity of its promise."""
+    plain = [*_spec_defaults(), *_commands(), *printed_fields(), *_metrics(), *_python()]
+    return dict(zip(plain, plain, strict=True)) | dict(_spec_keys()) | dict(_routes())
 
 
 def promised():
     return set(SNAPSHOT.read_text().splitlines())
 
 
+def unpromised(lines):
+    """One line, the shortest, for each promise that the snapshot lacks."""
+    covered = {lines[line] for line in promised() & lines.keys()}
+    new = {}
+    for line in sorted(lines, key=lambda line: (len(line), line)):
+        if lines[line] not in covered:
+            new.setdefault(lines[line], line)
+    return set(new.values())
+
+
 if __name__ == "__main__":
-    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(promised() | current())))
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(promised() | unpromised(current()))))

@@ -13,7 +13,7 @@ def asks_for_less(line, current):
 
 
 def test_the_public_surface_only_grows():
-    current, promised = surface.current(), surface.promised()
-    lost = [line for line in sorted(promised - current) if not asks_for_less(line, current)]
-    assert lost == [], "these are promised, and must stay"
-    assert sorted(current - promised) == [], "these are new: `make docs` promises them"
+    current = surface.current()
+    lost = [line for line in sorted(surface.promised() - current.keys()) if not asks_for_less(line, current)]
+    assert lost == [], "these are promised: a break removes its lines, and says so in CHANGELOG.md"
+    assert sorted(surface.unpromised(current)) == [], "these are new: `make docs` promises them"
