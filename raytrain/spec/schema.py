@@ -61,7 +61,7 @@ class Train(Section):
     batch_size: Annotated[Count, Affects.DATA_POSITION] = derived()
     """Sequences in an optimizer step, over all workers. Default: the preset's, or the recipe's."""
     micro_batch_size: Annotated[Count | Auto, expect('a whole number above 0, or "auto"')] = "auto"
-    """Sequences in one forward pass of one worker. `auto`: as many as fit."""
+    """Sequences in one forward pass of one worker, for gradient accumulation. `auto`: as many as fit."""
     precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], AnyCase] = "auto"
     """`bf16`, `fp16` or `fp32`, for the forward pass. `auto`: bf16 where it is faster; fp16 on a T4."""
     loss_scale: LossScale | None = None

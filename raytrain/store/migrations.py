@@ -311,8 +311,6 @@ _VERSION_2 = """
     ALTER TABLE runs ADD COLUMN fast_paths TEXT NOT NULL DEFAULT '[]';
     ALTER TABLE runs ADD COLUMN proof TEXT;  -- that its fast paths rest on
     ALTER TABLE runs ADD COLUMN peak_bytes INTEGER;
-    -- Sharing processes is the default of a new home. One that is in use keeps the setting that it had.
-    INSERT OR IGNORE INTO settings SELECT 'share_processes', 'false' WHERE EXISTS (SELECT 1 FROM counters);
     CREATE TABLE proofs (
         key TEXT PRIMARY KEY,
         prover_run TEXT,  -- with the next: who is making it, while that attempt is open
