@@ -32,13 +32,14 @@ from raytrain.home import Home
 from raytrain.types.headers import HOME_ID, REQUEST_ID, VERSION
 from raytrain.types.request_sizes import excess_of
 from raytrain.types.users import Identity
+from raytrain.utils.backoff import RetrySchedule
 from raytrain.utils.http import is_loopback, opener_for
 from raytrain.version import __version__
 
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 120
-RETRY_SECONDS = (0.1, 0.4, 1.0, 2.0)
+RETRY_SECONDS = RetrySchedule(0.1, 0.4, 1.0, 2.0)
 # These may first read whole checkpoints from the archive, which takes as long as it takes.
 _UNLIMITED = ("/gc", "/model", "/gguf", "/publication", "/files", "/output/tar")
 
@@ -114,7 +115,7 @@ class Connection:
         **query: object,
     ) -> T:
         """For a request that does no harm by arriving twice. The service keeps no answer to it."""
-        pauses = iter(RETRY_SECONDS)
+        retries = 0
         while True:
             try:
                 with self.open(method, path, body, headers, **query) as response:
@@ -124,9 +125,11 @@ class Connection:
                     self._with_mismatch(f"{self.url} did not answer as a raytrain service does: {error}")
                 ) from None
             except (ServiceUnreachable, OSError, HTTPException) as error:
-                if (pause := next(pauses, None)) is None:
+                delay = RETRY_SECONDS.next_delay(retries)
+                if delay is None:
                     raise (error if isinstance(error, ServiceUnreachable) else self._silence(error)) from None
-                time.sleep(pause)
+                time.sleep(delay)
+                retries += 1
 
     def send_file(self, path: str, blocks: Iterator[bytes], size: int) -> dict[str, str]:
         headers = {"Content-Type": "application/octet-stream", "Content-Length": str(size)}

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from raytrain.types.lifecycle import Trigger
 from raytrain.types.runs import Outcome
+from raytrain.utils.backoff import RetrySchedule
 
-MAX_RETRIES = 5  # in a row: a new checkpoint starts the count again
-MAX_BACKOFF_SECONDS = 60.0
+# For attempts that are lost in a row. A new checkpoint starts the count again.
+RETRY_SECONDS = RetrySchedule(1, 3, 9, 27, 60)
+MAX_RETRIES = len(RETRY_SECONDS)
 
 _TRIGGERS = {
     Outcome.FINISHED: Trigger.SUCCEED,
@@ -30,7 +32,8 @@ def verdict_on(
     """A run that is out of memory gets here only if its next attempt has been made smaller."""
     if outcome is not Outcome.LOST or is_pausing:
         return RetryDecision(_TRIGGERS.get(outcome, Trigger.REQUEUE), detail, failures)
-    if failures >= MAX_RETRIES:
+    delay = RETRY_SECONDS.next_delay(failures)
+    if delay is None:
         reason = f"gave up after {failures + 1} faults in a row; the last: {detail}"
         return RetryDecision(Trigger.FAIL, reason, failures + 1)
-    return RetryDecision(Trigger.REQUEUE, detail, failures + 1, min(MAX_BACKOFF_SECONDS, 3.0**failures))
+    return RetryDecision(Trigger.REQUEUE, detail, failures + 1, backoff_seconds=delay)

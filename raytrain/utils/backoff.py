@@ -1,13 +1,36 @@
-"""How often to ask again. On a small machine, every poll is taken from the training."""
+"""How long to wait before trying again after a failure, and between two polls."""
 
 import time
 from collections.abc import Iterator
 
-LONGEST_SECONDS = 1.0
+LONGEST_POLL_SECONDS = 1.0
+
+
+class RetrySchedule:
+    """The delay before each retry, in seconds. Its length is the number of retries.
+
+    A schedule has no state. The caller counts its retries, so it can store the count across a restart.
+    """
+
+    def __init__(self, *delays: float) -> None:
+        self.delays = delays
+
+    def __len__(self) -> int:
+        return len(self.delays)
+
+    def next_delay(self, retries_made: int) -> float | None:
+        """Returns the seconds to wait before the next retry, or None if it is time to give up."""
+        if retries_made >= len(self.delays):
+            return None
+        return self.delays[retries_made]
 
 
 def pauses(shortest: float) -> Iterator[float]:
-    """A tenth of the time so far: a short wait ends promptly, and a long one costs little."""
+    """Yields the pauses between polls, for ever. Each is a tenth of the time waited so far.
+
+    A short wait then ends promptly, and a long one takes little CPU time from the training.
+    """
     began = time.monotonic()
     while True:
-        yield min(LONGEST_SECONDS, max(shortest, (time.monotonic() - began) / 10))
+        waited = time.monotonic() - began
+        yield min(LONGEST_POLL_SECONDS, max(shortest, waited / 10))

@@ -16,6 +16,7 @@ from raytrain.data.cache import cutting
 from raytrain.data.sources.readers import hub as hub_reader
 from raytrain.errors import BadInput, DataError, RaytrainError
 from raytrain.utils import hub as publishing
+from raytrain.utils.backoff import RetrySchedule
 from tests.support.hub_stand_in import REPO, HubStandIn
 from tests.support.local_cache import LocalCache
 from tests.support.samples import documents, tiny_spec
@@ -58,8 +59,8 @@ def hub(monkeypatch, tmp_path):
             "STREAMING_READ_RETRY_INTERVAL": 0,
         }.items():
             monkeypatch.setattr(datasets.config, name, value)
-        monkeypatch.setattr(hub_reader, "RETRY_SECONDS", (0.01,) * 8)
-        monkeypatch.setattr(hub_reader, "PIN_RETRY_SECONDS", (0.01,))
+        monkeypatch.setattr(hub_reader, "RETRY_SECONDS", RetrySchedule(*[0.01] * 8))
+        monkeypatch.setattr(hub_reader, "PIN_RETRY_SECONDS", RetrySchedule(0.01))
         HfFileSystem.clear_instance_cache()
         yield server
         server.shutdown()
@@ -86,7 +87,7 @@ def test_dropped_connections_and_429s_lose_and_repeat_no_document(hub, cache, tm
     lines = [json.dumps({"text": text}) for text in documents(3000)]
     hub.commit({"train.jsonl": "\n".join(lines).encode()})
     monkeypatch.setattr(HfFileSystemFile, "DEFAULT_BLOCK_SIZE", 2**15)
-    monkeypatch.setattr(hub_reader, "RETRY_SECONDS", (0.001,) * 50)
+    monkeypatch.setattr(hub_reader, "RETRY_SECONDS", RetrySchedule(*[0.001] * 50))
     monkeypatch.setattr(datasets, "load_dataset", partial(datasets.load_dataset, chunksize=2**15))
     monkeypatch.setattr(time, "sleep", lambda seconds, sleep=time.sleep: sleep(min(seconds, 0.002)))
     monkeypatch.setattr(datasets.config, "STREAMING_READ_MAX_RETRIES", 1)

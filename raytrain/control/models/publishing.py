@@ -15,10 +15,11 @@ from raytrain.store import Store
 from raytrain.store.publications import Publication
 from raytrain.types.runs import HubRepo, HubRequest, Quantization
 from raytrain.utils import hub
+from raytrain.utils.backoff import RetrySchedule
 from raytrain.utils.formatting import some_of
 from raytrain.utils.scratch import scratch_folder
 
-RETRY_SECONDS = (5, 60, 600)
+RETRY_SECONDS = RetrySchedule(5, 60, 600)
 MAX_AT_ONCE, MAX_FOR_AN_OWNER = 8, 2
 
 
@@ -102,8 +103,9 @@ class Publisher:
             self._note_failure(order, error)
 
     def _note_failure(self, order: Publication, error: Exception) -> None:
-        if order.tries < len(RETRY_SECONDS) and not isinstance(error, BadInput | hub.HubRefusal):
-            self._orders.put_off(order, time.time() + RETRY_SECONDS[order.tries], str(error))
+        delay = RETRY_SECONDS.next_delay(order.tries)
+        if delay is not None and not isinstance(error, BadInput | hub.HubRefusal):
+            self._orders.put_off(order, time.time() + delay, str(error))
         else:
             self._orders.give_up(order, str(error))
         if not self._orders.is_open(order):

@@ -16,6 +16,7 @@ from raytrain.types.lifecycle import State
 from raytrain.types.runs import TRAINING, Run
 from raytrain.types.users import Caller, Role
 from raytrain.utils import formatting as fmt
+from raytrain.utils.backoff import RetrySchedule
 from raytrain.utils.http import opener_for
 from raytrain.utils.networks import is_plain_http
 from raytrain.utils.threads import in_thread
@@ -23,7 +24,7 @@ from raytrain.utils.threads import in_thread
 log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 5.0
-RETRY_SECONDS = (5, 60, 600)
+RETRY_SECONDS = RetrySchedule(5, 60, 600)
 
 
 def send_due_notices(
@@ -43,8 +44,9 @@ def send_due_notices(
                 sending.result(2 * TIMEOUT_SECONDS).close()
         except Exception as error:  # whatever it answers
             log.warning("the webhook was not told of run %s: %s", notice.run, error)
-            if notice.tries < len(RETRY_SECONDS):
-                store.notices.put_off(notice.run, time.time() + RETRY_SECONDS[notice.tries])
+            delay = RETRY_SECONDS.next_delay(notice.tries)
+            if delay is not None:
+                store.notices.put_off(notice.run, time.time() + delay)
                 continue
         store.notices.remove(notice.run)
 

@@ -18,15 +18,16 @@ from raytrain.data.sources.readers.records import Rows
 from raytrain.data.sources.recipes import PinnedHub
 from raytrain.errors import DataError
 from raytrain.spec import Source
+from raytrain.utils.backoff import RetrySchedule
 from raytrain.utils.hub import limit_waiting
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 # Between tries, about 6 minutes in all: the Hub counts requests in windows of 5.
-RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 60, 60, 60, 60, 60)
+RETRY_SECONDS = RetrySchedule(0.5, 1, 2, 4, 8, 15, 30, 60, 60, 60, 60, 60)
 # A user is waiting to hear whether the dataset exists.
-PIN_RETRY_SECONDS = RETRY_SECONDS[:5]
+PIN_RETRY_SECONDS = RetrySchedule(0.5, 1, 2, 4, 8)
 PIN_TIMEOUT_SECONDS = 30.0
 
 datasets.disable_progress_bars()
@@ -83,7 +84,8 @@ def _after(part: Any, given: int, sizes: list[int]) -> Iterator[Any]:
 
 def _rows(part: Any, row_groups: Callable[[], list[int]], place: str) -> Rows:
     """After a fault the file is opened again, and the rows already given are passed over."""
-    given, pauses = 0, iter(RETRY_SECONDS)
+    given = 0
+    retries = 0
     while True:
         before = given
         try:
@@ -93,28 +95,30 @@ def _rows(part: Any, row_groups: Callable[[], list[int]], place: str) -> Rows:
             return
         except Exception as error:
             if given > before:
-                pauses = iter(RETRY_SECONDS)
-            _pause_or_raise(place, error, pauses)
+                retries = 0
+            _wait_or_raise(place, error, RETRY_SECONDS.next_delay(retries))
+            retries += 1
 
 
-def _retrying(place: str, call: Callable[[], T], seconds: tuple[float, ...]) -> T:
-    pauses = iter(seconds)
+def _retrying(place: str, call: Callable[[], T], schedule: RetrySchedule) -> T:
+    retries = 0
     while True:
         try:
             return call()
         except Exception as error:
-            _pause_or_raise(place, error, pauses)
+            _wait_or_raise(place, error, schedule.next_delay(retries))
+            retries += 1
 
 
-def _pause_or_raise(place: str, error: Exception, pauses: Iterator[float]) -> None:
+def _wait_or_raise(place: str, error: Exception, delay: float | None) -> None:
+    """Sleeps until the next try. Raises if the error is permanent, or if no retry is left."""
     if isinstance(error, DataError):
         raise error
     cause = " ".join(str(error).split())[:500] or type(error).__name__
-    pause = next(pauses, None) if _is_transient(error) else None
-    if pause is None:
+    if delay is None or not _is_transient(error):
         raise DataError(f"cannot read {place} from the Hub: {cause}") from error
-    log.warning("%s: %s; trying again in %g s", place, cause, pause)
-    time.sleep(pause)
+    log.warning("%s: %s; trying again in %g s", place, cause, delay)
+    time.sleep(delay)
 
 
 def _is_transient(error: BaseException | None) -> bool:
