@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
+from pydantic.json_schema import SkipJsonSchema
 
 
 def keys_of(section: type[BaseModel]) -> dict[tuple[str, ...], FieldInfo]:
@@ -15,7 +16,10 @@ def keys_of(section: type[BaseModel]) -> dict[tuple[str, ...], FieldInfo]:
 def _walk(annotation: Any, prefix: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], FieldInfo]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
-            yield (key := (*prefix, field.alias or name)), field
+            if any(type(marker) is SkipJsonSchema for marker in field.metadata):
+                continue  # Only the service sets this key.
+            key = (*prefix, field.alias or name)
+            yield key, field
             yield from _walk(field.annotation, key)
     else:
         for argument in get_args(annotation):

@@ -4,6 +4,7 @@ import glob
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -22,6 +23,8 @@ from raytrain.spec.values import MAX_NAME_LENGTH
 from raytrain.spec.yaml_text import MAX_DEPTH, YamlError, read_yaml
 
 MAX_SPEC_BYTES = 256 * 1024
+# Where a run's spec, or an evaluation's, lists sources. A task is a source too.
+_SOURCE_LISTS = (("data", "sources"), ("data", "validation"), ("data", "test"), ("eval", "tasks"), ("tasks",))
 
 
 @dataclass
@@ -67,6 +70,43 @@ def parse_spec(values: Any) -> Spec:
         raise SpecError(problems_of(error)) from None
 
 
+def parse_submitted_spec(values: Any) -> Spec:
+    """Parses a spec that comes from a user. `parse_spec` also accepts what only stored specs may have."""
+    refuse_preparation_key(values)
+    return parse_spec(values)
+
+
+def refuse_preparation_key(values: Any) -> None:
+    for key, source in _sources_in(values):
+        if source.get("preparation") is not None:
+            raise SpecError.at(
+                (*key, "preparation"),
+                "this key is no longer supported: remove it. A new run reads its data by the newest rules, "
+                "and a fork keeps the rules of its parent",
+            )
+
+
+def without_preparation_key(values: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy of a stored spec that a user can submit. The run's data plan keeps the version."""
+    values = deepcopy(values)
+    for _, source in _sources_in(values):
+        source.pop("preparation", None)
+    return values
+
+
+def _sources_in(values: Any) -> Iterator[tuple[Key, dict[str, Any]]]:
+    """Yields each source that is a mapping, with its key. The values need not be a valid spec."""
+    for key in _SOURCE_LISTS:
+        sources = values
+        for name in key:
+            sources = sources.get(name) if isinstance(sources, dict) else None
+        if not isinstance(sources, list | tuple):
+            continue
+        for index, source in enumerate(sources):
+            if isinstance(source, dict):
+                yield (*key, index), source
+
+
 def parse_evaluation(values: Any) -> Evaluation:
     try:
         return Evaluation.model_validate(as_unicode(values))
@@ -108,7 +148,7 @@ def load_spec(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Seq
             values["name"] = Path(source).stem[:MAX_NAME_LENGTH]
     values = overridden(values, overrides, origins)
     with origins.tracing():
-        spec = parse_spec(values)
+        spec = parse_submitted_spec(values)
     anchor_paths(spec, folder, origins)
     return SpecFile(spec, origins, values)
 

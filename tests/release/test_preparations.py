@@ -47,7 +47,7 @@ SOURCES = {
 }
 
 
-def digest(folder, name, **settings):
+def digest(folder, name, preparation):
     tokenizer = Tokenizer.from_str(bytes_tokenizer().definition)
     tokenizer.add_special_tokens(["<s>"])
     tokenizer.normalizer = normalizers.Prepend("_")
@@ -56,7 +56,8 @@ def digest(folder, name, **settings):
     content, changes, _ = SOURCES[name]
     (folder / name).write_text(content)
     changes = [*changes, f"data.tokenizer={folder / 't.json'}", "train.seq_len=256", "data.validation=0.1"]
-    spec = tiny_spec({"path": str(folder / name), **settings}, overrides=[*changes, "train.steps=150"])
+    spec = tiny_spec(folder / name, overrides=[*changes, "train.steps=150"])
+    spec.data.sources[0].preparation = preparation
     return hashlib.sha256(json.dumps(LocalCache(folder).everything(spec)).encode()).hexdigest()[:12]
 
 

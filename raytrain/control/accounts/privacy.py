@@ -15,6 +15,7 @@ from raytrain.errors import DIVERGED, Forbidden
 from raytrain.experiments.ranking import OWN_SETTING, ComparedRun
 from raytrain.home import Home
 from raytrain.metrics import Record, is_score
+from raytrain.spec.loading import without_preparation_key
 from raytrain.spec.sharing import SpecView, holds_no_text, without_outputs
 from raytrain.store import Store
 from raytrain.store.searching import Veil
@@ -62,6 +63,7 @@ class Viewer:
 
     def detail(self, run_id: str) -> RunDetail:
         whole = self._store.views.detail(run_id)
+        whole = replace(whole, spec=without_preparation_key(whole.spec))
         (seen,) = self.runs([whole])
         if not seen.is_redacted:
             return whole
@@ -135,12 +137,16 @@ class Viewer:
         return seen | {"command": [PRIVATE], "folder": PRIVATE} if kind in KEPT else seen
 
     def submitted_spec(self, run_id: str, *, as_written: bool) -> dict[str, Any]:
-        """What was written may have any form, so others get the spec as it was submitted."""
+        """A written spec may have any form and cannot be masked, so others get the submitted one."""
         runs = self._store.runs
         (run,) = self.runs([self._store.views.get(run_id)])
-        if not run.is_redacted:
-            return dict(runs.written_spec(run_id) if as_written else runs.submitted_spec(run_id))
-        return self.spec(run.owner, run.kind, runs.submitted_spec(run_id)) | {"name": run.name}
+        if run.is_redacted:
+            values = self.spec(run.owner, run.kind, runs.submitted_spec(run_id)) | {"name": run.name}
+        elif as_written:
+            values = runs.written_spec(run_id)
+        else:
+            values = runs.submitted_spec(run_id)
+        return without_preparation_key(values)
 
     def require_repeatable(self, run_id: str) -> None:
         """A spec with masks in it would train on the masks, so only one that needs none can be run again."""

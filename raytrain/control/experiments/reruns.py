@@ -1,13 +1,15 @@
-"""For making a run again: its spec, and what has changed since."""
+"""Reruns: the spec that makes a run again, and what has changed since the run was made."""
 
 from collections.abc import Iterator
 from copy import deepcopy
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from raytrain.control.accounts.quotas import access_policy_of
+from raytrain.control.models.forks import keep_preparations, preparations_of
 from raytrain.control.models.provenance import corpora_of
+from raytrain.control.models.weights import run_and_step
 from raytrain.control.specs import spec_of, submitted_spec_of
 from raytrain.data.base_models import ModelOrigin
 from raytrain.data.loading.plans import DataPlan
@@ -16,14 +18,17 @@ from raytrain.data.sources.listing import list_files
 from raytrain.data.sources.recipes import PREPARATION, Corpus, digest_file, digest_of
 from raytrain.errors import BadInput
 from raytrain.home import Home
-from raytrain.spec import Source, parse_spec
+from raytrain.spec import Source, Spec, parse_spec
+from raytrain.spec.loading import without_preparation_key
 from raytrain.store import Store
 from raytrain.types.provenance import Change
 from raytrain.types.users import Caller
+from raytrain.utils.formatting import some_of
 from raytrain.utils.versions import library_versions
 
 MAX_CHANGES = 20
-_WITH_PATHS = ("data", "eval", "stop", "logging", "code")
+# A written spec may have relative paths here, so a rerun takes these from the submitted spec.
+_SECTIONS_WITH_PATHS = ("data", "eval", "stop", "logging")
 _KEYS_WITH_PATHS = {
     "model": ("from", "factory"),
     "optimizer": ("factory",),
@@ -33,77 +38,129 @@ _KEYS_WITH_PATHS = {
 
 
 def spec_again(store: Store, run_id: str) -> dict[str, Any]:
-    """As it was written wherever that means the same, so that defaults follow a changed key."""
-    submitted, resolved = submitted_spec_of(store, run_id).to_json(), spec_of(store, run_id)
-    values = deepcopy(store.runs.written_spec(run_id))
-    try:
-        values |= {
-            key: submitted[key]
-            for key in ("name", *_WITH_PATHS)
-            if values.get(key) or key in ("name", "code")
-            if key in submitted
-        }
-        for section, keys in _KEYS_WITH_PATHS.items():
-            if given := {key: submitted[section][key] for key in keys if key in submitted.get(section, {})}:
-                values[section] = (values.get(section) or {}) | given
-        values["train"] = (values.get("train") or {}) | {"seed": submitted["train"]["seed"]}
-        is_same = parse_spec(values).to_json() == submitted
-    except (BadInput, TypeError):  # a client may send anything as what was written
-        is_same = False
-    values, run = deepcopy(values if is_same else submitted), store.views.get(run_id)
-    sections = (values["data"].get(key) for key in ("sources", "validation", "test"))
-    sources = chain.from_iterable(each for each in sections if isinstance(each, list))
-    for source, (_, _, corpus) in zip(sources, corpora_of(store, run_id), strict=False):
-        source |= {"revision": corpus.hub.revision} if corpus.hub else {}
-        source |= {} if corpus.preparation == PREPARATION else {"preparation": corpus.preparation}
+    """Returns the spec of a rerun.
+
+    It is the written spec wherever that still means the same, so that defaults follow an override.
+    """
+    submitted = submitted_spec_of(store, run_id).to_json()
+    resolved = spec_of(store, run_id)
+    written = _written_with_absolute_paths(store.runs.written_spec(run_id), submitted)
+    values = without_preparation_key(written or submitted)
+    _pin_hub_revisions(store, run_id, values["data"])
     if "from" in submitted["model"]:
         values["model"]["from"] = resolved.model.base
+    run = store.views.get(run_id)
     labels = {"name": run.name, "tags": run.tags, "project": run.project, "note": None, "publish": None}
     return {key: value for key, value in (values | labels).items() if value}
 
 
-def changes_since(home: Home, store: Store, run_id: str, caller: Caller) -> list[Change]:
-    access, spec = (
-        access_policy_of(home, store, None if caller.is_admin else caller.name),
-        spec_of(store, run_id),
-    )
-    found = (
-        each for _, source, corpus in corpora_of(store, run_id) for each in _of_source(source, corpus, access)
-    )
-    changes = [Change("data", each) for each in islice(found, MAX_CHANGES)]
-    base, plan = spec.model.base or "", store.runs.data_plan(run_id)
-    if plan and base.startswith("/") and _weights_in(base, access) != DataPlan.from_json(plan).base_model:
-        changes.append(Change("data", f"the model in {base} has changed, or cannot be read"))
-    for last in store.attempts.environments(run_id)[-1:]:
-        changes += (
-            Change("versions", f"it ran with {name} {last.versions[name]}, and the service has {now}")
-            for name, now in library_versions().items()
-            if last.versions.get(name, now) != now
-        )
-    return changes
-
-
-def _of_source(source: Source, corpus: Corpus, access: AccessPolicy | None) -> Iterator[str]:
-    if corpus.hub:  # it is read at the same commit
-        return
+def _written_with_absolute_paths(written: Any, submitted: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns None if the result would not parse to the submitted spec."""
+    values: dict[str, Any] = deepcopy(written)
     try:
-        now = {file.path: file for file in list_files(source, access).files}
+        sections = [key for key in _SECTIONS_WITH_PATHS if values.get(key)]
+        values |= {key: submitted[key] for key in ("name", *sections, "code") if key in submitted}
+        for section, keys in _KEYS_WITH_PATHS.items():
+            paths = {key: submitted[section][key] for key in keys if key in submitted.get(section, {})}
+            if paths:
+                values[section] = (values.get(section) or {}) | paths
+        values["train"] = (values.get("train") or {}) | {"seed": submitted["train"]["seed"]}
+        return values if parse_spec(values).to_json() == submitted else None
+    except (BadInput, TypeError):  # A client may send anything as the written spec.
+        return None
+
+
+def _pin_hub_revisions(store: Store, run_id: str, data: dict[str, Any]) -> None:
+    sources = []
+    for section in ("sources", "validation", "test"):
+        if isinstance(data.get(section), list):
+            sources += data[section]
+    for source, (_, _, corpus) in zip(sources, corpora_of(store, run_id), strict=False):
+        if corpus.hub:
+            source["revision"] = corpus.hub.revision
+
+
+def changes_since(home: Home, store: Store, run_id: str, caller: Caller) -> list[Change]:
+    """Lists what would differ in a rerun. It reads only the files that the caller may read."""
+    access = access_policy_of(home, store, None if caller.is_admin else caller.name)
+    spec = spec_of(store, run_id)
+    changes = list(islice(_changed_sources(store, run_id, access), MAX_CHANGES))
+    stored_plan = store.runs.data_plan(run_id)
+    if stored_plan:
+        plan = DataPlan.from_json(stored_plan)
+        base = spec.model.base or ""
+        if base.startswith("/") and _digest_of_model(base, access) != plan.base_model:
+            changes.append(Change("data", f"the model in {base} has changed, or cannot be read"))
+        changes += _changed_preparation(store, spec, plan)
+    return changes + _changed_libraries(store, run_id)
+
+
+def _changed_sources(store: Store, run_id: str, access: AccessPolicy | None) -> Iterator[Change]:
+    for _, source, corpus in corpora_of(store, run_id):
+        if not corpus.hub:  # A rerun reads a Hub dataset at the same commit.
+            for message in _changed_files(source, corpus, access):
+                yield Change("data", message)
+
+
+def _changed_files(source: Source, corpus: Corpus, access: AccessPolicy | None) -> Iterator[str]:
+    try:
+        current = {file.path: file for file in list_files(source, access).files}
     except BadInput as error:
         yield str(error)
         return
-    for then in corpus.files:
-        if not (file := now.pop(then.path, None)):
-            yield f"{then.path} is gone"
-        elif file.stamp == then.stamp and not file.path.startswith("s3://"):
+    for pinned in corpus.files:
+        file = current.pop(pinned.path, None)
+        if not file:
+            yield f"{pinned.path} is gone"
+        elif file.stamp == pinned.stamp and not file.path.startswith("s3://"):
             continue
-        elif file.size != then.size or digest_file(file.path) != then.digest:
-            yield f"{then.path} has changed"
-    yield from (f"{path} is new" for path in now)
+        elif file.size != pinned.size or digest_file(file.path) != pinned.digest:
+            yield f"{pinned.path} has changed"
+    for path in current:
+        yield f"{path} is new"
 
 
-def _weights_in(folder: str, access: AccessPolicy | None) -> str | None:
+def _digest_of_model(folder: str, access: AccessPolicy | None) -> str | None:
+    """Returns None if the model cannot be read."""
     try:
-        paths = list(ModelOrigin(folder).files().values()) if not access or access.may_read(folder) else []
+        if access and not access.may_read(folder):
+            return None
+        paths = list(ModelOrigin(folder).files().values())
     except BadInput:
         return None
     return digest_of([(Path(path).name, digest_file(str(path))) for path in paths])
+
+
+def _changed_preparation(store: Store, spec: Spec, plan: DataPlan) -> list[Change]:
+    """A rerun reads by the newest rules. The rerun of a fork is a fork too, and keeps its parent's rules."""
+    data = parse_spec(without_preparation_key(spec.to_json())).data
+    start = run_and_step(spec.checkpoint.start)
+    if start and store.runs.exists(start[0]):
+        parent_plan = DataPlan.from_json(store.runs.data_plan(start[0]))
+        keep_preparations(data, spec_of(store, start[0]).data, parent_plan)
+    before = preparations_of(spec.data, plan)
+    names = [
+        source.name
+        for section, sources in data.sections.items()
+        for source in sources
+        if source.preparation is None and before.get((section, source.name), PREPARATION) != PREPARATION
+    ]
+    if not names:
+        return []
+    message = (
+        f"it read {some_of(names)} by the rules of raytrain 0.1.0. "
+        "A rerun reads by the newest rules, so its tokens may differ"
+    )
+    return [Change("versions", message)]
+
+
+def _changed_libraries(store: Store, run_id: str) -> list[Change]:
+    environments = store.attempts.environments(run_id)
+    if not environments:
+        return []
+    before = environments[-1].versions
+    return [
+        Change("versions", f"it ran with {name} {before[name]}, and the service has {version}")
+        for name, version in library_versions().items()
+        if before.get(name, version) != version
+    ]

@@ -28,7 +28,8 @@ from raytrain.experiments.ranking import (
 from raytrain.experiments.searching import as_overrides, label_of
 from raytrain.experiments.trunks import Trunk, plan_trunks
 from raytrain.home import Home
-from raytrain.spec import Spec, cost, parse_spec
+from raytrain.spec import Spec, cost
+from raytrain.spec.loading import parse_submitted_spec
 from raytrain.store import Store
 from raytrain.store.runs import JobSize, RequestKey
 from raytrain.types.provenance import Origin
@@ -63,7 +64,7 @@ class SweepActions:
         machines, checked = self._control.machines(), []
         for overrides, values, written in members:
             try:
-                spec = self._control.admitted(parse_spec(values), caller)
+                spec = self._control.admitted(parse_submitted_spec(values), caller)
                 _check_member(spec, halving, metric)
                 self._control.lineage.check_whole(spec)
                 checked.append((overrides, written, spec, job_size(spec, machines, resolve=False)))

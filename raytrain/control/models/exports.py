@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,6 +24,7 @@ from raytrain.data.loading.plans import DataPlan
 from raytrain.data.tokenizers.store import TokenizerStore
 from raytrain.errors import BadInput, RaytrainError
 from raytrain.home import Home
+from raytrain.spec.loading import without_preparation_key
 from raytrain.store import Store
 from raytrain.store.columns import from_json
 from raytrain.types.provenance import PROVENANCE_FILE
@@ -55,7 +57,11 @@ def open_model(home: Home, store: Store, run_id: str, at: str | None = None, ada
 def with_provenance(home: Home, store: Store, run_id: str, export: Export) -> Export:
     from raytrain.artifacts.card import shareable
 
-    made_by = {"run": run_id, "step": export.step, "spec": shareable(store.runs.spec(run_id))}
+    made_by = {
+        "run": run_id,
+        "step": export.step,
+        "spec": shareable(without_preparation_key(store.runs.spec(run_id))),
+    }
     content = msgspec.json.encode(made_by | vars(provenance.shareable(provenance.of(home, store, run_id))))
     return Export(export.step, export.files | {PROVENANCE_FILE: io.BytesIO(msgspec.json.format(content))})
 
@@ -119,6 +125,7 @@ def open_publication(
 
     code = published_code(home, store, run_id, include)
     export, run = open_model(home, store, run_id), store.views.detail(run_id)
+    run = replace(run, spec=without_preparation_key(run.spec))
     records = [each for each in from_json(store.curves.as_json(run_id)) if each["step"] <= export.step]
     thinned = [
         each

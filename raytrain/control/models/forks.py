@@ -6,7 +6,6 @@ What a run takes from another is linked into its own keeping at once, so the oth
 import re
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from itertools import chain
 
 from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder
@@ -74,24 +73,27 @@ def continuing(spec: Spec, parent: Parent, written: Spec) -> Spec:
     if spec.train.precision == "auto":
         spec.train.precision = theirs.train.precision
     spec.data.tokenizer, spec.checkpoint.start = tokenizer, str(parent)
-    _keep_preparations(spec.data, theirs.data, parent.plan)
+    keep_preparations(spec.data, theirs.data, parent.plan)
     _change_mixture_from_now_on(spec.data, theirs.data, parent.step)
     return parse_spec(spec.to_json())
 
 
-def _keep_preparations(data: Data, theirs: Data, plan: DataPlan) -> None:
-    """A source of the parent goes on with the tokens that it began with."""
-    began = {
-        source.name: planned.preparation
-        for source, planned in zip(
-            chain.from_iterable(theirs.sections.values()),
-            (*plan.sources, *plan.validation, *plan.test),
-            strict=False,
-        )
-    }
-    for source in chain.from_iterable(data.sections.values()):
-        if source.preparation is None and began.get(source.name, PREPARATION) != PREPARATION:
-            source.preparation = 1
+def preparations_of(data: Data, plan: DataPlan) -> dict[tuple[str, str], int]:
+    """Returns the version of the rules that a run read each source by, keyed by section and source name."""
+    keys = [(section, source.name) for section, sources in data.sections.items() for source in sources]
+    planned = (*plan.sources, *plan.validation, *plan.test)
+    return {key: source.preparation for key, source in zip(keys, planned, strict=False)}
+
+
+def keep_preparations(data: Data, parent_data: Data, parent_plan: DataPlan) -> None:
+    """Makes a fork read its parent's sources by the parent's rules, so that their tokens stay the same."""
+    versions = preparations_of(parent_data, parent_plan)
+    by_name = {name: version for (_, name), version in versions.items()}  # A source may change its section.
+    for section, sources in data.sections.items():
+        for source in sources:
+            version = versions.get((section, source.name), by_name.get(source.name))
+            if version not in (None, PREPARATION):
+                source.preparation = 1
 
 
 def _change_mixture_from_now_on(data: Data, theirs: Data, step: int) -> None:

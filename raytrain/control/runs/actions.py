@@ -21,7 +21,7 @@ from raytrain.errors import BadInput, Damage, ServiceUnreachable, SpecError
 from raytrain.handover import NewKeeper, saved_handover
 from raytrain.home import Home
 from raytrain.spec import Spec, parse_spec
-from raytrain.spec.loading import as_unicode, parse_evaluation
+from raytrain.spec.loading import as_unicode, parse_evaluation, parse_submitted_spec, refuse_preparation_key
 from raytrain.store import Store
 from raytrain.store.runs import JobSize, RequestKey, preparing_reason
 from raytrain.types.commands import Keeper
@@ -68,7 +68,7 @@ class RunActions:
         origin: Origin | None = None,
     ) -> str:
         """`written` is the spec before a client filled in defaults and paths."""
-        spec = parse_spec(values)
+        spec = parse_submitted_spec(values)
         request = RequestKey.of(f"{owner}/{request_key}", spec.to_json()) if request_key else None
         if earlier := self._runs.made_by(request):
             return earlier
@@ -130,6 +130,7 @@ class RunActions:
     def evaluate(
         self, values: Any, owner: str, request_key: str | None, caller: Caller, after: Sequence[str] = ()
     ) -> str:
+        refuse_preparation_key(values)
         home, store, spec = self._home, self._store, parse_evaluation(values)
         request = RequestKey.of(f"{owner}/{request_key}", spec.to_json()) if request_key else None
         earlier_runs = dependencies.resolve(store, after, caller)

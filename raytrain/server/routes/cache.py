@@ -11,7 +11,7 @@ from raytrain.data.cache.index import CacheIndex
 from raytrain.errors import BadInput, NotFound
 from raytrain.server.auth.access import ADMIN, MEMBER, Seen, Who
 from raytrain.server.schemas import Body
-from raytrain.spec import parse_spec
+from raytrain.spec.loading import parse_submitted_spec
 from raytrain.store import Store
 from raytrain.types.lifecycle import WrongState
 from raytrain.types.status import CacheBuild, CacheEntry
@@ -33,7 +33,7 @@ def cache_routes(store: Store, index: CacheIndex, control: RunActions) -> APIRou
     @router.post("/builds", status_code=201, **MEMBER)
     def start_build(body: BuildRequest, caller: Who) -> CacheBuild:
         """Tokenize what the spec trains on or, with `whole`, its sources to their ends."""
-        spec = control.admitted(parse_spec(body.spec), caller)
+        spec = control.admitted(parse_submitted_spec(body.spec), caller)
         limit = None if caller.is_admin else store.users.account(caller.name or "").policy.max_tokens
         if limit is not None and (body.whole or spec.last_step * spec.tokens_per_step > limit):
             raise OverLimit(caller.name or "", "max-tokens", f"{limit:,}", "this build may take more")

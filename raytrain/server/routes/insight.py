@@ -20,6 +20,7 @@ from raytrain.home import Home
 from raytrain.server.auth.access import MEMBER, RunId, Seen, Who
 from raytrain.server.schemas import Body, json_answer
 from raytrain.spec import cost, parse_spec
+from raytrain.spec.loading import parse_submitted_spec, without_preparation_key
 from raytrain.spec.presets import PRESETS
 from raytrain.spec.schema import RecipeName
 from raytrain.store import Store
@@ -87,7 +88,7 @@ def insight_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
     @router.post("/plan", **MEMBER)
     def plan(body: Draft, caller: Who) -> Cost:
         """What the spec would cost on this cluster. Nothing is queued."""
-        spec = control.admitted(parse_spec(body.spec), caller)
+        spec = control.admitted(parse_submitted_spec(body.spec), caller)
         data = estimate(spec)
         size = job_size(data.spec, control.machines())
         ahead = outlook(data.spec, control.machines(), Timing(store).speeds)
@@ -107,12 +108,12 @@ def insight_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
         body: Draft, caller: Who, count: Annotated[int, Query(ge=0, le=MAX_DOCUMENTS)] = 3
     ) -> Preview:
         """What a model would see of the spec's data: the first documents of each source, and warnings."""
-        return preview_for(home, store, parse_spec(body.spec), count, caller)
+        return preview_for(home, store, parse_submitted_spec(body.spec), count, caller)
 
     @router.post("/plan/outlook", **MEMBER)
     def plan_outlook(body: Draft) -> Outlook:
         """Its memory and time on this cluster, from a spec whose model is known. No file is read."""
-        spec = parse_spec(body.spec)
+        spec = parse_submitted_spec(body.spec)
         if not spec.model.is_known:
             raise BadInput("the shape of model.from is not known yet")
         return outlook(spec, control.machines(), Timing(store).speeds)
@@ -120,6 +121,7 @@ def insight_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
     @router.post("/plan/spec", **MEMBER)
     def plan_spec(body: Draft, caller: Who) -> dict[str, Any]:
         """The spec with what follows from the runs that it names."""
-        return control.lineage.resolved(parse_spec(body.spec), caller).to_json()
+        spec = control.lineage.resolved(parse_submitted_spec(body.spec), caller)
+        return without_preparation_key(spec.to_json())
 
     return router

@@ -59,10 +59,13 @@ def run_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
 
     @router.post("", status_code=201, **MEMBER)
     def submit(
-        body: Submission, caller: Who, idempotency_key: Annotated[str | None, Header(max_length=200)] = None
+        body: Submission,
+        caller: Who,
+        seen: Seen,
+        idempotency_key: Annotated[str | None, Header(max_length=200)] = None,
     ) -> RunDetail:
         """Requests with the same Idempotency-Key make one run."""
-        return views.detail(
+        return seen.detail(
             control.submit(
                 body.spec,
                 body.owner_for(caller),

@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from raytrain.spec.traits import Affects, Names
 from raytrain.spec.values import (
@@ -113,8 +114,9 @@ class Source(Section):
     """The Hub dataset's branch, tag or commit. The resolved spec holds the commit."""
     shuffle_window: Annotated[Count | All, expect('a number of tokens, or "all"')] | None = None
     """Tokens in the first epoch's first shuffle window, or `all`. Default: 32M; on the Hub 2M."""
-    preparation: Literal[1, 2] | None = None
-    """The version of the rules that make its tokens. Default: the newest; in a fork, the parent's."""
+    # The version of the rules that make its tokens, or None for the newest. Only stored specs have this key:
+    # the service sets it in a fork of an old run, and `parse_submitted_spec` refuses it from a user.
+    preparation: SkipJsonSchema[Literal[1, 2] | None] = None
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
@@ -141,9 +143,14 @@ class Source(Section):
             raise Conflict(given[1], f"give {given[0]} or {given[1]}, not both")
         if (self.template and self.examples) or (self.prompt and self.examples is False):
             raise Conflict("examples", "template makes documents, and prompt with completion makes examples")
-        for key in _SINCE_PREPARATION_2 if self.preparation == 1 else ():
-            if getattr(self, key) is not None:
-                raise Conflict(key, "needs `preparation: 2` on the source")
+        if self.preparation == 1:
+            for key in _SINCE_PREPARATION_2:
+                if getattr(self, key) is not None:
+                    raise Conflict(
+                        key,
+                        "the parent run read this source by the rules of raytrain 0.1.0, which lack this "
+                        "key. Give the source another name to read it by the newest rules",
+                    )
         return self
 
     @property
