@@ -14,29 +14,34 @@ from raytrain.utils.formatting import storable
 
 log = logging.getLogger(__name__)
 
-MAX_ERRORS = 3  # in a row
+MAX_ERRORS = 3  # A run fails after this many errors in a row in one task.
 
 
 class Isolation:
     def __init__(self, store: Store, *shared_errors: type[Exception]) -> None:
-        """`shared_errors` are the fault of no run, as those of the store and the disk are."""
+        """`shared_errors` are no run's fault. They are raised again, as errors of the store and disk are."""
         self._shared_errors: tuple[type[Exception], ...] = (sqlite3.OperationalError, *shared_errors)
-        self._store, self._errors = store, Counter[tuple[str, str]]()
+        self._store = store
+        self._errors = Counter[tuple[str, str]]()
 
     @contextmanager
     def of(self, task: str, run_id: str) -> Iterator[None]:
-        """An error that keeps coming fails that run."""
+        """Logs an error in the block and goes on. If the error keeps coming, it fails that run."""
         try:
             yield
         except Exception as error:
             if is_disk_full(error) or isinstance(error, self._shared_errors):
                 raise
             log.exception("%s failed for run %s", task, run_id)
-            self._errors[task, run_id] += 1
-            if self._errors[task, run_id] >= MAX_ERRORS:
-                del self._errors[task, run_id]
-                with suppress(WrongState, NotFound):
-                    reason = storable(f"{task} failed: {type(error).__name__}: {error}")
-                    self._store.runs.transition(run_id, Trigger.FAIL, reason)
+            self._count_error(task, run_id, error)
         else:
             self._errors.pop((task, run_id), None)
+
+    def _count_error(self, task: str, run_id: str, error: Exception) -> None:
+        self._errors[task, run_id] += 1
+        if self._errors[task, run_id] < MAX_ERRORS:
+            return
+        del self._errors[task, run_id]
+        with suppress(WrongState, NotFound):
+            reason = storable(f"{task} failed: {type(error).__name__}: {error}")
+            self._store.runs.transition(run_id, Trigger.FAIL, reason)

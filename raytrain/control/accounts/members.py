@@ -1,4 +1,4 @@
-"""Making and ending accounts: by an admin, with an invitation, or through a provider."""
+"""Adding and removing accounts: by an admin, with an invitation, or through an OpenID provider."""
 
 import getpass
 import os
@@ -16,19 +16,18 @@ from raytrain.store import Store
 from raytrain.types.runs import Priority
 from raytrain.types.users import Provider, Role, Token, User, UserPolicy
 
-_SPENT = "this invitation has expired, or was used up or taken back: ask the admin for another"
+_INVALID_INVITATION = "this invitation has expired, or was used up or taken back: ask the admin for another"
 
 
 def add(
     store: Store, name: str, role: Role, policy: UserPolicy | None = None, *, has_joined: bool = False
 ) -> Token:
-    """A member's priority starts out limited to normal."""
+    """Makes an account and its first token. A member's priority is limited to normal by default."""
     with store.transaction():
-        if (account := store.users.account(name)).role:
+        account = store.users.account(name)
+        if account.role:
             raise BadInput(f"{name} has an account already; `raytrain user token` makes another token")
-        known = _known_names(store)
-        if name not in known and (alike := sorted(each for each in known if _folded(each) == _folded(name))):
-            raise BadInput(f"{name} would be taken for {alike[0]}: use that spelling, or another name")
+        _refuse_lookalike(store, name)
         store.users.set_role(name, role)
         store.users.set_joined(name, has_joined)
         policy = policy or account.policy
@@ -38,11 +37,22 @@ def add(
         return store.credentials.issue(name)
 
 
+def _refuse_lookalike(store: Store, name: str) -> None:
+    known = _known_names(store)
+    if name in known:
+        return
+    alike = sorted(other for other in known if _folded(other) == _folded(name))
+    if alike:
+        raise BadInput(f"{name} would be taken for {alike[0]}: use that spelling, or another name")
+
+
 def remove(store: Store, name: str) -> User:
-    """It also takes a name that has only limits or runs. One that never had either is forgotten."""
+    """Removes an account, or a name that has only limits or runs. A name that was never used is forgotten."""
     with store.transaction():
-        account, has_runs = store.users.account(name), name in store.users.owners()
-        if not account.role and (account.was_removed or not (has_runs or name in store.users.accounts())):
+        account = store.users.account(name)
+        has_runs = name in store.users.owners()
+        is_known = has_runs or name in store.users.accounts()
+        if not account.role and (account.was_removed or not is_known):
             raise NotFound(f'there is no account "{name}"; `raytrain user ls` lists them')
         removed = User(name, account.role or Role.MEMBER, account.policy, store.credentials.tokens(name))
         store.credentials.revoke(name)
@@ -56,7 +66,7 @@ def remove(store: Store, name: str) -> User:
 
 
 def reserve(store: Store, name: str) -> None:
-    """For the runs of whoever has the home's own token, so that no newcomer becomes their owner."""
+    """Reserves a name that the home's own token submits under, so that no new member gets those runs."""
     with store.transaction():
         account = store.users.account(name)
         if account.has_joined and account.role is Role.MEMBER:
@@ -69,39 +79,53 @@ def reserve(store: Store, name: str) -> None:
 
 def join(store: Store, code: str, name: str) -> Token:
     with store.transaction():
-        if not (policy := store.invitations.use(code)):
-            raise Forbidden(_SPENT)
+        policy = store.invitations.use(code)
+        if not policy:
+            raise Forbidden(_INVALID_INVITATION)
         if _folded(name) in _taken_names(store):
             raise BadInput(f"the name {name} is taken")
         return add(store, name, Role.MEMBER, policy, has_joined=True)
 
 
 def sign_in(store: Store, provider: Provider, claims: Mapping[str, Any], invitation: str) -> str:
-    """The id of the token for their session. Only the subject says who they are; a name is a suggestion."""
+    """Returns the id of the session's token. Only the `sub` claim identifies a user; a name is a hint."""
     with store.transaction():
         link = store.identities.link_of(provider.issuer, claims["sub"])
-        if link and (name := link.user):
-            is_live = link.token and store.credentials.holder(link.token)
-            token_id = link.token if link.token and is_live else store.credentials.issue(name).id
+        if link and link.user:
+            name = link.user
+            if link.token and store.credentials.holder(link.token):
+                token_id = link.token
+            else:
+                token_id = store.credentials.issue(name).id
         else:
-            if invitation and not (invited := store.invitations.use(invitation)):
-                raise Forbidden(_SPENT)
-            if not invitation and link:
-                raise Forbidden("your account was removed: ask the admin for an invitation")
-            if not invitation and not any(_admits(rule, claims) for rule in provider.admitted):
-                raise Forbidden("you have no account here, and may not join: ask the admin for an invitation")
+            policy = _admit_newcomer(store, provider, claims, invitation, was_removed=bool(link))
             name = _free_name(store, claims)
-            policy = invited if invitation else provider.policy
             token_id = add(store, name, Role.MEMBER, policy, has_joined=True).id
         store.identities.link(provider.issuer, claims["sub"], name, token_id)
     return token_id
+
+
+def _admit_newcomer(
+    store: Store, provider: Provider, claims: Mapping[str, Any], invitation: str, *, was_removed: bool
+) -> UserPolicy | None:
+    """Returns the policy of the new account, or raises if they may not join."""
+    if invitation:
+        policy = store.invitations.use(invitation)
+        if not policy:
+            raise Forbidden(_INVALID_INVITATION)
+        return policy
+    if was_removed:
+        raise Forbidden("your account was removed: ask the admin for an invitation")
+    if not any(_admits(rule, claims) for rule in provider.admitted):
+        raise Forbidden("you have no account here, and may not join: ask the admin for an invitation")
+    return provider.policy
 
 
 def _admits(rule: str, claims: Mapping[str, Any]) -> bool:
     kind, _, wanted = rule.lower().partition(":")
     if kind == "email":
         return claims.get("email_verified") is True and fnmatchcase(str(claims.get("email")).lower(), wanted)
-    if kind == "org":  # as Hugging Face lists them
+    if kind == "org":  # The claim has the form that Hugging Face gives it.
         orgs = [each for each in claims.get("orgs") or () if isinstance(each, dict)]
         return any(str(each.get("preferred_username", "")).lower() == wanted for each in orgs)
     return kind == "anyone"
@@ -112,15 +136,15 @@ def _folded(name: str) -> str:
 
 
 def _known_names(store: Store) -> set[str]:
-    """With those of removed members and of owners without an account, whose runs would come with the name."""
+    """Includes removed members and owners without an account: whoever took such a name would own its runs."""
     users = store.users
     return {"anonymous", *users.accounts(), *users.owners(), *users.reserved_names(), *_own_names()}
 
 
 def _own_names() -> set[str]:
-    """Those under which the service's own account submits."""
+    """Returns the names that the service's own system account submits under."""
     names = {os.environ.get("RAYTRAIN_USER", "")}
-    with suppress(KeyError, OSError):  # in a container, the account may have no name
+    with suppress(KeyError, OSError):  # In a container, the account may have no name.
         names.add(getpass.getuser())
     return names - {""}
 
@@ -131,6 +155,7 @@ def _taken_names(store: Store) -> set[str]:
 
 def _free_name(store: Store, claims: Mapping[str, Any]) -> str:
     suggested = str(claims.get("preferred_username") or claims.get("name") or "").partition("@")[0]
-    stem, taken = re.sub(r"[^\w.+-]+", "-", suggested).strip(".+-")[:50] or "member", _taken_names(store)
+    stem = re.sub(r"[^\w.+-]+", "-", suggested).strip(".+-")[:50] or "member"
+    taken = _taken_names(store)
     names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
     return next(name for name in names if _folded(name) not in taken)

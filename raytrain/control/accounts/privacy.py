@@ -1,4 +1,4 @@
-"""What a caller sees of what is somebody else's. Every route that shows others' work asks a `Viewer`.
+"""What a caller sees of other users' work. Every route that shows such work passes it through a `Viewer`.
 
 A run's data, command line and output are its owner's and the admins'. Other members see the queue, the
 labels, the numbers and the settings that a group compares. A visitor to a public queue sees less.
@@ -31,7 +31,7 @@ R = TypeVar("R", bound=Run)
 PRIVATE = "(private)"
 WITHHELD = "only its owner and the admins see why"
 
-# The fields of a run that others see as they are. Any other, so a new one too, is emptied.
+# The fields of a run that others see as they are. All others are emptied, so a new one is private.
 _SHARED_FIELDS = frozenset(
     """id name owner state priority kind tags project note sweep parent parent_step after request what_next
     parameters step total_steps last_step tokens total_tokens planned_tokens loss val_loss test_loss
@@ -42,7 +42,7 @@ _SHARED_OF_A_COMMAND = ("priority", "host", "gpus", "cpus", "memory", "time", "p
 
 
 class Viewer:
-    """It lasts for one request."""
+    """Redacts records for one caller. It caches settings, so make a new one for each request."""
 
     def __init__(self, home: Home, store: Store, caller: Caller) -> None:
         self._home = home
@@ -55,10 +55,11 @@ class Viewer:
     # Runs
 
     def runs(self, runs: Sequence[R]) -> list[R]:
-        theirs = [run.id for run in runs if not self.caller.owns(run.owner)]
-        unnamed = self._store.views.with_private_names(theirs) if theirs else set()
+        of_others = [run.id for run in runs if not self.caller.owns(run.owner)]
+        privately_named = self._store.views.with_private_names(of_others) if of_others else set()
         return [
-            run if self.caller.owns(run.owner) else self._redacted(run, run.id in unnamed) for run in runs
+            run if self.caller.owns(run.owner) else self._redacted(run, run.id in privately_named)
+            for run in runs
         ]
 
     def detail(self, run_id: str) -> RunDetail:
@@ -91,18 +92,18 @@ class Viewer:
         return replace(run, **changes)
 
     def curve(self, run_id: str, records: list[Record]) -> list[Record]:
-        """A mixture has metrics for each source, such as `val_loss/NAME`."""
+        """Hides private source names in the metrics of a mixture, such as `val_loss/NAME`."""
         aliases = self.source_aliases(run_id)
+        if not aliases:
+            return records
 
-        def seen(metric: str) -> str:
+        def aliased(metric: str) -> str:
             name, slash, source = metric.partition("/")
-            return f"{name}/{aliases.get(source, source)}" if slash and not is_score(metric) else metric
+            if not slash or is_score(metric):
+                return metric
+            return f"{name}/{aliases.get(source, source)}"
 
-        return (
-            [{seen(metric): value for metric, value in record.items()} for record in records]
-            if aliases
-            else records
-        )
+        return [{aliased(metric): value for metric, value in record.items()} for record in records]
 
     def provenance(self, run_id: str, whole: Provenance) -> Provenance:
         if self.owns(run_id):
@@ -114,12 +115,12 @@ class Viewer:
         owner = self._store.views.get(run_id).owner
         if self.caller.owns(owner):
             return whole
-        unnamed = self._store.views.with_private_names([score.model for score in whole.results])
+        privately_named = self._store.views.with_private_names([score.model for score in whole.results])
         results = [
             replace(
                 score,
                 model=self._specs_of(owner).value("model.from", score.model),
-                name=None if score.model in unnamed else score.name,
+                name=None if score.model in privately_named else score.name,
             )
             for score in whole.results
         ]
@@ -134,7 +135,9 @@ class Viewer:
         if kind in (TRAINING, EVALUATION):
             return self._specs_of(owner).spec(values)
         seen = {key: values[key] for key in _SHARED_OF_A_COMMAND if key in values}
-        return seen | {"command": [PRIVATE], "folder": PRIVATE} if kind in KEPT else seen
+        if kind in KEPT:
+            seen |= {"command": [PRIVATE], "folder": PRIVATE}
+        return seen
 
     def submitted_spec(self, run_id: str, *, as_written: bool) -> dict[str, Any]:
         """A written spec may have any form and cannot be masked, so others get the submitted one."""
@@ -149,12 +152,12 @@ class Viewer:
         return without_preparation_key(values)
 
     def require_repeatable(self, run_id: str) -> None:
-        """A spec with masks in it would train on the masks, so only one that needs none can be run again."""
+        """Others may repeat a run only if its spec hides nothing from them: a masked spec cannot train."""
         run = self._store.views.get(run_id)
         values = self._store.runs.submitted_spec(run_id)
-        if not self.caller.owns(run.owner) and self.spec(run.owner, run.kind, values) != without_outputs(
-            values
-        ):
+        if self.caller.owns(run.owner):
+            return
+        if self.spec(run.owner, run.kind, values) != without_outputs(values):
             raise Forbidden(
                 f"run {run_id} takes files or text that are {run.owner}'s own, so only they and admins can "
                 f"repeat it. `raytrain show {run_id} --json` has its other settings"
@@ -163,7 +166,9 @@ class Viewer:
     def recipe(self, run_id: str, values: dict[str, Any]) -> dict[str, Any]:
         self.require_repeatable(run_id)
         (run,) = self.runs([self._store.views.get(run_id)])
-        return without_outputs(values) | {"name": run.name} if run.is_redacted else values
+        if not run.is_redacted:
+            return values
+        return without_outputs(values) | {"name": run.name}
 
     def source_aliases(self, run_id: str) -> dict[str, str]:
         run = self._store.views.get(run_id)
@@ -181,7 +186,7 @@ class Viewer:
         return SpecView(self._is_shared, mask)
 
     def _is_shared(self, name: str) -> bool:
-        """Names on the Hub and of runs, the viewer's own uploads, and what the admin has opened to all."""
+        """True for Hub ids, runs, the caller's own uploads, and paths that the admin has opened to all."""
         if name.startswith("s3://"):
             return any(
                 f"{name}/".startswith(f"{each}/") for each in self._allowed if each.startswith("s3://")
@@ -209,13 +214,13 @@ class Viewer:
 
     @property
     def veil(self) -> Veil | None:
-        """For a search, whose filters and order would otherwise tell what its rows leave out."""
+        """What a search must hide. Its filters and its order would otherwise reveal redacted values."""
         return None if self.caller.is_admin else Veil(self.caller.name, self.spec, holds_no_text)
 
     # Experiments
 
     def trials(self, trials: Sequence[ComparedRun]) -> list[ComparedRun]:
-        """Before they are compared, so that no label, note or verdict is made from what is private."""
+        """Redacts runs before they are compared, so that no label, note or verdict reveals anything."""
         whole = self._store.views.by_id([trial.id for trial in trials])
         runs = {run.id: run for run in self.runs(list(whole.values()))}
         return [
@@ -234,7 +239,7 @@ class Viewer:
         )
 
     def _settings(self, run: Run, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Values of its spec, by their dotted keys."""
+        """Masks values of the run's spec that are given by their dotted keys."""
         view = self._specs_of(run.owner)
         aliases = self.source_aliases(run.id)
         seen = {}
@@ -267,7 +272,9 @@ class Viewer:
     def cache(self, entries: Sequence[CacheEntry]) -> list[CacheEntry]:
         if self.caller.is_admin:
             return list(entries)
-        return [] if self.caller is NOBODY else list(map(self._cache_entry, entries))
+        if self.caller is NOBODY:
+            return []
+        return [self._cache_entry(entry) for entry in entries]
 
     def _cache_entry(self, entry: CacheEntry) -> CacheEntry:
         if entry.tokenizer and not self._is_shared(entry.tokenizer):
@@ -275,7 +282,7 @@ class Viewer:
         is_own = PurePosixPath(entry.source).is_relative_to(self._home.bundles)
         if not self._is_shared(entry.source):
             return replace(entry, source=PRIVATE, reason=None)
-        # Trouble may quote a record, or the template of whoever read the source.
+        # The reason for a failure may quote a record, or the template of whoever read the source.
         return entry if is_own else replace(entry, reason=None)
 
     def status(self, whole: Status) -> Status:
@@ -283,7 +290,8 @@ class Viewer:
             return whole
         storage = replace(whole.storage, damaged=[])
         if self.caller is NOBODY:
-            storage = replace(storage, home="", archive=storage.archive and "an archive", warning=None)
+            archive = "an archive" if storage.archive else None
+            storage = replace(storage, home="", archive=archive, warning=None)
         elif storage.archive and storage.warning:
             storage = replace(storage, warning="the archive needs an admin's attention")
         return replace(
@@ -298,21 +306,24 @@ class Viewer:
         )
 
     def _worker(self, worker: WorkerStatus) -> WorkerStatus:
-        """A process's name is a part of its command line."""
-        others = [
-            each if each.user == self.caller.name else replace(each, name=PRIVATE) for each in worker.others
+        """Hides the names of other users' GPU processes, since a name is a part of a command line."""
+        if self.caller is NOBODY:
+            return replace(worker, others=[])
+        processes = [
+            process if process.user == self.caller.name else replace(process, name=PRIVATE)
+            for process in worker.others
         ]
-        return replace(worker, others=[] if self.caller is NOBODY else others)
+        return replace(worker, others=processes)
 
 
 def _aliased(key: str, aliases: Mapping[str, str]) -> str:
-    """A stage's weights have their sources' names for keys."""
+    """Hides a private source name in the key of a stage's weight, such as `data.stages.0.weights.NAME`."""
     stage, weights, source = key.partition(".weights.")
     return stage + weights + aliases.get(source, source)
 
 
 def _shared_reason(run: Run) -> str | None:
-    """The scheduler's reasons are about the queue. Any other may quote data or output."""
+    """Others see the scheduler's reasons, which are about the queue. Any other may quote data or output."""
     if not run.reason or run.place or run.reason == run.what_next:
         return run.reason
     if run.reason.startswith(DIVERGED):

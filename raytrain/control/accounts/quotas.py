@@ -1,6 +1,7 @@
 """Holds a user's runs to the limits that the admin set. Each refusal names its limit."""
 
 from functools import cache
+from pathlib import Path
 
 from raytrain.data.sources.access_policy import AccessPolicy
 from raytrain.errors import BadInput
@@ -9,89 +10,120 @@ from raytrain.store import Store
 from raytrain.store.runs import JobSize
 from raytrain.types.lifecycle import State
 from raytrain.types.runs import Priority
+from raytrain.types.users import Caller
 from raytrain.utils import formatting as fmt
 from raytrain.utils.files import size_of
 
 
 def access_policy_of(home: Home, store: Store, member: str | None) -> AccessPolicy | None:
+    """Returns what a member may read. An admin, who is given as None, has no policy."""
     if member is None:
         return None
-    bundles = [home.bundles / name for name in store.uploads.bundle_ids(member)]
+    bundles = bundle_folders(home, store, member)
     return AccessPolicy(store.cluster.settings().allowed, bundles, home.root)
 
 
+def access_policy_for(home: Home, store: Store, caller: Caller) -> AccessPolicy | None:
+    return access_policy_of(home, store, None if caller.is_admin else caller.name)
+
+
+def bundle_folders(home: Home, store: Store, member: str) -> list[Path]:
+    """Returns the folders of a member's uploads."""
+    return [home.bundles / name for name in store.uploads.bundle_ids(member)]
+
+
 class OverLimit(BadInput):
-    def __init__(self, owner: str, option: str, limit: str, instead: str) -> None:
-        super().__init__(f"{owner}'s limit {option} is {limit}, and {instead}")
+    def __init__(self, owner: str, option: str, limit: str, excess: str) -> None:
+        super().__init__(f"{owner}'s limit {option} is {limit}, and {excess}")
 
 
 class Quotas:
     def __init__(self, home: Home, store: Store, owner: str) -> None:
-        self._home, self._store, self._owner = home, store, owner
+        self._home = home
+        self._store = store
+        self._owner = owner
         self._policy = store.users.account(owner).policy
-        self._size_of = cache(size_of)  # so that a check under the store's lock can follow one outside it
+        # Sizes are cached, so that a check in a transaction can reuse what was measured before it.
+        self._size_of = cache(size_of)
 
     def check_run(self, size: JobSize, run_id: str) -> None:
-        """For an admitted run whose size has changed."""
+        """Checks an admitted run whose size has changed."""
         self.check_size(size)
-        self.check_storage(size.kept_bytes, "the run's checkpoints", run_id)
+        self.check_storage(size.kept_bytes, "the run's checkpoints", but_run=run_id)
 
     def check_size(self, size: JobSize) -> None:
-        policy, owner = self._policy, self._owner
-        if policy.max_parameters is not None and size.parameters > policy.max_parameters:
-            raise OverLimit(
-                owner, "max-parameters", f"{policy.max_parameters:,}", f"the model has {size.parameters:,}"
-            )
-        tokens = size.last_step and size.last_step * size.tokens_per_step
-        is_counted = policy.max_tokens is not None and size.tokens_per_step  # a command's are not known
-        if is_counted and (tokens is None or tokens > (policy.max_tokens or 0)):
-            instead = "the run has no end" if tokens is None else f"the run takes {tokens:,}"
-            raise OverLimit(owner, "max-tokens", f"{policy.max_tokens:,}", instead)
-        if policy.max_gpus is not None and (gpus := size.demand.gpus) > policy.max_gpus:
-            raise OverLimit(owner, "max-gpus", f"{policy.max_gpus:g}", f"the run needs {gpus:g}")
+        self._check_parameters(size.parameters)
+        self._check_tokens(size)
+        self._check_gpus(size.demand.gpus)
+
+    def _check_parameters(self, parameters: int) -> None:
+        limit = self._policy.max_parameters
+        if limit is not None and parameters > limit:
+            raise OverLimit(self._owner, "max-parameters", f"{limit:,}", f"the model has {parameters:,}")
+
+    def _check_tokens(self, size: JobSize) -> None:
+        limit = self._policy.max_tokens
+        if limit is None or not size.tokens_per_step:  # A command's tokens are not known.
+            return
+        if size.last_step is None:
+            raise OverLimit(self._owner, "max-tokens", f"{limit:,}", "the run has no end")
+        tokens = size.last_step * size.tokens_per_step
+        if tokens > limit:
+            raise OverLimit(self._owner, "max-tokens", f"{limit:,}", f"the run takes {tokens:,}")
+
+    def _check_gpus(self, gpus: float) -> None:
+        limit = self._policy.max_gpus
+        if limit is not None and gpus > limit:
+            raise OverLimit(self._owner, "max-gpus", f"{limit:g}", f"the run needs {gpus:g}")
 
     @property
     def max_seconds(self) -> float:
-        """Of a command or a lease."""
+        """The longest time that a command or a lease may ask for."""
         return self._policy.max_time_seconds or self._store.cluster.settings().max_time_seconds
 
     def check_time(self, seconds: float) -> None:
-        if seconds > (limit := self.max_seconds):
-            raise OverLimit(
-                self._owner, "max-time", fmt.duration(limit), f"this asks for {fmt.duration(seconds)}"
-            )
+        limit = self.max_seconds
+        if seconds > limit:
+            excess = f"this asks for {fmt.duration(seconds)}"
+            raise OverLimit(self._owner, "max-time", fmt.duration(limit), excess)
 
     def allowed_priority(self, wanted: Priority) -> Priority:
         return min(wanted, self._policy.max_priority or wanted, key=list(Priority).index)
 
     def check_priority(self, priority: str) -> None:
-        if (allowed := self.allowed_priority(Priority(priority))) != priority:
+        allowed = self.allowed_priority(Priority(priority))
+        if allowed != priority:
             raise OverLimit(self._owner, "max-priority", allowed, f"{priority} is above it")
 
     def check_queue(self, more: int = 1) -> None:
-        if (limit := self._policy.max_queued) is not None:
-            counts = self._store.users.unfinished_runs()
-            waiting = sum(counts.get((self._owner, state), 0) for state in (State.PREPARING, State.QUEUED))
-            if waiting + more > limit:
-                raise OverLimit(
-                    self._owner, "max-queued", f"{limit:,}", f"this would make {waiting + more:,} wait"
-                )
+        limit = self._policy.max_queued
+        if limit is None:
+            return
+        counts = self._store.users.unfinished_runs()
+        waiting = sum(counts.get((self._owner, state), 0) for state in (State.PREPARING, State.QUEUED))
+        if waiting + more > limit:
+            excess = f"this would make {waiting + more:,} wait"
+            raise OverLimit(self._owner, "max-queued", f"{limit:,}", excess)
 
     def stored_bytes(self, but_run: str | None = None) -> int:
-        """0 for an owner without a limit, since measuring is slow."""
-        return 0 if self._policy.max_storage_bytes is None else self.measure_storage(but_run)
+        """Returns 0 for an owner without a storage limit, since measuring is slow."""
+        if self._policy.max_storage_bytes is None:
+            return 0
+        return self.measure_storage(but_run)
 
     def measure_storage(self, but_run: str | None = None) -> int:
-        return sum(self._store.uploads.files(self._owner).values()) + sum(
-            self._size_of(self._home.runs / run_id) if expected is None else expected
-            for run_id, expected in self._store.users.kept_bytes(self._owner).items()
-            if run_id != but_run
-        )
+        """Adds up the owner's uploads and runs. A run with an expected size counts with that size."""
+        total = sum(self._store.uploads.files(self._owner).values())
+        for run_id, expected in self._store.users.kept_bytes(self._owner).items():
+            if run_id != but_run:
+                total += self._size_of(self._home.runs / run_id) if expected is None else expected
+        return total
 
     def check_storage(self, more: int, what: str, but_run: str | None = None) -> None:
-        limit, used = self._policy.max_storage_bytes, self.stored_bytes(but_run)
+        limit = self._policy.max_storage_bytes
+        used = self.stored_bytes(but_run)
         if limit is not None and used + more > limit:
-            instead = (
+            excess = (
                 f"{what} would add {fmt.size(more)} to {fmt.size(used)}. `raytrain rm` and `gc` free some"
             )
-            raise OverLimit(self._owner, "max-storage", fmt.size(limit), instead)
+            raise OverLimit(self._owner, "max-storage", fmt.size(limit), excess)

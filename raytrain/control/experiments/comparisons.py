@@ -1,11 +1,8 @@
-"""From the store to what experiments are given."""
+"""Reads runs from the store in the form in which `raytrain.experiments` ranks and compares them."""
 
 import shlex
 import time
 from collections.abc import Iterator, Sequence
-from functools import reduce
-from itertools import product
-from operator import getitem
 from typing import Any
 
 from raytrain.control.specs import scoring_keys, spec_of, submitted_spec_of, validation_key
@@ -21,20 +18,27 @@ from raytrain.store import Store
 from raytrain.types.comparisons import Comparison
 from raytrain.types.lifecycle import FINISHED_WELL
 from raytrain.types.runs import COMMAND, Run
-from raytrain.types.scores import Difference
+from raytrain.types.scores import Difference, Measured
 
 _SEEDS = ("train.seed", "data.seed")
+MAX_COMPARED = 20  # rows that are compared with the first
 
 
 def trials_of(store: Store, run_ids: Sequence[str]) -> list[ComparedRun]:
+    trials = []
     with store.snapshot():
-        trials = [(_command if store.runs.kind(each) == COMMAND else _trial)(store, each) for each in run_ids]
+        for run_id in run_ids:
+            if store.runs.kind(run_id) == COMMAND:
+                trials.append(_command(store, run_id))
+            else:
+                trials.append(_training_run(store, run_id))
     return settled(trials)
 
 
 def _command(store: Store, run_id: str) -> ComparedRun:
-    """Its environment and its files may differ from another's, so each is a setting of its own."""
-    run, last = store.views.get(run_id), store.curves.last(run_id, validated=True)
+    """Two equal command lines may differ in their environment and files, so commands are never grouped."""
+    run = store.views.get(run_id)
+    last = store.curves.last(run_id, validated=True)
     seconds, gpu_seconds = store.attempts.time_of(run_id, time.time())
     return ComparedRun(
         id=run.id,
@@ -58,17 +62,19 @@ def _command(store: Store, run_id: str) -> ComparedRun:
     )
 
 
-def _trial(store: Store, run_id: str) -> ComparedRun:
-    run, spec = store.views.get(run_id), spec_of(store, run_id)
-    text, last = store.runs.data_plan(run_id), store.curves.last(run_id, validated=True)
-    plan = DataPlan.from_json(text) if text else None
+def _training_run(store: Store, run_id: str) -> ComparedRun:
+    run = store.views.get(run_id)
+    spec = spec_of(store, run_id)
+    stored_plan = store.runs.data_plan(run_id)
+    plan = DataPlan.from_json(stored_plan) if stored_plan else None
+    last = store.curves.last(run_id, validated=True)
     seconds, gpu_seconds = store.attempts.time_of(run_id, time.time())
-    written = _settings_that_matter(submitted_spec_of(store, run_id))
+    submitted = _settings_that_matter(submitted_spec_of(store, run_id))
     return ComparedRun(
         id=run.id,
         name=run.name,
         state=run.state,
-        settings={key: value for key, value in written if key not in _SEEDS},
+        settings={key: value for key, value in submitted if key not in _SEEDS},
         resolved=dict(_settings_that_matter(spec)) | _preset_of(spec),
         contents=_contents(spec, plan) if plan else {},
         seed=(spec.train.seed, spec.train.seed if spec.data.seed is None else spec.data.seed),
@@ -96,53 +102,84 @@ def _preset_of(spec: Spec) -> dict[str, str]:
 
 
 def _contents(spec: Spec, plan: DataPlan) -> dict[str, str]:
-    """The hash of what each name stood for."""
-    named = {f"data.sources.{n}": source.corpus or source.key for n, source in enumerate(plan.sources)}
-    named |= {"model.from": plan.base_model} if plan.base_model else {}
-    is_given = isinstance(spec.data.tokenizer, str) and spec.data.tokenizer not in BUILT_IN_TOKENIZERS
-    named |= {"data.tokenizer": plan.tokenizer} if plan.tokenizer and is_given else {}
-    return {key: digest if "-" in digest else digest[:12] for key, digest in named.items()}
+    """Returns the hash of what each path or name in the spec stood for when it was pinned."""
+    hashes = {
+        f"data.sources.{index}": source.corpus or source.key for index, source in enumerate(plan.sources)
+    }
+    if plan.base_model:
+        hashes["model.from"] = plan.base_model
+    names_a_tokenizer = (
+        isinstance(spec.data.tokenizer, str) and spec.data.tokenizer not in BUILT_IN_TOKENIZERS
+    )
+    if plan.tokenizer and names_a_tokenizer:
+        hashes["data.tokenizer"] = plan.tokenizer
+    return {key: digest if "-" in digest else digest[:12] for key, digest in hashes.items()}
 
 
 def _other_values(store: Store, run: Run, spec: Spec, plan: DataPlan) -> Iterator[tuple[str, Value]]:
-    """Those of its last step, or of the last that is scored while it trains."""
+    """Yields the test losses and task scores of the run's last step, or its newest while it trains.
+
+    Each value says what it was measured on. A loss per token also depends on the tokenizer.
+    """
     last = store.curves.last(run.id)
-    test = scoring_keys(spec, plan)[1] if "test_loss" in last else ""
-    for name, data in (("test_loss", f"{test}:{plan.tokenizer}"), ("test_bpb", test)):
-        if name in last:
-            yield name, Value(last[name], data)
+    test_key = scoring_keys(spec, plan)[1] if "test_loss" in last else ""
+    if "test_loss" in last:
+        yield "test_loss", Value(last["test_loss"], f"{test_key}:{plan.tokenizer}")
+    if "test_bpb" in last:
+        yield "test_bpb", Value(last["test_bpb"], test_key)
     for step, task, score in store.scores.of(run.id):
-        for name, value in score.as_record.items() if step == run.step or not run.state.is_final else ():
-            is_by_token = "loss" in score.metrics and not name.endswith("bits_per_byte")
-            yield name, Value(value, f"{task}:{plan.tokenizer}" if is_by_token else task)
+        if run.state.is_final and step != run.step:
+            continue
+        for name, value in score.as_record.items():
+            is_per_token = "loss" in score.metrics and not name.endswith("bits_per_byte")
+            yield name, Value(value, f"{task}:{plan.tokenizer}" if is_per_token else task)
 
 
 def differences_of(store: Store, comparison: Comparison) -> list[Difference]:
-    """The first row's first run against that of each other row, on the items of the task that ranks them."""
+    """Compares the first row with each other row, item by item, on the task that ranks them."""
     from raytrain.evaluation.measures import difference
 
-    measured = []
-    for row in (row for row in comparison.rows[:21] if row.score is not None):
-        for run_id in row.runs:
-            if own := [
-                each for each in store.scores.of(run_id) if comparison.measure in each.score.as_record
-            ]:
-                measured.append((run_id, store.scores.get(run_id, own[-1].number, own[-1].task)))
-                break
-    metric, pairs = comparison.measure.rpartition("/")[2], product(measured[:1], measured[1:])
-    found = (a and b and difference(a, b, metric, (first, second)) for (first, a), (second, b) in pairs)
-    return [each for each in found if each]
+    results = []
+    for row in comparison.rows[: 1 + MAX_COMPARED]:
+        if row.score is not None:
+            result = _first_result(store, row.runs, comparison.measure)
+            if result:
+                results.append(result)
+    if not results:
+        return []
+    metric = comparison.measure.rpartition("/")[2]
+    best_id, best = results[0]
+    differences = []
+    for other_id, other in results[1:]:
+        found = difference(best, other, metric, (best_id, other_id)) if best and other else None
+        if found:
+            differences.append(found)
+    return differences
+
+
+def _first_result(store: Store, run_ids: Sequence[str], measure: str) -> tuple[str, Measured | None] | None:
+    """Returns the first of these runs that was scored on the measure, with its last result."""
+    for run_id in run_ids:
+        scored = [stored for stored in store.scores.of(run_id) if measure in stored.score.as_record]
+        if scored:
+            return run_id, store.scores.get(run_id, scored[-1].number, scored[-1].task)
+    return None
 
 
 def _settings_that_matter(spec: Spec) -> Iterator[tuple[str, Any]]:
-    values = spec.to_json()  # for values as JSON has them
+    """Yields each setting that affects the result, as its dotted key and its JSON value."""
+    values = spec.to_json()
     for setting in settings_of(spec):
         if setting.affects not in (Affects.NOTHING, Affects.EXECUTION):
-            yield from _flat(dotted(setting.key), reduce(getitem, setting.key, values))  # type: ignore[arg-type]
+            value: Any = values
+            for part in setting.key:
+                value = value[part]
+            yield from _flattened(dotted(setting.key), value)
 
 
-def _flat(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    for name, inner in value.items() if isinstance(value, dict) else ():
-        yield from _flat(f"{key}.{name}", inner)
-    if not isinstance(value, dict):
+def _flattened(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _flattened(f"{key}.{name}", inner)
+    else:
         yield key, value

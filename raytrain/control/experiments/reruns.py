@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from raytrain.control.accounts.quotas import access_policy_of
+from raytrain.control.accounts.quotas import access_policy_for
 from raytrain.control.models.forks import keep_preparations, preparations_of
 from raytrain.control.models.provenance import corpora_of
 from raytrain.control.models.weights import run_and_step
@@ -82,7 +82,7 @@ def _pin_hub_revisions(store: Store, run_id: str, data: dict[str, Any]) -> None:
 
 def changes_since(home: Home, store: Store, run_id: str, caller: Caller) -> list[Change]:
     """Lists what would differ in a rerun. It reads only the files that the caller may read."""
-    access = access_policy_of(home, store, None if caller.is_admin else caller.name)
+    access = access_policy_for(home, store, caller)
     spec = spec_of(store, run_id)
     changes = list(islice(_changed_sources(store, run_id, access), MAX_CHANGES))
     stored_plan = store.runs.data_plan(run_id)

@@ -1,4 +1,7 @@
-"""Moves sweeps on: hands trunks to their branches, and halves at each rung. It goes by the store alone."""
+"""Advances sweeps: gives each branch the steps that it shares with its trunk, and halves at each rung.
+
+All progress is in the store, so a new scheduler goes on where the last one ended.
+"""
 
 from collections import defaultdict
 from concurrent.futures import Future, wait
@@ -17,49 +20,54 @@ from raytrain.types.lifecycle import State, Trigger
 from raytrain.utils.formatting import plural
 from raytrain.utils.threads import in_thread
 
-GLANCE_SECONDS = 0.2
+WAIT_SECONDS = 0.2  # that a scheduler's cycle waits for a copy of checkpoints
 
 
 class SweepProgress:
     def __init__(self, home: Home, store: Store, isolation: Isolation) -> None:
-        self._home, self._store, self._isolation = home, store, isolation
+        self._home = home
+        self._store = store
+        self._isolation = isolation
         self._copies: dict[Branch, Future[None]] = {}
 
     def advance(self) -> None:
-        store, orphans = self._store, defaultdict[str, list[Branch]](list)
-        branches = store.sweeps.branches()
+        orphans_by_sweep = self._advance_branches()
+        for orphans in orphans_by_sweep.values():
+            with self._isolation.of("finding another trunk", orphans[0].run), self._store.transaction():
+                still_waiting = [branch for branch in self._store.sweeps.branches() if branch in orphans]
+                _plan_trunks_again(self._store, still_waiting)
+        self._halve_full_rungs()
+
+    def _advance_branches(self) -> dict[str, list[Branch]]:
+        """Returns, for each sweep, the branches whose trunk will never come."""
+        branches = self._store.sweeps.branches()
         self._copies = {branch: self._copies[branch] for branch in branches if branch in self._copies}
+        orphans = defaultdict[str, list[Branch]](list)
         for branch in branches:
             with self._isolation.of("taking its trunk", branch.run):
-                if not self._serve(branch):
+                if not self._advance_branch(branch):
                     orphans[branch.sweep].append(branch)
-        for siblings in orphans.values():
-            with self._isolation.of("finding another trunk", siblings[0].run), store.transaction():
-                _plan_again(store, [each for each in store.sweeps.branches() if each in siblings])
-        for sweep, members in store.sweeps.full_rungs().items():
-            with self._isolation.of("halving its sweep", members[0]), store.transaction():
-                if store.sweeps.full_rungs().get(sweep) == members:
-                    _halve(store, members, store.sweeps.get(sweep).metric)
+        return orphans
 
-    def _serve(self, branch: Branch) -> bool:
-        """False if its trunk will never come."""
-        runs, theirs = self._store.runs, CheckpointFolder(self._home.checkpoints(branch.parent))
-        if not runs.exists(branch.parent) or runs.data_plan(branch.parent) not in (
-            None,
-            runs.data_plan(branch.run),
-        ):
+    def _advance_branch(self, branch: Branch) -> bool:
+        """Returns False if the branch's trunk will never come."""
+        runs = self._store.runs
+        if not runs.exists(branch.parent):
             return False
-        is_over = runs.state(branch.parent).is_final  # read first: it writes its checkpoint before it ends
-        if branch.step not in (steps := theirs.steps()):
+        parent_plan = runs.data_plan(branch.parent)
+        if parent_plan not in (None, runs.data_plan(branch.run)):  # The two have pinned different data.
+            return False
+        # The state is read before the steps, because a run writes its checkpoint before it ends.
+        is_parent_over = runs.state(branch.parent).is_final
+        parent_folder = CheckpointFolder(self._home.checkpoints(branch.parent))
+        steps = parent_folder.steps()
+        if branch.step not in steps:
             reason = f"it branches from step {branch.step:,} of {branch.parent}, and waits for that"
             runs.set_reason(branch.run, State.PREPARING, reason)
-            return not is_over and max(steps, default=0) < branch.step
-        if branch not in self._copies:  # where the disk has no links, this takes a while
-            kept = {branch.step, *spec_of(self._store, branch.run).checkpoint.at, theirs.best(branch.step)}
-            wanted = [step for step in steps if step <= branch.step and step in kept]
-            own = CheckpointFolder(self._home.checkpoints(branch.run))
-            self._copies[branch] = in_thread(_take_checkpoints, own, theirs, wanted)
-            wait([self._copies[branch]], GLANCE_SECONDS)
+            return not is_parent_over and max(steps, default=0) < branch.step
+
+        if branch not in self._copies:
+            self._start_copy(branch, parent_folder, steps)
         if self._copies[branch].done():
             self._copies.pop(branch).result()
             with self._store.transaction():
@@ -67,14 +75,31 @@ class SweepProgress:
                     _inherit(self._store, branch)
         return True
 
+    def _start_copy(self, branch: Branch, parent_folder: CheckpointFolder, steps: list[int]) -> None:
+        """A thread copies the checkpoints, since that takes long on a disk without hard links."""
+        kept = {branch.step, *spec_of(self._store, branch.run).checkpoint.at, parent_folder.best(branch.step)}
+        wanted = [step for step in steps if step <= branch.step and step in kept]
+        folder = CheckpointFolder(self._home.checkpoints(branch.run))
+        self._copies[branch] = in_thread(_take_checkpoints, folder, parent_folder, wanted)
+        wait([self._copies[branch]], WAIT_SECONDS)
 
-def _take_checkpoints(own: CheckpointFolder, theirs: CheckpointFolder, steps: list[int]) -> None:
+    def _halve_full_rungs(self) -> None:
+        store = self._store
+        for sweep, members in store.sweeps.full_rungs().items():
+            with self._isolation.of("halving its sweep", members[0]), store.transaction():
+                if store.sweeps.full_rungs().get(sweep) == members:  # It may have changed before the lock.
+                    _halve(store, members, store.sweeps.get(sweep).metric)
+
+
+def _take_checkpoints(folder: CheckpointFolder, parent_folder: CheckpointFolder, steps: list[int]) -> None:
     for step in steps:
-        own.take_from(theirs, step)
+        folder.take_from(parent_folder, step)
 
 
 def _inherit(store: Store, branch: Branch) -> None:
-    spec, resolved = spec_of(store, branch.run), spec_of(store, branch.parent)
+    """A branch inherits its parent's resolved `auto` values, its proofs and its curve."""
+    spec = spec_of(store, branch.run)
+    resolved = spec_of(store, branch.parent)
     take_resolved(spec, resolved)
     spec.resources = resolved.resources
     store.runs.set_spec(branch.run, spec.to_json())
@@ -89,28 +114,33 @@ def _inherit(store: Store, branch: Branch) -> None:
     )
 
 
-def _plan_again(store: Store, orphans: list[Branch]) -> None:
-    trunks = plan_trunks([submitted_spec_of(store, each.run) for each in orphans])
+def _plan_trunks_again(store: Store, orphans: list[Branch]) -> None:
+    """Branches that lost their trunk share what they can among themselves."""
+    trunks = plan_trunks([submitted_spec_of(store, orphan.run) for orphan in orphans])
     for orphan, trunk in zip(orphans, trunks, strict=True):
-        parent, step = (orphans[trunk.parent].run, trunk.steps) if trunk else (None, None)
-        store.sweeps.wait_for(orphan.run, parent, step)
+        if trunk:
+            store.sweeps.wait_for(orphan.run, orphans[trunk.parent].run, trunk.steps)
+        else:
+            store.sweeps.wait_for(orphan.run, None, None)
         store.history.add_event(
             orphan.run, "lineage", f"{orphan.parent} will not give it step {orphan.step:,}"
         )
 
 
 def _halve(store: Store, members: list[str], metric: str | None) -> None:
+    """Ends the worse half of the members. The rest go on to the next rung, or a sole winner to its end."""
     trials = trials_of(store, members)
     try:
         winners = winners_of(trials, metric)
-    except Incomparable:  # then nobody can be called worse
+    except Incomparable:  # No member can be called worse, so all go on.
         winners = [trials]
-    going_on = {each.id for group in winners for each in group}
+    survivors = {trial.id for group in winners for trial in group}
     for run_id in members:
-        step, last_step = store.views.get(run_id).step, spec_of(store, run_id).last_step
-        is_racing = run_id in going_on and len(winners) > 1
+        step = store.views.get(run_id).step
+        last_step = spec_of(store, run_id).last_step
+        is_racing = run_id in survivors and len(winners) > 1
         store.sweeps.release(run_id, next_rung(last_step, step) if is_racing else None)
-        if run_id not in going_on:
+        if run_id not in survivors:
             store.runs.transition(
                 run_id, Trigger.END_EARLY, f"it was in the worse half of its sweep at step {step:,}"
             )

@@ -1,4 +1,4 @@
-"""Sweeps: taking one in as a whole, and saying how it stands."""
+"""Sweeps: checking and submitting all members at once, and reporting their ranking and cost."""
 
 import math
 from collections.abc import Sequence
@@ -45,12 +45,21 @@ class PlannedMember(NamedTuple):
     written: dict[str, Any]
     spec: Spec
     size: JobSize
-    trunk: Trunk | None
+    trunk: Trunk | None = None
+
+
+class _Ranking(NamedTuple):
+    groups: list[list[ComparedRun]]  # The best come first. Runs in one group differ only in their seeds.
+    scores: dict[str, float]
+    best: Best | None
+    note: str | None  # why there is no best
 
 
 class SweepActions:
-    def __init__(self, home: Home, store: Store, control: RunActions) -> None:
-        self._home, self._store, self._control = home, store, control
+    def __init__(self, home: Home, store: Store, runs: RunActions) -> None:
+        self._home = home
+        self._store = store
+        self._runs = runs
 
     def candidates(
         self,
@@ -60,48 +69,59 @@ class SweepActions:
         caller: Caller,
         metric: str | None = None,
     ) -> list[PlannedMember]:
-        """Every member is checked, against the owner's limits too."""
-        machines, checked = self._control.machines(), []
+        """Checks every member, against the owner's quotas too, and plans which steps they share.
+
+        Each member is given as its overrides, its spec, and its spec as it was written.
+        """
+        machines = self._runs.machines()
+        planned = []
         for overrides, values, written in members:
             try:
-                spec = self._control.admitted(parse_submitted_spec(values), caller)
+                spec = self._runs.admitted(parse_submitted_spec(values), caller)
                 _check_member(spec, halving, metric)
-                self._control.lineage.check_whole(spec)
-                checked.append((overrides, written, spec, job_size(spec, machines, resolve=False)))
+                self._runs.lineage.verify_parent_checkpoint(spec)
+                size = job_size(spec, machines, resolve=False)
             except SpecError as error:
-                problems = [
-                    Problem(p.key, f"{p.message} (for {label_of(overrides)})") for p in error.problems
-                ]
-                raise SpecError(problems) from None
-        specs = [spec for _, _, spec, _ in checked]
+                raise _for_member(error, overrides) from None
+            planned.append(PlannedMember(overrides, written, spec, size))
+        specs = [member.spec for member in planned]
         if halving and metric in _BY_VALIDATION:
             _require_one_validation(specs)
         admission = Admission(self._home, self._store, owner, caller)
-        admission.check_new([size for *_, size in checked], [spec.priority for spec in specs])
-        trunks = [None] * len(specs) if halving else plan_trunks(specs)
-        return [PlannedMember(*each, trunk) for each, trunk in zip(checked, trunks, strict=True)]
+        admission.check_new([member.size for member in planned], [spec.priority for spec in specs])
+        if halving:
+            return planned
+        trunks = plan_trunks(specs)
+        return [member._replace(trunk=trunk) for member, trunk in zip(planned, trunks, strict=True)]
 
-    def cost_of(self, candidates: Sequence[PlannedMember], halving: bool) -> SweepCost:
-        shared = [each.trunk.steps if each.trunk else 0 for each in candidates]
-        lengths = [
-            (each.spec, each.spec.last_step - done) for each, done in zip(candidates, shared, strict=True)
-        ]
-        machines, speeds = self._control.machines(), Timing(self._store).speeds
-        ahead = [
+    def cost_of(self, members: Sequence[PlannedMember], halving: bool) -> SweepCost:
+        lengths = []
+        for member in members:
+            shared_steps = member.trunk.steps if member.trunk else 0
+            lengths.append((member.spec, member.spec.last_step - shared_steps))
+        seconds = self._estimate_seconds(lengths)
+        if halving and seconds is not None:
+            settings = {repr(_without_seeds(member.overrides)) for member in members}
+            seconds *= share_trained(len(settings))
+        return _cost(lengths, seconds)
+
+    def _estimate_seconds(self, lengths: Sequence[tuple[Spec, int]]) -> float | None:
+        """Returns None unless the speed of every member has been measured on this cluster."""
+        machines = self._runs.machines()
+        speeds = Timing(self._store).speeds
+        estimates = [
             (outlook(spec, machines, speeds), steps / spec.last_step)
             for spec, steps in lengths
             if spec.model.is_known
         ]
-        is_timed = len(ahead) == len(lengths) and all(each.is_measured for each, _ in ahead)
-        seconds = sum((each.seconds or 0) * share for each, share in ahead)
-        if halving:
-            seconds *= share_trained(len({repr(_without_seeds(each.overrides)) for each in candidates}))
-        return _cost(lengths, seconds if is_timed else None)
+        if len(estimates) < len(lengths) or not all(estimate.is_measured for estimate, _ in estimates):
+            return None
+        return sum((estimate.seconds or 0) * share for estimate, share in estimates)
 
     def submit(
         self,
         name: str,
-        candidates: Sequence[PlannedMember],
+        members: Sequence[PlannedMember],
         halving: bool,
         owner: str,
         caller: Caller,
@@ -109,78 +129,89 @@ class SweepActions:
         metric: str | None = None,
         origin: Origin | None = None,
     ) -> str:
-        sweeps, admission = self._store.sweeps, Admission(self._home, self._store, owner, caller)
+        sweeps = self._store.sweeps
+        admission = Admission(self._home, self._store, owner, caller)
         admission.measure()
         with self._store.transaction():
-            if earlier := sweeps.made_by(request):
-                return earlier
+            existing = sweeps.made_by(request)
+            if existing:
+                return existing
             admission.check_new(
-                [each.size for each in candidates], [each.spec.priority for each in candidates]
+                [member.size for member in members], [member.spec.priority for member in members]
             )
             sweep_id = sweeps.create(name, owner, halving, request, metric)
-            ids = [
-                self._control.create(
-                    each.spec,
-                    each.written,
-                    each.size,
-                    owner,
-                    caller,
-                    None,
-                    replace(origin or Origin(), overrides=as_overrides(each.overrides)),
-                )
-                for each in candidates
-            ]
-            for run_id, each in zip(ids, candidates, strict=True):
-                sweeps.add_member(sweep_id, run_id, each.overrides)
-                if each.trunk:
-                    sweeps.wait_for(run_id, ids[each.trunk.parent], each.trunk.steps)
+            run_ids = [self._create_run(member, owner, caller, origin) for member in members]
+            for run_id, member in zip(run_ids, members, strict=True):
+                sweeps.add_member(sweep_id, run_id, member.overrides)
+                if member.trunk:
+                    sweeps.wait_for(run_id, run_ids[member.trunk.parent], member.trunk.steps)
                 elif halving:
-                    sweeps.release(run_id, next_rung(each.spec.last_step, self._store.views.get(run_id).step))
+                    first_rung = next_rung(member.spec.last_step, self._store.views.get(run_id).step)
+                    sweeps.release(run_id, first_rung)
         return sweep_id
 
+    def _create_run(self, member: PlannedMember, owner: str, caller: Caller, origin: Origin | None) -> str:
+        origin = replace(origin or Origin(), overrides=as_overrides(member.overrides))
+        return self._runs.create(
+            member.spec, member.written, member.size, owner, caller, request=None, origin=origin
+        )
+
     def described(self, sweep_id: str) -> Sweep:
+        """Returns the sweep with its members, the best first, and with its cost so far."""
         store = self._store
         with store.snapshot():
-            summary, trials = (
-                summary_of(store, store.sweeps.get(sweep_id)),
-                trials_of(store, store.sweeps.members(sweep_id)),
-            )
+            summary = summary_of(store, store.sweeps.get(sweep_id))
+            trials = trials_of(store, store.sweeps.members(sweep_id))
             runs = {run.id: run for run in store.views.search(sweep=sweep_id)}
             lengths = [(spec_of(store, run.id), store.attempts.own_steps(run.id)) for run in runs.values()]
-        scores: dict[str, float] = {}
         try:
-            groups, note = ranked(trials, measure := measure_of(trials, summary.metric)), None
-            found = {each.id: score_of(each, measure) for each in trials}
-            scores = {run: sign_of(measure) * score for run, score in found.items() if math.isfinite(score)}
-            best = _best(sorted(counted(groups[0]), key=lambda each: found[each.id]), groups[0], scores)
+            ranking = _rank(trials, summary.metric)
         except Incomparable as refusal:
-            groups, note, best = [trials], f"the members cannot be ranked: {refusal}", None
+            ranking = _Ranking(
+                [trials], scores={}, best=None, note=f"the members cannot be ranked: {refusal}"
+            )
         members = [
-            Member(**vars(runs[each.id]), overrides=each.overrides, score=scores.get(each.id))
-            for group in groups
-            for each in group
+            Member(**vars(runs[trial.id]), overrides=trial.overrides, score=ranking.scores.get(trial.id))
+            for group in ranking.groups
+            for trial in group
         ]
-        note = note or (None if best else "no member has a validation loss")
         return Sweep(
             **vars(summary),
             runs=members,
-            best=best,
-            note=note,
-            cost=_cost(lengths, sum(e.seconds for e in trials)),
+            best=ranking.best,
+            note=ranking.note,
+            cost=_cost(lengths, seconds=sum(trial.seconds for trial in trials)),
         )
 
 
+def _for_member(error: SpecError, overrides: dict[str, Any]) -> SpecError:
+    label = label_of(overrides)
+    return SpecError([Problem(problem.key, f"{problem.message} (for {label})") for problem in error.problems])
+
+
+def _rank(trials: list[ComparedRun], metric: str | None) -> _Ranking:
+    measure = measure_of(trials, metric)
+    groups = ranked(trials, measure)
+    # Lower is better for a sort key. A score has the metric's own sign again.
+    sort_keys = {trial.id: score_of(trial, measure) for trial in trials}
+    scores = {run_id: sign_of(measure) * key for run_id, key in sort_keys.items() if math.isfinite(key)}
+    ordered = sorted(counted(groups[0]), key=lambda trial: sort_keys[trial.id])
+    best = _best(ordered, groups[0], scores)
+    return _Ranking(groups, scores, best, note=None if best else "no member has a validation loss")
+
+
 def _best(ordered: list[ComparedRun], group: list[ComparedRun], scores: dict[str, float]) -> Best | None:
-    if not (scored := [each for each in ordered if each.id in scores]):
+    scored = [trial for trial in ordered if trial.id in scores]
+    if not scored:
         return None
-    first, losses = scored[0], [each.val_loss for each in scored if each.val_loss is not None]
+    losses = [trial.val_loss for trial in scored if trial.val_loss is not None]
     return Best(
-        first.id,
-        first.name,
-        _without_seeds(first.overrides),
-        fmean(losses) if losses else None,
-        [each.id for each in group],
-        fmean(scores[each.id] for each in scored),
+        id=scored[0].id,
+        name=scored[0].name,
+        overrides=_without_seeds(scored[0].overrides),
+        val_loss=fmean(losses) if losses else None,
+        runs=[trial.id for trial in group],
+        score=fmean(scores[trial.id] for trial in scored),
     )
 
 
@@ -189,6 +220,7 @@ def _without_seeds(overrides: dict[str, Any]) -> dict[str, Any]:
 
 
 def _cost(lengths: Sequence[tuple[Spec, int]], seconds: float | None) -> SweepCost:
+    """`lengths` has each member's spec, and the steps that the member trains itself."""
     return SweepCost(
         runs=len(lengths),
         steps=sum(steps for _, steps in lengths),
@@ -212,9 +244,8 @@ def _check_member(spec: Spec, halving: bool, metric: str | None) -> None:
             raise SpecError.at(("data", "test"), f"the sweep ranks by {metric}, so it needs test data")
     elif metric and metric not in _BY_VALIDATION:
         labels = [spec.eval.label_of(task) for task in spec.eval.tasks] if spec.eval else []
-        if not any(
-            is_named(metric, f"{CURVE_PREFIX}{label}/{name}") for label in labels for name in SCORE_METRICS
-        ):
+        score_names = [f"{CURVE_PREFIX}{label}/{name}" for label in labels for name in SCORE_METRICS]
+        if not any(is_named(metric, name) for name in score_names):
             raise SpecError.at(
                 ("eval",),
                 f'the sweep ranks by "{metric}", which is no TASK/METRIC of eval.tasks, such as arc_easy/acc',
@@ -222,10 +253,10 @@ def _check_member(spec: Spec, halving: bool, metric: str | None) -> None:
 
 
 def _require_one_validation(specs: Sequence[Spec]) -> None:
-    def scored(spec: Spec) -> object:
+    def validation_data(spec: Spec) -> object:
         sources = spec.data.validation_sources or spec.data.sources
         share = None if spec.data.validation_sources else spec.data.validation
         return share, [source.model_dump(exclude={"weight", "name", "shuffle_window"}) for source in sources]
 
-    if any(scored(spec) != scored(specs[0]) for spec in specs):
+    if any(validation_data(spec) != validation_data(specs[0]) for spec in specs):
         raise BadInput("halving needs the same validation data for all members: list it in data.validation")

@@ -1,8 +1,8 @@
-"""The kinds of job. The queue, the attempts and the views reach what is particular to one only from here."""
+"""The kinds of job. The queue, the attempts and the views ask a `Kind` for all that differs between them."""
 
 from raytrain.control.kinds.base import Kind
 from raytrain.control.kinds.command import Command
-from raytrain.control.kinds.evaluation import Evaluating
+from raytrain.control.kinds.evaluation import EvaluationKind
 from raytrain.control.kinds.training import Training
 from raytrain.store import Store
 from raytrain.types.runs import COMMAND, EVALUATION, LEASE, TRAINING
@@ -11,7 +11,7 @@ KINDS: dict[str, Kind] = {
     TRAINING: Training(),
     COMMAND: Command(),
     LEASE: Command(),
-    EVALUATION: Evaluating(),
+    EVALUATION: EvaluationKind(),
 }
 
 

@@ -12,42 +12,42 @@ from raytrain.types.users import Caller
 
 
 class Kind:
-    needs_tokens = False  # it stays `preparing` until the token cache has its first ones
+    needs_tokens = False  # If true, a run stays `preparing` until the token cache has its first tokens.
 
     def launch(self, store: Store, run_id: str, slots: Sequence[Slot], attempt_number: int) -> Launch:
-        """For every kind that runs on workers."""
+        """Says what a worker is to run. Every kind that runs on workers implements it."""
         raise NotImplementedError
 
     def needs_preparing(self, store: Store, run_id: str) -> bool:
-        """Otherwise it joins the queue at once, and the cache actor never sees it."""
+        """If false, the run joins the queue at once, and the cache actor never sees it."""
         return True
 
     def pinning(
-        self, home: Home, store: Store, order: PrepareRequest
+        self, home: Home, store: Store, request: PrepareRequest, /
     ) -> Callable[[Callable[[str], None]], None] | None:
-        """Slow work that comes first while it prepares. It is given a way to say what it is doing."""
+        """Returns any slow work that comes first in preparing. It is called with a progress callback."""
         return None
 
     def check_trigger(self, store: Store, run_id: str, trigger: Trigger) -> None:
-        """Raises if a user may not ask that of it."""
+        """Raises if a user may not apply this trigger to the run."""
         return
 
     def kill_switch(self, store: Store, run_id: str) -> str | None:
-        """A path on the service's machine. The run is stopped once it exists."""
+        """Returns a path on the service's machine. The run is stopped once that path exists."""
         return None
 
     def check_trust(self, store: Store, run_id: str, caller: Caller) -> None:
-        """Raises if the caller may not put it back into the queue."""
+        """Raises if the caller may not put the run back into the queue."""
         return
 
     def finished(self, store: Store, run_id: str) -> Ending:
-        """What it means that its worker reached the end."""
+        """Returns the ending to record when the run's worker has reached the end."""
         return Ending(Outcome.FINISHED)
 
     def make_room(self, store: Store, run_id: str, ending: Ending) -> Ending:
-        """After it ran out of memory: changes it so that it may fit, or fails it."""
+        """Handles running out of memory: changes the run so that it may fit, or fails it."""
         return Ending(Outcome.FAILED, f"out of memory: {ending.detail}")
 
     def after_a_step_fault(self, store: Store, run_id: str, ending: Ending) -> Ending:
-        """It may go on in a safer way."""
+        """Handles a fault in a step's computation. A kind may change the run to go on in a safer way."""
         return ending

@@ -1,4 +1,4 @@
-"""Commands and leases, as the queue meets them. A keeper runs each, and no worker."""
+"""The kind of job for commands and leases. Each is run by a keeper, not by a worker."""
 
 from collections import defaultdict
 from typing import Annotated, Self
@@ -17,11 +17,13 @@ from raytrain.types.status import ClusterView, MachineType, WorkerStatus
 from raytrain.types.users import Caller
 from raytrain.utils import formatting as fmt
 
-FREE_TO_START = 0.75  # of its share of a card's memory, so that a desktop does not hold it up for ever
+# A command starts once this much of its share of a GPU's memory is free. If it needed all of it, a desktop
+# on that GPU would hold it up for ever.
+FREE_TO_START = 0.75
 
 
 class CommandSpec(BaseModel):
-    """All that the service knows of a command. Its environment is not among that."""
+    """All that the service knows of a command. Its environment stays with its keeper."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -63,7 +65,8 @@ class Command(Kind):
         require_trust(store, command_of(store, run_id), caller)
 
     def check_trigger(self, store: Store, run_id: str, trigger: Trigger) -> None:
-        kind, state = store.runs.kind(run_id), store.runs.state(run_id)
+        kind = store.runs.kind(run_id)
+        state = store.runs.state(run_id)
         if trigger is Trigger.STOP and not state.is_final:
             raise WrongState(
                 f"run {run_id} is a {kind}, which raytrain cannot save: `raytrain cancel` ends it"
@@ -84,42 +87,80 @@ def require_trust(store: Store, spec: CommandSpec, caller: Caller) -> None:
 
 
 def size_of(spec: CommandSpec, view: ClusterView) -> JobSize:
-    """Refuses what no machine that it may have could ever grant."""
-    machines = _nodes_of(spec.host, view) if spec.host else view.machine_types
-    where, cards = spec.host or "the largest node", max(1, int(spec.gpus))
-    cpus = int(not spec.gpus) if spec.cpus is None else spec.cpus
-    if spec.gpus and cards > (most := max((each.gpus for each in machines), default=0)):
-        raise BadInput(f"it asks for {fmt.plural(spec.gpus, 'GPU')}, but {where} has {most or 'none'}")
-    machines = [each for each in machines if not spec.gpus or each.gpus >= cards]
-    if cpus > (most := max((each.cpus for each in machines), default=0)):
-        raise BadInput(f"it asks for {fmt.plural(cpus, 'core')}, but {where} has {most or 'none'}")
-    rooms = [each.memory_bytes for each in machines if each.cpus >= cpus]
-    if spec.memory and None not in rooms and spec.memory > (most := max(room or 0 for room in rooms)):
-        raise BadInput(
-            f"it asks for {fmt.gibibytes(spec.memory)} of memory, but {where} can give {fmt.gibibytes(most)}"
-        )
-    share, card_bytes = min(1.0, spec.gpus), min(each.gpu_bytes or 0 for each in machines)
+    """Returns the command's demand, or refuses one that no machine open to it could ever grant."""
+    cards = max(1, int(spec.gpus))
+    cpus = spec.cpus
+    if cpus is None:
+        cpus = 0 if spec.gpus else 1
+    machines = _machines_of(spec.host, view) if spec.host else view.machine_types
+    where = spec.host or "the largest node"
+    if spec.gpus:
+        most_gpus = max((machine.gpus for machine in machines), default=0)
+        if cards > most_gpus:
+            raise BadInput(
+                f"it asks for {fmt.plural(spec.gpus, 'GPU')}, but {where} has {most_gpus or 'none'}"
+            )
+        machines = [machine for machine in machines if machine.gpus >= cards]
+    _check_cores_and_memory(machines, where, cpus, spec.memory)
+
+    share = min(1.0, spec.gpus)
+    card_bytes = min(machine.gpu_bytes or 0 for machine in machines)
     demand = Demand(
-        1, cpus, share, int(FREE_TO_START * share * card_bytes), None, spec.memory or 0, cards, spec.host
+        workers=1,
+        cpus=cpus,
+        gpu=share,
+        gpu_bytes=int(FREE_TO_START * share * card_bytes),
+        memory_bytes=spec.memory or 0,
+        cards=cards,
+        host=spec.host,
     )
-    values = spec.model_dump(mode="json") | {"cpus": cpus}
-    return JobSize(values, 0, None, 0, 0, demand, max_seconds=spec.time, is_preemptible=spec.preemptible)
+    return JobSize(
+        spec=spec.model_dump(mode="json") | {"cpus": cpus},
+        parameters=0,
+        total_steps=None,
+        tokens_per_step=0,
+        flops_per_step=0,
+        demand=demand,
+        max_seconds=spec.time,
+        is_preemptible=spec.preemptible,
+    )
 
 
-def _nodes_of(host: str, view: ClusterView) -> list[MachineType]:
-    places = defaultdict[str, list[WorkerStatus]](list)
-    for worker in (each for each in view.workers if each.host == host and not each.fault):
-        places[worker.node].append(worker)
-    if not places:
+def _check_cores_and_memory(machines: list[MachineType], where: str, cpus: int, memory: int | None) -> None:
+    most_cpus = max((machine.cpus for machine in machines), default=0)
+    if cpus > most_cpus:
+        raise BadInput(f"it asks for {fmt.plural(cpus, 'core')}, but {where} has {most_cpus or 'none'}")
+    capacities = [machine.memory_bytes for machine in machines if machine.cpus >= cpus]
+    if not memory or None in capacities:  # A machine whose memory is unknown may have enough.
+        return
+    most_memory = max(capacity or 0 for capacity in capacities)
+    if memory > most_memory:
+        most = fmt.gibibytes(most_memory)
+        raise BadInput(f"it asks for {fmt.gibibytes(memory)} of memory, but {where} can give {most}")
+
+
+def _machines_of(host: str, view: ClusterView) -> list[MachineType]:
+    """Describes each Ray node on that host, without its faulty devices."""
+    workers_by_node = defaultdict[str, list[WorkerStatus]](list)
+    for worker in view.workers:
+        if worker.host == host and not worker.fault:
+            workers_by_node[worker.node].append(worker)
+    if not workers_by_node:
         raise not_a_node(host)
-    machines = []
-    for workers in places.values():
-        gpus = [each.memory_bytes or 0 for each in workers if each.device != "cpu"]
-        cores = next(
-            ((int(each.capacity), each.memory_bytes) for each in workers if each.device == "cpu"), (0, None)
-        )
-        machines.append(MachineType(cores[0], len(gpus), None, min(gpus, default=0), 1, cores[1]))
-    return machines
+    return [_machine_of(workers) for workers in workers_by_node.values()]
+
+
+def _machine_of(workers: list[WorkerStatus]) -> MachineType:
+    gpu_bytes = [worker.memory_bytes or 0 for worker in workers if worker.device != "cpu"]
+    cpu = next((worker for worker in workers if worker.device == "cpu"), None)
+    return MachineType(
+        cpus=int(cpu.capacity) if cpu else 0,
+        gpus=len(gpu_bytes),
+        gpu_type=None,
+        gpu_bytes=min(gpu_bytes, default=0),
+        count=1,
+        memory_bytes=cpu.memory_bytes if cpu else None,
+    )
 
 
 def not_a_node(host: str) -> BadInput:

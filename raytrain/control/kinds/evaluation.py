@@ -1,4 +1,4 @@
-"""Evaluations, as the queue meets them."""
+"""The kind of job that scores models on tasks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -22,11 +22,11 @@ from raytrain.types.runs import Outcome, Slot
 from raytrain.types.users import Caller
 
 
-class Evaluating(Kind):
+class EvaluationKind(Kind):
     def pinning(
-        self, home: Home, store: Store, order: PrepareRequest
+        self, home: Home, store: Store, request: PrepareRequest
     ) -> Callable[[evaluations.Doing], None] | None:
-        return partial(evaluations.prepare, home, store, order)
+        return partial(evaluations.prepare, home, store, request)
 
     def launch(self, store: Store, run_id: str, slots: Sequence[Slot], attempt_number: int) -> Launch:
         scoring = store.scores.scoring_of(run_id)
@@ -43,50 +43,63 @@ class Evaluating(Kind):
             )
 
     def check_trust(self, store: Store, run_id: str, caller: Caller) -> None:
-        names = (each.name for each in parse_evaluation(store.runs.spec(run_id)).models)
-        _check_runs(
-            store, [name.removeprefix(RUN_PREFIX) for name in names if name.startswith(RUN_PREFIX)], caller
-        )
+        names = [model.name for model in parse_evaluation(store.runs.spec(run_id)).models]
+        run_ids = [name.removeprefix(RUN_PREFIX) for name in names if name.startswith(RUN_PREFIX)]
+        _check_may_score(store, run_ids, caller)
 
     def make_room(self, store: Store, run_id: str, ending: Ending) -> Ending:
+        """An evaluation on a share of a GPU tries again with twice the share. Any other fails."""
         size = store.runs.size(run_id)
         if ending.was_killed_for_memory or not 0 < size.demand.gpu < 1:
             return Ending(Outcome.FAILED, f"out of memory; a lower --context takes less. {ending.detail}")
         share = min(1.0, 2 * size.demand.gpu)
         gpu_bytes = int(size.demand.gpu_bytes * min(share, 0.9) / size.demand.gpu)
-        store.runs.set_size(
-            run_id, replace(size, demand=msgspec.structs.replace(size.demand, gpu=share, gpu_bytes=gpu_bytes))
-        )
+        demand = msgspec.structs.replace(size.demand, gpu=share, gpu_bytes=gpu_bytes)
+        store.runs.set_size(run_id, replace(size, demand=demand))
         return Ending(Outcome.OUT_OF_MEMORY, f"out of memory, so it goes on with {share:.0%} of a GPU")
 
 
-def with_runs(home: Home, store: Store, spec: Evaluation, caller: Caller, *, have_steps: bool) -> Evaluation:
-    """Names each run by its id. A sweep stands for its members."""
+def with_run_ids(
+    home: Home, store: Store, spec: Evaluation, caller: Caller, *, check_steps: bool
+) -> Evaluation:
+    """Returns the spec with each run named by its id, and with each sweep replaced by its members."""
     names: list[str] = []
-    for name in (each.name for each in spec.models):
-        try:
-            ids = (
-                [] if name.startswith("/") else store.run_ids_of([name.removeprefix(RUN_PREFIX)], caller.name)
-            )
-        except NotFound as error:
-            if "/" not in name or name.startswith(RUN_PREFIX):
-                raise NotFound(f"{error}. A Hub id has its owner, as in openai-community/gpt2") from None
-            ids = []
-        _check_runs(store, ids, caller)
-        for run_id in ids if have_steps else ():
-            evaluations.steps_of(home, store, run_id, spec.steps)
-        names += [f"{RUN_PREFIX}{run_id}" for run_id in ids] or [name]
+    for model in spec.models:
+        run_ids = _run_ids_of(store, model.name, caller)
+        _check_may_score(store, run_ids, caller)
+        if check_steps:
+            for run_id in run_ids:
+                evaluations.steps_of(home, store, run_id, spec.steps)
+        if run_ids:
+            names += [f"{RUN_PREFIX}{run_id}" for run_id in run_ids]
+        else:
+            names.append(model.name)
     if spec.steps != "newest" and not any(name.startswith(RUN_PREFIX) for name in names):
         raise BadInput("steps are for runs, and none of these models is one")
-    return parse_evaluation(spec.to_json() | {"models": [{"name": n} for n in dict.fromkeys(names)]})
+    models = [{"name": name} for name in dict.fromkeys(names)]
+    return parse_evaluation(spec.to_json() | {"models": models})
 
 
-def _check_runs(store: Store, run_ids: Sequence[str], caller: Caller) -> None:
+def _run_ids_of(store: Store, name: str, caller: Caller) -> list[str]:
+    """Returns no ids for a folder or a Hub id."""
+    if name.startswith("/"):
+        return []
+    try:
+        return store.run_ids_of([name.removeprefix(RUN_PREFIX)], caller.name)
+    except NotFound as error:
+        if "/" not in name or name.startswith(RUN_PREFIX):
+            raise NotFound(f"{error}. A Hub id has its owner, as in openai-community/gpt2") from None
+        return []
+
+
+def _check_may_score(store: Store, run_ids: Sequence[str], caller: Caller) -> None:
     codes = set()
     for run_id in run_ids:
-        if not caller.owns(owner := store.views.get(run_id).owner):
+        owner = store.views.get(run_id).owner
+        if not caller.owns(owner):
             raise Forbidden(f"run {run_id} belongs to {owner}: only they and admins may use its model")
-        if (spec := spec_of(store, run_id)).model.factory:
+        spec = spec_of(store, run_id)
+        if spec.model.factory:
             codes.add(spec.code)
     if codes and not (caller.is_admin or store.users.account(caller.name or "").policy.may_run_code):
         raise Forbidden(

@@ -1,4 +1,4 @@
-"""An attempt's checkpoints: the one that it goes on from, and committing those that it writes."""
+"""An attempt's checkpoints: finding the one that it resumes from, and committing those that it writes."""
 
 import shutil
 from pathlib import Path
@@ -16,7 +16,7 @@ def staged(home: Home, attempt: AttemptId, step: int) -> Path:
 
 
 def resume_step(home: Home, store: Store, attempt: AttemptId) -> int | None:
-    """The step of the newest sound checkpoint. Newer ones are set aside, since the run makes them again."""
+    """Returns the step of the newest sound checkpoint. Newer ones are set aside, to be made again."""
     weights = Weights(home, store)
     step, faults = weights.to_resume_from(attempt.run)
     if step == store.runs.saved_step(attempt.run) and not faults:
@@ -24,7 +24,8 @@ def resume_step(home: Home, store: Store, attempt: AttemptId) -> int | None:
     with store.attempts.fenced(attempt):
         for damaged_step, fault in faults.items():
             message = f"that of step {damaged_step:,} is damaged ({fault}), so an earlier state is used"
-            if aside := weights.set_aside(attempt.run, damaged_step):
+            aside = weights.set_aside(attempt.run, damaged_step)
+            if aside:
                 message += f". Its files are now in {home.name_of(aside)}"
             store.history.add_event(attempt.run, "checkpoint", message)
         store.runs.set_saved_step(attempt.run, step)
@@ -33,7 +34,7 @@ def resume_step(home: Home, store: Store, attempt: AttemptId) -> int | None:
 
 def commit(home: Home, store: Store, attempt: AttemptId, step: int) -> None:
     """Older checkpoints are rotated away only once the new one has been read back and is on the disk."""
-    wanted = spec_of(store, attempt.run).checkpoint
+    settings = spec_of(store, attempt.run).checkpoint
     folder = CheckpointFolder(home.checkpoints(attempt.run))
     source = staged(home, attempt, step)
     trash = home.staging(*attempt) / "old"
@@ -46,13 +47,13 @@ def commit(home: Home, store: Store, attempt: AttemptId, step: int) -> None:
         folder.flush(source)
     with store.attempts.fenced(attempt, durable=False):
         if is_new:
-            if step in folder.steps():  # A stop has scored it, and it is now the best.
+            if step in folder.steps():  # A stop validated this step, and saved it again as the best.
                 folder.discard(step, trash)
             folder.commit(source, step)
         store.runs.set_saved_step(attempt.run, step)
         store.archiving.note_change(attempt.run)
-        if wanted.keep != "all":
-            kept = {*wanted.at, *store.sweeps.awaited_steps(attempt.run)}
-            for old in folder.beyond(wanted.keep, kept):
+        if settings.keep != "all":
+            kept = {*settings.at, *store.sweeps.awaited_steps(attempt.run)}
+            for old in folder.beyond(settings.keep, kept):
                 folder.discard(old, trash)
     shutil.rmtree(trash, ignore_errors=True)

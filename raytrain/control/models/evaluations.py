@@ -1,4 +1,4 @@
-"""Evaluations: their demand, pinning what they score, and keeping their results."""
+"""Evaluations: sizing them, pinning the models and tasks that they score, and storing their results."""
 
 import math
 import re
@@ -28,89 +28,121 @@ from raytrain.spec.loading import parse_evaluation
 from raytrain.spec.sections.evaluation import MAX_MODELS, Evaluation, Scored
 from raytrain.spec.sections.sources import BYTES_PER_TOKEN
 from raytrain.store import Store
+from raytrain.store.results.scores import StoredScore
 from raytrain.store.runs import JobSize
 from raytrain.store.tokens import PrepareRequest
 from raytrain.types.lifecycle import Trigger
 from raytrain.types.runs import EVALUATION, Demand
-from raytrain.types.scores import Measured, PinnedModel, PinnedTask, Score, Scores, Scoring
+from raytrain.types.scores import Difference, Measured, PinnedModel, PinnedTask, Score, Scores, Scoring
 from raytrain.types.status import MachineType
 from raytrain.utils import formatting as fmt
 from raytrain.utils.checksums import CHECKSUMS, verify_folder, write_checksums
 from raytrain.utils.scratch import scratch_folder
 
 WORKING_BYTES = {"cpu": 2**28, "gpu": cost.GIB}  # for a batch's activations and logits
-BYTES_A_CHARACTER = 30  # of a task, once it is tokenized
-Doing = Callable[[str], None]
+BYTES_PER_CHARACTER = 30  # of a task, once it is tokenized
+MAX_COMPARED = 20  # models that are compared with the best one on a task
+Doing = Callable[[str], None]  # A progress callback. Its text becomes the reason why the run waits.
 
 
 def size_of(spec: Evaluation, scoring: Scoring, machines: Sequence[MachineType]) -> JobSize:
-    """One step is one model on one task. Before they are pinned, it has the least demand."""
+    """One step is one model on one task. Until those are pinned, an evaluation has the smallest demand."""
     parameters = max((model.parameters for model in scoring.models), default=0)
-    chars, steps = sum(task.chars for task in scoring.tasks), len(scoring.models) * len(scoring.tasks)
-    on_the_host = cost.WORKER_BYTES + 4 * parameters + BYTES_A_CHARACTER * chars
-    cards = [each.gpu_bytes or ASSUMED_GPU_BYTES for each in machines if each.gpus and not spec.cpu]
-    if cards:
-        needed = cost.CUDA_CONTEXT_BYTES + WORKING_BYTES["gpu"] + 5 * parameters
-        if not (fitting := [card for card in cards if needed <= card * USABLE_GPU_MEMORY]):
-            raise BadInput(f"it needs {fmt.gibibytes(needed)} of a GPU, and none has that: --cpu takes cores")
-        share = math.ceil(needed / min(fitting) / cost.MIN_GPU_SHARE) * cost.MIN_GPU_SHARE
-        demand = Demand(gpu=share, gpu_bytes=needed, memory_bytes=on_the_host + cost.CUDA_HOST_BYTES)
+    chars = sum(task.chars for task in scoring.tasks)
+    host_bytes = cost.WORKER_BYTES + 4 * parameters + BYTES_PER_CHARACTER * chars
+    gpu_sizes = [machine.gpu_bytes or ASSUMED_GPU_BYTES for machine in machines if machine.gpus]
+    if gpu_sizes and not spec.cpu:
+        demand = _gpu_demand(parameters, host_bytes, gpu_sizes)
     else:
-        cores = min(MAX_AUTO_CORES, max((each.cpus for each in machines), default=0))
-        if not cores:
-            raise BadInput("the cluster has no cores for it")
-        demand = Demand(cpus=cores, memory_bytes=on_the_host + parameters + WORKING_BYTES["cpu"])
-    if demand.memory_bytes > (room := max(each.memory_bytes or math.inf for each in machines)):
-        has = f"the cluster can give a worker {fmt.gibibytes(room)} at most"
-        raise BadInput(f"it needs about {fmt.gibibytes(demand.memory_bytes)} of memory, but {has}")
-    flops = 2 * parameters * chars / BYTES_PER_TOKEN / max(1, len(scoring.tasks))
-    steps = steps or len(spec.models) * len(spec.tasks)
-    return JobSize(spec.to_json(), parameters, steps, 0, flops, demand, last_step=steps)
+        demand = _cpu_demand(parameters, host_bytes, machines)
+    most_memory = max(machine.memory_bytes or math.inf for machine in machines)
+    if demand.memory_bytes > most_memory:
+        limit = f"the cluster can give a worker {fmt.gibibytes(most_memory)} at most"
+        raise BadInput(f"it needs about {fmt.gibibytes(demand.memory_bytes)} of memory, but {limit}")
+    steps = len(scoring.models) * len(scoring.tasks) or len(spec.models) * len(spec.tasks)
+    return JobSize(
+        spec=spec.to_json(),
+        parameters=parameters,
+        total_steps=steps,
+        tokens_per_step=0,
+        flops_per_step=2 * parameters * chars / BYTES_PER_TOKEN / max(1, len(scoring.tasks)),
+        demand=demand,
+        last_step=steps,
+    )
+
+
+def _gpu_demand(parameters: int, host_bytes: int, gpu_sizes: Sequence[int]) -> Demand:
+    needed = cost.CUDA_CONTEXT_BYTES + WORKING_BYTES["gpu"] + 5 * parameters
+    large_enough = [size for size in gpu_sizes if needed <= size * USABLE_GPU_MEMORY]
+    if not large_enough:
+        raise BadInput(f"it needs {fmt.gibibytes(needed)} of a GPU, and none has that: --cpu takes cores")
+    share = math.ceil(needed / min(large_enough) / cost.MIN_GPU_SHARE) * cost.MIN_GPU_SHARE
+    return Demand(gpu=share, gpu_bytes=needed, memory_bytes=host_bytes + cost.CUDA_HOST_BYTES)
+
+
+def _cpu_demand(parameters: int, host_bytes: int, machines: Sequence[MachineType]) -> Demand:
+    cores = min(MAX_AUTO_CORES, max((machine.cpus for machine in machines), default=0))
+    if not cores:
+        raise BadInput("the cluster has no cores for it")
+    return Demand(cpus=cores, memory_bytes=host_bytes + parameters + WORKING_BYTES["cpu"])
 
 
 def pin_tasks(home: Home, settings: Scored, access: AccessPolicy | None, doing: Doing) -> list[PinnedTask]:
+    """Reads each task's items, and stores them in the home by their hash."""
     pinned: dict[str, PinnedTask] = {}
     for source in settings.tasks:
         doing(f"reading the task {source.name}")
         task = (
             harness_task(source.lm_eval, settings) if source.lm_eval else read_task(source, settings, access)
         )
-        if (digest := keep_task(home.tasks, task)) in pinned:
+        digest = keep_task(home.tasks, task)
+        if digest in pinned:
             raise BadInput(f"the tasks {pinned[digest].name} and {source.name} have the same items")
-        pinned[digest] = PinnedTask(
-            source.name, settings.label_of(source), digest, sum(e.chars for e in task.items)
-        )
+        chars = sum(item.chars for item in task.items)
+        pinned[digest] = PinnedTask(source.name, settings.label_of(source), digest, chars)
     return list(pinned.values())
 
 
-def prepare(home: Home, store: Store, order: PrepareRequest, doing: Doing) -> None:
-    """One that is resumed keeps what it pinned. One that needs no worker ends here."""
-    spec, root = parse_evaluation(store.runs.spec(order.id)), home.scored_models(order.id)
-    scoring, size = store.scores.scoring_of(order.id), None
-    if not (scoring and root.is_dir() and _has_its_tasks(home, scoring)):
-        if access := access_policy_of(home, store, order.member):
-            access.check(spec)
-            access.require_folders(spec)
-        shutil.rmtree(root, ignore_errors=True)
-        tasks = pin_tasks(home, spec, access, doing)
-        scoring = Scoring(tasks, list(_pin_models(home, store, order, spec, tasks, doing)))
-        size = size_of(spec, scoring, admitted_machines(store, order.id))
-        Quotas(home, store, store.views.get(order.id).owner).check_size(size)
+def prepare(home: Home, store: Store, request: PrepareRequest, doing: Doing) -> None:
+    """Pins an evaluation's tasks and models, unless it is resumed and still has them.
+
+    If all its scores are known already, it ends here and never takes a worker.
+    """
+    job = request.id
+    spec = parse_evaluation(store.runs.spec(job))
+    models_folder = home.scored_models(job)
+    scoring = store.scores.scoring_of(job)
+    size = None
+    if not (scoring and models_folder.is_dir() and _are_tasks_sound(home, scoring)):
+        scoring = _pin(home, store, request, spec, doing)
+        size = size_of(spec, scoring, admitted_machines(store, job))
+        Quotas(home, store, store.views.get(job).owner).check_size(size)
     with store.transaction():
-        if not store.tokens.is_open(order):
+        if not store.tokens.is_open(request):
             return
         if size:
-            size.spec["priority"] = store.views.get(order.id).priority
-            store.runs.set_size(order.id, size)
-            store.scores.set_scoring(order.id, scoring)
-            store.scores.clear(order.id)
-        if is_done := not still_to_score(store, order.id):
-            store.runs.transition(order.id, Trigger.REUSE, None, "every score was known")
+            size.spec["priority"] = store.views.get(job).priority  # It may have changed meanwhile.
+            store.runs.set_size(job, size)
+            store.scores.set_scoring(job, scoring)
+            store.scores.clear(job)
+        is_done = not still_to_score(store, job)
+        if is_done:
+            store.runs.transition(job, Trigger.REUSE, reason=None, event="every score was known")
     if is_done:
-        shutil.rmtree(root, ignore_errors=True)
+        shutil.rmtree(models_folder, ignore_errors=True)
 
 
-def _has_its_tasks(home: Home, scoring: Scoring) -> bool:
+def _pin(home: Home, store: Store, request: PrepareRequest, spec: Evaluation, doing: Doing) -> Scoring:
+    access = access_policy_of(home, store, request.member)
+    if access:
+        access.check(spec)
+        access.require_folders(spec)
+    shutil.rmtree(home.scored_models(request.id), ignore_errors=True)
+    tasks = pin_tasks(home, spec, access, doing)
+    return Scoring(tasks, list(_pin_models(home, store, request, spec, tasks, doing)))
+
+
+def _are_tasks_sound(home: Home, scoring: Scoring) -> bool:
     try:
         for task in scoring.tasks:
             check(home, home.tasks / task.digest)
@@ -120,35 +152,27 @@ def _has_its_tasks(home: Home, scoring: Scoring) -> bool:
 
 
 def steps_of(home: Home, store: Store, run_id: str, wanted: str | list[int]) -> list[int]:
+    """Resolves `all`, `newest`, `best` or a list to steps at which the run has a checkpoint."""
     weights = Weights(home, store)
     try:
         if wanted == "all":
-            weights.choose(run_id, None)  # It refuses a run that has none, or lacks its newest.
+            weights.choose(run_id, None)  # This refuses a run that has no checkpoint, or lacks its newest.
             return CheckpointFolder(home.checkpoints(run_id)).steps()[::-1]
-        asked = sorted(set(wanted)) if isinstance(wanted, list) else [wanted]
-        return [weights.choose(run_id, None if each == "newest" else str(each)) for each in asked]
+        if isinstance(wanted, list):
+            return [weights.choose(run_id, str(step)) for step in sorted(set(wanted))]
+        return [weights.choose(run_id, None if wanted == "newest" else wanted)]
     except (NoCheckpoint, BadInput) as error:
         raise BadInput(f"run {run_id} is {store.runs.state(run_id)}, and {error}") from None
 
 
 def _pin_models(
-    home: Home, store: Store, order: PrepareRequest, spec: Evaluation, tasks: list[PinnedTask], doing: Doing
+    home: Home, store: Store, request: PrepareRequest, spec: Evaluation, tasks: list[PinnedTask], doing: Doing
 ) -> Iterator[PinnedModel]:
-    wanted: list[tuple[str, int | None]] = []
-    for name in (each.name for each in spec.models):
-        run_id = name.removeprefix(RUN_PREFIX)
-        wanted += (
-            [(name, None)]
-            if name == run_id
-            else [(run_id, n) for n in steps_of(home, store, run_id, spec.steps)]
-        )
-    if len(wanted) > MAX_MODELS:
-        raise BadInput(f"an evaluation has {MAX_MODELS:,} checkpoints at most, and this has {len(wanted):,}")
-    for number, (name, step) in enumerate(wanted):
+    for number, (name, step) in enumerate(_checkpoints_to_score(home, store, spec)):
         doing(f"fetching {name}")
-        folder = home.scored_models(order.id) / str(number)
+        folder = home.scored_models(request.id) / str(number)
         if step is None:
-            model = folders.copy_origin(name, folder, is_trusted=order.member is None)
+            model = folders.copy_origin(name, folder, is_trusted=request.member is None)
             write_checksums(folder)
         else:
             model = folders.identity_of(home, store, name, step)
@@ -158,8 +182,22 @@ def _pin_models(
         yield model
 
 
+def _checkpoints_to_score(home: Home, store: Store, spec: Evaluation) -> list[tuple[str, int | None]]:
+    """Each is a run's id with a step, or a folder or Hub id with None."""
+    wanted: list[tuple[str, int | None]] = []
+    for model in spec.models:
+        if model.name.startswith(RUN_PREFIX):
+            run_id = model.name.removeprefix(RUN_PREFIX)
+            wanted += [(run_id, step) for step in steps_of(home, store, run_id, spec.steps)]
+        else:
+            wanted.append((model.name, None))
+    if len(wanted) > MAX_MODELS:
+        raise BadInput(f"an evaluation has {MAX_MODELS:,} checkpoints at most, and this has {len(wanted):,}")
+    return wanted
+
+
 def checked_model(home: Home, store: Store, job: str, number: int) -> Path:
-    """The folder of a pinned model, as it is about to be scored. A damaged one is taken again."""
+    """Verifies a pinned model and returns its folder. A damaged copy is taken from its run again."""
     folder = home.scored_models(job) / str(number)
     scoring = store.scores.scoring_of(job)
     assert scoring
@@ -184,58 +222,79 @@ def checked_model(home: Home, store: Store, job: str, number: int) -> Path:
 
 
 def still_to_score(store: Store, job: str, only: int | None = None) -> list[tuple[int, PinnedTask]]:
-    """Takes over whatever is known by now. Call it in a transaction."""
-    scoring, left = store.scores.scoring_of(job), []
+    """Reuses every score that is known by now, and returns the rest, each as a model's number and a task.
+
+    `only` limits it to the model with that number. Call it in a transaction.
+    """
+    scoring = store.scores.scoring_of(job)
     assert scoring
-    for number in range(len(scoring.models)) if only is None else [only]:
-        for task in (each for each in scoring.tasks if not store.scores.get(job, number, each.digest)):
-            if known := store.scores.known(model := scoring.models[number], task):
-                keep_result(
-                    store, job, number, model, task, Measured(replace(known.score, reused=True), known.items)
-                )
+    numbers = range(len(scoring.models)) if only is None else [only]
+    remaining = []
+    for number in numbers:
+        model = scoring.models[number]
+        for task in scoring.tasks:
+            if store.scores.get(job, number, task.digest):
+                continue
+            known = store.scores.known(model, task)
+            if known:
+                reused = Measured(replace(known.score, reused=True), known.items)
+                keep_result(store, job, number, model, task, reused)
             else:
-                left.append((number, task))
-    return left
+                remaining.append((number, task))
+    return remaining
 
 
 def keep_result(
     store: Store, job: str, number: int, model: PinnedModel, task: PinnedTask, measured: Measured
 ) -> None:
-    """Call it in a transaction."""
+    """Stores a score with the evaluation, and with the run that made the model. Call it in a transaction."""
     score = replace(measured.score, model=model.name, step=model.step, task=task.name, label=task.label)
-    store.scores.add(job, number, task.digest, model.digest, measured := Measured(score, measured.items))
+    measured = Measured(score, measured.items)
+    store.scores.add(job, number, task.digest, model.digest, measured)
     store.runs.set_step(job, store.scores.count(job))
     if model.step is not None and store.runs.exists(model.name):
-        own = store.scores.add_to_run(model.name, model.step, task.digest, model.digest, measured)
+        run_score = store.scores.add_to_run(model.name, model.step, task.digest, model.digest, measured)
         tokens = model.step * store.runs.size(model.name).tokens_per_step
-        store.curves.annotate(model.name, {"step": model.step, "tokens": tokens} | own.as_record)
+        store.curves.annotate(model.name, {"step": model.step, "tokens": tokens} | run_score.as_record)
         store.archiving.note_change(model.name)
 
 
 def scores_of(store: Store, run_id: str) -> Scores:
-    """In an evaluation of several models, the best on each task is held against each other's last step."""
+    """Returns a run's scores. For an evaluation of several models, it also compares them on each task."""
+    stored = store.scores.of(run_id)
+    differences = []
+    if store.runs.kind(run_id) == EVALUATION:
+        for task in dict.fromkeys(each.task for each in stored):
+            differences += _differences_from_the_best(store, run_id, task, stored)
+    scored_runs = {each.score.model for each in stored if each.score.step is not None}
+    names = {run: store.views.get(run).name for run in scored_runs if store.runs.exists(run)}
+    results = [replace(each.score, name=names.get(each.score.model)) for each in stored]
+    return Scores(results, differences)
+
+
+def _differences_from_the_best(
+    store: Store, job: str, task: str, stored: Sequence[StoredScore]
+) -> list[Difference]:
+    """Compares the best model on a task with each other one. A run counts with its last scored step."""
     from raytrain.evaluation.measures import difference, main_metric
 
-    stored, differences = store.scores.of(run_id), []
-    is_job = store.runs.kind(run_id) == EVALUATION
-    for task in dict.fromkeys(each.task for each in stored) if is_job else ():
-        own = (each for each in stored if each.task == task and None not in each.score.metrics.values())
-        lasts = [list(steps)[-1] for _, steps in groupby(own, lambda each: each.score.model)]
-        if len(lasts) < 2:
-            continue
-        metric = main_metric(lasts[0].score)
-        lasts.sort(key=lambda each: each.score.metrics[metric] or 0, reverse=metric == "acc")
-        best, *others = (store.scores.get(run_id, each.number, task) for each in lasts[:21])
-        for other in others:
-            assert best and other
-            differences.append(difference(best, other, metric, (title_of(best.score), title_of(other.score))))
-    runs = {each.score.model for each in stored if each.score.step is not None}
-    names = {run: store.views.get(run).name for run in runs if store.runs.exists(run)}
-    results = [replace(each.score, name=names.get(each.score.model)) for each in stored]
-    return Scores(results, [each for each in differences if each])
+    complete = [each for each in stored if each.task == task and None not in each.score.metrics.values()]
+    ranking = [list(steps)[-1] for _, steps in groupby(complete, key=lambda each: each.score.model)]
+    if len(ranking) < 2:
+        return []
+    metric = main_metric(ranking[0].score)
+    ranking.sort(key=lambda each: each.score.metrics[metric] or 0, reverse=metric == "acc")
+    best, *others = (store.scores.get(job, each.number, task) for each in ranking[: 1 + MAX_COMPARED])
+    differences = []
+    for other in others:
+        assert best and other
+        found = difference(best, other, metric, (title_of(best.score), title_of(other.score)))
+        if found:
+            differences.append(found)
+    return differences
 
 
 def title_of(score: Score) -> str:
-    """Without the service's folder of an upload."""
+    """Names a score's model. A folder goes by its last part, since an upload's full path is the service's."""
     name = re.sub(r"^/.*/(?=[^/]+$)", "", score.model)
     return name if score.step is None else f"{name}@{score.step}"

@@ -1,4 +1,4 @@
-"""A run's model as files, from the home or else from the archive: to export, and to publish."""
+"""A run's model as files to export or to publish. They come from the home, or else from the archive."""
 
 import io
 import shutil
@@ -28,12 +28,12 @@ from raytrain.spec.loading import without_preparation_key
 from raytrain.store import Store
 from raytrain.store.columns import from_json
 from raytrain.types.provenance import PROVENANCE_FILE
-from raytrain.types.runs import PublishedCode, Quantization, Run, gguf_name
+from raytrain.types.runs import PublishedCode, Quantization, Run, RunDetail, gguf_name
 from raytrain.utils.formatting import some_of
 from raytrain.utils.scratch import scratch_folder
 
 CARD_POINTS = 500
-_converting = threading.Semaphore(2)
+_conversion_slots = threading.Semaphore(2)
 
 
 def open_model(home: Home, store: Store, run_id: str, at: str | None = None, adapter: bool = False) -> Export:
@@ -47,64 +47,61 @@ def open_model(home: Home, store: Store, run_id: str, at: str | None = None, ada
     except (NoCheckpoint, BadInput) as error:
         raise type(error)(f"run {run_id} is {store.runs.state(run_id)}, and {error}") from None
     plan = store.runs.data_plan(run_id)
-    tokenizer = plan and DataPlan.from_json(plan).tokenizer
-    beside = TokenizerStore(home.tokenizers).files(tokenizer) if tokenizer else []
+    tokenizer = DataPlan.from_json(plan).tokenizer if plan else None
+    extra_files = TokenizerStore(home.tokenizers).files(tokenizer) if tokenizer else []
     if spec.model.factory and spec.code:
-        beside.append(home.code / spec.code / CODE_FILE)
-    return open_export(checkpoints, beside, at, adapter)
+        extra_files.append(home.code / spec.code / CODE_FILE)
+    return open_export(checkpoints, extra_files, at, adapter)
 
 
 def with_provenance(home: Home, store: Store, run_id: str, export: Export) -> Export:
-    from raytrain.artifacts.card import shareable
+    from raytrain.artifacts import card
 
-    made_by = {
-        "run": run_id,
-        "step": export.step,
-        "spec": shareable(without_preparation_key(store.runs.spec(run_id))),
-    }
-    content = msgspec.json.encode(made_by | vars(provenance.shareable(provenance.of(home, store, run_id))))
+    spec = card.shareable(without_preparation_key(store.runs.spec(run_id)))
+    facts = provenance.shareable(provenance.of(home, store, run_id))
+    content = msgspec.json.encode({"run": run_id, "step": export.step, "spec": spec} | vars(facts))
     return Export(export.step, export.files | {PROVENANCE_FILE: io.BytesIO(msgspec.json.format(content))})
 
 
 def put_into(folder: Path, export: Export) -> None:
-    """As links, where that can be. The files stay open."""
+    """Links the export's files into the folder, or else copies them. The files stay open."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, file in export.files.items():
         try:
             (folder / name).hardlink_to(file.name)
-        except OSError:  # the disk has no links, or the checkpoint has just been rotated away
+        except OSError:  # The disk has no hard links, or the checkpoint has just been rotated away.
             with (folder / name).open("wb") as copy:
                 shutil.copyfileobj(file, copy)
             file.seek(0)
 
 
 def as_gguf(home: Home, run: Run, export: Export, quantization: Quantization) -> dict[str, BinaryIO]:
-    """A process of its own writes it, so that the API neither stalls nor grows."""
-    with _converting, scratch_folder(home.scratch) as folder:
+    """A subprocess converts the model, so that the API neither stalls nor grows in memory."""
+    with _conversion_slots, scratch_folder(home.scratch) as folder:
         put_into(folder, export)
         target = folder / gguf_name(quantization)
-        command = [sys.executable, "-P", "-m", "raytrain.artifacts.gguf_file", folder, target, quantization]
-        done = subprocess.run(
-            [*map(str, command), run.name.replace("\0", "")], capture_output=True, check=False
-        )
-        if done.returncode:
-            cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise (BadInput if done.returncode == 2 else RaytrainError)(
-                f"run {run.id} cannot be a GGUF file: {cause}"
-            )
+        arguments = [str(folder), str(target), str(quantization), run.name.replace("\0", "")]
+        command = [sys.executable, "-P", "-m", "raytrain.artifacts.gguf_file", *arguments]
+        result = subprocess.run(command, capture_output=True, check=False)
+        if result.returncode:
+            cause = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            error_type = BadInput if result.returncode == 2 else RaytrainError
+            raise error_type(f"run {run.id} cannot be a GGUF file: {cause}")
         return {target.name: target.open("rb")}
 
 
 def published_code(home: Home, store: Store, run_id: str, include: Sequence[str] = ()) -> PublishedCode:
-    """The modules that its factories import, and those in `include`. A stock model is published with none."""
+    """Picks the modules that the run's factories import, and those in `include`. A stock model has none."""
     spec = spec_of(store, run_id)
     if not (spec.model.factory and spec.code):
         if include:
             raise BadInput("this run has no model.factory, so no code is published and none can be included")
         return PublishedCode([], [])
-    Fetcher(home, store).files([kept := home.code / spec.code / CODE_FILE])
-    sources = unzipped(kept)
-    if unknown := [name for name in include if name not in sources]:
+    code_file = home.code / spec.code / CODE_FILE
+    Fetcher(home, store).files([code_file])
+    sources = unzipped(code_file)
+    unknown = [name for name in include if name not in sources]
+    if unknown:
         raise BadInput(f"the run's code has no {some_of(unknown)}. It has {some_of(sorted(sources))}")
     modules = imported_by(spec, sources, include)
     if modules.unresolved and modules.left_out and not include:
@@ -119,32 +116,35 @@ def published_code(home: Home, store: Store, run_id: str, include: Sequence[str]
 def open_publication(
     home: Home, store: Store, run_id: str, gguf: Quantization | None = None, include: Sequence[str] = ()
 ) -> Export:
-    """The model, with its card and its curve as TensorBoard events."""
+    """Opens all that goes to the Hub: the model, its card, its curves, its code and its provenance."""
+    code = published_code(home, store, run_id, include)
+    export = open_model(home, store, run_id)
+    run = store.views.detail(run_id)
+    contents = _card_and_curves(home, store, run, export.step)
+    if CODE_FILE in export.files:
+        with export.files[CODE_FILE] as all_code:
+            sources = unzipped(all_code)
+        contents[CODE_FILE] = zipped({name: sources[name] for name in code.modules})
+    files: dict[str, BinaryIO] = {name: io.BytesIO(content) for name, content in contents.items()}
+    if gguf:
+        files |= as_gguf(home, run, export, gguf)
+    return with_provenance(home, store, run_id, Export(export.step, export.files | files))
+
+
+def _card_and_curves(home: Home, store: Store, run: RunDetail, step: int) -> dict[str, bytes]:
+    """Returns the model card, its picture of the loss, and TensorBoard events, each up to that step."""
     from raytrain.artifacts import card, events
     from raytrain.experiments.pictures import curve_picture
 
-    code = published_code(home, store, run_id, include)
-    export, run = open_model(home, store, run_id), store.views.detail(run_id)
-    run = replace(run, spec=without_preparation_key(run.spec))
-    records = [each for each in from_json(store.curves.as_json(run_id)) if each["step"] <= export.step]
-    thinned = [
-        each
-        for each in store.curves.thinned(run_id, CARD_POINTS).records
-        if (each["step"] or 0) <= export.step
-    ]
-    scores = [each.score for each in store.scores.of(run_id) if each.number == export.step]
+    records = [record for record in from_json(store.curves.as_json(run.id)) if record["step"] <= step]
+    thinned = store.curves.thinned(run.id, CARD_POINTS).records
+    thinned = [record for record in thinned if (record["step"] or 0) <= step]
+    scores = [stored.score for stored in store.scores.of(run.id) if stored.number == step]
     at = run.finished_at or time.time()
-    more = {
-        "README.md": card.model_card(
-            run, export.step, scores, provenance.shareable(provenance.of(home, store, run_id))
-        ).encode(),
+    facts = provenance.shareable(provenance.of(home, store, run.id))
+    run = replace(run, spec=without_preparation_key(run.spec))  # The card's reader submits this spec.
+    return {
+        "README.md": card.model_card(run, step, scores, facts).encode(),
         card.CURVE_FILE: curve_picture(thinned, "svg"),
-        events.file_name(run.created_at, run_id, 0): events.beginning(0, at) + events.events_of(records, at),
+        events.file_name(run.created_at, run.id, 0): events.beginning(0, at) + events.events_of(records, at),
     }
-    if CODE_FILE in export.files:
-        with export.files[CODE_FILE] as whole:
-            sources = unzipped(whole)
-        more[CODE_FILE] = zipped({name: sources[name] for name in code.modules})
-    files: dict[str, BinaryIO] = {name: io.BytesIO(content) for name, content in more.items()}
-    files |= as_gguf(home, run, export, gguf) if gguf else {}
-    return with_provenance(home, store, run_id, Export(export.step, export.files | files))

@@ -1,4 +1,7 @@
-"""Text from a run's model, for the API. A process of its own makes it, and ends once it is idle."""
+"""Generates text from a run's model for the API, in an inference process that ends once it is idle.
+
+Requests and replies are lines of JSON on the process's pipes. An empty line stops the current answer.
+"""
 
 import os
 import select
@@ -23,31 +26,33 @@ from raytrain.types.users import Caller
 from raytrain.utils import formatting as fmt
 from raytrain.utils.scratch import scratch_folder
 
-MAX_PARAMETERS = 1_200_000_000  # of all that are loaded
-MAX_LOADED, MAX_WAITING = 2, 8
-IDLE_SECONDS, LOAD_SECONDS, TURN_SECONDS = 300.0, 90.0, 100.0
-SPARE_SECONDS = 15.0  # after which a process that has not kept its own time limit is killed
+MAX_PARAMETERS = 1_200_000_000  # of all loaded models together
+MAX_LOADED = 2  # models
+MAX_WAITING = 8  # requests
+IDLE_SECONDS = 300.0
+LOAD_SECONDS = 90.0
+TURN_SECONDS = 100.0  # that a request waits for the ones before it
+SPARE_SECONDS = 15.0  # A process that overruns its own time limit by this much is killed.
 
 
 class InferenceProcess:
     def __init__(self, home: Home, store: Store) -> None:
-        self._home, self._store = home, store
-        self._turn, self._line = threading.Lock(), threading.Semaphore(MAX_WAITING)
+        self._home = home
+        self._store = store
+        self._lock = threading.Lock()  # The process answers one request at a time.
+        self._waiting_places = threading.Semaphore(MAX_WAITING)
         self._process: subprocess.Popen[bytes] | None = None
         self._unread = b""
-        self._loaded: dict[str, int] = {}  # the parameters of each, the longest unused first
-        self._timer: threading.Timer | None = None
+        self._loaded: dict[str, int] = {}  # each model's parameters by its digest, least recently used first
+        self._idle_timer: threading.Timer | None = None
 
     def model(self, name: str, caller: Caller) -> PinnedModel:
-        """From `RUN`, `RUN@STEP` or `RUN@best`."""
-        reference, _, at = name.rpartition("@")
-        is_step = at.isascii() and at.isdecimal() and len(at) < 19
-        if not (reference and (is_step or at == "best")):
-            reference, at, is_step = name, "newest", False
+        """Resolves `RUN`, `RUN@STEP` or `RUN@best` to a model that the caller may use."""
+        reference, wanted = _parse_model_name(name)
         run = self._store.views.get(self._store.runs.resolve(reference, caller.name))
         if not caller.owns(run.owner):
             raise Forbidden(f"run {run.id} belongs to {run.owner}: only they and admins may use its model")
-        (step,) = steps_of(self._home, self._store, run.id, [int(at)] if is_step else at)
+        (step,) = steps_of(self._home, self._store, run.id, wanted)
         model = folders.identity_of(self._home, self._store, run.id, step)
         if model.code:
             raise BadInput(f"run {run.id} has a model of its own code, which only `raytrain sample` runs")
@@ -55,93 +60,133 @@ class InferenceProcess:
             raise BadInput(f"the service talks with models of up to {fmt.count(MAX_PARAMETERS)} parameters")
         return model
 
-    def ask(self, model: PinnedModel, question: Question, hear: Callable[[Reply], bool]) -> None:
-        """`hear` gets each part, and answers False once nobody listens. It must not block."""
-        has_a_place = self._line.acquire(blocking=False)
-        has_the_turn = has_a_place and self._turn.acquire(timeout=TURN_SECONDS)
-        if has_a_place:
-            self._line.release()
-        if not has_the_turn:
-            raise ServiceUnreachable("the service is busy with other prompts; try again in a moment")
+    def ask(self, model: PinnedModel, question: Question, on_reply: Callable[[Reply], bool]) -> None:
+        """`on_reply` gets each part of the answer, and returns False to stop it. It must not block."""
+        self._acquire_lock()
         try:
-            if self._timer:
-                self._timer.cancel()
-            is_heard = True
+            if self._idle_timer:
+                self._idle_timer.cancel()
+            is_listening = True
             for reply in self._replies(model, question):
-                if reply.refusal and is_heard:
+                if not is_listening:
+                    continue  # The rest is still read, so that the next request does not get it.
+                if reply.refusal:
                     raise BadInput(reply.refusal)
-                if is_heard and not (is_heard := hear(reply)) and not reply.ending:
+                is_listening = on_reply(reply)
+                if not is_listening and not reply.ending:
                     self._send(b"")
         finally:
-            self._timer = threading.Timer(IDLE_SECONDS, self._end_if_idle)
-            self._timer.daemon = True
-            self._timer.start()
-            self._turn.release()
+            self._idle_timer = threading.Timer(IDLE_SECONDS, self._end_if_idle)
+            self._idle_timer.daemon = True
+            self._idle_timer.start()
+            self._lock.release()
+
+    def end(self) -> None:
+        process = self._process
+        if process:
+            with suppress(BrokenPipeError), process:
+                process.kill()
+        self._process = None
+        self._unread = b""
+        self._loaded = {}
+
+    def _acquire_lock(self) -> None:
+        if self._waiting_places.acquire(blocking=False):
+            has_lock = self._lock.acquire(timeout=TURN_SECONDS)
+            self._waiting_places.release()
+            if has_lock:
+                return
+        raise ServiceUnreachable("the service is busy with other prompts; try again in a moment")
 
     def _replies(self, model: PinnedModel, question: Question) -> Iterator[Reply]:
+        """Yields the parts of the answer. The last one has an ending or a refusal."""
+        acknowledgement = self._send_request(model, question)
+        if acknowledgement.refusal:
+            yield acknowledgement
+            return
+        self._loaded[model.digest] = model.parameters
+        deadline = time.monotonic() + MAX_SECONDS + SPARE_SECONDS
+        while True:
+            reply = self._read(deadline)
+            yield reply
+            if reply.ending or reply.refusal:
+                return
+
+    def _send_request(self, model: PinnedModel, question: Question) -> Reply:
+        """Returns the process's first reply, which comes once it has loaded the model."""
         if self._process and self._process.poll() is not None:
             self.end()
         with scratch_folder(self._home.scratch) as folder:
-            if is_new := self._loaded.pop(model.digest, None) is None:
+            needs_loading = self._loaded.pop(model.digest, None) is None
+            if needs_loading:
                 self._make_room(model.parameters)
                 folders.link_run(self._home, self._store, model.name, model.step or 0, folder)
-            errand = InferenceRequest(
-                model.digest, str(folder) if is_new else None, list(self._loaded), question
+            request = InferenceRequest(
+                model=model.digest,
+                folder=str(folder) if needs_loading else None,
+                keep=list(self._loaded),
+                question=question,
             )
-            self._send(msgspec.json.encode(errand))
-            reply = self._read(time.monotonic() + LOAD_SECONDS)
-        if not reply.refusal:
-            self._loaded[model.digest], deadline = (
-                model.parameters,
-                time.monotonic() + MAX_SECONDS + SPARE_SECONDS,
-            )
-            while not ((reply := self._read(deadline)).ending or reply.refusal):
-                yield reply
-        yield reply
+            self._send(msgspec.json.encode(request))
+            return self._read(time.monotonic() + LOAD_SECONDS)
 
     def _make_room(self, parameters: int) -> None:
-        free = psutil.virtual_memory().available
+        """Evicts the least recently used models until a new one fits. A parameter takes 4 bytes."""
+        free_bytes = psutil.virtual_memory().available
         while len(self._loaded) >= MAX_LOADED or parameters + sum(self._loaded.values()) > MAX_PARAMETERS:
-            free += 4 * self._loaded.pop(next(iter(self._loaded)))
-        if 4 * parameters > free / 2:
+            oldest = next(iter(self._loaded))
+            free_bytes += 4 * self._loaded.pop(oldest)
+        if 4 * parameters > free_bytes / 2:
             raise ServiceUnreachable(
                 f"the model takes {fmt.size(4 * parameters)}, over half of the service's free memory; "
                 "`raytrain sample` runs it on your own machine"
             )
 
     def _send(self, line: bytes) -> None:
-        self._process = self._process or subprocess.Popen(
-            [sys.executable, "-P", "-m", "raytrain.training.inference.process"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ
-            | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"},
-        )
+        if not self._process:
+            self._process = _start_process()
         assert self._process.stdin
-        with suppress(BrokenPipeError):  # reading then says so
+        with suppress(BrokenPipeError):  # The next read reports that the process died.
             self._process.stdin.write(line + b"\n")
             self._process.stdin.flush()
 
     def _read(self, deadline: float) -> Reply:
         assert self._process and self._process.stdout
+        stdout = self._process.stdout
         while b"\n" not in self._unread:
-            is_ready = select.select([self._process.stdout], [], [], max(0, deadline - time.monotonic()))[0]
-            if not (more := is_ready and os.read(self._process.stdout.fileno(), 2**16)):
+            readable, _, _ = select.select([stdout], [], [], max(0, deadline - time.monotonic()))
+            if not readable:
                 self.end()
-                raise RaytrainError(
-                    f"the model's process {'died' if is_ready else 'took too long, and was ended'}"
-                )
-            self._unread += more
+                raise RaytrainError("the model's process took too long, and was ended")
+            received = os.read(stdout.fileno(), 2**16)
+            if not received:
+                self.end()
+                raise RaytrainError("the model's process died")
+            self._unread += received
         line, _, self._unread = self._unread.partition(b"\n")
         return msgspec.json.decode(line, type=Reply)
 
     def _end_if_idle(self) -> None:
-        if self._turn.acquire(blocking=False):
+        if self._lock.acquire(blocking=False):
             self.end()
-            self._turn.release()
+            self._lock.release()
 
-    def end(self) -> None:
-        if process := self._process:
-            with suppress(BrokenPipeError), process:
-                process.kill()
-        self._process, self._unread, self._loaded = None, b"", {}
+
+def _parse_model_name(name: str) -> tuple[str, str | list[int]]:
+    """Returns the run, and the step as `steps_of` takes it. An @ may also be a part of a run's name."""
+    reference, _, at = name.rpartition("@")
+    if reference and at == "best":
+        return reference, "best"
+    if reference and at.isascii() and at.isdecimal() and len(at) < 19:
+        return reference, [int(at)]
+    return name, "newest"
+
+
+def _start_process() -> subprocess.Popen[bytes]:
+    settings = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "raytrain.training.inference.process"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | settings,
+    )

@@ -1,6 +1,6 @@
-"""What made a run, from what the store has of it."""
+"""A run's provenance: the command, data, code and machines that made it, and whether a rerun matched it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -20,49 +20,54 @@ from raytrain.types.runs import TRAINING
 def of(home: Home, store: Store, run_id: str) -> Provenance:
     if store.runs.kind(run_id) != TRAINING:
         return Provenance(environments=store.attempts.environments(run_id))
-    own, earlier = _recorded(store, run_id), store.runs.origin(run_id).rerun_of
-    return replace(own, reproduction=_reproduction(home, store, run_id, own, earlier) if earlier else None)
+    provenance = _recorded(store, run_id)
+    original = store.runs.origin(run_id).rerun_of
+    if not original:
+        return provenance
+    return replace(provenance, reproduction=_reproduction(home, store, run_id, provenance, original))
 
 
 def shareable(provenance: Provenance) -> Provenance:
-    """Without the folders, the hosts and the command, which are the lab's own."""
-
-    def bare(path: str) -> str:
-        return PurePosixPath(path).name if path.startswith(("/", "s3://")) else path
-
-    sources = [
-        replace(each, location=bare(each.location), files=[replace(f, path=bare(f.path)) for f in each.files])
-        for each in provenance.sources
-    ]
-    machines = [replace(each, host="") for each in provenance.environments]
+    """Returns it without folders, hosts and the command line, which must not leave the lab."""
+    sources = []
+    for source in provenance.sources:
+        files = [replace(file, path=_without_folder(file.path)) for file in source.files]
+        sources.append(replace(source, location=_without_folder(source.location), files=files))
+    environments = [replace(environment, host="") for environment in provenance.environments]
     return replace(
-        provenance, command=[], overrides=[], sources=sources, environments=machines, reproduction=None
+        provenance, command=[], overrides=[], sources=sources, environments=environments, reproduction=None
     )
+
+
+def _without_folder(path: str) -> str:
+    return PurePosixPath(path).name if path.startswith(("/", "s3://")) else path
 
 
 def corpora_of(store: Store, run_id: str) -> Iterator[tuple[str, Source, Corpus]]:
-    """Each source with its use, as it was pinned."""
-    if not (text := store.runs.data_plan(run_id)):
+    """Yields each source's use (training, validation or test), the source, and its files as pinned."""
+    stored_plan = store.runs.data_plan(run_id)
+    if not stored_plan:
         return
-    plan, sources = (
-        DataPlan.from_json(text),
-        chain.from_iterable(spec_of(store, run_id).data.sections.values()),
-    )
-    uses = {"training": plan.sources, "validation": plan.validation, "test": plan.test}
-    for (use, planned), source in zip(((u, e) for u in uses for e in uses[u]), sources, strict=False):
-        if recipe := store.tokens.recipe_text(planned.recipe):
+    plan = DataPlan.from_json(stored_plan)
+    sources = chain.from_iterable(spec_of(store, run_id).data.sections.values())
+    by_use = {"training": plan.sources, "validation": plan.validation, "test": plan.test}
+    planned_sources = [(use, planned) for use, section in by_use.items() for planned in section]
+    for (use, planned), source in zip(planned_sources, sources, strict=False):
+        recipe = store.tokens.recipe_text(planned.recipe)
+        if recipe:
             yield use, source, CacheEntrySpec.from_json(recipe).corpus
 
 
 def _recorded(store: Store, run_id: str) -> Provenance:
-    origin, text = store.runs.origin(run_id), store.runs.data_plan(run_id)
-    plan = DataPlan.from_json(text) if text else None
+    origin = store.runs.origin(run_id)
+    stored_plan = store.runs.data_plan(run_id)
+    plan = DataPlan.from_json(stored_plan) if stored_plan else None
     return Provenance(
         command=origin.command,
         overrides=origin.overrides,
         commit=origin.commit,
         is_dirty=origin.is_dirty,
-        sources=[_content(*each) for each in corpora_of(store, run_id)],
+        sources=[_content(use, source, corpus) for use, source, corpus in corpora_of(store, run_id)],
         tokenizer=plan.tokenizer if plan else None,
         base_model=plan.base_model if plan else None,
         code=store.runs.spec(run_id).get("code"),
@@ -71,51 +76,73 @@ def _recorded(store: Store, run_id: str) -> Provenance:
 
 
 def _content(use: str, source: Source, corpus: Corpus) -> Content:
-    digests = [file.digest for file in corpus.files]
     return Content(
         name=source.name,
         use=use,  # type: ignore[arg-type]
         location=source.location,
-        hash=corpus.hub.revision if corpus.hub else digests[0] if len(digests) == 1 else digest_of(digests),
-        file_count=len(digests),
+        hash=_hash_of(corpus),
+        file_count=len(corpus.files),
         bytes=None if corpus.hub else sum(file.size for file in corpus.files),
         files=[SourceFile(file.path, file.size, file.digest) for file in corpus.files[:MAX_LISTED_FILES]],
     )
 
 
-def _reproduction(home: Home, store: Store, run_id: str, own: Provenance, earlier: str) -> Reproduction:
-    if not store.runs.exists(earlier) or store.runs.kind(earlier) != TRAINING:
-        return Reproduction(earlier, None, f"it is a rerun of {earlier}, which has been removed")
-    ours, theirs = (CheckpointFolder(home.checkpoints(each)) for each in (run_id, earlier))
-    sums, step = [], max({*ours.steps()} & {*theirs.steps()} - {0}, default=0)
-    with suppress(DamagedCheckpoint):
-        sums = [manifest_of(each.path(step)).files["model.safetensors"] for each in (ours, theirs) if step]
-    if not sums or not store.runs.state(run_id).is_final:
-        why = (
-            "once it is over"
-            if not store.runs.state(run_id).is_final
-            else "only at a step of which both have a checkpoint"
-        )
-        return Reproduction(earlier, None, f"it is a rerun of {earlier}, and can be held against that {why}")
-    if sums[0] == sums[1]:
+def _hash_of(corpus: Corpus) -> str:
+    if corpus.hub:
+        return corpus.hub.revision
+    digests = [file.digest for file in corpus.files]
+    return digests[0] if len(digests) == 1 else digest_of(digests)
+
+
+def _reproduction(
+    home: Home, store: Store, run_id: str, provenance: Provenance, original: str
+) -> Reproduction:
+    """Compares a rerun's weights with the original's, at the last step where both have a checkpoint."""
+    if not store.runs.exists(original) or store.runs.kind(original) != TRAINING:
+        return Reproduction(original, None, f"it is a rerun of {original}, which has been removed")
+    folders = [CheckpointFolder(home.checkpoints(each)) for each in (run_id, original)]
+    step = max((set(folders[0].steps()) & set(folders[1].steps())) - {0}, default=0)
+    checksums = []
+    if step:
+        with suppress(DamagedCheckpoint):
+            checksums = [manifest_of(folder.path(step)).files["model.safetensors"] for folder in folders]
+
+    is_over = store.runs.state(run_id).is_final
+    if not checksums or not is_over:
+        when = "only at a step of which both have a checkpoint" if is_over else "once it is over"
         return Reproduction(
-            earlier, True, f"its weights at step {step:,} are those of {earlier}, bit for bit"
+            original, None, f"it is a rerun of {original}, and can be held against that {when}"
         )
-    both = own, _recorded(store, earlier)
-    sides: dict[str, Sequence[object]] = {
-        "settings": [own.overrides, []],
-        "data": [[each.hash for each in side.sources] for side in both],
-        "tokenizer": [side.tokenizer for side in both],
-        "base model": [side.base_model for side in both],
-        "own code": [side.code for side in both],
-        "device": [{each.device for each in side.environments} for side in both],
-        "libraries": [{repr(each.versions) for each in side.environments} for side in both],
-        "workers or cores": [(d.workers, d.cpus) for d in map(store.runs.demand, (run_id, earlier))],
+    if checksums[0] == checksums[1]:
+        return Reproduction(
+            original, True, f"its weights at step {step:,} are those of {original}, bit for bit"
+        )
+    causes = _differences(store, run_id, provenance, original)
+    if causes:
+        why = f"They differ in: {', '.join(causes)}"
+    else:
+        why = "Nothing that is recorded differs; on a GPU that takes train.deterministic"
+    return Reproduction(original, False, f"its weights at step {step:,} are not those of {original}. {why}")
+
+
+def _differences(store: Store, run_id: str, provenance: Provenance, original: str) -> list[str]:
+    """Names what a rerun does not have in common with its original."""
+    ours = _determinants(store, run_id, provenance)
+    theirs = _determinants(store, original, _recorded(store, original))
+    causes = [name for name in ours if ours[name] != theirs[name]]
+    return ["settings", *causes] if provenance.overrides else causes
+
+
+def _determinants(store: Store, run_id: str, provenance: Provenance) -> dict[str, object]:
+    """Returns what decides a run's weights, other than its settings."""
+    demand = store.runs.demand(run_id)
+    return {
+        "data": [source.hash for source in provenance.sources],
+        "the rules that read the data": {corpus.preparation for _, _, corpus in corpora_of(store, run_id)},
+        "tokenizer": provenance.tokenizer,
+        "base model": provenance.base_model,
+        "own code": provenance.code,
+        "device": {environment.device for environment in provenance.environments},
+        "libraries": {repr(environment.versions) for environment in provenance.environments},
+        "workers or cores": (demand.workers, demand.cpus),
     }
-    causes = ", ".join(name for name, (first, second) in sides.items() if first != second)
-    why = (
-        f"They differ in: {causes}"
-        if causes
-        else "Nothing that is recorded differs; on a GPU that takes train.deterministic"
-    )
-    return Reproduction(earlier, False, f"its weights at step {step:,} are not those of {earlier}. {why}")

@@ -25,7 +25,7 @@ from raytrain.utils.scratch import scratch_folder
 
 
 def run_and_step(reference: str | None) -> tuple[str, int] | None:
-    """From `run:ID@STEP`, as a resolved spec names a checkpoint."""
+    """Parses `run:ID@STEP`, which is how a resolved spec names a checkpoint. Anything else gives None."""
     if not reference or not reference.startswith(RUN_PREFIX):
         return None
     run_id, _, step = reference.removeprefix(RUN_PREFIX).partition("@")
@@ -33,7 +33,7 @@ def run_and_step(reference: str | None) -> tuple[str, int] | None:
 
 
 class Weights:
-    """It reads whole files, and may ask the archive, so never call it under the store's lock."""
+    """Its methods read whole files and may ask the archive, so never call them under the store's lock."""
 
     def __init__(self, home: Home, store: Store) -> None:
         self._home = home
@@ -41,7 +41,7 @@ class Weights:
         self._fetcher = Fetcher(home, store)
 
     def choose(self, run_id: str, at: str | None) -> int:
-        """A step, `best`, or None for the newest. An older checkpoint never stands in for a missing one."""
+        """`at` is a step, `best`, or None for the newest. It never falls back to an older checkpoint."""
         saved_step = self._store.runs.saved_step(run_id)
         self._fetcher.manifests(run_id)
         folder = self._folder(run_id)
@@ -50,13 +50,13 @@ class Weights:
         return folder.choose(at)
 
     def checkpoint(self, run_id: str, step: int, names: Collection[str] | None = None) -> Path:
-        """The folder, with all of its files sound, or those that are among `names`."""
+        """Verifies and repairs a checkpoint's files, or only those in `names`, and returns its folder."""
         folder = self._folder(run_id).path(step)
         self._fetcher.make_sound(run_id, folder, names)
         return folder
 
     def for_export(self, run_id: str, at: str | None, names: Collection[str]) -> None:
-        """Those files of the chosen checkpoint, and the run's tokenizer and code."""
+        """Verifies and repairs those files of the chosen checkpoint, and the run's tokenizer and code."""
         while True:
             step = self.choose(run_id, at)
             try:
@@ -69,7 +69,7 @@ class Weights:
         self._make_inputs_sound(run_id, self._home.tokenizers, self._home.code)
 
     def prepare(self, run_id: str) -> None:
-        """Gathers what a run will load while it holds no worker, since the archive may take long."""
+        """Fetches what a run will load. The archive may be slow, so this comes before it gets a worker."""
         if self._store.runs.kind(run_id) != TRAINING:
             return
         home = self._home
@@ -87,7 +87,7 @@ class Weights:
             self._newest_sound(run_id)
 
     def to_resume_from(self, run_id: str) -> tuple[int | None, dict[int, str]]:
-        """The step of the newest sound checkpoint, and what is wrong with each newer one.
+        """Returns the step of the newest sound checkpoint, and what is wrong with each newer one.
 
         The step is None only for a run that may start from its beginning.
         """
@@ -111,14 +111,14 @@ class Weights:
         raise NoCheckpoint(f"it has no sound checkpoint to go on from ({causes}). {remedy}")
 
     def set_aside(self, run_id: str, step: int) -> Path | None:
-        """For a checkpoint that the run will make again. Returns where its files are now, if it had any."""
+        """Moves away a checkpoint that the run will make again. Returns its new place, if it had files."""
         folder = self._folder(run_id).path(step)
         for name in self._store.archiving.files_under(self._home.name_of(folder)):
             self._store.archiving.distrust(name)
         return self._home.set_aside(folder)
 
     def base_model(self, run_id: str, model_id: str) -> Path:
-        """The folder of the model that the run is fine-tuned from."""
+        """Verifies and repairs the model that the run is fine-tuned from, and returns its folder."""
         folder = self._home.base_models / model_id
         name = spec_of(self._store, run_id).model.base or model_id
         try:
@@ -126,7 +126,7 @@ class Weights:
                 self._fetcher.make_sound(run_id, folder)
                 if (folder / CHECKSUMS).exists():
                     return folder
-            if folder.is_dir() and not (folder / CHECKSUMS).exists():
+            if folder.is_dir() and not (folder / CHECKSUMS).exists():  # An earlier release stored it.
                 write_checksums(folder, self._checksums_in_its_run(name))
             self._repair_from_its_origin(run_id, folder, name)
             verify_folder(folder)
@@ -143,9 +143,10 @@ class Weights:
     def _folder(self, run_id: str) -> CheckpointFolder:
         return CheckpointFolder(self._home.checkpoints(run_id))
 
-    def _make_inputs_sound(self, run_id: str, *kinds: Path) -> None:
+    def _make_inputs_sound(self, run_id: str, *folders: Path) -> None:
+        """Verifies and repairs those of the run's inputs that are kept in these folders of the home."""
         for place in contents.stored_inputs(self._home, self._store, run_id):
-            if place.parent in kinds:
+            if place.parent in folders:
                 try:
                     self._fetcher.make_sound(run_id, place)
                 except Damage as damage:
@@ -163,12 +164,15 @@ class Weights:
         return None, faults
 
     def _take_from_its_parent(self, run_id: str) -> int | None:
-        """A fork, or a sweep's branch, whose own copy of its first checkpoint is gone or damaged."""
+        """Gives a fork or a sweep's branch its first checkpoint again. Returns its step, if that worked."""
         run = self._store.views.get(run_id)
-        parents = [run_and_step(spec_of(self._store, run_id).checkpoint.start)]
+        candidates = []
         if run.parent and run.parent_step is not None:
-            parents.insert(0, (run.parent, run.parent_step))
-        for parent, step in filter(None, parents):
+            candidates.append((run.parent, run.parent_step))
+        start = run_and_step(spec_of(self._store, run_id).checkpoint.start)
+        if start:
+            candidates.append(start)
+        for parent, step in candidates:
             if not self._store.runs.exists(parent):
                 continue
             with suppress(Damage):
@@ -183,7 +187,8 @@ class Weights:
         return None
 
     def _checksums_in_its_run(self, name: str) -> dict[str, str]:
-        if source := run_and_step(name):
+        source = run_and_step(name)
+        if source:
             with suppress(Damage):
                 return self.checksums_of_model(*source)
         return {}
@@ -205,7 +210,8 @@ class Weights:
 
     def _original_files(self, name: str) -> dict[str, Path]:
         with suppress(Damage, DataError):
-            if source := run_and_step(name):
+            source = run_and_step(name)
+            if source:
                 checkpoint = self.checkpoint(*source, MODEL_FILES)
                 return {file: checkpoint / file for file in MODEL_FILES}
             if "/" in name:

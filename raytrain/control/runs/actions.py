@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from raytrain.control.accounts.quotas import Quotas, access_policy_of
+from raytrain.control.accounts.quotas import Quotas, access_policy_for
 from raytrain.control.fitting.resources import job_size
 from raytrain.control.kinds import kind_of
-from raytrain.control.kinds.evaluation import with_runs
+from raytrain.control.kinds.evaluation import with_run_ids
 from raytrain.control.models import evaluations
 from raytrain.control.models.forks import Lineage
 from raytrain.control.models.publishing import order_publication
 from raytrain.control.models.weights import Weights
 from raytrain.control.runs import dependencies
-from raytrain.control.runs.admission import Admission, take_code
+from raytrain.control.runs.admission import Admission, snapshot_code
 from raytrain.control.specs import spec_of, submitted_spec_of
 from raytrain.data.sources.listing import check_local_files
 from raytrain.errors import BadInput, Damage, ServiceUnreachable, SpecError
@@ -33,26 +33,34 @@ from raytrain.types.status import MachineType
 from raytrain.types.users import Caller
 from raytrain.utils.threads import in_thread
 
-SWITCH_SECONDS = 2.0
-_TO_RETRY = (State.FAILED, State.CANCELLED)
+KILL_SWITCH_TIMEOUT_SECONDS = 2.0
+_RETRIED_WITH_A_NEW_KEEPER = (State.FAILED, State.CANCELLED)
 
 
 class RunActions:
     def __init__(self, home: Home, store: Store) -> None:
-        self._home, self._store, self._runs = home, store, store.runs
+        self._home = home
+        self._store = store
+        self._runs = store.runs
         self.lineage = Lineage(home, store)
 
     def machines(self) -> list[MachineType]:
-        if (view := self._store.cluster.view()) is None:
+        view = self._store.cluster.view()
+        if view is None:
             raise ServiceUnreachable("the service has not seen its cluster yet; try again in a moment")
         return view.machine_types
 
+    # Making runs
+
     def admitted(self, spec: Spec, caller: Caller, *, has_files: bool = True) -> Spec:
-        """Resolved, and known to name only what is there and what the caller may use."""
-        access = access_policy_of(self._home, self._store, None if caller.is_admin else caller.name)
-        take_code(self._home, self._store, spec, caller, access)
+        """Resolves the spec, and checks that all it names exists and is open to the caller.
+
+        `has_files` is false if an earlier run makes the files. They are then checked when they are pinned.
+        """
+        access = access_policy_for(self._home, self._store, caller)
+        snapshot_code(self._home, self._store, spec, caller, access)
         spec = self.lineage.resolved(spec, caller)
-        if has_files:  # otherwise an earlier run makes them, and they are checked when they are pinned
+        if has_files:
             check_local_files(spec, access)
         return spec
 
@@ -67,22 +75,25 @@ class RunActions:
         after: Sequence[str] = (),
         origin: Origin | None = None,
     ) -> str:
-        """`written` is the spec before a client filled in defaults and paths."""
+        """Submits a training run. `written` is the spec before a client filled in defaults and paths."""
         spec = parse_submitted_spec(values)
         request = RequestKey.of(f"{owner}/{request_key}", spec.to_json()) if request_key else None
-        if earlier := self._runs.made_by(request):
-            return earlier
+        existing = self._runs.made_by(request)
+        if existing:
+            return existing
         if spec.publish and not hub_token:
             raise SpecError.at(("publish",), "needs your Hub token, as `hub_token` beside the spec")
+
         earlier_runs = dependencies.resolve(self._store, after, caller)
         spec = self.admitted(spec, caller, has_files=not after)
-        self.lineage.check_whole(spec)
+        self.lineage.verify_parent_checkpoint(spec)
         size = job_size(spec, self.machines(), resolve=False)
-        admission = Admission(self._home, self._store, owner, caller)
-        admission.measure()
+        admission = self._measured_admission(owner, caller)
+
         with self._store.transaction():
-            if earlier := self._runs.made_by(request):
-                return earlier
+            existing = self._runs.made_by(request)  # A repeat of this request may have overtaken it.
+            if existing:
+                return existing
             admission.check_new([size], [spec.priority])
             run_id = self.create(spec, written or values, size, owner, caller, request, origin)
             dependencies.line_up(self._store, run_id, earlier_runs)
@@ -91,11 +102,11 @@ class RunActions:
                     self._home,
                     self._store,
                     run_id,
-                    spec.publish.repo,
-                    spec.publish.private,
-                    hub_token,
-                    spec.publish.gguf,
-                    spec.publish.include,
+                    repo=spec.publish.repo,
+                    private=spec.publish.private,
+                    token=hub_token,
+                    gguf=spec.publish.gguf,
+                    include=spec.publish.include,
                 )
         return run_id
 
@@ -109,7 +120,7 @@ class RunActions:
         request: RequestKey | None,
         origin: Origin | None = None,
     ) -> str:
-        """From a spec that is admitted. Call it in a transaction."""
+        """Stores a run whose spec has been admitted. Call it in a transaction."""
         run_id = self._runs.create(spec.to_json(), size, owner, request, written=as_unicode(written))
         self._runs.set_machines(run_id, self.machines())
         if not caller.is_admin:
@@ -120,45 +131,53 @@ class RunActions:
         return run_id
 
     def enqueue(self, kind: str, size: JobSize, owner: str, caller: Caller) -> str:
-        """A job of any kind but training. Its spec has a `name`, a `priority`, and what the kind needs."""
-        admission = Admission(self._home, self._store, owner, caller)
-        admission.measure()
+        """Submits a job of any kind but training. Its spec needs a `name` and a `priority`."""
+        admission = self._measured_admission(owner, caller)
         with self._store.transaction():
             admission.check_new([size], [size.spec["priority"]])
-            return self._runs.create(size.spec, size, owner, None, kind)
+            return self._runs.create(size.spec, size, owner, request=None, kind=kind)
 
     def evaluate(
         self, values: Any, owner: str, request_key: str | None, caller: Caller, after: Sequence[str] = ()
     ) -> str:
+        """Submits an evaluation."""
         refuse_preparation_key(values)
-        home, store, spec = self._home, self._store, parse_evaluation(values)
+        spec = parse_evaluation(values)
         request = RequestKey.of(f"{owner}/{request_key}", spec.to_json()) if request_key else None
-        earlier_runs = dependencies.resolve(store, after, caller)
-        spec = with_runs(home, store, spec, caller, have_steps=not after)
-        access = access_policy_of(home, store, None if caller.is_admin else caller.name)
+        earlier_runs = dependencies.resolve(self._store, after, caller)
+        spec = with_run_ids(self._home, self._store, spec, caller, check_steps=not after)
+        access = access_policy_for(self._home, self._store, caller)
         if not after:
             check_local_files(spec, access)
         elif access:
             access.check(spec)
-        size = evaluations.size_of(spec, Scoring([]), machines := self.machines())
-        admission = Admission(home, store, owner, caller)
-        admission.measure()
-        with store.transaction():
-            if earlier := self._runs.made_by(request):
-                return earlier
+        machines = self.machines()
+        size = evaluations.size_of(spec, Scoring([]), machines)
+        admission = self._measured_admission(owner, caller)
+
+        with self._store.transaction():
+            existing = self._runs.made_by(request)
+            if existing:
+                return existing
             admission.check_new([size], [spec.priority])
-            run_id = self._runs.create(size.spec, size, owner, request, EVALUATION)
+            run_id = self._runs.create(size.spec, size, owner, request, kind=EVALUATION)
             self._runs.set_machines(run_id, machines)
             if not caller.is_admin:
                 self._runs.confine(run_id)
-            dependencies.line_up(store, run_id, earlier_runs)
+            dependencies.line_up(self._store, run_id, earlier_runs)
         return run_id
 
+    # Changing runs
+
     def stop(self, run_id: str) -> None:
-        """`stopped` means scored and saved at the step shown, which takes a worker except at a rung."""
+        """A stopped run is validated and saved at its last step.
+
+        That takes a worker, unless the run waits at a rung of its sweep, where both have been done.
+        """
+        reason = "it was asked to"
         with self._store.transaction():
-            self._check(run_id, Trigger.STOP)
-            phase, reason = self._runs.phase(run_id), "it was asked to"
+            self._check_trigger(run_id, Trigger.STOP)
+            phase = self._runs.phase(run_id)
             is_waiting = phase in (Phase.PREPARING, Phase.QUEUED, Phase.PAUSED)
             if is_waiting and self._store.sweeps.is_held(run_id):
                 self._runs.transition(run_id, Trigger.END_EARLY, reason)
@@ -172,18 +191,19 @@ class RunActions:
                 self._runs.transition(run_id, Trigger.STOP, reason)
 
     def cancel(self, run_id: str) -> None:
-        """A run that is over already stays as it is."""
+        """A run that is already over stays as it is."""
         self._runs.transition(run_id, Trigger.CANCEL, "cancelled on request")
 
     def pause(self, run_id: str) -> None:
         with self._store.transaction():
-            self._check(run_id, Trigger.PAUSE)
+            self._check_trigger(run_id, Trigger.PAUSE)
             self._runs.transition(run_id, Trigger.PAUSE, "paused on request")
 
     def resume(self, run_id: str, caller: Caller, workers: int | None = None) -> None:
-        admission = self._admission(run_id, caller)
+        admission = self._measured_admission(self._owner_of(run_id), caller)
         with self._store.transaction():
-            state, phase = self._unfinished(run_id, "resumed"), self._runs.phase(run_id)
+            state = self._require_unfinished(run_id, "resumed")
+            phase = self._runs.phase(run_id)
             if workers and workers != self._runs.demand(run_id).workers:
                 if state is not State.PAUSED and phase is not Phase.PAUSING:
                     raise WrongState(f"run {run_id} is {state}: pause it before changing its workers")
@@ -195,47 +215,25 @@ class RunActions:
                 self._runs.transition(run_id, Trigger.RESUME, "the pause is called off")
 
     def retry(self, run_id: str, caller: Caller, keeper: Keeper | None = None) -> None:
-        """A command needs a new keeper. The service starts one only for what its own account submitted."""
-        self._check(run_id, Trigger.RETRY)
-        if keeper or not self._store.keepers.of(run_id) or self._runs.state(run_id) not in _TO_RETRY:
-            return self._retry(run_id, caller, keeper)
-        if not (handover := saved_handover(run_id)):
-            raise WrongState(
-                f"run {run_id} starts in its submitter's account and environment, so it takes "
-                f"`raytrain retry {run_id}` from that account on {self._runs.demand(run_id).host}"
-            )
-        with NewKeeper() as new:
-            self._retry(run_id, caller, new.keeper)
-            return new.hand(handover)
-
-    def _retry(self, run_id: str, caller: Caller, keeper: Keeper | None) -> None:
-        admission = self._admission(run_id, caller)
-        is_damaged = self._runs.state(run_id) is State.SUCCEEDED and self._lacks_its_model(run_id)
-        switch, is_switched_off = kind_of(self._store, run_id).kill_switch(self._store, run_id), False
-        with suppress(TimeoutError):  # its disk hangs, which the scheduler will report
-            is_switched_off = switch is not None and in_thread(os.path.lexists, switch).result(SWITCH_SECONDS)
-        with self._store.transaction():
-            state = self._runs.state(run_id)
-            if not state.is_final or (state is State.SUCCEEDED and not is_damaged):
-                raise WrongState(
-                    f"run {run_id} is {state}; only a failed, cancelled or stopped run can be retried"
-                )
-            if is_switched_off:
-                raise WrongState(f"run {run_id} would stop at once: remove its kill switch, {switch}")
-            if not self._store.views.get(run_id).attempts and self._runs.data_plan(run_id):
-                self._store.tokens.unpin(run_id)
-            if keeper and self._store.keepers.of(run_id):
-                self._store.keepers.appoint(run_id, keeper)
-            self._runs.set_saved_step(run_id, None)  # It may start over if no sound checkpoint is left.
-            self._prepare_again(run_id, Trigger.RETRY, admission)
-            admission.cap_priority(run_id)
+        """A command needs a new keeper. The service starts one only for a command of its own account."""
+        self._check_trigger(run_id, Trigger.RETRY)
+        needs_keeper = (
+            not keeper
+            and self._store.keepers.of(run_id)
+            and self._runs.state(run_id) in _RETRIED_WITH_A_NEW_KEEPER
+        )
+        if needs_keeper:
+            self._retry_with_a_new_keeper(run_id, caller)
+        else:
+            self._retry(run_id, caller, keeper)
 
     def restart(self, run_id: str, caller: Caller) -> None:
-        """From its newest checkpoint. A running run loses the steps since, and takes them again."""
-        admission = self._admission(run_id, caller)
+        """Restarts a run from its newest checkpoint. A running run repeats the steps that it took since."""
+        admission = self._measured_admission(self._owner_of(run_id), caller)
         with self._store.transaction():
-            self._check(run_id, Trigger.RESTART)
-            if (state := self._runs.state(run_id)) in (State.RUNNING, State.PAUSED):
+            self._check_trigger(run_id, Trigger.RESTART)
+            state = self._runs.state(run_id)
+            if state in (State.RUNNING, State.PAUSED):
                 self._prepare_again(run_id, Trigger.RESTART, admission)
             elif not state.is_final:
                 raise WrongState(f"run {run_id} is {state}, so it starts from its checkpoint anyway")
@@ -244,7 +242,8 @@ class RunActions:
 
     def ask_for_a_sample(self, run_id: str) -> None:
         with self._store.transaction():
-            if (state := self._runs.state(run_id)) is not State.RUNNING:
+            state = self._runs.state(run_id)
+            if state is not State.RUNNING:
                 raise WrongState(f"run {run_id} is {state}: `raytrain sample` gives text from its checkpoint")
             if not spec_of(self._store, run_id).train.sample_tokens:
                 raise WrongState(f"run {run_id} makes no samples, because train.sample_tokens is 0")
@@ -254,37 +253,69 @@ class RunActions:
         if not caller.is_admin:
             self._quotas(run_id).check_priority(priority)
         with self._store.transaction():
-            self._unfinished(run_id, "given another priority")
+            self._require_unfinished(run_id, "given another priority")
             self._runs.set_priority(run_id, priority)
 
-    def _check(self, run_id: str, trigger: Trigger) -> None:
-        kind_of(self._store, run_id).check_trigger(self._store, run_id, trigger)
+    def _retry_with_a_new_keeper(self, run_id: str, caller: Caller) -> None:
+        handover = saved_handover(run_id)
+        if not handover:
+            raise WrongState(
+                f"run {run_id} starts in its submitter's account and environment, so it takes "
+                f"`raytrain retry {run_id}` from that account on {self._runs.demand(run_id).host}"
+            )
+        with NewKeeper() as new:
+            self._retry(run_id, caller, new.keeper)
+            new.hand(handover)
 
-    def _unfinished(self, run_id: str, action: str) -> State:
-        if (state := self._runs.state(run_id)).is_final:
-            raise WrongState(f"run {run_id} is over ({state}), so it cannot be {action}")
-        return state
+    def _retry(self, run_id: str, caller: Caller, keeper: Keeper | None) -> None:
+        # These read the disk, so they come before the transaction.
+        admission = self._measured_admission(self._owner_of(run_id), caller)
+        is_damaged = self._runs.state(run_id) is State.SUCCEEDED and self._is_model_damaged(run_id)
+        kill_switch = self._existing_kill_switch(run_id)
 
-    def _quotas(self, run_id: str) -> Quotas:
-        return Quotas(self._home, self._store, self._store.views.get(run_id).owner)
+        with self._store.transaction():
+            state = self._runs.state(run_id)
+            if not state.is_final or (state is State.SUCCEEDED and not is_damaged):
+                raise WrongState(
+                    f"run {run_id} is {state}; only a failed, cancelled or stopped run can be retried"
+                )
+            if kill_switch:
+                raise WrongState(f"run {run_id} would stop at once: remove its kill switch, {kill_switch}")
+            if not self._store.views.get(run_id).attempts and self._runs.data_plan(run_id):
+                self._store.tokens.unpin(run_id)  # It never started, so it takes its data as it is now.
+            if keeper and self._store.keepers.of(run_id):
+                self._store.keepers.appoint(run_id, keeper)
+            self._runs.set_saved_step(run_id, None)  # It may start over if no sound checkpoint is left.
+            self._prepare_again(run_id, Trigger.RETRY, admission)
+            admission.cap_priority(run_id)
 
-    def _admission(self, run_id: str, caller: Caller) -> Admission:
-        admission = Admission(self._home, self._store, self._store.views.get(run_id).owner, caller)
-        admission.measure()
-        return admission
+    def _existing_kill_switch(self, run_id: str) -> str | None:
+        path = kind_of(self._store, run_id).kill_switch(self._store, run_id)
+        with suppress(TimeoutError):  # The path's disk hangs, which the scheduler will report.
+            if path is not None and in_thread(os.path.lexists, path).result(KILL_SWITCH_TIMEOUT_SECONDS):
+                return path
+        return None
+
+    def _is_model_damaged(self, run_id: str) -> bool:
+        if self._runs.kind(run_id) != TRAINING:
+            return False
+        try:
+            Weights(self._home, self._store).checkpoint(run_id, self._store.views.get(run_id).step)
+        except Damage:
+            return True
+        return False
 
     def _prepare_again(self, run_id: str, trigger: Trigger, admission: Admission) -> None:
         admission.check_again(run_id)
         self._runs.set_failures(run_id, 0)
-        self._runs.transition(run_id, trigger, preparing_reason(self._runs.kind(run_id)), trigger)
+        self._runs.transition(run_id, trigger, preparing_reason(self._runs.kind(run_id)), event=trigger)
         dependencies.line_up(self._store, run_id)
 
     def _change_workers(self, run_id: str, workers: int) -> None:
         spec = spec_of(self._store, run_id)
-        spec.resources.workers, spec.resources.cpus = (
-            workers,
-            submitted_spec_of(self._store, run_id).resources.cpus,
-        )
+        spec.resources.workers = workers
+        # If the cores were `auto`, they are chosen again for the new number of workers.
+        spec.resources.cpus = submitted_spec_of(self._store, run_id).resources.cpus
         is_pinned = self._runs.data_plan(run_id) is not None
         try:
             size = job_size(parse_spec(spec.to_json()), self.machines(), resolve=is_pinned)
@@ -295,11 +326,22 @@ class RunActions:
             raise BadInput(f"run {run_id}: {error}") from None
         self._store.history.add_event(run_id, "workers", f"set to {workers}")
 
-    def _lacks_its_model(self, run_id: str) -> bool:
-        if self._runs.kind(run_id) != TRAINING:
-            return False
-        try:
-            Weights(self._home, self._store).checkpoint(run_id, self._store.views.get(run_id).step)
-        except Damage:
-            return True
-        return False
+    def _check_trigger(self, run_id: str, trigger: Trigger) -> None:
+        kind_of(self._store, run_id).check_trigger(self._store, run_id, trigger)
+
+    def _require_unfinished(self, run_id: str, action: str) -> State:
+        state = self._runs.state(run_id)
+        if state.is_final:
+            raise WrongState(f"run {run_id} is over ({state}), so it cannot be {action}")
+        return state
+
+    def _owner_of(self, run_id: str) -> str:
+        return self._store.views.get(run_id).owner
+
+    def _quotas(self, run_id: str) -> Quotas:
+        return Quotas(self._home, self._store, self._owner_of(run_id))
+
+    def _measured_admission(self, owner: str, caller: Caller) -> Admission:
+        admission = Admission(self._home, self._store, owner, caller)
+        admission.measure()
+        return admission

@@ -1,4 +1,4 @@
-"""What a command that was sent to a node wrote there. It is brought to the run's folder in the home."""
+"""The files that an `--anywhere` command wrote on its node. The scheduler copies them to the home."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ def tar_of(home: Home, output: CommandOutput) -> Path:
 
 
 def outputs_of(home: Home, store: Store, run_id: str) -> list[CommandOutput]:
-    """Of the attempts that are over. One with neither `files` nor `trouble` is on its way."""
+    """Lists the outputs of ended attempts. One with neither `files` nor `trouble` is still being copied."""
     with store.snapshot():
         if store.runs.kind(run_id) != COMMAND or not store.runs.spec(run_id).get("snapshot"):
             raise WrongState(
@@ -35,7 +35,7 @@ def outputs_of(home: Home, store: Store, run_id: str) -> list[CommandOutput]:
 
 
 def collected_output(store: Store, run_id: str, attempt: int | None) -> CommandOutput:
-    """By default the newest."""
+    """Returns the output of that attempt, or by default the newest that has files."""
     for output in reversed(store.command_outputs.of(run_id)):
         if output.files and attempt in (None, output.attempt):
             return output
@@ -43,13 +43,15 @@ def collected_output(store: Store, run_id: str, attempt: int | None) -> CommandO
 
 
 def unfetched_output(store: Store, run_id: str) -> str | None:
-    """What would go with the run although nobody has fetched it, in words."""
+    """Describes the output that nobody has fetched yet, which removing the run would lose."""
     outputs = [each for each in store.command_outputs.of(run_id) if not each.is_fetched]
     parts = []
-    if files := sum(each.files or 0 for each in outputs):
+    files = sum(each.files or 0 for each in outputs)
+    if files:
         size = fmt.size(sum(each.bytes or 0 for each in outputs))
         parts.append(f"{fmt.plural(files, 'file')} ({size}) that it wrote")
-    if hosts := sorted({each.host for each in outputs if each.files is None}):
+    hosts = sorted({each.host for each in outputs if each.files is None})
+    if hosts:
         parts.append(f"whatever it wrote on {', '.join(hosts)}")
     if not parts:
         return None

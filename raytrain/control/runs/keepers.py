@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from raytrain.control.accounts.quotas import Quotas
+from raytrain.control.accounts.quotas import Quotas, bundle_folders
 from raytrain.control.assignments import Ending
 from raytrain.control.kinds.command import CommandSpec, command_of, not_a_node, require_trust, size_of
 from raytrain.control.runs import dependencies
@@ -27,7 +27,10 @@ from raytrain.utils.processes import is_this_boot
 
 class CommandActions:
     def __init__(self, home: Home, store: Store) -> None:
-        self._home, self._store = home, store
+        self._home = home
+        self._store = store
+
+    # What users ask for
 
     def submit(
         self,
@@ -39,20 +42,25 @@ class CommandActions:
         caller: Caller,
         request_key: str | None = None,
     ) -> str:
-        store, quotas = self._store, Quotas(self._home, self._store, owner)
+        store = self._store
+        quotas = Quotas(self._home, store, owner)
         request = RequestKey.of(f"{owner}/{request_key}", spec.model_dump()) if request_key else None
-        self._check_place(kind, spec, keeper, caller)
-        if keeper:  # Ray knows a machine that was renamed by its old name, until it starts again there.
+        self._check_placement(kind, spec, keeper, caller)
+        if keeper:  # Ray knows a renamed machine by its old name, until Ray is started again there.
             spec.host = store.keepers.node_names().get(keeper.space, spec.host)
-        if (view := store.cluster.view()) is None:
+        view = store.cluster.view()
+        if view is None:
             raise ServiceUnreachable("the service has not seen its cluster yet; try again in a moment")
         spec.time = spec.time or min(store.cluster.settings().default_time_seconds, quotas.max_seconds)
         quotas.check_time(spec.time)
-        size, admission = size_of(spec, view), Admission(self._home, store, owner, caller)
+        size = size_of(spec, view)
+        admission = Admission(self._home, store, owner, caller)
         admission.measure()
+
         with store.transaction():
-            if earlier := store.runs.made_by(request):
-                return earlier
+            existing = store.runs.made_by(request)
+            if existing:
+                return existing
             admission.check_new([size], [spec.priority])
             earlier_runs = dependencies.resolve(store, after, caller)
             run_id = store.runs.create(size.spec, size, owner, request, kind)
@@ -60,7 +68,7 @@ class CommandActions:
             dependencies.line_up(store, run_id, earlier_runs)
         return run_id
 
-    def _check_place(self, kind: str, spec: CommandSpec, keeper: Keeper | None, caller: Caller) -> None:
+    def _check_placement(self, kind: str, spec: CommandSpec, keeper: Keeper | None, caller: Caller) -> None:
         if (keeper is None) != (spec.host is None):
             raise BadInput("a command that names its host comes with its keeper, and no other does")
         if kind == LEASE and (spec.snapshot or spec.preemptible):
@@ -69,8 +77,9 @@ class CommandActions:
             raise not_a_node(f"this {spec.host}, which only has the name of the service's machine,")
         require_trust(self._store, spec, caller)
         if spec.snapshot:
-            own = [self._home.bundles / name for name in self._store.uploads.bundle_ids(caller.name or "")]
-            if (path := Path(spec.snapshot)).parent not in own or not path.is_file():
+            own_bundles = bundle_folders(self._home, self._store, caller.name or "")
+            snapshot = Path(spec.snapshot)
+            if snapshot.parent not in own_bundles or not snapshot.is_file():
                 raise BadInput("its snapshot is none of your uploads")
 
     def extend(self, run_id: str, seconds: float, caller: Caller) -> None:
@@ -89,29 +98,39 @@ class CommandActions:
             store.history.add_event(run_id, "time", f"extended to {fmt.duration(total)}")
 
     def _check_no_reservation_is_delayed(self, run_id: str) -> None:
-        for lender in filter(None, (each.borrowed_from for each in self._store.attempts.open(run_id))):
-            if self._store.runs.exists(lender) and self._store.runs.state(lender) is State.QUEUED:
+        """A backfilled run must end in time for the run whose reservation it borrowed."""
+        runs = self._store.runs
+        for attempt in self._store.attempts.open(run_id):
+            lender = attempt.borrowed_from
+            if lender and runs.exists(lender) and runs.state(lender) is State.QUEUED:
                 raise WrongState(
                     f"run {run_id} went ahead of run {lender} because it would end in time, "
                     "so only an admin can extend it while that one waits"
                 )
 
-    def hear(self, run_id: str, news: StatusReport) -> KeeperOrders:
-        store = self._store
-        if any((step := record.get("step")) is None or not 0 <= step < 2**53 for record in news.records):
-            raise BadInput("each record needs a step")
-        if news.attempt:
-            with store.transaction(durable=news.number == 1 or news.exit is not None):
-                if not (attempt := self._held(run_id, news.keeper)) or attempt.id.number != news.attempt:
+    # What keepers ask for
+
+    def hear(self, run_id: str, report: StatusReport) -> KeeperOrders:
+        """Stores a keeper's status report, once however often it is sent, and returns the keeper's orders."""
+        for record in report.records:
+            step = record.get("step")
+            if step is None or not 0 <= step < 2**53:
+                raise BadInput("each record needs a step")
+        if report.attempt:
+            is_first_or_last = report.number == 1 or report.exit is not None
+            with self._store.transaction(durable=is_first_or_last):
+                attempt = self._attempt_held_by(run_id, report.keeper)
+                if not attempt or attempt.id.number != report.attempt:
                     return KeeperOrders(must_end=True)
-                if news.number > attempt.last_report:
-                    self._take(attempt, news)
-                if news.exit:
-                    self._end(attempt, news.exit)
+                if report.number > attempt.last_report:
+                    self._record_report(attempt, report)
+                if report.exit:
+                    self._record_exit(attempt, report.exit)
                     return KeeperOrders()
-        return self.orders(run_id, news.keeper)
+        return self.orders(run_id, report.keeper)
 
     def turns(self, waiting: WaitingKeepers, caller: Caller) -> Turns:
+        """Tells which of the waiting keepers may start, and which are no longer needed."""
         standings = self._store.keepers.standings([run_id for run_id, _ in waiting.keepers])
         turns = Turns()
         for run_id, keeper_id in waiting.keepers:
@@ -124,72 +143,84 @@ class CommandActions:
                 turns.over.append(keeper_id)
         return turns
 
-    def _held(self, run_id: str, keeper: Keeper) -> OpenAttempt | None:
+    def orders(self, run_id: str, keeper: Keeper) -> KeeperOrders:
+        store = self._store
+        with store.snapshot():
+            attempt = self._attempt_held_by(run_id, keeper)
+            if not attempt:
+                is_replaced = store.keepers.of(run_id) != keeper
+                return KeeperOrders(is_over=is_replaced or store.runs.state(run_id).is_final)
+            return KeeperOrders(self._grant(attempt), must_end=attempt.is_yielding or not attempt.is_current)
+
+    def _grant(self, attempt: OpenAttempt) -> Grant:
+        assert attempt.holding
+        settings = self._store.cluster.settings()
+        is_lease = self._store.runs.kind(attempt.id.run) == LEASE
+        return Grant(
+            attempt=attempt.id.number,
+            devices=attempt.holding.devices,
+            gpu_bytes=[slot.gpu_bytes for slot in attempt.slots if slot.device is not None],
+            cpus=attempt.slots[0].cpus,
+            memory_bytes=attempt.slots[0].memory_bytes,
+            seconds=self._store.runs.size(attempt.id.run).max_seconds or 0,
+            grace_seconds=settings.grace_seconds,
+            idle_seconds=settings.idle_lease_seconds if is_lease and attempt.holding.devices else 0,
+        )
+
+    def _attempt_held_by(self, run_id: str, keeper: Keeper) -> OpenAttempt | None:
         """After a retry, an old keeper may still be ending its command while the new one waits."""
         for attempt in self._store.attempts.open(run_id):
             if attempt.holding and attempt.holding.keeper in (keeper, None):
                 return attempt
         return None
 
-    def _take(self, attempt: OpenAttempt, news: StatusReport) -> None:
+    def _record_report(self, attempt: OpenAttempt, report: StatusReport) -> None:
         store = self._store
-        store.keepers.take(attempt, news)
-        store.attempts.set_warning(attempt.id, news.warning)
-        if peak := max(news.use.gpu_bytes, default=0) or news.use.host_bytes:
-            store.runs.note_peak(attempt.id.run, peak)
+        store.keepers.take(attempt, report)
+        store.attempts.set_warning(attempt.id, report.warning)
+        peak_bytes = max(report.use.gpu_bytes, default=0) or report.use.host_bytes
+        if peak_bytes:
+            store.runs.note_peak(attempt.id.run, peak_bytes)
         if attempt.is_current and not attempt.has_begun:
             store.attempts.set_doing(attempt.id, None)
 
-    def orders(self, run_id: str, keeper: Keeper) -> KeeperOrders:
+    def _record_exit(self, attempt: OpenAttempt, exited: Exit) -> None:
         store = self._store
-        with store.snapshot():
-            if not (attempt := self._held(run_id, keeper)):
-                return KeeperOrders(
-                    is_over=store.keepers.of(run_id) != keeper or store.runs.state(run_id).is_final
-                )
-            assert attempt.holding
-            settings, is_lease = store.cluster.settings(), store.runs.kind(run_id) == LEASE
-            grant = Grant(
-                attempt=attempt.id.number,
-                devices=attempt.holding.devices,
-                gpu_bytes=[slot.gpu_bytes for slot in attempt.slots if slot.device is not None],
-                cpus=attempt.slots[0].cpus,
-                memory_bytes=attempt.slots[0].memory_bytes,
-                seconds=store.runs.size(run_id).max_seconds or 0,
-                grace_seconds=settings.grace_seconds,
-                idle_seconds=settings.idle_lease_seconds if is_lease and attempt.holding.devices else 0,
-            )
-            return KeeperOrders(grant, must_end=attempt.is_yielding or not attempt.is_current)
-
-    def _end(self, attempt: OpenAttempt, ending: Exit) -> None:
-        store, run_id = self._store, attempt.id.run
-        at = min(max(ending.at, attempt.started_at), time.time())
-        outcome = _outcome(ending, store.runs.kind(run_id) == LEASE, store.runs.size(run_id).max_seconds)
-        never_started = ending.code is None and not attempt.has_begun
-        if outcome.outcome is Outcome.YIELDED and not (
-            store.runs.size(run_id).is_preemptible or never_started
-        ):
-            outcome = Ending(Outcome.FAILED, f"it was ended, because {attempt.yield_reason}")
-        if ending.code is not None:
-            store.history.add_event(run_id, "ended", f"with exit code {ending.code}")
-        record_ending(store, attempt.id, outcome, at)
-        store.keepers.note_exit(attempt.id, ending, at)
+        run_id = attempt.id.run
+        at = min(max(exited.at, attempt.started_at), time.time())  # The keeper's clock may be off.
+        size = store.runs.size(run_id)
+        ending = _ending_of(exited, is_lease=store.runs.kind(run_id) == LEASE, time_limit=size.max_seconds)
+        never_started = exited.code is None and not attempt.has_begun
+        may_run_again = size.is_preemptible or never_started
+        if ending.outcome is Outcome.YIELDED and not may_run_again:
+            ending = Ending(Outcome.FAILED, f"it was ended, because {attempt.yield_reason}")
+        if exited.code is not None:
+            store.history.add_event(run_id, "ended", f"with exit code {exited.code}")
+        record_ending(store, attempt.id, ending, at)
+        store.keepers.note_exit(attempt.id, exited, at)
 
 
-def _outcome(ending: Exit, is_lease: bool, limit: float | None) -> Ending:
-    if ending.ended_by == "service":
+def _ending_of(exited: Exit, *, is_lease: bool, time_limit: float | None) -> Ending:
+    if exited.ended_by == "service":
         return Ending(Outcome.YIELDED)
-    if ending.ended_by:
-        why = (
-            f"it reached its time limit of {fmt.duration(limit)}"
-            if ending.ended_by == "time"
-            else ending.cause
-        )
-        return Ending(Outcome.STOPPED if is_lease else Outcome.FAILED, why)
-    if ending.code == 0:
+    if exited.ended_by:
+        outcome = Outcome.STOPPED if is_lease else Outcome.FAILED
+        if exited.ended_by == "time":
+            return Ending(outcome, f"it reached its time limit of {fmt.duration(time_limit)}")
+        return Ending(outcome, exited.cause)
+    if exited.code == 0:
         return Ending(Outcome.FINISHED)
-    if ending.code is None:
-        return Ending(Outcome.FAILED, ending.cause)
-    names = [each.name for each in signal.Signals if each + 128 == ending.code]
-    code = f"exit code {ending.code}" + (f" ({names[0]})" if names else "")
-    return Ending(Outcome.FAILED, f"{code}: {ending.cause}" if ending.cause else code)
+    if exited.code is None:
+        return Ending(Outcome.FAILED, exited.cause)
+    detail = _describe_exit_code(exited.code)
+    if exited.cause:
+        detail += f": {exited.cause}"
+    return Ending(Outcome.FAILED, detail)
+
+
+def _describe_exit_code(code: int) -> str:
+    """A process that a signal killed has the exit code 128 plus the signal's number, as in a shell."""
+    for signum in signal.Signals:
+        if code == 128 + signum:
+            return f"exit code {code} ({signum.name})"
+    return f"exit code {code}"

@@ -16,23 +16,22 @@ from raytrain.types.status import CacheEntry, ClusterView, Status, Storage
 from raytrain.types.sweeps import SweepSummary
 from raytrain.utils.formatting import plural
 
+RECENT_RUNS = 10
+RECENT_SWEEPS = 5
+
 
 def cache_entries(store: Store, index: CacheIndex) -> list[CacheEntry]:
-    wanted: dict[str, tuple[int, int]] = {}
+    wanted: dict[str, tuple[int, int]] = {}  # the most tokens and shards that anybody needs of each entry
     for key, _, tokens, shards in store.tokens.needs():
-        before = wanted.get(key, (0, 0))
-        wanted[key] = max(tokens, before[0]), max(shards, before[1])
+        most_tokens, most_shards = wanted.get(key, (0, 0))
+        wanted[key] = max(tokens, most_tokens), max(shards, most_shards)
     return [_cache_entry(entry, wanted.get(entry.key)) for entry in index.summaries()]
 
 
 def _cache_entry(entry: EntrySummary, wanted: tuple[int, int] | None) -> CacheEntry:
     tokens, shards = wanted or (0, 0)
     is_met = entry.complete or (entry.tokens >= tokens and entry.shards >= shards)
-    target: int | None = entry.tokens
-    if not is_met:
-        # A small source ends long before the tokens that were asked of it.
-        known = [n for n in (max(tokens, entry.tokens), entry.expected_tokens) if n and n < UNBOUNDED // 2]
-        target = min(known, default=None)
+    target = entry.tokens if is_met else _target_tokens(entry, tokens)
     return CacheEntry(
         key=entry.key,
         source=entry.source,
@@ -41,7 +40,7 @@ def _cache_entry(entry: EntrySummary, wanted: tuple[int, int] | None) -> CacheEn
         reason=entry.trouble,
         tokens=entry.tokens,
         target=target,
-        percent=100.0 if is_met else target and min(99.9, round(100 * entry.tokens / target, 1)),
+        percent=100.0 if is_met else _percent_built(entry, target),
         bytes=entry.file_bytes,
         shards=entry.shards,
         shards_built=entry.shards_built,
@@ -52,19 +51,31 @@ def _cache_entry(entry: EntrySummary, wanted: tuple[int, int] | None) -> CacheEn
     )
 
 
+def _target_tokens(entry: EntrySummary, wanted_tokens: int) -> int | None:
+    """A small source ends long before the tokens that were asked of it, so the smaller bound counts."""
+    bounds = (max(wanted_tokens, entry.tokens), entry.expected_tokens)
+    return min((bound for bound in bounds if bound and bound < UNBOUNDED // 2), default=None)
+
+
+def _percent_built(entry: EntrySummary, target: int | None) -> float | None:
+    if not target:
+        return None
+    return min(99.9, round(100 * entry.tokens / target, 1))
+
+
 def _state_of(entry: EntrySummary, is_met: bool) -> Literal["building", "ready", "partial", "failed"]:
     if entry.complete:
         return "ready"
-    return "failed" if entry.trouble else "partial" if is_met else "building"
-
-
-RECENT_RUNS, RECENT_SWEEPS = 10, 5
+    if entry.trouble:
+        return "failed"
+    return "partial" if is_met else "building"
 
 
 def status(home: Home, store: Store, index: CacheIndex, limit: int) -> Status:
     loops = health_of_loops(home)
     with store.snapshot():
-        view, cache = store.cluster.view() or ClusterView(), cache_entries(store, index)
+        view = store.cluster.view() or ClusterView()
+        cache = cache_entries(store, index)
         return Status(
             running=store.views.search([State.RUNNING])[::-1],
             queued=store.views.waiting(limit),
@@ -82,32 +93,36 @@ def status(home: Home, store: Store, index: CacheIndex, limit: int) -> Status:
 
 
 def summary_of(store: Store, row: SweepRow) -> SweepSummary:
+    """A sweep has the first state in `precedence` that any of its members has."""
     counts = store.sweeps.counts(row.id)
-    order = (State.RUNNING, State.QUEUED, State.PAUSED, State.PREPARING, State.CANCELLED, *FINISHED_WELL)
-    state = next((state for state in order if state in counts), State.FAILED)
-    if state is State.STOPPED or (
-        state is State.CANCELLED and counts.get(State.SUCCEEDED, 0) > counts[state]
-    ):
+    precedence = (State.RUNNING, State.QUEUED, State.PAUSED, State.PREPARING, State.CANCELLED, *FINISHED_WELL)
+    state = next((state for state in precedence if state in counts), State.FAILED)
+    mostly_succeeded = state is State.CANCELLED and counts.get(State.SUCCEEDED, 0) > counts[state]
+    if state is State.STOPPED or mostly_succeeded:
         state = State.SUCCEEDED
     return SweepSummary(**row._asdict(), state=state, counts=counts)
 
 
 def _storage(home: Home, store: Store, cache_bytes: int) -> Storage:
-    archive, budget = store.archiving.state(), store.cluster.settings().cache_budget_bytes
+    archive = store.archiving.state()
+    budget = store.cluster.settings().cache_budget_bytes
     local = Storage(str(home.root), shutil.disk_usage(home.root).free, cache_bytes, budget)
-    if archive.url:
-        pending = store.archiving.pending_runs()
-        return replace(
-            local,
-            archive=archive.url,
-            restored_runs=archive.restored_runs,
-            pending_runs=pending,
-            damaged=archive.damaged,
-            warning=archive.trouble and f"uploads wait, and are tried again: {archive.trouble}",
-        )
+    if not archive.url:
+        return replace(local, warning=_warning_without_an_archive(store))
+    return replace(
+        local,
+        archive=archive.url,
+        restored_runs=archive.restored_runs,
+        pending_runs=store.archiving.pending_runs(),
+        damaged=archive.damaged,
+        warning=f"uploads wait, and are tried again: {archive.trouble}" if archive.trouble else None,
+    )
+
+
+def _warning_without_an_archive(store: Store) -> str:
     runs = sum(store.views.counts().values())
     accounts = sum(bool(account.role) for account in store.users.accounts().values())
-    lost = f"{plural(runs, 'run')} with {'its model' if runs == 1 else 'their models'}" + (
-        f", and {plural(accounts, 'account')}" if accounts else ""
-    )
-    return replace(local, warning=f"a restart that wipes this disk would lose {lost}")
+    lost = f"{plural(runs, 'run')} with {'its model' if runs == 1 else 'their models'}"
+    if accounts:
+        lost += f", and {plural(accounts, 'account')}"
+    return f"a restart that wipes this disk would lose {lost}"

@@ -1,4 +1,8 @@
-"""Takes each preparing run, and each `cache build`, from its sources to its first tokens."""
+"""Takes each preparing run, and each `cache build`, from its sources to its first tokens.
+
+A request passes three stages: fetching the files that it starts from, pinning its data, and waiting until the
+cache has built the tokens that it needs. The first two run in threads, so `advance` never waits for them.
+"""
 
 import logging
 import sqlite3
@@ -8,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from functools import partial
+from typing import NamedTuple
 
 from raytrain.control.accounts.quotas import Quotas, access_policy_of
 from raytrain.control.fitting.resources import refitted
@@ -24,6 +29,7 @@ from raytrain.errors import Outage, RaytrainError, SpecError
 from raytrain.home import Home
 from raytrain.spec import Spec, parse_spec
 from raytrain.store import Store
+from raytrain.store.runs import JobSize
 from raytrain.store.tokens import PrepareRequest
 from raytrain.types.lifecycle import State, Trigger
 from raytrain.utils.files import is_disk_full
@@ -38,18 +44,30 @@ _NOTHING_TO_FETCH: Future[None] = Future()
 _NOTHING_TO_FETCH.set_result(None)
 
 
+class _Target(NamedTuple):
+    """A request's pinned data, and the tokens that the cache must have before the request is done."""
+
+    spec: Spec
+    plan: DataPlan
+    needs: list[Need]
+
+
 @dataclass
 class _Work:
+    """How far one request has come. After a restart it is rebuilt from the store."""
+
     fetching: Future[None] | None = None
     pinning: Future[Pinned] | None = None
-    pinned: tuple[Spec, DataPlan, list[Need]] | None = None  # with the needs that end the order
-    said: str | None = None
-    not_before: float = 0.0  # after a full disk
+    target: _Target | None = None
+    last_reason: str | None = None
+    not_before: float = 0.0  # It is set after a full disk.
 
 
 class Preparation:
     def __init__(self, home: Home, store: Store, cache: TokenCache) -> None:
-        self._home, self._store, self._cache = home, store, cache
+        self._home = home
+        self._store = store
+        self._cache = cache
         self._threads = ThreadPoolExecutor(PINNING_THREADS)
         self._work: dict[PrepareRequest, _Work] = {}
 
@@ -59,164 +77,201 @@ class Preparation:
 
     @property
     def is_pinning(self) -> bool:
-        """An entry that is being pinned is not yet known to be needed."""
+        """While data is being pinned, the store does not yet know which cache entries it needs."""
         return any(work.pinning for work in self._work.values())
 
     def advance(self, heartbeat: Callable[[], None] = lambda: None) -> None:
-        orders = self._store.tokens.open_orders()
-        self._work = {order: self._work.get(order) or _Work() for order in orders}
-        for order, work in self._work.items():
+        requests = self._store.tokens.open_orders()
+        self._work = {request: self._work.get(request) or _Work() for request in requests}
+        for request, work in self._work.items():
             heartbeat()
             try:
                 if time.monotonic() >= work.not_before:
-                    self._advance(order, work)
+                    self._advance(request, work)
             except Exception as error:
-                self._handle(order, error)
+                self._handle_error(request, error)
         self._cache.want(Need(*row) for row in self._store.tokens.needs())
 
-    def _has_files_to_gather(self, order: PrepareRequest) -> bool:
-        """A command has none, and so never waits for a thread behind runs that fetch their weights."""
-        if not order.is_run:
-            return False
-        kind = KINDS[order.kind]
-        return kind.needs_tokens or kind.pinning(self._home, self._store, order) is not None
-
-    def _gather(self, order: PrepareRequest) -> None:
-        """What a run starts from, other than its tokens. It waits for an archive that is away."""
-        while self._store.tokens.is_open(order):
-            try:
-                Weights(self._home, self._store).prepare(order.id)
-                break
-            except Outage as outage:
-                self._say(order, f"waiting for its files: {outage}")
-                time.sleep(OUTAGE_SECONDS)
-        if pin := KINDS[order.kind].pinning(self._home, self._store, order):
-            pin(partial(self._say, order))
-
-    def _advance(self, order: PrepareRequest, work: _Work) -> None:
+    def _advance(self, request: PrepareRequest, work: _Work) -> None:
         if not work.fetching:
-            if self._has_files_to_gather(order):
-                work.fetching = self._threads.submit(self._gather, order)
-            else:
-                work.fetching = _NOTHING_TO_FETCH
+            work.fetching = self._start_fetching(request)
         if not work.fetching.done():
             return
-        work.fetching.result()
-        if order.is_run and not KINDS[order.kind].needs_tokens:
-            with self._store.transaction():
-                if self._store.tokens.is_open(order):
-                    self._store.runs.transition(order.id, Trigger.READY, "waiting for the scheduler")
+        work.fetching.result()  # This raises the thread's error.
+        if request.is_run and not KINDS[request.kind].needs_tokens:
+            self._queue_without_tokens(request)
             return
+
         if work.pinning:
             if not work.pinning.done():
                 return
-            pinning, work.pinning = work.pinning, None
-            self._record(order, pinning.result())
-        if not work.pinned:
-            values, stored_plan = self._store.tokens.spec_and_plan(order)
+            pinning = work.pinning
+            work.pinning = None
+            self._record_pinned(request, pinning.result())
+        if not work.target:
+            values, stored_plan = self._store.tokens.spec_and_plan(request)
             spec = parse_spec(values)
             if stored_plan is None:
-                access = access_policy_of(self._home, self._store, order.member)
-                work.pinning = self._threads.submit(self._cache.pin, spec, partial(self._say, order), access)
+                work.pinning = self._start_pinning(request, spec)
                 return
-            plan = DataPlan.from_json(stored_plan)
-            self._cache.look_again(needs_to_finish(spec, plan))
-            needs = needs_to_start(spec, plan, order.step) if order.is_run else _all_needs(order, spec, plan)
-            work.pinned = spec, plan, needs
-        spec, plan, needs = work.pinned
-        progress = progress_towards(self._cache, needs)
-        if progress.ready:
-            self._finish(order, spec, plan)
-        elif work.said != str(progress):
-            work.said = str(progress)
-            self._say(order, work.said)
+            work.target = self._target_of(request, spec, DataPlan.from_json(stored_plan))
 
-    def _record(self, order: PrepareRequest, pinned: Pinned) -> None:
-        needs = [astuple(need) for need in _all_needs(order, pinned.spec, pinned.plan)]
+        progress = progress_towards(self._cache, work.target.needs)
+        if progress.ready:
+            self._finish(request, work.target.spec, work.target.plan)
+        elif work.last_reason != str(progress):
+            work.last_reason = str(progress)
+            self._set_reason(request, work.last_reason)
+
+    # Fetching
+
+    def _start_fetching(self, request: PrepareRequest) -> Future[None]:
+        """A command has no files, and so never waits for a thread behind runs that fetch their weights."""
+        if request.is_run:
+            kind = KINDS[request.kind]
+            if kind.needs_tokens or kind.pinning(self._home, self._store, request) is not None:
+                return self._threads.submit(self._fetch, request)
+        return _NOTHING_TO_FETCH
+
+    def _fetch(self, request: PrepareRequest) -> None:
+        """Fetches all that a run starts from but its tokens. It waits while the archive is unreachable."""
+        while self._store.tokens.is_open(request):
+            try:
+                Weights(self._home, self._store).prepare(request.id)
+                break
+            except Outage as outage:
+                self._set_reason(request, f"waiting for its files: {outage}")
+                time.sleep(OUTAGE_SECONDS)
+        pin = KINDS[request.kind].pinning(self._home, self._store, request)
+        if pin:
+            pin(partial(self._set_reason, request))
+
+    def _queue_without_tokens(self, request: PrepareRequest) -> None:
+        with self._store.transaction():
+            if self._store.tokens.is_open(request):
+                self._store.runs.transition(request.id, Trigger.READY, "waiting for the scheduler")
+
+    # Pinning
+
+    def _start_pinning(self, request: PrepareRequest, spec: Spec) -> Future[Pinned]:
+        access = access_policy_of(self._home, self._store, request.member)
+        return self._threads.submit(self._cache.pin, spec, partial(self._set_reason, request), access)
+
+    def _record_pinned(self, request: PrepareRequest, pinned: Pinned) -> None:
+        needs = [astuple(need) for need in _all_needs(request, pinned.spec, pinned.plan)]
         recipes = {recipe.id: recipe for recipe in pinned.recipes}
         with self._store.transaction():
-            if self._store.tokens.is_open(order):
-                self._store.tokens.pin(order, pinned.spec.to_json(), pinned.plan, recipes, needs)
-                if order.is_run and pinned.spec.checkpoint.start:
-                    reset_inherited_validation(self._store, order.id, pinned.spec, pinned.plan)
-                for note in pinned.notes if order.is_run else ():
-                    self._store.history.add_event(order.id, "data", note)
-                for warning in pinned.warnings if order.is_run else ():
-                    self._store.history.add_event(order.id, "warning", warning)
-
-    def _finish(self, order: PrepareRequest, spec: Spec, plan: DataPlan) -> None:
-        store, warnings = self._store, check_trainable(self._cache.layout, spec, plan)
-        if not order.is_run:
-            with store.transaction():
-                if store.tokens.is_open(order):
-                    store.tokens.end_build(order.id, None)
-            return
-        if not store.cluster.view() or store.sweeps.is_waiting(order.id):
-            return
-        run, size = store.views.get(order.id), None
-        if not run.attempts:  # the vocabulary is known now
-            spec = spec_of(store, order.id)
-            try:
-                size = refitted(store, order.id, spec)
-            except SpecError as refusal:
-                if store.runs.machines(order.id):
-                    raise
-                self._say(order, f"waiting for machines: {refusal}")  # it may have been admitted for more
+            if not self._store.tokens.is_open(request):
                 return
-            Quotas(self._home, store, run.owner).check_run(size, order.id)
+            self._store.tokens.pin(request, pinned.spec.to_json(), pinned.plan, recipes, needs)
+            if not request.is_run:
+                return
+            if pinned.spec.checkpoint.start:
+                reset_inherited_validation(self._store, request.id, pinned.spec, pinned.plan)
+            for note in pinned.notes:
+                self._store.history.add_event(request.id, "data", note)
+            for warning in pinned.warnings:
+                self._store.history.add_event(request.id, "warning", warning)
+
+    def _target_of(self, request: PrepareRequest, spec: Spec, plan: DataPlan) -> _Target:
+        """A run waits only for its first tokens, and a `cache build` for all of them."""
+        self._cache.look_again(needs_to_finish(spec, plan))
+        if request.is_run:
+            return _Target(spec, plan, needs_to_start(spec, plan, request.step))
+        return _Target(spec, plan, _all_needs(request, spec, plan))
+
+    # Finishing
+
+    def _finish(self, request: PrepareRequest, spec: Spec, plan: DataPlan) -> None:
+        warnings = check_trainable(self._cache.layout, spec, plan)
+        if request.is_run:
+            self._queue_run(request, plan, warnings)
+            return
+        with self._store.transaction():
+            if self._store.tokens.is_open(request):
+                self._store.tokens.end_build(request.id, None)
+
+    def _queue_run(self, request: PrepareRequest, plan: DataPlan, warnings: list[str]) -> None:
+        store = self._store
+        run_id = request.id
+        if not store.cluster.view() or store.sweeps.is_waiting(run_id):
+            return
+        run = store.views.get(run_id)
+        size = None
+        if not run.attempts:
+            size = self._refit(request, run.owner)
+            if size is None:
+                return
         with store.transaction():
-            if not store.tokens.is_open(order) or store.sweeps.is_waiting(order.id):
+            if not store.tokens.is_open(request) or store.sweeps.is_waiting(run_id):
                 return
             if size:
-                size.spec["priority"] = store.views.get(order.id).priority  # it may have changed meanwhile
-                store.runs.set_size(order.id, size)
-                described = descriptions(self._cache.layout, plan)
-                store.history.add_lines(order.id, [(time.time(), f"data: {line}") for line in described])
+                size.spec["priority"] = store.views.get(run_id).priority  # It may have changed meanwhile.
+                store.runs.set_size(run_id, size)
+                lines = descriptions(self._cache.layout, plan)
+                store.history.add_lines(run_id, [(time.time(), f"data: {line}") for line in lines])
                 for warning in warnings:
-                    store.history.add_event(order.id, "warning", warning)
+                    store.history.add_event(run_id, "warning", warning)
             store.runs.transition(
-                order.id, Trigger.READY, "waiting for the scheduler", "its first tokens are ready"
+                run_id, Trigger.READY, "waiting for the scheduler", event="its first tokens are ready"
             )
 
-    def _say(self, order: PrepareRequest, reason: str) -> None:
-        if order.is_run:
-            self._store.runs.set_reason(order.id, State.PREPARING, reason)
-        else:
-            self._store.tokens.set_build_reason(order.id, reason)
-
-    def _handle(self, order: PrepareRequest, error: Exception) -> None:
+    def _refit(self, request: PrepareRequest, owner: str) -> JobSize | None:
+        """Sizes a run again now that its vocabulary is known. Returns None if it must wait for machines."""
+        spec = spec_of(self._store, request.id)
         try:
-            if is_disk_full(error):
-                raise error
-            self._fail(order, error)
-        except Exception as cause:  # recording a failure needs space too
-            if not is_disk_full(cause):
+            size = refitted(self._store, request.id, spec)
+        except SpecError as refusal:
+            if self._store.runs.machines(request.id):
                 raise
-            self._wait_for_space(order, cause)
+            # The machines that it was admitted for are not recorded, and may have been larger.
+            self._set_reason(request, f"waiting for machines: {refusal}")
+            return None
+        Quotas(self._home, self._store, owner).check_run(size, request.id)
+        return size
 
-    def _wait_for_space(self, order: PrepareRequest, error: Exception) -> None:
-        """It starts anew after a pause. The orders behind it go on, and may need less space."""
-        if not self._work[order].not_before:
-            log.warning("%s waits for disk space: %s", order.id, error)
-        self._work[order] = _Work(not_before=time.monotonic() + OUTAGE_SECONDS)
+    def _set_reason(self, request: PrepareRequest, reason: str) -> None:
+        if request.is_run:
+            self._store.runs.set_reason(request.id, State.PREPARING, reason)
+        else:
+            self._store.tokens.set_build_reason(request.id, reason)
+
+    # Errors
+
+    def _handle_error(self, request: PrepareRequest, error: Exception) -> None:
+        if is_disk_full(error):
+            self._wait_for_space(request, error)
+            return
+        try:
+            self._fail(request, error)
+        except Exception as store_error:  # Recording a failure needs disk space too.
+            if not is_disk_full(store_error):
+                raise
+            self._wait_for_space(request, store_error)
+
+    def _wait_for_space(self, request: PrepareRequest, error: Exception) -> None:
+        """The request starts anew after a pause. Those behind it go on, since they may need less space."""
+        if not self._work[request].not_before:
+            log.warning("%s waits for disk space: %s", request.id, error)
+        self._work[request] = _Work(not_before=time.monotonic() + OUTAGE_SECONDS)
         drop_ballast(self._home)
-        with suppress(sqlite3.OperationalError):  # not even the reason fits
-            self._say(order, DISK_FULL)
+        with suppress(sqlite3.OperationalError):  # There may be no room even for the reason.
+            self._set_reason(request, DISK_FULL)
 
-    def _fail(self, order: PrepareRequest, error: Exception) -> None:
+    def _fail(self, request: PrepareRequest, error: Exception) -> None:
         cause = str(error)
         if not isinstance(error, RaytrainError):
-            log.exception("preparing %s failed", order.id)
+            log.exception("preparing %s failed", request.id)
             cause = f"preparing its data failed: {type(error).__name__}: {error}"
         with self._store.transaction():
-            if not self._store.tokens.is_open(order):
+            if not self._store.tokens.is_open(request):
                 return
-            if order.is_run:
-                self._store.runs.transition(order.id, Trigger.FAIL, storable(cause))
+            if request.is_run:
+                self._store.runs.transition(request.id, Trigger.FAIL, storable(cause))
             else:
-                self._store.tokens.end_build(order.id, storable(cause))
+                self._store.tokens.end_build(request.id, storable(cause))
 
 
-def _all_needs(order: PrepareRequest, spec: Spec, plan: DataPlan) -> list[Need]:
+def _all_needs(request: PrepareRequest, spec: Spec, plan: DataPlan) -> list[Need]:
     needs = needs_to_finish(spec, plan)
-    return whole(needs) if order.whole else needs
+    return whole(needs) if request.whole else needs

@@ -13,11 +13,11 @@ from raytrain.types.users import Caller
 from raytrain.utils.files import size_of
 
 SHORTEST_PREFIX = 6
-NAMED_IDS = 6  # in one message
+MAX_NAMED_IDS = 6  # in one message
 
 
 def plan(home: Home, store: Store, references: Sequence[str], caller: Caller) -> list[Removal]:
-    """What removing those runs and sweeps would take. It refuses all of it if it refuses any."""
+    """Lists what removing these runs and sweeps would delete. If one is refused, all are."""
     removals: dict[str, Removal] = {}
     for reference in references:
         found = identify(store, reference, caller)
@@ -31,7 +31,7 @@ def plan(home: Home, store: Store, references: Sequence[str], caller: Caller) ->
 
 
 def remove_run(home: Home, store: Store, reference: str, caller: Caller, *, dry_run: bool) -> Removal:
-    """From the archive too. What other runs took from it is theirs, and stays."""
+    """Removes a run, from the archive too. Other runs keep the files that they took from it."""
     run_id = identify(store, reference, caller)
     if not store.runs.exists(run_id):
         raise BadInput(f'"{reference}" is a sweep: remove each of its runs, as `raytrain rm` does')
@@ -50,28 +50,33 @@ def remove_run(home: Home, store: Store, reference: str, caller: Caller, *, dry_
 
 
 def identify(store: Store, reference: str, caller: Caller) -> str:
-    """The id of the one run or sweep that has this id or this name, or whose id starts so.
+    """Returns the id of the one run or sweep that has this id, this name, or this prefix of an id.
 
-    Other commands take any start of an id, and the newest of several runs with a name. A removal cannot be
-    undone, so it takes neither a start that could be a word, such as "e3" or "decade", nor a shared name.
+    Other commands take any prefix, and the newest of several runs with one name. A removal cannot be
+    undone, so it takes neither a prefix that could be a word, such as "e3" or "decade", nor a shared name.
     """
-    could_be_a_word = len(reference) < SHORTEST_PREFIX or reference.isalpha()
     candidates = store.runs.candidates(reference)
-    theirs = [each.id for each in candidates if each.name == reference and not caller.owns(each.owner)]
-    hidden = store.views.with_private_names(theirs)  # trying a name must not tell it
+    # Another member's private name does not match, or trying names would reveal it.
+    of_others = [each.id for each in candidates if each.name == reference and not caller.owns(each.owner)]
+    hidden = store.views.with_private_names(of_others)
     candidates = [each for each in candidates if each.id not in hidden]
-    exact = [each for each in candidates if each.id == reference]
-    named = [each for each in candidates if each.name == reference]
-    if not (exact or named) and candidates and could_be_a_word:
+
+    by_id = [each for each in candidates if each.id == reference]
+    by_name = [each for each in candidates if each.name == reference]
+    could_be_a_word = len(reference) < SHORTEST_PREFIX or reference.isalpha()
+    if candidates and not by_id and not by_name and could_be_a_word:
         raise NotFound(
             f'no run or sweep has the id or name "{reference}". To remove one by the start of its id, give '
             f"at least {SHORTEST_PREFIX} characters with a digit among them"
         )
-    matches = exact or [each for each in named if caller.owns(each.owner)] or named or candidates
+    own_by_name = [each for each in by_name if caller.owns(each.owner)]
+    matches = by_id or own_by_name or by_name or candidates
     if not matches:
         raise NotFound(f'no run has the id or name "{reference}"; `raytrain ls` lists them')
     if len(matches) > 1:
-        ids = ", ".join(each.id for each in matches[:NAMED_IDS]) + " and more" * (len(matches) > NAMED_IDS)
+        ids = ", ".join(each.id for each in matches[:MAX_NAMED_IDS])
+        if len(matches) > MAX_NAMED_IDS:
+            ids += " and more"
         raise BadInput(f'"{reference}" could be any of {ids}: give an id, or choose them all with --name')
     return matches[0].id
 

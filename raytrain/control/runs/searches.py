@@ -1,4 +1,4 @@
-"""From the words of a search, such as `optimizer.lr>1e-3`, to what the store looks up."""
+"""Parses the terms of a search, such as `optimizer.lr>1e-3`, into what the store looks up."""
 
 import difflib
 import math
@@ -17,9 +17,10 @@ from raytrain.types.scores import CURVE_PREFIX, SCORE_METRICS
 from raytrain.types.searches import Keys
 
 _CONDITION = re.compile(rf"([^!<>=]+)({'|'.join(OPERATORS)})=?(.*)", re.DOTALL)
-_OPEN_ENDED = ("model.config.", "model.options.", "optimizer.options.", "loss.options.")
-_TEXTS = ("id", "name", "owner", "project", "note", "sweep", "parent")
-_WORDS = {"true": 1, "false": 0, "null": None, "": None}
+# These sections take any key.
+_OPEN_SECTIONS = ("model.config.", "model.options.", "optimizer.options.", "loss.options.")
+_TEXT_COLUMNS = ("id", "name", "owner", "project", "note", "sweep", "parent")
+_LITERALS = {"true": 1, "false": 0, "null": None, "": None}
 
 
 @cache
@@ -29,45 +30,70 @@ def _settings() -> list[str]:
 
 def keys_in(store: Store) -> Keys:
     tags, projects, scores = store.searching.labels()
-    return Keys(list(dict.fromkeys([*COLUMNS, *scores, *_settings(), *METRICS])), tags, projects)
+    names = dict.fromkeys([*COLUMNS, *scores, *_settings(), *METRICS])
+    return Keys(list(names), tags, projects)
 
 
 def key_of(name: str) -> Key:
-    name = "owner" if name.strip() == "user" else name.strip()
-    label, _, metric = name.removeprefix(CURVE_PREFIX).rpartition("/")
-    parts = name.split(".")
+    name = name.strip()
+    if name == "user":
+        name = "owner"
     if name in COLUMNS:
         return Key("column", (name,))
+    label, _, metric = name.removeprefix(CURVE_PREFIX).rpartition("/")
     if label and metric in SCORE_METRICS:
         return Key("score", (f"$.metrics.{metric}", label))
     if name in METRICS:
         return Key("validation" if name.startswith("val_") else "metric", (f"$.{name}",))
-    is_setting = ".".join(part for part in parts if not part.isdecimal()) in _settings()
-    if (is_setting or name.startswith(_OPEN_ENDED)) and all(
-        re.fullmatch(r"\w{1,100}", p, re.ASCII) for p in parts
-    ):
-        return Key(
-            "setting", ("$" + "".join(f"[{int(p[:9])}]" if p.isdecimal() else f".{p}" for p in parts),)
-        )
+    if _is_setting(name):
+        return Key("setting", (_json_path(name),))
+    raise BadInput(f'"{name[:100]}" is no column, setting or metric{_hint_for(name)}')
+
+
+def _is_setting(name: str) -> bool:
+    parts = name.split(".")
+    without_indexes = ".".join(part for part in parts if not part.isdecimal())
+    is_known = without_indexes in _settings() or name.startswith(_OPEN_SECTIONS)
+    return is_known and all(re.fullmatch(r"\w{1,100}", part, re.ASCII) for part in parts)
+
+
+def _json_path(setting: str) -> str:
+    """For example, `data.sources.0.path` becomes `$.data.sources[0].path`."""
+    path = "$"
+    for part in setting.split("."):
+        path += f"[{int(part[:9])}]" if part.isdecimal() else f".{part}"
+    return path
+
+
+def _hint_for(name: str) -> str:
     known = [*COLUMNS, *_settings(), *METRICS]
-    near = [each for each in known if each.endswith(f".{name}")] or difflib.get_close_matches(
-        name[:100], known, 1
-    )
-    hint = f'. Did you mean "{near[0]}"?' if near else ", and no score such as arc_easy/acc"
-    raise BadInput(f'"{name[:100]}" is no column, setting or metric{hint}')
+    near = [key for key in known if key.endswith(f".{name}")]
+    if not near:
+        near = difflib.get_close_matches(name[:100], known, n=1)
+    return f'. Did you mean "{near[0]}"?' if near else ", and no score such as arc_easy/acc"
 
 
 def condition_of(text: str) -> Condition:
-    if not (match := _CONDITION.fullmatch(text)):
+    match = _CONDITION.fullmatch(text)
+    if not match:
         raise BadInput(f'a condition is a key, one of = != < <= > >=, and a value, not "{text[:100]}"')
-    key, operator, given = key_of(match[1]), match[2], match[3].strip()
+    key = key_of(match[1])
+    operator = match[2]
+    given = match[3].strip()
     if key == Key("column", ("tags",)):
         raise BadInput("tags have a filter of their own")
-    if given and key.source == "column" and key.parts[0] in _TEXTS:
+    if given and key.source == "column" and key.parts[0] in _TEXT_COLUMNS:
         return Condition(key, operator, given)
-    value: str | float | None = _WORDS.get(given.lower(), given)
-    with suppress(ValueError, TypeError, ArithmeticError):
-        value = number if math.isfinite(number := float(as_count(given))) else value
+    value = _parse_value(given)
     if operator not in ("=", "!=") and not isinstance(value, int | float):
         raise BadInput(f'{operator} takes a number, not "{given[:100]}"')
     return Condition(key, operator, value)
+
+
+def _parse_value(text: str) -> str | float | None:
+    """Reads a finite number such as `2M`, or a literal such as `true`. Anything else stays text."""
+    with suppress(ValueError, TypeError, ArithmeticError):
+        number = float(as_count(text))
+        if math.isfinite(number):
+            return number
+    return _LITERALS.get(text.lower(), text)

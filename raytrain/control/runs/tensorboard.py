@@ -13,32 +13,42 @@ from raytrain.store.attempts import AttemptId
 from raytrain.types.runs import TRAINING
 from raytrain.utils.threads import in_thread
 
-PATIENCE_SECONDS = 20.0  # the folder may be on a share that hangs
+TIMEOUT_SECONDS = 20.0  # The folder may be on a network share that hangs.
 
 
 class TensorBoardWriter:
     def __init__(self, home: Home, store: Store) -> None:
-        self._home, self._store = home, store
+        self._home = home
+        self._store = store
         self._given_up: set[AttemptId] = set()
-        self._place = lru_cache(1024)(self._read_place)
-
-    def _read_place(self, run_id: str) -> bool | str:
-        return self._store.runs.kind(run_id) == TRAINING and spec_of(self._store, run_id).logging.tensorboard
+        self._folder_of = lru_cache(1024)(self._read_folder)
 
     def add(self, attempt: AttemptId, records: Sequence[Record]) -> None:
-        if not records or attempt in self._given_up or not (place := self._place(attempt.run)):
+        if not records or attempt in self._given_up:
             return
-        folder = self._home.outputs(attempt.run) if place is True else Path(place, attempt.run)
-        began = self._store.attempts.open(attempt.run)
+        folder = self._folder_of(attempt.run)
+        if folder is None:
+            return
+        open_attempts = self._store.attempts.open(attempt.run)
+        if not open_attempts:
+            return
         try:
-            if began:
-                in_thread(_append, folder, attempt, began[0].started_at, records).result(PATIENCE_SECONDS)
-        except Exception as error:  # a logger never fails a run
+            in_thread(_append, folder, attempt, open_attempts[0].started_at, records).result(TIMEOUT_SECONDS)
+        except Exception as error:  # A logger never fails a run.
             self._given_up.add(attempt)
             cause = str(error) or "it does not answer"
             self._store.history.add_event(
                 attempt.run, "warning", f"no TensorBoard events in {folder}: {cause}"
             )
+
+    def _read_folder(self, run_id: str) -> Path | None:
+        """Returns None for a run that asks for no event files."""
+        if self._store.runs.kind(run_id) != TRAINING:
+            return None
+        setting = spec_of(self._store, run_id).logging.tensorboard
+        if not setting:
+            return None
+        return self._home.outputs(run_id) if setting is True else Path(setting, run_id)
 
 
 def _append(folder: Path, attempt: AttemptId, started_at: float, records: Sequence[Record]) -> None:
@@ -46,5 +56,7 @@ def _append(folder: Path, attempt: AttemptId, started_at: float, records: Sequen
 
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / events.file_name(started_at, *attempt)).open("ab") as file:
-        start = b"" if file.tell() else events.beginning(int(records[0]["step"] or 0), time.time())
-        file.write(start + events.events_of(records, time.time()))
+        header = b""
+        if file.tell() == 0:
+            header = events.beginning(int(records[0]["step"] or 0), time.time())
+        file.write(header + events.events_of(records, time.time()))

@@ -1,1 +1,1 @@
-"""Keeping the service well: its disk, its health and its webhook."""
+"""Upkeep of the service: its disk space, the health of its loops, and its webhook."""

@@ -1,13 +1,14 @@
-"""Each of the service's loops shows that it is alive, in a file: the store's lock may be what hangs.
+"""Heartbeats, by which each of the service's loops shows that it is alive.
 
-A file has a fixed size and is written in place, so a full disk stops no heartbeat.
+They are files and not rows in the store, because the store's lock may be what hangs. A file has a fixed size
+and is written in place, so a full disk stops no heartbeat.
 """
 
 import os
 import struct
 import time
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import psutil
 
@@ -15,21 +16,24 @@ from raytrain.home import Home
 from raytrain.types.status import LoopHealth
 from raytrain.utils import formatting as fmt
 
-SUPERVISOR, API, SCHEDULER, RECORDER, TOKEN_CACHE = (
-    "supervisor",
-    "api",
-    "scheduler",
-    "recorder",
-    "token-cache",
-)
-ARCHIVE, PUBLISHER = "archive-uploader", "publisher"
+SUPERVISOR = "supervisor"
+API = "api"
+SCHEDULER = "scheduler"
+RECORDER = "recorder"
+TOKEN_CACHE = "token-cache"
+ARCHIVE = "archive-uploader"
+PUBLISHER = "publisher"
 LOOPS = (SUPERVISOR, API, SCHEDULER, RECORDER, TOKEN_CACHE, ARCHIVE, PUBLISHER)
 
-STALL_SECONDS = 20.0  # of silence, after which a loop is restarted. It is reported after half of that
+STALL_SECONDS = 20.0  # A loop that is silent this long is restarted. It is reported after half of that.
 START_SECONDS = 180.0
-TRANSFER_SECONDS, SLOWEST_BYTES_PER_SECOND = 300.0, 10**5  # for a call that has timeouts of its own
-NEWS_SECONDS = 900.0  # for which a restart is told
-_BEAT, _RESTARTS = struct.Struct("<qddd"), struct.Struct("<qd")
+TRANSFER_SECONDS = 300.0  # This is generous, since a transfer has timeouts of its own.
+SLOWEST_BYTES_PER_SECOND = 10**5
+RESTART_WARNING_SECONDS = 900.0  # A restart is shown as a warning for this long.
+
+# A heartbeat file holds the fields of a `Pulse`, in two parts that are written separately.
+_BEAT = struct.Struct("<qddd")
+_RESTARTS = struct.Struct("<qd")
 
 
 def seconds_to_send(size: int) -> float:
@@ -37,9 +41,9 @@ def seconds_to_send(size: int) -> float:
 
 
 class Pulse(NamedTuple):
-    pid: int = 0  # 0 while it starts
-    born_at: float = 0.0  # of that process
-    at: float = 0.0  # on the monotonic clock
+    pid: int = 0  # 0 while the loop starts
+    born_at: float = 0.0  # when that process was created
+    at: float = 0.0  # the last beat, on the monotonic clock
     allowed_seconds: float = 0.0  # until the next beat; 0 if the loop is not in use
     restarts: int = 0  # after a stall
     restarted_at: float = 0.0
@@ -48,14 +52,18 @@ class Pulse(NamedTuple):
 class Heartbeat:
     def __init__(self, home: Home, loop: str) -> None:
         self._path = home.heartbeats / loop
-        self._process = os.getpid(), psutil.Process().create_time()
-        self._last = 0.0, 0.0
+        self._pid = os.getpid()
+        self._born_at = psutil.Process().create_time()
+        self._last_beat_at = 0.0
+        self._last_allowed_seconds = 0.0
 
     def beat(self, allowed_seconds: float = STALL_SECONDS) -> None:
-        """It is cheap enough for any loop: it writes once a second at most."""
-        if (now := time.monotonic()) > self._last[0] + 1 or allowed_seconds != self._last[1]:
-            self._last = now, allowed_seconds
-            self._write(0, _BEAT.pack(*self._process, now, allowed_seconds))
+        """Cheap enough for any loop: it writes once a second at most, unless `allowed_seconds` changes."""
+        now = time.monotonic()
+        if now > self._last_beat_at + 1 or allowed_seconds != self._last_allowed_seconds:
+            self._last_beat_at = now
+            self._last_allowed_seconds = allowed_seconds
+            self._write(0, _BEAT.pack(self._pid, self._born_at, now, allowed_seconds))
 
     def beat_before_sending(self, size: int) -> None:
         self.beat(seconds_to_send(size))
@@ -76,7 +84,7 @@ class Heartbeat:
         return Pulse()
 
     def _write(self, offset: int, content: bytes) -> None:
-        with suppress(OSError):  # the loop itself matters more
+        with suppress(OSError):  # A heartbeat that cannot be written must not end its loop.
             self._path.parent.mkdir(exist_ok=True)
             descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
             try:
@@ -86,20 +94,28 @@ class Heartbeat:
 
 
 def health_of_loops(home: Home) -> list[LoopHealth]:
-    """Of those in use. None is while the service is down."""
-    pulses = {loop: Heartbeat(home, loop).read() for loop in LOOPS} if home.running_service() else {}
+    """Returns the health of each loop that is in use. While the service is down, none is."""
+    if not home.running_service():
+        return []
+    pulses = {loop: Heartbeat(home, loop).read() for loop in LOOPS}
     return [_health(loop, pulse) for loop, pulse in pulses.items() if pulse.allowed_seconds]
 
 
 def _health(loop: str, pulse: Pulse) -> LoopHealth:
-    silent = max(0.0, time.monotonic() - pulse.at)
+    silent_seconds = max(0.0, time.monotonic() - pulse.at)
     return LoopHealth(
         name=loop,
-        state="stalled" if silent > pulse.allowed_seconds / 2 else "ok" if pulse.pid else "starting",
-        silent_seconds=round(silent, 1),
+        state=_state_of(pulse, silent_seconds),
+        silent_seconds=round(silent_seconds, 1),
         restarts=pulse.restarts,
         restarted_at=pulse.restarted_at or None,
     )
+
+
+def _state_of(pulse: Pulse, silent_seconds: float) -> Literal["stalled", "ok", "starting"]:
+    if silent_seconds > pulse.allowed_seconds / 2:
+        return "stalled"
+    return "ok" if pulse.pid else "starting"
 
 
 def warnings_about(loops: list[LoopHealth]) -> list[str]:
@@ -112,6 +128,6 @@ def warnings_about(loops: list[LoopHealth]) -> list[str]:
             warnings.append(
                 f"the {loop.name} has been stalled for {fmt.duration(loop.silent_seconds)}; {remedy}"
             )
-        elif loop.restarted_at and time.time() < loop.restarted_at + NEWS_SECONDS:
+        elif loop.restarted_at and time.time() < loop.restarted_at + RESTART_WARNING_SECONDS:
             warnings.append(f"the {loop.name} stalled, and was restarted {fmt.ago(loop.restarted_at)}")
     return warnings

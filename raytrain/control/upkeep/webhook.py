@@ -33,16 +33,8 @@ def send_due_notices(
     for notice in store.notices.due(now):
         heartbeat()
         try:
-            if store.cluster.settings().webhook and (run := store.views.get(notice.run)).state.is_final:
-                url = home.webhook_file.read_text()
-                if is_plain_http(url) and not store.cluster.settings().webhook_allows_http:
-                    raise BadInput("its URL is plain HTTP to another host: set it again, with --allow-http")
-                message = msgspec.json.encode(_message(_for_the_group(home, store, run)))
-                request = Request(url, message, {"Content-Type": "application/json"})
-                # The socket's timeout covers neither a name's lookup nor an answer that trickles in.
-                sending = in_thread(opener_for(url).open, request, None, TIMEOUT_SECONDS)
-                sending.result(2 * TIMEOUT_SECONDS).close()
-        except Exception as error:  # whatever it answers
+            _notify(home, store, notice.run)
+        except Exception as error:  # No answer from the webhook may stop this loop.
             log.warning("the webhook was not told of run %s: %s", notice.run, error)
             delay = RETRY_SECONDS.next_delay(notice.tries)
             if delay is not None:
@@ -51,26 +43,43 @@ def send_due_notices(
         store.notices.remove(notice.run)
 
 
-def _for_the_group(home: Home, store: Store, run: Run) -> Run:
-    """Once there are members, they may all read the channel, so it hears what another member would see."""
+def _notify(home: Home, store: Store, run_id: str) -> None:
+    """Does nothing if the webhook has been removed, or the run retried, since the run ended."""
+    if not store.cluster.settings().webhook:
+        return
+    run = store.views.get(run_id)
+    if not run.state.is_final:
+        return
+    url = home.webhook_file.read_text()
+    if is_plain_http(url) and not store.cluster.settings().webhook_allows_http:
+        raise BadInput("its URL is plain HTTP to another host: set it again, with --allow-http")
+    message = msgspec.json.encode(_message(_as_members_see_it(home, store, run)))
+    request = Request(url, message, {"Content-Type": "application/json"})
+    # A thread sends it, since the socket's timeout covers neither DNS nor an answer that trickles in.
+    sending = in_thread(opener_for(url).open, request, None, TIMEOUT_SECONDS)
+    sending.result(2 * TIMEOUT_SECONDS).close()
+
+
+def _as_members_see_it(home: Home, store: Store, run: Run) -> Run:
+    """Every member may be reading the channel, so it gets only what another member would see of the run."""
     if not any(account.role is Role.MEMBER for account in store.users.accounts().values()):
         return run
     return Viewer(home, store, Caller(role=Role.MEMBER)).runs([run])[0]
 
 
 def _message(run: Run) -> dict[str, object]:
-    if run.kind != TRAINING:
-        ending = f"{run.state}: {run.reason}" if run.reason else run.state.value
-    elif run.state is State.SUCCEEDED:
-        validation = "" if run.val_loss is None else f", validation loss {fmt.loss(run.val_loss)}"
-        ending = f"succeeded: loss {fmt.loss(run.loss)}{validation} after {fmt.count(run.tokens)} tokens"
-    elif run.state is State.CANCELLED:
-        ending = f"was cancelled at step {run.step:,}"
-    else:
-        ending = f"{run.state} at step {run.step:,}: {run.reason}"
     # Slack reads <...> as a link or a mention, and * or _ as markup.
-    text = html.escape(f"Run {run.id} ({run.name}, by {run.owner}) {ending}", quote=False)
-    about = {
-        name: getattr(run, name) for name in ("id", "name", "owner", "state", "reason", "loss", "val_loss")
-    }
-    return {"text": text, "mrkdwn": False, "run": about}
+    text = html.escape(f"Run {run.id} ({run.name}, by {run.owner}) {_describe_ending(run)}", quote=False)
+    fields = ("id", "name", "owner", "state", "reason", "loss", "val_loss")
+    return {"text": text, "mrkdwn": False, "run": {name: getattr(run, name) for name in fields}}
+
+
+def _describe_ending(run: Run) -> str:
+    if run.kind != TRAINING:
+        return f"{run.state}: {run.reason}" if run.reason else run.state.value
+    if run.state is State.SUCCEEDED:
+        validation = "" if run.val_loss is None else f", validation loss {fmt.loss(run.val_loss)}"
+        return f"succeeded: loss {fmt.loss(run.loss)}{validation} after {fmt.count(run.tokens)} tokens"
+    if run.state is State.CANCELLED:
+        return f"was cancelled at step {run.step:,}"
+    return f"{run.state} at step {run.step:,}: {run.reason}"
