@@ -10,7 +10,7 @@ from raytrain.control.fitting.resources import job_size
 from raytrain.control.kinds import kind_of
 from raytrain.control.kinds.evaluation import with_run_ids
 from raytrain.control.models import evaluations
-from raytrain.control.models.forks import Lineage
+from raytrain.control.models.lineage import Lineage
 from raytrain.control.models.publishing import order_publication
 from raytrain.control.models.weights import Weights
 from raytrain.control.runs import dependencies

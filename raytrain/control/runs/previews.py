@@ -9,7 +9,7 @@ import msgspec
 
 from raytrain.archive.fetching import Fetcher
 from raytrain.control.accounts.quotas import access_policy_for
-from raytrain.control.models.forks import Lineage
+from raytrain.control.models.lineage import Lineage
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.sources.listing import check_local_files
 from raytrain.data.tokenizers.store import StoredTokenizer, TokenizerStore
