@@ -95,7 +95,9 @@ def _routes():
     for path, operations in sorted(document["paths"].items()):
         for method, operation in operations.items():
             if path not in _INTERNAL_ROUTES:
-                yield from _route(f"route {method.upper()} {path}", operation, document["components"]["schemas"])
+                yield from _route(
+                    f"route {method.upper()} {path}", operation, document["components"]["schemas"]
+                )
 
 
 def _route(route, operation, definitions):
@@ -128,7 +130,9 @@ def _function(name, function):
         yield f"python {name} takes {each.name}" + f" as argument {place}" * (each.kind < each.VAR_POSITIONAL)
     gives = inspect.formatannotation(signature.return_annotation)
     unqualified = re.sub(r"(\w+\.)+", "", gives)
-    yield f"python {name} gives " + re.sub(r"\b(?!None|Path|Iterator|Any|Table)[A-Z]\w+", "record", unqualified)
+    yield f"python {name} gives " + re.sub(
+        r"\b(?!None|Path|Iterator|Any|Table)[A-Z]\w+", "record", unqualified
+    )
 
 
 def _python():
