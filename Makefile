@@ -1,19 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt $(PIP_FLAGS)
+# Installing also fetches the web page's libraries.
+INSTALL_INPUTS := pyproject.toml constraints.txt hatch_build.py package.json package-lock.json
 
-.PHONY: install quickstart test test-long lint docs
+.PHONY: install quickstart test test-long lint lint-page docs
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/installed: $(INSTALL_INPUTS) | $(BIN)/pip
 	$(PIP) --editable .
 	touch $@
 
-.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/installed-dev: $(INSTALL_INPUTS) | $(BIN)/pip
 	$(PIP) --editable '.[dev]'
 	touch .venv/installed $@
+
+node_modules/.package-lock.json: package.json package-lock.json
+	npm ci --no-audit --no-fund
 
 install: .venv/installed
 
@@ -26,7 +31,10 @@ test: .venv/installed-dev
 test-long: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m long
 
-lint: .venv/installed-dev
+lint-page: node_modules/.package-lock.json
+	npm run --silent lint
+
+lint: .venv/installed-dev lint-page
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -7,24 +7,48 @@ from fastapi import APIRouter, Response
 
 from raytrain.errors import NotFound
 
-FILES = {file.name: file.read_bytes() for file in sorted(Path(__file__).parent.with_name("page").iterdir())}
+_ROOT = Path(__file__).parent.with_name("page")
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+    ".txt": "text/plain",  # the libraries' licences
+}
+FILES = {
+    path.relative_to(_ROOT).as_posix(): path.read_bytes()
+    for path in sorted(_ROOT.rglob("*"))
+    if path.suffix in _TYPES
+}
 # The folder is named after its contents, so a browser may keep them and still never mixes two releases.
 FOLDER = f"page/{hashlib.sha256(b''.join(FILES.values())).hexdigest()[:12]}"
 PUBLIC_PATHS = {"/", *(f"/{FOLDER}/{name}" for name in FILES)}
-_INDEX = FILES["index.html"].replace(b'"page/', f'"{FOLDER}/'.encode())
-_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+
 _POLICY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 _HEADERS = {
     "Content-Security-Policy": _POLICY,
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
 }
+_NO_LIBRARIES = (
+    "The web page's libraries are missing from raytrain/server/page/vendor. Installing raytrain fetches "
+    "them: run `pip install -e .` in the checkout, and restart the service."
+)
+
+
+def _index_html() -> str:
+    """It names every module, so that a browser need not discover them one level of imports at a time."""
+    modules = [name for name in FILES if name.endswith(".js")]
+    preloads = "".join(f'<link rel="modulepreload" href="page/{name}" />\n' for name in modules)
+    html = FILES["index.html"].decode().replace("</head>", f"{preloads}</head>")
+    return html.replace('"page/', f'"{FOLDER}/')
 
 
 def file_routes() -> APIRouter:
     router = APIRouter(include_in_schema=False)
+    index_html = _index_html()
 
-    @router.get(f"/{FOLDER}/{{name}}")
+    @router.get(f"/{FOLDER}/{{name:path}}")
     async def file(name: str) -> Response:
         if name not in FILES:
             raise NotFound(f"the page has no file {name}")
@@ -33,6 +57,9 @@ def file_routes() -> APIRouter:
 
     @router.get("/")
     async def index() -> Response:
-        return Response(_INDEX, media_type="text/html", headers=_HEADERS | {"Cache-Control": "no-cache"})
+        headers = _HEADERS | {"Cache-Control": "no-cache"}
+        if "vendor/preact.js" not in FILES:
+            return Response(_NO_LIBRARIES, status_code=503, media_type="text/plain", headers=headers)
+        return Response(index_html, media_type="text/html", headers=headers)
 
     return router
