@@ -25,7 +25,7 @@ from raytrain.types.status import ClusterView, MachineType
 MB = 10**6
 # Playwright's own waits look only twice a second.
 UNTIL_DRAWN = """async () => {
-    while (!document.querySelector("polyline")) await new Promise(requestAnimationFrame);
+    while (!document.querySelector(".plot canvas")) await new Promise(requestAnimationFrame);
     await new Promise(requestAnimationFrame);
 }"""
 

@@ -1,4 +1,4 @@
-"""The web page, in Chromium."""
+"""The web page in Chromium, with real runs. tests/server/test_page_views.py has what needs none."""
 
 import re
 import tarfile
@@ -7,8 +7,9 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.hub_uploads import TOKEN
+from tests.support.pages import chart, pixel_at, series_of
 from tests.support.samples import questions, write_records
-from tests.support.service import ENDLESS, eventually
+from tests.support.service import ENDLESS
 from tests.support.tools import needs
 
 pytestmark = needs("chromium")
@@ -50,10 +51,12 @@ def test_a_run_goes_from_the_form_to_its_curve_and_its_model(page, service):
     expect(page.get_by_role("row").filter(has=link)).to_contain_text(f"{run.loss:.4f}")
     link.click()
 
-    points = page.get_by_role("img", name="Loss").locator("polyline").first
-    expect(points).to_have_attribute("points", re.compile(r"^(\S+ ){20}\S+$"))
-    heights = [float(point.split(",")[1]) for point in points.get_attribute("points").split()]
-    assert heights[0] < heights[5] < heights[-1] and run.owner == "alice"  # the loss falls, down the screen
+    loss = chart(page, "Loss")
+    pixels = [pixel_at(loss, point) for point in series_of(loss)["series-0 y"]]
+    assert len(pixels) == 21
+    assert all(pixel["is_painted"] for pixel in pixels)
+    assert pixels[0]["top"] < pixels[5]["top"] < pixels[-1]["top"]  # The loss falls, down the screen.
+    assert run.owner == "alice"
     expect(page.locator(".log")).to_contain_text("step 196/196")
     expect(page.locator(".sample")).to_contain_text(["Step 196"])
     page.get_by_role("button", name="Download").click()
@@ -82,23 +85,9 @@ def test_the_queue_refreshes_itself_and_a_run_is_paused_resumed_and_cancelled_on
     page.get_by_role("button", name="Retry").dblclick()
     expect(page.locator("h1 .badge")).not_to_have_text("cancelled")
     events = [event.kind for event in service.client.show(running).events]
-    assert events.count("cancelled") == 1 and page.get_by_role("dialog").is_hidden()
+    assert events.count("cancelled") == 1
+    assert page.get_by_role("dialog").is_hidden()
     assert page.evaluate("document.documentElement.scrollWidth") == 360
-
-
-def test_a_link_signs_in_once_and_the_token_does_too(browser, service):
-    url = service.json("open")["url"]
-    for heading in ("Workers", "Sign in"):
-        page = browser.new_page()
-        page.goto(url)
-        expect(page.get_by_role("heading", name=heading)).to_be_visible()
-        assert "pass=" not in page.url
-    expect(page.get_by_role("alert")).to_contain_text("This link was used already")
-    page.get_by_label("Token").fill(service.home.token)
-    page.keyboard.press("Enter")
-    expect(page.get_by_role("heading", name="Workers")).to_be_visible()
-    for context in browser.contexts:
-        context.close()
 
 
 def test_a_member_signs_in_where_they_were_going_starts_a_run_and_publishes_it(browser, service, hub):
@@ -112,11 +101,9 @@ def test_a_member_signs_in_where_they_were_going_starts_a_run_and_publishes_it(b
             expect(page.get_by_text("does not know this token")).to_be_visible(visible=attempt != token)
         expect(page.get_by_label("Author")).to_have_value("cleo")
         (cookie,) = context.cookies()
-        assert (
-            cookie["httpOnly"]
-            and cookie["sameSite"] == "Strict"
-            and token not in page.evaluate("JSON.stringify(localStorage)")
-        )
+        assert cookie["httpOnly"]
+        assert cookie["sameSite"] == "Strict"
+        assert token not in page.evaluate("JSON.stringify(localStorage)")
         page.get_by_label("Name", exact=True).fill("from-a-browser")
         page.get_by_label("Token budget").fill("8k")
         page.get_by_label("Data").select_option("upload")
@@ -162,10 +149,8 @@ def test_the_prompt_box_shows_two_checkpoints_and_the_page_has_scores_and_a_gguf
     texts = [service.client._call(dict, "POST", "/completions", body)["choices"][0]["text"] for body in asked]
     expect(page.get_by_role("button", name="Generate")).to_be_visible()
     expect(page.locator(".answers figcaption")).to_have_text(["The newest, step 20", "Step 0"])
-    assert (
-        page.locator(".answers pre").all_text_contents() == [SCRIPT + text for text in texts]
-        and texts[0] != texts[1]
-    )
+    assert page.locator(".answers pre").all_text_contents() == [SCRIPT + text for text in texts]
+    assert texts[0] != texts[1]
     page.get_by_label("Ask it as a chat").check()
     page.get_by_role("button", name="Generate").click()
     expect(page.locator(".answers .problem").first).to_contain_text("no chat template")
@@ -176,108 +161,3 @@ def test_the_prompt_box_shows_two_checkpoints_and_the_page_has_scores_and_a_gguf
         page.get_by_role("button", name="Save the model").click()
     assert download.value.suggested_filename == f"{run}-step-20-q8_0.gguf"
     assert download.value.path().read_bytes()[:4] == b"GGUF"
-
-
-def test_the_form_sends_a_file_again_refuses_a_short_one_and_outlasts_back(page, service, tmp_path):
-    (short := tmp_path / "short.txt").write_text("Too short.")
-    page.get_by_role("link", name="New run").click()
-    page.get_by_label("Name", exact=True).fill("second-try")
-    page.get_by_label("Data").select_option("upload")
-    page.route("**/uploads", lambda route: route.abort())
-    page.get_by_label("File", exact=True).set_input_files(short)
-    expect(page.get_by_role("alert")).to_contain_text(
-        "short.txt was not uploaded. The service does not answer"
-    )
-    page.unroute("**/uploads")
-    page.get_by_role("button", name="Submit").click()
-    expect(page.get_by_role("alert")).to_contain_text("train.seq_len")
-    assert str(service.home.root) not in page.locator("form").inner_text() and not service.client.runs(
-        name="second-try"
-    )
-
-    page.get_by_role("link", name="Queue").click()
-    page.go_back()
-    expect(page.get_by_label("Name", exact=True)).to_have_value("second-try")
-    page.get_by_role("button", name="Set it in a spec").click()
-    expect(page.get_by_label("Spec", exact=True)).to_have_value(re.compile("short.txt"))
-    page.get_by_label("Or open a spec").set_input_files(service.spec)
-    expect(page.get_by_role("alert")).to_contain_text("The service does not have corpus.txt")
-    page.get_by_label("File", exact=True).set_input_files(service.corpus)
-    expect(page.locator(".cost")).to_contain_text("Steps20")
-    page.get_by_role("button", name="Submit").click()
-    expect(page.locator("h1")).to_have_text("tinysucceeded")
-
-
-def test_what_is_typed_after_submit_is_not_submitted(page, service):
-    held = []
-    page.route("**/preview*", lambda route: held.append(route))
-    page.get_by_role("link", name="New run").click()
-    page.get_by_label("Name", exact=True).fill("as-clicked")
-    expect(page.get_by_text("Reading the data")).to_be_visible()
-    page.get_by_role("button", name="Submit").click()
-    page.get_by_label("Name", exact=True).fill("typed-later")
-    held[0].fulfill(status=503, json={"error": "busy"})
-    expect(page.locator("h1")).to_contain_text("as-clicked")
-
-
-def test_a_run_is_found_tagged_swept_and_its_charts_are_changed(page, service):
-    service.finish(
-        service.submit("name=needle", "train.steps=40", f"project={SCRIPT}", "note=Ünder the bridge")
-    )
-    page.set_viewport_size({"width": 390, "height": 300})
-    page.get_by_role("link", name="Runs", exact=True).click()
-    page.get_by_role("searchbox").fill("ünder")
-    expect(page.get_by_role("status").last).to_have_text("1 to 1 of 1")
-    page.get_by_label("Choose needle").check()
-    page.get_by_label("New tag").fill(SCRIPT)
-    page.keyboard.press("Enter")
-    expect(page.locator(".found .tag")).to_have_text(SCRIPT)
-    page.get_by_role("link", name="needle").focus()
-    height = page.evaluate("scrollY")
-    page.keyboard.press("Enter")
-    expect(page.locator(".note")).to_have_text("Ünder the bridge")
-    page.go_back()
-    expect(page.get_by_role("searchbox")).to_have_value("ünder")
-    eventually(lambda: page.evaluate("scrollY") == height > 0, 10)
-    assert page.evaluate("document.documentElement.scrollWidth") == 390
-
-    page.set_viewport_size({"width": 1280, "height": 900})
-    page.get_by_role("link", name="needle").click()
-    page.get_by_text("Chart settings").click()
-    figure, lines = (
-        page.locator("figure").first,
-        page.get_by_role("img", name="Loss", exact=True).locator(".series-0 polyline"),
-    )
-    page.get_by_label("Along x").select_option("tokens")
-    expect(figure).to_contain_text("5.12k tokens")
-    page.get_by_label("Smoothing").fill("0.8")
-    expect(lines).to_have_count(2)
-    box = figure.bounding_box()
-    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + 100), page.mouse.down()
-    page.mouse.move(box["x"] + box["width"] * 0.75, box["y"] + 100), page.mouse.up()
-    assert 8 <= len(lines.last.get_attribute("points").split()) <= 12
-    page.get_by_label("Add a chart").select_option("entropy")
-    expect(page.get_by_role("img", name="entropy")).to_be_visible()
-
-    page.get_by_role("link", name="Start from it").click()
-    page.get_by_label("Start as").select_option("sweep")
-    page.get_by_label("Vary").fill("optimizer.lr=1e-4,1e-2")
-    expect(page.locator(".cost")).to_contain_text("A sweep of 2 runs")
-    page.get_by_role("button", name="Submit").click()
-    expect(page.locator("h1")).to_have_text("needle succeeded")
-    expect(page.get_by_role("img", name="Score by optimizer.lr").locator("circle")).to_have_count(2)
-    assert page.locator("th").all_text_contents()[:4] == ["Row", "Validation", "Behind by", "Settings"]
-    assert [each.tags for each in service.client.search(project=SCRIPT).runs] == [[SCRIPT]] * 3
-
-
-def test_a_failed_run_promises_no_curve_and_each_line_has_its_own_place(page, service):
-    (service.folder / "empty.txt").write_text("a")
-    failed = service.client.wait(service.submit("data.sources=[empty.txt]")).id
-    runs = [service.finish(service.submit(f"train.steps={steps}")).id for steps in (10, 20)]
-    page.goto(f"{service.client.url}/#/runs/{failed}")
-    expect(page.locator("h1 .badge")).to_have_text("failed")
-    assert (
-        "The curves appear" not in page.content() and page.get_by_role("button", name="Download").is_hidden()
-    )
-    page.goto(f"{service.client.url}/#/compare/{','.join(runs)}")
-    expect(page.locator("figcaption").first).to_contain_text(re.compile("at 2.56k tokens.*at 1.28k tokens"))

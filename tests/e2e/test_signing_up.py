@@ -88,10 +88,8 @@ def test_a_newcomer_lands_where_they_were_going_and_trains_within_the_limits(sit
     with page.expect_request("**/provider/answer") as answer:
         sign_in_as(page, "noor@lab.example")
     expect(page.get_by_label("Author")).to_have_value("noor")
-    assert (
-        page.url == f"{site}#/new"
-        and next(each for each in page.context.cookies() if "raytrain" in each["name"])["secure"]
-    )
+    assert page.url == f"{site}#/new"
+    assert next(each for each in page.context.cookies() if "raytrain" in each["name"])["secure"]
     page.get_by_role("combobox").first.select_option("spec")
     refusal = page.locator(".problem", has_text="noor's limit max-tokens is 10,000")
     for tokens, outcome in (("20k", refusal), ("2k", page.get_by_text("succeeded").first)):
@@ -105,7 +103,8 @@ def test_a_newcomer_lands_where_they_were_going_and_trains_within_the_limits(sit
         expect(outcome).to_be_visible()
 
     replayed = new_page().request.post(answer.value.url, data=answer.value.post_data_json)
-    assert replayed.status == 403 and "used or too old" in replayed.json()["error"]
+    assert replayed.status == 403
+    assert "used or too old" in replayed.json()["error"]
 
     page.locator("#account").get_by_role("link", name="noor").click()
     expect(page.locator(".tiles")).to_contain_text("Core hours")
@@ -118,10 +117,10 @@ def test_a_newcomer_lands_where_they_were_going_and_trains_within_the_limits(sit
     page.get_by_role("button", name="Sign out").click()
     expect(page.get_by_text("You are still signed in")).to_be_visible()
     page.get_by_role("link", name="New run").click()
-    form = page.locator("form", has_text="Token budget").element_handle()
+    spec_field = page.get_by_label("Spec", exact=True).element_handle()
     service.cli("user", "token", "noor", "--revoke", "all")
     # A request of the form's own may have ended the session already, and taken the form away.
-    form.evaluate("it => (it.querySelector('textarea').value += ' ', it.dispatchEvent(new Event('input')))")
+    spec_field.evaluate("field => { field.value += ' '; field.dispatchEvent(new Event('input')); }")
     expect(page.get_by_role("alert")).to_contain_text("Your session has ended")
     expect(page.locator("#account")).to_be_empty()
     service.cli("user", "rm", "noor")

@@ -9,44 +9,15 @@ from tests.server.test_access import SECRET, planted  # noqa: F401
 from tests.server.test_publishing import CODE, IMPORTED, carry_out, hub, modules_in  # noqa: F401
 from tests.support.homes import finish
 from tests.support.hub_uploads import TOKEN
-from tests.support.serving import served
+from tests.support.pages import context, opened, sign_in, url  # noqa: F401
 from tests.support.tools import needs
 
 # ruff: noqa: F811
 pytestmark = [needs("chromium"), pytest.mark.long]
 
 
-@pytest.fixture
-def url(home, store):
-    return served(home)
-
-
-@pytest.fixture
-def context(browser):
-    faults = []
-    expect.set_options(timeout=20_000)
-    with browser.new_context() as context:
-        context.on("weberror", lambda each: faults.append(each.error))
-        yield context
-    assert not faults
-
-
 def token_of(client):
     return client.headers["Authorization"].removeprefix("Bearer ")
-
-
-def sign_in(page, token):
-    page.get_by_label("Token", exact=True).fill(token)
-    page.keyboard.press("Enter")
-    expect(page.get_by_role("button", name="Sign out")).to_be_visible()
-
-
-def opened(context, address, token=None):
-    page = context.new_page()
-    page.goto(address)
-    if token:
-        sign_in(page, token)
-    return page
 
 
 def test_a_corrected_name_keeps_the_model_private_and_the_page_says_where_it_is(

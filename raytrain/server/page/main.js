@@ -1,107 +1,185 @@
-// Chooses the view by the address, and keeps it fresh.
+// Chooses what the page shows: the view that the address names, or a form that signs the user in.
 
-import { adoptSession, dropOthersDrafts, ENDED, get, hasSessionChanged, me, Refusal, signOut } from "./api.js";
-import { authorView } from "./author.js";
-import { compareView } from "./compare.js";
-import { authorLink, empty, h, update } from "./dom.js";
-import { formView } from "./form.js";
-import { queueView } from "./queue.js";
-import { runView } from "./run.js";
-import { runsView } from "./runs.js";
-import { arrive, signInForm } from "./signin.js";
+import { Empty } from "./components/basics.js";
+import { Header } from "./components/header.js";
+import { readAddress, rememberInHistory } from "./lib/address.js";
+import { get, signOut } from "./lib/api.js";
+import { PollListener } from "./lib/polling.js";
+import { html, render } from "./lib/preact.js";
+import {
+  adoptSession,
+  dropOthersDrafts,
+  forgetUser,
+  hasSessionChanged,
+  me,
+  SESSION_ENDED,
+} from "./lib/session.js";
+import { followSignInLink } from "./views/account/sign-in-links.js";
+import { JoinForm, PlainHttpForm, SignInForm } from "./views/account/sign-in.js";
+import { AuthorView } from "./views/author.js";
+import { ComparisonView } from "./views/comparison.js";
+import { NewRunView } from "./views/new-run/view.js";
+import { QueueView } from "./views/queue/view.js";
+import { RunView } from "./views/run/view.js";
+import { RunsView } from "./views/runs/view.js";
 
-const REFRESH_MS = 1500;
-const main = document.querySelector("main");
-const trouble = document.querySelector("#trouble");
-const account = document.querySelector("#account");
-let current;
-let isStuck; // in a session that could not be ended, which the page must go on saying
+const state = {
+  content: null,
+  contentKey: 0, // Each new content gets a new key, so that it inherits no state from the last.
+  showsAccount: false,
+  pollError: "",
+  signOutError: "",
+};
 
-async function route() {
-  isStuck = false;
-  if (hasSessionChanged()) forgetUser();
-  adoptSession();
-  const formFirst = await arrive(route);
-  const turn = (current = {});
-  Object.assign(me, await get("/session").catch(() => me));
-  if (turn !== current) return;
-  dropOthersDrafts();
-  showAccount();
-  const form = formFirst?.();
-  if (form) return showForm(form);
-  const [, place, query] = /^([^?]*)\??(.*)$/s.exec(location.hash);
-  const view = (current = viewOf(new URLSearchParams(query), ...place.split("/").slice(1)));
-  let height = history.state?.height;
-  main.replaceChildren(view.element);
-  scrollTo(0, 0);
-  while (view === current) {
-    const began = performance.now();
-    if (!document.hidden) await refresh(view);
-    if (height && view === current) height = void scrollTo(0, height);
-    await new Promise((wake) => setTimeout(wake, Math.max(REFRESH_MS, 10 * Math.min(1000, performance.now() - began))));
-  }
+// The navigation that is waiting for the service, if there is one. Whatever is shown meanwhile cancels it.
+let pendingNavigation = null;
+
+const pollListener = { onSuccess: handlePollSuccess, onError: handlePollError };
+
+function App({ content, contentKey, showsAccount, pollError, signOutError }) {
+  const trouble = signOutError || pollError;
+  return html`
+    <${Header} showsAccount=${showsAccount} onSignIn=${() => askToSignIn()} onSignOut=${handleSignOut} />
+    <p id="trouble" role="status" hidden=${!trouble}>${trouble}</p>
+    <main>
+      <${PollListener.Provider} key=${contentKey} value=${pollListener}>${content}<//>
+    </main>
+  `;
 }
 
-// Nothing of the last user stays on the screen, even if the service is slow to say who is here now.
-function forgetUser() {
-  current = null;
-  me.name = me.role = null;
-  document.title = "raytrain";
-  update(account);
-  main.replaceChildren();
+function update(changes) {
+  Object.assign(state, changes);
+  render(html`<${App} ...${state} />`, document.querySelector("#app"));
 }
 
-function viewOf(query, kind, name) {
-  if (kind === "new") return formView(query);
-  if (kind === "runs") return name ? runView(name) : runsView(query);
-  if (kind === "compare" && name) return compareView(name.split(","));
-  if (kind === "authors" && name) return authorView(new URLSearchParams(`name=${name}`).get("name"));
-  return queueView();
-}
-
-function showAccount() {
-  const complain = (error) => Object.assign(trouble, { hidden: false, textContent: `You are still signed in. ${error.message}` });
-  const leave = () => signOut().then(route, (error) => (complain(error), (isStuck = true)));
-  const button = (label, onclick) => h("button", { onclick }, label);
-  update(account, me.name && authorLink(me.name), me.role ? button("Sign out", leave) : button("Sign in", () => askToSignIn()));
-}
-
-// The address stays, so signing in leads back to it.
-function askToSignIn(reason) {
-  me.name = me.role = null;
-  showForm(signInForm(route, reason));
+function show(content, { showsAccount }) {
+  pendingNavigation = null;
+  update({ content, contentKey: state.contentKey + 1, showsAccount, pollError: "", signOutError: "" });
 }
 
 function showForm(form) {
-  current = null;
-  trouble.hidden = true;
-  update(account);
-  main.replaceChildren(form);
+  show(form, { showsAccount: false });
 }
 
-async function refresh(view) {
-  try {
-    await view.refresh();
-    trouble.hidden = !isStuck;
-    // A public queue would go on answering a browser whose token was revoked.
-    if (me.role && me.public_queue && !(await get("/session")).role) throw new Refusal(401, ENDED);
-  } catch (error) {
-    if (view !== current || (isStuck && !error.status)) return;
-    const isLasting = error.status === 401 || error.status === 404;
-    trouble.hidden = isLasting;
-    trouble.textContent = error.status ? error.message : "The service does not answer. This page goes on trying.";
-    if (!isLasting) return;
-    if (error.status === 401) return askToSignIn(me.role ? ENDED : "");
-    current = null;
-    main.replaceChildren(empty(error.message));
+async function navigate() {
+  if (hasSessionChanged()) {
+    // Nothing of the last user stays on the screen, even if the service is slow to say who is here now.
+    forgetUser();
+    show(null, { showsAccount: false });
+  }
+  adoptSession();
+  const link = await followSignInLink();
+
+  const navigation = Symbol();
+  pendingNavigation = navigation;
+  const session = await get("/session").catch(() => me);
+  if (pendingNavigation !== navigation) {
+    return;
+  }
+  Object.assign(me, session);
+  dropOthersDrafts();
+
+  if (link.needsConsent) {
+    showForm(html`<${PlainHttpForm} onDone=${navigate} />`);
+  } else if (link.invitation !== undefined) {
+    showForm(html`<${JoinForm} invitation=${link.invitation} onDone=${navigate} />`);
+  } else if (link.error && !me.role) {
+    askToSignIn(link.error);
+  } else {
+    show(viewAt(readAddress()), { showsAccount: true });
+    scrollTo(0, 0);
   }
 }
 
-// A view is empty until its first answer, so the browser cannot bring Back to where it was.
+function viewAt({ place, query }) {
+  const [, kind, name] = place.split("/");
+  if (kind === "new") {
+    return html`<${NewRunView} parentId=${query.from} />`;
+  }
+  if (kind === "runs") {
+    return name ? html`<${RunView} reference=${name} />` : html`<${RunsView} />`;
+  }
+  if (kind === "compare" && name) {
+    return html`<${ComparisonView} references=${name.split(",").map(decoded)} />`;
+  }
+  if (kind === "authors" && name) {
+    return html`<${AuthorView} name=${decoded(name)} />`;
+  }
+  return html`<${QueueView} />`;
+}
+
+// An address that was typed by hand may have a percent sign that escapes nothing.
+function decoded(text) {
+  try {
+    return decodeURIComponent(text);
+  } catch {
+    return text;
+  }
+}
+
+// The address stays as it is, so signing in leads back to it.
+function askToSignIn(reason) {
+  forgetUser();
+  showForm(html`<${SignInForm} reason=${reason} onDone=${navigate} />`);
+}
+
+async function handleSignOut() {
+  try {
+    await signOut();
+  } catch (error) {
+    update({ signOutError: `You are still signed in. ${error.message}` });
+    return;
+  }
+  await navigate();
+}
+
+function handlePollSuccess() {
+  if (state.pollError) {
+    update({ pollError: "" });
+  }
+}
+
+function handlePollError(error) {
+  if (pendingNavigation) {
+    return; // The view that failed is about to be replaced.
+  }
+  if (error.status === 401) {
+    askToSignIn(me.role ? SESSION_ENDED : "");
+  } else if (error.status === 404) {
+    show(html`<${Empty}>${error.message}<//>`, { showsAccount: true });
+  } else if (error.status) {
+    update({ pollError: error.message });
+  } else {
+    update({ pollError: "The service does not answer. This page goes on trying." });
+  }
+}
+
+function handleSessionEnd() {
+  if (hasSessionChanged()) {
+    navigate();
+  } else {
+    askToSignIn(SESSION_ENDED);
+  }
+}
+
+function followOtherTabs() {
+  if (hasSessionChanged()) {
+    navigate();
+  }
+}
+
+function rememberScrollPosition(event) {
+  if (event.target.closest?.("a")) {
+    rememberInHistory({ scrollY });
+  }
+}
+
 history.scrollRestoration = "manual";
-addEventListener("click", (event) => event.target.closest?.("a") && history.replaceState({ height: scrollY }, ""));
-addEventListener("signedout", () => (hasSessionChanged() ? route() : askToSignIn(ENDED)));
-// Another tab has signed in or out. A page that was frozen in the browser's history hears of it only on its return.
-for (const event of ["storage", "pageshow"]) addEventListener(event, () => hasSessionChanged() && route());
-addEventListener("hashchange", route);
-route();
+addEventListener("click", rememberScrollPosition);
+addEventListener("hashchange", navigate);
+addEventListener("signedout", handleSessionEnd);
+addEventListener("storage", followOtherTabs);
+// A page that was frozen in the browser's history has missed the storage events.
+addEventListener("pageshow", followOtherTabs);
+update({});
+navigate();

@@ -1,0 +1,39 @@
+// A question before something is lost.
+
+import { html, useLayoutEffect, useRef, useState } from "../lib/preact.js";
+import { Button } from "./basics.js";
+
+// Returns the dialog to render, and confirm(text, label), which resolves to whether the user agreed.
+export function useConfirmation() {
+  const [question, setQuestion] = useState(null);
+
+  function confirm(text, label) {
+    return new Promise((resolve) => setQuestion({ text, label, resolve }));
+  }
+
+  function answer(isConfirmed) {
+    question.resolve(isConfirmed);
+    setQuestion(null);
+  }
+
+  const dialog =
+    question && html`<${Dialog} text=${question.text} label=${question.label} onAnswer=${answer} />`;
+  return [dialog, confirm];
+}
+
+function Dialog({ text, label, onAnswer }) {
+  const dialog = useRef();
+  useLayoutEffect(() => dialog.current.showModal(), []);
+
+  // Every answer goes through close(), which returns the focus to where it was. Escape closes it too.
+  const handleClose = (event) => onAnswer(event.target.returnValue === "yes");
+  return html`
+    <dialog class="card" ref=${dialog} onClose=${handleClose}>
+      <p>${text}</p>
+      <div class="actions">
+        <${Button} autofocus onClick=${() => dialog.current.close("no")}>Keep it<//>
+        <${Button} class="danger" onClick=${() => dialog.current.close("yes")}>${label}<//>
+      </div>
+    </dialog>
+  `;
+}

@@ -1,0 +1,100 @@
+// The charts of one run.
+
+import { LineChart } from "../../charts/line-chart.js";
+import { ChartSettings, chartSettings } from "../../charts/settings.js";
+import { Select } from "../../components/fields.js";
+import { useQuery } from "../../lib/address.js";
+import * as format from "../../lib/format.js";
+import { html } from "../../lib/preact.js";
+
+// A chart's `lines` map each metric to its name in the legend.
+const LOSS_CHART = { title: "Loss", lines: { loss: "training", val_loss: "validation" } };
+const USUAL_CHARTS = [
+  { title: "Token accuracy", lines: { accuracy: "training", val_accuracy: "validation" } },
+  { title: "Gradient norm", lines: { grad_norm: "" } },
+  { title: "Learning rate", lines: { lr: "" } },
+  { title: "Tokens/s", lines: { tokens_per_second: "" } },
+  { title: "GPU load", lines: { gpu_load: "" } },
+  { title: "GPU power, W", lines: { gpu_watts: "" } },
+];
+const USUAL_METRICS = [LOSS_CHART, ...USUAL_CHARTS].flatMap((chart) => Object.keys(chart.lines));
+
+export function Curves({ insight }) {
+  const { run, curve, diagnosis } = insight;
+  const [query, changeQuery] = useQuery();
+  if (curve.length === 0) {
+    return null;
+  }
+
+  const converters = stepConverters(run, curve);
+  const settings = chartSettings(query, changeQuery, Object.keys(converters), "step");
+
+  function renderChart(chart, height) {
+    const toX = converters[settings.axis];
+    const lines = Object.entries(chart.lines).map(([metric, name]) => {
+      const records = curve.filter((record) => typeof record[metric] === "number");
+      return { name, points: records.map((record) => [toX(record.step), record[metric]]) };
+    });
+    const key = Object.keys(chart.lines).join();
+    return html`
+      <${LineChart} key=${key} title=${chart.title} lines=${lines} settings=${settings} height=${height} />
+    `;
+  }
+
+  // Scores and the metrics of the user's own code get a chart without being asked for.
+  const ownMetrics = diagnosis.readings
+    .filter((reading) => reading.origin === "code" || reading.origin === "eval")
+    .map((reading) => reading.metric);
+  // A metric's name may have a comma, so each is escaped in the list.
+  const addedNames = query.charts ? query.charts.split(",") : [];
+  const otherMetrics = [...new Set(curve.flatMap(Object.keys))].filter(
+    (metric) => metric !== "step" && !USUAL_METRICS.includes(metric),
+  );
+  const isCharted = (metric) =>
+    ownMetrics.includes(metric) || addedNames.includes(encodeURIComponent(metric));
+  const extraCharts = otherMetrics
+    .filter(isCharted)
+    .map((metric) => ({ title: format.metricName(metric), lines: { [metric]: "" } }));
+
+  const uncharted = otherMetrics.filter((metric) => !isCharted(metric));
+  const choices = [{ value: "", label: "Choose a metric" }, ...uncharted.toSorted()];
+  const addChart = (metric) => changeQuery({ charts: [...addedNames, encodeURIComponent(metric)].join() });
+  return html`
+    <${ChartSettings} settings=${settings} query=${query} changeQuery=${changeQuery}>
+      <${Select} label="Add a chart" options=${choices} value="" onValue=${addChart} />
+    <//>
+    ${renderChart(LOSS_CHART, 260)}
+    <div class="charts">${[...USUAL_CHARTS, ...extraCharts].map((chart) => renderChart(chart, 130))}</div>
+  `;
+}
+
+// For each x axis that this run has, the function that gives a step's place on it.
+function stepConverters(run, curve) {
+  const converters = { step: (step) => step };
+  if (run.step && run.tokens) {
+    converters.tokens = (step) => step * (run.tokens / run.step);
+  }
+  if (run.flops_per_step) {
+    converters.flops = (step) => step * run.flops_per_step;
+  }
+  const seconds = secondsByStep(curve);
+  if (seconds.get(curve.at(-1).step)) {
+    converters.seconds = (step) => seconds.get(step);
+  }
+  return converters;
+}
+
+// Each record tells the time per step since the record before it.
+function secondsByStep(curve) {
+  const seconds = new Map();
+  let total = 0;
+  let previousStep = 0;
+  let stepMs = 0;
+  for (const record of curve) {
+    stepMs = record.step_ms ?? stepMs;
+    total += ((record.step - previousStep) * stepMs) / 1000;
+    previousStep = record.step;
+    seconds.set(record.step, total);
+  }
+  return seconds;
+}
