@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt $(PIP_FLAGS)
-# Installing also fetches the web page's libraries.
-INSTALL_INPUTS := pyproject.toml constraints.txt hatch_build.py package.json package-lock.json
+# Installing also fetches the web page's libraries, and bundles the page.
+PAGE_MODULES := $(shell find raytrain/server/page -name '*.js' -not -path '*/vendor/*')
+INSTALL_INPUTS := pyproject.toml constraints.txt hatch_build.py package.json package-lock.json $(PAGE_MODULES)
 
 .PHONY: install quickstart test test-long lint lint-page docs
 
@@ -18,7 +19,7 @@ $(BIN)/pip:
 	touch .venv/installed $@
 
 node_modules/.package-lock.json: package.json package-lock.json
-	npm ci --no-audit --no-fund
+	npm ci --no-audit --no-fund --loglevel=error
 
 install: .venv/installed
 

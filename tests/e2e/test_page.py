@@ -37,13 +37,13 @@ def test_a_run_goes_from_the_form_to_its_curve_and_its_model(page, service):
     page.get_by_label("Data").select_option("path")
     page.get_by_label("Path").fill(str(service.corpus))
     expect(page.get_by_role("alert")).to_contain_text("train.tokens")
-    page.get_by_label("Token budget").fill("100k")
-    expect(page.locator(".cost")).to_contain_text("Steps196")
+    page.get_by_label("Token budget").fill("40k")
+    expect(page.locator(".cost")).to_contain_text("Steps157")
     expect(page.locator(".preview pre mark").first).to_contain_text(service.corpus.read_text()[:40])
     page.get_by_role("button", name="Submit").click()
 
     expect(page.locator("h1")).to_have_text(f"{SCRIPT}running")
-    expect(page.locator(".tiles")).to_contain_text(re.compile(r"Step(?!196)[1-9]\d*/196"))
+    expect(page.locator(".tiles")).to_contain_text(re.compile(r"Step(?!157)[1-9]\d*/157"))
     expect(page.locator("h1 .badge")).to_have_text("succeeded")
     run = service.client.show(SCRIPT)
     page.get_by_role("link", name="Queue").click()
@@ -53,12 +53,12 @@ def test_a_run_goes_from_the_form_to_its_curve_and_its_model(page, service):
 
     loss = chart(page, "Loss")
     pixels = [pixel_at(loss, point) for point in series_of(loss)["series-0 y"]]
-    assert len(pixels) == 21
+    assert len(pixels) == 17
     assert all(pixel["is_painted"] for pixel in pixels)
     assert pixels[0]["top"] < pixels[5]["top"] < pixels[-1]["top"]  # The loss falls, down the screen.
     assert run.owner == "alice"
-    expect(page.locator(".log")).to_contain_text("step 196/196")
-    expect(page.locator(".sample")).to_contain_text(["Step 196"])
+    expect(page.locator(".log")).to_contain_text("step 157/157")
+    expect(page.locator(".sample")).to_contain_text(["Step 157"])
     page.get_by_role("button", name="Download").click()
     with page.expect_download() as download:
         page.get_by_role("button", name="Save the model").click()
@@ -91,7 +91,9 @@ def test_the_queue_refreshes_itself_and_a_run_is_paused_resumed_and_cancelled_on
 
 
 def test_a_member_signs_in_where_they_were_going_starts_a_run_and_publishes_it(browser, service, hub):
-    token, theirs = service.json("user", "add", "cleo")["token"], service.submit(ENDLESS, "name=theirs")
+    token = service.json("user", "add", "cleo")["token"]
+    theirs = service.submit(ENDLESS, "name=theirs")
+    service.client.cancel(theirs)
     with browser.new_context() as context:
         page = context.new_page()
         page.goto(f"{service.client.url}/#/new")
@@ -109,7 +111,6 @@ def test_a_member_signs_in_where_they_were_going_starts_a_run_and_publishes_it(b
         page.get_by_label("Data").select_option("upload")
         page.get_by_label("File", exact=True).set_input_files(service.corpus)
         expect(page.locator(".cost")).to_contain_text("Steps32")
-        service.client.cancel(theirs)
         page.get_by_role("button", name="Submit").click()
         expect(page.locator("h1 .badge")).to_have_text("succeeded")
         page.get_by_role("button", name="Publish").click()

@@ -15,20 +15,24 @@ IMPORTED_PATH = re.compile(r'^(?:import|export) ?[{*\w][^;=]*?from ?"([^"]+)"', 
 
 
 def test_every_module_imports_only_files_that_the_service_has():
+    modules = {name for name in page.FILES if name.endswith(".js") and "/bundle-" not in name}
     imported = set()
-    for name, content in page.FILES.items():
-        for path in IMPORTED_PATH.findall(content.decode()):
+    for name in modules:
+        for path in IMPORTED_PATH.findall(page.FILES[name].decode()):
             assert path.startswith("."), f"a browser cannot resolve {path} in {name}"
             imported.add(posixpath.normpath(posixpath.join(posixpath.dirname(name), path)))
-    modules = {name for name in page.FILES if name.endswith(".js")}
     assert imported == modules - {"main.js"}
 
 
-@pytest.mark.parametrize("library", PACKAGE["dependencies"])
+@pytest.mark.parametrize("library", sorted(set(PACKAGE["dependencies"]) - {"esbuild"}))
 def test_a_library_is_served_with_its_licence(nobody, library):
     vendor = f"http://test/{page.FOLDER}/vendor"
     assert nobody.get(f"{vendor}/{library}.js").headers["content-type"].startswith("text/javascript")
     assert "Copyright" in nobody.get(f"{vendor}/{library}.LICENSE.txt").text
+
+
+def test_the_page_is_served_as_one_bundle(nobody):
+    assert "/vendor/bundle-" in nobody.get("http://test/").text, "`make install` bundles an edited page"
 
 
 def test_a_checkout_without_the_libraries_says_how_to_get_them(nobody, monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from raytrain import Client
+from raytrain.server.routes.page import FILES
 from raytrain.spec.yaml_text import write_yaml
 from raytrain.store.attempts import Report
 from raytrain.types.lifecycle import Trigger
@@ -15,6 +16,7 @@ from tests.support.homes import finish, start
 from tests.support.pages import chart, context, opened, pixel_at, series_of, url, x_labels_of  # noqa: F401
 from tests.support.samples import tiny_values, write_corpus
 from tests.support.service import eventually
+from tests.support.serving import served
 from tests.support.tools import needs
 
 # ruff: noqa: F811
@@ -100,6 +102,13 @@ def test_a_link_signs_in_once_and_the_token_does_too(browser, context, client, h
         page.get_by_label("Token").fill(home.token)
         page.keyboard.press("Enter")
         expect(page.get_by_role("heading", name="Workers")).to_be_visible()
+
+
+def test_an_edited_module_is_served_in_place_of_the_bundle(context, home, store, monkeypatch):
+    module = "components/header.js"
+    monkeypatch.setitem(FILES, module, FILES[module].replace(b">Queue<", b">Edited<"))
+    page = opened(context, served(home))
+    expect(page.get_by_role("link", name="Edited")).to_be_visible()
 
 
 def test_the_sign_in_form_leads_back_to_a_public_queue_from_any_address(context, client, url):
@@ -263,6 +272,20 @@ def test_a_run_is_found_tagged_and_swept(page, client, trained, complete):
     assert all(pixel_at(scatter, point)["is_painted"] for point in points)
     assert page.locator("th").all_text_contents()[:4] == ["Row", "Validation", "Behind by", "Settings"]
     assert [each.tags for each in client.search(project=SCRIPT).runs] == [[SCRIPT]] * 3
+
+
+def test_a_runs_labels_are_edited_and_a_tag_that_came_meanwhile_stays(page, url, api, client, trained):
+    run = trained("tags=[old]")
+    page.goto(f"{url}/#/runs/{run}")
+    page.get_by_role("button", name="Edit").click()
+    expect(page.get_by_label("Name", exact=True)).to_be_focused()
+    page.get_by_label("Name", exact=True).fill(SCRIPT)
+    page.get_by_label("Tags").fill("new")
+    api.patch(f"/runs/{run}", json={"add_tags": ["meanwhile"]})
+    expect(page.get_by_role("link", name="meanwhile")).to_be_visible()
+    page.get_by_role("button", name="Save").click()
+    expect(page.locator("h1 .name")).to_have_text(SCRIPT)
+    assert set(client.show(run).tags) == {"new", "meanwhile"}
 
 
 def test_the_list_sorts_on_a_phone_explains_an_empty_result_and_comes_back_as_it_was(page, url, trained):

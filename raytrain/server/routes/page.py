@@ -36,11 +36,15 @@ _NO_LIBRARIES = (
 )
 
 
+def entry_script() -> str:
+    """The bundle that hatch_build.py made, unless a module was edited since: an edit needs no build step."""
+    modules = [text for name, text in FILES.items() if name.endswith(".js") and "/bundle-" not in name]
+    bundle = f"vendor/bundle-{hashlib.sha256(b''.join(modules)).hexdigest()[:12]}.js"
+    return bundle if bundle in FILES else "main.js"
+
+
 def _index_html() -> str:
-    """It names every module, so that a browser need not discover them one level of imports at a time."""
-    modules = [name for name in FILES if name.endswith(".js")]
-    preloads = "".join(f'<link rel="modulepreload" href="page/{name}" />\n' for name in modules)
-    html = FILES["index.html"].decode().replace("</head>", f"{preloads}</head>")
+    html = FILES["index.html"].decode().replace("page/main.js", f"page/{entry_script()}")
     return html.replace('"page/', f'"{FOLDER}/')
 
 

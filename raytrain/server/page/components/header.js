@@ -4,7 +4,7 @@ import { html } from "../lib/preact.js";
 import { me } from "../lib/session.js";
 import { AuthorLink } from "./links.js";
 
-const ICON = new URL("../icon.svg", import.meta.url).href;
+const ICON = document.querySelector("link[rel=icon]").href;
 
 export function Header({ showsAccount, onSignIn, onSignOut }) {
   return html`
