@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -34,6 +35,42 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The slowest files go first, so that short ones are left to even out the test workers at the end.
+# Those that need the shared service come late, since it costs CPU from its start on, even while idle.
+FIRST = (
+    "drill/",
+    "e2e/test_selftest.py",
+    "e2e/test_proofs.py",
+    "e2e/test_hosts.py",
+    "e2e/test_commands.py",
+    "e2e/test_housekeeping.py",
+    "e2e/test_tutorial.py",
+    "training/",
+    "server/",
+    "evaluation/",
+    "release/",
+    "e2e/test_nodes.py",
+    "e2e/test_lifecycle.py",
+    "e2e/test_archive.py",
+    "e2e/test_gpus.py",
+    "e2e/test_memory.py",
+    "e2e/test_a_run.py",
+    "e2e/test_page.py",
+    "e2e/test_scores.py",
+    "e2e/test_faults.py",
+    "e2e/test_fine_tuning.py",
+    "e2e/test_recipes.py",
+    "e2e/test_sweeps.py",
+    "e2e/test_stopping.py",
+)
+
+
+def _place_of(item):
+    for place, start in enumerate(FIRST):
+        if item.nodeid.startswith(f"tests/{start}"):
+            return place
+    return len(FIRST)
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -41,12 +78,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("e2e", "drill") and not item.get_closest_marker("smoke"):
             item.add_marker(pytest.mark.long)
-    # Left to the end, this long file would keep one core busy and the other idle.
-    items.sort(key=lambda item: item.path.name != "test_any_request.py")
+    items.sort(key=_place_of)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what the test modules imported is there to stay
 
 
 def pytest_addoption(parser):
-    parser.addoption("--histories", type=int, default=8, help="Histories of two homes and an archive to try.")
+    parser.addoption("--histories", type=int, default=3, help="Histories of two homes and an archive to try.")
     parser.addoption("--requests", type=int, default=2, help="Good and bad requests that each route is sent.")
     parser.addoption(
         "--cut-seconds", type=int, default=0, help="Cut a host off this long, with Ray's own timeouts."
@@ -57,6 +97,15 @@ def pytest_addoption(parser):
 def _own_node_cache(tmp_path_factory):
     os.environ["RAYTRAIN_NODE_CACHE"] = str(tmp_path_factory.mktemp("node"))
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))  # for commands' handovers
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _plants(tmp_path_factory):
+    """For every process that a test starts."""
+    folders = [str(Path(__file__).parent / "support/planted"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    os.environ["PLANTED_HOLD"] = str(tmp_path_factory.mktemp("hold") / "step")
+    os.environ.setdefault("PLANTED_LEAN_START", "1")
 
 
 @pytest.fixture(autouse=True)

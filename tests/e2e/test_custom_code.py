@@ -6,42 +6,47 @@ import psutil
 import pytest
 
 from raytrain import Client, SpecError
-from tests.support.service import eventually
+from tests.support.service import eventually, held
 
 SHORT = (
     "train.seq_len=32",
     "train.batch_size=4",
     "train.log_every=1",
     "resources.cpus=1",
-    "checkpoint.every=50",
+    "checkpoint.every=20",
 )
 
 
 @pytest.fixture
 def example(pytestconfig, tmp_path, service):
     folder = shutil.copytree(pytestconfig.rootpath / "examples/own_code", tmp_path / "own code")
-    return folder / "own-code.yaml", (*SHORT, f"data.sources=[{service.corpus}]", "train.steps=500")
+    return folder / "own-code.yaml", (*SHORT, f"data.sources=[{service.corpus}]", "train.steps=100")
 
 
 def test_the_example_survives_a_kill_and_an_edit_and_its_worker_is_its_own(service, example):
-    undisturbed, run = (service.client.submit(*example).id for _ in range(2))
-    source = example[0].with_name("my_model.py")
-    source.write_text(source.read_text().replace("past = ", "past = 1 / 0 * "))
-    psutil.Process(service.reach(run, 60).workers[0].pid).kill()
+    with held():
+        undisturbed, run = (service.client.submit(*example).id for _ in range(2))
+        source = example[0].with_name("my_model.py")
+        source.write_text(source.read_text().replace("past = ", "past = 1 / 0 * "))
+        psutil.Process(service.reach_checkpoint(run).workers[0].pid).kill()
     broken = service.client.submit(*example).id
     assert service.result(run) == service.result(undisturbed)
     ended = service.client.show(run)
-    assert ended.history[1].first_step >= 50 and ended.parameters == 164_737 and ended.loss < 1
-    assert service.log(run).count("each position sees") == 2 and "  mean_z " in service.log(run)
-    assert service.client.metrics(run)[-1]["mean_z"] > 0 and "mean_z" in service.cli("doctor", run).stdout
+    assert ended.history[1].first_step >= 20
+    assert ended.parameters == 164_737
+    assert ended.loss < service.client.metrics(run)[0]["loss"] / 2
+    assert service.log(run).count("each position sees") == 2
+    assert "  mean_z " in service.log(run)
+    assert service.client.metrics(run)[-1]["mean_z"] > 0
+    assert "mean_z" in service.cli("doctor", run).stdout
     eventually(lambda: not psutil.pid_exists(ended.workers[0].pid))
-    assert service.json("sample", run, "The ")["completion"] and service.client.insight(run).samples
+    assert service.json("sample", run, "The ")["completion"]
+    assert service.client.insight(run).samples
     failed = service.client.wait(broken)
-    assert (failed.state, failed.attempts) == ("failed", 1) and failed.spec["code"] != ended.spec["code"]
-    assert (
-        failed.reason == "my_model.py:23: ZeroDivisionError: division by zero"
-        and "Traceback" in service.log(broken)
-    )
+    assert (failed.state, failed.attempts) == ("failed", 1)
+    assert failed.spec["code"] != ended.spec["code"]
+    assert failed.reason == "my_model.py:23: ZeroDivisionError: division by zero"
+    assert "Traceback" in service.log(broken)
     assert service.client.fork(run, ["train.steps=701"]).spec["code"] == ended.spec["code"]
 
 

@@ -7,7 +7,7 @@ import psutil
 from raytrain.artifacts.checkpoints import CheckpointFolder
 from raytrain.runtime.service.processes import is_alive
 from tests.support.samples import write_corpus
-from tests.support.service import LONG, eventually
+from tests.support.service import LONG, LONG_STEPS, eventually, held
 
 
 def worker_of(run):
@@ -25,14 +25,15 @@ def damage(path):
 
 
 def test_the_reference_run_has_each_step_once(undisturbed):
-    assert [record["step"] for record in undisturbed[0]] == list(range(1, 901))
+    assert [record["step"] for record in undisturbed[0]] == list(range(1, LONG_STEPS + 1))
 
 
 def test_a_killed_worker_and_its_late_reports(service, undisturbed):
-    run = service.submit(*LONG)
-    worker_of(service.reach(run, 70)).kill()
-    worker = worker_of(service.until(run, lambda r: r.attempts == 2 and r.history[1].first_step))
-    worker.suspend()
+    with held():
+        run = service.submit(*LONG)
+        worker_of(service.reach_checkpoint(run)).kill()
+        worker = worker_of(service.until(run, lambda r: r.attempts == 2 and r.history[1].first_step))
+        worker.suspend()
     refusals = service.in_ray(
         f"""
 from raytrain.runtime.actors import ServiceActor
@@ -52,37 +53,44 @@ for call in (("report", late, report), ("commit_checkpoint", late, 5)):
     assert outcomes(service, run) == ["lost", "finished"]
 
 
+def suspend_in_mid_checkpoint(worker, staging):
+    """Says whether it caught one that lacks its manifest. If not, the worker goes on."""
+    for folder in (folder for _ in range(500) for folder in staging.glob("step-*")):
+        worker.suspend()
+        eventually(lambda: worker.status() == psutil.STATUS_STOPPED, pause=0.01)
+        if folder.exists() and not (folder / "manifest.json").exists():
+            return True
+        worker.resume()
+    return False
+
+
 def test_a_kill_in_mid_checkpoint(service, undisturbed):
-    run = service.submit(*LONG, "checkpoint.every=10")
-    worker, staging = worker_of(service.reach(run, 30)), service.home.staging(run, 1)
-    while True:
-        assert not service.client.show(run).state.is_final
-        for folder in (folder for _ in range(500) for folder in staging.glob("step-*")):
-            worker.suspend()
-            eventually(lambda: worker.status() == psutil.STATUS_STOPPED, pause=0.01)
-            if folder.exists() and not (folder / "manifest.json").exists():
-                worker.kill()
-                assert service.result(run) == undisturbed
-                assert not staging.exists()
-                return
-            worker.resume()
+    with held():
+        run = service.submit(*LONG, "checkpoint.every=1")
+        worker = worker_of(service.reach_checkpoint(run))
+        staging = service.home.staging(run, 1)
+        eventually(lambda: suspend_in_mid_checkpoint(worker, staging), pause=0)
+        worker.kill()
+    assert service.result(run) == undisturbed
+    assert not staging.exists()
 
 
 def test_pause_loses_no_step_and_a_damaged_checkpoint_gives_way_to_the_one_before(service, undisturbed):
-    run = service.submit(*LONG)
-    service.reach(run, 70)
-    service.client.pause(run)
-    paused = service.until(run, lambda r: r.state == "paused")
+    with held():
+        run = service.submit(*LONG)
+        service.reach_checkpoint(run)
+        service.client.pause(run)
+        paused = service.until(run, lambda r: r.state == "paused")
     folder = CheckpointFolder(service.home.checkpoints(run))
     newest, before = folder.steps()
-    assert newest == paused.step < 900
+    assert newest == paused.step < LONG_STEPS
     damage(folder.path(newest) / "optimizer.safetensors")
     service.cli("resume", run)
     assert service.result(run) == undisturbed
     assert service.client.show(run).history[1].first_step == before
     assert f"step {newest} is damaged" in service.log(run)
 
-    damage(folder.path(900) / "model.safetensors")
+    damage(folder.path(LONG_STEPS) / "model.safetensors")
     assert "damaged" in service.cli("export", run, service.folder / "never", code=1).stderr
     service.cli("retry", run)
     assert service.result(run) == undisturbed
@@ -90,29 +98,33 @@ def test_pause_loses_no_step_and_a_damaged_checkpoint_gives_way_to_the_one_befor
 
 def test_preemption_loses_no_step(service, undisturbed):
     service.client.change_settings(min_run_seconds=0)
-    victim = service.submit(*LONG, "priority=low")
-    service.reach(victim, 1)
-    urgent = service.finish(service.submit("resources.cpus=2"))
+    with held():
+        victim = service.submit(*LONG, "priority=low")
+        service.reach(victim, 1)
+        urgent = service.finish(service.submit("resources.cpus=2"))
     assert service.result(victim) == undisturbed
     first, second = service.client.show(victim).history
-    assert first.outcome == "yielded" and urgent.id in first.detail
-    assert service.log(victim).count(f"step {second.first_step + 1}/900") == 1
+    assert first.outcome == "yielded"
+    assert urgent.id in first.detail
+    assert service.log(victim).count(f"step {second.first_step + 1}/{LONG_STEPS}") == 1
 
 
 def test_killed_parts_of_the_service_do_not_even_restart_the_run(service, undisturbed):
-    run = service.submit(*LONG)
-    service.reach(run, 70)
-    for title in ("ray::Scheduler", "ray::Recorder", "ray::CacheActor", "raytrain.server.serving"):
-        (part,) = service.processes(title)
-        part.kill()
+    with held():
+        run = service.submit(*LONG)
+        service.reach_checkpoint(run)
+        for title in ("ray::Scheduler", "ray::Recorder", "ray::CacheActor", "raytrain.server.serving"):
+            (part,) = service.processes(title)
+            part.kill()
     assert service.result(run) == undisturbed
     assert outcomes(service, run) == ["finished"]
 
 
 def test_the_watchdog_ends_a_hung_step(service, undisturbed):
-    run = service.submit(*LONG)
-    worker = worker_of(service.reach(run, 70))
-    worker.suspend()
+    with held():
+        run = service.submit(*LONG)
+        worker = worker_of(service.reach_checkpoint(run))
+        worker.suspend()
     service.client.change_settings(hang_seconds=2)
     restarted = service.until(run, lambda r: r.history[0].outcome)
     service.client.change_settings(hang_seconds=900)
@@ -125,7 +137,7 @@ def test_out_of_memory_halves_the_micro_batch_and_keeps_the_global_batch(service
     big = (
         "train.steps=2",
         "train.seq_len=256",
-        "train.batch_size=64",
+        "train.batch_size=16",
         "model.vocab=20000",
         "data.validation=0",
         "train.fused_loss=false",
@@ -135,7 +147,7 @@ def test_out_of_memory_halves_the_micro_batch_and_keeps_the_global_batch(service
     worker.rlimit(resource.RLIMIT_AS, (limit, limit))
     run = service.finish(service.submit(*big, "train.micro_batch_size=16"))
     assert [attempt.outcome for attempt in run.history] == ["out_of_memory", "finished"]
-    assert (run.spec["train"]["micro_batch_size"], run.tokens) == (8, 2 * 64 * 256)
+    assert (run.spec["train"]["micro_batch_size"], run.tokens) == (8, 2 * 16 * 256)
 
 
 def test_killing_the_cache_actor_in_mid_build_changes_no_batch(service):

@@ -30,7 +30,16 @@ _QUICK_HEALTH_CHECKS = {
     "health_check_period_ms": 1000,
     "health_check_timeout_ms": 10000,
     "health_check_failure_threshold": 3,
+}
+# Idle workers and timers would take the cores from the runs.
+_QUIET = {
     "prestart_worker_first_driver": False,
+    "enable_worker_prestart": False,
+    "enable_metrics_collection": False,
+    "enable_timeline": False,
+    "event_stats": False,
+    "task_events_report_interval_ms": 0,
+    "raylet_report_resources_period_milliseconds": 500,
 }
 
 
@@ -87,7 +96,7 @@ class RayCluster:
                 f"--object-store-memory={200 * 2**20}",
             ),
             *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
-            *(f"--system-config={json.dumps(_QUICK_HEALTH_CHECKS)}", *options),
+            *(f"--system-config={json.dumps(_QUICK_HEALTH_CHECKS | _QUIET)}", *options),
             env=env,
         )
 

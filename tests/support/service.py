@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -20,24 +21,41 @@ from tests.support.samples import tiny_values, without_clock, write_corpus
 RAYTRAIN = str(Path(sys.executable).with_name("raytrain"))
 NO_REAL_GPUS = {"CUDA_VISIBLE_DEVICES": "98,99"}  # Ray refuses more GPUs than this lists
 PATIENCE = 300  # seconds for anything that waits on a run: a slow, busy machine takes ten times as long
-ENDLESS = "train.steps=10M"
-# Long enough to be hit by a fault in the middle, and with dropout, so that the random state matters.
+AS_INSTALLED = {"PLANTED_LEAN_START": "0"}  # Ray with all of its helpers, and every optional import
+ENDLESS = "train.steps=10M"  # under the tests, such a run takes ten steps a second at most
+HELD_STEP = 25
+LONG_STEPS = 100
+# For a fault that hits while it is `held`. It has dropout, so that the random state matters.
 LONG = (
-    "train.steps=900",
+    f"train.steps={LONG_STEPS}",
     "optimizer.name=adamw",
-    "train.eval_every=300",
-    "checkpoint.every=50",
+    "train.eval_every=40",
+    "checkpoint.every=20",
     "model.config.attention_dropout=0.1",
 )
 
 
-def eventually(condition, seconds=PATIENCE, pause=0.15):
-    """Asking more often takes the cores from Ray's workers."""
-    deadline = time.monotonic() + seconds
+def eventually(condition, seconds=PATIENCE, pause=None):
+    """Each question takes the cores from Ray's workers, so a long wait asks less often."""
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(pause)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"still false after {seconds} s"
+        time.sleep(min(0.5, max(0.15, waited / 10)) if pause is None else pause)
     return result
+
+
+@contextmanager
+def held(step=HELD_STEP):
+    """Meanwhile runs crawl after that step, so that none ends that has 50 more to take."""
+    path = Path(os.environ["PLANTED_HOLD"])
+    draft = path.with_suffix(".draft")
+    draft.write_text(str(step))
+    draft.replace(path)
+    try:
+        yield
+    finally:
+        path.unlink()
 
 
 class Service:
@@ -94,6 +112,11 @@ class Service:
 
     def reach(self, run, step):
         return self.until(run, lambda current: current.state == "running" and current.step >= step)
+
+    def reach_checkpoint(self, run):
+        """Returns once the run has a checkpoint, and steps after it that a fault would lose."""
+        self.until(run, lambda _: self.client.checkpoints(run).steps)
+        return self.reach(run, HELD_STEP)
 
     def finish(self, run):
         return self.until(run, lambda current: current.state == "succeeded")

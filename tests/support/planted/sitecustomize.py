@@ -9,6 +9,9 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from types import SimpleNamespace
 
+import planted_lean_start
+import planted_pace
+
 
 def _plant_in_the_fused_loss(losses):
     sound = losses.FusedLoss.forward
@@ -58,4 +61,5 @@ _PLANTS = (
     {"raytrain.training.objectives.next_token": _plant_in_the_fused_loss} if "PLANTED" in os.environ else {}
 )
 _PLANTS |= {"pynvml": _plant_two_cards} if "PLANTED_CARDS" in os.environ else {}
+_PLANTS |= planted_pace.plants() | planted_lean_start.plants()
 sys.meta_path.insert(0, _AfterImport)
