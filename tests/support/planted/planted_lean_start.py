@@ -8,10 +8,8 @@ import os
 import sys
 
 _LEFT_OUT = (
-    # Only the dev environment has these, and requests and transformers import them where they find them.
+    # Only the dev environment has it, and requests imports it where it finds it.
     "chardet",
-    "kernels",
-    "sklearn",
     # Without it, a node's agent is that of Ray's minimal install, which collects no statistics.
     "ray.dashboard.optional_deps",
 )
