@@ -7,7 +7,7 @@ import pytest
 
 from raytrain.runtime.service.processes import is_alive
 from tests.support.disks import hung_disk
-from tests.support.service import ENDLESS, LONG, eventually
+from tests.support.service import ENDLESS, LONG, eventually, held
 
 TITLES = {
     "scheduler": "ray::Scheduler",
@@ -46,10 +46,11 @@ def test_a_kill_switch_on_a_disk_that_hangs_holds_up_no_other_run(service, tmp_p
 @pytest.mark.parametrize("frozen", [["scheduler", "recorder", "token-cache"], ["api"]], ids=["actors", "api"])
 def test_frozen_loops_are_reported_and_restarted_and_their_run_goes_on(service, undisturbed, frozen):
     before = loops(service)
-    service.reach(run := service.submit(*LONG), 1)
-    processes = [process for name in frozen for process in service.processes(TITLES[name])]
-    for process in processes:
-        process.suspend()
+    with held():
+        service.reach(run := service.submit(*LONG), 1)
+        processes = [process for name in frozen for process in service.processes(TITLES[name])]
+        for process in processes:
+            process.suspend()
     if "api" not in frozen:
         eventually(lambda: all(loops(service)[name]["state"] == "stalled" for name in frozen), 30)
         assert not health(service)["healthy"]
@@ -61,4 +62,5 @@ def test_frozen_loops_are_reported_and_restarted_and_their_run_goes_on(service, 
         *frozen
     }
     assert f"warning: the {frozen[0]} stalled, and was restarted" in service.cli("status").stdout
-    assert service.result(run) == undisturbed and service.client.show(run).attempts == 1
+    assert service.result(run) == undisturbed
+    assert service.client.show(run).attempts == 1

@@ -56,9 +56,9 @@ def test_every_panel_has_data_from_a_real_run(service, tmp_path, monkeypatch, py
     monkeypatch.setitem(service.env, "PATH", f"{tmp_path}/sbin:{os.environ['PATH']}")
     example = pytestconfig.rootpath / "examples/own_code/my_model.py"  # it logs a metric of its own
     own_loss = f"loss.factory={example}:loss", "loss.options={z_weight: 0}"
-    scored = f"eval={{tasks: [{write_records(tmp_path / 'quiz.jsonl', questions(3))}], every: 100}}"
+    scored = f"eval={{tasks: [{write_records(tmp_path / 'quiz.jsonl', questions(3))}], every: 20}}"
     run = service.submit(
-        ENDLESS, f"name={NAME}", "train.log_every=20", "train.eval_every=100", scored, *own_loss
+        ENDLESS, f"name={NAME}", "train.log_every=5", "train.eval_every=20", scored, *own_loss
     )
     service.reach(run, 1)
     service.until(service.submit("resources.cpus=2"), lambda waiting: waiting.place)
@@ -93,7 +93,8 @@ def test_every_panel_has_data_from_a_real_run(service, tmp_path, monkeypatch, py
 
             eventually(all_have_answered)
             (series,) = query(f'raytrain_run_loss{{run="{run}"}}')
-            assert series["metric"]["name"] == NAME and 0 < float(series["value"][1]) < 6
+            assert series["metric"]["name"] == NAME
+            assert 0 < float(series["value"][1]) < 6
             assert [each["metric"]["metric"] for each in query("raytrain_run_custom")] == ["mean_z"]
             grafana = json.load(urlopen(urls["grafana"]))
             assert grafana["RAYTRAIN_PROMETHEUS"] == urls["prometheus"]
@@ -106,7 +107,9 @@ def test_every_panel_has_data_from_a_real_run(service, tmp_path, monkeypatch, py
         finally:
             monitor.terminate()
             monitor.communicate()
-    assert monitor.returncode == 0 and len(servers) == 2 and not any(each.is_running() for each in servers)
+    assert monitor.returncode == 0
+    assert len(servers) == 2
+    assert not any(each.is_running() for each in servers)
 
     naming = subprocess.run(
         ["promtool", "check", "metrics"], input=scraped(service), capture_output=True, text=True

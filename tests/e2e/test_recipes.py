@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM
 
 from tests.support.samples import documents, write_megatron
+from tests.support.service import held
 
 SHARED = Path(__file__).parents[3] / "shared/data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the public configs are not here")
@@ -48,7 +49,9 @@ def test_the_neox_recipe_trains_on_two_workers(service, tmp_path):
     )
     source = f"data.sources.0.path={megatron_file(tmp_path / 'tokens')}"
     run = service.json("submit", spec, *SMALL, *TWO_WORKERS, source, "train.steps=40", "--wait")
-    assert len(run["workers"]) == 2 and run["spec"]["train"]["precision"] == "fp16" and run["val_loss"] < 6
+    assert len(run["workers"]) == 2
+    assert run["spec"]["train"]["precision"] == "fp16"
+    assert run["val_loss"] < 6
     assert run["checkpoints"]["steps"] == [0, 1, 2, 4, 8, 16, 32, 40]
     assert service.json("export", run["id"], tmp_path / "early", "--step", 2)["step"] == 2
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "early").config.model_type == "gpt_neox"
@@ -66,8 +69,12 @@ def test_the_brrr_recipe_trains_on_92_sources_until_its_kill_switch(service, tmp
     service.reach(run, 10)
     (tmp_path / "kill").touch()
     ended = service.json("wait", run)
-    assert ended["state"] == "stopped" and "kill switch" in ended["reason"] and len(ended["workers"]) == 2
-    assert len(ended["spec"]["data"]["sources"]) == 92 and ended["val_loss"] and ended["test_loss"]
+    assert ended["state"] == "stopped"
+    assert "kill switch" in ended["reason"]
+    assert len(ended["workers"]) == 2
+    assert len(ended["spec"]["data"]["sources"]) == 92
+    assert ended["val_loss"]
+    assert ended["test_loss"]
     assert service.json("export", run, tmp_path / "model")["step"] == ended["step"]
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "model").config.multi_query
     assert logged_losses(service.home.outputs(run)) == losses(service, run)
@@ -77,18 +84,24 @@ def test_the_brrr_recipe_trains_on_92_sources_until_its_kill_switch(service, tmp
 def test_a_run_without_an_end_stops_at_its_time_and_a_retry_gives_it_as_much_again(service, tmp_path):
     endless = ("train.steps=", "schedule.kind=constant", "stop.time=1s", f"logging.tensorboard={tmp_path}")
     run = service.json("submit", service.spec, *endless, "--wait")
-    assert run["state"] == "stopped" and run["total_steps"] is None and "limit of 1s" in run["reason"]
+    assert run["state"] == "stopped"
+    assert run["total_steps"] is None
+    assert "limit of 1s" in run["reason"]
     assert "/∞" in service.cli("show", run["id"]).stdout
     service.client.retry(run["id"])
     again = service.client.wait(run["id"])
-    assert again.state == "stopped" and again.step > run["step"] and again.attempts == 2
+    assert again.state == "stopped"
+    assert again.step > run["step"]
+    assert again.attempts == 2
     assert logged_losses(tmp_path / run["id"]) == losses(service, run["id"])
 
 
 def test_events_stand_once_after_steps_are_taken_again(service):
-    run = service.submit("train.steps=400", "logging.tensorboard=true", "checkpoint.every=1000")
-    service.reach(run, 5)
-    service.client.restart(run)
+    with held():
+        run = service.submit("train.steps=80", "logging.tensorboard=true", "checkpoint.every=1000")
+        service.reach(run, 5)
+        service.client.restart(run)
+        service.until(run, lambda current: current.history[0].outcome)
     service.finish(run)
     assert len(list(service.home.outputs(run).iterdir())) == 2
     assert logged_losses(service.home.outputs(run)) == losses(service, run)

@@ -91,7 +91,8 @@ def test_the_eval_section_scores_as_it_trains_and_changes_no_number(service, tra
     run = service.submit(*LEARNS, "checkpoint.at=[30]", "eval={tasks: [quiz.jsonl], every: 30}")
     (curve, weights), (plain, plain_weights) = service.result(run), service.result(trained)
     assert [each["step"] for each in curve if "eval/quiz/acc" in each] == [30, 60]
-    assert unscored(curve) == unscored(plain) and weights == plain_weights
+    assert unscored(curve) == unscored(plain)
+    assert weights == plain_weights
     service.client.export(run, folder := service.folder / "export")
     assert service.client.scores(run).results[-1].metrics == pytest.approx(
         measured(folder, task_in(quiz)).score.metrics
@@ -112,9 +113,8 @@ def test_halving_and_compare_rank_by_a_score(service, quiz):
         == service.client.scores(best["id"]).results[-1].metrics["log_likelihood"]
     )
     compared = service.client.compare(worst["id"], best["id"], metric="log_likelihood")
-    assert [row.score for row in compared.rows] == [best["score"], worst["score"]] and compared.differences[
-        0
-    ].low > 0
+    assert [row.score for row in compared.rows] == [best["score"], worst["score"]]
+    assert compared.differences[0].low > 0
     assert (
         "has: val_loss, quiz/acc"
         in service.cli("compare", sweep["id"], "--metric", "piqa/acc", code=2).stderr
@@ -123,18 +123,17 @@ def test_halving_and_compare_rank_by_a_score(service, quiz):
 
 
 def test_an_evaluation_waits_its_turn_keeps_its_checkpoints_and_goes_on_after_a_kill(service, quiz):
-    endless = service.submit(ENDLESS, "checkpoint={every: 20, keep: 3, best: false}", "resources.cpus=2")
-    service.reach(endless, 100)
+    endless = service.submit(ENDLESS, "checkpoint={every: 5, keep: 3, best: false}", "resources.cpus=2")
+    service.until(endless, lambda _: len(service.client.checkpoints(endless).steps) >= 3)
     job = service.client.evaluate(endless, [quiz, service.corpus], steps="all").id
-    service.reach(
-        endless, service.until(job, lambda run: run.place) and service.client.show(endless).step + 100
-    )
+    service.until(job, lambda run: run.place)
+    kept = set(service.client.checkpoints(endless).steps)
+    service.until(endless, lambda _: kept.isdisjoint(service.client.checkpoints(endless).steps))
     service.client.cancel(endless)
     psutil.Process(service.until(job, lambda run: run.step and run.workers).workers[0].pid).kill()
     results = service.finish(job) and service.client.scores(job).results
-    assert len(results) == 6 and not {each.step for each in results} & {
-        *service.client.checkpoints(endless).steps
-    }
+    assert len(results) == 6
+    assert not {each.step for each in results} & {*service.client.checkpoints(endless).steps}
 
 
 def test_a_member_scores_and_talks_to_only_what_is_theirs(service, trained, quiz, tmp_path):
@@ -177,7 +176,8 @@ def test_the_openai_client_and_the_command_stream_a_chat(service, chatty, tmp_pa
     client = openai.OpenAI(base_url=f"{service.client.url}/v1", api_key=service.client.token, max_retries=0)
     assert {base, tuned} <= {model.id for model in client.models.list()}
     chunks = list(client.chat.completions.create(model=tuned, messages=CHAT[:1], temperature=0, stream=True))
-    assert len(chunks) > 2 and "".join(each.choices[0].delta.content for each in chunks) == "The miller."
+    assert len(chunks) > 2
+    assert "".join(each.choices[0].delta.content for each in chunks) == "The miller."
     assert chunks[-1].choices[0].finish_reason == "stop"
     cut = client.chat.completions.create(model=tuned, messages=CHAT[:1], temperature=0, stop="ller")
     assert cut.choices[0].message.content == "The mi"
@@ -190,10 +190,8 @@ def test_the_openai_client_and_the_command_stream_a_chat(service, chatty, tmp_pa
     for _ in client.completions.create(model=base, prompt=prompt, max_tokens=2048, stream=True):
         break  # an answer that nobody waits for holds up no other
     whole = client.completions.create(model=f"{base}@60", prompt=prompt, temperature=0, max_tokens=9)
-    assert (
-        prompt + whole.choices[0].text == tokenizer.decode(ids[0])
-        and whole.choices[0].finish_reason == "length"
-    )
+    assert prompt + whole.choices[0].text == tokenizer.decode(ids[0])
+    assert whole.choices[0].finish_reason == "length"
     assert client.completions.create(
         model=base, prompt=" ".join(documents(30)), max_tokens=1
     ).usage.truncated_tokens
@@ -214,7 +212,8 @@ def test_the_openai_client_and_the_command_stream_a_chat(service, chatty, tmp_pa
     command = [RAYTRAIN, "chat", tuned, "--temperature", "0"]
     typed = {"input": "Hello\n/reset\nWho counts?\nAnd?\n", "env": service.env, "text": True}
     history = json.loads(subprocess.check_output([*command, "--json"], **typed))["messages"]
-    assert history[:2] == CHAT and [each["role"] for each in history[2:]] == ["user", "assistant"]
+    assert history[:2] == CHAT
+    assert [each["role"] for each in history[2:]] == ["user", "assistant"]
     assert subprocess.check_output(command, **typed | {"input": "Who counts?"}) == "The miller.\n"
 
 

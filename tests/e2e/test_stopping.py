@@ -9,8 +9,10 @@ SPARSE = (ENDLESS, "train.log_every=1000", "checkpoint.every=1M", "data.test=0.0
 
 
 def check_stopped(service, run, at_least):
-    run = service.until(run, lambda r: r.state == "stopped" or r.step > at_least + 2000)
-    assert run.state == "stopped" and run.step >= at_least and run.reason == "it was asked to"
+    run = service.until(run, lambda r: r.state == "stopped" or r.step > at_least + 500)
+    assert run.state == "stopped"
+    assert run.step >= at_least
+    assert run.reason == "it was asked to"
     last = service.client.metrics(run.id)[-1]
     assert (last["step"], last["val_loss"], last["test_loss"]) == (run.step, run.val_loss, run.test_loss)
     assert service.client.export(run.id, service.folder / f"model-{run.id}") == run.step

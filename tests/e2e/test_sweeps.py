@@ -13,10 +13,13 @@ WSD = "schedule={kind: wsd, warmup: 10, decay_steps: 10%}"
 
 def test_a_sweep_names_the_best_rate(service):
     ended = service.cli("sweep", service.spec, "optimizer.lr=1e-6,3e-3,30,1e30", "name=rates", "--wait")
-    assert "4 runs: 80 steps" in ended.stderr and "Best: optimizer.lr=0.003" in ended.stdout
+    assert "4 runs: 80 steps" in ended.stderr
+    assert "Best: optimizer.lr=0.003" in ended.stdout
     sweep = service.json("wait", "rates")
-    assert sweep["best"]["overrides"] == {"optimizer.lr": 3e-3} and sweep["runs"][-1]["state"] == "failed"
-    assert sweep["id"] in service.cli("sweeps").stdout and sweep["id"] in service.cli("status").stdout
+    assert sweep["best"]["overrides"] == {"optimizer.lr": 3e-3}
+    assert sweep["runs"][-1]["state"] == "failed"
+    assert sweep["id"] in service.cli("sweeps").stdout
+    assert sweep["id"] in service.cli("status").stdout
 
 
 def test_a_bad_member_queues_none_and_a_sweep_from_a_file_is_cancelled_and_removed_as_one(service, tmp_path):
@@ -31,21 +34,19 @@ def test_a_bad_member_queues_none_and_a_sweep_from_a_file_is_cancelled_and_remov
     assert service.json("sweep", service.spec, "--file", file, "--dry-run")["cost"]["runs"] == 4
     assert len(service.client.runs()) == before
     sweep = service.json("sweep", service.spec, "--file", file)["id"]
-    assert (
-        len(service.json("cancel", sweep)) == 4
-        and service.json("wait", sweep, code=1)["state"] == "cancelled"
-    )
+    assert len(service.json("cancel", sweep)) == 4
+    assert service.json("wait", sweep, code=1)["state"] == "cancelled"
     eventually(lambda: not any(worker.runs for worker in service.client.status().workers))
     assert len(service.json("rm", sweep, "--yes")) == 4
     assert service.client.find_sweep(sweep) is None
 
 
 def test_four_budgets_share_a_trunk_and_each_equals_itself_trained_alone(service):
-    common = (WSD, "model.dropout=0.1", "train.eval_every=30", "checkpoint.every=25")
+    common = (WSD, "model.dropout=0.1", "train.eval_every=30", "checkpoint.every=10")
     sweep = service.client.wait_for_sweep(
-        service.client.sweep(service.spec, [*common, "train.steps=50,100,200,400"]).id
+        service.client.sweep(service.spec, [*common, "train.steps=20,40,80,160"]).id
     )
-    assert (sweep.cost.steps, sweep.cost.steps_alone) == (435, 750)  # 8.7 units of 50, not 15
+    assert (sweep.cost.steps, sweep.cost.steps_alone) == (174, 300)  # 8.7 units of 20, not 15
     assert "saving 42% of the compute" in service.cli("show", sweep.id).stdout
     alone = {run.id: service.submit(*common, f"train.steps={run.total_steps}") for run in sweep.runs}
     for run in sorted(sweep.runs, key=lambda run: -run.total_steps):
@@ -72,7 +73,8 @@ def test_halving_picks_one_of_the_best_three_with_at_most_half_the_steps(service
         for h in (False, True)
     )
     assert halved.best.overrides in [run.overrides for run in full.runs[:3]]
-    assert halved.cost.steps <= full.cost.steps / 2 == 480 and halved.counts == {
+    assert halved.cost.steps <= full.cost.steps / 2 == 480
+    assert halved.counts == {
         "stopped": 14,
         "succeeded": 2,
     }

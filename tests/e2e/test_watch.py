@@ -12,7 +12,7 @@ from tests.support.service import ENDLESS
 def test_the_keys(service, monkeypatch):
     monkeypatch.setenv("RAYTRAIN_HOME", str(service.home.root))
     name = '[red]"x"\n\x1b[2J'
-    run = service.submit(ENDLESS, f"name={name}", "train.log_every=5", "checkpoint.every=100")
+    run = service.submit(ENDLESS, f"name={name}", "checkpoint.every=10")
 
     def current():
         return service.client.show(run)
@@ -35,9 +35,10 @@ def test_the_keys(service, monkeypatch):
         await pilot.press("h")
         held, step = list(log.lines), current().step
         await pilot.press("pageup")
-        await until(pilot, lambda: not log.is_vertical_scroll_end and current().step > step + 50)
+        await until(pilot, lambda: not log.is_vertical_scroll_end and current().step > step + 10)
         await asyncio.sleep(1.5)
-        assert "Log, held" in text_of(pilot) and list(log.lines) == held
+        assert "Log, held" in text_of(pilot)
+        assert list(log.lines) == held
         await pilot.press("h")
         assert list(log.lines) != held
 
