@@ -1,6 +1,7 @@
 import functools
 import sys
 
+import fastapi.dependencies.utils
 import fastapi.routing
 import pytest
 from fastapi.testclient import TestClient
@@ -14,8 +15,24 @@ from raytrain.types.status import ClusterView, MachineType
 from raytrain_cli.main import run as main
 from tests.support.samples import tiny_values, write_corpus
 
-# Each test has an app of its own, and three quarters of making one go into its answers' schemas.
+
+def _remembering(function):
+    cached = functools.lru_cache(maxsize=None, typed=True)(function)
+
+    def call(**given):
+        arguments = {name: frozenset(each) if isinstance(each, set) else each for name, each in given.items()}
+        try:
+            hash(tuple(arguments.values()))
+        except TypeError:
+            return function(**arguments)
+        return cached(**arguments)
+
+    return call
+
+
+# Each test has an app of its own. Most of making one goes into the schemas of its answers and parameters.
 fastapi.routing.create_model_field = functools.cache(fastapi.routing.create_model_field)
+fastapi.dependencies.utils.analyze_param = _remembering(fastapi.dependencies.utils.analyze_param)
 
 
 @pytest.fixture

@@ -44,18 +44,22 @@ def test_every_route_states_a_rule_and_keeps_it(api, home, store, as_user, nobod
     callers = nobody, as_user("other"), as_user("owner"), as_user("chief", "admin")
     walked = list(routes(api))
     assert len(walked) > 45
+    run = None
     for method, path, rule in sorted(walked, key=lambda route: route[:2] == ("DELETE", "/users/{user}")):
         assert rule in ANSWERS, f"{method} {path} states no rule"
         for caller, expected in zip(callers, ANSWERS[rule], strict=True):
-            run = finish(
+            run = run or finish(
                 home, store, api.post("/runs", json={"spec": BUILTIN, "owner": "owner"}).json()["id"]
             )
             url = re.sub(r"{\w+}", "x", path.replace("{run}", run).replace("{user}", "owner"))
             status = caller.request(method, url, params={"run": run}, json={}).status_code
+            if method != "GET" and status < 400:
+                run = None  # the request may have changed or removed it
             is_signing_in = (method, path) == ("POST", "/session")
-            assert (
-                status < 500 and (status if status in (401, 403) and not is_signing_in else None) == expected
-            ), f"{method} {path} is for {rule}, and gave {status}"
+            assert status < 500, f"{method} {path} is for {rule}, and gave {status}"
+            assert (status if status in (401, 403) and not is_signing_in else None) == expected, (
+                f"{method} {path} is for {rule}, and gave {status}"
+            )
 
 
 def test_only_reading_and_submitting_are_open_to_other_members(api):
@@ -74,7 +78,8 @@ def test_a_public_queue_shows_the_queue_and_nothing_else(api, home, store, nobod
     for method, path, rule in routes(api):
         answer = nobody.request(method, re.sub(r"{\w+}", run, path), json={})
         assert (answer.status_code == 200) == (rule == "viewer") or rule == "anyone", path
-        assert "/secret" not in answer.text and str(home.root) not in answer.text
+        assert "/secret" not in answer.text
+        assert str(home.root) not in answer.text
     assert nobody.get("/status").json()["recent"][0]["id"] == run
     assert nobody.get("http://test/metrics").status_code == 401
 
@@ -94,7 +99,8 @@ def test_tokens_are_stored_hashed_and_end_with_a_revocation_or_their_account(api
     ann = as_user("ann")
     second = ann.post("/users/ann/tokens").json()
     stored = b"".join(path.read_bytes() for path in home.root.glob("store.db*"))
-    assert second["value"].encode() not in stored and second["value"] not in api.get("/users").text
+    assert second["value"].encode() not in stored
+    assert second["value"] not in api.get("/users").text
     with_second = {"Authorization": f"Bearer {second['value']}"}
     assert ann.get("/status", headers=with_second).status_code == 200
     ann.delete(f"/users/ann/tokens/{second['id']}")
@@ -113,7 +119,9 @@ def test_a_session_takes_both_its_cookie_and_its_key_and_ends_with_its_token(api
     )
     answer = nobody.post("/session", json={"token": token})
     cookie, key = answer.headers["set-cookie"].lower(), {"Raytrain-Key": answer.json()["value"]}
-    assert "httponly" in cookie and "samesite=strict" in cookie and token.lower() not in cookie
+    assert "httponly" in cookie
+    assert "samesite=strict" in cookie
+    assert token.lower() not in cookie
     assert nobody.get("/session", headers=key).json()["name"] == "ann"
     assert nobody.post("/runs", json={"spec": BUILTIN}).status_code == 401
     assert nobody.get("/status", headers=key | {"Cookie": "other=1"}).status_code == 401

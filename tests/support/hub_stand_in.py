@@ -19,7 +19,7 @@ class HubStandIn(ThreadingHTTPServer):
         self.faults = []  # one for each coming download of data: "drop", a status, or None
         self.downloaded = set()
         self.url = f"http://127.0.0.1:{self.server_port}"
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def commit(self, files):
         self.head = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()

@@ -24,7 +24,7 @@ class HubForUploads(ThreadingHTTPServer):
         self.stalled, self.go_on = [], threading.Event()  # repositories named "slow" wait with their files
         self.before = {}  # by action, such as "commit": what happens first, once. A number refuses it
         self.public_commits = []  # the repositories that were public when a commit arrived
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
 
 class _Handler(BaseHTTPRequestHandler):

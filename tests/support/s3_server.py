@@ -27,6 +27,7 @@ class S3Server:
         self._command = [
             *("weed", "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={folder}", *ports),
             *("-master.telemetry=false", "-s3", f"-s3.port={port}", f"-s3.port.grpc={free_port()}"),
+            "-master.peers=none",  # or it waits 15 s before it elects itself
             *("-s3.port.iceberg=0", f"-s3.config={folder}/s3.json"),
         ]
         self.env = {
