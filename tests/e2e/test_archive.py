@@ -7,7 +7,7 @@ from pyarrow import fs
 
 from raytrain.runtime.service.processes import kill_marked
 from tests.support.s3_server import S3Server
-from tests.support.service import LONG, Service, eventually
+from tests.support.service import LONG, Service, eventually, held
 from tests.support.tools import needs
 
 pytestmark = needs("weed")
@@ -32,32 +32,31 @@ def test_nothing_is_lost_to_an_outage_in_mid_upload_or_with_the_home(tmp_path, u
         eventually(lambda: "model.safetensors" in archived(large), pause=0.02)
         s3.kill()
         results[large] = service.result(large)
-        assert "cannot be used" in eventually(lambda: storage().warning) and storage().pending_runs == 1
+        assert "cannot be used" in eventually(lambda: storage().warning)
+        assert storage().pending_runs == 1
         s3.start()
         eventually(lambda: not storage().pending_runs and not storage().warning)
 
-        running = service.submit(*LONG)
-        eventually(
-            lambda: (
-                "manifest.json" in archived(running) and sum("entry" in name for name in archived(running))
-            )
-        )
-        service.client.pause(running)
-        service.until(running, lambda run: run.state == "paused")
-        eventually(lambda: not storage().pending_runs)
-        service.client.resume(running)
-        worker = service.until(running, lambda run: run.state == "running" and run.workers).workers[0]
-        psutil.Process(worker.pid).suspend()  # or it might end before the archive has caught up
+        with held():
+            running = service.submit(*LONG)
+            eventually(lambda: "manifest.json" in archived(running))
+            eventually(lambda: any("entry" in name for name in archived(running)))
+            service.client.pause(running)
+            service.until(running, lambda run: run.state == "paused")
+            eventually(lambda: not storage().pending_runs)
+            service.client.resume(running)
+            worker = service.until(running, lambda run: run.state == "running" and run.workers).workers[0]
+            psutil.Process(worker.pid).suspend()  # so that the archive can catch up
         eventually(lambda: not storage().pending_runs)
         kill_marked(service.home.last_service().mark)
         shutil.rmtree(service.home.root)
 
         service.up(*UP)
-        assert storage().restored_runs == 3 and not storage().damaged
+        assert storage().restored_runs == 3
+        assert not storage().damaged
         assert {run: service.result(run) for run in results} == results
-        assert (
-            service.result(running) == undisturbed and service.client.show(running).history[-1].first_step > 0
-        )
+        assert service.result(running) == undisturbed
+        assert service.client.show(running).history[-1].first_step > 0
         assert type(service.client)(service.client.url, token).identity().name == "ann"
         assert "s3cr3t" not in service.home.service_log.read_text()
 

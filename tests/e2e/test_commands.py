@@ -34,9 +34,16 @@ def _gpu_service(tmp_path_factory):
 
 @pytest.fixture
 def service(_gpu_service):
-    _gpu_service.client.change_settings(grace_seconds=1, min_run_seconds=0, idle_lease_seconds=1800)
+    _gpu_service.client.change_settings(
+        grace_seconds=1, min_run_seconds=0, idle_lease_seconds=1800, warm_seconds=600
+    )
     yield _gpu_service
     _gpu_service.clear()
+
+
+def warm_no_worker(service):
+    """Or each `up` would start one, which loads torch for nothing."""
+    service.client.change_settings(warm_seconds=0)
 
 
 def process_in(path):
@@ -117,7 +124,9 @@ def test_the_gpu_is_given_on_only_when_the_whole_tree_is_gone(service, how):
         (service.folder / "exit.go").touch()
     elif how != "time":
         command.parents()[how == "keeper killed"].kill()
-    assert ended(service, second).exit_code == 0 and not is_alive(daemon) and not is_alive(command)
+    assert ended(service, second).exit_code == 0
+    assert not is_alive(daemon)
+    assert not is_alive(command)
     run = ended(service, first)
     assert (run.state, run.exit_code, (run.reason or "")[:26]) == {
         "cancel": ("cancelled", 143, "cancelled on request"),
@@ -146,6 +155,7 @@ def test_only_a_preemptible_command_makes_room_and_then_starts_again(service):
 
 
 def test_a_restart_of_the_service_neither_kills_nor_repeats_it_nor_loses_its_exit_code(service):
+    warm_no_worker(service)
     script = "echo once >> {0}.starts; " + UNTIL_TOLD + "; echo meanwhile; exit {1}"
     early, late = (sh(service, script.format(*each), "--gpus", 1) for each in (("early", 7), ("late", 8)))
     process = psutil.Process(begun(service, early).workers[0].pid)
@@ -157,7 +167,8 @@ def test_a_restart_of_the_service_neither_kills_nor_repeats_it_nor_loses_its_exi
     gone_at = time.time() + 1
     service.up("--cpus", 2, "--gpus", 2)
     run = ended(service, early)
-    assert (run.exit_code, output(service, early)) == (7, ["meanwhile"]) and run.finished_at < gone_at
+    assert (run.exit_code, output(service, early)) == (7, ["meanwhile"])
+    assert run.finished_at < gone_at
     service.until(waiting, lambda run: run.place)
     assert [worker.runs for worker in service.client.status().workers if worker.runs] == [[late]]
     (service.folder / "late.go").touch()
@@ -190,7 +201,8 @@ def test_a_trainer_script_a_lease_and_six_specs_of_three_users_share_two_gpus(se
     for ours, theirs in (("loss", "loss"), ("val_loss", "eval_loss"), ("lr", "learning_rate")):
         logged = {each["step"]: each[theirs] for each in state["log_history"] if theirs in each}
         found = {each["step"]: each[ours] for each in curve if ours in each}
-        assert len(logged) > 3 and found == pytest.approx(logged, rel=1e-3)  # it prints four digits
+        assert len(logged) > 3
+        assert found == pytest.approx(logged, rel=1e-3)  # it prints four digits
     assert service.client.diagnosis(script).headline.startswith("Finished at step 90")
     assert {each.user for each in service.client.usage() if each.gpu_hours} == {"alice", "bob", "carol"}
 
@@ -200,7 +212,8 @@ def test_json_lines_give_a_live_curve_a_time_left_and_a_comparison(service):
     script = f"for n in 1 2 3; do printf '{line}' $n $x.$n $x.$n; sleep 0.1; done"
     first = sh(service, f"x=2; {script}; {UNTIL_TOLD.format('lines')}")
     run = service.until(first, lambda run: run.loss == 2.3)
-    assert (run.step, run.last_step) == (3, 50) and 0 < run.seconds_left < 3600
+    assert (run.step, run.last_step) == (3, 50)
+    assert 0 < run.seconds_left < 3600
     (service.folder / "lines.go").touch()
     second = ended(service, sh(service, f"x=1; {script}")).id
     ended(service, first)
@@ -212,7 +225,8 @@ def test_json_lines_give_a_live_curve_a_time_left_and_a_comparison(service):
 def test_endless_and_binary_output_is_capped_and_its_end_is_kept(service):
     run = ended(service, sh(service, "head -c 40M /dev/urandom; yes | head -c 400M; echo; echo the end")).id
     lines = output(service, run)
-    assert lines[-1] == "the end" and sum(map(len, lines)) < 10 * 2**20
+    assert lines[-1] == "the end"
+    assert sum(map(len, lines)) < 10 * 2**20
     assert any("bytes of output are left out" in line for line in lines[-110:])
 
 
@@ -235,7 +249,9 @@ def test_a_lease_is_warned_extended_and_ended_and_what_it_queued_lives_on(servic
     assert service.client.extend("short", "4s").until == pytest.approx(until + 4)
     lease.type(f"{RAYTRAIN} run --name inner -- sh -c '{UNTIL_TOLD.format('inner')}'; sleep 100\n")
     lease.shows("it reached its time limit of 10s")
-    assert lease.exit_code() and time.time() > until + 3 and service.client.show("short").state == "stopped"
+    assert lease.exit_code()
+    assert time.time() > until + 3
+    assert service.client.show("short").state == "stopped"
     (service.folder / "inner.go").touch()
     assert ended(service, "inner").state == "succeeded"
 
@@ -244,7 +260,8 @@ def test_a_lease_ends_when_it_idles_or_its_terminal_closes_and_ctrl_c_is_its_com
     service.cli("settings", "--idle-lease", "2s")
     idle = Terminal(service, "lease", "--name", "idle", "--", "sleep", 100)
     idle.shows("its GPU has been idle for 2s")
-    assert ended(service, "idle").reason.startswith("its GPU was idle for") and idle.exit_code() == 143
+    assert ended(service, "idle").reason.startswith("its GPU was idle for")
+    assert idle.exit_code() == 143
     service.cli("settings", "--idle-lease", "never")
 
     shell = Terminal(service, "lease", "--name", "closed", "--gpus", 2)
@@ -252,7 +269,8 @@ def test_a_lease_ends_when_it_idles_or_its_terminal_closes_and_ctrl_c_is_its_com
     waiting = Terminal(service, "lease", "--name", "second")
     waiting.shows("queued: next in line")
     waiting.type("\x03")
-    assert waiting.exit_code() == 130 and service.client.show("second").state == "cancelled"
+    assert waiting.exit_code() == 130
+    assert service.client.show("second").state == "cancelled"
     shell.type("sh -c 'echo $((6 * 7)); exec sleep 100'\n")
     shell.shows("42")
     shell.type("\x03")
@@ -260,11 +278,13 @@ def test_a_lease_ends_when_it_idles_or_its_terminal_closes_and_ctrl_c_is_its_com
     shell.type(f"{DAEMON.format('lease')}\n")
     daemon = process_in(service.folder / "lease.pid")
     shell.close()
-    assert ended(service, "closed").state != "running" and not is_alive(daemon)
+    assert ended(service, "closed").state != "running"
+    assert not is_alive(daemon)
     shell.exit_code()
 
 
 def test_a_command_that_is_sent_runs_in_a_copy_and_outlives_the_service(service, tmp_path):
+    warm_no_worker(service)
     (tmp_path / "sub").mkdir()
     (script := tmp_path / "sub/job.sh").write_text(
         f"#!/bin/sh\necho from the copy\n{UNTIL_TOLD.format(tmp_path / 's')}\nexit 4"
@@ -329,7 +349,8 @@ def test_each_command_runs_as_its_submitter_and_reaches_neither_the_token_nor_an
     for name, run in runs.items():
         assert ended(service, run).exit_code == 9
         who, *refusals = output(service, run)
-        assert who == name and [line.rpartition(": ")[2] for line in refusals] == ["Permission denied"] * 2
+        assert who == name
+        assert [line.rpartition(": ")[2] for line in refusals] == ["Permission denied"] * 2
     assert "from that account" in service.cli("retry", runs["nobody"], code=1).stderr
     members["nobody"].cli("retry", runs["nobody"])
     assert ended(service, runs["nobody"]).attempts == 2

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from tests.support.service import ENDLESS, LONG, NO_REAL_GPUS, Service, eventually
+from tests.support.service import ENDLESS, LONG, NO_REAL_GPUS, Service, eventually, held
 
 
 @pytest.fixture(scope="module")
@@ -51,13 +51,15 @@ def test_a_short_run_backfills_while_a_gang_holds_its_reservation(service):
 def test_a_higher_priority_preempts_and_the_victim_is_unchanged(service, undisturbed):
     service.cli("settings", "--devices", "0", "--min-run-seconds", 0)
     eventually(lambda: len(service.client.status().workers) == 2)
-    victim = on_gpu(service, 1, *LONG)
-    service.reach(victim, 1)
-    urgent = on_gpu(service, 1, "priority=high")
-    service.finish(urgent)
+    with held():
+        victim = on_gpu(service, 1, *LONG)
+        service.reach(victim, 1)
+        urgent = on_gpu(service, 1, "priority=high")
+        service.finish(urgent)
     assert service.result(victim) == undisturbed
     first, second = service.client.show(victim).history
-    assert first.outcome == "yielded" and urgent in first.detail
+    assert first.outcome == "yielded"
+    assert urgent in first.detail
     assert f"saved the checkpoint of step {second.first_step}\nqueued" in service.log(victim)
 
 
@@ -77,7 +79,8 @@ def test_a_users_limit_holds_and_usage_shows_their_share(service):
     assert "limit on GPUs at once is 1" in service.until(second, lambda run: run.place).reason
     service.finish(on_gpu(service, 1))
     bob = {each["user"]: each for each in service.json("usage")}["bob"]
-    assert (bob["fair_share"], bob["running"], bob["waiting"]) == (0.75, 1, 1) and bob["gpu_hours"] > 0
+    assert (bob["fair_share"], bob["running"], bob["waiting"]) == (0.75, 1, 1)
+    assert bob["gpu_hours"] > 0
     assert [run["priority"] for run in service.json("priority", first, second, "low")] == ["low", "low"]
     assert [run["state"] for run in service.json("pause", "--user", "bob")] == ["paused", "paused"]
     assert [run["state"] for run in service.json("cancel", "--state", "paused")] == ["cancelled", "cancelled"]
@@ -91,9 +94,11 @@ def test_more_gpus_than_the_cluster_has_are_refused(service):
 def test_runs_share_a_process_keep_their_numbers_and_pay_nothing_for_its_death(service):
     plain = (*LONG, "model.config.attention_dropout=0")
     service.client.change_settings(share_processes=True)
-    run, neighbour = on_gpu(service, 0.25, *plain), on_gpu(service, 0.25, *plain, ENDLESS)
-    (pid,) = {service.reach(each, 60).workers[0].pid for each in (run, neighbour)}
-    psutil.Process(pid).kill()
+    with held():
+        run = on_gpu(service, 0.25, *plain)
+        neighbour = on_gpu(service, 0.25, *plain, ENDLESS)
+        (pid,) = {service.reach_checkpoint(each).workers[0].pid for each in (neighbour, run)}
+        psutil.Process(pid).kill()
     assert service.finish(run).workers[0].pid != service.reach(neighbour, 1).workers[0].pid
     assert [attempt.outcome for attempt in service.client.show(run).history] == ["interrupted", "finished"]
     service.client.cancel(neighbour)

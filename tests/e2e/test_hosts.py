@@ -74,9 +74,8 @@ def test_a_fine_tune_with_own_code_trains_across_both_and_never_sees_a_secret(cl
     (folder / "head/code").mkdir(), (folder / "head/code/spy.py").write_text(SPY)
     changes = f"model={{from: {base['id']}}}", "data.tokenizer=null", "loss.factory=code/spy.py:loss"
     run = trained(head, *changes, "resources.workers=2", "optimizer.lr=1e-3")
-    assert {worker["host"] for worker in run["workers"]} == {"one", "two"} and run["val_loss"] < base[
-        "val_loss"
-    ]
+    assert {worker["host"] for worker in run["workers"]} == {"one", "two"}
+    assert run["val_loss"] < base["val_loss"]
     assert "sees []" in head.cli("logs", run["id"]).stdout
     nodes = head.json("node", "ls")
     assert len({node["address"] for node in nodes}) == 3
@@ -87,8 +86,8 @@ def test_a_fine_tune_with_own_code_trains_across_both_and_never_sees_a_secret(cl
 
 def test_a_run_leaves_a_host_that_is_cut_off_and_the_host_comes_back_by_itself(cluster, pytestconfig):
     hosts, head, _ = cluster
-    run = head.json("submit", head.spec, ENDLESS, "checkpoint.every=50")["id"]
-    first = eventually(lambda: (now := head.json("show", run))["step"] > 100 and now, pause=1)
+    run = head.json("submit", head.spec, ENDLESS, "checkpoint.every=10")["id"]
+    first = eventually(lambda: (now := head.json("show", run))["step"] > 30 and now, pause=1)
     hosts.set_link(host := first["workers"][0]["host"], "down")
     ends_at = time.monotonic() + pytestconfig.getoption("cut_seconds")
     eventually(lambda: states(head)[host] == "lost", pause=2)

@@ -23,7 +23,8 @@ needs_root = pytest.mark.skipif(os.getuid() != 0, reason="a namespace of its own
 def _service(tmp_path_factory):
     home = tmp_path_factory.mktemp("before") / "home"
     with Service(tmp_path_factory.mktemp("housekeeping"), home, env=NO_REAL_GPUS) as service:
-        yield service.up(*SIZE)
+        service.up(*SIZE).client.change_settings(warm_seconds=0)  # nothing trains here
+        yield service
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.cgroups import memory_cap
-from tests.support.service import ENDLESS, LONG, Service
+from tests.support.service import ENDLESS, LONG, Service, held
 
 GREEDY = """
 import pathlib, torch
@@ -26,7 +26,8 @@ def capped(tmp_path_factory):
 
 def test_a_run_that_can_never_fit_is_refused_with_both_sizes(capped):
     refusal = capped.cli("submit", capped.spec, "model={preset: medium}", code=2).stderr
-    assert "a worker needs about 5." in refusal and "can give a worker 1.9 GiB at most" in refusal
+    assert "a worker needs about 5." in refusal
+    assert "can give a worker 1.9 GiB at most" in refusal
 
 
 def test_a_run_waits_for_memory_though_a_core_is_free(capped):
@@ -48,10 +49,15 @@ def test_a_checkpoint_takes_no_second_copy_that_would_pass_the_cap(capped):
 def test_a_kill_for_memory_is_named_costs_no_retry_and_spares_the_neighbour(capped, undisturbed):
     (code := capped.folder / "code").mkdir()
     (code / "greedy.py").write_text(GREEDY)
-    capped.reach(neighbour := capped.submit(*LONG), 1)
     loss = f"loss={{factory: 'code/greedy.py:build', options: {{marker: {capped.folder}/once}}}}"
-    first, second = capped.finish(capped.submit(loss)).history
-    assert first.outcome == "out_of_memory" and second.outcome == "finished"
+    with held():
+        capped.reach(neighbour := capped.submit(*LONG), 1)
+        greedy = capped.submit(loss)
+        capped.until(greedy, lambda run: run.history and run.history[0].outcome)
+    first, second = capped.finish(greedy).history
+    assert first.outcome == "out_of_memory"
+    assert second.outcome == "finished"
     assert f"{first.workers[0].host} ran out of memory and killed its worker" in first.detail
     assert "1.2 GiB reserved instead of 0.6 GiB" in first.detail
-    assert capped.result(neighbour) == undisturbed and capped.client.show(neighbour).attempts == 1
+    assert capped.result(neighbour) == undisturbed
+    assert capped.client.show(neighbour).attempts == 1

@@ -3,13 +3,12 @@
 import socket
 import sys
 
-import psutil
 import pytest
 
 from tests.support.disks import fill, small_disk
 from tests.support.ray_cluster import RayCluster
 from tests.support.samples import questions, write_corpus, write_records
-from tests.support.service import LONG, Service, eventually
+from tests.support.service import LONG, Service, eventually, held
 
 
 def nodes_of(service):
@@ -44,11 +43,13 @@ def test_each_shard_crosses_to_each_node_once_and_nodes_share_the_scoring(joined
     job = service.finish(service.client.evaluate(gang.id, quiz, context=1000).id)
     (by_one,) = service.client.scores(job.id).results
     by_two = [each for each in service.client.scores(gang.id).results if each.label == "quiz"][-1]
-    assert not by_one.reused and by_one.metrics == pytest.approx(by_two.metrics)
+    assert not by_one.reused
+    assert by_one.metrics == pytest.approx(by_two.metrics)
     assert {worker.node for worker in gang.workers} == caches.keys()
     service.finish(service.submit(*changes, "train.seed=1"))
     (entry,) = [entry for entry in service.client.cache() if entry.source.endswith("wide.txt")]
-    assert entry.shards > 2 and entry.transfers == 2 * entry.shards
+    assert entry.shards > 2
+    assert entry.transfers == 2 * entry.shards
     assert [len(list(cache.glob("shards/*.arrow"))) for cache in caches.values()] == [entry.shards] * 2
 
 
@@ -73,11 +74,14 @@ def test_a_workers_full_disk_is_named_and_its_run_goes_to_another_node(joined):
 
 def test_a_run_moves_off_a_drained_node(joined, undisturbed):
     _, service, _ = joined
-    run = service.submit(*LONG)
-    service.client.drain(service.reach(run, 1).workers[0].node[:8])
+    with held():
+        run = service.submit(*LONG)
+        service.client.drain(service.reach(run, 1).workers[0].node[:8])
+        service.until(run, lambda current: current.history[0].outcome)
     assert service.result(run) == undisturbed
     first, second = service.client.show(run).history
-    assert first.outcome == "yielded" and first.workers[0].node != second.workers[0].node
+    assert first.outcome == "yielded"
+    assert first.workers[0].node != second.workers[0].node
 
 
 def test_a_burst_adds_nodes_a_reclaimed_one_hands_over_its_run_and_all_leave(tmp_path, undisturbed):
@@ -90,16 +94,16 @@ def test_a_burst_adds_nodes_a_reclaimed_one_hands_over_its_run_and_all_leave(tmp
                 in service.cli("submit", service.spec, "resources={workers: 3}", code=2).stderr
             )
             assert not nodes_of(service)
-            long = service.submit(*LONG, "resources={gpu: 1}")
-            burst = [service.submit("resources={gpu: 1}", f"train.seed={seed}") for seed in range(3)]
-            assert eventually(lambda: service.client.status().coming)[0].kind == "trainer"
-            eventually(lambda: len(nodes_of(service)) == 2)
+            with held():
+                long = service.submit(*LONG, "resources={gpu: 1}")
+                burst = [service.submit("resources={gpu: 1}", f"train.seed={seed}") for seed in range(3)]
+                assert eventually(lambda: service.client.status().coming)[0].kind == "trainer"
+                eventually(lambda: len(nodes_of(service)) == 2)
 
-            worker = service.reach(long, 1).workers[0]
-            psutil.Process(worker.pid).suspend()  # or it might finish before the notice arrives
-            cluster.run(sys.executable, "-c", _RECLAIM, cluster.address, worker.node)
-            service.until(long, lambda run: "drained" in (run.reason or ""))
-            psutil.Process(worker.pid).resume()
+                worker = service.reach(long, 1).workers[0]
+                cluster.run(sys.executable, "-c", _RECLAIM, cluster.address, worker.node)
+                left = service.until(long, lambda run: run.history[0].outcome).history[0]
+            assert "drained" in left.detail
 
             assert service.result(long) == undisturbed
             assert service.client.show(long).workers[0].node != worker.node
