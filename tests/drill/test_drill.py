@@ -7,7 +7,7 @@ from tests.support.tools import needs
 TESTED_ALONE = {
     *(f"kill the {part}" for part in ("scheduler", "recorder", "token cache", "API")),
     *("kill a worker", "freeze a worker", "hang the scheduler", "stop the archive", "pass a memory cap"),
-    *("stop", "pause"),
+    *("stop", "pause", "preempt", "cancel"),
 }
 
 
@@ -16,5 +16,8 @@ TESTED_ALONE = {
 def test_a_short_drill_loses_nothing_changes_nothing_and_leaves_nothing(tmp_path):
     findings = drill(tmp_path, seed=2, runs=3, rounds=1, without=TESTED_ALONE)
     assert findings.problems == []
-    assert findings.faults.total() >= 10 and findings.outcomes.keys() >= {"lost", "cancelled"}
-    assert findings.states["stopped"] and findings.jobs["command"] > 4 and findings.jobs["lease"] > 2
+    assert findings.faults.total() >= 10
+    assert findings.outcomes.keys() >= {"lost", "cancelled"}
+    assert findings.states["stopped"]
+    assert findings.jobs["command"] > 4
+    assert findings.jobs["lease"] > 2
