@@ -16,7 +16,7 @@ from pathlib import Path
 
 from raytrain.types.commands import Keeper
 from raytrain.utils.files import write_atomically
-from raytrain.utils.processes import identify, own_space
+from raytrain.utils.processes import identify, own_pid_space
 
 KEEPER_MODULE = "raytrain.keeper"
 SERVICE_MARK = "RAYTRAIN_SERVICE_MARK"  # `raytrain down` ends the processes that have this variable.
@@ -99,13 +99,13 @@ def keeper_command(keeper_id: str) -> list[str]:
     return [sys.executable, "-P", "-m", KEEPER_MODULE, keeper_id]
 
 
-class NewKeeper:
+class KeeperProcess:
     """A keeper process that waits for its handover on stdin.
 
     It does its imports while the run is submitted, and exits at once if it is handed nothing.
     """
 
-    _spare: "NewKeeper | None" = None
+    _spare: "KeeperProcess | None" = None
 
     @classmethod
     def start_early(cls) -> None:
@@ -113,7 +113,7 @@ class NewKeeper:
         cls._spare = cls()
 
     @classmethod
-    def take(cls) -> "NewKeeper":
+    def take(cls) -> "KeeperProcess":
         """Returns the keeper that was started early, or else a new one."""
         spare = cls._spare
         cls._spare = None
@@ -130,12 +130,12 @@ class NewKeeper:
             env={name: value for name, value in os.environ.items() if name != SERVICE_MARK},
             start_new_session=True,
         )
-        self.keeper = Keeper(keeper_id, own_space(), identify(self._process.pid))
+        self.keeper = Keeper(keeper_id, own_pid_space(), identify(self._process.pid))
 
-    def __enter__(self) -> "NewKeeper":
+    def __enter__(self) -> "KeeperProcess":
         return self
 
-    def hand(self, handover: Handover) -> None:
+    def send_handover(self, handover: Handover) -> None:
         assert self._process.stdin
         self._process.stdin.write(handover.encode())
 

@@ -8,9 +8,9 @@ def main() -> None:
     # Most of a command's life is imports, and looking for garbage among them would take a sixth of it.
     gc.set_threshold(100_000)
     if sys.argv[1:2] == ["run"] and sys.platform == "linux":
-        from raytrain.handover import NewKeeper
+        from raytrain.handover import KeeperProcess
 
-        NewKeeper.start_early()
+        KeeperProcess.start_early()
     from raytrain_cli.main import run
 
     try:

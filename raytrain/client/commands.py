@@ -106,7 +106,7 @@ class CommandMethods(Base):
 
         The copy leaves out what git ignores and what may hold secrets, but for the paths in `include`.
         """
-        from raytrain.handover import NewKeeper
+        from raytrain.handover import KeeperProcess
 
         request = CommandRequest(
             command, gpus, cpus, memory, time, name, priority, after, preemptible, anywhere, owner, include
@@ -117,9 +117,9 @@ class CommandMethods(Base):
 
             snapshot = send_snapshot(self._connection, Path.cwd(), include)
             return self._queue(request, COMMAND, None, snapshot=snapshot)
-        with NewKeeper.take() as new:
+        with KeeperProcess.take() as new:
             run, handover = self.queue_for(new.keeper, request, COMMAND)
-            new.hand(handover)
+            new.send_handover(handover)
         with suppress(OSError):  # `retry` then says that it cannot
             handover.save()
         return run
@@ -153,14 +153,14 @@ class CommandMethods(Base):
 
     def retry(self, run: str) -> Run:
         """A command starts again with the environment that it was first given."""
-        from raytrain.handover import NewKeeper, saved_handover
+        from raytrain.handover import KeeperProcess, saved_handover
 
         found = self.show(run)
         if found.kind != COMMAND or not (handover := saved_handover(found.id)):
             return self._call(Run, "POST", f"/runs/{found.id}/retry")
-        with NewKeeper() as new:
+        with KeeperProcess() as new:
             retried = self._call(Run, "POST", f"/runs/{found.id}/retry", {"keeper": new.keeper})
-            new.hand(self._addressed(handover))
+            new.send_handover(self._addressed(handover))
         return retried
 
     def extend(self, run: str, time: float | str) -> Run:

@@ -13,14 +13,14 @@ from raytrain.keeper.agent import CommandAgent
 from raytrain.keeper.channels import HttpChannel
 from raytrain.types.commands import Exit, Keeper, KeeperOrders
 from raytrain.types.runs import LEASE, RunDetail
-from raytrain.utils.processes import identify, own_space
+from raytrain.utils.processes import identify, own_pid_space
 
 
 class Lease:
     """Creating one puts it in the queue. `warn` shows a warning on the terminal."""
 
     def __init__(self, client: Client, request: CommandRequest, warn: Callable[[str], None]) -> None:
-        keeper = Keeper(secrets.token_hex(8), own_space(), identify(os.getpid()))
+        keeper = Keeper(secrets.token_hex(8), own_pid_space(), identify(os.getpid()))
         run, handover = client.queue_for(keeper, request, LEASE)
         self.run: RunDetail = run
 
@@ -30,7 +30,7 @@ class Lease:
 
         self._agent = CommandAgent(keeper, handover, HttpChannel(handover), warn_terminal)
 
-    def wait_for_its_turn(self) -> KeeperOrders:
+    def wait_for_grant(self) -> KeeperOrders:
         return self._agent.wait_for_grant()
 
     def hold(self, orders: KeeperOrders) -> Exit:

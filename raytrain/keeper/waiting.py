@@ -22,7 +22,7 @@ from raytrain.keeper.agent import SERVICE_TIMEOUT_SECONDS
 from raytrain.keeper.channels import HttpChannel, Refused
 from raytrain.types.commands import Keeper, Turns, WaitingKeepers
 from raytrain.utils.backoff import pauses
-from raytrain.utils.processes import fate_of
+from raytrain.utils.processes import process_state
 
 # SIGURG is ignored by default, so it does no harm before the shell's trap is set or after its exec.
 WAKE_SIGNAL = signal.SIGURG
@@ -153,7 +153,7 @@ class WaitingRoom:
 
     def _is_alive(self, sleeper: Sleeper) -> bool:
         process = (int(sleeper.pid), int(sleeper.start_ticks))
-        return fate_of(self._keeper.space, process) != "gone"
+        return process_state(self._keeper.space, process) != "gone"
 
     def _wake(self, sleeper: Sleeper) -> None:
         if self._is_alive(sleeper):

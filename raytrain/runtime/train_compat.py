@@ -15,7 +15,7 @@ __all__ = ["ScalingConfig"]
 CONTROLLER_EXIT_SECONDS = 5
 
 
-class AlreadyPlaced(FixedScalingPolicy):
+class NoAutoscalingPolicy(FixedScalingPolicy):
     """A scaling policy that asks the autoscaler for nothing, since the scheduler has placed the workers.
 
     Ray Train's own policy starts an actor that never ends, and that overwrites the scheduler's request.
@@ -28,7 +28,7 @@ class AlreadyPlaced(FixedScalingPolicy):
     def _cancel_resource_request(self) -> None: ...
 
 
-class EndOfController(ControllerCallback):
+class ControllerExitCallback(ControllerCallback):
     """The controller's process sometimes hangs once its work is done. SIGALRM ends it in any state."""
 
     def after_controller_finish(self, result: Any) -> None:
@@ -51,8 +51,8 @@ def torch_trainer() -> Any:
             ]
 
         def _initialize_and_run_controller(self, **arguments: Any) -> Any:
-            arguments["scaling_policy"] = AlreadyPlaced(self.scaling_config)  # type: ignore[arg-type]
-            arguments["callbacks"].append(EndOfController())
+            arguments["scaling_policy"] = NoAutoscalingPolicy(self.scaling_config)  # type: ignore[arg-type]
+            arguments["callbacks"].append(ControllerExitCallback())
             return super()._initialize_and_run_controller(**arguments)  # type: ignore[misc]
 
     return Trainer

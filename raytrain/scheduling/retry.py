@@ -26,7 +26,7 @@ class RetryDecision:
     backoff_seconds: float = 0.0
 
 
-def verdict_on(
+def decide_retry(
     outcome: Outcome, detail: str | None, failures: int, *, is_pausing: bool = False
 ) -> RetryDecision:
     """A run that is out of memory gets here only if its next attempt has been made smaller."""

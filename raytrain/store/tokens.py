@@ -31,7 +31,7 @@ class TokenOrders:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def open_orders(self) -> list[PrepareRequest]:
+    def open_requests(self) -> list[PrepareRequest]:
         rows = self._db.rows(
             "SELECT id, 1, 0, step, queued_at, iif(confined, owner, NULL), kind "
             "FROM runs WHERE state = 'preparing' AND NOT is_blocked AND (awaits IS NULL OR data IS NULL) "

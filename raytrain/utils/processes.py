@@ -7,14 +7,14 @@ from typing import Literal
 Fate = Literal["alive", "stopped", "gone", "unknown"]
 
 
-def own_space() -> str:
+def own_pid_space() -> str:
     """A process id means something only in one boot of one machine, and in one namespace."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot}/{Path('/proc/self/ns/pid').stat().st_ino}"
 
 
 def is_this_boot(space: str) -> bool:
-    return space.partition("/")[0] == own_space().partition("/")[0]
+    return space.partition("/")[0] == own_pid_space().partition("/")[0]
 
 
 def _state_and_start(pid: int) -> tuple[bytes, int]:
@@ -27,9 +27,9 @@ def identify(pid: int) -> tuple[int, int]:
     return pid, _state_and_start(pid)[1]
 
 
-def fate_of(space: str, process: tuple[int, int]) -> Fate:
+def process_state(space: str, process: tuple[int, int]) -> Fate:
     """Call it on the machine where the process was."""
-    if space != own_space():
+    if space != own_pid_space():
         return "unknown" if is_this_boot(space) else "gone"
     try:
         state, start = _state_and_start(process[0])

@@ -1,6 +1,6 @@
 """A fork goes on as its parent began, also where the rules have changed since."""
 
-from raytrain.control.models.forks import Parent, continuing
+from raytrain.control.models.forks import Parent, resolve_fork
 from raytrain.data.loading.plans import DataPlan, PlannedSource
 from raytrain.spec import parse_spec
 from raytrain.spec.configs import adopt, config_of
@@ -17,7 +17,7 @@ def parent_of(spec, preparation):
 
 def test_the_parents_sources_keep_their_preparation_and_a_new_one_gets_the_newest():
     theirs, fork = tiny_spec("old"), tiny_spec("old", "new")
-    forked = [continuing(fork.model_copy(deep=True), parent_of(theirs, n), theirs) for n in (1, 2)]
+    forked = [resolve_fork(fork.model_copy(deep=True), parent_of(theirs, n), theirs) for n in (1, 2)]
     assert [[source.preparation for source in spec.data.sources] for spec in forked] == [
         [1, None],
         [None, None],
@@ -33,7 +33,7 @@ def test_a_setting_that_the_parent_ignored_takes_no_effect_in_what_goes_on_from_
     }  # as 0.1.0 did
     theirs = parse_spec(values)
     assert (
-        continuing(written.model_copy(deep=True), parent_of(theirs, 1), written).model.config
+        resolve_fork(written.model_copy(deep=True), parent_of(theirs, 1), written).model.config
         == theirs.model.config
     )
     tuned = adopt(

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from raytrain.control.models.exports import open_publication
-from raytrain.control.models.forks import Parent, continuing
+from raytrain.control.models.forks import Parent, resolve_fork
 from raytrain.data.loading.plans import DataPlan, PlannedSource
 from raytrain.errors import SpecError
 from raytrain.home import Home
@@ -105,7 +105,7 @@ def test_a_fork_of_an_old_run_keeps_its_rules_and_hands_out_specs_that_are_accep
 def test_the_rerun_of_a_fork_reports_no_change_of_rules(old_api, old_store):
     fork = fork_of(old_api, "whole")["id"]
     plan = old_store.runs.data_plan(old_store.runs.resolve("whole"))
-    (request,) = old_store.tokens.open_orders()
+    (request,) = old_store.tokens.open_requests()
     old_store.tokens.pin(request, old_store.runs.spec(fork), DataPlan.from_json(plan), {}, [])
     changes = old_api.get(f"/runs/{fork}/changes")
     assert changes.status_code == 200
@@ -129,7 +129,7 @@ def parent_with(spec, *versions):
 
 def test_sources_of_one_name_in_two_sections_each_keep_their_own_rules():
     spec = tiny_spec("old", overrides=["data.validation=[other/old]"])
-    fork = continuing(spec.model_copy(deep=True), parent_with(spec, 1, 2), spec)
+    fork = resolve_fork(spec.model_copy(deep=True), parent_with(spec, 1, 2), spec)
     assert fork.data.sources[0].preparation == 1
     assert fork.data.validation[0].preparation is None
 
@@ -137,4 +137,4 @@ def test_sources_of_one_name_in_two_sections_each_keep_their_own_rules():
 def test_a_fork_is_told_how_to_use_a_key_that_the_old_rules_lack():
     spec = tiny_spec("old")
     with pytest.raises(SpecError, match="Give the source another name"):
-        continuing(tiny_spec({"path": "old", "encoding": "utf-16"}), parent_with(spec, 1), spec)
+        resolve_fork(tiny_spec({"path": "old", "encoding": "utf-16"}), parent_with(spec, 1), spec)

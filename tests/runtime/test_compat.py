@@ -40,7 +40,11 @@ def test_those_of_ray():
     from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 
     assert ray_compat.HEAD_RESOURCE == HEAD_NODE_RESOURCE_NAME
-    for ours in (train_compat.AlreadyPlaced, train_compat.EndOfController, train_compat.torch_trainer()):
+    for ours in (
+        train_compat.NoAutoscalingPolicy,
+        train_compat.ControllerExitCallback,
+        train_compat.torch_trainer(),
+    ):
         overridden = [name for name, value in vars(ours).items() if inspect.isfunction(value)]
         assert overridden and all(hasattr(ours.__base__, name) for name in overridden)
 

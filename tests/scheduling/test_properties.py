@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from raytrain.scheduling import plan
 from raytrain.scheduling.ledger import Ledger
-from raytrain.scheduling.retry import MAX_RETRIES, RetryDecision, verdict_on
+from raytrain.scheduling.retry import MAX_RETRIES, RetryDecision, decide_retry
 from raytrain.scheduling.simulation.replay import Assumptions, replay
 from raytrain.scheduling.simulation.report import ARMS, gpu_nodes, judge
 from raytrain.scheduling.simulation.workload import HOUR, SimulatedRun, seeded_mix
@@ -114,8 +114,8 @@ def test_the_policy_meets_its_targets_on_the_seeded_mix():
 
 
 def test_only_faults_of_the_machine_cost_a_retry_and_they_back_off():
-    verdicts = [verdict_on(Outcome.LOST, "gone", failures) for failures in range(MAX_RETRIES + 1)]
+    verdicts = [decide_retry(Outcome.LOST, "gone", failures) for failures in range(MAX_RETRIES + 1)]
     assert [verdict.backoff_seconds for verdict in verdicts[:-1]] == [1, 3, 9, 27, 60]
     assert verdicts[-1].trigger is Trigger.FAIL and "gone" in verdicts[-1].reason
-    preempted = verdict_on(Outcome.YIELDED, None, MAX_RETRIES)
+    preempted = decide_retry(Outcome.YIELDED, None, MAX_RETRIES)
     assert preempted == RetryDecision(Trigger.REQUEUE, None, MAX_RETRIES, 0)

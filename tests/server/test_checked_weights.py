@@ -143,7 +143,7 @@ def test_an_evaluation_scores_only_the_weights_that_it_pinned(
     task = write_records(tmp_path / "quiz.jsonl", questions(2))
     spec = {"name": "scores", "models": [{"name": parent}], "tasks": [str(task)]}
     job = api.post("/evaluations", json={"spec": spec}).json()["id"]
-    (order,) = store.tokens.open_orders()
+    (order,) = store.tokens.open_requests()
     evaluations.prepare(home, store, order, lambda _: None)
     store.runs.transition(job, Trigger.READY, None)
     attempt = store.attempts.start(job, "worker", [Slot("node", 1)], "here")

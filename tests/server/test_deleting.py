@@ -205,7 +205,7 @@ def test_a_run_still_starts_when_one_that_it_follows_has_succeeded_and_been_remo
     finish(home, store, second)
     api.delete(f"/runs/{second}")
     assert api.post(f"/runs/{follower}/retry").json()["state"] == "preparing"
-    assert [order.id for order in store.tokens.open_orders()] == [follower]
+    assert [order.id for order in store.tokens.open_requests()] == [follower]
 
 
 def test_a_run_fails_when_one_that_it_follows_is_removed_without_having_succeeded(api, store, submit, values):

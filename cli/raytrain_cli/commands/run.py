@@ -175,7 +175,7 @@ def lease(
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
-        turn = in_thread(held.wait_for_its_turn)
+        turn = in_thread(held.wait_for_grant)
         while True:
             with suppress(TimeoutError):
                 orders = turn.result(0.5)

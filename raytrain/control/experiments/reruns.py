@@ -37,7 +37,7 @@ _KEYS_WITH_PATHS = {
 }
 
 
-def spec_again(store: Store, run_id: str) -> dict[str, Any]:
+def rerun_spec(store: Store, run_id: str) -> dict[str, Any]:
     """Returns the spec of a rerun.
 
     It is the written spec wherever that still means the same, so that defaults follow an override.

@@ -44,7 +44,7 @@ class Kind:
         """Returns the ending to record when the run's worker has reached the end."""
         return Ending(Outcome.FINISHED)
 
-    def make_room(self, store: Store, run_id: str, ending: Ending) -> Ending:
+    def after_out_of_memory(self, store: Store, run_id: str, ending: Ending) -> Ending:
         """Handles running out of memory: changes the run so that it may fit, or fails it."""
         return Ending(Outcome.FAILED, f"out of memory: {ending.detail}")
 

@@ -25,7 +25,7 @@ from raytrain.types.users import Caller
 class EvaluationKind(Kind):
     def pinning(
         self, home: Home, store: Store, request: PrepareRequest
-    ) -> Callable[[evaluations.Doing], None] | None:
+    ) -> Callable[[evaluations.ProgressCallback], None] | None:
         return partial(evaluations.prepare, home, store, request)
 
     def launch(self, store: Store, run_id: str, slots: Sequence[Slot], attempt_number: int) -> Launch:
@@ -47,7 +47,7 @@ class EvaluationKind(Kind):
         run_ids = [name.removeprefix(RUN_PREFIX) for name in names if name.startswith(RUN_PREFIX)]
         _check_may_score(store, run_ids, caller)
 
-    def make_room(self, store: Store, run_id: str, ending: Ending) -> Ending:
+    def after_out_of_memory(self, store: Store, run_id: str, ending: Ending) -> Ending:
         """An evaluation on a share of a GPU tries again with twice the share. Any other fails."""
         size = store.runs.size(run_id)
         if ending.was_killed_for_memory or not 0 < size.demand.gpu < 1:

@@ -7,7 +7,7 @@ from raytrain.control.assignments import Ending, Launch
 from raytrain.control.fitting import fast_paths
 from raytrain.control.fitting.resources import admitted_machines, host_room, refitted
 from raytrain.control.kinds.base import Kind
-from raytrain.control.models.evaluations import Doing, pin_tasks
+from raytrain.control.models.evaluations import ProgressCallback, pin_tasks
 from raytrain.control.specs import spec_of, submitted_spec_of
 from raytrain.errors import SpecError
 from raytrain.home import Home
@@ -26,13 +26,15 @@ from raytrain.utils.formatting import gibibytes, plural
 class Training(Kind):
     needs_tokens = True
 
-    def pinning(self, home: Home, store: Store, request: PrepareRequest) -> Callable[[Doing], None] | None:
+    def pinning(
+        self, home: Home, store: Store, request: PrepareRequest
+    ) -> Callable[[ProgressCallback], None] | None:
         if "eval" not in store.runs.spec(request.id) or (
             request.step and store.scores.scoring_of(request.id)
         ):
             return None
 
-        def pin(doing: Doing) -> None:
+        def pin(doing: ProgressCallback) -> None:
             spec = spec_of(store, request.id)
             assert spec.eval
             tasks = pin_tasks(home, spec.eval, access_policy_of(home, store, request.member), doing)
@@ -80,7 +82,7 @@ class Training(Kind):
             limit = f"{spec.stop.tokens:,} tokens"
         return Ending(Outcome.STOPPED, f"it reached its limit of {limit}")
 
-    def make_room(self, store: Store, run_id: str, ending: Ending) -> Ending:
+    def after_out_of_memory(self, store: Store, run_id: str, ending: Ending) -> Ending:
         """A larger grant comes first, because it changes no number. The global batch never changes."""
         spec = spec_of(store, run_id)
         on_the_host = ending.was_killed_for_memory

@@ -42,7 +42,9 @@ from raytrain.utils.scratch import scratch_folder
 WORKING_BYTES = {"cpu": 2**28, "gpu": cost.GIB}  # for a batch's activations and logits
 BYTES_PER_CHARACTER = 30  # of a task, once it is tokenized
 MAX_COMPARED = 20  # models that are compared with the best one on a task
-Doing = Callable[[str], None]  # A progress callback. Its text becomes the reason why the run waits.
+ProgressCallback = Callable[
+    [str], None
+]  # A progress callback. Its text becomes the reason why the run waits.
 
 
 def size_of(spec: Evaluation, scoring: Scoring, machines: Sequence[MachineType]) -> JobSize:
@@ -87,7 +89,9 @@ def _cpu_demand(parameters: int, host_bytes: int, machines: Sequence[MachineType
     return Demand(cpus=cores, memory_bytes=host_bytes + parameters + WORKING_BYTES["cpu"])
 
 
-def pin_tasks(home: Home, settings: Scored, access: AccessPolicy | None, doing: Doing) -> list[PinnedTask]:
+def pin_tasks(
+    home: Home, settings: Scored, access: AccessPolicy | None, doing: ProgressCallback
+) -> list[PinnedTask]:
     """Reads each task's items, and stores them in the home by their hash."""
     pinned: dict[str, PinnedTask] = {}
     for source in settings.tasks:
@@ -103,7 +107,7 @@ def pin_tasks(home: Home, settings: Scored, access: AccessPolicy | None, doing: 
     return list(pinned.values())
 
 
-def prepare(home: Home, store: Store, request: PrepareRequest, doing: Doing) -> None:
+def prepare(home: Home, store: Store, request: PrepareRequest, doing: ProgressCallback) -> None:
     """Pins an evaluation's tasks and models, unless it is resumed and still has them.
 
     If all its scores are known already, it ends here and never takes a worker.
@@ -132,7 +136,9 @@ def prepare(home: Home, store: Store, request: PrepareRequest, doing: Doing) -> 
         shutil.rmtree(models_folder, ignore_errors=True)
 
 
-def _pin(home: Home, store: Store, request: PrepareRequest, spec: Evaluation, doing: Doing) -> Scoring:
+def _pin(
+    home: Home, store: Store, request: PrepareRequest, spec: Evaluation, doing: ProgressCallback
+) -> Scoring:
     access = access_policy_of(home, store, request.member)
     if access:
         access.check(spec)
@@ -166,7 +172,12 @@ def steps_of(home: Home, store: Store, run_id: str, wanted: str | list[int]) -> 
 
 
 def _pin_models(
-    home: Home, store: Store, request: PrepareRequest, spec: Evaluation, tasks: list[PinnedTask], doing: Doing
+    home: Home,
+    store: Store,
+    request: PrepareRequest,
+    spec: Evaluation,
+    tasks: list[PinnedTask],
+    doing: ProgressCallback,
 ) -> Iterator[PinnedModel]:
     for number, (name, step) in enumerate(_checkpoints_to_score(home, store, spec)):
         doing(f"fetching {name}")

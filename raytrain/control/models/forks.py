@@ -36,7 +36,7 @@ class Parent:
         return config_of(self.spec, self.plan.eos_id) | {"model_type": self.spec.model.family}
 
 
-def continuing(spec: Spec, parent: Parent, submitted: Spec) -> Spec:
+def resolve_fork(spec: Spec, parent: Parent, submitted: Spec) -> Spec:
     """Resolves a fork's spec, and refuses any change that its parent's checkpoint cannot take.
 
     `submitted` is the parent's spec as it was submitted. A fork may repeat a value in that form or resolved.

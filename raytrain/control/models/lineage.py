@@ -9,7 +9,7 @@ from dataclasses import replace
 from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder
 from raytrain.artifacts.export import MODEL_FILES
-from raytrain.control.models.forks import CHECKPOINT_KEY, MODEL_KEY, Parent, continuing
+from raytrain.control.models.forks import CHECKPOINT_KEY, MODEL_KEY, Parent, resolve_fork
 from raytrain.control.models.weights import Weights
 from raytrain.control.specs import scoring_keys, spec_of, submitted_spec_of
 from raytrain.data.base_models import RUN_PREFIX, BaseModels, stored_id
@@ -33,7 +33,7 @@ class Lineage:
         spec = spec.model_copy(deep=True)
         if spec.checkpoint.start:
             parent = self._parent(spec.checkpoint.start, CHECKPOINT_KEY, caller)
-            return continuing(spec, parent, submitted_spec_of(self._store, parent.run))
+            return resolve_fork(spec, parent, submitted_spec_of(self._store, parent.run))
         if spec.model.base and self._names_a_run(spec.model.base):
             parent = self._parent(spec.model.base, MODEL_KEY, caller)
             if parent.spec.model.factory:

@@ -25,7 +25,7 @@ MAX_AT_ONCE = 8
 MAX_FOR_AN_OWNER = 2
 
 
-def order_publication(
+def request_publication(
     home: Home,
     store: Store,
     run_id: str,

@@ -11,14 +11,14 @@ from raytrain.control.kinds import kind_of
 from raytrain.control.kinds.evaluation import with_run_ids
 from raytrain.control.models import evaluations
 from raytrain.control.models.lineage import Lineage
-from raytrain.control.models.publishing import order_publication
+from raytrain.control.models.publishing import request_publication
 from raytrain.control.models.weights import Weights
 from raytrain.control.runs import dependencies
 from raytrain.control.runs.admission import Admission, snapshot_code
 from raytrain.control.specs import spec_of, submitted_spec_of
 from raytrain.data.sources.listing import check_local_files
 from raytrain.errors import BadInput, Damage, ServiceUnreachable, SpecError
-from raytrain.handover import NewKeeper, saved_handover
+from raytrain.handover import KeeperProcess, saved_handover
 from raytrain.home import Home
 from raytrain.spec import Spec, parse_spec
 from raytrain.spec.loading import as_unicode, parse_evaluation, parse_submitted_spec, refuse_preparation_key
@@ -98,7 +98,7 @@ class RunActions:
             run_id = self.create(spec, written or values, size, owner, caller, request, origin)
             dependencies.line_up(self._store, run_id, earlier_runs)
             if spec.publish and hub_token:
-                order_publication(
+                request_publication(
                     self._home,
                     self._store,
                     run_id,
@@ -263,9 +263,9 @@ class RunActions:
                 f"run {run_id} starts in its submitter's account and environment, so it takes "
                 f"`raytrain retry {run_id}` from that account on {self._runs.demand(run_id).host}"
             )
-        with NewKeeper() as new:
+        with KeeperProcess() as new:
             self._retry(run_id, caller, new.keeper)
-            new.hand(handover)
+            new.send_handover(handover)
 
     def _retry(self, run_id: str, caller: Caller, keeper: Keeper | None) -> None:
         # These read the disk, so they come before the transaction.

@@ -8,7 +8,7 @@ from raytrain.control.assignments import Ending
 from raytrain.control.fitting import unusable_gpus
 from raytrain.control.kinds import kind_of
 from raytrain.home import Home
-from raytrain.scheduling.retry import RetryDecision, verdict_on
+from raytrain.scheduling.retry import RetryDecision, decide_retry
 from raytrain.scheduling.usage import accrued, decayed, rate_of
 from raytrain.store import Store
 from raytrain.store.attempts import AttemptId, OpenAttempt
@@ -53,7 +53,7 @@ def _close(store: Store, attempt: OpenAttempt, ending: Ending, at: float, saved_
         decision = _after_a_full_disk(store, attempt, ending, saved_step)
     else:
         is_pausing = attempt.phase is Phase.PAUSING
-        decision = verdict_on(ending.outcome, ending.detail, attempt.failures, is_pausing=is_pausing)
+        decision = decide_retry(ending.outcome, ending.detail, attempt.failures, is_pausing=is_pausing)
     _apply(store, run_id, decision)
 
 
@@ -68,7 +68,7 @@ def _handle_outcome(store: Store, attempt: OpenAttempt, ending: Ending) -> Endin
     if ending.outcome is Outcome.FINISHED:
         return kind_of(store, run_id).finished(store, run_id)
     if ending.outcome is Outcome.OUT_OF_MEMORY:
-        return kind_of(store, run_id).make_room(store, run_id, ending)
+        return kind_of(store, run_id).after_out_of_memory(store, run_id, ending)
     if ending.unusable_gpu:
         return unusable_gpus.set_aside(store, run_id, ending)
     if ending.is_step_fault:

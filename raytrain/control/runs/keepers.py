@@ -110,7 +110,7 @@ class CommandActions:
 
     # What keepers ask for
 
-    def hear(self, run_id: str, report: StatusReport) -> KeeperOrders:
+    def handle_report(self, run_id: str, report: StatusReport) -> KeeperOrders:
         """Stores a keeper's status report, once however often it is sent, and returns the keeper's orders."""
         for record in report.records:
             step = record.get("step")

@@ -81,7 +81,7 @@ class Preparation:
         return any(work.pinning for work in self._work.values())
 
     def advance(self, heartbeat: Callable[[], None] = lambda: None) -> None:
-        requests = self._store.tokens.open_orders()
+        requests = self._store.tokens.open_requests()
         self._work = {request: self._work.get(request) or _Work() for request in requests}
         for request, work in self._work.items():
             heartbeat()

@@ -12,7 +12,7 @@ import ray
 from raytrain.runtime import actors
 from raytrain.runtime.service.environment import node_folder
 from raytrain.utils.memory import Memory, host_memory, private_bytes_of
-from raytrain.utils.processes import own_space
+from raytrain.utils.processes import own_pid_space
 from raytrain.utils.versions import node_versions
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def read_host(pids: list[int]) -> HostReading:
         bytes_by_pid=private_bytes_of(pids),
         free_disk_bytes=shutil.disk_usage(existing_folder).free,
         versions=node_versions(),
-        space=own_space(),
+        space=own_pid_space(),
     )
 
 

@@ -237,7 +237,7 @@ class KeeperAttempts:
         """Stores a report and queues the answer. Returns whether the report is a new or the final one."""
         try:
             report = msgspec.json.decode(encoded, type=StatusReport)
-            orders = self._commands.hear(attempt.id.run, report)
+            orders = self._commands.handle_report(attempt.id.run, report)
         except (msgspec.DecodeError, BadInput) as error:
             # The attempt goes on, since its processes still tell whether the command runs.
             log.warning("cannot read the status report of run %s: %s", attempt.id.run, error)

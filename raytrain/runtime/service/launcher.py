@@ -94,7 +94,7 @@ def count_commands(home: Home) -> int:
     return sum(1 for attempt in Store(home.store_file).attempts.open() if attempt.holding)
 
 
-def stay_with(home: Home) -> None:
+def run_in_foreground(home: Home) -> None:
     """Stays in the foreground, and stops the service on SIGTERM or Ctrl-C.
 
     It raises if the service ends in any other way, so that a service manager restarts it.

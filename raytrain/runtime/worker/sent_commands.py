@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from raytrain.handover import ORDERS_FILE, REPORT_FILE, SERVICE_MARK, Handover, NewKeeper
+from raytrain.handover import ORDERS_FILE, REPORT_FILE, SERVICE_MARK, Handover, KeeperProcess
 from raytrain.runtime.service.environment import without_secrets
 from raytrain.runtime.worker.written_files import WORK_FOLDER, NodeCopy, record_sent_files
 from raytrain.types.commands import Holding, KeeperOrders
 from raytrain.utils.files import write_atomically
-from raytrain.utils.processes import Fate, fate_of
+from raytrain.utils.processes import Fate, process_state
 
 NEXT_REPORT_TIMEOUT_SECONDS = 0.5
 
@@ -69,9 +69,9 @@ def _check_processes(holding: Holding) -> KeeperState:
     keeper = holding.keeper
     if not keeper:
         return KeeperState(keeper="unknown", has_processes=False)
-    keeper_fate = fate_of(keeper.space, keeper.process)
+    keeper_fate = process_state(keeper.space, keeper.process)
     has_processes = any(
-        fate_of(keeper.space, process) in ("alive", "stopped") for process in holding.use.processes
+        process_state(keeper.space, process) in ("alive", "stopped") for process in holding.use.processes
     )
     return KeeperState(keeper=keeper_fate, has_processes=has_processes)
 
@@ -106,8 +106,8 @@ def _start_keeper_once(request: KeeperRequest, snapshot: bytes, mailbox: Path) -
     record_sent_files(mailbox)
 
     environment = _command_environment(work)
-    with NewKeeper() as keeper:
-        keeper.hand(
+    with KeeperProcess() as keeper:
+        keeper.send_handover(
             Handover(
                 run=request.run,
                 command=request.command,

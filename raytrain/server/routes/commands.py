@@ -72,7 +72,7 @@ def command_routes(home: Home, store: Store, keepers: CommandActions) -> APIRout
     async def hear_keeper(run_id: RunId, body: dict[str, Any]) -> Response:
         """A keeper's news, for its orders. One that waits is answered when its turn comes, or after 10 s."""
         news, began = converted(body, StatusReport), time.monotonic()
-        orders, revision = await run_in_threadpool(keepers.hear, run_id, news), None
+        orders, revision = await run_in_threadpool(keepers.handle_report, run_id, news), None
         while (
             not news.attempt
             and orders == KeeperOrders()

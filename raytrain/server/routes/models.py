@@ -19,7 +19,7 @@ from raytrain.control.models.exports import (
     published_code,
     with_provenance,
 )
-from raytrain.control.models.publishing import note_request, order_publication
+from raytrain.control.models.publishing import note_request, request_publication
 from raytrain.errors import BadInput
 from raytrain.home import Home
 from raytrain.server.auth.access import MEMBER, OWNER, RunId
@@ -148,7 +148,7 @@ def model_routes(home: Home, store: Store) -> APIRouter:
             raise WrongState(
                 f"run {run_id} is {state}; `raytrain publish` can still upload its last checkpoint"
             )
-        order_publication(
+        request_publication(
             home, store, run_id, body.repo, body.private, body.hub_token, body.gguf, body.include
         )
         return store.views.get(run_id)

@@ -116,7 +116,7 @@ def notebook_routes(home: Home, store: Store) -> APIRouter:
     @router.get("/runs/{run}/recipe", **MEMBER)
     def recipe(run_id: RunId, seen: Seen) -> dict[str, Any]:
         """A spec that makes the run again: as it was written, with its paths and its revisions on the Hub."""
-        return seen.recipe(run_id, reruns.spec_again(store, run_id))
+        return seen.recipe(run_id, reruns.rerun_spec(store, run_id))
 
     @router.post("/specs", **MEMBER)
     def read_spec(body: SpecText) -> list[dict[str, Any]]:

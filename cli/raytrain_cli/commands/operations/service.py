@@ -103,7 +103,7 @@ def up(
             f"with its state in {home.root}"
         )
     if foreground:
-        launcher.stay_with(home)
+        launcher.run_in_foreground(home)
 
 
 @commands.command()
