@@ -6,13 +6,14 @@ import shutil
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from raytrain.errors import BadInput
 from raytrain.spec import cost
 from raytrain.spec.families import FAMILIES
 from raytrain.training import building
 from raytrain.training.inference.sampling import sample
+from raytrain.training.models.exported import load_exported
 from raytrain.training.process_group import ProcessGroup
 from tests.support.samples import chats, write_records
 
@@ -165,3 +166,13 @@ def test_a_lora_base_in_16_bits_changes_no_bit_of_the_run_or_its_export(bench, f
     model = building.build_learner(narrow.resolved, 256, torch.device("cpu"), ProcessGroup(), base).model
     matrices = {weight.dtype for name, weight in model.named_parameters() if "base_layer.weight" in name}
     assert matrices == {torch.bfloat16}
+
+
+def test_no_model_is_loaded_with_kernels_from_the_hub(bench, monkeypatch):
+    base = with_tokenizer(bench("train.steps=1").train())
+    asked = []
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda _, wanted, *rest: asked.append(wanted))
+    bench(*tuning(base, "train.steps=1")).train()
+    load_exported(base)
+    sample(base, "a", tokens=1, temperature=0, seed=0)
+    assert asked == [False] * 3

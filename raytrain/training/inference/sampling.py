@@ -2,12 +2,14 @@
 
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from raytrain.errors import BadInput
 from raytrain.training.inference.generation import next_ids, prompt_ids
+from raytrain.training.models.building import WEIGHTS_ONLY
 from raytrain.training.models.custom_code import RECIPE_FILE, load_custom_model
 
 
@@ -20,8 +22,11 @@ def sample(
     if not (folder / "tokenizer.json").exists():
         raise BadInput("this run has no tokenizer, so its ids cannot be turned into text")
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    has_own_code = (folder / RECIPE_FILE).exists()
-    model = load_custom_model(folder) if has_own_code else AutoModelForCausalLM.from_pretrained(folder)
+    model: Any
+    if (folder / RECIPE_FILE).exists():
+        model = load_custom_model(folder)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(folder, **WEIGHTS_ONLY)
     if chat:
         if not tokenizer.chat_template:
             raise BadInput("this run's tokenizer has no chat template")

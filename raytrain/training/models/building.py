@@ -15,6 +15,8 @@ from raytrain.spec.rope import in_older_spelling
 from raytrain.training.fast.attention import CAUSAL
 
 _OUTPUT_PROJECTIONS = ("o_proj", "down_proj", "dense", "dense_4h_to_h", "c_proj")
+# transformers would otherwise load pickles, and fetch kernels from the Hub that no proof has tried.
+WEIGHTS_ONLY: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False, "use_kernels": False}
 _AS_TRAINED: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": CAUSAL}
 
 
@@ -56,8 +58,7 @@ def load_model(family: str, config: dict[str, Any], folder: Path) -> PreTrainedM
         answer: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             config=AutoConfig.for_model(family, **config | {"vocab_size": rows}),
-            use_safetensors=True,
-            trust_remote_code=False,
+            **WEIGHTS_ONLY,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
             **_AS_TRAINED,

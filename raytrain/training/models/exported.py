@@ -10,6 +10,7 @@ from transformers.utils import logging
 from raytrain.errors import BadInput
 from raytrain.spec.families import FAMILIES
 from raytrain.training.fast.attention import CAUSAL
+from raytrain.training.models.building import WEIGHTS_ONLY
 from raytrain.training.models.custom_code import CustomModel, load_custom_model
 
 USUAL_POSITIONS = 2048  # for a model that states none, as lm-eval assumes
@@ -33,10 +34,9 @@ def load_exported(folder: Path, *, with_its_code: bool = False) -> Any:
         answer: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=torch.float32,
-            use_safetensors=True,
-            trust_remote_code=False,
             output_loading_info=True,
             attn_implementation=CAUSAL if _is_known(config) else None,
+            **WEIGHTS_ONLY,
         )
     except (MemoryError, torch.OutOfMemoryError):
         raise
