@@ -27,6 +27,12 @@ def api_of(home, token=None):
     return TestClient(create_app(home), "http://test/api/v1", headers=headers)
 
 
+def answers_then(stored):
+    answers = json.loads((stored / "answers.json").read_text())
+    answers["/settings"]["share_processes"] = True  # Nobody set it, and 0.1.0 had another default.
+    return answers
+
+
 def cut_to(old, new):
     """Without the fields that have been added since."""
     if isinstance(old, dict) and isinstance(new, dict):
@@ -47,13 +53,13 @@ def test_there_is_a_fixture():
 
 
 def test_a_home_says_all_that_it_said(stored):
-    expected, api = json.loads((stored / "answers.json").read_text()), api_of(home := Home(stored / "home"))
+    expected, api = answers_then(stored), api_of(home := Home(stored / "home"))
     assert cut_to(expected, answers_of(lambda path: api.get(path).content)) == expected
     assert api_of(home, TOKEN).get("/session").json()["name"] == "member"
 
 
 def test_an_archive_fills_an_empty_home(stored):
-    expected, api = json.loads((stored / "answers.json").read_text()), api_of(home := Home(stored / "empty"))
+    expected, api = answers_then(stored), api_of(home := Home(stored / "empty"))
     connect(home, str(stored / "archive"))
     answers = answers_of(lambda path: api.get(path).content)
     del expected["/cache"]
