@@ -146,3 +146,9 @@ class KeeperProcess:
         self._process.stdin.close()
         # Unless it is reaped, the keeper stays a zombie for as long as this process lives.
         in_thread(self._process.wait)
+
+    def wait_until_detached(self) -> None:
+        """For a keeper with a mailbox, which forks and lets this process end once it has its handover."""
+        exit_code = self._process.wait()
+        if exit_code:
+            raise ChildProcessError(f"its keeper ended with exit code {exit_code}")

@@ -1,5 +1,6 @@
 import gc
 import os
+import resource
 import signal
 from pathlib import Path
 
@@ -21,6 +22,10 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 # With torch and transformers loaded, a full collection takes a second.
 gc.set_threshold(50_000)
+
+# The stores of earlier tests stay open until they are collected, and a shell may allow only 1,024 files.
+_, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
 
 # A background job ignores Ctrl-C, and would pass that on to the commands under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)

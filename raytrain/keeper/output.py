@@ -6,7 +6,6 @@ of the output is kept.
 
 import os
 import re
-import select
 import threading
 import time
 from collections import deque
@@ -18,6 +17,7 @@ from raytrain.diagnose.live import LiveCurve
 from raytrain.diagnose.logs import COLOUR
 from raytrain.metrics import Record
 from raytrain.types.commands import MAX_RECORDS
+from raytrain.utils.files import wait_until_readable
 
 MAX_LINE_BYTES = 10_000  # A longer line is split into several.
 LINE_OVERHEAD_BYTES = 60  # The store needs these for each line, besides its text.
@@ -106,7 +106,7 @@ class OutputReader:
             if is_closing:
                 reads_left -= 1
             timeout = 0 if is_closing else 0.1
-            readable, _, _ = select.select([self._pipe], [], [], timeout)
+            readable = wait_until_readable(self._pipe, timeout)
             if readable:
                 chunk = os.read(self._pipe, 2**16)
                 if not chunk:

@@ -6,7 +6,6 @@ sends orders as JSON: a number is a new time limit, and a pair `[ended_by, cause
 """
 
 import os
-import select
 import signal
 import socket
 import subprocess
@@ -19,6 +18,7 @@ import msgspec
 from raytrain.keeper.process_tree import adopt_orphans, end_descendants
 from raytrain.types.commands import EndedBy, Exit
 from raytrain.utils.backoff import pauses
+from raytrain.utils.files import wait_until_readable
 from raytrain.utils.formatting import storable
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
@@ -80,7 +80,7 @@ class Subreaper:
 
     def wait(self, timeout: float) -> Exit | None:
         """Returns the exit once all of the command's processes are gone, or None after the timeout."""
-        readable, _, _ = select.select([self._socket], [], [], timeout)
+        readable = wait_until_readable(self._socket, timeout)
         if not readable:
             return None
         try:
@@ -168,7 +168,7 @@ class _SubreaperProcess:
                 self._request_end("time", None)
 
     def _receive_order(self, timeout: float) -> None:
-        readable, _, _ = select.select([self._socket], [], [], timeout)
+        readable = wait_until_readable(self._socket, timeout)
         if not readable:
             return
         message = None

@@ -3,14 +3,19 @@
 import errno
 import os
 import re
+import select
 import shutil
 import sqlite3
 import stat
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from raytrain.errors import Outage, RaytrainError
 from raytrain.utils.scratch import scratch_name
+
+if TYPE_CHECKING:
+    from _typeshed import FileDescriptorLike
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 # safetensors and tokenizers are written in Rust, which ends the text of an I/O error with its number.
@@ -44,6 +49,13 @@ def make_private_folder(path: Path) -> None:
     is_ours_alone = status.st_uid == os.geteuid() and not status.st_mode & stat.S_ISVTX
     if is_ours_alone and status.st_mode & 0o077:
         path.chmod(0o700)
+
+
+def wait_until_readable(file: "FileDescriptorLike", timeout: float) -> bool:
+    """`select` would fail in a process with over 1,024 open files, as the API is with many connections."""
+    poller = select.poll()
+    poller.register(file, select.POLLIN)
+    return bool(poller.poll(1000 * max(0, timeout)))
 
 
 def link_or_copy(source: Path, target: Path) -> None:

@@ -1,5 +1,6 @@
 """A command's output, through a real pipe."""
 
+import fcntl
 import json
 import os
 
@@ -70,3 +71,14 @@ def test_a_trainers_dict_takes_the_step_of_the_bar_that_follows_it():
     assert [(record["step"], record["loss"]) for record in records] == [(10, 2.5)]
     assert progress.step == 10
     assert progress.total_steps == 100
+
+
+def test_a_pipe_is_read_in_a_process_with_many_open_files():
+    read_end, write_end = os.pipe()
+    reader = OutputReader(fcntl.fcntl(read_end, fcntl.F_DUPFD, 1024))
+    os.close(read_end)
+    os.write(write_end, b"hello\n")
+    os.close(write_end)
+    reader.close()
+    lines, _ = reader.take_batch(is_over=True)
+    assert [text for _, text in lines] == ["hello"]

@@ -4,7 +4,6 @@ Requests and replies are lines of JSON on the process's pipes. An empty line sto
 """
 
 import os
-import select
 import subprocess
 import sys
 import threading
@@ -24,6 +23,7 @@ from raytrain.types.inference import MAX_SECONDS, InferenceRequest, Question, Re
 from raytrain.types.scores import PinnedModel
 from raytrain.types.users import Caller
 from raytrain.utils import formatting as fmt
+from raytrain.utils.files import wait_until_readable
 from raytrain.utils.scratch import scratch_folder
 
 MAX_PARAMETERS = 1_200_000_000  # of all loaded models together
@@ -154,7 +154,7 @@ class InferenceProcess:
         assert self._process and self._process.stdout
         stdout = self._process.stdout
         while b"\n" not in self._unread:
-            readable, _, _ = select.select([stdout], [], [], max(0, deadline - time.monotonic()))
+            readable = wait_until_readable(stdout, max(0, deadline - time.monotonic()))
             if not readable:
                 self.end()
                 raise RaytrainError("the model's process took too long, and was ended")

@@ -116,6 +116,9 @@ def _start_keeper_once(request: KeeperRequest, snapshot: bytes, mailbox: Path) -
                 mailbox=str(mailbox),
             )
         )
+    # Ray ends a worker that has idled for a second, and kills its children. On a busy node that would come
+    # before the keeper has finished its imports and detached itself.
+    keeper.wait_until_detached()
 
 
 def _command_environment(work: Path) -> dict[str, str]:
