@@ -66,7 +66,9 @@ def create_app(home: Home) -> FastAPI:
         redoc_url=None,
         responses={"default": {"model": Refusal, "description": "An error"}},
     )
-    tickets, callers, control = Tickets(), Callers(home, store), RunActions(home, store)
+    tickets = Tickets()
+    callers = Callers(home, store)
+    control = RunActions(home, store)
     app.state.home = home
     app.state.store, app.state.talker = store, (talker := InferenceProcess(home, store))
     for router in (

@@ -2,7 +2,6 @@
 
 import os
 import resource
-import select
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -27,6 +26,7 @@ from raytrain.types.inference import (
     Question,
     Reply,
 )
+from raytrain.utils.files import wait_until_readable
 from raytrain.utils.formatting import storable
 
 MAX_THREADS = 4
@@ -120,7 +120,7 @@ def main() -> None:
                 _limit_memory(WORKING_BYTES)
             replies.write(b"{}\n")  # An empty reply says that the model is loaded.
             for reply in answer(*loaded[request.model], request.question):
-                has_input, _, _ = select.select([sys.stdin], [], [], 0)
+                has_input = wait_until_readable(sys.stdin, 0)
                 if has_input and not reply.ending:
                     raise BadInput("nobody waits for the answer")
                 replies.write(msgspec.json.encode(reply) + b"\n")
