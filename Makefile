@@ -29,8 +29,9 @@ quickstart: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not long"
 
+# These often wait for a timeout or a process, so a third worker keeps two cores busy.
 test-long: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m long
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m long
 
 lint-page: node_modules/.package-lock.json
 	npm run --silent lint

@@ -20,6 +20,7 @@ class Launch:
     code: str | None = None  # the hash of the user's own, which takes a process that nobody else gets
     may_share_process: bool = False  # with others of the same affinity, on the same device
     proof: ProofTerms | None = None  # None: its fast paths are not proved
+    has_paths_to_choose: bool = False  # If so, it can use a proof of its shape that is under way.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,16 @@ class Assignment:
     cache_budget_bytes: int
     group_tag: int
     shares_process: bool = False
+
+
+@dataclass(frozen=True)
+class EarlyProof:
+    """For an idle worker: the proof that a run will need once its data is ready."""
+
+    spec: dict[str, Any]
+    slot: Slot  # that the run would get. Nobody is granted it yet.
+    terms: ProofTerms
+    affinity: str
 
 
 class Ending(NamedTuple):

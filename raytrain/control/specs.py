@@ -26,8 +26,8 @@ def submitted_spec_of(store: Store, run_id: str) -> Spec:
 
 
 def take_resolved(spec: Spec, resolved: Spec) -> None:
-    """A sweep's branch inherits the step plan that its parent's worker resolved."""
-    for name in _KEYS_OF_A_PLAN:
+    """A sweep's branch inherits its parent's step plan, and the interval of the curve that they share."""
+    for name in (*_KEYS_OF_A_PLAN, "eval_every"):
         setattr(spec.train, name, getattr(resolved.train, name))
 
 

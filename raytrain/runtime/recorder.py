@@ -78,6 +78,12 @@ class Recorder:
         with self._attempts.fenced(attempt, durable=False):
             self._store.proofs.note_trial(key, trial)
 
+    def known_trials(self, key: str) -> list[Trial]:
+        return self._store.proofs.trials(key)
+
+    def note_early_trial(self, key: str, trial: Trial) -> None:
+        self._store.proofs.note_early_trial(key, trial)
+
     def note_plan(self, attempt: AttemptId, plan: StepPlan, choice: PathChoice) -> list[FastPath]:
         """Returns the reasons for all of the run's fast paths, also those of earlier attempts."""
         with self._attempts.fenced(attempt, durable=False):
@@ -90,12 +96,14 @@ class Recorder:
         with self._attempts.fenced(attempt, durable=False):
             self._store.runs.note_peak(attempt.run, peak_bytes)
 
-    def begin(self, attempt: AttemptId, step: int, own_parameters: int | None) -> None:
+    def begin(
+        self, attempt: AttemptId, step: int, own_parameters: int | None, peak_flops: float | None
+    ) -> None:
         """The size of a spec's own model is only a guess until a worker has built it."""
         with self._attempts.fenced(attempt):
             if own_parameters is not None:
                 self._store.runs.set_parameters(attempt.run, own_parameters)
-            self._attempts.begin(attempt, step)
+            self._attempts.begin(attempt, step, peak_flops)
 
     def report(self, attempt: AttemptId, report: Report) -> WorkerOrders:
         orders = self._attempts.report(attempt, report)

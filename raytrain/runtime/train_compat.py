@@ -13,6 +13,13 @@ from ray.train.v2.api.config import ScalingConfig
 __all__ = ["ScalingConfig"]
 
 CONTROLLER_EXIT_SECONDS = 5
+_UNWANTED_CALLBACKS = (
+    # It is a detached actor that needs Ray's dashboard. Without the dashboard it cleans nothing and never
+    # ends, so `scheduler/gc.py` does its job.
+    "PlacementGroupCleanerCallback",
+    # It starts a process to hand out Ray Data's shards, and the ranks read the token cache instead.
+    "DatasetsCallback",
+)
 
 
 class NoAutoscalingPolicy(FixedScalingPolicy):
@@ -41,14 +48,8 @@ def torch_trainer() -> Any:
 
     class Trainer(TorchTrainer):
         def _create_default_callbacks(self) -> list[Any]:
-            # Ray Train's cleaner of placement groups is a detached actor that needs Ray's dashboard. Without
-            # the dashboard it cleans nothing and never ends, so `scheduler/gc.py` does its job.
             callbacks = super()._create_default_callbacks()  # type: ignore[misc]
-            return [
-                callback
-                for callback in callbacks
-                if type(callback).__name__ != "PlacementGroupCleanerCallback"
-            ]
+            return [callback for callback in callbacks if type(callback).__name__ not in _UNWANTED_CALLBACKS]
 
         def _initialize_and_run_controller(self, **arguments: Any) -> Any:
             arguments["scaling_policy"] = NoAutoscalingPolicy(self.scaling_config)  # type: ignore[arg-type]

@@ -6,6 +6,7 @@ from typing import Literal
 
 import raytrain.spec.weights as weights
 from raytrain.errors import SpecError
+from raytrain.spec.intervals import validation_interval
 from raytrain.spec.schema import Spec
 from raytrain.spec.sections.model import Model
 from raytrain.spec.sections.optimizer import Algorithm
@@ -116,13 +117,19 @@ def checkpoint_bytes(spec: Spec) -> int:
 
 def kept_bytes(spec: Spec) -> int:
     """Of all the checkpoints that a run holds at most."""
-    wanted, regular = spec.checkpoint, -(-spec.last_step // spec.checkpoint.every)
+    wanted = spec.checkpoint
+    interval = spec.train.eval_every if wanted.every == "auto" else wanted.every
+    if wanted.goes_by_time:
+        interval = 1
+    elif interval == "auto":
+        interval = validation_interval(spec, tokens=0)
+    regular = -(-spec.last_step // interval)
     count = (regular if wanted.keep == "all" else min(regular, wanted.keep)) + (wanted.best and regular > 1)
     return min(2**62, checkpoint_bytes(spec) * (count + sum(step < spec.last_step for step in wanted.at)))
 
 
 def _bytes_per_logit(spec: Spec) -> int:
-    """A CUDA graph keeps the step's memory to itself, so a validation needs its own."""
+    """A CUDA graph keeps the step's memory to itself, so the warm-up of a validation needs its own."""
     return BYTES_PER_LOGIT + (VALIDATION_BYTES_PER_LOGIT if spec.train.cuda_graph is True else 0)
 
 

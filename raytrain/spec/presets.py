@@ -9,7 +9,6 @@ class Defaults:
     seq_len: int
     batch_size: int
     lr: float
-    interval: int  # steps between validations and between checkpoints
     init: float = 0.02  # the standard deviation of the first weights
     muon_lr: float | None = None  # where Muon was measured to be faster, which makes it the default
 
@@ -23,16 +22,14 @@ class Preset(Defaults):
 
 
 PRESETS = {
-    "nano": Preset(
-        4, 128, 4, 384, vocab=4096, seq_len=256, batch_size=16, lr=5e-3, interval=200, init=0.05, muon_lr=1e-2
-    ),
-    "micro": Preset(6, 384, 6, 1024, vocab=8192, seq_len=512, batch_size=32, lr=1.5e-3, interval=250),
-    "mini": Preset(8, 512, 8, 1408, vocab=16384, seq_len=512, batch_size=64, lr=1e-3, interval=500),
-    "small": Preset(12, 768, 12, 2048, vocab=32000, seq_len=1024, batch_size=128, lr=6e-4, interval=500),
-    "medium": Preset(24, 1024, 16, 2816, vocab=32000, seq_len=1024, batch_size=256, lr=4e-4, interval=500),
-    "large": Preset(22, 2048, 16, 5632, vocab=32000, seq_len=2048, batch_size=256, lr=3e-4, interval=500),
+    "nano": Preset(4, 128, 4, 384, vocab=4096, seq_len=256, batch_size=16, lr=5e-3, init=0.05, muon_lr=1e-2),
+    "micro": Preset(6, 384, 6, 1024, vocab=8192, seq_len=512, batch_size=32, lr=1.5e-3),
+    "mini": Preset(8, 512, 8, 1408, vocab=16384, seq_len=512, batch_size=64, lr=1e-3),
+    "small": Preset(12, 768, 12, 2048, vocab=32000, seq_len=1024, batch_size=128, lr=6e-4),
+    "medium": Preset(24, 1024, 16, 2816, vocab=32000, seq_len=1024, batch_size=256, lr=4e-4),
+    "large": Preset(22, 2048, 16, 5632, vocab=32000, seq_len=2048, batch_size=256, lr=3e-4),
 }
-FINE_TUNING = Defaults(vocab=32000, seq_len=512, batch_size=16, lr=5e-5, interval=100)
+FINE_TUNING = Defaults(vocab=32000, seq_len=512, batch_size=16, lr=5e-5)
 LORA_TUNING = replace(FINE_TUNING, lr=3e-4)
 CONTINUED_SHARE = 1 / 3  # of the rate for new weights
 

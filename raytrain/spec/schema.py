@@ -13,21 +13,15 @@ from raytrain.spec.sections.model import Model
 from raytrain.spec.sections.optimizer import SCALES, Optimizer, Schedule, in_steps
 from raytrain.spec.sections.outputs import Checkpoint, Logging, Publish, Stop
 from raytrain.spec.sections.sources import BYTES_VOCAB, Data, TrainTokenizer
+from raytrain.spec.sections.train import LossScale, Resources, Train
 from raytrain.spec.traits import Affects, Names
 from raytrain.spec.values import (
     AnyCase,
-    Auto,
     Conflict,
-    Count,
     Name,
-    Number,
     PlainText,
     Section,
-    Size,
     Tags,
-    Whole,
-    derived,
-    expect,
 )
 
 MAX_SEQ_LEN = 2**20
@@ -36,85 +30,6 @@ MAX_TOKENS = 10**15
 TOKENS_PER_WEIGHT = 20  # Chinchilla's
 
 RecipeName = Literal["classic", "tuned"]
-Switch = Annotated[bool | Auto, expect('true, false or "auto"')]
-Budget = Annotated[Count | Auto, expect('a whole number above 0, such as 500 or 20M, or "auto"')]
-
-
-class LossScale(Section):
-    initial: Count = 65536
-    """What the loss is multiplied by at first."""
-    window: Count = 1000
-    """It doubles after this many steps without an overflow."""
-    hysteresis: Count = 1
-    """It halves at each overflow from this one on, counted since it last doubled."""
-    minimum: Count = 1
-    """It falls no lower."""
-
-
-class Train(Section):
-    steps: Annotated[Count | None, Affects.COURSE] = None
-    """Optimizer steps. Give this or `tokens`; with a constant rate and neither, the run has no end."""
-    tokens: Budget | None = Field(default=None, exclude=True)
-    """The token budget, rounded up to whole steps. `auto`: 20 for each weight of the blocks and the head."""
-    seq_len: Annotated[Count, Affects.DATA_POSITION] = derived()
-    """Tokens in a sequence. Default: the preset's."""
-    batch_size: Annotated[Count, Affects.DATA_POSITION] = derived()
-    """Sequences in an optimizer step, over all workers. Default: the preset's, or the recipe's."""
-    micro_batch_size: Annotated[Count | Auto, expect('a whole number above 0, or "auto"')] = "auto"
-    """Sequences in one forward pass of one worker, for gradient accumulation. `auto`: as many as fit."""
-    precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], AnyCase] = "auto"
-    """`bf16`, `fp16` or `fp32`, for the forward pass. `auto`: bf16 where it is faster; fp16 on a T4."""
-    loss_scale: LossScale | None = None
-    """How fp16's gradients are kept in range. A step that overflows is skipped."""
-    activation_checkpointing: bool = False
-    """Compute each block's activations again in the backward pass: far less memory, a third more time."""
-    mask_end_tokens: bool = False
-    """No loss at an end token, where the next document's first token would be guessed."""
-    compile: Switch = "auto"
-    """Use `torch.compile`. `auto`: where the run is long enough to repay it."""
-    fused_loss: Switch = "auto"
-    """Compute the output layer and the loss in chunks, in far less memory."""
-    sparse_attention: Switch = "auto"
-    """In compiled code on a GPU, skip the blocks of attention between packed examples."""
-    cuda_graph: Switch = "auto"
-    """Replay each step of a single GPU worker as one CUDA graph."""
-    deterministic: bool = False
-    """On a GPU, use only kernels that give the same bits every time, and no TF32. CPU runs always do."""
-    seed: Whole = 0
-    """Decides the initial weights, the order of the data and dropout."""
-    log_every: Annotated[Count, Affects.EXECUTION] = 10
-    """Steps between metric records. The first and the last step are always logged."""
-    eval_every: Annotated[Count, Affects.EXECUTION] = derived()
-    """Steps between validations. The last step is always validated. Default: the preset's interval."""
-    eval_batches: Count | None = None
-    """The most batches that a validation, or the test, scores. The sources share them evenly."""
-    sample_prompt: Annotated[str, Field(max_length=10_000), Affects.EXECUTION, Names.NOTHING] = ""
-    """The start of the text that is sampled now and then, and at the last step."""
-    sample_tokens: Annotated[Whole, Field(le=1000), Affects.EXECUTION] = 48
-    """The length of those samples; 0 turns them off."""
-
-
-class Resources(Section):
-    workers: Count = 1
-    """Processes that train together, each on its slice of the batch."""
-    gpu: Annotated[Number | Auto, expect('0, a share such as 0.25, 1 or "auto"')] = "auto"
-    """Each worker's share of one GPU, from 0 to 1. `auto`: what the run needs, or 0 without GPUs."""
-    gpu_type: PlainText | None = None
-    """Use only GPUs whose name contains this, such as `A100`."""
-    cpus: Annotated[Whole | Auto, expect('a whole number or "auto"')] = "auto"
-    """Cores reserved for each worker. `auto`: up to 8 on the CPU, none beside a GPU."""
-    memory: Size | None = None
-    """Host memory reserved for each worker, such as `8GB`. Default: an estimate, which `plan` shows."""
-
-    @model_validator(mode="after")
-    def _check_gpu(self) -> Self:
-        if self.gpu != "auto" and self.gpu > 1:
-            raise Conflict(
-                "gpu", f"a worker uses one GPU at most; for {self.gpu:g} GPUs, set resources.workers"
-            )
-        if self.gpu == 0 and self.gpu_type:
-            raise Conflict("gpu_type", "asks for a type of GPU, but resources.gpu is 0")
-        return self
 
 
 class Spec(Section):
@@ -169,9 +84,6 @@ class Spec(Section):
         self._check_factories()
         self._check_objectives()
         self._check_head()
-        interval = tuned.interval(self) if self.is_tuned else preset.interval
-        self.train.default(eval_every=interval)
-        self.checkpoint.default(every=interval)
         self._resolve_stages()
         if self.eval and self.data.tokenizer == "none":
             raise Conflict("eval", "tasks are text, so data.tokenizer cannot be none")
@@ -386,10 +298,13 @@ class Spec(Section):
         return min(filter(None, (self.train.steps, self.stop.steps, by_tokens)))
 
     def is_scored_at(self, step: int) -> bool:
-        """Besides the last step. By default these are steps that are logged anyway."""
-        interval = self.train.log_every
-        tenth = -(-(self.train.steps or 10 * self.train.eval_every) // (10 * interval)) * interval
-        return self.eval is not None and step % (self.eval.every or tenth) == 0
+        """Besides the last step. The spec's intervals must be resolved."""
+        if self.eval is None:
+            return False
+        train = self.train
+        length = train.steps or 10 * int(train.eval_every)
+        tenth = -(-length // (10 * train.log_every)) * train.log_every
+        return step % (self.eval.every or tenth) == 0
 
     @property
     def is_endless(self) -> bool:

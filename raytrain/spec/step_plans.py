@@ -5,7 +5,8 @@ import json
 
 from raytrain.spec import cost
 from raytrain.spec.configs import config_of
-from raytrain.spec.schema import LossScale, Spec
+from raytrain.spec.schema import Spec
+from raytrain.spec.sections.train import LossScale
 from raytrain.types.fast_paths import FAST_PATHS, StepPlan
 
 

@@ -69,11 +69,5 @@ def choose_schedule(spec: "Spec") -> None:
         schedule.default(decay_start=DECAY_START if warmup <= DECAY_START * steps else warmup)
 
 
-def interval(spec: "Spec") -> int:
-    """Steps between validations and checkpoints. A small batch does not make them come after fewer tokens."""
-    usual = spec.model.defaults
-    return usual.interval * max(1, usual.batch_size // spec.train.batch_size)
-
-
 def _tidy(value: float) -> float:
     return float(f"{value:.3g}")

@@ -166,6 +166,7 @@ Count = Annotated[
     expect("a whole number above 0, such as 500 or 20M"),
     _count_schema(1),
 ]
+Interval = Annotated[Count | Auto, expect('a whole number above 0, or "auto"')]
 Number = Annotated[
     float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_boolean), expect("a number, 0 or more")
 ]

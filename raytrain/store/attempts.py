@@ -1,9 +1,9 @@
 """A run's attempts. Only the open attempt of a running run may change anything."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from raytrain.metrics import Record, latest
@@ -36,6 +36,9 @@ class Report:
     records: Sequence[Record] = ()
     lines: Sequence[tuple[float, str]] = ()
     samples: Sequence[Sample] = ()
+    timesheet: Mapping[str, float] = field(
+        default_factory=dict
+    )  # seconds by activity, since the worker began
 
 
 class WorkerOrders(NamedTuple):
@@ -191,7 +194,7 @@ class Attempts:
                 if warning:
                     self._history.add_event(attempt.run, "warning", warning)
 
-    def begin(self, attempt: AttemptId, step: int) -> None:
+    def begin(self, attempt: AttemptId, step: int, peak_flops: float | None = None) -> None:
         """The attempt goes on from `step`. Later records will be made again, so each step stands once."""
         with self.fenced(attempt):
             self._curves.drop_after(attempt.run, step)
@@ -205,6 +208,7 @@ class Attempts:
                 last.get("test_loss"),
                 attempt.run,
             )
+            self._set(attempt, "peak_flops = ?", peak_flops)
             self.note_start(attempt, step)
 
     def note_start(self, attempt: AttemptId, step: int) -> None:
@@ -221,6 +225,13 @@ class Attempts:
             if report.number != self._get(attempt, "last_report"):
                 values = report.number, report.advances, time.time()
                 self._set(attempt, "last_report = ?, advances = ?, seen_at = ?", *values)
+                self._set(
+                    attempt,
+                    "timesheet = ?, timed_since = coalesce(timed_since, ?), reached_step = ?",
+                    to_json(report.timesheet),
+                    time.time() - sum(report.timesheet.values()),
+                    report.step,
+                )
                 self._history.add_lines(attempt.run, report.lines)
                 self._history.add_samples(attempt.run, report.samples)
                 self._curves.add(attempt.run, report.records)
@@ -268,6 +279,11 @@ class Attempts:
             "(SELECT coalesce(max(number), 0) FROM attempts WHERE run_id = ? AND outcome = 'stopped')"
         )
         return float(self._db.value(sql, now, run_id, run_id))
+
+    def outcomes(self, run_id: str) -> set[Outcome]:
+        """Of the attempts that have ended."""
+        rows = self._db.rows("SELECT outcome FROM attempts WHERE run_id = ? AND outcome IS NOT NULL", run_id)
+        return {Outcome(row[0]) for row in rows}
 
     def own_steps(self, run_id: str) -> int:
         """Those that it took itself, rather than inherited."""

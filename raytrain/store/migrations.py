@@ -446,6 +446,33 @@ _VERSION_3 = """
 
     ALTER TABLE users ADD COLUMN has_joined INTEGER NOT NULL DEFAULT 0;  -- and so chose their own name
     UPDATE users SET has_joined = 1 WHERE name IN (SELECT user FROM identities);
+
+    -- Where a run's time goes. The runs of earlier releases keep a NULL in `timed_as`, and are not timed.
+    ALTER TABLE runs ADD COLUMN timed_as TEXT;
+    ALTER TABLE runs ADD COLUMN timed_since REAL;
+    ALTER TABLE runs ADD COLUMN timed_seconds TEXT NOT NULL DEFAULT '{}';
+    CREATE TRIGGER time_runs AFTER UPDATE OF state, is_blocked, awaits ON runs WHEN NEW.timed_as IS NOT NULL
+    BEGIN
+        UPDATE runs SET
+            timed_seconds = json_set(
+                timed_seconds,
+                '$.' || timed_as,
+                coalesce(json_extract(timed_seconds, '$.' || timed_as), 0)
+                    + max(0, (julianday('now') - 2440587.5) * 86400 - timed_since)
+            ),
+            timed_since = (julianday('now') - 2440587.5) * 86400,
+            timed_as = CASE
+                WHEN state = 'queued' THEN 'waiting'
+                WHEN state = 'preparing' AND (is_blocked OR awaits IS NOT NULL) THEN 'waiting'
+                ELSE state
+            END
+        WHERE id = NEW.id;
+    END;
+    ALTER TABLE attempts ADD COLUMN timesheet TEXT;  -- its worker's seconds, by activity
+    ALTER TABLE attempts ADD COLUMN timed_since REAL;  -- when the worker's clock began, by the service's
+    ALTER TABLE attempts ADD COLUMN reached_step INTEGER;
+    ALTER TABLE attempts ADD COLUMN peak_flops REAL;
+
     CREATE TABLE reserved_names (name TEXT PRIMARY KEY);  -- that the home's own token submits under
     CREATE TRIGGER archive_reserved_names AFTER INSERT ON reserved_names BEGIN
         INSERT INTO unarchived (entry) VALUES ('accounts')

@@ -43,12 +43,17 @@ class Proofs:
             self._db.write(
                 "UPDATE proofs SET prover_run = ?, prover_attempt = ? WHERE key = ?", *attempt, key
             )
-            trials = []
-            for row in self._db.rows("SELECT * FROM trials WHERE proof = ?", key):
-                trial = from_json(row["trial"], type=Trial)
-                trial = replace(trial, fault=row["later_fault"] or trial.fault)
-                trials += [] if trial.fault and row["at"] < time.time() - FAULT_SECONDS else [trial]
-            return trials
+            return self.trials(key)
+
+    def trials(self, key: str) -> list[Trial]:
+        trials = []
+        for row in self._db.rows("SELECT * FROM trials WHERE proof = ?", key):
+            trial = from_json(row["trial"], type=Trial)
+            trial = replace(trial, fault=row["later_fault"] or trial.fault)
+            is_an_old_fault = trial.fault and row["at"] < time.time() - FAULT_SECONDS
+            if not is_an_old_fault:
+                trials.append(trial)
+        return trials
 
     def release(self, run_id: str) -> None:
         self._db.write("UPDATE proofs SET prover_run = NULL WHERE prover_run = ?", run_id)
@@ -56,6 +61,12 @@ class Proofs:
     def note_trial(self, key: str, trial: Trial) -> None:
         sql = "INSERT OR REPLACE INTO trials (proof, paths, trial, at) VALUES (?, ?, ?, ?)"
         self._db.write(sql, key, to_json(trial.paths), to_json(trial), time.time())
+
+    def note_early_trial(self, key: str, trial: Trial) -> None:
+        """From a worker that has no attempt, and so no claim."""
+        with self._db.transaction(durable=False):
+            self._db.write("INSERT OR IGNORE INTO proofs (key) VALUES (?)", key)
+            self.note_trial(key, trial)
 
     def blame(self, run_id: str, paths: Sequence[str], fault: str) -> None:
         """No run takes that rung of this run's proof any more."""

@@ -95,6 +95,16 @@ class Queue:
         sql = "SELECT 1 FROM runs WHERE state = ? AND kind = ? AND awaits IS NULL AND NOT is_blocked LIMIT 1"
         return bool(self._db.value(sql, State.PREPARING, TRAINING))
 
+    def longest_preparing(self) -> Scheduled | None:
+        """Of the training runs that want a GPU, have never had one, and wait for nothing but their data."""
+        runs = self._select(
+            "state = ? AND kind = ? AND awaits IS NULL AND NOT is_blocked AND attempts = 0 "
+            "AND json_extract(demand, '$.gpu') > 0 ORDER BY number LIMIT 1",
+            State.PREPARING,
+            TRAINING,
+        )
+        return runs[0] if runs else None
+
     def set_waits(self, waits: Sequence[tuple[str, int, str, float | None]]) -> None:
         with self._db.transaction(durable=False):
             self._db.write("DELETE FROM waits")

@@ -98,6 +98,8 @@ class Runs:
                 "project": submitted.get("project"),
                 "created_at": now,
                 "queued_at": now,
+                "timed_as": State.PREPARING,
+                "timed_since": now,
                 "submitted": to_json(submitted),
                 "written": None if written is None else to_json(written),
             }

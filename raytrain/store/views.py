@@ -8,6 +8,7 @@ from typing import Any
 from raytrain.errors import NotFound
 from raytrain.store.columns import SECONDS, STEPS_LEFT, TIME_LEFT, from_json, to_json
 from raytrain.store.results.history import History
+from raytrain.store.results.time_spent import time_spent
 from raytrain.types.fast_paths import FastPath
 from raytrain.types.lifecycle import WHAT_NEXT, Phase, State
 from raytrain.types.runs import KEPT, Attempt, HubRepo, HubRequest, Outcome, Priority, Run, RunDetail, Worker
@@ -143,6 +144,7 @@ class RunViews:
                 fast_paths=from_json(more["fast_paths"], type=list[FastPath]),
                 peak_bytes=more["peak_bytes"],
                 flops_per_step=more["flops_per_step"],
+                time=time_spent(self._db, run_id),
                 history=history,
                 events=self._history.events(run_id),
             )

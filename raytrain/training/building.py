@@ -10,11 +10,11 @@ import torch
 
 from raytrain.spec import Spec
 from raytrain.spec.configs import config_of
-from raytrain.spec.schema import LossScale
 from raytrain.spec.sections.optimizer import SCALES
+from raytrain.spec.sections.train import LossScale
 from raytrain.spec.step_plans import plan_of
 from raytrain.training import compat
-from raytrain.training.devices import LAUNCH_LOCK, tf32
+from raytrain.training.devices import exclusively, tf32
 from raytrain.training.models.building import build_model, load_model, name_stop_tokens
 from raytrain.training.models.custom_code import CustomModel, call_factory
 from raytrain.training.objectives.base import Objective
@@ -44,7 +44,7 @@ def build_learner(
 ) -> Learner:
     """`weights` is the folder of a model to start from. The plan is by default that of the spec's keys."""
     plan = plan or plan_of(spec)
-    with LAUNCH_LOCK:
+    with exclusively():
         model = _build_model(spec, plan, eos_id, weights)
         if spec.model.lora and plan.precision != "fp32" and device.type in NARROW_BASE_ON:
             from raytrain.training.models.lora import narrow_base
@@ -101,6 +101,7 @@ def _step_config(spec: Spec, plan: StepPlan, device: torch.device) -> StepConfig
         seed=spec.train.seed,
         loss_scale=loss_scale,
         tf32=device.type == "cuda" and plan.precision == "fp32" and may_round,
+        has_a_training_mode=spec.has_dropout or bool(spec.factories),
     )
 
 

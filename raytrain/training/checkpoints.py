@@ -1,4 +1,4 @@
-"""A learner's whole state as files, written while training goes on.
+"""A learner's whole state as files.
 
 The weights are already in the form that an export needs.
 The schedule, the data position and the random state are functions of the spec and the step, so
@@ -6,10 +6,9 @@ the step stands for all three.
 """
 
 import json
-import math
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -17,18 +16,15 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from raytrain.training.interfaces import CheckpointStorage
+from raytrain.training.devices import Marker
 from raytrain.training.models.building import config_text
 from raytrain.training.models.custom_code import RECIPE_FILE, CustomModel
-from raytrain.training.process_group import ProcessGroup
 from raytrain.training.step import Learner
-from raytrain.utils.memory import host_memory
 
 WEIGHTS = "model.safetensors"
 ADAPTER = "adapter_model.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 PROGRESS = "progress.json"
-MAX_SHARE_OF_FREE_MEMORY = 0.25  # that a checkpoint's copy may take, so that training can go on meanwhile
 Tensors = dict[str, torch.Tensor]
 
 
@@ -39,50 +35,59 @@ class BestCheckpoint(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainingState:
+    step: int
+    seed: int
+    best: BestCheckpoint | None
+    counters: Tensors  # They go into the progress file.
     tensors: dict[str, Tensors]  # by file
     texts: dict[str, str]
     lora_model: Any = None  # Its adapter is merged into the weights as the files are written.
+    copied: Marker | None = None  # The device has made the copy once it is past this.
 
     @classmethod
     def of(cls, learner: Learner, optimizer_state: Tensors, step: int, best: BestCheckpoint | None) -> Self:
         """It holds the learner's own tensors, so the next step changes them."""
         model = learner.model
-        progress: dict[str, Any] = {
-            "step": step,
-            "seed": learner.config.seed,
-            "bad_steps": int(learner.bad_steps),
-            "best": best,
-        }
+        counters = {"bad_steps": learner.bad_steps}
         if learner.loss_scale:
-            progress["loss_scale"] = learner.loss_scale.state.tolist()
+            counters["loss_scale"] = learner.loss_scale.state
         texts = {"generation_config.json": model.generation_config.to_json_string()}
         if isinstance(model, CustomModel):
             texts |= {"config.json": model.config_text, RECIPE_FILE: model.recipe}
         else:
             texts["config.json"] = config_text(model.config)
-        texts[PROGRESS] = json.dumps(progress)
-        trained = _trained_tensors(learner)
-        if not _has_lora(learner):
-            return cls({WEIGHTS: trained, OPTIMIZER: optimizer_state}, texts)
-        from raytrain.training.models import lora
+        lora_model = model if _has_lora(learner) else None
+        if lora_model:
+            from raytrain.training.models import lora
 
-        texts["adapter_config.json"] = lora.config_json(model)
-        return cls({ADAPTER: trained, OPTIMIZER: optimizer_state}, texts, lora_model=model)
+            texts["adapter_config.json"] = lora.config_json(model)
+        tensors = {ADAPTER if lora_model else WEIGHTS: _trained_tensors(learner), OPTIMIZER: optimizer_state}
+        return cls(step, learner.config.seed, best, counters, tensors, texts, lora_model)
 
-    @property
+    @cached_property
     def size(self) -> int:
         files = list(self.tensors.values())
         if self.lora_model:
             files.append(self.lora_model.frozen_weights)
         return sum(tensor.nbytes for tensors in files for tensor in tensors.values())
 
-    def copy(self) -> Self:
-        def on_host(tensors: Tensors) -> Tensors:
-            return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+    @property
+    def is_a_copy(self) -> bool:
+        return self.copied is not None
 
-        return replace(self, tensors={file: on_host(tensors) for file, tensors in self.tensors.items()})
+    def copy(self, device: torch.device, *, waits: bool) -> Self:
+        """On the host. Unless it `waits`, the copy only joins the device's queue, ahead of the next step."""
+
+        def on_host(tensors: Tensors) -> Tensors:
+            return {name: each.to("cpu", non_blocking=not waits, copy=True) for name, each in tensors.items()}
+
+        counters = on_host(self.counters)
+        tensors = {file: on_host(tensors) for file, tensors in self.tensors.items()}
+        return replace(self, counters=counters, tensors=tensors, copied=Marker(device))
 
     def write(self, folder: Path) -> None:
+        if self.copied:
+            self.copied.wait()
         files = dict(self.tensors)
         if self.lora_model:
             from raytrain.training.models import lora
@@ -92,8 +97,19 @@ class TrainingState:
         for file, tensors in files.items():
             contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
             save_file(contiguous, folder / file, metadata={"format": "pt"})
-        for file, text in self.texts.items():
+        for file, text in (self.texts | {PROGRESS: self._progress()}).items():
             (folder / file).write_text(text, encoding="utf-8")
+
+    def _progress(self) -> str:
+        progress: dict[str, Any] = {
+            "step": self.step,
+            "seed": self.seed,
+            "bad_steps": int(self.counters["bad_steps"]),
+            "best": self.best,
+        }
+        if "loss_scale" in self.counters:
+            progress["loss_scale"] = self.counters["loss_scale"].tolist()
+        return json.dumps(progress)
 
 
 def _trained_tensors(learner: Learner) -> Tensors:
@@ -136,55 +152,3 @@ def load_state(learner: Learner, folder: Path) -> tuple[int, BestCheckpoint | No
         learner.loss_scale.state.copy_(torch.tensor(progress["loss_scale"]))
     best = BestCheckpoint(*progress["best"]) if progress["best"] else None
     return int(progress["step"]), best
-
-
-class Saver:
-    """One checkpoint is under way at a time. Leaving the block waits for it."""
-
-    def __init__(
-        self, checkpoints: CheckpointStorage, process_group: ProcessGroup, best: BestCheckpoint | None
-    ) -> None:
-        self._checkpoints = checkpoints
-        self._process_group = process_group
-        self._best = best
-        self._thread = ThreadPoolExecutor(1)
-        self._pending: Future[None] | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._thread.shutdown()
-        if kind is None:
-            self._wait()
-
-    def note_validation(self, step: int, val_loss: float | None) -> bool:
-        """True if it is the best so far, so that this step must be saved."""
-        lowest = self._best.val_loss if self._best else math.inf
-        if val_loss is None or not val_loss < lowest:  # A NaN is never the best.
-            return False
-        self._best = BestCheckpoint(val_loss, step)
-        return True
-
-    def save(self, learner: Learner, step: int, *, is_final: bool) -> None:
-        """Every worker must call this, since each may hold a part of the optimizer's state."""
-        self._wait()
-        optimizer_state = learner.optimizer.state_dict()
-        if not self._process_group.is_leader:
-            return
-        state = TrainingState.of(learner, optimizer_state, step, self._best)
-        best_step = self._best.step if self._best else None
-        if is_final or state.size > MAX_SHARE_OF_FREE_MEMORY * host_memory().available_bytes:
-            self._checkpoints.save(step, state.write, best_step)
-        else:
-            self._pending = self._thread.submit(self._checkpoints.save, step, state.copy().write, best_step)
-
-    def raise_if_failed(self) -> None:
-        if self._pending and self._pending.done():
-            self._wait()
-
-    def _wait(self) -> None:
-        pending = self._pending
-        self._pending = None
-        if pending:
-            pending.result()

@@ -4,17 +4,39 @@ import ctypes
 import gc
 import platform
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
 from raytrain.training import compat, cuda_errors
 from raytrain.training.cuda_errors import UnusableGpu
 
-# Runs that share a process hold this while they launch work. Tracing, graph capture and the default
-# random generator all belong to the process, and the GIL would make launches take turns anyway.
-LAUNCH_LOCK = threading.RLock()
+# Runs may share a process. A step holds this lock while it launches its work, because the default random
+# generator belongs to the process.
+STEP_LOCK = threading.RLock()
+# Validation, samples and scores hold this one instead, so that they keep no neighbour from its steps.
+INFERENCE_LOCK = threading.RLock()
+
+# Dense bf16 with fp32 sums, in TFLOP/s. The first name that fits counts.
+PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H100": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "A40": 150,
+    "A10": 125,
+    "L40S": 362,
+    "L40": 181,
+    "L4": 121,
+    "RTX 4090": 165,
+    "RTX 3090": 71,
+}
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
@@ -22,6 +44,36 @@ _M_TOP_PAD = -2
 _M_MMAP_MAX = -4
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _allowances: list[int] = []  # the GPU memory of each run in this process
+
+
+@contextmanager
+def exclusively() -> Iterator[None]:
+    """No other run launches anything meanwhile. Tracing and graph capture change the whole process."""
+    with INFERENCE_LOCK, STEP_LOCK:
+        yield
+
+
+class Marker:
+    """A point in the work that this thread has queued on a device. The CPU is always past it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._made_at = time.perf_counter()
+        self._event: Any = None
+        if device.type == "cuda":
+            # With `blocking`, a thread that waits sleeps instead of taking a core.
+            self._event = torch.cuda.Event(enable_timing=True, blocking=True)
+            self._event.record(torch.cuda.current_stream(device))
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
+    def seconds_since(self, earlier: "Marker") -> float:
+        """By the device's own clock. It waits until the device is past this marker."""
+        if self._event is None:
+            return self._made_at - earlier._made_at
+        self.wait()
+        return float(earlier._event.elapsed_time(self._event)) / 1000
 
 
 def claim_device(gpu: int | None, threads: int, deterministic: bool) -> torch.device:
@@ -69,9 +121,14 @@ def capability(device: torch.device) -> float:
     return major + minor / 10
 
 
+def peak_tflops(gpu_name: str) -> int | None:
+    words = f" {gpu_name.replace('-', ' ')} "
+    return next((peak for name, peak in PEAK_TFLOPS.items() if f" {name} " in words), None)
+
+
 @contextmanager
 def tf32(is_on: bool) -> Iterator[None]:
-    """For fp32 matrix products. It is the process's setting, so hold `LAUNCH_LOCK`."""
+    """For fp32 matrix products. It is the process's setting, so hold `STEP_LOCK`."""
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high" if is_on else "highest")
     try:
@@ -97,13 +154,13 @@ def memory_cap(device: torch.device, allowed_bytes: int) -> Iterator[None]:
 
     torch has one cap for a process, so runs that share one add theirs up.
     """
-    with LAUNCH_LOCK:
+    with exclusively():
         _allowances.append(allowed_bytes)
         _apply_cap(device)
     try:
         yield
     finally:
-        with LAUNCH_LOCK:
+        with exclusively():
             _allowances.remove(allowed_bytes)
             _apply_cap(device)
 
@@ -125,7 +182,7 @@ def peak_gpu_bytes(device: torch.device) -> int:
 
 
 def release_memory() -> None:
-    with LAUNCH_LOCK:
+    with exclusively():
         gc.collect()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()

@@ -9,6 +9,7 @@ from raytrain.data.loading.scoring import ValidationSet
 from raytrain.metrics import Record
 from raytrain.spec import Spec
 from raytrain.types.fast_paths import PathChoice, StepPlan
+from raytrain.utils.timesheet import TimeSheet
 
 
 class Batches(Protocol):
@@ -27,14 +28,16 @@ class Batches(Protocol):
 
 
 class Reporter(Protocol):
+    timesheet: TimeSheet
+
     def doing(self, activity: str) -> None:
         """Something slow is under way before the first step."""
 
     def chose(self, plan: StepPlan, choice: PathChoice) -> None:
         """The plan holds for this attempt and all later ones."""
 
-    def begin(self, step: int, spec: Spec, plan: StepPlan, parameters: int) -> None:
-        """Training goes on after this step."""
+    def begin(self, step: int, spec: Spec, plan: StepPlan, parameters: int, peak_flops: float | None) -> None:
+        """Training goes on after this step. `peak_flops` is that of all its GPUs, if it is known."""
 
     def heartbeat(self, step: int | None = None) -> None: ...
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -11,7 +11,7 @@ from raytrain import custom_metrics
 from raytrain.errors import DIVERGED, BadInput
 from raytrain.metrics import Record, rounded
 from raytrain.spec import Spec
-from raytrain.training.checkpoints import Saver
+from raytrain.training.checkpoints import TrainingState
 from raytrain.training.devices import claim_device
 from raytrain.training.fast.proof import ProofStore
 from raytrain.training.inference.live_samples import Sampler
@@ -21,7 +21,9 @@ from raytrain.training.optim.schedules import learning_rate
 from raytrain.training.preparing import StartingPoint, prepare
 from raytrain.training.process_group import ProcessGroup
 from raytrain.training.profiling import Tracer
-from raytrain.training.timing import StepTimer
+from raytrain.training.records import PendingRecord, RecordMaker
+from raytrain.training.saving import Saver
+from raytrain.training.step import StepNumbers
 
 MAX_BAD_STEPS = 5
 Result = Literal["finished", "stopped", "yielded"]
@@ -30,6 +32,27 @@ TaskScores = Callable[[Any, int], Record]  # of a model at a step
 
 class Diverged(BadInput):
     pass
+
+
+class _Due(NamedTuple):
+    """What follows one step."""
+
+    step: int
+    logs: bool
+    validates: bool
+    scores: bool
+    saves: bool
+    is_last: bool  # of the run
+    is_final: bool  # of the attempt
+
+
+class _Unreported(NamedTuple):
+    """A step that the device may still be at. It is reported once the next one has been queued."""
+
+    step: int
+    numbers: StepNumbers
+    record: PendingRecord | None
+    checkpoint: TrainingState | None
 
 
 def train(
@@ -47,7 +70,8 @@ def train(
     process_group = process_group or ProcessGroup()
     device = device or claim_device(None, torch.get_num_threads(), deterministic=True)
     start = prepare(spec, batches, reporter, checkpoints, device, process_group, proofs)
-    with Saver(checkpoints, process_group, start.best) as saver:
+    saver = Saver(spec.checkpoint, checkpoints, process_group, reporter.timesheet, start.best)
+    with reporter.timesheet.on("steps"), saver:
         return _Loop(spec, start, batches, reporter, saver, process_group, score_tasks).run()
 
 
@@ -72,8 +96,9 @@ class _Loop:
         self._score_tasks = score_tasks
         self._last_step = spec.last_step
         self._listed_saves = set(spec.checkpoint.at)
-        self._timer = StepTimer(spec, start.learner.plan, start.learner.device, start.step)
         self._sampler = Sampler(spec, start.learner, batches.eos_id, reporter)
+        self._records = RecordMaker(spec, start, batches, process_group, reporter.timesheet)
+        self._unreported: _Unreported | None = None
 
     def run(self) -> Result:
         start = self._start
@@ -83,137 +108,145 @@ class _Loop:
         if start.step < self._last_step and self._must_yield_before(start.step + 1):
             return "yielded"
         if not start.is_resumed and 0 in self._listed_saves:
-            self._saver.save(self._learner, 0, is_final=False)
+            self._saver.write(self._saver.snapshot(self._learner, 0, is_final=False))
         window = self._spec.logging.profile if self._process_group.is_leader else None
         with Tracer(window, self._reporter) as tracer:
             for step in range(start.step + 1, self._last_step + 1):
                 tracer.before(step)
-                interruption = self._train_one_step(step)
-                if interruption and step < self._last_step:
-                    return interruption
+                due = self._train_one_step(step)
+                if due.is_final and step < self._last_step:
+                    return "stopped" if due.is_last else "yielded"
         return "finished"
 
-    def _train_one_step(self, step: int) -> Result | None:
-        """With what is due after it. Returns how the attempt was asked to end, if it was."""
+    def _train_one_step(self, step: int) -> _Due:
+        """With all that is due after it."""
         spec = self._spec
-        validates = step == self._last_step or step % spec.train.eval_every == 0
-        logs = validates or step == 1 or step % spec.train.log_every == 0
-        with self._timer.timing("data"):
-            batch = self._batches.batch(step)
+        requests = self._process_group.announce(lambda: self._requests(step))
+        validates = step == self._last_step or step % int(spec.train.eval_every) == 0
+        scores = spec.is_scored_at(step)
+        logs = validates or scores or step == 1 or step % spec.train.log_every == 0
+        began = time.perf_counter()
+        batch = self._batches.batch(step)
+        self._records.note_data_wait(since=began)
         loss_and_norm = self._learner.step(step, batch, learning_rate(spec, step), logged=logs)
         self._reporter.heartbeat(step)
+        self._report()
         self._saver.raise_if_failed()
 
-        yields, stops = self._agreed_requests(step)
+        yields, stops, has_work_at_risk = requests()
         is_last = step == self._last_step or stops
-        saves = is_last or yields or step % spec.checkpoint.every == 0 or step in self._listed_saves
-        task_scores = self._task_scores(step, is_last)
-        if logs or is_last:
-            record = self._step_metrics(step, loss_and_norm, logs)
-            if validates or is_last:
-                record |= self._validate("val")
-                saves |= self._is_the_best(step, record)
-            if is_last:
-                record |= self._validate("test")
-            self._reporter.record(record | task_scores)
-            self._fail_if_diverged(step, final_metrics=record if is_last else {})
-            self._timer.restart(step)
-        elif task_scores:
-            self._record_scores(step, task_scores)
-        if saves:
-            self._fail_if_diverged(step, final_metrics={})
-            with self._timer.timing("checkpoint"):
-                self._saver.save(self._learner, step, is_final=is_last or yields)
-        with self._timer.timing("sample"):
-            self._sampler.sample_if_due(step, is_last)
-        if stops:
-            return "stopped"
-        return "yielded" if yields else None
+        is_final = is_last or yields
+        saves = is_final or has_work_at_risk or self._is_saved_by_the_spec(step)
+        due = _Due(step, logs, validates or is_last, scores or is_last, saves, is_last, is_final)
+        if logs or saves:
+            with_metrics = logs and self._process_group.is_leader
+            numbers = self._learner.numbers(loss_and_norm, with_metrics=with_metrics)
+            if due.validates or due.scores:
+                self._evaluate(due, numbers)
+            else:
+                self._report_later(due, numbers)
+        self._sampler.sample_if_due(step, is_last)
+        return due
 
-    def _end_at_the_checkpoint(self, step: int) -> None:
-        """For a run that was stopped while it had no worker. It is scored, and takes no further step."""
-        losses = self._validate("val") | self._validate("test")
-        task_scores = self._score_tasks(self._learner.model, step) if self._score_tasks else {}
-        if losses or task_scores:
-            self._record_scores(step, losses | task_scores)
-        self._fail_if_diverged(step, final_metrics=losses)
-        if self._is_the_best(step, losses):
-            self._saver.save(self._learner, step, is_final=True)
-        self._sampler.sample_if_due(step, is_last=True)
+    def _is_saved_by_the_spec(self, step: int) -> bool:
+        every = self._spec.checkpoint.every
+        return step in self._listed_saves or (every != "auto" and step % every == 0)
 
-    # Only the first worker hears from the service, and all must act at the same step.
+    # Only the first worker hears from the service and has the clock, and all must act at the same step.
 
     def _must_yield_before(self, step: int) -> bool:
         return self._process_group.any(self._reporter.should_yield() and not self._reporter.should_stop(step))
 
-    def _agreed_requests(self, step: int) -> tuple[bool, bool]:
-        """Whether to yield, and whether to stop."""
-        yields, stops = self._process_group.sum(
-            [self._reporter.should_yield(), self._reporter.should_stop(step)]
+    def _requests(self, step: int) -> list[bool]:
+        """Whether to yield, to stop and to save. In a gang they travel while the step runs."""
+        return [self._reporter.should_yield(), self._reporter.should_stop(step), self._saver.is_due()]
+
+    # A step that is only logged or saved
+
+    def _report_later(self, due: _Due, numbers: StepNumbers) -> None:
+        record = self._records.begin(due.step, numbers) if due.logs else None
+        checkpoint = (
+            self._saver.snapshot(self._learner, due.step, is_final=due.is_final) if due.saves else None
         )
-        return bool(yields), bool(stops)
+        self._unreported = _Unreported(due.step, numbers, record, checkpoint)
+        # The workers of a gang must report together, and only the first knows whether it has made a copy.
+        may_have_no_copy = due.saves and self._process_group.size > 1
+        has_no_copy = checkpoint is not None and not checkpoint.is_a_copy
+        if has_no_copy or may_have_no_copy or not self._learner.runs_ahead:
+            self._report()
 
-    # Metrics
+    def _report(self) -> None:
+        if not self._unreported:
+            return
+        step, numbers, record, checkpoint = self._unreported
+        self._unreported = None
+        if record:
+            self._reporter.record(self._records.finish(record))
+        _fail_if_diverged(step, numbers.values["bad_steps"], final_metrics={})
+        self._saver.write(checkpoint)
 
-    def _step_metrics(self, step: int, loss_and_norm: torch.Tensor, was_logged: bool) -> Record:
-        learner = self._learner
-        own_loss, grad_norm = loss_and_norm.tolist()
-        record: Record = {
-            "step": step,
-            "loss": self._process_group.sum([own_loss])[0],
-            "lr": learning_rate(self._spec, step),
-            "grad_norm": grad_norm,
-            "tokens": step * self._spec.tokens_per_step,
-        }
-        if learner.loss_scale:
-            record["loss_scale"] = learner.loss_scale.factor.item()
-            # An overflow that a lower loss scale will cure says nothing about the run.
-            if not math.isfinite(grad_norm) and not learner.bad_steps:
-                del record["grad_norm"]
-        epoch = self._batches.epoch(step)
-        if epoch is not None:
-            record["epoch"] = round(epoch, 4)
-        if was_logged and self._process_group.is_leader:
-            record |= learner.objective.read_metrics()
-        if self._spec.factories:
-            record |= custom_metrics.take()
-        return record | self._timer.record(step, learner.optimizer_seconds) | learner.compile_cost
+    # A step that is validated or scored
+
+    def _evaluate(self, due: _Due, numbers: StepNumbers) -> None:
+        record = self._records.finish(self._records.begin(due.step, numbers))
+        if due.validates:
+            record |= self._validate("val")
+        if due.is_last:
+            record |= self._validate("test")
+        task_scores = self._task_scores(due.step) if due.scores else {}
+        self._reporter.record(record | task_scores)
+        _fail_if_diverged(due.step, numbers.values["bad_steps"], final_metrics=record if due.is_last else {})
+        if self._is_the_best(due.step, record) or due.saves:
+            checkpoint = self._saver.snapshot(
+                self._learner, due.step, is_final=due.is_final, is_only_the_best=not due.saves
+            )
+            self._saver.write(checkpoint)
+
+    def _end_at_the_checkpoint(self, step: int) -> None:
+        """For a run that was stopped while it had no worker. It is scored, and takes no further step."""
+        losses = self._validate("val") | self._validate("test")
+        task_scores = self._task_scores(step)
+        if losses or task_scores:
+            self._reporter.record(
+                {"step": step, "tokens": step * self._spec.tokens_per_step} | losses | task_scores
+            )
+        _fail_if_diverged(step, float(self._learner.bad_steps), final_metrics=losses)
+        if self._is_the_best(step, losses):
+            self._saver.write(self._saver.snapshot(self._learner, step, is_final=True))
+        self._sampler.sample_if_due(step, is_last=True)
 
     def _validate(self, kind: HeldOut) -> Record:
         """Each worker takes a part of each source's sequences."""
-        sets = self._batches.validation() if kind == "val" else self._batches.test()
-        if not sets:
+        with self._reporter.timesheet.on("validation"):
+            sets = self._batches.validation() if kind == "val" else self._batches.test()
+            if not sets:
+                return {}
+            began = time.perf_counter()
+            group = self._process_group
+            own_sequences = [source.sequences[group.rank :: group.size] for source in sets]
+            own_sums = self._learner.validator.sums(own_sequences, self._reporter.heartbeat)
+            sums = [group.sum(of_a_source) for of_a_source in own_sums]
+            record = self._learner.objective.validation_metrics(kind, sets, sums)
+            if kind == "val":
+                targets = sum(source.targets for source in sets)
+                record["val_tokens_per_second"] = rounded(targets / (time.perf_counter() - began))
+            return record
+
+    def _task_scores(self, step: int) -> Record:
+        if not self._score_tasks:
             return {}
-        began = time.perf_counter()
-        group = self._process_group
-        sums = []
-        for source in sets:
-            own_sequences = source.sequences[group.rank :: group.size]
-            sums.append(group.sum(self._learner.validation_sums(own_sequences, self._reporter.heartbeat)))
-        record = self._learner.objective.validation_metrics(kind, sets, sums)
-        if kind == "val":
-            targets = sum(source.targets for source in sets)
-            record["val_tokens_per_second"] = rounded(targets / (time.perf_counter() - began))
-        return record
+        with self._reporter.timesheet.on("scores"):
+            return self._score_tasks(self._learner.model, step)
 
     def _is_the_best(self, step: int, record: Record) -> bool:
         return self._spec.checkpoint.best and self._saver.note_validation(step, record.get("val_loss"))
 
-    def _task_scores(self, step: int, is_last: bool) -> Record:
-        if not self._score_tasks or not (is_last or self._spec.is_scored_at(step)):
-            return {}
-        with self._timer.timing("sample"):  # Like sampling, it does not count as a step's time.
-            return self._score_tasks(self._learner.model, step)
 
-    def _record_scores(self, step: int, scores: Record) -> None:
-        self._reporter.record({"step": step, "tokens": step * self._spec.tokens_per_step, **scores})
-
-    def _fail_if_diverged(self, step: int, final_metrics: Record) -> None:
-        bad_steps = int(self._learner.bad_steps)
-        ends_finite = all(math.isfinite(value or 0) for value in final_metrics.values())
-        if bad_steps >= MAX_BAD_STEPS or not ends_finite:
-            first_bad_step = step - max(0, bad_steps - 1)
-            raise Diverged(
-                f"{DIVERGED}: its loss or gradient has been NaN or infinite since step "
-                f"{first_bad_step:,}. Lower optimizer.lr, or lengthen schedule.warmup"
-            )
+def _fail_if_diverged(step: int, bad_steps: float, final_metrics: Record) -> None:
+    ends_finite = all(math.isfinite(value or 0) for value in final_metrics.values())
+    if bad_steps >= MAX_BAD_STEPS or not ends_finite:
+        first_bad_step = step - max(0, int(bad_steps) - 1)
+        raise Diverged(
+            f"{DIVERGED}: its loss or gradient has been NaN or infinite since step "
+            f"{first_bad_step:,}. Lower optimizer.lr, or lengthen schedule.warmup"
+        )

@@ -43,7 +43,8 @@ def choose_plan(
             threads=torch.get_num_threads(),
             room_bytes=proofs.room_bytes,
         )
-        choice = prove(trial_input, candidates, proofs, reporter)
+        with reporter.timesheet.on("proving"):
+            choice = prove(trial_input, candidates, proofs, reporter)
     elif on_the_cpu:
         choice = PathChoice([FastPath(name, True, "on the CPU it needs no proof") for name in candidates])
     else:

@@ -11,7 +11,7 @@ from raytrain.spec import Spec
 from raytrain.training import compat, cuda_errors
 from raytrain.training.building import build_learner
 from raytrain.training.checkpoints import BestCheckpoint, load_state
-from raytrain.training.devices import use_own_stream
+from raytrain.training.devices import peak_tflops, use_own_stream
 from raytrain.training.fast.compiling import why_compiling_cannot_work
 from raytrain.training.fast.proof import ProofStore
 from raytrain.training.interfaces import Batches, CheckpointStorage, Reporter
@@ -32,6 +32,7 @@ class StartingPoint(NamedTuple):
     is_resumed: bool  # It has loaded a checkpoint, which may be that of step 0.
     best: BestCheckpoint | None
     is_stopped: bool  # The run is to end at this step.
+    peak_flops: float | None  # of all its GPUs, in a second
 
 
 def prepare(
@@ -68,20 +69,33 @@ def prepare(
     is_stopped = has_steps_left and process_group.any(reporter.should_stop(step))
     if has_steps_left and not is_stopped:
         _start_fast_paths(learner, batches.batch(step + 1), reporter, process_group)
-    reporter.begin(step, spec, learner.plan, sum(weight.numel() for weight in learner.model.parameters()))
-    return StartingPoint(learner, step, checkpoint is not None, best, is_stopped)
+    parameters = sum(weight.numel() for weight in learner.model.parameters())
+    peak_flops = _peak_flops(learner, process_group.size)
+    reporter.begin(step, spec, learner.plan, parameters, peak_flops)
+    return StartingPoint(learner, step, checkpoint is not None, best, is_stopped, peak_flops)
+
+
+def _peak_flops(learner: Learner, workers: int) -> float | None:
+    if learner.device.type != "cuda" or learner.plan.precision == "fp32":
+        return None
+    tflops = peak_tflops(torch.cuda.get_device_name(learner.device))
+    return tflops * 1e12 * workers if tflops else None
 
 
 def _start_fast_paths(learner: Learner, batch: Ids, reporter: Reporter, process_group: ProcessGroup) -> None:
     if learner.plan.uses("compile"):
         reporter.doing("compiling")
         # If one worker cannot compile, none does, so that all compute the same numbers.
-        obstacles = [each for each in process_group.gather(_try_compiling(learner, batch)) if each]
+        with reporter.timesheet.on("compiling"):
+            obstacles = [each for each in process_group.gather(_try_compiling(learner, batch)) if each]
         if obstacles:
             _go_on_uncompiled(learner, obstacles[0], reporter)
     learner.join_group(batch)
     if learner.plan.uses("cuda_graph"):
-        _capture(learner, batch)
+        with reporter.timesheet.on("compiling"):
+            _capture(learner, batch)
+    elif learner.plan.uses("compile"):
+        learner.validate_compiled(batch)
 
 
 def _try_compiling(learner: Learner, batch: Ids) -> str | None:

@@ -1,6 +1,7 @@
 """The data-parallel workers of one run. The loop is the same for one as for many."""
 
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -49,6 +50,13 @@ class ProcessGroup:
     def gather(self, value: T) -> list[T]:
         return [value]
 
+    def announce(self, flags: Callable[[], list[bool]]) -> Callable[[], list[bool]]:
+        """Starts to send the leader's flags to all workers. The function that it returns gives them.
+
+        A single worker has nothing to send, so it reads them as late as it can.
+        """
+        return flags
+
     def broadcast(self, owned: list[tuple[Tensor, int]]) -> None:
         """Each tensor becomes what it is on the rank that owns it."""
 
@@ -89,6 +97,16 @@ class DistributedGroup(ProcessGroup):
         gathered: list[Any] = [None] * self.size
         distributed.all_gather_object(gathered, value)
         return gathered
+
+    def announce(self, flags: Callable[[], list[bool]]) -> Callable[[], list[bool]]:
+        tensor = torch.tensor(flags(), dtype=torch.uint8)
+        transfer = distributed.broadcast(tensor, 0, async_op=True)
+
+        def receive() -> list[bool]:
+            transfer.wait()
+            return [bool(flag) for flag in tensor.tolist()]
+
+        return receive
 
     def broadcast(self, owned: list[tuple[Tensor, int]]) -> None:
         for owner in range(self.size):

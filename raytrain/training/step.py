@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,13 +17,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from raytrain.training import compat
-from raytrain.training.devices import LAUNCH_LOCK, sent_to, tf32
+from raytrain.training.devices import STEP_LOCK, Marker, exclusively, sent_to, tf32
 from raytrain.training.fast import compiling
-from raytrain.training.fast.graphs import GraphedUpdate
+from raytrain.training.fast.graphs import GraphedCall
 from raytrain.training.objectives.base import Objective
 from raytrain.training.optim.loss_scaling import LossScaleConfig, LossScaler
 from raytrain.training.optim.optimizer import ModelOptimizer
 from raytrain.training.process_group import ProcessGroup
+from raytrain.training.validation import Validator
 from raytrain.types.fast_paths import StepPlan
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -35,6 +37,32 @@ class StepConfig:
     seed: int
     loss_scale: LossScaleConfig | None = None
     tf32: bool = False
+    has_a_training_mode: bool = False  # As with dropout, the model may compute otherwise in a validation.
+
+
+class StepNumbers:
+    """What a step measured, on its way to the host. Making it does not wait for the device."""
+
+    def __init__(
+        self, names: list[str], values: Tensor, optimizer_span: tuple[Marker, Marker] | None
+    ) -> None:
+        self._names = names
+        self._copy = values.to("cpu", non_blocking=True, copy=True)
+        self._optimizer_span = optimizer_span
+        self.arrival = Marker(values.device)
+
+    @cached_property
+    def values(self) -> dict[str, float]:
+        self.arrival.wait()
+        return dict(zip(self._names, self._copy.tolist(), strict=True))
+
+    @property
+    def optimizer_seconds(self) -> float | None:
+        """A graph does not tell its optimizer's time."""
+        if not self._optimizer_span:
+            return None
+        start, end = self._optimizer_span
+        return end.seconds_since(start)
 
 
 class Learner:
@@ -56,12 +84,15 @@ class Learner:
         self.config = config
         self.device = self.model.device
         self.loss_scale = LossScaler(config.loss_scale, self.device) if config.loss_scale else None
-        self.optimizer_seconds: float | None = None  # in the last step that was timed
+        self.validator = Validator(objective, plan, self.autocast)
         self.compile_cost: dict[str, float] = {}
         self._process_group = process_group
         self._parameters = list(optimizer.trained.values())
         self._loss: nn.Module = objective  # With several workers, DDP wraps it.
-        self._graph: GraphedUpdate | None = None
+        self._graph: GraphedCall | None = None
+        self._numbers_graph: GraphedCall | None = None
+        self._number_names: list[str] = []
+        self._optimizer_span: tuple[Marker, Marker] | None = None  # of the last step, if it was logged
         self._has_graph = False  # true from the start of the capture
         # These change between steps, and are tensors so that a CUDA graph reads their current values.
         self.bad_steps = torch.zeros((), device=self.device)  # in a row, with a gradient that is not finite
@@ -77,12 +108,36 @@ class Learner:
         if own_targets is not None:
             (targets,) = self._process_group.sum([float(own_targets)])
             self._targets.fill_(max(1, targets))
-        with LAUNCH_LOCK:
+        with STEP_LOCK:
             self._seed(step)
             self.optimizer.set_rate(lr)
             if self._graph:
                 return self._graph(torch.from_numpy(batch))
             return self._update(sent_to(self.device, torch.from_numpy(batch)), logged)
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether `step` only queues its work, and returns before that is done."""
+        return self.device.type == "cuda" or self._graph is not None
+
+    def numbers(self, loss_and_norm: Tensor, *, with_metrics: bool) -> StepNumbers:
+        """Of the step that was just taken. Only a logged step has its objective's metrics."""
+        with STEP_LOCK:
+            if self._numbers_graph:
+                values = self._numbers_graph()
+            else:
+                values = self._stack_numbers(loss_and_norm, with_metrics)
+            return StepNumbers(self._number_names, values, self._optimizer_span)
+
+    def _stack_numbers(self, loss_and_norm: Tensor, with_metrics: bool = True) -> Tensor:
+        loss, grad_norm = loss_and_norm
+        numbers = {"loss": loss, "grad_norm": grad_norm, "bad_steps": self.bad_steps}
+        if self.loss_scale:
+            numbers["loss_scale"] = self.loss_scale.factor
+        if with_metrics:
+            numbers |= self.objective.metrics()
+        self._number_names = list(numbers)
+        return torch.stack(list(numbers.values()))
 
     def _seed(self, step: int) -> None:
         """The random state is a function of the step, so a checkpoint's step restores it on any worker."""
@@ -96,7 +151,7 @@ class Learner:
         self.objective.wants_metrics = logged or self._has_graph
         with self._matmul_precision():
             loss = self._accumulate_gradients(batch)
-        began = self._synchronized_time() if logged else None
+        optimizer_start = Marker(self.device) if logged else None
         grad_norm = self._unscale_and_clip()
         # A step with a gradient that is not finite is skipped, so that one bad batch spoils no weights.
         is_bad = ~grad_norm.isfinite()
@@ -106,7 +161,7 @@ class Learner:
             can_scale_down = self.loss_scale.update(is_bad)
             is_bad = is_bad & ~can_scale_down
         self.bad_steps.add_(1).mul_(is_bad)
-        self.optimizer_seconds = None if began is None else self._synchronized_time() - began
+        self._optimizer_span = (optimizer_start, Marker(self.device)) if optimizer_start else None
         return torch.stack([loss, grad_norm])
 
     def _accumulate_gradients(self, batch: Tensor) -> Tensor:
@@ -134,11 +189,6 @@ class Learner:
             nn.utils.clip_grads_with_norm_(self._parameters, self.config.clip, grad_norm, foreach=True)
         return grad_norm
 
-    def _synchronized_time(self) -> float:
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
-        return time.perf_counter()
-
     def _matmul_precision(self) -> AbstractContextManager[None]:
         return tf32(True) if self.config.tf32 else nullcontext()
 
@@ -148,24 +198,10 @@ class Learner:
         # Casts that were cached before a capture would be stale in every replay.
         return torch.autocast(self.device.type, dtype, enabled=is_mixed, cache_enabled=False)
 
-    # Validation
-
-    @torch.no_grad()
-    def validation_sums(self, sequences: NDArray[Any], heartbeat: Callable[[], None]) -> list[float]:
-        """The objective's sums over those sequences."""
-        self.objective.eval()
-        total = torch.zeros(self.objective.validation_size, dtype=torch.float64, device=self.device)
-        size = self.plan.micro_batch_size
-        for start in range(0, len(sequences), size):
-            rows = torch.from_numpy(sequences[start : start + size])
-            with LAUNCH_LOCK, self.autocast():
-                total += self.objective.validation_sums(rows.to(self.device))
-            heartbeat()  # The watchdog must not take a long validation for a hang.
-        self.objective.train()
-        return total.tolist()
-
     def summed_loss(self, sequences: NDArray[Any], heartbeat: Callable[[], None]) -> float:
-        return self.validation_sums(sequences, heartbeat)[0]
+        """As a validation has it."""
+        (sums,) = self.validator.sums([sequences], heartbeat)
+        return sums[0]
 
     # Before the first step, in this order
 
@@ -177,7 +213,7 @@ class Learner:
             for rows in micro_batches[-2:]:  # The last one may be smaller than the others.
                 self._warmup_pass(rows)
 
-        with LAUNCH_LOCK:
+        with exclusively():
             began = time.perf_counter()
             graphs_before = compat.graphs_compiled()
             compiling.compile_parts(self.objective)
@@ -214,9 +250,14 @@ class Learner:
             # A pass before any step gives a resumed run the layout of an uninterrupted one.
             self._warmup_pass(torch.from_numpy(batch[: self.plan.micro_batch_size]).to(self.device))
 
+    def validate_compiled(self, batch: NDArray[Any]) -> None:
+        """For compiled steps that no graph replays."""
+        if not (self.config.has_a_training_mode or self.config.tf32):
+            self.validator.use_compiled_code(min(len(batch), self.plan.micro_batch_size))
+
     def capture(self, batch: NDArray[Any]) -> None:
-        """Every later step replays one CUDA graph. The steps that the capture takes change no state."""
-        with LAUNCH_LOCK:
+        """Every later step, and each pass of a validation, replays one CUDA graph. It changes no state."""
+        with exclusively():
             for group in self.optimizer.groups:
                 group.update(lr=torch.zeros((), device=self.device), capturable=self.device.type == "cuda")
             counters = [self.bad_steps]
@@ -225,7 +266,10 @@ class Learner:
             before = [counter.clone() for counter in counters]
             self._skips_update.fill_(1)
             self._has_graph = True
-            self._graph = GraphedUpdate(self._update, torch.tensor(batch, device=self.device))
+            graph = GraphedCall(self._update, torch.tensor(batch, device=self.device))
+            self._graph = graph
+            self._numbers_graph = GraphedCall(lambda: self._stack_numbers(graph.result), beside=graph)
+            self.validator.capture(batch, beside=graph)
             self._skips_update.zero_()
             compat.foreach_copy_(counters, before)
 

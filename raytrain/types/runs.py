@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from raytrain.types.fast_paths import FastPath
 from raytrain.types.lifecycle import Request, State
+from raytrain.types.timings import TimeSpent
 from raytrain.utils.formatting import plural
 
 TRAINING = "training"  # the kind of job that a spec describes
@@ -234,6 +235,7 @@ class RunDetail(Run):
     fast_paths: list[FastPath] = field(default_factory=list)  # empty until a worker has chosen
     peak_bytes: int | None = None  # the most that a worker held: of its GPU, or else of its host
     flops_per_step: float = 0.0
+    time: TimeSpent | None = None  # of a training run that 0.3.0 or a later release took in
 
     @property
     def has_ended(self) -> bool:

@@ -60,6 +60,11 @@ def duration(seconds: float | None) -> str:
     return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
 
 
+def precise_duration(seconds: float) -> str:
+    """For the parts of a run, some of which take less than a second."""
+    return f"{seconds:.2f}s" if seconds < 60 else duration(seconds)
+
+
 def ago(at: float | None) -> str:
     return "-" if at is None else f"{duration(time.time() - at)} ago"
 

@@ -26,7 +26,7 @@ from tests.support.local_cache import cache_of
 
 
 class Counting(Kind):
-    def launch(self, store, run_id, slots, attempt_number):
+    def launch(self, store, run_id, slots):
         return Launch("counting:run", store.runs.spec(run_id))
 
 

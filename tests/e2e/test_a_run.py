@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import signal
 import urllib.request
 
@@ -34,7 +35,29 @@ def test_submit_and_wait_gives_what_show_has(service, trained):
         1,
     )
     assert trained["workers"][0].keys() >= {"node", "pid", "device"}
-    assert "auto" not in json.dumps(trained["spec"])
+    assert json.dumps(trained["spec"]).count('"auto"') == 1
+    assert trained["spec"]["checkpoint"]["every"] == "auto"
+
+
+@pytest.mark.smoke
+def test_show_accounts_for_all_of_the_runs_time(service, trained):
+    spent = trained["time"]
+    assert spent["total_seconds"] == pytest.approx(trained["finished_at"] - trained["created_at"], rel=0.05)
+    assert spent["seconds"].keys() >= {
+        "preparing",
+        "starting",
+        "steps",
+        "validation",
+        "checkpoints",
+        "samples",
+    }
+    in_steps = trained["tokens"] / spent["seconds"]["steps"]
+    on_workers = trained["tokens"] / trained["seconds"]
+    assert spent["in_steps"]["tokens_per_second"] == pytest.approx(in_steps, rel=0.02)
+    assert spent["whole_run"]["tokens_per_second"] == pytest.approx(on_workers, rel=0.05)
+    shown = service.cli("show", "first").stdout
+    assert f"{spent['in_steps']['tokens_per_second']:,.0f} tokens/s in its steps" in shown
+    assert re.search(rf"\nvalidation +{spent['seconds']['validation']:.2f}s +[0-9.]+%\n", shown)
 
 
 @pytest.mark.smoke

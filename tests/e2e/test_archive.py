@@ -12,7 +12,7 @@ from tests.support.tools import needs
 
 pytestmark = needs("weed")
 UP = ("--cpus", 2, "--gpus", 0, "--archive", "s3://lab/raytrain")
-LARGE = ("model={layers: 4, hidden: 512}", "train.steps=2", "train.sample_tokens=0", "data.validation=0")
+LARGE = ("model={layers: 2, hidden: 512}", "train.steps=2", "train.sample_tokens=0", "data.validation=0")
 
 
 def test_nothing_is_lost_to_an_outage_in_mid_upload_or_with_the_home(tmp_path, undisturbed):

@@ -1,5 +1,8 @@
 """The policy on real Ray, with two logical GPUs."""
 
+import sqlite3
+from contextlib import closing, suppress
+
 import psutil
 import pytest
 
@@ -15,7 +18,7 @@ def _gpu_service(tmp_path_factory):
 @pytest.fixture
 def service(_gpu_service):
     yield _gpu_service
-    _gpu_service.client.change_settings(min_run_seconds=30, devices=None, share_processes=False)
+    _gpu_service.client.change_settings(min_run_seconds=30, devices=None, share_processes=False, proof="gpu")
     _gpu_service.clear()
 
 
@@ -91,16 +94,57 @@ def test_more_gpus_than_the_cluster_has_are_refused(service):
     assert "3 GPUs at once, but the cluster can have 2" in error
 
 
-def test_runs_share_a_process_keep_their_numbers_and_pay_nothing_for_its_death(service):
+def test_runs_share_a_process_through_a_pause_keep_their_numbers_and_pay_nothing_for_its_death(service):
     plain = (*LONG, "model.config.attention_dropout=0")
     service.client.change_settings(share_processes=True)
     with held():
         run = on_gpu(service, 0.25, *plain)
         neighbour = on_gpu(service, 0.25, *plain, ENDLESS)
         (pid,) = {service.reach_checkpoint(each).workers[0].pid for each in (neighbour, run)}
+        service.client.pause(run)
+        service.until(run, lambda current: current.state == "paused")
+        service.client.resume(run)
+        resumed = service.until(run, lambda current: current.attempts == 2 and current.history[1].first_step)
+        assert resumed.workers[0].pid == pid
         psutil.Process(pid).kill()
     assert service.finish(run).workers[0].pid != service.reach(neighbour, 1).workers[0].pid
-    assert [attempt.outcome for attempt in service.client.show(run).history] == ["interrupted", "finished"]
+    outcomes = [attempt.outcome for attempt in service.client.show(run).history]
+    assert outcomes == ["yielded", "interrupted", "finished"]
     service.client.cancel(neighbour)
     service.client.change_settings(share_processes=False)
     assert service.result(run) == service.result(on_gpu(service, 1, *plain))
+
+
+def test_a_halving_sweep_keeps_its_process_from_rung_to_rung(service):
+    service.client.change_settings(share_processes=True)
+    service.client.change_settings(devices=[0])
+    eventually(lambda: len(service.client.status().workers) == 2)
+    grid = ("resources.gpu=0.25", "resources.cpus=0", "train.steps=80", "optimizer.lr=1e-4,1e-3,3e-3,1e-2")
+    sweep = service.client.wait_for_sweep(service.client.sweep(service.spec, grid, halving=True).id)
+    runs = [service.client.show(run.id) for run in sweep.runs]
+    assert sorted(run.attempts for run in runs)[-2] > 1
+    assert len({attempt.workers[0].pid for run in runs for attempt in run.history}) == 1
+
+
+def trial_times(service):
+    with closing(sqlite3.connect(service.home.store_file)) as store:
+        return [row[0] for row in store.execute("SELECT at FROM trials")]
+
+
+def test_a_proof_is_made_on_a_free_gpu_while_the_data_is_prepared(service):
+    service.client.change_settings(proof="always")
+    (cache_actor,) = service.processes("ray::CacheActor")
+    cache_actor.suspend()
+    try:
+        run = on_gpu(service, 1)
+        eventually(lambda: len(trial_times(service)) == 2)
+        assert not placed(service)
+    finally:
+        with suppress(psutil.NoSuchProcess):  # The watchdog may have replaced it.
+            cache_actor.resume()
+    finished = service.finish(run)
+    assert finished.attempts == 1
+    assert finished.fast_paths[0].reason.startswith("proved, with gradients within")
+    assert len(trial_times(service)) == 2
+    assert max(trial_times(service)) < finished.started_at
+    assert "its fast paths are tried on gpu:0" in service.log(run)

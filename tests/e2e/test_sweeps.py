@@ -61,7 +61,9 @@ def test_branches_go_on_without_a_carrier_that_is_removed_and_without_their_sche
     for scheduler in service.processes("ray::Scheduler"):
         scheduler.kill()
     short = next(run.id for run in sweep.runs if run.total_steps == 40)
-    assert service.result(short) == service.result(service.submit(WSD, "train.steps=40"))
+    inherited = service.finish(short).spec["train"]["eval_every"]
+    alone = service.submit(WSD, "train.steps=40", f"train.eval_every={inherited}")
+    assert service.result(short) == service.result(alone)
     assert service.client.show(short).parent not in (None, carrier.id)
 
 

@@ -47,7 +47,7 @@ def spec_keys(*section):
 
 
 def presets():
-    columns = ("layers", "hidden", "heads", "ffn", "vocab", "seq_len", "batch_size", "lr", "interval", "init")
+    columns = ("layers", "hidden", "heads", "ffn", "vocab", "seq_len", "batch_size", "lr", "init")
     rows = [[f"`{name}`", *(f"{getattr(each, c):,}" for c in columns)] for name, each in PRESETS.items()]
     return _table(["preset", *columns], rows)
 

@@ -12,7 +12,7 @@ from raytrain.control.fitting.resources import job_size
 from raytrain.control.runs.endings import end_attempt
 from raytrain.home import Home
 from raytrain.runtime.cluster import node_gpus
-from raytrain.runtime.cluster.gpus import GpuReading, read_gpus
+from raytrain.runtime.cluster.gpus import GpuReading, ProcessOwner, read_gpus
 from raytrain.store import Store
 from raytrain.types.lifecycle import Trigger
 from raytrain.types.runs import Outcome, Slot
@@ -32,6 +32,12 @@ from tests.support.samples import tiny_spec
 def test_what_other_programs_hold(used_by, our_limit, previous, foreign):
     reading = GpuReading("A", memory_bytes=100, used_bytes=10, used_by=used_by)
     assert reading.foreign_bytes([7], our_limit, previous) == foreign
+
+
+def test_a_workers_proof_is_not_another_program():
+    owners = {8: ProcessOwner(parent_pid=7, user="lab", program="python")}
+    reading = GpuReading("A", memory_bytes=100, used_bytes=10, used_by={7: 1, 8: 6, 9: 3}, owners=owners)
+    assert reading.foreign_bytes([7], 20, 0) == 3
 
 
 @pytest.fixture

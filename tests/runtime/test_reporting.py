@@ -22,7 +22,9 @@ def test_a_run_that_fails_has_failed_in_wandb_too(tmp_path, monkeypatch):
     )
     reports = reporting.LeaderReporter(Mock(report=lambda *_: WorkerOrders()), AttemptId("a", 1))
     with pytest.raises(ArithmeticError), reports:
-        reports.begin(0, tiny_spec("x", overrides=["logging.wandb={project: test}"]), StepPlan("fp32", 1), 1)
+        reports.begin(
+            0, tiny_spec("x", overrides=["logging.wandb={project: test}"]), StepPlan("fp32", 1), 1, None
+        )
         raise ArithmeticError
     assert codes[0] == 1
 

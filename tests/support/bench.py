@@ -2,8 +2,11 @@
 
 import math
 
+from raytrain.data.cache.readiness import validation_tokens
+from raytrain.spec.intervals import resolve_intervals
 from raytrain.spec.step_plans import with_plan
 from raytrain.training import loop
+from raytrain.utils.timesheet import TimeSheet
 from tests.support.samples import tiny_spec, without_clock
 
 
@@ -16,9 +19,12 @@ class Bench:
             folder,
             cache.build(tiny_spec(corpus, overrides=overrides)),
         )
+        spec, plan = self.pinned.spec, self.pinned.plan
+        resolve_intervals(spec, validation_tokens(cache.layout, spec, plan))
         self.records, self.lines, self.saved, self.step = [], [], [], 0
         self.samples, self.sample_at, self.files, self.end_at = {}, (), {}, math.inf
         self.reasons = {}
+        self.timesheet = TimeSheet()
         self.record, self.log, self.doing = self.records.append, self.lines.append, self.lines.append
 
     def train(self, stop_at=math.inf, device=None, process_group=None, proofs=None):
@@ -33,7 +39,7 @@ class Bench:
     def chose(self, plan, choice):
         self.reasons |= {path.name: path.reason for path in choice.paths}
 
-    def begin(self, step, spec, plan, parameters):
+    def begin(self, step, spec, plan, parameters, peak_flops):
         self.step = step
         self.resolved = with_plan(spec, plan)
 

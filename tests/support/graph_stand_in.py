@@ -1,5 +1,7 @@
 """Stands in for a CUDA graph on the CPU: the same operations, on the same memory, with no Python between."""
 
+from types import SimpleNamespace
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -20,7 +22,7 @@ class _Recording(TorchDispatchMode):
         return result
 
 
-def record(work):
+def record(work, pool=None):
     with _Recording() as recording:
         result = work()
 
@@ -31,4 +33,4 @@ def record(work):
                 if isinstance(old, torch.Tensor) and old is not new:
                     old.copy_(new)
 
-    return replay, result
+    return SimpleNamespace(replay=replay, pool=lambda: None), result

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -18,10 +19,12 @@ from raytrain.training.auto import resolve_auto
 from raytrain.training.building import build_learner
 from raytrain.training.devices import claim_device, use_own_stream
 from raytrain.training.fast import attention, compiling, graphs
+from raytrain.training.fast.trials import TrialInput, TrialProcess
 from raytrain.training.objectives import fused_loss, next_token
 from raytrain.training.process_group import ProcessGroup
 from raytrain.types.token_flags import NOT_A_TARGET, STARTS_EXAMPLE
 from tests.support import graph_stand_in
+from tests.support.bench import Bench
 from tests.support.samples import tiny_spec
 
 # The largest error of a loss, and of each parameter's gradient, as a share of its length.
@@ -77,10 +80,22 @@ def test_the_fused_loss(gpu, precision, tied, chunk_tokens, monkeypatch):
 
 @ON_EACH_DEVICE
 @pytest.mark.long
-def test_compiled_code(gpu):
-    compiled, plain = learner_for(gpu, "train.fused_loss=true"), learner_for(gpu, "train.fused_loss=false")
+def test_compiled_code_is_right_and_a_run_takes_it_from_its_proof(gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    changes = ("train.fused_loss=true", "train.deterministic=true")
+    compiled = learner_for(gpu, *changes)
+    plain = learner_for(gpu, "train.fused_loss=false")
     batch = batch_of(1, padded=True)
+    spec = tiny_spec("unread.txt", overrides=["model.vocab=257", *changes])
+    with closing(
+        TrialProcess(TrialInput(spec.to_json(), compiled.plan, batch, 256, gpu=gpu), 900, list)
+    ) as proof:
+        assert proof.run(("fused_loss", "compile")).fault is None
+    counters = torch._dynamo.utils.counters["inductor"]
+    before = counters.copy()
     compiled.compile(batch)
+    assert counters["fxgraph_cache_hit"] > before["fxgraph_cache_hit"]
+    assert counters["fxgraph_cache_miss"] == before["fxgraph_cache_miss"]
     assert_close(loss_and_gradients(compiled, batch), loss_and_gradients(plain, batch), TOLERANCE["fp32"])
 
 
@@ -91,7 +106,23 @@ def test_compiled_it_follows_the_plain_curve_and_resumes_bit_for_bit(bench):
     assert compiled.values("loss") == pytest.approx(plain.values("loss"), abs=1e-4)
     with torch.compiler.set_stance("fail_on_recompile"):  # the process keeps the shape's code
         again = bench("train.compile=true").train(stop_at=7).train()
-    assert again.resolved.train.compile is True and again.result() == compiled.result()
+    assert again.resolved.train.compile is True
+    assert again.result() == compiled.result()
+
+
+@pytest.mark.long
+def test_validation_and_the_runs_of_a_process_all_use_one_runs_compiled_code(bench):
+    plain = bench("train.fused_loss=false").train()
+    bench("train.compile=true").train()
+    changes = [f"train.seed={seed}" for seed in range(2)] + ["model.init=0.03", "optimizer.lr=1e-4"]
+    runs = [bench("train.compile=true", "train.sample_tokens=0", change) for change in changes]
+    with (
+        torch.compiler.set_stance("fail_on_recompile"),
+        ThreadPoolExecutor(4, None, torch.set_num_threads, [1]) as threads,
+    ):
+        list(threads.map(Bench.train, runs))
+    assert [(run.resolved.train.compile, run.records[0]["compilations"]) for run in runs] == [(True, 0)] * 4
+    assert runs[0].records[-1]["val_loss"] == pytest.approx(plain.records[-1]["val_loss"], abs=1e-4)
 
 
 def test_code_for_one_processor_is_never_found_by_another(tmp_path, monkeypatch):
@@ -167,9 +198,16 @@ def test_a_graph_replays_the_step_with_each_new_batch_and_rate(gpu, change, prec
     use_own_stream(graphed.device)
     graphed.capture(batch_of(0))
     assert_close(curve_and_weights(graphed), curve_and_weights(plain), TOLERANCE[precision])
-    for learner in (graphed, plain):
-        learner.step(9, batch_of(9), 0.0, logged=True)
-    assert graphed.objective.read_metrics() == pytest.approx(plain.objective.read_metrics(), abs=0.02)
+    replayed, computed = (
+        learner.numbers(learner.step(9, batch_of(9), 0.0, logged=True), with_metrics=True).values
+        for learner in (graphed, plain)
+    )
+    assert replayed == pytest.approx(computed, abs=0.02)
+    assert replayed.keys() >= {"loss", "accuracy", "entropy"}
+    sets = [np.concatenate([batch_of(10), batch_of(11), batch_of(12, padded=True)])[1:], batch_of(13)[:1]]
+    replayed, computed = (np.array(learner.validator.sums(sets, list)) for learner in (graphed, plain))
+    assert replayed[:, [0, 2]] == pytest.approx(computed[:, [0, 2]], rel=TOLERANCE[precision])
+    assert replayed[:, 1] == pytest.approx(computed[:, 1], abs=1)
 
 
 @needs_a_gpu

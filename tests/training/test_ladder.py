@@ -18,12 +18,12 @@ F, C, G = ALL = "fused_loss", "compile", "cuda_graph"
 
 
 def climbed(results, steps=10**6, known=(), room=100):
-    """`results` has the seconds or the fault for each rung, by its last path."""
+    """`results` has the seconds or the fault for each rung, by its paths or else by its last."""
     tried = []
 
     def try_out(paths):
         tried.append(paths)
-        result = results[paths[-1] if paths else "plain"]
+        result = results.get(paths) or results[paths[-1] if paths else "plain"]
         if isinstance(result, str):
             return Trial(paths, result, room if "memory" in result else None)
         return Trial(paths, step_seconds=result, peak_bytes=50)
@@ -46,7 +46,8 @@ def climbed(results, steps=10**6, known=(), room=100):
     ],
 )
 def test_the_fastest_sound_rung_is_taken(results, taken, name, reason):
-    paths, reasons, _ = climbed(dict(zip(("plain", *ALL), results, strict=True)))
+    only_graphed = {} if results[2] == "it crashed" else {(F, G): 1.0}
+    paths, reasons, _ = climbed(dict(zip(("plain", *ALL), results, strict=True)) | only_graphed)
     assert paths == taken and reason in reasons[name]
 
 
@@ -55,17 +56,33 @@ def test_without_a_clock_every_sound_rung_is_taken():
 
 
 def test_compiling_must_be_repaid_which_takes_less_once_its_code_is_there():
-    results = {"plain": 0.04, F: 0.03, C: 0.02, G: 0.01}
+    results = {"plain": 0.04, F: 0.03, C: 0.02, (F, G): 0.02, ALL: 0.01}
     paths, reasons, tried = climbed(results, steps=2000)
-    assert paths == (F, G) and "too short" in reasons[C] and (F, C) not in tried
+    assert (paths, tried) == ((F, G), [(), (F,), (F, G)])
+    assert "too short" in reasons[C]
     assert climbed(results, steps=2000, known=[Trial((F, C), step_seconds=0.02)])[0] == ALL
+
+
+def test_compiling_is_judged_by_the_graphed_steps_time():
+    """Eagerly these steps take ten minutes, and as a graph twenty seconds."""
+    results = {"plain": 0.04, F: 0.03, C: 0.02, (F, G): 0.001, ALL: 0.0006}
+    assert climbed(results, steps=20_000)[0] == (F, G)
+    assert climbed(results | {(F, G): "it crashed"}, steps=20_000)[0] == ALL
+    assert climbed(results, steps=500_000)[0] == ALL
+
+
+@pytest.mark.parametrize("with_all", [0.01, "it crashed"])
+def test_a_graph_alone_is_taken_where_compiled_code_adds_nothing_to_it(with_all):
+    paths, reasons, _ = climbed({"plain": 0.04, F: 0.03, C: 0.02, (F, G): 0.01, ALL: with_all})
+    assert paths == (F, G)
+    assert "no faster" in reasons[C]
 
 
 def test_a_known_trial_is_not_repeated_unless_it_lacked_memory_that_is_there_now():
     known = [Trial((), step_seconds=1, peak_bytes=150), Trial((F,), "out of memory", 100)]
     results = {F: 0.5, C: "wrong", G: "wrong"}
-    assert climbed(results, known=known, room=200)[::2] == ((F,), [(F,), (F, C), (F, G)])
-    assert climbed(results, known=known)[2] == [(C,), (G,)]
+    assert climbed(results, known=known, room=200)[::2] == ((F,), [(F,), (F, G), (F, C)])
+    assert climbed(results, known=known)[2] == [(G,), (C,)]
 
 
 @pytest.fixture
@@ -115,8 +132,13 @@ def test_one_slightly_wrong_gradient_is_found(rig, precision, factor, monkeypatc
 
 def test_a_graph_that_keeps_its_batch_or_its_rate_is_found(rig, monkeypatch):
     made = rig()
+    replay = graphs.GraphedCall.__call__
+
+    def replay_with_the_old_batch(graph, _):
+        return replay(graph, *graph._inputs)
+
     with monkeypatch.context() as patch:
-        patch.setattr(graphs.GraphedUpdate, "__call__", lambda self, _: self._replay() or self._numbers)
+        patch.setattr(graphs.GraphedCall, "__call__", replay_with_the_old_batch)
         assert "its gradient of" in made.run((G,)).fault
     monkeypatch.setattr("raytrain.training.optim.optimizer.ModelOptimizer.groups", [])
     assert "its steps lower the loss by 0.00%" in made.run((G,)).fault

@@ -9,9 +9,9 @@ from raytrain.diagnose.report import diagnose
 from raytrain.diagnose.trail import Trail
 from raytrain.metrics import METRICS, latest
 from raytrain.training.building import build_learner
+from raytrain.training.devices import peak_tflops
 from raytrain.training.objectives.token_metrics import TokenMetrics
 from raytrain.training.process_group import ProcessGroup
-from raytrain.training.timing import peak_tflops
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -32,7 +32,7 @@ def test_a_model_that_prefers_no_token_is_not_always_right(bench):
 
 
 def test_the_parts_add_up_and_what_was_not_measured_is_absent(bench):
-    run = bench("checkpoint.every=10", "train.log_every=5").train()
+    run = bench("checkpoint.every=10", "train.log_every=5", "train.eval_every=20").train()
     for record in run.records:
         parts = [record[f"{name}_ms"] for name in ("data", "compute", "optimizer", "checkpoint")]
         assert sum(parts) == pytest.approx(record["step_ms"], rel=0.01) and min(parts[:3]) > 0

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from safetensors.torch import load_file
 from raytrain.training.process_group import DistributedGroup, join_group
 from tests.support.bench import Bench
 from tests.support.local_cache import LocalCache
-from tests.support.samples import chats, write_records
+from tests.support.samples import chats, write_corpus, write_records
 
 RECIPE = (
     "recipe=tuned",
@@ -32,6 +33,20 @@ def train_as_rank(folder, rank):
             shutil.copytree(folder / "sharded/6", run.newest())
         process_group.gather(None)
         run.train(process_group=process_group)
+    yield_without_waiting_for_each_other(cache, folder, process_group)
+
+
+def yield_without_waiting_for_each_other(cache, folder, process_group):
+    """Only the leader is asked to. An assertion here ends the rank with an error."""
+    (folder / f"text-{process_group.rank}").mkdir()
+    corpus = write_corpus(folder / f"text-{process_group.rank}/corpus.txt", 200)
+    run = Bench(
+        cache, corpus, folder / "yielded", ["train.steps=500", "train.log_every=500", "train.eval_every=500"]
+    )
+    with patch.object(process_group, "sum", wraps=process_group.sum) as all_reduce:
+        run.train(stop_at=30 if process_group.is_leader else 500, process_group=process_group)
+    assert (run.ending, run.step) == ("yielded", 31)
+    assert all_reduce.call_count <= 3
 
 
 @pytest.mark.long

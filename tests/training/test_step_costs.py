@@ -2,18 +2,22 @@
 
 import weakref
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from raytrain.spec import cost, load_spec
 from raytrain.spec.families import FAMILIES
+from raytrain.training import validation
 from raytrain.training.building import build_learner
-from raytrain.training.fast import attention
+from raytrain.training.fast import attention, graphs
+from raytrain.training.objectives import fused_loss, token_metrics
 from raytrain.training.process_group import ProcessGroup
 from tests.support.graph_stand_in import WAITS_FOR_THE_DEVICE
 from tests.support.samples import tiny_spec
@@ -65,6 +69,79 @@ def test_a_nano_step_keeps_to_its_budget_of_calls(monkeypatch):
     assert 300 < usual <= 740 and logged <= usual + 10
 
 
+class Reads(TorchFunctionMode):
+    """On the CPU these reach no operator, and on a GPU each would wait for the device."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, arguments=(), named=None):
+        self.count += function.__name__ in (
+            "tolist",
+            "item",
+            "numpy",
+            "cpu",
+            "__bool__",
+            "__float__",
+            "__int__",
+        )
+        return function(*arguments, **(named or {}))
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(attention, "MAX_HEAD_FOR_FP32", 0)
+    for sizes in (validation.MICRO_BATCHES_IN_A_PASS, fused_loss.CHUNK_LOGITS, token_metrics.CHUNK_LOGITS):
+        monkeypatch.setitem(sizes, "cpu", sizes["cuda"])
+
+
+def nano_learner():
+    changes = "model={preset: nano}", "train.precision=bf16", "train.fused_loss=true", "optimizer.name=adamw"
+    return build_learner(tiny_spec("unread", overrides=changes), 256, CPU, ProcessGroup())
+
+
+def rows(count):
+    return np.random.default_rng(count).integers(0, 257, (count, 33))
+
+
+def costs_of(work):
+    with Reads() as reads, Calls() as calls:
+        work()
+    assert not (+calls.counts).keys() & {*WAITS_FOR_THE_DEVICE}
+    return calls.counts.total(), reads.count
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_a_validation_keeps_to_its_budget_of_calls_and_reads_the_device_once():
+    """Three sources, in six passes of twice the micro-batch."""
+    learner = nano_learner()
+    calls, reads = costs_of(lambda: learner.validator.sums([rows(24), rows(13), rows(1)], list))
+    assert 6 * 100 < calls <= 6 * 290
+    assert reads == 1
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_under_a_graph_a_pass_of_a_validation_and_a_record_are_one_replay_each(monkeypatch):
+    replays = []
+    graph = SimpleNamespace(replay=lambda: replays.append(1), pool=lambda: None)
+    monkeypatch.setattr(graphs, "record", lambda work, _: (graph, work()))
+    learner = nano_learner()
+    learner.capture(rows(4))
+    calls, reads = costs_of(lambda: learner.validator.sums([rows(24), rows(13), rows(1)], list))
+    assert (len(replays), reads) == (6, 1)
+    assert calls <= 6 * 2 + 2
+    calls, reads = costs_of(lambda: learner.numbers(learner.step(1, rows(4), 1e-3), with_metrics=True))
+    assert (len(replays), reads) == (8, 0)
+    assert calls <= 5
+
+
+def test_no_record_waits_for_the_device_before_it_is_read():
+    learner = nano_learner()
+    loss_and_norm = learner.step(1, rows(4), 1e-3, logged=True)
+    calls, reads = costs_of(lambda: learner.numbers(loss_and_norm, with_metrics=True))
+    assert calls <= 30
+    assert reads == 0
+
+
 class Memory(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -111,5 +188,10 @@ def test_traced_memory_is_within_the_estimate(changes, monkeypatch):
         with learner.autocast():
             loss = learner.objective(torch.zeros(16, spec.train.seq_len + 1, dtype=torch.long))
         loss.backward()
+    monkeypatch.setitem(validation.MICRO_BATCHES_IN_A_PASS, "cpu", validation.MICRO_BATCHES_IN_A_PASS["cuda"])
+    validator = validation.Validator(learner.objective.eval(), learner.plan, learner.autocast)
+    with FakeTensorMode(allow_non_fake_inputs=True), Memory() as in_a_validation:
+        validator._sums_of(torch.zeros(validator._pass_size, spec.train.seq_len + 1, dtype=torch.long))
+    assert in_a_validation.peak <= memory.peak
     traced = memory.peak + 3 * weights  # with Adam's moments
     assert 0.55 < traced / (cost.gpu_bytes(spec, 16) - cost.CUDA_CONTEXT_BYTES) <= 1

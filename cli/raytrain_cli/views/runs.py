@@ -9,6 +9,7 @@ from itertools import starmap
 from raytrain.types.lifecycle import FINISHED_WELL, State
 from raytrain.types.runs import EVALUATION, KEPT, LEASE, TRAINING, Checkpoints, HubRepo, Run, RunDetail
 from raytrain.types.searches import FoundRun
+from raytrain.types.timings import Throughput, TimeSpent
 from raytrain.utils import formatting as fmt
 from raytrain_cli.output import one_line, print_fields, print_table, spreadsheet_text
 
@@ -174,6 +175,31 @@ def _evaluation_fields(run: RunDetail) -> list[tuple[str, str | None]]:
 _FIELDS = {TRAINING: _training_fields, EVALUATION: _evaluation_fields, **dict.fromkeys(KEPT, _command_fields)}
 
 
+def _speed_fields(run: RunDetail) -> list[tuple[str, str | None]]:
+    latest = f"{run.tokens_per_second:,.0f} tokens/s" if run.tokens_per_second else None
+    if not (run.time and run.time.in_steps and run.time.whole_run):
+        return [("speed", latest)]
+    return [
+        ("speed now", latest if run.state is State.RUNNING else None),
+        ("speed", f"{_throughput(run.time.in_steps)} in its steps"),
+        ("", f"{_throughput(run.time.whole_run)} over all its time on workers"),
+    ]
+
+
+def _throughput(throughput: Throughput) -> str:
+    speed = f"{throughput.tokens_per_second:,.0f} tokens/s"
+    return speed if throughput.mfu is None else f"{speed} ({throughput.mfu:.1%} MFU)"
+
+
+def _print_time(spent: TimeSpent) -> None:
+    rows = [
+        [part, fmt.precise_duration(seconds), f"{seconds / spent.total_seconds:.1%}"]
+        for part, seconds in spent.seconds.items()
+    ]
+    total = ["in all", fmt.precise_duration(spent.total_seconds), ""]
+    print_table(["part", ">time", ">share"], [*rows, total], "Time")
+
+
 def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
     workers = "; ".join(f"{worker.device} on {worker.host}, pid {worker.pid}" for worker in run.workers)
     print_fields(
@@ -193,7 +219,7 @@ def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
             ("val loss", None if run.val_loss is None else fmt.loss(run.val_loss)),
             ("test loss", None if run.test_loss is None else fmt.loss(run.test_loss)),
             ("checkpoints", _listed(checkpoints)),
-            ("speed", f"{run.tokens_per_second:,.0f} tokens/s" if run.tokens_per_second else None),
+            *_speed_fields(run),
             ("time left", None if run.seconds_left is None else fmt.duration(run.seconds_left)),
             ("peak memory", fmt.size(run.peak_bytes) if run.peak_bytes else None),
             ("hub", hub_line(run.hub_link, run) if run.hub_link else None),
@@ -203,6 +229,8 @@ def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
             ("workers", workers),
         ]
     )
+    if run.time:
+        _print_time(run.time)
     if run.fast_paths:
         rows = [[path.name, "on" if path.used else "off", path.reason] for path in run.fast_paths]
         print_table(["train.", "is", "~why"], rows, "Fast paths")

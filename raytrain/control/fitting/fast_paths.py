@@ -5,11 +5,13 @@ from contextlib import suppress
 from raytrain.control.assignments import Ending
 from raytrain.control.fitting.resources import memory_key_of, refitted
 from raytrain.control.specs import spec_of, submitted_spec_of
+from raytrain.data.loading.plans import DataPlan
 from raytrain.errors import RaytrainError
 from raytrain.spec import Spec, cost
 from raytrain.spec.step_plans import automatic_paths, plan_of, with_plan
 from raytrain.store import Store
 from raytrain.store.proofs import Measure
+from raytrain.store.runs import JobSize
 from raytrain.types.fast_paths import FAST_PATHS, FastPath, PathChoice, ProofTerms, StepPlan
 from raytrain.types.lifecycle import State
 from raytrain.types.runs import Outcome, Slot
@@ -23,6 +25,19 @@ def terms_of(store: Store, run_id: str, spec: Spec, slot: Slot) -> ProofTerms | 
     automatic = automatic_paths(submitted_spec_of(store, run_id))
     steps = spec.last_step * store.queue.count_alike_in_sweep(run_id)
     return ProofTerms(automatic, steps, settings.hang_seconds)
+
+
+def size_for_an_early_proof(store: Store, run_id: str) -> JobSize | None:
+    """What a preparing run will ask for. None if it needs no proof, or its step depends on its data."""
+    spec = spec_of(store, run_id)
+    stored_plan = store.runs.data_plan(run_id)
+    has_examples = stored_plan and any(source.examples for source in DataPlan.from_json(stored_plan).sources)
+    is_known = spec.model.vocab and not (spec.model.base or has_examples)
+    if not is_known or not automatic_paths(spec) or spec.factories or spec.resources.workers > 1:
+        return None
+    with suppress(RaytrainError):  # Its preparation will meet the same refusal, and report it.
+        return refitted(store, run_id, spec)
+    return None
 
 
 def expects_a_graph(store: Store, run_id: str, spec: Spec, terms: ProofTerms | None) -> bool:

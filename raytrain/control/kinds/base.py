@@ -14,7 +14,7 @@ from raytrain.types.users import Caller
 class Kind:
     needs_tokens = False  # If true, a run stays `preparing` until the token cache has its first tokens.
 
-    def launch(self, store: Store, run_id: str, slots: Sequence[Slot], attempt_number: int) -> Launch:
+    def launch(self, store: Store, run_id: str, slots: Sequence[Slot]) -> Launch:
         """Says what a worker is to run. Every kind that runs on workers implements it."""
         raise NotImplementedError
 

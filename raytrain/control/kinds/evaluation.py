@@ -28,7 +28,7 @@ class EvaluationKind(Kind):
     ) -> Callable[[evaluations.ProgressCallback], None] | None:
         return partial(evaluations.prepare, home, store, request)
 
-    def launch(self, store: Store, run_id: str, slots: Sequence[Slot], attempt_number: int) -> Launch:
+    def launch(self, store: Store, run_id: str, slots: Sequence[Slot]) -> Launch:
         scoring = store.scores.scoring_of(run_id)
         assert scoring
         code = next((model.code for model in scoring.models if model.code), None)

@@ -12,7 +12,7 @@ from raytrain.control.specs import spec_of, submitted_spec_of
 from raytrain.errors import SpecError
 from raytrain.home import Home
 from raytrain.spec import Spec, cost
-from raytrain.spec.step_plans import shape_of
+from raytrain.spec.step_plans import automatic_paths, shape_of
 from raytrain.spec.values import MAX_SIZE
 from raytrain.store import Store
 from raytrain.store.tokens import PrepareRequest
@@ -21,6 +21,9 @@ from raytrain.types.runs import Outcome, Slot
 from raytrain.types.scores import Scoring
 from raytrain.types.users import Caller
 from raytrain.utils.formatting import gibibytes, plural
+
+# After any other, a run may have brought a process down, and so is alone from then on.
+_ORDERLY_OUTCOMES = {Outcome.FINISHED, Outcome.STOPPED, Outcome.YIELDED, Outcome.CANCELLED, Outcome.DISK_FULL}
 
 
 class Training(Kind):
@@ -44,13 +47,13 @@ class Training(Kind):
 
         return pin
 
-    def launch(self, store: Store, run_id: str, slots: Sequence[Slot], attempt_number: int) -> Launch:
+    def launch(self, store: Store, run_id: str, slots: Sequence[Slot]) -> Launch:
         spec = spec_of(store, run_id)
         terms = fast_paths.terms_of(store, run_id, spec, slots[0])
-        # Only a first attempt shares, so a run that brings a process down is alone from then on.
-        is_packed = attempt_number == 1 and len(slots) == 1 and 0 < slots[0].share < 1
+        is_packed = len(slots) == 1 and 0 < slots[0].share < 1
         may_share = (
             is_packed
+            and store.attempts.outcomes(run_id) <= _ORDERLY_OUTCOMES
             and not _needs_its_own_process(spec)
             and _gains_by_sharing(store, run_id, spec, slots[0], terms)
         )
@@ -64,6 +67,7 @@ class Training(Kind):
             code=spec.code,
             may_share_process=may_share,
             proof=terms,
+            has_paths_to_choose=bool(terms and automatic_paths(spec)),
         )
 
     def kill_switch(self, store: Store, run_id: str) -> str | None:
@@ -119,7 +123,7 @@ def require_trust(store: Store, spec: Spec, caller: Caller) -> None:
 
 def _needs_its_own_process(spec: Spec) -> bool:
     """A process has one profiler, and a GPU one random generator, for which runs with dropout would race."""
-    return bool(spec.code or spec.logging.profile or spec.has_dropout or spec.eval)
+    return bool(spec.code or spec.logging.profile or spec.has_dropout)
 
 
 def _gains_by_sharing(store: Store, run_id: str, spec: Spec, slot: Slot, terms: ProofTerms | None) -> bool:

@@ -22,12 +22,19 @@ from raytrain.control.models.weights import Weights
 from raytrain.control.specs import spec_of
 from raytrain.control.upkeep.ballast import drop_ballast
 from raytrain.data.cache.pinning import Pinned
-from raytrain.data.cache.readiness import check_trainable, descriptions, progress_towards, whole
+from raytrain.data.cache.readiness import (
+    check_trainable,
+    descriptions,
+    progress_towards,
+    validation_tokens,
+    whole,
+)
 from raytrain.data.cache.token_cache import TokenCache
 from raytrain.data.loading.plans import DataPlan, Need, needs_to_finish, needs_to_start
 from raytrain.errors import Outage, RaytrainError, SpecError
 from raytrain.home import Home
 from raytrain.spec import Spec, parse_spec
+from raytrain.spec.intervals import resolve_intervals
 from raytrain.store import Store
 from raytrain.store.runs import JobSize
 from raytrain.store.tokens import PrepareRequest
@@ -199,7 +206,7 @@ class Preparation:
         run = store.views.get(run_id)
         size = None
         if not run.attempts:
-            size = self._refit(request, run.owner)
+            size = self._refit(request, plan, run.owner)
             if size is None:
                 return
         with store.transaction():
@@ -216,9 +223,10 @@ class Preparation:
                 run_id, Trigger.READY, "waiting for the scheduler", event="its first tokens are ready"
             )
 
-    def _refit(self, request: PrepareRequest, owner: str) -> JobSize | None:
-        """Sizes a run again now that its vocabulary is known. Returns None if it must wait for machines."""
+    def _refit(self, request: PrepareRequest, plan: DataPlan, owner: str) -> JobSize | None:
+        """Sizes a run again now that its data is known. Returns None if it must wait for machines."""
         spec = spec_of(self._store, request.id)
+        resolve_intervals(spec, validation_tokens(self._cache.layout, spec, plan))
         try:
             size = refitted(self._store, request.id, spec)
         except SpecError as refusal:

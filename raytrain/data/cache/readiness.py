@@ -7,10 +7,18 @@ from itertools import chain
 from raytrain.data.cache.token_cache import TokenCache
 from raytrain.data.loading.loader import Layout
 from raytrain.data.loading.order import UNBOUNDED, samples_in
-from raytrain.data.loading.plans import DataPlan, Need, PlannedSource, mixture_of
+from raytrain.data.loading.plans import (
+    DataPlan,
+    Need,
+    PlannedSource,
+    mixture_of,
+    needs_to_start,
+    validation_bytes_each,
+)
 from raytrain.data.sources.notes import columns_in
 from raytrain.errors import DataError
 from raytrain.spec import Spec
+from raytrain.spec.sections.sources import BYTES_PER_TOKEN
 from raytrain.types.previews import LOSS_BEGINS, LOSS_ENDS
 
 MAX_QUIET_EPOCHS = 4
@@ -81,6 +89,29 @@ def check_trainable(layout_of: Callable[[str], Layout], spec: Spec, plan: DataPl
     if spec.data.held_out_share and not held_out:
         warnings.append("the data is too short to hold any out, so there is no validation loss")
     return warnings
+
+
+def validation_tokens(layout_of: Callable[[str], Layout], spec: Spec, plan: DataPlan) -> int:
+    """About how many a validation scores. Once the run can start, caching more does not change it."""
+    sources = plan.validation or plan.sources
+    room = validation_bytes_each(spec, len(sources))
+    if spec.data.tokenizer != "bytes":
+        room //= BYTES_PER_TOKEN
+    needs = {need.key: need for need in needs_to_start(spec, plan)}
+    tokens = 0
+    for source in sources:
+        shards = layout_of(source.key).shards
+        leading = shards[: source.validation_shards]
+        is_all_there = sum(shard.train_tokens for shard in shards) < needs[source.key].tokens
+        if plan.validation:
+            tokens += min(room, sum(shard.train_tokens for shard in leading))
+        elif is_all_there or not source.validation_shards:
+            tokens += min(room, sum(shard.validation_tokens for shard in leading))
+        else:
+            tokens += room
+    if spec.train.eval_batches:
+        return min(tokens, spec.train.eval_batches * spec.tokens_per_step)
+    return tokens
 
 
 def descriptions(layout_of: Callable[[str], Layout], plan: DataPlan) -> Iterator[str]:

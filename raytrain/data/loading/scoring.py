@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -22,7 +23,7 @@ class ValidationSet:
     sequences: Ids  # rows of seq_len + 1 ids; the last is filled with PADDING
     text_bytes: int  # 0 for tokenized data
 
-    @property
+    @cached_property
     def targets(self) -> int:
         return _targets_in(self.sequences[:, 1:])
 

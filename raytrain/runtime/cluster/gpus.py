@@ -60,7 +60,8 @@ class GpuReading:
         Our processes hold `our_limit` bytes at most, and `previous` is the last answer.
         """
         if self._lists_any(our_pids):
-            our_bytes = sum(self.used_by.get(pid, 0) for pid in set(our_pids))
+            children = {pid for pid, owner in self.owners.items() if owner.parent_pid in our_pids}  # proofs
+            our_bytes = sum(self.used_by.get(pid, 0) for pid in {*our_pids, *children})
             return max(0, self.used_bytes - our_bytes)
         if not our_limit:
             return self.used_bytes

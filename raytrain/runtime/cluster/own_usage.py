@@ -32,7 +32,7 @@ class OwnUsage:
                     limits[slot.device] += slot.gpu_bytes
         for worker in self._idle_workers:
             if worker.node == node and worker.gpu is not None:
-                limits[worker.gpu] += CUDA_CONTEXT_BYTES
+                limits[worker.gpu] += CUDA_CONTEXT_BYTES + worker.proof_bytes
         return limits
 
     def gpu_bytes_past_grants(self) -> Counter[tuple[str, int | None]]:

@@ -22,6 +22,7 @@ from raytrain.runtime import actors
 from raytrain.runtime.cluster.autoscaler import Autoscaler
 from raytrain.runtime.cluster.machines import ClusterMonitor, Machine
 from raytrain.runtime.cluster.view import describe_slots, machine_types_of, worker_statuses
+from raytrain.runtime.scheduler.early_proofs import EarlyProofs
 from raytrain.runtime.scheduler.execution import WorkerAttempts
 from raytrain.runtime.scheduler.keepers import KeeperAttempts
 from raytrain.runtime.service.environment import enter_service_process
@@ -50,6 +51,7 @@ class Scheduler:
 
         self._workers = WorkerAttempts(home, self._store, self._home_node, self._isolation)
         self._keepers = KeeperAttempts(home, self._store, self._home_node, self._isolation)
+        self._early_proofs = EarlyProofs(self._store, self._workers.pool, self._isolation)
         self._cluster = ClusterMonitor(self._home_node)
         self._stop_conditions = StopConditions(self._store, self._isolation)
         self._sweeps = SweepProgress(home, self._store, self._isolation)
@@ -122,6 +124,8 @@ class Scheduler:
         self._publish_waits(decision.waits)
         self._publish_cluster_view(machines)
         self._do_housekeeping(settings, machines)
+        if not waiting and settings.warm_seconds:
+            self._early_proofs.offer(machines)
 
     def _step_seconds(self, run_id: str) -> float:
         timing = Timing(self._store)

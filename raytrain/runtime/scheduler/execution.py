@@ -78,8 +78,7 @@ class WorkerAttempts:
 
     def start(self, start: Start, where: str) -> None:
         """Records a new attempt in the store, and then hands it to a worker."""
-        attempt_number = self._store.views.get(start.run).attempts + 1
-        launch = self._launch_of(start.run, start.slots, attempt_number)
+        launch = self._launch_of(start.run, start.slots)
         worker = self._worker_for(launch, start.slots)
         try:
             attempt_id = self._store.attempts.start(
@@ -124,8 +123,8 @@ class WorkerAttempts:
             open_attempts=[attempt.id for attempt in attempts],
         )
 
-    def _launch_of(self, run_id: str, slots: Sequence[Slot], attempt_number: int) -> Launch:
-        return kind_of(self._store, run_id).launch(self._store, run_id, slots, attempt_number)
+    def _launch_of(self, run_id: str, slots: Sequence[Slot]) -> Launch:
+        return kind_of(self._store, run_id).launch(self._store, run_id, slots)
 
     def _worker_for(self, launch: Launch, slots: tuple[Slot, ...]) -> PooledWorker:
         if launch.code:
@@ -166,7 +165,7 @@ class WorkerAttempts:
 
     def _assign(self, attempt: OpenAttempt, worker: PooledWorker) -> None:
         """A worker that has the attempt already does not start it again, so this is safe to repeat."""
-        launch = self._launch_of(attempt.id.run, attempt.slots, attempt.id.number)
+        launch = self._launch_of(attempt.id.run, attempt.slots)
         assignment = Assignment(
             attempt=attempt.id,
             launch=launch,

@@ -1,5 +1,6 @@
 """The pool of idle, warm workers. They hold no grant, so they are evicted when a run needs their room."""
 
+import logging
 import secrets
 import time
 from collections import Counter
@@ -10,6 +11,7 @@ from typing import Any
 
 import ray
 
+from raytrain.control.assignments import EarlyProof
 from raytrain.runtime import actors
 from raytrain.runtime.scheduler.gc import TRAINER_PREFIX
 from raytrain.runtime.worker.actor import Trainer
@@ -17,6 +19,8 @@ from raytrain.scheduling.snapshot import Node
 from raytrain.spec.cost import CUDA_HOST_BYTES, WORKER_BYTES
 from raytrain.store.attempts import OpenAttempt
 from raytrain.types.runs import Slot
+
+log = logging.getLogger(__name__)
 
 MAX_IDLE_PER_NODE = 8
 # On any node but the service's own, an idle worker keeps the autoscaler from removing the node.
@@ -30,6 +34,7 @@ class PooledWorker:
     node: str
     gpu: int | None = None  # The worker keeps a CUDA context on this GPU.
     pid: int | None = None
+    proof_bytes: int = 0  # of that GPU, which an early proof may hold
     # The affinities of the attempts that it has run. It may still hold compiled code for them.
     affinities: set[str] = field(default_factory=set)
     has_run_custom_code: bool = False  # If so, no other run may have it.
@@ -39,6 +44,15 @@ class PooledWorker:
 def real_gpu_of(slot: Slot) -> int | None:
     """A logical GPU has no memory, and a worker makes no CUDA context on it."""
     return slot.device if slot.gpu_bytes else None
+
+
+def _ask_for_pid(worker: PooledWorker) -> None:
+    """Without it, an idle worker's memory would count as another program's."""
+
+    def record_pid(result: Future[int]) -> None:
+        worker.pid = None if result.exception() else result.result()
+
+    worker.actor.pid.remote().future().add_done_callback(record_pid)
 
 
 class WarmPool:
@@ -79,12 +93,23 @@ class WarmPool:
         """Starts an idle worker on the service's node."""
         worker = self._start_worker(self._home_node, gpu=None)
         self.idle.append(worker)
+        _ask_for_pid(worker)
 
-        # Without the pid, the worker's memory would count as another program's.
-        def record_pid(result: Future[int]) -> None:
-            worker.pid = None if result.exception() else result.result()
+    def prove_early(self, proof: EarlyProof) -> None:
+        """The worker stays in the pool, so any run can take it or evict it."""
+        worker = self.take((proof.slot,), proof.affinity)
+        self.put_back(worker)
+        _ask_for_pid(worker)
+        worker.affinities.add(proof.affinity)
+        worker.proof_bytes = proof.slot.gpu_bytes
 
-        worker.actor.pid.remote().future().add_done_callback(record_pid)
+        def note_end(result: Future[None]) -> None:
+            worker.proof_bytes = 0
+            error = result.exception()
+            if error:  # The run's own attempt will make the proof, and report any real fault.
+                log.info("an early proof ended: %s", actors.own_error(error))
+
+        worker.actor.prove_early.remote(proof).future().add_done_callback(note_end)
 
     def evict_from_gpus(self, slots: Collection[Slot]) -> None:
         """An idle worker's CUDA context holds GPU memory that these slots were just granted."""

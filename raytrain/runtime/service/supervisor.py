@@ -54,7 +54,7 @@ QUIET_RAY = {
     "prestart_worker_first_driver": False,
     "enable_worker_prestart": False,
     "num_workers_soft_limit": 0,
-    "idle_worker_killing_time_threshold_ms": 5000,
+    "idle_worker_killing_time_threshold_ms": 60_000,  # A new process for a task takes over a second.
     "enable_metrics_collection": False,
     "enable_timeline": False,
     "event_stats": False,

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from raytrain.control.assignments import Assignment, Ending
+from raytrain.control.assignments import Assignment, EarlyProof, Ending
 from raytrain.control.upkeep import health
 from raytrain.runtime import actors
 from raytrain.runtime.worker.process import load_torch, prepare_for_torch, run_part
@@ -41,6 +41,17 @@ class Trainer:
             ending = self._endings[assignment.attempt]
         return ending.result()
 
+    def prove_early(self, proof: EarlyProof) -> None:
+        """Returns once the proof is made, or has given way to an attempt."""
+        self._loaded.result()
+        from raytrain.runtime.worker.proofs import early_prover
+
+        with self._lock:
+            if not all(ending.done() for ending in self._endings.values()):
+                return  # An attempt has come while torch was loading.
+            proving = early_prover.start(proof)
+        proving.result()
+
     def pid(self) -> int:
         return os.getpid()
 
@@ -62,6 +73,10 @@ class Trainer:
 
     def _train(self, assignment: Assignment) -> Ending:
         self._loaded.result()
+        from raytrain.runtime.worker.proofs import early_prover
+
+        launch = assignment.launch
+        early_prover.give_way(unless_of=launch.affinity if launch.has_paths_to_choose else None)
         if len(assignment.slots) > 1:
             from raytrain.runtime.worker.gang import lead_gang  # Ray Train is slow to import.
 

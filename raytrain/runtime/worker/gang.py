@@ -15,6 +15,7 @@ from raytrain.utils.scratch import scratch_folder
 _TRAIN_SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # The scheduler watches for nodes that leave.
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
 }
 

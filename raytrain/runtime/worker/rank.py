@@ -1,7 +1,6 @@
 """One process's part of a training attempt: joins the training loop to the service."""
 
 import os
-import platform
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -16,7 +15,6 @@ from raytrain.data.loading.supply import CacheAccess, CopyingSupply, InPlaceSupp
 from raytrain.errors import RaytrainError
 from raytrain.metrics import Record
 from raytrain.runtime import actors
-from raytrain.runtime.cluster.gpus import card_and_driver
 from raytrain.runtime.recorder import Recorder, connect_to_recorder
 from raytrain.runtime.service.environment import node_folder
 from raytrain.runtime.worker.checkpointing import CopiedCheckpoints, InPlaceCheckpoints
@@ -25,20 +23,19 @@ from raytrain.runtime.worker.custom_code import printing_to
 from raytrain.runtime.worker.endings import ending_after
 from raytrain.runtime.worker.introduction import introduction
 from raytrain.runtime.worker.meter import Meter
+from raytrain.runtime.worker.proofs import AttemptProofs, room_bytes_of
 from raytrain.runtime.worker.reporting import FollowerReporter, LeaderReporter, NeedsOwnProcess, RankReporter
 from raytrain.runtime.worker.scoring import OwnScores
-from raytrain.spec import cost, parse_spec
-from raytrain.store.attempts import AttemptId, StaleAttempt
+from raytrain.spec import parse_spec
+from raytrain.store.attempts import StaleAttempt
 from raytrain.training import devices
 from raytrain.training.cuda_errors import UnusableGpu
 from raytrain.training.loop import Result, train
 from raytrain.training.process_group import DistributedGroup, ProcessGroup
-from raytrain.types.fast_paths import ProofTerms, Trial
 from raytrain.types.runs import Outcome, Slot
 from raytrain.utils.memory import oom_kills
 from raytrain.utils.scratch import scratch_folder
 
-MIN_ROOM_BYTES = 2**28
 # Their messages say all that there is to say, so the run's log gets no traceback of them.
 _EXPECTED_ERRORS = (RaytrainError, StaleAttempt, NeedsOwnProcess, UnusableGpu)
 
@@ -73,11 +70,11 @@ def _train(assignment: Assignment, slot: Slot, recorder: Recorder, reporter: Ran
     _log_surprises(slot, reporter)
     if assignment.shares_process:
         devices.use_own_stream(device)
-    room_bytes = max(MIN_ROOM_BYTES, slot.gpu_bytes - cost.CUDA_CONTEXT_BYTES) if slot.gpu_bytes else 0
+    room_bytes = room_bytes_of(slot)
     proofs = None
     if launch.proof:
         leave_a_trace()
-        proofs = _StoredProofs(recorder, assignment.attempt, launch.proof, gpu, room_bytes)
+        proofs = AttemptProofs(recorder, assignment.attempt, launch.proof, slot)
     devices.forget_peak(device)
     noted_peak = 0
 
@@ -140,26 +137,3 @@ def _storage(
     copying = CopyingSupply(cache, node_folder() / "shards", waiting, assignment.cache_budget_bytes)
     with scratch_folder(node_folder() / "checkpoints") as scratch:
         yield copying, CopiedCheckpoints(assignment, recorder, reporter, scratch / "copy")
-
-
-class _StoredProofs:
-    """The trials that the service keeps."""
-
-    def __init__(
-        self, recorder: Recorder, attempt: AttemptId, terms: ProofTerms, gpu: int | None, room_bytes: int
-    ) -> None:
-        self._recorder = recorder
-        self._attempt = attempt
-        self.terms = terms
-        self.room_bytes = room_bytes
-        if gpu is None:
-            self.card = devices.processor_name()
-            self.driver = platform.release()
-        else:
-            self.card, self.driver = card_and_driver(gpu)
-
-    def claim(self, key: str) -> list[Trial] | None:
-        return self._recorder.claim_proof(self._attempt, key)
-
-    def note(self, key: str, trial: Trial) -> None:
-        self._recorder.note_trial(self._attempt, key, trial)

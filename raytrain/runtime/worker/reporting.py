@@ -16,6 +16,7 @@ from raytrain.types.fast_paths import FAST_PATHS, FastPath, PathChoice, StepPlan
 from raytrain.types.provenance import Environment
 from raytrain.types.runs import Sample, Worker
 from raytrain.utils.backoff import pauses
+from raytrain.utils.timesheet import TimeSheet
 
 SEND_SECONDS = 0.25
 SIGN_OF_LIFE_SECONDS = 2.0
@@ -28,6 +29,9 @@ class NeedsOwnProcess(Exception):
 
 class RankReporter:
     """What any rank can be told. Only the first passes it on, so here it all does nothing."""
+
+    def __init__(self) -> None:
+        self.timesheet = TimeSheet()
 
     def should_yield(self) -> bool:
         return False
@@ -43,7 +47,9 @@ class RankReporter:
 
     def chose(self, plan: StepPlan, choice: PathChoice) -> None: ...
 
-    def begin(self, step: int, spec: Spec, plan: StepPlan, parameters: int) -> None: ...
+    def begin(
+        self, step: int, spec: Spec, plan: StepPlan, parameters: int, peak_flops: float | None
+    ) -> None: ...
 
     def heartbeat(self, step: int | None = None) -> None: ...
 
@@ -78,6 +84,7 @@ class FollowerReporter(RankReporter):
     """
 
     def __init__(self, recorder: Recorder, attempt: AttemptId) -> None:
+        super().__init__()
         self._recorder = recorder
         self._attempt = attempt
         self._seen_at = time.monotonic()
@@ -92,6 +99,7 @@ class FollowerReporter(RankReporter):
 
 class LeaderReporter(RankReporter):
     def __init__(self, recorder: Recorder, attempt: AttemptId, needs_a_graph: bool = False) -> None:
+        super().__init__()
         self._recorder = recorder
         self._attempt = attempt
         self._needs_a_graph = needs_a_graph
@@ -155,11 +163,11 @@ class LeaderReporter(RankReporter):
         if self._needs_a_graph and not plan.uses("cuda_graph"):
             raise NeedsOwnProcess
 
-    def begin(self, step: int, spec: Spec, plan: StepPlan, parameters: int) -> None:
+    def begin(self, step: int, spec: Spec, plan: StepPlan, parameters: int, peak_flops: float | None) -> None:
         self._of_total = "" if spec.is_endless else f"/{spec.last_step:,}"
         if spec.logging.wandb:
             self._wandb = WandbRelay(self._attempt.run, with_plan(spec, plan), self.log)
-        self._recorder.begin(self._attempt, step, parameters if spec.model.factory else None)
+        self._recorder.begin(self._attempt, step, parameters if spec.model.factory else None, peak_flops)
         activity = f"resuming after step {step:,}" if step else "training"
         self.log(f"{activity}: {_described(plan)}")
         self.log("\n".join(f"  {path}" for path in self._paths))
@@ -213,7 +221,13 @@ class LeaderReporter(RankReporter):
             with self._buffering:
                 self._sent += 1
                 report = Report(
-                    self._sent, self._step, self._advances, self._records, self._lines, self._samples
+                    number=self._sent,
+                    step=self._step,
+                    advances=self._advances,
+                    records=self._records,
+                    lines=self._lines,
+                    samples=self._samples,
+                    timesheet=self.timesheet.totals(),
                 )
                 self._records = []
                 self._lines = []

@@ -10,23 +10,24 @@ from raytrain.spec.values import (
     AnyCase,
     Count,
     Duration,
+    Interval,
     Name,
     PlainText,
     Section,
     Text,
     Whole,
-    derived,
     expect,
 )
 from raytrain.utils.hub import REPO_PATTERN
 
 MAX_EXTRA_CHECKPOINTS = 10_000
+USUAL_KEEP = 2
 
 
 class Checkpoint(Section):
-    every: Annotated[Count, Affects.EXECUTION] = derived()
-    """Steps between checkpoints. The last step is always saved. Default: the preset's interval."""
-    keep: Annotated[Count | All, expect('a whole number above 0, or "all"'), Affects.EXECUTION] = 2
+    every: Annotated[Interval, Affects.EXECUTION] = "auto"
+    """Steps between checkpoints. The last is always saved. `auto`: by time, unless `keep` is raised."""
+    keep: Annotated[Count | All, expect('a whole number above 0, or "all"'), Affects.EXECUTION] = USUAL_KEEP
     """How many of the newest are kept, or `all`."""
     at: Annotated[list[Whole], Affects.EXECUTION] = Field(
         default_factory=list, max_length=MAX_EXTRA_CHECKPOINTS
@@ -36,6 +37,11 @@ class Checkpoint(Section):
     """Also keep the checkpoint with the lowest validation loss."""
     start: Annotated[Text | None, Names.RUN] = Field(default=None, alias="from")
     """Go on from another run's checkpoint, with its optimizer and step: `RUN`, `RUN@STEP` or `RUN@best`."""
+
+    @property
+    def goes_by_time(self) -> bool:
+        """Whoever keeps more means to use them, so those are made at each validation, and not by a clock."""
+        return self.every == "auto" and self.keep != "all" and self.keep <= USUAL_KEEP
 
 
 class Stop(Section):

@@ -73,7 +73,7 @@ def _parts(root: nn.Module) -> list[nn.Module]:
 
 
 def _compiled_for_training(part: nn.Module) -> Callable[..., Any]:
-    """Validation stays uncompiled: its last batch has a shape of its own, and would never repay the wait."""
+    """Samples and scores stay uncompiled, since each of their passes has a shape of its own."""
     plain = part.forward
     compiled = torch.compile(plain, dynamic=False)
 

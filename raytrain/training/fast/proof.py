@@ -7,7 +7,7 @@ the plain path. The service keeps the trials, so that the runs of one shape pay 
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from typing import Protocol
 
@@ -103,6 +103,7 @@ class Ladder:
     run_trial: Callable[[Paths], Trial]
     room_bytes: int  # 0 on the CPU
     steps: int | None  # With None no timing counts, and every sound rung is taken.
+    _tried: dict[Paths, Trial] = field(default_factory=dict)
 
     def climb(self, given: Paths, candidates: Paths) -> tuple[Trial, list[FastPath]]:
         """The rung to take, which has a fault only if none is sound, and the verdict on each candidate."""
@@ -112,11 +113,17 @@ class Ladder:
             return plain, [FastPath(name, False, reason, failed=True) for name in candidates]
         highest_sound = plain
         best = plain
+        only_graphed = None
         refused: dict[str, FastPath] = {}
         sound: dict[str, Trial] = {}
         for name in candidates:
-            paths = tuple(each for each in FAST_PATHS if each in (*highest_sound.paths, name))
-            obstacle = self._why_not_try(name, paths, highest_sound)
+            paths = _one_higher(highest_sound, name)
+            rival = highest_sound
+            if name == "compile" and "cuda_graph" in candidates and self.steps is not None:
+                # A graph alone removes the launches, which are most of a small model's step.
+                only_graphed = self._trial(_one_higher(highest_sound, "cuda_graph"))
+                rival = only_graphed if _is_faster(only_graphed, rival) else rival
+            obstacle = self._why_not_try(name, paths, rival)
             if obstacle:
                 refused[name] = FastPath(name, False, obstacle)
                 continue
@@ -127,8 +134,11 @@ class Ladder:
             # A rung that is no faster stays under the next: the fused loss may pay only once it is compiled.
             highest_sound = trial
             sound[name] = trial
-            if best.fault or self.steps is None or MIN_GAIN * trial.step_seconds < best.step_seconds:
+            if self.steps is None or _is_faster(trial, best):
                 best = trial
+        if only_graphed and _is_preferred(only_graphed, best):
+            best = only_graphed
+            sound["cuda_graph"] = only_graphed
         verdicts = refused | {
             name: FastPath(name, name in best.paths, _reason(trial, plain, best))
             for name, trial in sound.items()
@@ -144,7 +154,9 @@ class Ladder:
         return None
 
     def _trial(self, paths: Paths) -> Trial:
-        trial = self._known_trial(paths) or self.run_trial(paths)
+        if paths not in self._tried:
+            self._tried[paths] = self._known_trial(paths) or self.run_trial(paths)
+        trial = self._tried[paths]
         if trial.peak_bytes > self.room_bytes > 0:
             fault = f"it needs {fmt.gibibytes(trial.peak_bytes)}, and has {fmt.gibibytes(self.room_bytes)}"
             return Trial(paths, fault, too_little_bytes=self.room_bytes)
@@ -160,9 +172,25 @@ class Ladder:
         return None
 
 
+def _one_higher(rung: Trial, name: str) -> Paths:
+    return tuple(each for each in FAST_PATHS if each in (*rung.paths, name))
+
+
+def _is_faster(trial: Trial, other: Trial) -> bool:
+    if trial.fault:
+        return False
+    return bool(other.fault) or MIN_GAIN * trial.step_seconds < other.step_seconds
+
+
+def _is_preferred(trial: Trial, other: Trial) -> bool:
+    """Of two rungs that are as fast, the one with fewer paths starts sooner."""
+    is_simpler = not trial.fault and set(trial.paths) < set(other.paths)
+    return _is_faster(trial, other) or (is_simpler and not _is_faster(other, trial))
+
+
 def _reason(trial: Trial, plain: Trial, best: Trial) -> str:
     """Why a sound rung's path is taken, or is not."""
-    if len(trial.paths) > len(best.paths):
+    if not set(trial.paths) <= set(best.paths):
         own_ms = 1000 * trial.step_seconds
         best_ms = 1000 * best.step_seconds
         return f"it is no faster: {own_ms:,.1f} ms a step against {best_ms:,.1f}"

@@ -100,6 +100,8 @@ class TrialRunner:
         if plan.uses("cuda_graph"):
             # It is captured with other ids, so that a replay which keeps them is found out.
             learner.capture(self._batch[:, ::-1].copy())
+        elif plan.uses("compile"):
+            learner.validate_compiled(self._batch)
         result = probe.result(learner.step(1, self._batch, 0.0, logged=True))
         fault = self._why_it_differs(result, self._reference) or self._why_it_does_not_learn(learner)
         if fault:

@@ -12,6 +12,7 @@ from torch import Tensor
 from raytrain.evaluation.encoding import Array, Encoded, Tree, encode
 from raytrain.evaluation.measures import measure
 from raytrain.evaluation.tasks import LoadedTask
+from raytrain.training.devices import INFERENCE_LOCK, sent_to
 from raytrain.training.models.exported import has_plain_head, load_tokenizer, positions_of
 from raytrain.training.process_group import ProcessGroup
 from raytrain.types.scores import Measured, PinnedTask
@@ -72,13 +73,17 @@ class Scorer:
         narrow_dtype = next(
             (weight.dtype for weight in model.parameters() if weight.element_size() < 4), None
         )
+        chunks: list[Tensor] = []
         for batch in _batches(trees, BATCH_TOKENS[device.type] if has_plain_head(model) else 512):
             self._heartbeat()
-            with torch.autocast(device.type, narrow_dtype) if narrow_dtype else nullcontext():
-                predictions = torch.cat(list(_predictions(model, batch)), 1).cpu().numpy()
-            span_of_each_target = np.concatenate([tree.spans for tree in batch])
-            for total, values in zip(totals, predictions, strict=True):
-                np.add.at(total, span_of_each_target, values.astype(float))
+            with INFERENCE_LOCK, torch.autocast(device.type, narrow_dtype) if narrow_dtype else nullcontext():
+                chunks += _predictions(model, batch)
+        if not chunks:
+            return totals
+        predictions = torch.cat(chunks, 1).cpu().numpy()  # This is the only read from the device.
+        span_of_each_target = np.concatenate([tree.spans for tree in trees])
+        for total, values in zip(totals, predictions, strict=True):
+            np.add.at(total, span_of_each_target, values.astype(float))
         return totals
 
 
@@ -96,8 +101,8 @@ def _predictions(model: Any, batch: Sequence[Tree]) -> Iterator[Tensor]:
     width = len(batch[0].ids)
     states, head = _states_and_head(model, batch, width)
     columns = np.concatenate([row * width + tree.places for row, tree in enumerate(batch)])
-    places = torch.from_numpy(columns).long().to(device)
-    targets = torch.from_numpy(np.concatenate([tree.targets for tree in batch])).long().to(device)
+    places = sent_to(device, torch.from_numpy(columns).long())
+    targets = sent_to(device, torch.from_numpy(np.concatenate([tree.targets for tree in batch])).long())
     size = max(1, MAX_LOGITS[device.type] // model.config.get_text_config().vocab_size)
     for chunk_places, chunk_targets in zip(places.split(size), targets.split(size), strict=True):
         logits = head(states.flatten(0, 1)[chunk_places]).float()
@@ -111,7 +116,7 @@ def _states_and_head(model: Any, batch: Sequence[Tree], width: int) -> tuple[Ten
     table[2] = np.arange(1, width + 1)  # A token of padding attends to itself alone.
     for row, tree in enumerate(batch):
         table[:, row, : len(tree.ids)] = (tree.ids, tree.positions, tree.ends)
-    ids, positions, ends = torch.from_numpy(table).to(model.device)
+    ids, positions, ends = sent_to(model.device, torch.from_numpy(table))
     if not has_plain_head(model):
         return model(ids).logits, torch.nn.Identity()
     branching: dict[str, Tensor] = {}

@@ -2,17 +2,17 @@
 
 import time
 from contextlib import nullcontext
-from functools import cached_property
 from itertools import islice
 
 from tokenizers import Tokenizer
 
 from raytrain.spec import Spec
 from raytrain.training import cuda_errors
-from raytrain.training.devices import LAUNCH_LOCK
+from raytrain.training.devices import INFERENCE_LOCK, Marker
 from raytrain.training.inference.generation import next_ids, prompt_ids
 from raytrain.training.interfaces import Reporter
 from raytrain.training.step import Learner
+from raytrain.utils.threads import in_thread
 
 PAUSE_SECONDS = 20.0
 MAX_SHARE_OF_TIME = 0.005
@@ -27,24 +27,31 @@ class Sampler:
         self._eos_id = eos_id
         self._reporter = reporter
         self._due_at = time.monotonic() + PAUSE_SECONDS
+        # It comes from the service, which no step may wait for.
+        self._tokenizer = in_thread(self._load_tokenizer)
 
-    @cached_property
-    def _tokenizer(self) -> Tokenizer | None:
-        definition = self._reporter.tokenizer_definition()
+    def _load_tokenizer(self) -> Tokenizer | None:
+        definition = self._reporter.tokenizer_definition() if self._tokens else None
         return Tokenizer.from_str(definition) if definition else None
 
     def sample_if_due(self, step: int, is_last: bool) -> None:
-        is_due = self._reporter.wants_a_sample() or is_last or time.monotonic() > self._due_at
-        if not is_due or not self._tokens:
+        if self._reporter.wants_a_sample():
+            self._due_at = 0.0
+        is_due = time.monotonic() > self._due_at and self._tokenizer.done()
+        if not (is_due or is_last):
             return
+        tokenizer = self._tokenizer.result()
+        if not tokenizer or self._eos_id is None:
+            return
+        Marker(self._learner.device).wait()  # The steps that are still queued are not the sample's time.
         began = time.monotonic()
-        if self._tokenizer and self._eos_id is not None:
-            try:
-                self._reporter.sample(step, self._text(self._tokenizer, self._eos_id, step))
-            except RuntimeError as error:
-                if cuda_errors.is_from_cuda(error):
-                    raise
-                self._reporter.log(f"no sample of step {step:,}: {error}")
+        try:
+            with self._reporter.timesheet.on("samples"):
+                self._reporter.sample(step, self._text(tokenizer, self._eos_id, step))
+        except RuntimeError as error:
+            if cuda_errors.is_from_cuda(error):
+                raise
+            self._reporter.log(f"no sample of step {step:,}: {error}")
         seconds = time.monotonic() - began
         self._due_at = time.monotonic() + max(PAUSE_SECONDS, seconds / MAX_SHARE_OF_TIME)
 
@@ -55,7 +62,7 @@ class Sampler:
         has_narrow_weights = any(weight.element_size() < 4 for weight in model.parameters())
         model.eval()
         try:
-            with LAUNCH_LOCK, self._learner.autocast() if has_narrow_weights else nullcontext():
+            with INFERENCE_LOCK, self._learner.autocast() if has_narrow_weights else nullcontext():
                 new_ids = next_ids(model, ids, tokenizer.get_vocab_size(), eos_id, TEMPERATURE, seed=step)
                 return str(tokenizer.decode([*ids, *islice(new_ids, self._tokens)]))
         finally:

@@ -52,12 +52,19 @@ class Objective(nn.Module):
         """A micro-batch's summed loss. It must not wait for the device, or no CUDA graph can replay it."""
         raise NotImplementedError
 
-    def read_metrics(self) -> Record:
-        """Of the last pass that wanted them. It may wait for the device."""
+    def metrics(self) -> dict[str, Tensor]:
+        """Scalars of the last pass that wanted them. A NaN is left out. It must not wait for the device."""
         return {}
 
+    def padded(self, rows: NDArray[Any], size: int) -> NDArray[Any]:
+        """With rows added that count for nothing, since a graph and compiled code need a fixed shape."""
+        raise NotImplementedError
+
     def validation_sums(self, rows: Tensor) -> Tensor:
-        """Numbers that add up over micro-batches and workers. The first is the summed loss."""
+        """Numbers that add up over passes and workers. The first is the summed loss.
+
+        It must not wait for the device. Autograd may be on, but no backward pass follows.
+        """
         raise NotImplementedError
 
     def validation_metrics(

@@ -34,7 +34,7 @@ class FusedLoss(NextToken):
             return _chunked_loss(hidden, head, _padded(cast_head), targets, self.chunk_loss)
 
     def validation_sums(self, rows: Tensor) -> Tensor:
-        hidden = self._last_hidden_states(rows)
+        hidden = self._last_hidden_states(rows).detach()
         targets = targets_of(rows)
         head = self.model.get_output_embeddings().weight
         vocab = len(head)
@@ -71,7 +71,7 @@ class ChunkLoss(nn.Module):
         has_loss = (targets >= 0)[:, None]
         columns = targets.clamp(min=0)[:, None]
         log_probs = _log_probs(hidden, head, self.vocab)
-        loss = -log_probs.gather(1, columns).where(has_loss, 0).sum()
+        loss = _summed_loss(log_probs, targets)
         # The logits' gradient is the softmax, less 1 at the target.
         grad_logits = log_probs.exp_()
         if torch.compiler.is_compiling():  # A comparison fuses with its neighbours, and a scatter does not.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -79,7 +80,7 @@ class NextToken(Objective):
         return batch, int((batch[:, 1:] < NOT_A_TARGET).sum())
 
     def inputs(self, rows: Tensor) -> dict[str, Any]:
-        # Sparse attention needs compiled code, and validation is not compiled.
+        # Sparse attention needs compiled code, which runs only in training mode.
         return inputs_of(rows, self._packed, sparse=self.has_sparse_attention and self.training)
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -99,12 +100,16 @@ class NextToken(Objective):
             self._token_metrics.keep(states, targets, head)
             self.wants_metrics = False
 
-    def read_metrics(self) -> Record:
-        return self._token_metrics.read()
+    def metrics(self) -> dict[str, Tensor]:
+        return self._token_metrics.compute()
+
+    def padded(self, rows: NDArray[Any], size: int) -> NDArray[Any]:
+        padding = np.full((size - len(rows), rows.shape[1]), IGNORED, rows.dtype)
+        return np.concatenate([rows, padding])
 
     def validation_sums(self, rows: Tensor) -> Tensor:
         """Always of the cross-entropy, so that runs with different training losses can be compared."""
-        logits = self.model(**self.inputs(rows)).logits.flatten(0, 1).float()
+        logits = self.model(**self.inputs(rows)).logits.detach().flatten(0, 1).float()
         targets = targets_of(rows)
         parts = [
             accuracy_and_entropy(chunk.log_softmax(1), chunk_targets)

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from raytrain.metrics import Record
-
 # A logged step measures a sample of its tokens, whose logits must take little memory.
 MIN_TOKENS = 128
 MAX_TOKENS = 1024
 MAX_LOGITS = 2**24
-CHUNK_TOKENS = 256
+MIN_CHUNK_TOKENS = 256
+CHUNK_LOGITS = {"cpu": 0, "cuda": 2**24}  # The CPU gains from its cache, and a GPU from fewer launches.
 
 
 def in_chunks(logits: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """The entropy needs a second copy of the logits, so it is taken a few tokens at a time."""
-    return zip(logits.split(CHUNK_TOKENS), targets.split(CHUNK_TOKENS), strict=True)
+    tokens = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS[logits.device.type] // logits.shape[1])
+    return zip(logits.split(tokens), targets.split(tokens), strict=True)
 
 
 def accuracy_and_entropy(log_probs: Tensor, targets: Tensor) -> Tensor:
@@ -42,13 +42,13 @@ class TokenMetrics:
         logits = states[first] if head is None else states[first].to(head.dtype) @ head.T
         self._kept = (logits, targets[first])
 
-    def read(self) -> Record:
-        """It waits for the device."""
+    def compute(self) -> dict[str, Tensor]:
+        """Both are NaN if the pass had no target."""
         if not self._kept:
             return {}
         sums = torch.zeros(3, device=self._kept[0].device)
         for logits, targets in in_chunks(*self._kept):
             sums[:2] += accuracy_and_entropy(logits.log_softmax(1, dtype=torch.float32), targets)
             sums[2] += (targets >= 0).sum()
-        accuracy, entropy, has_targets = (sums / sums[2].clamp(min=1)).tolist()
-        return {"accuracy": accuracy, "entropy": entropy} if has_targets else {}
+        accuracy, entropy = sums[:2] / sums[2]
+        return {"accuracy": accuracy, "entropy": entropy}

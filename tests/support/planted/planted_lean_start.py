@@ -5,7 +5,9 @@
 
 import gc
 import os
+import pickle
 import sys
+from pathlib import Path
 
 _LEFT_OUT = (
     # Only the dev environment has it, and requests imports it where it finds it.
@@ -21,9 +23,35 @@ def _start_no_helpers(node):
         setattr(node.Node, start, lambda *_, **__: None)
 
 
-def _hide_scipy(import_utils):
-    """transformers imports its optimizers for the losses of object detection."""
+def _shorten_the_import_of_transformers(import_utils):
+    """It imports scipy for object detection, and reads the source of every model to list their names."""
     import_utils.is_scipy_available = lambda: False
+    scan = import_utils.define_import_structure
+    kept = Path(os.environ["PLANTED_HOLD"]).with_name("models.pickle")
+
+    def scan_once_for_all_processes(path, prefix=None):
+        is_all_models = Path(path).name == "models" or Path(path).parts[-2:] == ("models", "__init__.py")
+        if not is_all_models:
+            return scan(path, prefix)
+        own = kept.with_suffix(f".{prefix}")
+        if not own.exists():
+            draft = own.with_suffix(f".{os.getpid()}")
+            draft.write_bytes(pickle.dumps(scan(path, prefix)))
+            draft.replace(own)
+        return pickle.loads(own.read_bytes())
+
+    import_utils.define_import_structure = scan_once_for_all_processes
+
+
+def _warm_no_worker_before_a_run(actor):
+    """Many of the tests' services only run commands, or are stopped at once."""
+    should_prewarm = actor.Scheduler._should_prewarm
+
+    def only_for_a_run(scheduler, *arguments):
+        scheduler._is_first_cycle = False
+        return should_prewarm(scheduler, *arguments)
+
+    actor.Scheduler._should_prewarm = only_for_a_run
 
 
 def plants():
@@ -31,4 +59,8 @@ def plants():
         return {}
     gc.set_threshold(50_000)  # what imports make is there to stay
     sys.modules.update(dict.fromkeys(_LEFT_OUT))
-    return {"ray._private.node": _start_no_helpers, "transformers.utils.import_utils": _hide_scipy}
+    return {
+        "ray._private.node": _start_no_helpers,
+        "transformers.utils.import_utils": _shorten_the_import_of_transformers,
+        "raytrain.runtime.scheduler.actor": _warm_no_worker_before_a_run,
+    }

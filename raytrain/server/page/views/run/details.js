@@ -1,4 +1,4 @@
-// The lower part of a run's view: its output, attempts, fast paths, metrics and provenance.
+// The lower part of a run's view: its output, attempts, time, fast paths, metrics and provenance.
 
 import { Empty, Section } from "../../components/basics.js";
 import { numberColumn, Table, textColumn } from "../../components/table.js";
@@ -86,6 +86,30 @@ function describeDevice({ device, host }) {
 function describeOutcome(attempt) {
   const outcome = attempt.outcome?.replaceAll("_", " ") ?? "running";
   return attempt.detail ? `${outcome}: ${attempt.detail}` : outcome;
+}
+
+export function TimeSpent({ time }) {
+  const columns = [
+    textColumn("Part", ([part]) => part),
+    numberColumn("Time", ([, seconds]) =>
+      seconds < 60 ? `${seconds.toFixed(2)} s` : format.duration(seconds),
+    ),
+    numberColumn("Share", ([, seconds]) => format.percent(seconds / time.total_seconds)),
+  ];
+  const speeds =
+    time.in_steps &&
+    time.whole_run &&
+    `${describeThroughput(time.in_steps)} in its steps, and ` +
+      `${describeThroughput(time.whole_run)} over all its time on workers.`;
+  return html`
+    <${Table} columns=${columns} rows=${Object.entries(time.seconds)} />
+    ${speeds && html`<p class="quiet">${speeds}</p>`}
+  `;
+}
+
+function describeThroughput(throughput) {
+  const speed = `${format.integer(Math.round(throughput.tokens_per_second))} tokens/s`;
+  return throughput.mfu === null ? speed : `${speed} (${format.percent(throughput.mfu)} MFU)`;
 }
 
 export function FastPaths({ run }) {

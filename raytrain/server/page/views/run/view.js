@@ -10,7 +10,7 @@ import { html, useState } from "../../lib/preact.js";
 import { isTraining } from "../../lib/runs.js";
 import { mayChange } from "../../lib/session.js";
 import { Curves } from "./curves.js";
-import { Attempts, FastPaths, Output, Provenance, Readings } from "./details.js";
+import { Attempts, FastPaths, Output, Provenance, Readings, TimeSpent } from "./details.js";
 import { DownloadForm } from "./download.js";
 import { Heading } from "./heading.js";
 import { LabelForm, Labels } from "./labels.js";
@@ -88,6 +88,7 @@ export function RunView({ reference }) {
     <${Section} title="Attempts"><${Attempts} attempts=${run.history} /><//>
     ${isTraining(run) && html`<${Section} title="Fast paths"><${FastPaths} run=${run} /><//>`}
     ${!run.is_redacted && html`<${Section} title="Log"><${Log} lines=${log} /><//>`}
+    ${run.time && html`<${Folded} title="Where its time went"><${TimeSpent} time=${run.time} /><//>`}
     <${Folded} title="Every metric"><${Readings} readings=${diagnosis.readings} /><//>
     <${Folded} title="Provenance"><${Provenance} provenance=${provenance} /><//>
     <${Folded} title="Spec"><pre>${format.yaml(run.spec)}</pre><//>
