@@ -13,6 +13,7 @@ from raytrain.data.tokenizers.store import STORED_PREFIX
 from raytrain.errors import DataError
 from raytrain.utils.checksums import sha256_of, write_checksums
 from raytrain.utils.files import link_or_copy, sync
+from raytrain.utils.formatting import first_words
 from raytrain.utils.scratch import scratch_folder
 
 RUN_PREFIX = "run:"
@@ -127,7 +128,7 @@ class ModelOrigin:
             is_absent = isinstance(error, RemoteEntryNotFoundError)
             if is_absent or (isinstance(error, LocalEntryNotFoundError) and name == "generation_config.json"):
                 return None
-            cause = " ".join(str(error).split())[:400]
+            cause = first_words(error, 400)
             raise DataError(
                 f'model.from: "{self.name}" is no folder and no run, and the Hub does not give it: {cause}'
             ) from None

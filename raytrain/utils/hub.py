@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raytrain.errors import BadInput, RaytrainError
-from raytrain.utils.formatting import some_of
+from raytrain.utils.formatting import first_words, some_of
 
 REPO_PATTERN = r"^([A-Za-z0-9][A-Za-z0-9._-]{0,95}/)?[A-Za-z0-9_][A-Za-z0-9._-]{0,95}$"
 TIMEOUT_SECONDS = 120.0  # of silence. The Hub may take a minute over a commit
@@ -72,7 +72,7 @@ def upload(folder: Path, repo: str, token: str, *, private: bool, tracker: Track
     except RaytrainError:
         raise
     except Exception as error:  # the client has a type for each way to fail
-        cause = " ".join(str(error).replace(token, "[token]").split())[:400]
+        cause = first_words(str(error).replace(token, "[token]"), 400)
         is_refusal = getattr(getattr(error, "response", None), "status_code", 0) in _REFUSALS
         raise (HubRefusal if is_refusal else RaytrainError)(f"the Hub did not take {repo}: {cause}") from None
 

@@ -61,7 +61,7 @@ class SweepActions:
         self._store = store
         self._runs = runs
 
-    def candidates(
+    def plan_members(
         self,
         members: Sequence[tuple[dict[str, Any], Any, dict[str, Any]]],
         halving: bool,
@@ -156,7 +156,7 @@ class SweepActions:
             member.spec, member.written, member.size, owner, caller, request=None, origin=origin
         )
 
-    def described(self, sweep_id: str) -> Sweep:
+    def describe(self, sweep_id: str) -> Sweep:
         """Returns the sweep with its members, the best first, and with its cost so far."""
         store = self._store
         with store.snapshot():

@@ -129,7 +129,7 @@ class CommandActions:
                     return KeeperOrders()
         return self.orders(run_id, report.keeper)
 
-    def turns(self, waiting: WaitingKeepers, caller: Caller) -> Turns:
+    def poll_waiting(self, waiting: WaitingKeepers, caller: Caller) -> Turns:
         """Tells which of the waiting keepers may start, and which are no longer needed."""
         standings = self._store.keepers.standings([run_id for run_id, _ in waiting.keepers])
         turns = Turns()

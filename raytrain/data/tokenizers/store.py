@@ -15,6 +15,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from raytrain.data.sources.recipes import digest_of
 from raytrain.errors import Damage, DataError, NewerFormat
 from raytrain.utils.files import is_disk_full, sync, write_atomically
+from raytrain.utils.formatting import first_words
 from raytrain.utils.hub import limit_waiting
 from raytrain.utils.scratch import scratch_folder
 
@@ -181,7 +182,7 @@ def load_pretrained(name: str) -> StoredTokenizer:
     except Exception as error:  # the tokenizers library raises plain Exception
         if is_disk_full(error):
             raise
-        cause = " ".join(str(error).split())[:400]
+        cause = first_words(error, 400)
         raise DataError(f'cannot load the tokenizer "{name}": {cause}') from None
 
 

@@ -14,6 +14,7 @@ from typing import Any
 from raytrain.errors import Forbidden, RaytrainError
 from raytrain.home import Home
 from raytrain.types.users import Provider
+from raytrain.utils.formatting import first_words
 from raytrain.utils.networks import is_plain_http
 
 SECONDS = 900  # from the start to the answer
@@ -103,5 +104,5 @@ def _asking(provider: Provider) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Authlib, its JOSE library and requests each have their own
-        cause = " ".join(str(error).split())[:300]
+        cause = first_words(error, 300)
         raise RaytrainError(f"signing in through {provider.issuer} failed: {cause}") from None

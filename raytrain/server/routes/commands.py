@@ -96,7 +96,7 @@ def command_routes(home: Home, store: Store, keepers: CommandActions) -> APIRout
                 await asyncio.sleep(0.02)
             else:
                 seen_revision = revision
-                found = await run_in_threadpool(keepers.turns, waiting, caller)
+                found = await run_in_threadpool(keepers.poll_waiting, waiting, caller)
         return json_answer(found)
 
     @router.get("/runs/{run}/output", response_model=list[dict[str, Any]], **OWNER)

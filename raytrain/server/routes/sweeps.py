@@ -36,7 +36,7 @@ def sweep_routes(store: Store, sweeping: SweepActions) -> APIRouter:
 
     def checked(body: NewSweep, caller: Who) -> list[PlannedMember]:
         members = [(each.overrides, each.spec, each.written or each.spec) for each in body.members]
-        return sweeping.candidates(members, body.halving, body.owner_for(caller), caller, body.metric)
+        return sweeping.plan_members(members, body.halving, body.owner_for(caller), caller, body.metric)
 
     @router.post("/plan", **MEMBER)
     def plan_sweep(body: NewSweep, caller: Who) -> SweepCost:
@@ -64,7 +64,7 @@ def sweep_routes(store: Store, sweeping: SweepActions) -> APIRouter:
             body.metric,
             body.origin.origin,
         )
-        return sweeping.described(sweep_id)
+        return sweeping.describe(sweep_id)
 
     @router.get("", **MEMBER)
     def sweeps(limit: Position = 100) -> list[SweepSummary]:
@@ -76,6 +76,6 @@ def sweep_routes(store: Store, sweeping: SweepActions) -> APIRouter:
     @router.get(":find", **MEMBER)
     def show_sweep(sweep: str, caller: Who, seen: Seen) -> Sweep:
         """`sweep` is an id, the start of one, or a name that no run has."""
-        return seen.sweep(sweeping.described(store.sweeps.resolve(sweep, caller.name)))
+        return seen.sweep(sweeping.describe(store.sweeps.resolve(sweep, caller.name)))
 
     return router

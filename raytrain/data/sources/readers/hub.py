@@ -19,6 +19,7 @@ from raytrain.data.sources.recipes import PinnedHub
 from raytrain.errors import DataError
 from raytrain.spec import Source
 from raytrain.utils.backoff import RetrySchedule
+from raytrain.utils.formatting import first_words
 from raytrain.utils.hub import limit_waiting
 
 T = TypeVar("T")
@@ -114,7 +115,7 @@ def _wait_or_raise(place: str, error: Exception, delay: float | None) -> None:
     """Sleeps until the next try. Raises if the error is permanent, or if no retry is left."""
     if isinstance(error, DataError):
         raise error
-    cause = " ".join(str(error).split())[:500] or type(error).__name__
+    cause = first_words(error, 500) or type(error).__name__
     if delay is None or not _is_transient(error):
         raise DataError(f"cannot read {place} from the Hub: {cause}") from error
     log.warning("%s: %s; trying again in %g s", place, cause, delay)
