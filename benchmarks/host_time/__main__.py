@@ -44,6 +44,7 @@ def steps_a_second_together(client: Client) -> float:
     submitted = [client.submit(SPEC, [f"train.seed={seed}"]).id for seed in range(PACKED_RUNS)]
     runs = [finished(client, run_id) for run_id in submitted]
     assert len({run.workers[0].pid for run in runs}) == 1, "the runs did not share one process"
+    print(f"  the first of {PACKED_RUNS} together: {runs[0].time and runs[0].time.seconds}", flush=True)
     attempts = [run.history[0] for run in runs]
     seconds = max(each.ended_at or 0 for each in attempts) - min(each.started_at for each in attempts)
     return sum(run.step for run in runs) / seconds

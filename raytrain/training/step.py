@@ -258,8 +258,7 @@ class Learner:
     def capture(self, batch: NDArray[Any]) -> None:
         """Every later step, and each pass of a validation, replays one CUDA graph. It changes no state."""
         with exclusively():
-            for group in self.optimizer.groups:
-                group.update(lr=torch.zeros((), device=self.device), capturable=self.device.type == "cuda")
+            self.optimizer.keep_rates_on(self.device)
             counters = [self.bad_steps]
             if self.loss_scale:
                 counters.append(self.loss_scale.state)

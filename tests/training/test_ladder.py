@@ -140,5 +140,5 @@ def test_a_graph_that_keeps_its_batch_or_its_rate_is_found(rig, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(graphs.GraphedCall, "__call__", replay_with_the_old_batch)
         assert "its gradient of" in made.run((G,)).fault
-    monkeypatch.setattr("raytrain.training.optim.optimizer.ModelOptimizer.groups", [])
+    monkeypatch.setattr("raytrain.training.optim.optimizer.ModelOptimizer.set_rate", lambda *_: None)
     assert "its steps lower the loss by 0.00%" in made.run((G,)).fault

@@ -42,6 +42,8 @@ def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 class ModelOptimizer:
     """Each step brings its own learning rate. With shards, only its owner updates a weight (ZeRO-1)."""
 
+    _rates_on_device: tuple[Tensor, Tensor] | None = None  # each group's scale, and its rate
+
     def __init__(self, model: Any, settings: OptimizerConfig, process_group: ProcessGroup) -> None:
         self.trained = {name: weight for name, weight in named_weights(model).items() if weight.requires_grad}
         self._process_group = process_group
@@ -70,10 +72,21 @@ class ModelOptimizer:
     def owns(self, name: str) -> bool:
         return self._owners.get(name, self._process_group.rank) == self._process_group.rank
 
+    def keep_rates_on(self, device: torch.device) -> None:
+        """A captured step reads its rates from tensors. They are views of one, which one launch sets."""
+        scales = [group["lr_scale"] for group in self.groups]
+        rates = torch.zeros(len(scales), device=device)
+        self._rates_on_device = (torch.tensor(scales, dtype=torch.float64, device=device), rates)
+        for group, rate in zip(self.groups, rates, strict=True):
+            group.update(lr=rate, capturable=device.type == "cuda")
+
     def set_rate(self, lr: float) -> None:
-        """A captured step reads its rates from tensors."""
+        if self._rates_on_device:
+            scales, rates = self._rates_on_device
+            torch.mul(scales, lr, out=rates)
+            return
         for group in self.groups:
-            if isinstance(group.get("lr"), Tensor):
+            if isinstance(group.get("lr"), Tensor):  # A spec's own optimizer may keep it so.
                 group["lr"].fill_(lr * group.get("lr_scale", 1))
             else:
                 group["lr"] = lr * group.get("lr_scale", 1)
