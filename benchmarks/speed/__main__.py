@@ -145,7 +145,7 @@ def compare_many(
 
 def work_of(row: str, has_gpu: bool) -> Work:
     work = WORKS.get(row, WORKS["nano" if has_gpu else "cpu"])
-    work = replace(work, bf16=work.on_gpu or cpu_has_fast_bf16())
+    work = replace(work, bf16=work.bf16 and (work.on_gpu or cpu_has_fast_bf16()))
     return replace(work, steps=2000 if has_gpu else 30) if row == "many" else work
 
 

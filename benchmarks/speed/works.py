@@ -49,7 +49,8 @@ class Work:
         return {
             "model": shape | {"config": {"initializer_range": 0.02}},
             "data": {"sources": [{"builtin": "python-stdlib"}], "validation": 0},
-            "train": train | {"log_every": LOG_EVERY, "seed": SEED},
+            "train": train
+            | {"log_every": LOG_EVERY, "seed": SEED, "precision": "auto" if self.bf16 else "fp32"},
             "optimizer": {
                 "name": "adamw",
                 "lr": LR,
@@ -66,6 +67,7 @@ class Work:
 
 WORKS = {
     "cpu": Work(4, 128, 4, 384, 4096, batch_size=16, seq_len=256, steps=100, on_gpu=False),
+    "cpu-fp32": Work(4, 128, 4, 384, 4096, batch_size=16, seq_len=256, steps=60, on_gpu=False, bf16=False),
     "one-core": Work(4, 128, 4, 384, 4096, batch_size=16, seq_len=256, steps=60, on_gpu=False, cores=1),
     "nano": Work(4, 128, 4, 384, 4096, batch_size=32, seq_len=256, steps=600),
     "micro": Work(6, 384, 6, 1024, 8192, batch_size=32, seq_len=512, steps=300),

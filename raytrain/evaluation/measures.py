@@ -3,10 +3,10 @@
 import io
 import math
 from collections.abc import Mapping
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
 
 from raytrain.evaluation.encoding import Array, Encoded, first_requests
 from raytrain.evaluation.tasks import LoadedTask
@@ -112,7 +112,7 @@ def _interval(name: str, sample: ItemValues) -> tuple[float, float] | None:
     if not name.startswith("acc"):
         margin = _margin(sample.deviations)
         return None if margin is None else (mean - margin, mean + margin)
-    spread = ndtri(_QUANTILE) ** 2 * (sample.weights**2).sum() / sample.weights.sum() ** 2
+    spread = NormalDist().inv_cdf(_QUANTILE) ** 2 * (sample.weights**2).sum() / sample.weights.sum() ** 2
     margin = math.sqrt(spread * max(0.0, mean * (1 - mean)) + spread**2 / 4)
     low, high = ((mean + spread / 2 + sign * margin) / (1 + spread) for sign in (-1, 1))
     return max(0.0, min(low, mean)), min(1.0, max(high, mean))
@@ -121,6 +121,8 @@ def _interval(name: str, sample: ItemValues) -> tuple[float, float] | None:
 def _margin(deviations: Array) -> float | None:
     if (count := len(deviations)) < 2:
         return None
+    from scipy.special import stdtrit  # It would add a tenth to every worker's start.
+
     return float(stdtrit(count - 1, _QUANTILE)) * math.sqrt((deviations**2).sum() * count / (count - 1))
 
 

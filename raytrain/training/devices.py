@@ -57,6 +57,7 @@ class Marker:
     """A point in the work that this thread has queued on a device. The CPU is always past it."""
 
     def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._made_at = time.perf_counter()
         self._event: Any = None
         if device.type == "cuda":
@@ -66,7 +67,8 @@ class Marker:
 
     def wait(self) -> None:
         if self._event is not None:
-            self._event.synchronize()
+            with torch.cuda.device(self._device):  # Another thread would make a context on the first GPU.
+                self._event.synchronize()
 
     def seconds_since(self, earlier: "Marker") -> float:
         """By the device's own clock. It waits until the device is past this marker."""

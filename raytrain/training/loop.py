@@ -123,8 +123,7 @@ class _Loop:
         spec = self._spec
         requests = self._process_group.announce(lambda: self._requests(step))
         validates = step == self._last_step or step % int(spec.train.eval_every) == 0
-        scores = spec.is_scored_at(step)
-        logs = validates or scores or step == 1 or step % spec.train.log_every == 0
+        logs = validates or step == 1 or step % spec.train.log_every == 0
         began = time.perf_counter()
         batch = self._batches.batch(step)
         self._records.note_data_wait(since=began)
@@ -137,8 +136,9 @@ class _Loop:
         is_last = step == self._last_step or stops
         is_final = is_last or yields
         saves = is_final or has_work_at_risk or self._is_saved_by_the_spec(step)
-        due = _Due(step, logs, validates or is_last, scores or is_last, saves, is_last, is_final)
-        if logs or saves:
+        scores = is_last or spec.is_scored_at(step)
+        due = _Due(step, logs or is_last, validates or is_last, scores, saves, is_last, is_final)
+        if logs or scores or saves:
             with_metrics = logs and self._process_group.is_leader
             numbers = self._learner.numbers(loss_and_norm, with_metrics=with_metrics)
             if due.validates or due.scores:
@@ -188,14 +188,15 @@ class _Loop:
     # A step that is validated or scored
 
     def _evaluate(self, due: _Due, numbers: StepNumbers) -> None:
-        record = self._records.finish(self._records.begin(due.step, numbers))
+        bad_steps = numbers.values["bad_steps"]  # The device has caught up once this is read.
+        record = self._records.finish(self._records.begin(due.step, numbers)) if due.logs else {}
         if due.validates:
             record |= self._validate("val")
         if due.is_last:
             record |= self._validate("test")
         task_scores = self._task_scores(due.step) if due.scores else {}
-        self._reporter.record(record | task_scores)
-        _fail_if_diverged(due.step, numbers.values["bad_steps"], final_metrics=record if due.is_last else {})
+        self._record_if_any(due.step, record | task_scores)
+        _fail_if_diverged(due.step, bad_steps, final_metrics=record if due.is_last else {})
         if self._is_the_best(due.step, record) or due.saves:
             checkpoint = self._saver.snapshot(
                 self._learner, due.step, is_final=due.is_final, is_only_the_best=not due.saves
@@ -205,15 +206,15 @@ class _Loop:
     def _end_at_the_checkpoint(self, step: int) -> None:
         """For a run that was stopped while it had no worker. It is scored, and takes no further step."""
         losses = self._validate("val") | self._validate("test")
-        task_scores = self._task_scores(step)
-        if losses or task_scores:
-            self._reporter.record(
-                {"step": step, "tokens": step * self._spec.tokens_per_step} | losses | task_scores
-            )
+        self._record_if_any(step, losses | self._task_scores(step))
         _fail_if_diverged(step, float(self._learner.bad_steps), final_metrics=losses)
         if self._is_the_best(step, losses):
             self._saver.write(self._saver.snapshot(self._learner, step, is_final=True))
         self._sampler.sample_if_due(step, is_last=True)
+
+    def _record_if_any(self, step: int, values: Record) -> None:
+        if values:
+            self._reporter.record({"step": step, "tokens": step * self._spec.tokens_per_step} | values)
 
     def _validate(self, kind: HeldOut) -> Record:
         """Each worker takes a part of each source's sequences."""

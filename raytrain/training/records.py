@@ -101,7 +101,7 @@ class RecordMaker:
         data_seconds = (now.data_seconds - before.data_seconds) / steps
         checkpoint_seconds = (now.checkpoint_seconds - before.checkpoint_seconds) / steps
         training_seconds = step_seconds - checkpoint_seconds
-        if training_seconds <= 0:  # The host's work for a checkpoint was hidden behind the device's.
+        if training_seconds <= 0:  # On a GPU, these are differences between two clocks.
             return {}
         flops_per_second = self._flops / training_seconds
         values = {

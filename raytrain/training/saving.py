@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from typing import Self
 
 from raytrain.spec.sections.outputs import Checkpoint
@@ -45,6 +46,7 @@ class Saver:
         self._best = best
         self._thread = ThreadPoolExecutor(1)
         self._writes = deque[Future[None]]()
+        self._may_queue = 0  # writes, which the first snapshot's size tells
         self._unwritten_best: TrainingState | None = None
         self._saved_at = time.monotonic()
         self._write_seconds = 0.0
@@ -82,17 +84,14 @@ class Saver:
 
         Returns what `write` takes. That is None for a follower, and for a best step that can wait.
         """
-        with self._timesheet.on("checkpoints"):
+        with self._timed(learner, is_final):
             optimizer_state = learner.optimizer.state_dict()
             if not self._process_group.is_leader:
                 return None
             state = TrainingState.of(learner, optimizer_state, step, self._best)
-        is_small = state.size <= SMALL_BYTES
-        may_queue = min(MAX_QUEUED, SMALL_BYTES // state.size)
-        if not is_small or len(self._writes) >= may_queue:
-            Marker(learner.device).wait()  # The steps that are still queued are not the checkpoint's time.
-        with self._timesheet.on("checkpoints"):
-            self._wait_for_writes(leaving=max(0, may_queue - 1))
+            is_small = state.size <= SMALL_BYTES
+            self._may_queue = min(MAX_QUEUED, SMALL_BYTES // state.size)
+            self._wait_for_writes(leaving=max(0, self._may_queue - 1))
             if not is_final and state.size <= MAX_SHARE_OF_FREE_MEMORY * host_memory().available_bytes:
                 state = state.copy(learner.device, waits=not is_small)
         comes_soon = self._goes_by_time and time.monotonic() < self._saved_at + BEST_SECONDS
@@ -117,6 +116,14 @@ class Saver:
     def raise_if_failed(self) -> None:
         while self._writes and self._writes[0].done():
             self._writes.popleft().result()
+
+    def _timed(self, learner: Learner, is_final: bool) -> AbstractContextManager[None]:
+        """While the device has steps to do, the host's time is theirs, and not the checkpoint's."""
+        only_joins_queues = len(self._writes) < self._may_queue and self._process_group.size == 1
+        if learner.runs_ahead and only_joins_queues and not is_final:
+            return nullcontext()
+        Marker(learner.device).wait()
+        return self._timesheet.on("checkpoints")
 
     def _write_the_best(self) -> None:
         if self._unwritten_best:

@@ -31,7 +31,7 @@ def test_a_run_comes_back_only_within_its_owners_limits(api, as_user, out, back,
 
 def test_cancelling_and_retrying_does_not_get_round_the_limit_on_storage(api, as_user):
     ann = as_user("ann")
-    api.patch("/users/ann", json={"max_storage_bytes": 300_000})
+    api.patch("/users/ann", json={"max_storage_bytes": 900_000})
     first = ann.post("/runs", json={"spec": SPEC}).json()["id"]
     ann.post(f"/runs/{first}/cancel")
     assert ann.post("/runs", json={"spec": SPEC}).is_success

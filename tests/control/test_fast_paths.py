@@ -104,9 +104,17 @@ def test_measures_replace_the_estimates(store, queued):
     assert store.runs.demand(queued(*wide, "train.fused_loss=false")).gpu_bytes > 15 * GIB
 
 
+@pytest.mark.parametrize("outcome", [Outcome.YIELDED, Outcome.INTERRUPTED, Outcome.LOST])
+def test_a_run_shares_a_process_again_unless_it_may_have_brought_one_down(store, queued, outcome):
+    run = queued()
+    attempt = store.attempts.start(run, "worker", [SHARE], "here")
+    store.attempts.close(attempt, outcome, None, 0.0)
+    assert kind_of(store, run).launch(store, run, [SHARE]).may_share_process == (outcome is Outcome.YIELDED)
+
+
 def test_runs_share_a_process_only_where_they_may_have_a_graph(store, queued):
     def shares(*changes):
-        return kind_of(store, run := queued(*changes)).launch(store, run, [SHARE], 1).may_share_process
+        return kind_of(store, run := queued(*changes)).launch(store, run, [SHARE]).may_share_process
 
     assert store.cluster.settings().share_processes and shares()
     assert not shares("train.cuda_graph=false") and not shares("train.steps=10")

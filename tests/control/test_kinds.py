@@ -48,7 +48,7 @@ def started(home, store):
 
 def test_it_is_queued_paused_retried_shown_and_archived(api, home, store, job, tmp_path):
     attempt = started(home, store)
-    assert kind_of(store, job).launch(store, job, (), 1).spec["to"] == 50
+    assert kind_of(store, job).launch(store, job, ()).spec["to"] == 50
     store.attempts.report(attempt, Report(1, 20, 1, records := [{"step": 20}], [(0, "twenty")]))
     TensorBoardWriter(home, store).add(attempt, records)
     StopConditions(store, Isolation(store, Exception)).enforce()

@@ -13,7 +13,7 @@ from tests.support.s3_server import S3Server
 from tests.support.samples import documents, tiny_spec
 from tests.support.tools import needs
 
-pytestmark = needs("weed")
+pytestmark = [needs("weed"), pytest.mark.long]
 
 
 def put(bucket, name, content):

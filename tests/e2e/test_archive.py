@@ -28,6 +28,7 @@ def test_nothing_is_lost_to_an_outage_in_mid_upload_or_with_the_home(tmp_path, u
             found = s3.files.get_file_info(fs.FileSelector(f"lab/raytrain/runs/{run}", True, True))
             return [info.base_name for info in found if info.is_file]
 
+        eventually(lambda: not storage().pending_runs)
         large = service.submit(*LARGE)
         eventually(lambda: "model.safetensors" in archived(large), pause=0.02)
         s3.kill()

@@ -147,4 +147,4 @@ def test_a_proof_is_made_on_a_free_gpu_while_the_data_is_prepared(service):
     assert finished.fast_paths[0].reason.startswith("proved, with gradients within")
     assert len(trial_times(service)) == 2
     assert max(trial_times(service)) < finished.started_at
-    assert "its fast paths are tried on gpu:0" in service.log(run)
+    assert "(100% of GPU 0), which is free" in service.log(run)

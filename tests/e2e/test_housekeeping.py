@@ -139,12 +139,15 @@ def test_waiting_commands_share_one_python_and_keep_their_own_settings(service):
     service.prefix = ()
 
     def waiting():
-        keepers = titled(psutil.process_iter(), "-m raytrain.keeper")
-        ours = [each for each in keepers if each.environ().get("RAYTRAIN_HOME") == str(service.home.root)]
-        return {int(each.environ()["OWN"]): each for each in ours if "OWN" in each.environ()}
+        found = {}
+        for keeper in titled(psutil.process_iter(["name", "environ"]), "-m raytrain.keeper"):
+            environment = keeper.info["environ"] or {}  # It may have ended meanwhile.
+            if environment.get("RAYTRAIN_HOME") == str(service.home.root) and "OWN" in environment:
+                found[int(environment["OWN"])] = keeper
+        return found
 
     def awake():
-        return [number for number, keeper in waiting().items() if keeper.name() != "sh"]
+        return [number for number, keeper in waiting().items() if keeper.info["name"] != "sh"]
 
     (first,) = eventually(lambda: len(found := awake()) == 1 and found, 30)
     waiting()[first].kill()  # Another takes its place.

@@ -1,5 +1,6 @@
 """The scores are those of the real lm-eval, item by item. Its data sets are files of the test's own."""
 
+import inspect
 import io
 import json
 import shutil
@@ -122,7 +123,8 @@ def test_a_named_task_is_as_lm_eval_defines_it(model, tmp_path, monkeypatch):
     write_dataset("allenai/ai2_arc", "ARC-Easy", ("train", "validation", "test"), records)
     task = harness.harness_task("arc_easy", settings_for("arc_easy", shots=1, limit=15))
     assert task.items[0].requests[0][0].endswith(f"Question: {records[0]['question']}\nAnswer:")
-    manager = TaskManager()
+    folders = [str(Path(inspect.getfile(TaskManager)).with_name(name)) for name in ("arc", "gsm8k")]
+    manager = TaskManager(include_path=folders, include_defaults=False)  # Reading all of them is slow.
     assert_agree(
         measured(model, task), of_lm_eval(model, "arc_easy", manager, num_fewshot=1, limit=15), "arc_easy"
     )

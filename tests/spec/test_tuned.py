@@ -20,7 +20,7 @@ def value(spec, key):
 
 
 CLASSIC_KEYS = (
-    "model.family model.heads model.ffn model.init train.batch_size train.steps train.eval_every "
+    "model.family model.heads model.ffn model.init train.batch_size train.steps "
     "optimizer.name optimizer.lr schedule.kind schedule.warmup schedule.min_lr"
 )
 
@@ -28,9 +28,9 @@ CLASSIC_KEYS = (
 @pytest.mark.parametrize(
     ("model", "values"),
     [
-        ("{}", ("llama", 4, 384, 0.05, 16, 245, 200, "muon", 1e-2, "cosine", 81, 1e-3)),
-        ("{layers: 2, hidden: 64}", ("llama", 4, 192, 0.05, 16, 245, 200, "adamw", 5e-3, "cosine", 81, 5e-4)),
-        ("{preset: small}", ("llama", 12, 2048, 0.02, 128, 8, 500, "adamw", 6e-4, "cosine", 2, 6e-5)),
+        ("{}", ("llama", 4, 384, 0.05, 16, 245, "muon", 1e-2, "cosine", 81, 1e-3)),
+        ("{layers: 2, hidden: 64}", ("llama", 4, 192, 0.05, 16, 245, "adamw", 5e-3, "cosine", 81, 5e-4)),
+        ("{preset: small}", ("llama", 12, 2048, 0.02, 128, 8, "adamw", 6e-4, "cosine", 2, 6e-5)),
     ],
 )
 def test_without_a_recipe_the_defaults_are_the_first_releases(model, values):

@@ -10,6 +10,7 @@ STEPS, BATCH = 50, 8
 
 @pytest.mark.parametrize("micro_batch", [BATCH, 2])
 @pytest.mark.parametrize(("family", "kind"), [("llama", "cosine"), ("gpt_neox", "linear")])
+@pytest.mark.long
 def test_fifty_steps_match(bench, tmp_path, family, kind, micro_batch):
     run = bench(
         *(f"model.family={family}", "model.layers=2", f"train.steps={STEPS}", f"train.batch_size={BATCH}"),

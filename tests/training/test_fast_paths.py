@@ -306,6 +306,7 @@ def test_the_memory_estimate_knows_the_size_of_a_chunk():
     assert fused_loss.CHUNK_LOGITS["cuda"] == cost.GPU_CHUNK_LOGITS
 
 
+@pytest.mark.long
 def test_the_benchmarks_loop_needs_none_of_the_services_packages():
     code = "import sys; sys.modules.update(dict.fromkeys(sys.argv[1:])); import benchmarks.speed.__main__"
     absent = ["ray", "pydantic", "pyarrow", "msgspec", "psutil", "xxhash", "fastapi", "platformdirs"]

@@ -184,7 +184,7 @@ def test_test_sources_are_scored_and_the_batch_limit_holds_over_all_sources(benc
 
 def test_listed_steps_and_each_best_validation_are_saved(bench):
     changes = ("checkpoint.at=[0, 1, 4, 999]", "train.eval_every=5", "train.steps=40")
-    changes += ("schedule={kind: constant, warmup: 40}", "optimizer.lr=1")
+    changes += ("schedule={kind: constant, warmup: 40}", "optimizer.lr=1", "checkpoint.every=1000")
     whole = bench(*changes).train()
     losses = {record["step"]: record["val_loss"] for record in whole.records if "val_loss" in record}
     records = [

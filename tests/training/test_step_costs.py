@@ -35,8 +35,8 @@ class Calls(TorchDispatchMode):
         return operation(*arguments, **(named or {}))
 
 
-def calls_of_a_step(spec, packed=False, logged=False):
-    learner = build_learner(spec, 256, CPU, ProcessGroup(), packed=packed)
+def calls_of_a_step(spec, logged=False):
+    learner = build_learner(spec, 256, CPU, ProcessGroup())
     batch = np.random.default_rng(0).integers(0, 257, (spec.train.batch_size, spec.train.seq_len + 1))
     learner.step(1, batch, 1e-3)
     with Calls() as calls:
@@ -56,9 +56,17 @@ def calls_of_a_step(spec, packed=False, logged=False):
     ],
     ids=" ".join,
 )
-def test_no_step_waits_for_the_device(changes, packed):
-    calls = calls_of_a_step(tiny_spec("unread", overrides=changes), packed, logged=True)
-    assert calls.total() > 50 and not calls.keys() & {*WAITS_FOR_THE_DEVICE}
+def test_no_step_record_or_pass_of_a_validation_waits_for_the_device(changes, packed):
+    learner = build_learner(tiny_spec("unread", overrides=changes), 256, CPU, ProcessGroup(), packed=packed)
+    learner.step(1, rows(4), 1e-3)
+    calls, reads = costs_of(
+        lambda: learner.numbers(learner.step(2, rows(4), 1e-3, logged=True), with_metrics=True)
+    )
+    assert calls > 50
+    assert reads == 0
+    calls, reads = costs_of(lambda: learner.validator.sums([rows(8)], list))
+    assert calls > 50
+    assert reads == 1
 
 
 def test_a_nano_step_keeps_to_its_budget_of_calls(monkeypatch):

@@ -22,7 +22,6 @@ from raytrain_cli.selftest.report import Skipped, require
 WAIT_SECONDS = 300
 TINY = (
     "model={layers: 2, hidden: 32, heads: 2, ffn: 64}",
-    "data.tokenizer=bytes",
     "train={steps: 20, seq_len: 32, batch_size: 4, compile: false, log_every: 1}",
     "resources.cpus=1",
 )
@@ -33,8 +32,8 @@ class RunChecks:
     def __init__(self, folder: Path, gpus: list[int]) -> None:
         self._home, self._faults, self._gpus = Home(folder / "home"), folder / "code" / "faults.py", gpus
         self._spec = {
-            "model": {"preset": "nano"},
-            "data": {"sources": [{"builtin": "python-stdlib"}]},
+            "model": {"preset": "nano", "vocab": 4096},
+            "data": {"sources": [{"builtin": "python-stdlib"}], "tokenizer": "bytes"},
             "train": {"steps": 1000},
         }
         self._client: Client | None = None
@@ -88,7 +87,7 @@ class RunChecks:
 
     def memory(self) -> str:
         changes = ["train.steps=5", "train.eval_batches=2"]
-        changes += ["model.preset=mini", "model.vocab=4096", "resources.gpu=1"] if self._gpus else []
+        changes += ["model.preset=mini", "resources.gpu=1"] if self._gpus else []
         run = self._finish(self._submit(*changes))
         estimate = self.client.outlook(run.spec).worker_bytes - (CUDA_CONTEXT_BYTES if self._gpus else 0)
         found = f"a run held {fmt.size(run.peak_bytes)} of its {'GPU' if self._gpus else 'host'}"

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from transformers import DynamicCache
 
 from raytrain.data.tokenizers.store import leading_ids
+from raytrain.training.devices import INFERENCE_LOCK
 from raytrain.training.models.building import as_ids
 
 TOP_K = 50
@@ -40,7 +41,9 @@ def next_ids(
     prompt_length = len(ids)
     predict = _Predictor(model)
     while True:
-        logits = predict(ids)[:vocab].float().cpu()
+        with INFERENCE_LOCK:
+            logits = predict(ids)
+        logits = logits[:vocab].float().cpu()
         if len(ids) == prompt_length:
             logits[stops] = -torch.inf
         ids.append(_choose(logits, temperature, top_p, generator))

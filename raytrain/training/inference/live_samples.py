@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from raytrain.spec import Spec
 from raytrain.training import cuda_errors
-from raytrain.training.devices import INFERENCE_LOCK, Marker
+from raytrain.training.devices import Marker
 from raytrain.training.inference.generation import next_ids, prompt_ids
 from raytrain.training.interfaces import Reporter
 from raytrain.training.step import Learner
@@ -62,7 +62,7 @@ class Sampler:
         has_narrow_weights = any(weight.element_size() < 4 for weight in model.parameters())
         model.eval()
         try:
-            with INFERENCE_LOCK, self._learner.autocast() if has_narrow_weights else nullcontext():
+            with self._learner.autocast() if has_narrow_weights else nullcontext():
                 new_ids = next_ids(model, ids, tokenizer.get_vocab_size(), eos_id, TEMPERATURE, seed=step)
                 return str(tokenizer.decode([*ids, *islice(new_ids, self._tokens)]))
         finally:

@@ -18,9 +18,11 @@ _LEFT_OUT = (
 
 
 def _start_no_helpers(node):
-    """They serve the dashboard, a driver that prints its workers' output, and ray:// addresses."""
+    """They serve the dashboard, a driver that prints its workers' output, ray:// and the autoscaler."""
     for start in ("start_api_server", "start_log_monitor", "start_ray_client_server"):
         setattr(node.Node, start, lambda *_, **__: None)
+    start_monitor = node.Node.start_monitor
+    node.Node.start_monitor = lambda self: self._ray_params.autoscaling_config and start_monitor(self)
 
 
 def _shorten_the_import_of_transformers(import_utils):
