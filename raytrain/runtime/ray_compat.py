@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ray._private import worker
 from ray._private.runtime_env.working_dir import upload_working_dir_if_needed
 from ray._private.state import state
 from ray.autoscaler.v2.sdk import get_cluster_status
@@ -19,6 +20,11 @@ def available_resources() -> dict[str, dict[str, float]]:
 
 def draining_nodes() -> set[str]:
     return set(state.get_draining_nodes())
+
+
+def stop_log_monitor() -> None:
+    """For the Ray that this process has started. `ray.init` has no option to leave the monitor out."""
+    worker.global_worker.node.kill_log_monitor(check_alive=False)
 
 
 def upload_working_dir(folder: Path, scratch: Path) -> dict[str, Any]:

@@ -447,6 +447,9 @@ _VERSION_3 = """
     ALTER TABLE users ADD COLUMN has_joined INTEGER NOT NULL DEFAULT 0;  -- and so chose their own name
     UPDATE users SET has_joined = 1 WHERE name IN (SELECT user FROM identities);
 
+    CREATE INDEX metrics_not_finite ON metrics (run_id, step, loss, grad_norm)
+        WHERE loss IS NULL OR grad_norm IS NULL;
+
     -- Where a run's time goes. The runs of earlier releases keep a NULL in `timed_as`, and are not timed.
     ALTER TABLE runs ADD COLUMN timed_as TEXT;
     ALTER TABLE runs ADD COLUMN timed_since REAL;

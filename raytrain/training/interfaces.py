@@ -20,6 +20,9 @@ class Batches(Protocol):
     def batch(self, step: int) -> Ids:
         """This worker's rows. They depend on the step alone."""
 
+    def is_at_hand(self, step: int) -> bool:
+        """Whether `batch` is sure not to wait for that step's tokens."""
+
     def epoch(self, step: int) -> float | None: ...
 
     def validation(self) -> list[ValidationSet]: ...

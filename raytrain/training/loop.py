@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from raytrain import custom_metrics
+from raytrain.data.cache.shards import Ids
 from raytrain.errors import DIVERGED, BadInput
 from raytrain.metrics import Record, rounded
 from raytrain.spec import Spec
@@ -24,6 +25,7 @@ from raytrain.training.profiling import Tracer
 from raytrain.training.records import PendingRecord, RecordMaker
 from raytrain.training.saving import Saver
 from raytrain.training.step import StepNumbers
+from raytrain.training.turns import Turn
 
 MAX_BAD_STEPS = 5
 Result = Literal["finished", "stopped", "yielded"]
@@ -98,6 +100,7 @@ class _Loop:
         self._listed_saves = set(spec.checkpoint.at)
         self._sampler = Sampler(spec, start.learner, batches.eos_id, reporter)
         self._records = RecordMaker(spec, start, batches, process_group, reporter.timesheet)
+        self._turn = Turn(is_needed=start.learner.plan.uses("cuda_graph"))
         self._unreported: _Unreported | None = None
 
     def run(self) -> Result:
@@ -110,7 +113,7 @@ class _Loop:
         if not start.is_resumed and 0 in self._listed_saves:
             self._saver.write(self._saver.snapshot(self._learner, 0, is_final=False))
         window = self._spec.logging.profile if self._process_group.is_leader else None
-        with Tracer(window, self._reporter) as tracer:
+        with Tracer(window, self._reporter) as tracer, self._turn:
             for step in range(start.step + 1, self._last_step + 1):
                 tracer.before(step)
                 due = self._train_one_step(step)
@@ -124,9 +127,8 @@ class _Loop:
         requests = self._process_group.announce(lambda: self._requests(step))
         validates = step == self._last_step or step % int(spec.train.eval_every) == 0
         logs = validates or step == 1 or step % spec.train.log_every == 0
-        began = time.perf_counter()
-        batch = self._batches.batch(step)
-        self._records.note_data_wait(since=began)
+        batch = self._batch(step)
+        self._turn.take_for_a_step()
         loss_and_norm = self._learner.step(step, batch, learning_rate(spec, step), logged=logs)
         self._reporter.heartbeat(step)
         self._report()
@@ -145,8 +147,18 @@ class _Loop:
                 self._evaluate(due, numbers)
             else:
                 self._report_later(due, numbers)
-        self._sampler.sample_if_due(step, is_last)
+        if is_last or self._sampler.is_due():
+            self._turn.give_way()
+            self._sampler.sample(step)
         return due
+
+    def _batch(self, step: int) -> Ids:
+        if not self._batches.is_at_hand(step):
+            self._turn.give_way()
+        began = time.perf_counter()
+        batch = self._batches.batch(step)
+        self._records.note_data_wait(since=began)
+        return batch
 
     def _is_saved_by_the_spec(self, step: int) -> bool:
         every = self._spec.checkpoint.every
@@ -165,9 +177,10 @@ class _Loop:
 
     def _report_later(self, due: _Due, numbers: StepNumbers) -> None:
         record = self._records.begin(due.step, numbers) if due.logs else None
-        checkpoint = (
-            self._saver.snapshot(self._learner, due.step, is_final=due.is_final) if due.saves else None
-        )
+        checkpoint = None
+        if due.saves:
+            self._turn.give_way()
+            checkpoint = self._saver.snapshot(self._learner, due.step, is_final=due.is_final)
         self._unreported = _Unreported(due.step, numbers, record, checkpoint)
         # The workers of a gang must report together, and only the first knows whether it has made a copy.
         may_have_no_copy = due.saves and self._process_group.size > 1
@@ -180,14 +193,20 @@ class _Loop:
             return
         step, numbers, record, checkpoint = self._unreported
         self._unreported = None
+        self._turn.give_way()
+        bad_steps = numbers.values["bad_steps"]  # The device is past that step once this is read.
         if record:
+            self._turn.take()
             self._reporter.record(self._records.finish(record))
-        _fail_if_diverged(step, numbers.values["bad_steps"], final_metrics={})
-        self._saver.write(checkpoint)
+        _fail_if_diverged(step, bad_steps, final_metrics={})
+        if checkpoint:
+            self._turn.give_way()
+            self._saver.write(checkpoint)
 
     # A step that is validated or scored
 
     def _evaluate(self, due: _Due, numbers: StepNumbers) -> None:
+        self._turn.give_way()
         bad_steps = numbers.values["bad_steps"]  # The device has caught up once this is read.
         record = self._records.finish(self._records.begin(due.step, numbers)) if due.logs else {}
         if due.validates:
@@ -210,7 +229,7 @@ class _Loop:
         _fail_if_diverged(step, float(self._learner.bad_steps), final_metrics=losses)
         if self._is_the_best(step, losses):
             self._saver.write(self._saver.snapshot(self._learner, step, is_final=True))
-        self._sampler.sample_if_due(step, is_last=True)
+        self._sampler.sample(step)
 
     def _record_if_any(self, step: int, values: Record) -> None:
         if values:

@@ -109,7 +109,8 @@ class Learner:
             (targets,) = self._process_group.sum([float(own_targets)])
             self._targets.fill_(max(1, targets))
         with STEP_LOCK:
-            self._seed(step)
+            if self.config.has_a_training_mode or not self._graph:  # Otherwise it draws no random number.
+                self._seed(step)
             self.optimizer.set_rate(lr)
             if self._graph:
                 return self._graph(torch.from_numpy(batch))

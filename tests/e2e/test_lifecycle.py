@@ -32,6 +32,7 @@ def test_racing_submits_start_one_service_and_runs_outlive_down_and_a_kill(
             )
             own.up().finish(short)
             own.reach(run, 1)
+            assert not own.processes("log_monitor")
 
             started = psutil.Process(own.home.last_service().pid).children(recursive=True)
             sockets = [each for process in started if is_alive(process) for each in process.net_connections()]

@@ -18,6 +18,7 @@ def _plant():
             self._graph.replay = lambda: self.result.mul_(0.999)
 
     graphs.GraphedCall.__init__ = capture_on_two_tokens
+    graphs.WARM_UP_CALLS = 0  # The capture's one real step is enough: its update is arithmetic on the CPU.
     graphs.record = lambda work, pool: (SimpleNamespace(replay=lambda: None, pool=lambda: None), work())
     plan.why_impossible = lambda *_: None
 

@@ -68,6 +68,9 @@ class _Mapped:
         self.supply = supply
         self._shards: OrderedDict[tuple[str, int], Shard] = OrderedDict()
 
+    def has(self, key: str, number: int) -> bool:
+        return (key, number) in self._shards
+
     def get(self, key: str, number: int, info: ShardInfo) -> Shard:
         if (key, number) not in self._shards:
             self._shards[key, number] = self.supply.shard(key, number, info)
@@ -97,6 +100,11 @@ class _Entry:
     @property
     def all_tokens(self) -> int | None:
         return int(self._starts[-1]) if self._layout.complete else None
+
+    @property
+    def is_all_mapped(self) -> bool:
+        numbers = range(len(self._layout.shards))
+        return self._layout.complete and all(self._mapped.has(self._key, number) for number in numbers)
 
     def _shard(self, number: int) -> Shard:
         return self._mapped.get(self._key, number, self._layout.shards[number])
@@ -162,6 +170,9 @@ class DataLoader:
             self._ahead = self._gather(self._steps)
         batch: Ids = self._ahead[step - self._steps.start].astype(np.int64)
         return batch
+
+    def is_at_hand(self, step: int) -> bool:
+        return step in self._steps or all(entry.is_all_mapped for entry in self._entries)
 
     def epoch(self, step: int) -> float | None:
         """Of the source that is repeated most. One that was not read to its end has no known size."""

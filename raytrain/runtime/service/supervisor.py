@@ -20,7 +20,7 @@ from raytrain.control.runs.endings import end_attempt
 from raytrain.control.upkeep import health
 from raytrain.errors import RaytrainError
 from raytrain.home import Home
-from raytrain.runtime import actors
+from raytrain.runtime import actors, ray_compat
 from raytrain.runtime.cache_actor import CacheActor
 from raytrain.runtime.cluster.autoscaler import Autoscaler
 from raytrain.runtime.recorder import Recorder
@@ -126,6 +126,8 @@ class Supervisor:
             if cause:
                 raise RaytrainError(f"one of Ray's processes cannot start: {cause}") from error
             raise
+        if embedded_arguments:
+            ray_compat.stop_log_monitor()  # It polls for lines to send to a driver that takes none.
         self._store.cluster.set_ray_address(ray.get_runtime_context().gcs_address)
 
     def _supervise_once(self) -> None:

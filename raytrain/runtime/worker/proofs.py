@@ -142,6 +142,9 @@ class _RandomBatches:
         ids: Ids = np.random.default_rng(step).zipf(1.2, self._shape) % self._vocab
         return ids
 
+    def is_at_hand(self, step: int) -> bool:
+        return True
+
     def epoch(self, step: int) -> None:
         return None
 

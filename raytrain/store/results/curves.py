@@ -2,12 +2,14 @@
 
 import heapq
 from collections.abc import Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from raytrain.metrics import MAX_OUTLIERS, STANDS_OUT, Record
 from raytrain.store.columns import from_json, to_json
 from raytrain.utils.sqlite import Database
 
+USUAL_ROWS = 16  # A part's first records tell its usual value, since a mean of all would double the time.
 _IN_PART = "FROM metrics INDEXED BY metrics_in_brief WHERE run_id = ? AND step >= ? AND step < ?"
 
 
@@ -122,24 +124,31 @@ class Curves:
             return {row[0] for row in few}, len(few)
         last = self._db.value("SELECT max(step) FROM metrics WHERE run_id = ?", run_id)
         width = 2 ** (last // points).bit_length()  # a power of two, so that a growing curve keeps its points
-        columns = ", ".join(f"count({name}), avg({name}), max({name})" for name in STANDS_OUT)
-        steps, count, outliers, first_nans = {last}, 0, [], dict[str, int]()
+        steps = {last, *self._first_nans(run_id)}
+        count = 0
+        outliers = []
         for start in range(0, last + 1, width):
-            part = run_id, start, start + width
-            first, size, *numbers = self._db.rows(f"SELECT min(step), count(*), {columns} {_IN_PART}", *part)[
-                0
-            ]
-            steps.update([first] if size else [])
-            count += size
-            for (name, factor), at in zip(STANDS_OUT.items(), range(0, len(numbers), 3), strict=True):
-                finite, mean, highest = numbers[at : at + 3]
-                if finite < size and name not in first_nans:
-                    first_nans[name] = self._db.value(
-                        f"SELECT min(step) {_IN_PART} AND {name} IS NULL", *part
-                    )
-                # Beside the mean of the others, since in a small part it would lift the mean itself.
-                if finite > 1 and highest > factor * (others := (mean * finite - highest) / (finite - 1)) > 0:
-                    outliers.append((highest / others / factor, name, part))
+            part = (run_id, start, start + width)
+            first_rows = self._db.rows(f"SELECT step, loss, grad_norm {_IN_PART} LIMIT {USUAL_ROWS}", *part)
+            if not first_rows:
+                continue
+            steps.add(first_rows[0]["step"])
+            (whole,) = self._db.rows(
+                f"SELECT count(*), max(loss) AS loss, max(grad_norm) AS grad_norm {_IN_PART}", *part
+            )
+            count += whole[0]
+            for name, factor in STANDS_OUT.items():
+                # The highest is left out, since in a small part it would lift the mean itself.
+                others = [row[name] for row in first_rows if row[name] not in (None, whole[name])]
+                if others and whole[name] > factor * fmean(others) > 0:
+                    outliers.append((whole[name] / fmean(others) / factor, name, part))
         for _, name, part in heapq.nlargest(MAX_OUTLIERS, outliers):
             steps.add(self._db.value(f"SELECT step, max({name}) {_IN_PART}", *part))
-        return steps | set(first_nans.values()), count
+        return steps, count
+
+    def _first_nans(self, run_id: str) -> set[int]:
+        sql = (
+            "SELECT min(step) FROM metrics INDEXED BY metrics_not_finite "
+            "WHERE run_id = ? AND (loss IS NULL OR grad_norm IS NULL)"
+        )
+        return {self._db.value(f"{sql} AND {name} IS NULL", run_id) for name in STANDS_OUT} - {None}

@@ -1,5 +1,6 @@
 """Text from the newest weights while a run trains. It changes none of the run's numbers."""
 
+import math
 import time
 from contextlib import nullcontext
 from itertools import islice
@@ -34,14 +35,15 @@ class Sampler:
         definition = self._reporter.tokenizer_definition() if self._tokens else None
         return Tokenizer.from_str(definition) if definition else None
 
-    def sample_if_due(self, step: int, is_last: bool) -> None:
+    def is_due(self) -> bool:
         if self._reporter.wants_a_sample():
             self._due_at = 0.0
-        is_due = time.monotonic() > self._due_at and self._tokenizer.done()
-        if not (is_due or is_last):
-            return
+        return time.monotonic() > self._due_at and self._tokenizer.done()
+
+    def sample(self, step: int) -> None:
         tokenizer = self._tokenizer.result()
         if not tokenizer or self._eos_id is None:
+            self._due_at = math.inf
             return
         Marker(self._learner.device).wait()  # The steps that are still queued are not the sample's time.
         began = time.monotonic()

@@ -76,7 +76,7 @@ class ModelOptimizer:
         """A captured step reads its rates from tensors. They are views of one, which one launch sets."""
         scales = [group["lr_scale"] for group in self.groups]
         rates = torch.zeros(len(scales), device=device)
-        self._rates_on_device = (torch.tensor(scales, dtype=torch.float64, device=device), rates)
+        self._rates_on_device = (torch.tensor(scales, dtype=rates.dtype, device=device), rates)
         for group, rate in zip(self.groups, rates, strict=True):
             group.update(lr=rate, capturable=device.type == "cuda")
 

@@ -94,7 +94,7 @@ export function TimeSpent({ time }) {
     numberColumn("Time", ([, seconds]) =>
       seconds < 60 ? `${seconds.toFixed(2)} s` : format.duration(seconds),
     ),
-    numberColumn("Share", ([, seconds]) => format.percent(seconds / time.total_seconds)),
+    numberColumn("Share", ([, seconds]) => `${((100 * seconds) / time.total_seconds).toFixed(1)}%`),
   ];
   const speeds =
     time.in_steps &&

@@ -27,7 +27,8 @@ function trainingTiles(run, diagnosis) {
     tiles["Time limit"] = format.duration(run.spec.time);
   } else {
     tiles["Tokens"] = format.count(run.tokens);
-    tiles["Tokens/s"] = format.count(run.tokens_per_second);
+    const meanSpeed = run.finished_at && run.time?.in_steps?.tokens_per_second;
+    tiles["Tokens/s"] = format.count(meanSpeed || run.tokens_per_second);
   }
   return tiles;
 }

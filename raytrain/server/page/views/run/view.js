@@ -23,19 +23,25 @@ const MAX_LOG_LINES = 500;
 const FORMS = { edit: LabelForm, publish: PublishForm, download: DownloadForm };
 
 async function loadRun(path, previous) {
-  const [insight, scores, checkpoints] = await Promise.all([
+  // A long curve is the slowest to come, so at first the rest is fetched beside it.
+  const [insight, scores, checkpoints, firstDetails] = await Promise.all([
     get(`${path}/insight`),
     get(`${path}/scores`),
     get(`${path}/checkpoints`),
+    previous ? null : get(path).then((run) => loadDetails(path, run)),
   ]);
-  const { run } = insight;
+  const details = firstDetails ?? (await loadDetails(path, insight.run, previous));
+  return { insight, scores, checkpoints, ...details };
+}
+
+async function loadDetails(path, run, previous) {
   // The provenance changes only when the run does one of these things.
   const phase = `${run.state} ${run.attempts} ${run.workers.length}`;
   const [log, provenance] = await Promise.all([
     run.is_redacted ? [] : extendLog(path, previous?.log ?? []),
     phase === previous?.phase ? previous.provenance : get(`${path}/provenance`),
   ]);
-  return { insight, scores, checkpoints, log, provenance, phase };
+  return { log, provenance, phase };
 }
 
 async function extendLog(path, lines) {
