@@ -2,18 +2,21 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 
 import numpy as np
 import pytest
 import torch
 
-from raytrain.training import plan
+from raytrain.training import plan, turns
 from raytrain.training.building import build_learner
 from raytrain.training.fast import graphs
 from raytrain.training.process_group import ProcessGroup
+from raytrain.training.saving import Saver
 from raytrain.training.step import Learner
 from tests.support import graph_stand_in
 from tests.support.samples import tiny_spec, without_clock
+from tests.support.service import eventually
 
 GRAPHED = "train.cuda_graph=true"
 
@@ -89,3 +92,48 @@ def test_the_timesheet_has_each_activity_and_the_records_agree_with_it(bench):
     assert seconds.keys() == {"starting", "steps", "validation", "checkpoints", "samples"}
     by_records = sum(record["step_ms"] - record["checkpoint_ms"] for record in run.records) / 1000
     assert 0 < by_records <= 1.01 * seconds["steps"]
+
+
+@pytest.mark.usefixtures("graph_on_the_cpu")
+@pytest.mark.parametrize("wait", ["tokens", "the disk", "a validation"])
+def test_a_graphed_run_that_waits_has_given_up_its_turn(bench, monkeypatch, wait):
+    run = bench(GRAPHED, "train.log_every=100", "train.eval_every=15", "checkpoint.every=8")
+    loader = run.cache.loader(run.pinned)
+    run.cache.loader = lambda _: loader
+    was_held = []
+
+    def noting(function, is_waiting=lambda *_: True):
+        def call(*arguments, **options):
+            if is_waiting(*arguments):
+                was_held.append(turns._turn.locked())
+            return function(*arguments, **options)
+
+        return call
+
+    if wait == "tokens":
+        loader.is_at_hand = lambda step: step % 5 != 0
+        loader.batch = noting(loader.batch, lambda step: step % 5 == 0)
+    elif wait == "the disk":
+        monkeypatch.setattr(Saver, "snapshot", noting(Saver.snapshot))
+    else:
+        loader.validation = noting(loader.validation)
+    run.train()
+    assert len(was_held) >= 2
+    assert not any(was_held)
+    assert not turns._turn.locked()
+
+
+def test_no_run_keeps_its_turn_while_another_waits_for_one():
+    order = []
+
+    def take_steps(name):
+        with turns.Turn(is_needed=True) as turn:
+            for _ in range(3 * turns.MAX_STEPS):
+                turn.take_for_a_step()
+                if len(order) < 4 * turns.MAX_STEPS:
+                    eventually(turns._next_in_line.locked, seconds=30, pause=0.001)
+                order.append(name)
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(take_steps, "ab"))
+    assert [len(list(steps)) for _, steps in groupby(order)][:4] == [turns.MAX_STEPS] * 4
