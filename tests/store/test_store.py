@@ -1,5 +1,6 @@
 import json
 import sqlite3
+import sys
 from contextlib import closing
 
 import pytest
@@ -113,3 +114,13 @@ def test_version_1_keeps_its_pending_requests_and_gains_its_lengths(tmp_path, as
     assert store.attempts.report(store.attempts.open(run)[0].id, Report(10**6, 7, 1)) == orders
     assert (store.runs.size(run).last_step, store.runs.size(run).max_seconds) == (101, 60)
     assert store.views.search(name="whole")[0].last_step == 600 and store.cluster.view().machine_types
+
+
+def test_a_thinned_curve_takes_the_largest_numbers(tmp_path):
+    store = Store(tmp_path / "store.db")
+    size = JobSize({}, parameters=1, total_steps=99, tokens_per_step=1, flops_per_step=1, demand=Demand())
+    run = store.runs.create({"name": "a", "priority": "normal"}, size, "alice", None)
+    store.curves.add(run, [{"step": step, "loss": sys.float_info.max} for step in range(1, 100)])
+    curve = store.curves.thinned(run, 10)
+    assert [record["step"] for record in curve.records][-2:] == [96, 99]
+    assert curve.train_records == 99

@@ -1,16 +1,39 @@
 """A run's metric records: whole, or thinned to what a chart and the diagnosis need."""
 
 import heapq
+import json
 from collections.abc import Sequence
-from statistics import fmean
+from operator import itemgetter
 from typing import NamedTuple
 
 from raytrain.metrics import MAX_OUTLIERS, STANDS_OUT, Record
 from raytrain.store.columns import from_json, to_json
 from raytrain.utils.sqlite import Database
 
-USUAL_ROWS = 16  # A part's first records tell its usual value, since a mean of all would double the time.
 _IN_PART = "FROM metrics INDEXED BY metrics_in_brief WHERE run_id = ? AND step >= ? AND step < ?"
+_OF_EACH_PART = (
+    "FROM metrics INDEXED BY metrics_in_brief WHERE run_id = ?1 AND step >= value AND step < value + ?2"
+)
+# For each part: its start; its size and highest values; and its first step and usual values. Those are the
+# means of its first records, since means of all would double the time, less the highest, which would lift
+# them. It is all one row, because each row costs a turn at the GIL.
+_PARTS = f"""
+    SELECT json_group_array(json_array(
+        value,
+        json((SELECT json_array(count(*), max(loss), max(grad_norm)) {_OF_EACH_PART})),
+        json((
+            SELECT json_array(
+                min(step),
+                (total(loss) - max(loss)) / (count(loss) - 1),
+                (total(grad_norm) - max(grad_norm)) / (count(grad_norm) - 1)
+            ) FROM (
+                SELECT step,  -- The limits keep the sums finite, as JSON needs them.
+                    max(-1e300, min(loss, 1e300)) AS loss, max(-1e300, min(grad_norm, 1e300)) AS grad_norm
+                {_OF_EACH_PART} LIMIT 16
+            )
+        ))
+    )) FROM json_each(?3)
+"""
 
 
 class Curve(NamedTuple):
@@ -101,47 +124,46 @@ class Curves:
     def thinned(self, run_id: str, points: int) -> Curve:
         """About that many even records, as many validations, and the last step, spikes and the first NaN."""
         with self._db.snapshot():
-            sql = (
-                "SELECT step FROM metrics INDEXED BY validations WHERE run_id = ? AND validated ORDER BY step"
-            )
-            validated = [row[0] for row in self._db.rows(sql, run_id)]
+            rows = "FROM metrics INDEXED BY validations WHERE run_id = ? AND validated"
+            sql = f"SELECT json_group_array(step) {rows}"
+            validated = sorted(from_json(self._db.value(sql, run_id)))
             steps, count = self._telling_steps(run_id, points)
             steps.update(validated[:: 1 + len(validated) // points], validated[-1:])
             sql = "SELECT DISTINCT number FROM scores WHERE run_id = ? ORDER BY number"
             scored = [row[0] for row in self._db.rows(sql, run_id)]
             steps.update(scored[:: 1 + len(scored) // points], scored[-1:])
-            rows = self._db.rows(
-                "SELECT record FROM metrics WHERE run_id = ? AND step IN (SELECT value FROM json_each(?)) "
-                "ORDER BY step",
+            records = self._db.value(
+                "SELECT group_concat(record) FROM metrics "
+                "WHERE run_id = ? AND step IN (SELECT value FROM json_each(?))",
                 run_id,
                 to_json(sorted(steps)),
             )
-        return Curve([from_json(row[0]) for row in rows], count, len(validated))
+        in_order = sorted(from_json(f"[{records or ''}]"), key=itemgetter("step"))
+        return Curve(in_order, count, len(validated))
 
     def _telling_steps(self, run_id: str, points: int) -> tuple[set[int], int]:
-        few = self._db.rows(f"SELECT step {_IN_PART} LIMIT ?", run_id, 0, 2**63 - 1, points + 1)
+        sql = f"SELECT json_group_array(step) FROM (SELECT step {_IN_PART} LIMIT ?)"
+        few = from_json(self._db.value(sql, run_id, 0, 2**63 - 1, points + 1))
         if len(few) <= points:
-            return {row[0] for row in few}, len(few)
+            return set(few), len(few)
         last = self._db.value("SELECT max(step) FROM metrics WHERE run_id = ?", run_id)
         width = 2 ** (last // points).bit_length()  # a power of two, so that a growing curve keeps its points
+        starts = list(range(0, last + 1, width))
+        # SQLite may round the largest float up, beyond what `from_json` reads.
+        parts = json.loads(self._db.value(_PARTS, run_id, width, to_json(starts)))
         steps = {last, *self._first_nans(run_id)}
         count = 0
         outliers = []
-        for start in range(0, last + 1, width):
-            part = (run_id, start, start + width)
-            first_rows = self._db.rows(f"SELECT step, loss, grad_norm {_IN_PART} LIMIT {USUAL_ROWS}", *part)
-            if not first_rows:
+        for start, (size, *highests), (first_step, *usuals) in parts:
+            if not size:
                 continue
-            steps.add(first_rows[0]["step"])
-            (whole,) = self._db.rows(
-                f"SELECT count(*), max(loss) AS loss, max(grad_norm) AS grad_norm {_IN_PART}", *part
-            )
-            count += whole[0]
-            for name, factor in STANDS_OUT.items():
-                # The highest is left out, since in a small part it would lift the mean itself.
-                others = [row[name] for row in first_rows if row[name] not in (None, whole[name])]
-                if others and whole[name] > factor * fmean(others) > 0:
-                    outliers.append((whole[name] / fmean(others) / factor, name, part))
+            steps.add(first_step)
+            count += size
+            for name, highest, usual in zip(("loss", "grad_norm"), highests, usuals, strict=True):
+                if usual and highest > STANDS_OUT[name] * usual > 0:
+                    outliers.append(
+                        (highest / usual / STANDS_OUT[name], name, (run_id, start, start + width))
+                    )
         for _, name, part in heapq.nlargest(MAX_OUTLIERS, outliers):
             steps.add(self._db.value(f"SELECT step, max({name}) {_IN_PART}", *part))
         return steps, count

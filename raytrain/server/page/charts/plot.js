@@ -7,6 +7,7 @@ import uPlot from "../vendor/uplot.js";
 export const SERIES_COLORS = 8;
 
 const darkScheme = matchMedia("(prefers-color-scheme: dark)");
+const knownColors = new Map(); // Resolving one makes the browser work out the whole page's style.
 
 // uPlot cannot change its options later. So the plot is made anew, with makeOptions(), whenever the string
 // `optionsKey` changes, and is otherwise only given the new `data`.
@@ -75,12 +76,21 @@ function useDarkScheme() {
   return isDark;
 }
 
-// A canvas knows neither classes nor light-dark(), so a short-lived element resolves the colour.
 export function colorOf(className, opacity = 1) {
+  const key = `${className} ${darkScheme.matches}`;
+  if (!knownColors.has(key)) {
+    knownColors.set(key, resolveColor(className));
+  }
+  const [red, green, blue] = knownColors.get(key);
+  return `rgba(${red}, ${green}, ${blue}, ${opacity})`;
+}
+
+// A canvas knows neither classes nor light-dark(), so a short-lived element resolves the colour.
+function resolveColor(className) {
   const probe = document.createElement("span");
   probe.className = className;
   document.body.append(probe);
-  const [red, green, blue] = getComputedStyle(probe).color.match(/[\d.]+/g);
+  const channels = getComputedStyle(probe).color.match(/[\d.]+/g);
   probe.remove();
-  return `rgba(${red}, ${green}, ${blue}, ${opacity})`;
+  return channels;
 }

@@ -2,6 +2,10 @@
 
 export const NONE = "–";
 const COUNT_UNITS = ["", "k", "M", "B", "T"];
+const TICK_DIGITS = 12;
+// toLocaleString() would make one of these anew for each value, which takes far longer than the formatting.
+const NUMBERS = new Intl.NumberFormat("en-US");
+const TICKS = new Intl.NumberFormat("en-US", { maximumFractionDigits: TICK_DIGITS });
 
 function scaled(value, units, digits = 3) {
   if (value == null) {
@@ -32,7 +36,7 @@ export function flops(value) {
 }
 
 export function integer(value) {
-  return value == null ? NONE : value.toLocaleString("en-US");
+  return value == null ? NONE : NUMBERS.format(value);
 }
 
 export function plural(amount, noun) {
@@ -68,15 +72,14 @@ export function number(value) {
 
 // A tick keeps all its digits, since rounding would give neighbours the same label on a zoomed axis.
 export function tick(value) {
-  const digits = 12;
-  const exact = Number(value.toPrecision(digits));
+  const exact = Number(value.toPrecision(TICK_DIGITS));
   if (needsExponent(exact)) {
     return exact.toExponential();
   }
   if (Math.abs(exact) >= 1e4) {
-    return scaled(exact, COUNT_UNITS, digits);
+    return scaled(exact, COUNT_UNITS, TICK_DIGITS);
   }
-  return exact.toLocaleString("en-US", { maximumFractionDigits: digits });
+  return TICKS.format(exact);
 }
 
 export function duration(totalSeconds) {
@@ -117,7 +120,7 @@ export function fromNow(timestamp) {
 }
 
 export function time(timestamp) {
-  return new Date(timestamp * 1000).toLocaleTimeString("en-GB");
+  return new Date(timestamp * 1000).toTimeString().slice(0, "00:00:00".length);
 }
 
 export function dateTime(timestamp) {
