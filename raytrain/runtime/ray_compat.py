@@ -24,7 +24,8 @@ def draining_nodes() -> set[str]:
 
 def stop_log_monitor() -> None:
     """For the Ray that this process has started. `ray.init` has no option to leave the monitor out."""
-    worker.global_worker.node.kill_log_monitor(check_alive=False)
+    node: Any = worker.global_worker.node
+    node.kill_log_monitor(check_alive=False)
 
 
 def upload_working_dir(folder: Path, scratch: Path) -> dict[str, Any]:

@@ -50,6 +50,7 @@ class Saver:
         self._unwritten_best: TrainingState | None = None
         self._saved_at = time.monotonic()
         self._write_seconds = 0.0
+        self._failure: Exception | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -135,6 +136,12 @@ class Saver:
             self._writes.popleft().result()
 
     def _save(self, state: TrainingState) -> None:
+        if self._failure:  # This checkpoint might name a best step that was not written.
+            raise self._failure
         began = time.monotonic()
-        self._storage.save(state.step, state.write, state.best.step if state.best else None)
+        try:
+            self._storage.save(state.step, state.write, state.best.step if state.best else None)
+        except Exception as error:
+            self._failure = error
+            raise
         self._write_seconds = time.monotonic() - began

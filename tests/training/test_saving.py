@@ -37,6 +37,21 @@ def test_a_failed_write_ends_the_attempt(bench):
     assert run.step <= 10 * (saving.MAX_QUEUED + 1)
 
 
+def test_no_checkpoint_that_was_queued_follows_one_that_failed(bench):
+    run = bench("train.eval_every=4", "checkpoint.every=6")
+    tried = []
+
+    def fail_late(step, *rest):
+        tried.append(step)
+        eventually(lambda: run.step >= 9, seconds=30, pause=0.01)
+        raise OSError(28, "No space left on device")
+
+    run.save = fail_late
+    with pytest.raises(OSError, match="No space"):
+        run.train()
+    assert tried == [4]
+
+
 @pytest.mark.parametrize("share, in_the_loop", [(0.25, [False, True]), (0, [True, True])])
 def test_the_last_and_one_too_large_to_copy_are_written_by_the_loop(bench, monkeypatch, share, in_the_loop):
     monkeypatch.setattr(saving, "MAX_SHARE_OF_FREE_MEMORY", share)
