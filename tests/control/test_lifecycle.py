@@ -169,6 +169,7 @@ def test_only_the_transition_writes_a_state_or_a_request():
     assert {path.name for path in files if writes.search(path.read_text())} == {"runs.py", "migrations.py"}
 
 
+@pytest.mark.long
 def test_no_accepted_request_is_lost(driver, store):
     class Story(RuleBasedStateMachine):
         """Commands and faults in any order. Then the service works on in peace."""

@@ -68,6 +68,7 @@ def test_a_real_ladder_predicts_its_held_out_run():
     assert loss.low < 4.065 < loss.high and loss.value == pytest.approx(4.065, rel=0.03)
 
 
+@pytest.mark.long
 def test_nine_points_give_honest_intervals():
     fits, of_predictions, of_alpha = coverage(3, 0.005, trials=40)
     assert fits == 40 and of_predictions >= 0.95 and of_alpha >= 0.85

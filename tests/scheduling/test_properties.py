@@ -78,6 +78,7 @@ def checked_plan(snapshot, now):
     return decided
 
 
+@pytest.mark.long
 @given(clusters, workloads)
 def test_no_device_is_overcommitted_no_gang_is_partial_and_every_run_finishes(cluster, workload):
     nodes = [

@@ -67,6 +67,7 @@ def test_schemathesis_finds_no_fault_in_any_route(
             fuzz(api, operation, mode, {"run": run, "user": "ann"}, pytestconfig.getoption("--requests"))
 
 
+@pytest.mark.long
 def test_an_extreme_value_of_any_spec_key_is_taken_or_refused(api, values):
     in_a_source = [
         ("data", "sources", 0, *key[2:]) for key in keys_of(Spec) if key[:2] == ("data", "sources")

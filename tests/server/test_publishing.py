@@ -209,6 +209,7 @@ def test_a_wrong_name_that_is_corrected_during_the_commit_stays_named(ask, api, 
     assert f"{hub.url}/ann/wrong (public)" in cli("show", run).out
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("moment", ["preupload", "commit", "settings"])
 @pytest.mark.parametrize("last", [True, False])
 def test_a_request_that_is_overtaken_does_not_undo_the_later_one(ask, api, run, hub, moment, last):

@@ -169,6 +169,7 @@ class Memory(TorchDispatchMode):
         return result
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "changes",
     [
