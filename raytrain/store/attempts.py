@@ -36,9 +36,8 @@ class Report:
     records: Sequence[Record] = ()
     lines: Sequence[tuple[float, str]] = ()
     samples: Sequence[Sample] = ()
-    timesheet: Mapping[str, float] = field(
-        default_factory=dict
-    )  # seconds by activity, since the worker began
+    # Seconds by activity, since the worker began.
+    timesheet: Mapping[str, float] = field(default_factory=dict)
 
 
 class WorkerOrders(NamedTuple):
@@ -223,13 +222,16 @@ class Attempts:
     def report(self, attempt: AttemptId, report: Report) -> WorkerOrders:
         with self.fenced(attempt, durable=False):
             if report.number != self._get(attempt, "last_report"):
-                values = report.number, report.advances, time.time()
-                self._set(attempt, "last_report = ?, advances = ?, seen_at = ?", *values)
+                now = time.time()
                 self._set(
                     attempt,
+                    "last_report = ?, advances = ?, seen_at = ?, "
                     "timesheet = ?, timed_since = coalesce(timed_since, ?), reached_step = ?",
+                    report.number,
+                    report.advances,
+                    now,
                     to_json(report.timesheet),
-                    time.time() - sum(report.timesheet.values()),
+                    now - sum(report.timesheet.values()),
                     report.step,
                 )
                 self._history.add_lines(attempt.run, report.lines)

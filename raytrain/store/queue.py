@@ -10,6 +10,7 @@ from raytrain.types.runs import TRAINING, Demand, Priority
 from raytrain.utils.sqlite import Database
 
 ENDLESS_STEPS = 10**8  # what is taken to be left of a run without an end
+_WAITS_FOR_ITS_DATA = "state = ? AND kind = ? AND awaits IS NULL AND NOT is_blocked"
 
 
 class Scheduled(NamedTuple):
@@ -92,13 +93,13 @@ class Queue:
         return int(self._db.value(sql))
 
     def is_anything_preparing(self) -> bool:
-        sql = "SELECT 1 FROM runs WHERE state = ? AND kind = ? AND awaits IS NULL AND NOT is_blocked LIMIT 1"
+        sql = f"SELECT 1 FROM runs WHERE {_WAITS_FOR_ITS_DATA} LIMIT 1"
         return bool(self._db.value(sql, State.PREPARING, TRAINING))
 
     def longest_preparing(self) -> Scheduled | None:
         """Of the training runs that want a GPU, have never had one, and wait for nothing but their data."""
         runs = self._select(
-            "state = ? AND kind = ? AND awaits IS NULL AND NOT is_blocked AND attempts = 0 "
+            f"{_WAITS_FOR_ITS_DATA} AND attempts = 0 "
             "AND json_extract(demand, '$.gpu') > 0 ORDER BY number LIMIT 1",
             State.PREPARING,
             TRAINING,
