@@ -61,7 +61,16 @@ def _scores(scores: Sequence[Score]) -> str:
         for name, value in score.metrics.items()
     ]
     head = "## Scores\n\nBy lm-eval's rules.\n\n| task | items | metric | value | 95% interval | chance |\n"
-    return f"{head}{'|---' * 6}|\n{''.join(rows)}\n" if rows else ""
+    remarks = "".join(
+        f"- {_as_text(score.label)}: {_as_text(remark)}\n" for score in scores for remark in _remarks(score)
+    )
+    table = f"{head}{'|---' * 6}|\n{''.join(rows)}\n" if rows else ""
+    return f"{table}{remarks}\n" if remarks else table
+
+
+def _remarks(score: Score) -> list[str]:
+    seen = f"{score.seen_in_training or 0:,} of its {score.count:,} items occur in the training text."
+    return [seen, *score.notes] if score.seen_in_training else score.notes
 
 
 def _provenance(made_by: Provenance) -> str:

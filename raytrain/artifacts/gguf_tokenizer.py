@@ -8,6 +8,7 @@ from gguf import GGUFWriter, TokenType
 from tokenizers import Tokenizer
 
 from raytrain.errors import BadInput
+from raytrain.utils.splits import SPLIT_PATTERN
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -16,6 +17,7 @@ _SPLITS = {
     (("words",), False): "gpt-2",
     (("digits", "words"), False): "smollm",
     ((_CONTRACTIONS + r"\p{N}" + _REST, "bytes"), False): "qwen2",
+    ((SPLIT_PATTERN, "bytes"), False): "qwen35",
     ((_CONTRACTIONS + r"\p{N}{1,3}" + _REST, "bytes"), True): "llama-bpe",
 }
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"

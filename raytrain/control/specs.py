@@ -51,5 +51,5 @@ def validation_key(spec: Spec, plan: DataPlan) -> str:
         token_limit = (spec.train.eval_batches * spec.tokens_per_step, plan.tokenizer)
     is_packed = any(source.examples for source in sources)
     packing = (spec.train.seq_len, plan.tokenizer) if is_packed else False
-    corpora = [source.corpus for source in sources]
+    corpora = [source.corpus + source.scored_part for source in sources]
     return digest_of(corpora, shares, spec.data.validation_bytes, token_limit, packing)

@@ -10,7 +10,8 @@ from raytrain.data.base_models import ModelOrigin
 from raytrain.data.cache.readiness import MAX_QUIET_EPOCHS, repeat_warning
 from raytrain.data.loading.plans import mixture_of
 from raytrain.data.sources.files import compression_of
-from raytrain.data.sources.listing import ListedFile, list_files
+from raytrain.data.sources.held_out_files import HeldOutFiles
+from raytrain.data.sources.listing import ListedFile, Listing, list_files
 from raytrain.data.sources.pieces import Piece
 from raytrain.data.sources.readers import first_example, parts_of
 from raytrain.data.sources.readers.tokenized import dtype_of
@@ -55,7 +56,8 @@ def estimate(spec: Spec) -> DataEstimate:
     if (base := spec.model.base) and not spec.model.is_known:
         spec = adopt(spec, ModelOrigin(base).config())
     sources = spec.data.sources
-    looks = [_look_at(source, len(sources), warnings) for source in sources]
+    held_out = HeldOutFiles(spec)
+    looks = [_look_at(source, held_out, len(sources), warnings) for source in sources]
     if len(warnings) > MAX_MISSING:
         warnings[MAX_MISSING:] = [f"{len(warnings) - MAX_MISSING:,} more sources cannot be read either"]
     tokenizer = _tokenizer(spec, looks, warnings)
@@ -76,11 +78,11 @@ def estimate(spec: Spec) -> DataEstimate:
     return DataEstimate(spec, estimates, warnings)
 
 
-def _look_at(source: Source, sharing: int, warnings: list[str]) -> _Look:
+def _look_at(source: Source, held_out: HeldOutFiles, sharing: int, warnings: list[str]) -> _Look:
     if source.hub:
         return _Look()
     try:
-        listing = list_files(source)
+        listing = Listing(held_out.without_them(source, list_files(source))[0])
     except DataError as error:
         warnings.append(str(error))
         return _Look()

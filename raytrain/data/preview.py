@@ -16,6 +16,7 @@ from raytrain.data.base_models import CONFIG, BaseModels, kept_as
 from raytrain.data.cache.cutting import Cut, cut_shards
 from raytrain.data.cache.documents import document_of
 from raytrain.data.cache.encoding import encode_cut
+from raytrain.data.cache.entries import CacheEntrySpec
 from raytrain.data.cache.index import CacheIndex
 from raytrain.data.cache.packing import mark_examples
 from raytrain.data.cache.pinning import Pinner
@@ -23,10 +24,10 @@ from raytrain.data.cache.readiness import check_trainable, reading_of
 from raytrain.data.cache.shards import Ids
 from raytrain.data.cache.tasks import Tasks
 from raytrain.data.loading.loader import Layout
+from raytrain.data.selection.contamination import TaskReader
 from raytrain.data.sources.access_policy import AccessPolicy
 from raytrain.data.sources.notes import columns_in
 from raytrain.data.sources.pieces import Piece
-from raytrain.data.sources.recipes import CacheEntrySpec
 from raytrain.data.tokenizers.store import StoredTokenizer, TokenizerStore
 from raytrain.data.tokenizers.text import encoder_of
 from raytrain.errors import DataError
@@ -38,11 +39,12 @@ from raytrain.utils.scratch import scratch_folder
 
 SECONDS = 10.0  # for reading on past the documents that are shown, over all sources
 MAX_SHOWN_SHARDS = 8
-SHOWN_IDS = 512  # of each stretch of tokenized data, which has no documents
+SHOWN_IDS = 512  # of each piece of tokenized data
 
 
 def preview(
     spec: Spec,
+    read_task: TaskReader,
     count: int,
     seconds: float = SECONDS,
     access: AccessPolicy | None = None,
@@ -61,7 +63,15 @@ def preview(
             (folder / CONFIG).write_text(json.dumps(config))
             own = inherited.id if inherited else None
             bases.add(base, {CONFIG: folder / CONFIG}, immutable=False, tokenizer=own)
-        pinner = Pinner(CacheIndex(folder / "cache"), tokenizers, bases, Tasks(_at_once, 1), is_preview=True)
+        pinner = Pinner(
+            CacheIndex(folder / "cache"),
+            tokenizers,
+            bases,
+            Tasks(_at_once, 1),
+            read_task,
+            is_preview=True,
+            measured_shards=MAX_SHOWN_SHARDS if math.isfinite(seconds) else None,
+        )
         pinned = pinner.pin(spec, access=access)
         tokenizer = tokenizers.get(pinned.plan.tokenizer) if pinned.plan.tokenizer else None
     plan, layouts, sources = pinned.plan, dict[str, Layout](), []
@@ -69,10 +79,12 @@ def preview(
     listed = [(section, source) for section, each in planned.items() for source in each]
     for (section, source), recipe in zip(listed, pinned.recipes, strict=True):
         patience = 0 if recipe.corpus.hub and math.isfinite(seconds) else seconds / len(listed)
-        layout, documents = _read(recipe, tokenizer, count, time.monotonic() + patience)
+        layout, documents = _read(recipe, read_task, tokenizer, count, time.monotonic() + patience)
         layouts[source.key], column = layout, "; ".join(columns_in(layout.notes)) or None
         reading = reading_of(source, layout)
-        sources.append(SourcePreview(source.name, section, reading, column, documents, layout.complete))
+        sources.append(
+            SourcePreview(source.name, section, reading, column, documents, layout.complete, layout.counts)
+        )
     warnings = pinned.warnings + check_trainable(layouts.__getitem__, pinned.spec, plan)
     return Preview(sources, warnings, pinned.notes)
 
@@ -84,9 +96,13 @@ def _at_once(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
 
 
 def _read(
-    recipe: CacheEntrySpec, tokenizer: StoredTokenizer | None, count: int, deadline: float
+    recipe: CacheEntrySpec,
+    read_task: TaskReader,
+    tokenizer: StoredTokenizer | None,
+    count: int,
+    deadline: float,
 ) -> tuple[Layout, list[Document]]:
-    shards, documents, cuts = [], list[Document](), cut_shards(recipe)
+    shards, documents, cuts = [], list[Document](), cut_shards(recipe, read_task)
     encoding = tokenizer if recipe.tokenizer else None, recipe.row_length, recipe.corpus.preparation
     for cut in cuts:
         shards.append(encode_cut(cut, *encoding).info)
@@ -102,9 +118,10 @@ def _documents(cut: Cut, recipe: CacheEntrySpec, tokenizer: StoredTokenizer | No
     """Those that begin in this shard, and are trained on."""
     decode = encoder_of(tokenizer).decode if tokenizer else lambda ids: " ".join(map(str, ids))
     if tokenizer is None or recipe.corpus.tokenized:
-        for piece in (piece for piece in cut.pieces if not piece.held_out):
+        for piece in (piece for piece in cut.pieces if len(piece.content) and not piece.held_out):
             ids = np.asarray(piece.content[:SHOWN_IDS], np.uint32)
-            yield replace(document_of(ids, decode), is_partial=True)
+            is_whole = piece.starts_document and piece.ends_document and len(piece.content) <= SHOWN_IDS
+            yield replace(document_of(ids, decode), is_partial=not is_whole)
         return
     for pieces in _by_document(cut.pieces):
         if not all(piece.held_out for piece in pieces):

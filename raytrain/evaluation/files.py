@@ -1,36 +1,20 @@
 """A task from files, whose form is seen from their records."""
 
-import json
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
-from raytrain.data.sources.access_policy import AccessPolicy
-from raytrain.data.sources.listing import list_files
-from raytrain.data.sources.readers import all_pieces, first_example, rows_of
-from raytrain.data.sources.readers.records import Records, Rows, field, listed, named, require_text
-from raytrain.data.sources.recipes import Corpus, PinnedFile
+from raytrain.data.sources.notes import COLUMN, Note, quoted
+from raytrain.data.sources.readers import all_pieces, first_example, parts_of, rows_of
+from raytrain.data.sources.readers.records import Records, Rows, field, named
+from raytrain.data.sources.recipes import Corpus
 from raytrain.errors import DataError
-from raytrain.evaluation.tasks import Form, Item, LoadedTask, require_small
-from raytrain.spec.sections import evaluation
-
-_FIELDS: dict[Form, tuple[str, ...]] = {
-    "choices": ("query", "choices", "gold"),
-    "last_word": ("context", "continuation"),
-    "pairs": ("sentence_good", "sentence_bad"),
-}
-_FORMS = (
-    "A task's records have " + ", or ".join(" + ".join(each) for each in _FIELDS.values()) + ", or a text"
-)
-MAX_CHOICES = 1000
-
-
-class _Question(NamedTuple):
-    context: str
-    answers: list[str]  # each with what joins it to the context
-    gold: int
+from raytrain.evaluation.forms import ADVICE, Fields, UnclearTask, fields_of, refuse_dropped_fields
+from raytrain.evaluation.questions import Question, read_questions
+from raytrain.evaluation.tasks import Item, ReadTask, loaded, require_small
+from raytrain.spec.sections.evaluation import Scored, Task
+from raytrain.utils.formatting import plural
 
 
 class _WholeRecords:
@@ -40,113 +24,104 @@ class _WholeRecords:
     def columns(self, names: Sequence[str], strings: Sequence[str], place: str) -> list[str]:
         return list(names)
 
-    def records(self, rows: Rows) -> Records:
+    def records(self, rows: Rows, head: Sequence[Any] = ()) -> Records:
         raise NotImplementedError
 
 
-def read_task(
-    source: evaluation.Task, settings: evaluation.Scored, access: AccessPolicy | None = None
-) -> LoadedTask:
-    files = list_files(source, access).files
-    corpus = Corpus.of(source, tuple(PinnedFile(f.path, f.size, f.stamp, f.format, "", None) for f in files))
-    if corpus.tokenized:
-        raise DataError(f"{corpus.location} is tokenized, and a task is text: give it as a spec's data.test")
-    rows = chain.from_iterable(rows_of(file, _WholeRecords(), corpus) for file in corpus.files)
-    first = None if source.column or source.template else next(rows, None)
-    form = _form_of(*first) if first else "corpus"
-    if settings.shots and form in ("corpus", "pairs"):
+def records_of(corpus: Corpus) -> Rows:
+    return chain.from_iterable(rows_of(file, _WholeRecords(), corpus) for file in corpus.files)
+
+
+def fields_in(task: Task, corpus: Corpus) -> Fields | None:
+    """None for a corpus."""
+    first = None if task.column or task.template else next(records_of(corpus), None)
+    return fields_of(task, *first) if first else None
+
+
+def read_files(task: Task, corpus: Corpus, settings: Scored) -> ReadTask:
+    fields = fields_in(task, corpus)
+    if settings.shots and (fields is None or fields.form == "pairs"):
         raise DataError(f"{corpus.location}: shots are for choices and last words, and this has neither")
-    if first and form != "corpus":
-        questions = (_question(form, *row) for row in chain([first], rows))
-        items = _items(questions, settings, corpus.location)
-    else:
-        items = _documents(corpus, first[1] if first else corpus.location)
-    taken, chars = list[Item](), 0
-    for item in islice(items, settings.limit):
+    if fields is None:
+        return _read_corpus(task, corpus, settings)
+    limit = None if settings.shots else settings.limit  # Shots are drawn from the whole file.
+    pool = read_questions(task, fields, records_of(corpus), limit, corpus.location)
+    questions = pool[: settings.limit]
+    items = _small(_with_shots(questions, pool, settings, corpus.location), corpus.location)
+    departures = []
+    count = sum(question.is_joined_otherwise for question in questions)
+    if count and fields.form != "last_word":  # lm-eval puts nothing before a last word by itself.
+        departures.append(
+            f"In {plural(count, 'item')}, the text needs no space before an answer. lm-eval would add one."
+        )
+    texts = [question.solved for question in questions]
+    return ReadTask(loaded(fields.form, items, settings.context), texts, departures)
+
+
+def _small(items: Iterator[Item], name: str) -> list[Item]:
+    taken = []
+    chars = 0
+    for item in items:
         taken.append(item)
-        require_small(corpus.location, len(taken), chars := chars + item.chars)
+        chars += item.chars
+        require_small(name, len(taken), chars)
     if not taken:
-        raise DataError(f"{corpus.location}: it is empty")
-    return LoadedTask(form, taken, settings.context)
+        raise DataError(f"{name}: it is empty")
+    return taken
 
 
-def _form_of(record: Any, place: str) -> Form:
-    names = list(record) if isinstance(record, dict) else []
-    found = {form: [key for key in keys if named(key, names)] for form, keys in _FIELDS.items()}
-    for form, keys in _FIELDS.items():
-        if len(found[form]) == len(keys):
-            return form
-    if any(found.values()) and not (named("text", names) or named("content", names)):
-        raise DataError(f"{place}: a record with {listed(names)} is of no known form. {_FORMS}")
-    return "corpus"
-
-
-def _question(form: Form, record: Any, place: str) -> _Question:
-    def value(key: str) -> Any:
-        if (found := field(record, key)) is None:
-            raise DataError(f'{place}: no "{key}", which the first record has')
-        return found
-
-    def text(found: Any, what: str) -> str:
-        is_number = isinstance(found, int | float) and not isinstance(found, bool)
-        if not (checked := require_text(str(found) if is_number else found, f"{place}, {what}")).strip():
-            raise DataError(f"{place}: {what} is empty")
-        return checked
-
-    if form == "pairs":
-        return _Question("", [f" {text(value(key), key)}" for key in _FIELDS[form]], 0)
-    context = require_text(value(_FIELDS[form][0]), place)
-    if form == "last_word":
-        word = text(value("continuation"), "continuation")
-        return _Question(context, [word if word[0] == " " or context[-1:].isspace() else f" {word}"], 0)
-    choices, gold = _from_a_cell(value("choices")), _from_a_cell(value("gold"))
-    if not isinstance(choices, list) or not 2 <= len(choices) <= MAX_CHOICES:
-        raise DataError(f"{place}: choices is a list of 2 to {MAX_CHOICES:,} texts")
-    if type(gold) not in (int, float) or gold not in range(len(choices)):
-        raise DataError(
-            f"{place}: gold is {gold!r:.40}, and must be a choice's number, from 0 to {len(choices) - 1}"
-        )
-    return _Question(context, [f" {text(each, f'choice {n}')}" for n, each in enumerate(choices)], int(gold))
-
-
-def _from_a_cell(value: Any) -> Any:
-    """A table holds a number or a list as text."""
-    with suppress(TypeError, ValueError, RecursionError):
-        return json.loads(value)
-    return value
-
-
-def _items(questions: Iterator[_Question], settings: evaluation.Scored, name: str) -> Iterator[Item]:
-    """The examples come from the file itself, by the draws of lm-eval, and never are the item."""
-    shots, rng, pool, chars = settings.shots or 0, random.Random(settings.seed), list[_Question](), 0
-    for question in questions if shots else ():
-        pool.append(question)
-        require_small(
-            name, len(pool), chars := chars + len(question.context) + sum(map(len, question.answers))
-        )
-    for question in pool or questions:
-        drawn = [each for each in rng.sample(pool, min(len(pool), shots + 1)) if each != question][:shots]
+def _with_shots(
+    questions: list[Question], pool: list[Question], settings: Scored, name: str
+) -> Iterator[Item]:
+    """They come by the draws of lm-eval. None is the item, nor a copy of it with other wrong choices."""
+    shots = settings.shots or 0
+    rng = random.Random(settings.seed)
+    for question in questions:
+        drawn = rng.sample(pool, min(len(pool), shots + 1))
+        drawn = [each for each in drawn if each.solved != question.solved][:shots]
         if len(drawn) < shots:
-            if len(others := [each for each in pool if each != question]) < shots:
+            others = [each for each in pool if each.solved != question.solved]
+            if len(others) < shots:
                 raise DataError(f"{name}: {shots} shots take {shots + 1} different items")
             drawn = rng.sample(others, shots)
-        context = "".join(f"{each.context}{each.answers[each.gold]}\n\n" for each in drawn) + question.context
-        answers = question.answers
-        yield Item([(context, each) for each in answers], question.gold, [len(each) - 1 for each in answers])
+        solved = "".join("".join(each.solved) + "\n\n" for each in drawn)
+        requests = [(solved + context, answer) for context, answer in question.requests]
+        yield Item(requests, question.gold, question.lengths)
 
 
-def _documents(corpus: Corpus, place: str) -> Iterator[Item]:
-    parts, chars = list[str](), 0
+def _read_corpus(task: Task, corpus: Corpus, settings: Scored) -> ReadTask:
+    first = None if task.column or task.template else next(records_of(corpus), None)
+    if first:
+        _require_only_text(task, corpus, first[1], settings.limit)
+    items = _small(islice(_documents(corpus), settings.limit), corpus.location)
+    return ReadTask(loaded("corpus", items, settings.context), [item.requests[0] for item in items], [])
+
+
+def _require_only_text(task: Task, corpus: Corpus, first_place: str, limit: int | None) -> None:
+    if first_example(corpus, required=False):
+        raise UnclearTask(f"{first_place}: chats and prompts are scored as a spec's data.test")
     try:
-        if not corpus.column and first_example(corpus, required=False):
-            raise DataError(f"{place}: chats and prompts are scored as a spec's data.test")
-        for piece in all_pieces(corpus):
-            parts.append(str(piece.content))
-            require_small(corpus.location, 0, chars := chars + len(piece.content))
-            if piece.ends_document:
-                yield Item([("", "".join(parts))])
-                parts.clear()
+        opening = next(next(parts_of(corpus)).pieces(), None)
     except DataError as error:
-        if parts or chars or place == corpus.location:
-            raise
-        raise DataError(f"{error if place in str(error) else f'{place}: {error}'}. {_FORMS}") from None
+        cause = str(error) if first_place in str(error) else f"{first_place}: {error}"
+        raise UnclearTask(f"{cause}. {ADVICE}") from None
+    if not (isinstance(opening, Note) and opening.unit == COLUMN):
+        return
+    fields = Fields("corpus", opening.text)
+    for record, place in islice(records_of(corpus), limit):
+        usual = named("text", list(record)) if isinstance(record, dict) else None
+        if usual and usual.lower() != opening.text.lower() and not record[usual]:
+            raise DataError(f"{place}: {quoted(usual)} is empty. Set `column` on the task to score another")
+        refuse_dropped_fields(task, fields, record, str(field(record, opening.text)), place)
+
+
+def _documents(corpus: Corpus) -> Iterator[Item]:
+    parts = []
+    chars = 0
+    for piece in all_pieces(corpus):
+        parts.append(str(piece.content))
+        chars += len(piece.content)
+        require_small(corpus.location, 0, chars)
+        if piece.ends_document:
+            yield Item([("", "".join(parts))])
+            parts.clear()

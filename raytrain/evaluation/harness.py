@@ -3,16 +3,19 @@
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from functools import lru_cache
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from raytrain.errors import DataError, RaytrainError
-from raytrain.evaluation.tasks import Form, Item, LoadedTask, require_small
+from raytrain.evaluation.tasks import Form, Item, ReadTask, loaded, require_small
 from raytrain.spec.sections.evaluation import Scored
+from raytrain.utils.formatting import plural
 
 MAX_SECONDS = 1800
 _FORMS: dict[str, Form] = {
@@ -23,7 +26,7 @@ _FORMS: dict[str, Form] = {
 _one_at_a_time = threading.Lock()  # so that the members of a sweep ask once
 
 
-def harness_task(name: str, settings: Scored) -> LoadedTask:
+def harness_task(name: str, settings: Scored) -> ReadTask:
     """`name` may be the path of a task's YAML file, which is read anew each time."""
     if not find_spec("lm_eval"):
         raise DataError(
@@ -36,7 +39,7 @@ def harness_task(name: str, settings: Scored) -> LoadedTask:
 
 
 @lru_cache(8)
-def _asked(name: str, *settings: int | None) -> LoadedTask:
+def _asked(name: str, *settings: int | None) -> ReadTask:
     command, question = [sys.executable, "-P", "-m", __name__], msgspec.json.encode([name, *settings])
     try:
         done = subprocess.run(command, input=question, capture_output=True, timeout=MAX_SECONDS, check=False)
@@ -45,17 +48,18 @@ def _asked(name: str, *settings: int | None) -> LoadedTask:
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise DataError(f"lm-eval cannot give {name}: {cause[:600]}")
-    return msgspec.json.decode(done.stdout.splitlines()[-1], type=LoadedTask)
+    return msgspec.json.decode(done.stdout.splitlines()[-1], type=ReadTask)
 
 
-def _build(name: str, limit: int | None, shots: int | None, seed: int, context: int) -> LoadedTask:
+def _build(name: str, limit: int | None, shots: int | None, seed: int, context: int) -> ReadTask:
     from lm_eval.tasks import TaskManager
 
     manager = TaskManager(include_defaults=not name.startswith("/"))
     if not (Path(name).is_file() if name.startswith("/") else name in manager.all_tasks):
         raise DataError(f"it has no such task; `lm-eval ls tasks` lists them. For a folder, write ./{name}")
-    loaded = manager.load([name])
-    tasks, groups = list(loaded["tasks"].values()), list(loaded["groups"].values())
+    found = manager.load([name])
+    tasks = list(found["tasks"].values())
+    groups = list(found["groups"].values())
     forms = {_form_of(task) for task in tasks}
     means = {each.weight_by_size for group in groups for each in group.aggregate_metric_list or ()}
     if (
@@ -65,16 +69,75 @@ def _build(name: str, limit: int | None, shots: int | None, seed: int, context: 
         or (len(groups) > 1 and False in means)
     ):
         raise DataError(
-            f"its tasks have no common mean, so name each: {', '.join(list(loaded['tasks'])[:10])}"
+            f"its tasks have no common mean, so name each: {', '.join(list(found['tasks'])[:10])}"
         )
     items: list[Item] = []
+    texts: list[tuple[str, str]] = []
+    spared = 0
     for task in tasks:
+        sampler = _SparingSampler(task)
         own = _items_of(task, limit, shots, seed)
+        spared += sampler.spared
+        plain = _items_of(task, limit, 0, seed) if sampler.has_drawn or task.config.description else own
+        texts += [_own_text(item, task.config.description) for item in plain]
         for item in own if means == {False} else ():
             item.weight = 1 / len(own)
         items += own
         require_small(name, len(items), sum(item.chars for item in items))
-    return LoadedTask(forms.pop(), items, context)
+    departures = []
+    if spared:
+        departures.append(
+            f"lm-eval would show {plural(spared, 'item')} their own answer as a shot. None is here."
+        )
+    return ReadTask(loaded(forms.pop(), items, context), texts, departures)
+
+
+def _own_text(item: Item, description: str | None) -> tuple[str, str]:
+    context, answer = item.requests[item.gold]
+    return context.removeprefix(description or ""), answer
+
+
+class _SparingSampler:
+    """Keeps an item out of its own shots. lm-eval does so only where a task names one split for both."""
+
+    def __init__(self, task: Any) -> None:
+        self.spared = 0
+        self.has_drawn = False
+        self._task = task
+        self._item: Any = None
+        self._context_of = task.fewshot_context
+        task.fewshot_context = self._context
+        if getattr(task, "sampler", None):
+            self._draw = task.sampler.sample
+            task.sampler.sample = self._sample
+
+    def _context(self, doc: Any, *arguments: Any, **options: Any) -> Any:
+        self._item = doc
+        return self._context_of(doc, *arguments, **options)
+
+    def _sample(self, n: int, **options: Any) -> list[Any]:
+        """The other shots stay as lm-eval draws them."""
+        self.has_drawn = True
+        shots = list(self._draw(n, **options))
+        kept = [shot for shot in shots if not self._gives_away(shot)]
+        if len(kept) == len(shots):
+            return shots
+        self.spared += 1
+        others = (each for each in self._task.sampler.fewshot_docs() if each not in kept)
+        kept += islice((each for each in others if not self._gives_away(each)), n - len(kept))
+        if len(kept) < n:
+            raise DataError(f"{n} shots take {n + 1} different items")
+        return kept
+
+    def _gives_away(self, shot: Any) -> bool:
+        """A copy of the item may have another id."""
+        task = self._task
+        parts = [task.doc_to_text, task.doc_to_target]
+        if task.config.doc_to_choice is not None:
+            parts.append(task.doc_to_choice)
+        with suppress(Exception):  # A task's shots may have other fields than its items.
+            return all(part(shot) == part(self._item) for part in parts)
+        return bool(shot == self._item)
 
 
 def _form_of(task: Any) -> Form:

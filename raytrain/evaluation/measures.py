@@ -2,8 +2,8 @@
 
 import io
 import math
-from collections.abc import Mapping
-from statistics import NormalDist
+from collections.abc import Mapping, Sequence
+from statistics import NormalDist, fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from raytrain.evaluation.encoding import Array, Encoded, first_requests
 from raytrain.evaluation.tasks import LoadedTask
 from raytrain.types.comparisons import CONFIDENCE
-from raytrain.types.scores import HIGHER_IS_BETTER, Difference, Measured, PinnedTask, Score
+from raytrain.types.scores import HIGHER_IS_BETTER, Difference, Measured, PinnedMean, PinnedTask, Score
 
 _QUANTILE = (1 + CONFIDENCE) / 2
 _MAX_LOG = 700  # whose exponential is still a float
@@ -59,29 +59,86 @@ def measure(
         factor = tokens.sum() / sizes.sum() / math.log(2)
         found = {"loss": windows, "bits_per_byte": (windows[0] * factor, windows[1] * factor)}
     intervals = {name: (float(each[0]), float(each[1])) for name, each in found.items() if each}
-    if logarithm := {"corpus": "loss", "last_word": "log_likelihood"}.get(task.form):
-
-        def perplexity(value: float) -> float:
-            return math.exp(min(_MAX_LOG, value if logarithm == "loss" else -value))
-
-        means["perplexity"], chance["perplexity"] = (
-            perplexity(means[logarithm]),
-            perplexity(chance[logarithm]),
-        )
-        if logarithm in intervals:
-            low, high = sorted(map(perplexity, intervals[logarithm]))
-            intervals["perplexity"] = low, high
+    if task.form in ("corpus", "last_word"):
+        _add_perplexity(means, intervals, chance)
     is_finite = np.isfinite(logs).all()  # or the first choice would always win
     score = Score(
         task=pinned.name,
         label=pinned.label,
         count=len(task.items),
         truncated=encoded.truncated,
+        joined_in_a_token=encoded.joined_in_a_token,
         metrics={name: value if is_finite else None for name, value in means.items()},
         intervals=intervals if is_finite else {},
         chance={name: float(value) for name, value in chance.items()},
     )
     return Measured(score, _packed(samples if is_finite else {}))
+
+
+def _add_perplexity(
+    means: dict[str, float], intervals: dict[str, tuple[float, float]], chance: dict[str, float]
+) -> None:
+    logarithm = "loss" if "loss" in means else "log_likelihood"
+
+    def perplexity(value: float) -> float:
+        return math.exp(min(_MAX_LOG, value if logarithm == "loss" else -value))
+
+    means["perplexity"] = perplexity(means[logarithm])
+    chance["perplexity"] = perplexity(chance[logarithm])
+    if logarithm in intervals:
+        low, high = sorted(map(perplexity, intervals[logarithm]))
+        intervals["perplexity"] = low, high
+
+
+def mean_of(parts: Sequence[Measured], pinned: PinnedMean) -> Measured:
+    """Each part counts alike, whatever its size. It has the metrics that all parts have."""
+    scores = [part.score for part in parts]
+    common = [name for name in scores[0].metrics if all(name in score.metrics for score in scores)]
+    names = [name for name in common if name != "perplexity"]
+    is_finite = all(None not in score.metrics.values() for score in scores)
+    means = {name: fmean(score.metrics[name] or 0.0 for score in scores) for name in names}
+    chance = {name: fmean(score.chance[name] for score in scores) for name in names}
+    samples = {}
+    intervals = {}
+    stored = [np.load(io.BytesIO(part.items)) for part in parts]
+    for name in names if is_finite else ():
+        of_parts = [ItemValues(*each[name].astype(float)) for each in stored]
+        values = np.concatenate([each.values for each in of_parts])
+        samples[name] = ItemValues(
+            values, np.concatenate([each.weights / each.weights.sum() for each in of_parts])
+        )
+        interval = (
+            _interval(name, samples[name])
+            if name.startswith("acc")
+            else _interval_of_mean(scores, name, means[name])
+        )
+        if interval:
+            intervals[name] = float(interval[0]), float(interval[1])
+    if "perplexity" in common:
+        _add_perplexity(means, intervals, chance)
+    seen = [score.seen_in_training for score in scores if score.seen_in_training is not None]
+    score = Score(
+        task=pinned.name,
+        label=pinned.label,
+        count=sum(score.count for score in scores),
+        truncated=sum(score.truncated for score in scores),
+        metrics={name: value if is_finite else None for name, value in means.items()},
+        intervals=intervals,
+        chance=chance,
+        reused=all(score.reused for score in scores),
+        mean_of=[score.label for score in scores],
+        seen_in_training=sum(seen) if len(seen) == len(scores) else None,
+    )
+    return Measured(score, _packed(samples))
+
+
+def _interval_of_mean(scores: Sequence[Score], name: str, mean: float) -> tuple[float, float] | None:
+    """The parts' errors are independent, so their squares add up."""
+    if not all(name in score.intervals for score in scores):
+        return None
+    margins = [(score.intervals[name][1] - score.intervals[name][0]) / 2 for score in scores]
+    margin = math.hypot(*margins) / len(scores)
+    return mean - margin, mean + margin
 
 
 def _answers(

@@ -11,7 +11,7 @@ from raytrain.errors import Damage, DataError, NewerFormat
 from raytrain.utils.files import sync, write_atomically
 from raytrain.utils.scratch import scratch_folder
 
-TASK_VERSION = 1  # of the rules too: it is part of the hash, so a new one reuses no old score
+TASK_VERSION = 2  # of the rules too: it is part of the hash, so a new one reuses no old score
 TASK_FILE = "task.json"
 MAX_CHARS, MAX_ITEMS = 64 * 2**20, 500_000
 Form = Literal["corpus", "choices", "pairs", "last_word"]
@@ -33,6 +33,22 @@ class LoadedTask(Struct):
     items: list[Item]
     context: int  # the most tokens that a model sees
     version: int = TASK_VERSION
+
+
+class ReadTask(Struct, array_like=True):
+    task: LoadedTask
+    texts: list[tuple[str, str]]  # of each item: its own context, without shots, and its right answer
+    departures: list[str]  # from lm-eval's rules, in words
+
+
+def loaded(form: Form, items: list[Item], context: int) -> LoadedTask:
+    """Version 2 scores a token that lies across a join. Where there can be none, stored scores still hold."""
+    has_only_spaces = all(
+        not before or (after.startswith(" ") and not before[-1].isspace())
+        for item in items
+        for before, after in item.requests
+    )
+    return LoadedTask(form, items, context, 1 if has_only_spaces else TASK_VERSION)
 
 
 def require_small(name: str, items: int, chars: int) -> None:

@@ -13,11 +13,13 @@ from raytrain.control.runs.preparation import Preparation
 from raytrain.control.upkeep.ballast import drop_ballast
 from raytrain.control.upkeep.health import TOKEN_CACHE, Heartbeat
 from raytrain.data.cache.encoding import encode_cut
+from raytrain.data.cache.entries import CacheEntrySpec
+from raytrain.data.cache.packing import longest_example
 from raytrain.data.cache.tasks import Tasks
 from raytrain.data.cache.token_cache import TokenCache
 from raytrain.data.loading.loader import Layout
-from raytrain.data.sources.recipes import CacheEntrySpec
 from raytrain.data.tokenizers.store import load_pretrained
+from raytrain.evaluation.reading import item_texts
 from raytrain.home import Home
 from raytrain.runtime import actors
 from raytrain.runtime.service.environment import credentials_of, enter_service_process
@@ -38,7 +40,9 @@ class CacheActor:
         self._store = Store(home.store_file)
         self._home_node = actors.this_node()
         self._tasks = Tasks(self._submit, _task_slots())
-        self._cache = TokenCache(home.cache, home.tokenizers, home.base_models, self._tasks, self._entry_spec)
+        self._cache = TokenCache(
+            home.cache, home.tokenizers, home.base_models, self._tasks, self._entry_spec, item_texts
+        )
         clear_abandoned(*home.cache.glob("**/"))  # An earlier actor may have left half-written shards.
         self._heartbeat = Heartbeat(home, TOKEN_CACHE)
         self._preparation = Preparation(home, self._store, self._cache)
@@ -93,7 +97,7 @@ class CacheActor:
         return CacheEntrySpec.from_json(self._store.tokens.recipe(recipe_id))
 
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        if function is encode_cut:  # Tokenizing is spread over all nodes.
+        if function in (encode_cut, longest_example):  # Tokenizing is spread over all nodes.
             task = actors.start_task(None, function, *arguments)
         elif function is load_pretrained:
             # The process ends with the task, and so do the Hub's token and the memory of transformers.

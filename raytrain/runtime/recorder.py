@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from raytrain.artifacts.checkpoints import CheckpointFolder
 from raytrain.control.fitting import fast_paths
-from raytrain.control.models import checkpointing, evaluations
+from raytrain.control.models import checkpointing, evaluations, scores
 from raytrain.control.models.checkpointing import staged
 from raytrain.control.models.weights import Weights
 from raytrain.control.runs.tensorboard import TensorBoardWriter
@@ -27,7 +27,7 @@ from raytrain.store.attempts import AttemptId, Report, WorkerOrders
 from raytrain.types.fast_paths import FastPath, PathChoice, StepPlan, Trial
 from raytrain.types.provenance import Environment
 from raytrain.types.runs import Worker
-from raytrain.types.scores import Measured, PinnedModel, PinnedTask, Score, Scoring
+from raytrain.types.scores import Measured, PinnedTask, Score, Scoring
 
 CHUNK_BYTES = 16 * 2**20
 NOTICE_SECONDS = 1.0
@@ -147,9 +147,11 @@ class Recorder:
         """What a training run scores itself on, and its tokenizer."""
         return self._store.scores.scoring_of(attempt.run), self._plan(attempt).tokenizer
 
-    def note_own_score(self, attempt: AttemptId, step: int, task: PinnedTask, measured: Measured) -> Score:
+    def note_own_score(
+        self, attempt: AttemptId, step: int, task: PinnedTask, measured: Measured
+    ) -> list[Score]:
         with self._attempts.fenced(attempt, durable=False):
-            return self._store.scores.add_to_run(attempt.run, step, task.digest, None, measured)
+            return scores.keep_own_result(self._store, attempt.run, step, task, measured)
 
     def begin_evaluation(self, attempt: AttemptId) -> None:
         with self._attempts.fenced(attempt):
@@ -158,16 +160,16 @@ class Recorder:
     def still_to_score(self, attempt: AttemptId, number: int) -> list[PinnedTask]:
         """Of one model. Its files go once there is nothing."""
         with self._attempts.fenced(attempt, durable=False):
-            tasks = [task for _, task in evaluations.still_to_score(self._store, attempt.run, number)]
+            tasks = [task for _, task in scores.still_to_score(self._store, attempt.run, number)]
         if not tasks:
             shutil.rmtree(self._home.scored_models(attempt.run) / str(number), ignore_errors=True)
         return tasks
 
-    def note_score(
-        self, attempt: AttemptId, number: int, model: PinnedModel, task: PinnedTask, measured: Measured
-    ) -> None:
+    def note_score(self, attempt: AttemptId, number: int, task: PinnedTask, measured: Measured) -> None:
         with self._attempts.fenced(attempt):
-            evaluations.keep_result(self._store, attempt.run, number, model, task, measured)
+            scoring = self._store.scores.scoring_of(attempt.run)
+            assert scoring
+            scores.keep_result(self._store, attempt.run, scoring, number, task, measured)
             self._store.runs.set_failures(attempt.run, 0)
 
     def _listed(self, folder: Path) -> Listed:

@@ -136,7 +136,7 @@ class StoreCollector(Collector):
             ([*names, score.label, metric], math.nan if value is None else value)
             for names, _ in runs
             for score in {
-                e.task: e.score for e in self._store.scores.of(names[0]) if e.score.model == names[0]
+                e.score.label: e.score for e in self._store.scores.of(names[0]) if e.score.model == names[0]
             }.values()
             for metric, value in score.metrics.items()
         )

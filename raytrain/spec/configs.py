@@ -9,7 +9,7 @@ from raytrain.errors import SpecError
 from raytrain.spec.cost import lora_targets
 from raytrain.spec.families import FAMILIES, Family
 from raytrain.spec.loading import parse_spec
-from raytrain.spec.schema import Spec
+from raytrain.spec.schema import MAX_SEQ_LEN, Spec
 from raytrain.spec.sections.model import Model
 from raytrain.spec.values import describe
 
@@ -70,6 +70,22 @@ def adopt(spec: Spec, config: Mapping[str, Any]) -> Spec:
     _require_same_weights(adopted.model, theirs)
     lora_targets(adopted.model)
     return adopted
+
+
+def longest_default_sequence(spec: Spec) -> int:
+    """A default never takes an adopted model past the positions that it has."""
+    positions = spec.model.config.get(spec.model.kind.context_field)
+    return max(spec.train.seq_len, min(positions, MAX_SEQ_LEN) if isinstance(positions, int) else 0)
+
+
+def with_seq_len(spec: Spec, seq_len: int, batch_size: int | None = None) -> Spec:
+    """Settles a length that is open. A default batch keeps its tokens, so a step costs about the same."""
+    values = spec.to_json()
+    train = values["train"]
+    train["seq_len"] = seq_len
+    if train["batch_size"] == "auto":
+        train["batch_size"] = batch_size or max(spec.resources.workers, spec.tokens_per_step // seq_len)
+    return parse_spec(values)
 
 
 def _on_top(theirs: dict[str, Any], changes: dict[str, Any], family: Family, seq_len: int) -> dict[str, Any]:

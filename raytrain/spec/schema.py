@@ -1,8 +1,9 @@
 """The whole spec. Validating one also resolves it: every default is filled in."""
 
+from copy import deepcopy
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 import raytrain.spec.shapes as shapes
 import raytrain.spec.tuned as tuned
@@ -13,7 +14,7 @@ from raytrain.spec.sections.model import Model
 from raytrain.spec.sections.optimizer import SCALES, Optimizer, Schedule, in_steps
 from raytrain.spec.sections.outputs import Checkpoint, Logging, Publish, Stop
 from raytrain.spec.sections.sources import BYTES_VOCAB, Data, TrainTokenizer
-from raytrain.spec.sections.train import LossScale, Resources, Train
+from raytrain.spec.sections.train import OPEN_KEYS, LossScale, Resources, Train
 from raytrain.spec.traits import Affects, Names
 from raytrain.spec.values import (
     AnyCase,
@@ -61,6 +62,8 @@ class Spec(Section):
     """`low`, `normal` or `high`. A higher one starts first, and may preempt a lower one."""
     code: Annotated[Annotated[str, Field(pattern="^[0-9a-f]{24}$")] | None, Names.NOTHING] = None
     """The hash of the factories' folder, which the service fills in."""
+    # Until a fine-tune's examples are measured: how each key that follows from `seq_len` was given.
+    _open_length: dict[str, dict[str, Any]] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
@@ -69,8 +72,7 @@ class Spec(Section):
                 self._resolve_new_model()
             except Conflict as error:
                 raise Conflict(("model", *error.key), str(error)) from None
-        preset = self.model.defaults
-        self.train.default(seq_len=preset.seq_len)
+        self._resolve_seq_len()
         if self.train.precision == "fp16":
             self.train.default(loss_scale=LossScale())
         self._resolve_vocabulary()
@@ -87,12 +89,37 @@ class Spec(Section):
         self._resolve_stages()
         if self.eval and self.data.tokenizer == "none":
             raise Conflict("eval", "tasks are text, so data.tokenizer cannot be none")
+        self._resolve_decontamination()
         if self.resources.workers > self.train.batch_size:
             raise Conflict(
                 ("resources", "workers"),
                 f"{self.resources.workers} workers cannot share a batch of {self.train.batch_size}",
             )
         return self
+
+    def _resolve_seq_len(self) -> None:
+        train = self.train
+        seq_len = self.model.defaults.seq_len
+        if self.model.base and "seq_len" not in train.model_fields_set:
+            self._leave_length_open()
+            positions = self.model.config.get("n_positions")
+            seq_len = min(seq_len, positions) if isinstance(positions, int) and positions > 0 else seq_len
+        train.default(seq_len=seq_len)
+
+    def _leave_length_open(self) -> None:
+        """The spec resolves with the usual length, and its JSON keeps what another length would change."""
+        train = self.train
+        given: dict[str, dict[str, Any]] = {"train": {}, "schedule": {}, "data": {}}
+        for key in OPEN_KEYS:
+            if key not in train.model_fields_set:
+                given["train"][key] = "auto"
+        if train.tokens:
+            given["train"] |= {"steps": None, "tokens": train.tokens}
+            has_warmup = "warmup" in self.schedule.model_fields_set
+            given["schedule"]["warmup"] = self.schedule.warmup if has_warmup else None
+        if any(stage.tokens for stage in self.data.stages):
+            given["data"]["stages"] = [stage.model_dump(exclude_none=True) for stage in self.data.stages]
+        self._open_length = given
 
     def _resolve_new_model(self) -> None:
         model = self.model
@@ -243,6 +270,15 @@ class Spec(Section):
                 raise Conflict(("data", "stages", index), "must begin after the stage before it")
             stage.step, stage.tokens, previous = step, None, step
 
+    def _resolve_decontamination(self) -> None:
+        for index, source in enumerate(self.data.sources):
+            if source.decontaminate is not True:
+                continue
+            if self.eval is None:
+                key = ("data", "sources", index, "decontaminate")
+                raise Conflict(key, "true means the tasks of the eval section, and the spec has none")
+            source.decontaminate = [task.model_copy(deep=True) for task in self.eval.tasks]
+
     def fit_vocabulary(self, tokenizer_size: int) -> None:
         """Give the model a row for each of the tokenizer's ids."""
         if self.model.vocab is None:
@@ -267,6 +303,11 @@ class Spec(Section):
     def may_fuse_loss(self) -> bool:
         """Whether `train.fused_loss: auto` may turn it on."""
         return not (self.factories or self.objectives)
+
+    @property
+    def is_length_open(self) -> bool:
+        """Whether `train.seq_len` has yet to be fitted to a fine-tune's examples."""
+        return bool(self._open_length)
 
     @property
     def takes_a_recipe(self) -> bool:
@@ -315,4 +356,8 @@ class Spec(Section):
         # A default rate that goes by the shape of `model.from` is unknown until its config has been read.
         rates = ("optimizer", "lr"), ("schedule", "min_lr")
         unknown = {part: {key} for part, key in rates if key not in getattr(self, part).model_fields_set}
-        return self.model_dump(mode="json", exclude_none=True, exclude=unknown)
+        values = self.model_dump(mode="json", exclude_none=True, exclude=unknown)
+        for section, given in self._open_length.items():
+            merged = values[section] | deepcopy(given)
+            values[section] = {key: value for key, value in merged.items() if value is not None}
+        return values

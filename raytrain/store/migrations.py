@@ -476,6 +476,26 @@ _VERSION_3 = """
     ALTER TABLE attempts ADD COLUMN reached_step INTEGER;
     ALTER TABLE attempts ADD COLUMN peak_flops REAL;
 
+    -- What became of a source's documents. The cache counts them too, but may evict its entry.
+    ALTER TABLE recipes ADD COLUMN counts TEXT NOT NULL DEFAULT '{}';
+    ALTER TABLE recipes ADD COLUMN is_counted_whole INTEGER NOT NULL DEFAULT 0;
+
+    -- One task's items may be scored under several names.
+    CREATE TABLE labelled_scores (
+        run_id TEXT NOT NULL REFERENCES runs (id) ON DELETE CASCADE,
+        number INTEGER NOT NULL,  -- the run's step, or an evaluation's model
+        task TEXT NOT NULL,
+        weights TEXT,
+        score TEXT NOT NULL,
+        items BLOB NOT NULL,
+        label TEXT NOT NULL,
+        PRIMARY KEY (run_id, number, task, label)
+    );
+    INSERT INTO labelled_scores SELECT *, json_extract(score, '$.label') FROM scores ORDER BY rowid;
+    DROP TABLE scores;
+    ALTER TABLE labelled_scores RENAME TO scores;
+    CREATE INDEX scores_by_weights ON scores (weights, task);
+
     CREATE TABLE reserved_names (name TEXT PRIMARY KEY);  -- that the home's own token submits under
     CREATE TRIGGER archive_reserved_names AFTER INSERT ON reserved_names BEGIN
         INSERT INTO unarchived (entry) VALUES ('accounts')

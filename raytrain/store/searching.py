@@ -24,7 +24,7 @@ _SOURCES = {
     "metric": _LAST.format("WHERE"),
     "validation": _LAST.format("INDEXED BY validations WHERE validated AND"),
     "score": "(SELECT json_extract(score, ?) FROM scores WHERE run_id = runs.id AND runs.kind = 'training' "
-    "AND json_extract(score, '$.label') = ? ORDER BY number DESC LIMIT 1)",
+    "AND label = ? ORDER BY number DESC LIMIT 1)",
 }
 
 
@@ -129,8 +129,8 @@ class Searching:
         queries = (
             "SELECT DISTINCT value FROM runs, json_each(tags) WHERE tags != '[]'",
             "SELECT DISTINCT project FROM runs WHERE project IS NOT NULL",
-            "SELECT DISTINCT json_extract(score, '$.label') || '/' || key FROM "
-            "(SELECT score FROM scores GROUP BY task, json_extract(score, '$.label')), "
+            "SELECT DISTINCT label || '/' || key FROM "
+            "(SELECT label, score FROM scores GROUP BY task, label), "
             "json_each(score, '$.metrics')",
         )
         tags, projects, scores = (

@@ -1,7 +1,7 @@
 """What the token cache is asked for: by runs, and by `raytrain cache build`."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from raytrain.types.status import CacheBuild
 from raytrain.utils.sqlite import Database
 
 NeedRow = tuple[str, str, int, int]  # key, recipe id, tokens, shards
+_PINNED_SECTIONS = ("data", "model", "train", "schedule")  # of a spec, which pinning may change
 
 
 @dataclass(frozen=True)
@@ -61,17 +62,16 @@ class TokenOrders:
         recipes: Mapping[str, object],
         needs: Sequence[NeedRow],
     ) -> None:
+        sections = ", ".join(f"'$.{name}', json(?)" for name in _PINNED_SECTIONS)
         with self._db.transaction():
             self._db.write(
-                f"UPDATE {_table(order)} SET data = ?, "
-                "spec = json_set(spec, '$.data', json(?), '$.model', json(?)) WHERE id = ?",
+                f"UPDATE {_table(order)} SET data = ?, spec = json_set(spec, {sections}) WHERE id = ?",
                 to_json(plan),
-                to_json(spec["data"]),
-                to_json(spec["model"]),
+                *(to_json(spec[name]) for name in _PINNED_SECTIONS),
                 order.id,
             )
             self._db.write_many(
-                "INSERT OR IGNORE INTO recipes VALUES (?, ?)",
+                "INSERT OR IGNORE INTO recipes (id, recipe) VALUES (?, ?)",
                 [(name, to_json(r)) for name, r in recipes.items()],
             )
             self._db.write_many(
@@ -82,14 +82,31 @@ class TokenOrders:
         text: str | None = self._db.value("SELECT recipe FROM recipes WHERE id = ?", recipe_id)
         return text
 
+    def set_counts(self, recipe_ids: Iterable[str], counts: Mapping[str, int], *, is_whole: bool) -> None:
+        """An entry that is built anew, after its eviction, does not replace the counts of more documents."""
+        with self._db.transaction(durable=False):
+            self._db.write_many(
+                "UPDATE recipes SET counts = ?1, is_counted_whole = ?2 "
+                "WHERE id = ?3 AND NOT is_counted_whole "
+                "AND coalesce(json_extract(counts, '$.read'), 0) <= json_extract(?1, '$.read')",
+                [(to_json(counts), is_whole, recipe_id) for recipe_id in recipe_ids],
+            )
+
+    def counts(self, recipe_id: str) -> tuple[dict[str, int], bool]:
+        """Of its documents by their fate, and whether all of them were read."""
+        for text, is_whole in self._db.rows(
+            "SELECT counts, is_counted_whole FROM recipes WHERE id = ?", recipe_id
+        ):
+            return from_json(text), bool(is_whole)
+        return {}, False
+
     def unpin(self, run_id: str) -> None:
         """For a run that never started: it will read its sources anew."""
+        sections = ", ".join(f"'$.{name}', json_extract(submitted, '$.{name}')" for name in _PINNED_SECTIONS)
         with self._db.transaction():
             self._db.write("DELETE FROM token_needs WHERE needed_by = ?", run_id)
             self._db.write(
-                "UPDATE runs SET data = NULL, "
-                "spec = json_set(spec, '$.data', json_extract(submitted, '$.data'), "
-                "'$.model', json_extract(submitted, '$.model')) WHERE id = ?",
+                f"UPDATE runs SET data = NULL, spec = json_set(spec, {sections}) WHERE id = ?",
                 run_id,
             )
 

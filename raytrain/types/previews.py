@@ -33,6 +33,7 @@ class SourcePreview:
     column: str | None
     documents: list[Document]
     is_whole: bool  # all of it was read, so the warnings count everything
+    counts: dict[str, int] = field(default_factory=dict)  # of the documents that were read, by their fate
 
 
 @dataclass(frozen=True)

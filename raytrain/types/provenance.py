@@ -2,8 +2,9 @@
 
 import shlex
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from raytrain.types.counts import described
 from raytrain.utils.formatting import plural, size
 
 MAX_LISTED_FILES = 100
@@ -40,6 +41,9 @@ class Content:
     file_count: int
     bytes: int | None  # unknown on the Hub
     files: list[SourceFile]  # the first
+    cleaning: dict[str, Any] = field(default_factory=dict)  # the source's keys for it
+    counts: dict[str, int] = field(default_factory=dict)  # of the documents that were read, by their fate
+    is_counted_whole: bool = False
 
     def __str__(self) -> str:
         amount = (
@@ -47,7 +51,8 @@ class Content:
             if self.bytes is None
             else f"{plural(self.file_count, 'file')}, {size(self.bytes)}, hash"
         )
-        return f"{self.location}: {amount} {self.hash[:24]}"
+        text = f"{self.location}: {amount} {self.hash[:24]}"
+        return f"{text}; {described(self.counts, is_whole=self.is_counted_whole)}" if self.counts else text
 
 
 @dataclass(frozen=True)

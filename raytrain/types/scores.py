@@ -25,6 +25,10 @@ class Score:
     intervals: dict[str, tuple[float, float]]  # at 95%
     chance: dict[str, float]  # what guessing would score
     reused: bool = False  # it was known already
+    mean_of: list[str] = field(default_factory=list)  # the labels of a folder's files, if it is their mean
+    seen_in_training: int | None = None  # items that occur in a run's training text; None if not searched
+    joined_in_a_token: int = 0  # items in which a token holds both the context's end and the answer's start
+    notes: list[str] = field(default_factory=list)  # such as where it departs from lm-eval
 
     @property
     def as_record(self) -> dict[str, float | None]:
@@ -70,6 +74,21 @@ class PinnedTask(Struct, frozen=True):
     label: str
     digest: str  # of its items and settings, and the name of its folder
     chars: int
+    departures: tuple[str, ...] = ()  # from lm-eval's rules, in words
+
+
+class PinnedMean(Struct, frozen=True):
+    """The mean over a folder's files. No worker scores it."""
+
+    name: str
+    label: str
+    digest: str  # of its parts' digests
+    parts: tuple[str, ...]  # their labels
+
+
+class TrainingOverlap(Struct, frozen=True):
+    items: dict[str, int]  # how many of each task's occur in a run's training text, by the task's digest
+    note: str = ""  # why not all of that text was searched
 
 
 class PinnedModel(Struct, frozen=True):
@@ -83,3 +102,5 @@ class PinnedModel(Struct, frozen=True):
 class Scoring(Struct, frozen=True):
     tasks: list[PinnedTask]
     models: list[PinnedModel] = []  # none for a run that scores itself
+    means: list[PinnedMean] = []
+    overlaps: dict[str, TrainingOverlap] = {}  # by the id of each run among the models

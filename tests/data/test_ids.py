@@ -11,14 +11,15 @@ from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
 
-from raytrain.data.cache.cutting import Holdout
 from raytrain.data.cache.index import shard_path
 from raytrain.data.cache.shards import map_shard
 from raytrain.data.preview import preview
+from raytrain.data.selection.version2 import PositionalHoldout
 from raytrain.data.sources import pieces
 from raytrain.data.tokenizers.store import load_pretrained
 from raytrain.data.tokenizers.text import encoder_of
 from raytrain.errors import DataError
+from raytrain.evaluation.reading import item_texts
 from raytrain.types.token_flags import ID_BITS, NOT_A_TARGET
 from tests.support.local_cache import LocalCache
 from tests.support.previews import seen_in
@@ -64,7 +65,7 @@ def test_cutting_a_long_document_changes_no_id(kind, tmp_path, monkeypatch):
         fragments = [*((text[at : at + 777], False) for at in range(0, len(text), 777)), ("", True)]
         cut = list(pieces.text_pieces([(text, True)]))
         assert list(pieces.text_pieces(fragments)) == cut
-        holdout = Holdout(share)
+        holdout = PositionalHoldout(share)
         marked = [part for piece in cut for part in holdout.mark(piece)]
         ids = np.concatenate(encoder_of(tokenizer).piece_ids(marked, 2)).tolist()
         assert len(marked) > 10 and ids == [*whole.encode(text).ids, tokenizer.eos_id]
@@ -97,7 +98,10 @@ def test_one_beginning_and_one_end_as_the_exported_tokenizer_has_them(record, tm
     if "instruction" in record:
         chat = [{"role": "user", "content": "The miller"}, {"role": "assistant", "content": "counts"}]
         expected = exported.apply_chat_template(chat, return_dict=False)
-    assert preview(spec, 1).sources[0].documents[0].ids == expected and expected[0] == 0 != expected[1]
+    assert (
+        preview(spec, item_texts, 1).sources[0].documents[0].ids == expected
+        and expected[0] == 0 != expected[1]
+    )
 
 
 def test_what_a_tokenizer_cannot_write_is_counted(tmp_path):

@@ -13,7 +13,7 @@ from raytrain.data.cache.shards import map_shard
 from raytrain.data.sources.pieces import text_pieces
 from raytrain.data.tokenizers.store import TokenizerStore, bytes_tokenizer, load_pretrained, train_bpe
 from raytrain.data.tokenizers.text import encoder_of
-from raytrain.data.tokenizers.words import can_go_by_words, tokenize_by_words
+from raytrain.data.tokenizers.words import tokenize_by_words, word_ends_of
 from raytrain.errors import DataError
 from tests.support.samples import documents, tiny_spec, write_corpus
 
@@ -38,10 +38,12 @@ def test_transformers_loads_it_and_agrees_with_the_cache_even_on_a_long_document
         assert cached_ids(load_pretrained(str(tmp_path / name)), TEXT) == cached_ids(tokenizer, TEXT)
 
 
-@pytest.fixture(scope="module", params=["plain", "like GPT-NeoX", "like StarCoder"])
+@pytest.fixture(scope="module", params=["its own", "like GPT-2", "like GPT-NeoX", "like StarCoder"])
 def word_tokenizer(request):
     rng = random.Random(0)
     tokenizer = Tokenizer.from_str(train_bpe(["".join(rng.choices(PARTS, k=20_000))], 900).definition)
+    if request.param != "its own":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     if request.param == "like GPT-NeoX":
         tokenizer.normalizer = normalizers.NFC()
         tokenizer.add_tokens(["  ", "   ", AddedToken("<mask>", lstrip=True)])
@@ -49,7 +51,6 @@ def word_tokenizer(request):
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
             [pre_tokenizers.Digits(True), tokenizer.pre_tokenizer]
         )
-    assert can_go_by_words(tokenizer.to_str())
     return tokenizer
 
 
@@ -58,7 +59,8 @@ def test_going_by_words_gives_the_tokenizers_own_ids(word_tokenizer, texts):
     def plainly(texts):
         return [word_tokenizer.encode(text).ids for text in texts]
 
-    assert [ids.tolist() for ids in tokenize_by_words(texts, plainly)] == plainly(texts)
+    word_ends = word_ends_of(word_tokenizer.to_str())
+    assert [ids.tolist() for ids in tokenize_by_words(texts, word_ends, plainly)] == plainly(texts)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +77,7 @@ def test_going_by_words_gives_the_tokenizers_own_ids(word_tokenizer, texts):
 )
 def test_a_tokenizer_that_may_look_across_words_is_given_whole_texts(change):
     change(tokenizer := Tokenizer.from_str(bytes_tokenizer().definition))
-    assert not can_go_by_words(tokenizer.to_str())
+    assert word_ends_of(tokenizer.to_str()) is None
 
 
 def test_training_a_tokenizer_is_repeatable():

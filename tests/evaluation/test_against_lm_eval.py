@@ -121,7 +121,7 @@ def test_a_named_task_is_as_lm_eval_defines_it(model, tmp_path, monkeypatch):
         for each in questions(20)
     ]
     write_dataset("allenai/ai2_arc", "ARC-Easy", ("train", "validation", "test"), records)
-    task = harness.harness_task("arc_easy", settings_for("arc_easy", shots=1, limit=15))
+    task = harness.harness_task("arc_easy", settings_for("arc_easy", shots=1, limit=15)).task
     assert task.items[0].requests[0][0].endswith(f"Question: {records[0]['question']}\nAnswer:")
     folders = [str(Path(inspect.getfile(TaskManager)).with_name(name)) for name in ("arc", "gsm8k")]
     manager = TaskManager(include_path=folders, include_defaults=False)  # Reading all of them is slow.
@@ -154,7 +154,7 @@ def test_a_groups_mean_counts_its_tasks_alike(model, tmp_path, monkeypatch):
     manager = TaskManager(include_path=str(tmp_path), include_defaults=False)
     monkeypatch.setattr("lm_eval.tasks.TaskManager", lambda **_: manager)
     ours, theirs = (
-        measured(model, harness._build("both", None, None, 0, 48)).score,
+        measured(model, harness._build("both", None, None, 0, 48).task).score,
         of_lm_eval(model, "both", manager),
     )
     assert (ours.count, ours.metrics["acc"]) == (37, pytest.approx(theirs["results"]["both"]["acc,none"]))

@@ -5,14 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from raytrain.data.cache.entries import CacheEntrySpec
 from raytrain.data.cache.readiness import check_trainable, progress_towards, whole
 from raytrain.data.cache.tasks import Tasks
 from raytrain.data.cache.token_cache import TokenCache
 from raytrain.data.loading.loader import DataLoader
 from raytrain.data.loading.plans import needs_to_finish
 from raytrain.data.loading.supply import InPlaceSupply
-from raytrain.data.sources.recipes import CacheEntrySpec
 from raytrain.data.tokenizers.store import TokenizerStore
+from raytrain.evaluation.reading import item_texts
 
 _THREADS = ThreadPoolExecutor(2)
 
@@ -21,7 +22,9 @@ def cache_of(home, store):
     def recipe(recipe_id):
         return CacheEntrySpec.from_json(store.tokens.recipe(recipe_id))
 
-    return TokenCache(home.cache, home.tokenizers, home.base_models, Tasks(_THREADS.submit, 2), recipe)
+    return TokenCache(
+        home.cache, home.tokenizers, home.base_models, Tasks(_THREADS.submit, 2), recipe, item_texts
+    )
 
 
 class LocalCache:
@@ -29,7 +32,12 @@ class LocalCache:
         self.root, self.recipes = folder / "cache", {}
         self.base_models, self.tokenizers = folder / "models", TokenizerStore(folder / "tokenizers")
         self.cache = TokenCache(
-            self.root, folder / "tokenizers", self.base_models, Tasks(submit, 2), self.recipes.__getitem__
+            self.root,
+            folder / "tokenizers",
+            self.base_models,
+            Tasks(submit, 2),
+            self.recipes.__getitem__,
+            item_texts,
         )
         self.index, self.layout, self.repair = self.cache.index, self.cache.layout, self.cache.verified_path
 

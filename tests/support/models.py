@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from raytrain.data.tokenizers.store import train_bpe
-from raytrain.evaluation.files import read_task
+from raytrain.evaluation.reading import read_task
 from raytrain.spec.loading import parse_evaluation
 from raytrain.training.inference.likelihoods import Scorer
 from raytrain.training.models.exported import load_exported
@@ -57,9 +57,14 @@ def settings_for(task, **more):
     return parse_evaluation({"models": [{"name": "a/b"}], "tasks": [task], **more})
 
 
-def task_in(path, **more):
-    settings = settings_for({"path": str(path)}, **more)
+def tasks_in(path, keys=(), **more):
+    settings = settings_for({"path": str(path), **dict(keys)}, **more)
     return read_task(settings.tasks[0], settings)
+
+
+def task_in(path, keys=(), **more):
+    (read,) = tasks_in(path, keys, **more).values()
+    return read.task
 
 
 def measured(folder, task, model=None):

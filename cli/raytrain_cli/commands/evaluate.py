@@ -1,6 +1,7 @@
 """`eval`."""
 
-from typing import Annotated
+from os.path import lexists
+from typing import Annotated, Any
 
 import typer
 
@@ -21,7 +22,12 @@ def evaluate(
         list[str], typer.Argument(metavar="MODEL...", help="Runs, sweeps, folders or Hub ids.")
     ],
     tasks: Annotated[
-        list[str], typer.Option("--on", metavar="TASK", help="A file, or a task of lm-eval. May be repeated.")
+        list[str],
+        typer.Option(
+            "--on",
+            metavar="TASK",
+            help="A file, folder or glob, a task of lm-eval, or '{path: FILE, ...}'. May be repeated.",
+        ),
     ],
     steps: Annotated[
         str, typer.Option(help="A run's checkpoints: newest, best, all, or steps such as 100,200.")
@@ -44,12 +50,27 @@ def evaluate(
     """Queue the scoring of models on tasks. A score that is known is not computed again."""
     settings = {"steps": _steps(steps), "limit": limit, "shots": shots, "seed": seed, "context": context}
     settings |= {"cpu": cpu, "name": name, "priority": priority.value}
+    described = [_task(text) for text in tasks]
     if not after:
-        _check_local_tasks(models, tasks, settings)
+        _check_local_tasks(models, described, settings)
     service = started_client()
     with upload_progress() as progress:
-        queued = service.evaluate(models, tasks, owner=user, after=after or (), progress=progress, **settings)
+        queued = service.evaluate(
+            models, described, owner=user, after=after or (), progress=progress, **settings
+        )
     announce(service, queued, wait, as_json)
+
+
+def _task(text: str) -> str | dict[str, Any]:
+    from raytrain.spec.yaml_text import YamlError, read_yaml
+
+    if not text.startswith("{") or lexists(text):
+        return text
+    try:
+        keys = read_yaml(text)[0]
+    except YamlError as error:
+        raise BadInput(f"--on {text}: {error}") from None
+    return keys if isinstance(keys, dict) else text
 
 
 def _steps(text: str) -> object:
@@ -61,11 +82,11 @@ def _steps(text: str) -> object:
     return list(map(int, parts))
 
 
-def _check_local_tasks(models: list[str], tasks: list[str], settings: dict[str, object]) -> None:
+def _check_local_tasks(
+    models: list[str], tasks: list[str | dict[str, Any]], settings: dict[str, object]
+) -> None:
     """A bad record is then named before anything is sent, and by the user's own path."""
-    from os.path import lexists
-
-    from raytrain.evaluation.files import read_task
+    from raytrain.evaluation.reading import read_task
 
     spec = evaluation_of(models, tasks, settings)
     for task in (each for each in spec.tasks if each.path and lexists(each.path)):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from raytrain.errors import SpecError
+from raytrain.types.counts import described
 from raytrain.types.previews import LOSS_BEGINS, LOSS_ENDS, MAX_DOCUMENTS, Document, Stretch
 from raytrain_cli.commands.specs import check_files, may_name_a_run
 from raytrain_cli.connect import client, is_remote
@@ -32,6 +33,7 @@ def preview(
 ) -> None:
     """Show what the model would see of a spec's data, and what it would learn."""
     from raytrain.data import preview as local
+    from raytrain.evaluation.reading import item_texts
     from raytrain.spec import load_spec
 
     loaded = load_spec(spec, overrides or ())
@@ -40,13 +42,15 @@ def preview(
     else:
         check_files(loaded)
         with loaded.origins.tracing():
-            seen = local.preview(loaded.spec, count, math.inf if everything else local.SECONDS)
+            seen = local.preview(loaded.spec, item_texts, count, math.inf if everything else local.SECONDS)
     if as_json:
         print_json(seen)
         return
     for source in seen.sources:
         role = "" if source.section == "sources" else f" ({source.section})"
         say(one_line(f"{source.name}{role}: {source.reading}"))
+        if source.counts:
+            say(described(source.counts, is_whole=source.is_whole))
         for number, document in enumerate(source.documents, start=1):
             say(f"\n#{number}, {len(document.ids):,} tokens{' of a longer one' * document.is_partial}")
             _print(document)

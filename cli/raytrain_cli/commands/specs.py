@@ -43,10 +43,12 @@ def init(
 
 
 def check_files(loaded: "SpecFile") -> None:
+    from raytrain.data.sources.held_out_files import check_something_is_left
     from raytrain.data.sources.listing import check_local_files
 
     with loaded.origins.tracing():
         check_local_files(loaded.spec)
+        check_something_is_left(loaded.spec)
 
 
 def may_name_a_run(spec: "Spec") -> bool:

@@ -34,9 +34,29 @@ def _print_task(scores: Sequence[Score]) -> None:
     elif shares := {name: value for name, value in first.chance.items() if name.startswith("acc")}:
         rows.append(["chance", "", *(_number(shares[name]) if name in shares else "" for name in names)])
     title = f"{one_line(first.label)}: {fmt.plural(first.count, 'item')}"
+    if first.mean_of:
+        title += f", as the mean of {len(first.mean_of):,} files"
     if cut := max(each.truncated for each in scores):
         title += f", {'up to ' * (len(scores) > 1)}{cut:,} of them cut from the left"
     print_table(["model", ">step", *(f"~{name} (95%)" for name in names)], rows, title)
+    for line in _remarks(scores):
+        say(one_line(line))
+
+
+def _remarks(scores: Sequence[Score]) -> list[str]:
+    searched = {each.model: each for each in scores if each.seen_in_training is not None}
+    lines = [
+        f"{each.seen_in_training:,} of the {each.count:,} items occur in the training text of {_model(each)}."
+        for each in searched.values()
+        if each.seen_in_training
+    ]
+    if searched and not lines:
+        lines.append("No item occurs in the training text.")
+    for note in dict.fromkeys(note for each in scores for note in each.notes):
+        models = dict.fromkeys(each.model for each in scores if note in each.notes)
+        is_about_all = len(models) == len({each.model for each in scores})
+        lines.append(note if is_about_all else f"{', '.join(models)}: {note}")
+    return lines
 
 
 def _model(score: Score) -> str:

@@ -14,12 +14,14 @@ from raytrain.control.specs import spec_of, submitted_spec_of
 from raytrain.data.base_models import ModelOrigin
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.sources.access_policy import AccessPolicy
+from raytrain.data.sources.held_out_files import HeldOutFiles
 from raytrain.data.sources.listing import list_files
 from raytrain.data.sources.recipes import PREPARATION, Corpus, digest_file, digest_of
 from raytrain.errors import BadInput
 from raytrain.home import Home
 from raytrain.spec import Source, Spec, parse_spec
 from raytrain.spec.loading import without_preparation_key
+from raytrain.spec.sections.sources import OLD_PREPARATIONS
 from raytrain.store import Store
 from raytrain.types.provenance import Change
 from raytrain.types.users import Caller
@@ -96,18 +98,23 @@ def changes_since(home: Home, store: Store, run_id: str, caller: Caller) -> list
 
 
 def _changed_sources(store: Store, run_id: str, access: AccessPolicy | None) -> Iterator[Change]:
-    for _, source, corpus in corpora_of(store, run_id):
+    held_out = HeldOutFiles(spec_of(store, run_id), access)
+    for use, source, corpus in corpora_of(store, run_id):
         if not corpus.hub:  # A rerun reads a Hub dataset at the same commit.
-            for message in _changed_files(source, corpus, access):
+            for message in _changed_files(source, corpus, access, held_out if use == "training" else None):
                 yield Change("data", message)
 
 
-def _changed_files(source: Source, corpus: Corpus, access: AccessPolicy | None) -> Iterator[str]:
+def _changed_files(
+    source: Source, corpus: Corpus, access: AccessPolicy | None, held_out: HeldOutFiles | None
+) -> Iterator[str]:
     try:
-        current = {file.path: file for file in list_files(source, access).files}
+        listing = list_files(source, access)
+        read = set(held_out.without_them(source, listing)[0] if held_out else listing.files)
     except BadInput as error:
         yield str(error)
         return
+    current = {file.path: file for file in listing.files}
     for pinned in corpus.files:
         file = current.pop(pinned.path, None)
         if not file:
@@ -116,8 +123,9 @@ def _changed_files(source: Source, corpus: Corpus, access: AccessPolicy | None) 
             continue
         elif file.size != pinned.size or digest_file(file.path) != pinned.digest:
             yield f"{pinned.path} has changed"
-    for path in current:
-        yield f"{path} is new"
+    for path, file in current.items():
+        if file in read:
+            yield f"{path} is new"
 
 
 def _digest_of_model(folder: str, access: AccessPolicy | None) -> str | None:
@@ -139,16 +147,17 @@ def _changed_preparation(store: Store, spec: Spec, plan: DataPlan) -> list[Chang
         parent_plan = DataPlan.from_json(store.runs.data_plan(start[0]))
         keep_preparations(data, spec_of(store, start[0]).data, parent_plan)
     before = preparations_of(spec.data, plan)
-    names = [
-        source.name
+    versions = {
+        source.name: before[section, source.name]
         for section, sources in data.sections.items()
         for source in sources
         if source.preparation is None and before.get((section, source.name), PREPARATION) != PREPARATION
-    ]
-    if not names:
+    }
+    if not versions:
         return []
+    release = OLD_PREPARATIONS[min(versions.values())][0]
     message = (
-        f"it read {some_of(names)} by the rules of raytrain 0.1.0. "
+        f"it read {some_of(list(versions))} by the rules of raytrain {release}. "
         "A rerun reads by the newest rules, so its tokens may differ"
     )
     return [Change("versions", message)]

@@ -243,7 +243,7 @@ def _check_member(spec: Spec, halving: bool, metric: str | None) -> None:
         if not spec.data.test:
             raise SpecError.at(("data", "test"), f"the sweep ranks by {metric}, so it needs test data")
     elif metric and metric not in _BY_VALIDATION:
-        labels = [spec.eval.label_of(task) for task in spec.eval.tasks] if spec.eval else []
+        labels = [spec.eval.label_of(task.name) for task in spec.eval.tasks] if spec.eval else []
         score_names = [f"{CURVE_PREFIX}{label}/{name}" for label in labels for name in SCORE_METRICS]
         if not any(is_named(metric, name) for name in score_names):
             raise SpecError.at(

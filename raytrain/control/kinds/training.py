@@ -18,7 +18,6 @@ from raytrain.store import Store
 from raytrain.store.tokens import PrepareRequest
 from raytrain.types.fast_paths import ProofTerms
 from raytrain.types.runs import Outcome, Slot
-from raytrain.types.scores import Scoring
 from raytrain.types.users import Caller
 from raytrain.utils.formatting import gibibytes, plural
 
@@ -40,10 +39,10 @@ class Training(Kind):
         def pin(doing: ProgressCallback) -> None:
             spec = spec_of(store, request.id)
             assert spec.eval
-            tasks = pin_tasks(home, spec.eval, access_policy_of(home, store, request.member), doing)
+            scoring, _ = pin_tasks(home, spec.eval, access_policy_of(home, store, request.member), doing)
             with store.transaction():
                 if store.tokens.is_open(request):
-                    store.scores.set_scoring(request.id, Scoring(tasks))
+                    store.scores.set_scoring(request.id, scoring)
 
         return pin
 

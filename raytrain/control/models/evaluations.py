@@ -1,12 +1,9 @@
-"""Evaluations: sizing them, pinning the models and tasks that they score, and storing their results."""
+"""Evaluations: sizing them, and pinning the models and tasks that they score."""
 
 import math
-import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
 
 from raytrain.archive.checking import check
@@ -15,12 +12,15 @@ from raytrain.control.accounts.quotas import Quotas, access_policy_of
 from raytrain.control.fitting.gpus import ASSUMED_GPU_BYTES, USABLE_GPU_MEMORY
 from raytrain.control.fitting.resources import MAX_AUTO_CORES, admitted_machines
 from raytrain.control.models import folders
+from raytrain.control.models.scores import still_to_score
+from raytrain.control.models.training_overlap import OverlapCounter
 from raytrain.control.models.weights import Weights
 from raytrain.data.base_models import RUN_PREFIX
+from raytrain.data.selection.contamination import ItemText
 from raytrain.data.sources.access_policy import AccessPolicy
+from raytrain.data.sources.recipes import digest_of
 from raytrain.errors import BadInput, Damage
-from raytrain.evaluation.files import read_task
-from raytrain.evaluation.harness import harness_task
+from raytrain.evaluation.reading import read_task
 from raytrain.evaluation.tasks import keep_task
 from raytrain.home import Home
 from raytrain.spec import cost
@@ -28,12 +28,16 @@ from raytrain.spec.loading import parse_evaluation
 from raytrain.spec.sections.evaluation import MAX_MODELS, Evaluation, Scored
 from raytrain.spec.sections.sources import BYTES_PER_TOKEN
 from raytrain.store import Store
-from raytrain.store.results.scores import StoredScore
 from raytrain.store.runs import JobSize
 from raytrain.store.tokens import PrepareRequest
 from raytrain.types.lifecycle import Trigger
-from raytrain.types.runs import EVALUATION, Demand
-from raytrain.types.scores import Difference, Measured, PinnedModel, PinnedTask, Score, Scores, Scoring
+from raytrain.types.runs import Demand
+from raytrain.types.scores import (
+    PinnedMean,
+    PinnedModel,
+    PinnedTask,
+    Scoring,
+)
 from raytrain.types.status import MachineType
 from raytrain.utils import formatting as fmt
 from raytrain.utils.checksums import CHECKSUMS, verify_folder, write_checksums
@@ -41,10 +45,7 @@ from raytrain.utils.scratch import scratch_folder
 
 WORKING_BYTES = {"cpu": 2**28, "gpu": cost.GIB}  # for a batch's activations and logits
 BYTES_PER_CHARACTER = 30  # of a task, once it is tokenized
-MAX_COMPARED = 20  # models that are compared with the best one on a task
-ProgressCallback = Callable[
-    [str], None
-]  # A progress callback. Its text becomes the reason why the run waits.
+ProgressCallback = Callable[[str], None]  # Its text becomes the reason why the run waits.
 
 
 def size_of(spec: Evaluation, scoring: Scoring, machines: Sequence[MachineType]) -> JobSize:
@@ -61,7 +62,9 @@ def size_of(spec: Evaluation, scoring: Scoring, machines: Sequence[MachineType])
     if demand.memory_bytes > most_memory:
         limit = f"the cluster can give a worker {fmt.gibibytes(most_memory)} at most"
         raise BadInput(f"it needs about {fmt.gibibytes(demand.memory_bytes)} of memory, but {limit}")
-    steps = len(scoring.models) * len(scoring.tasks) or len(spec.models) * len(spec.tasks)
+    steps = len(scoring.models) * (len(scoring.tasks) + len(scoring.means)) or len(spec.models) * len(
+        spec.tasks
+    )
     return JobSize(
         spec=spec.to_json(),
         parameters=parameters,
@@ -91,20 +94,37 @@ def _cpu_demand(parameters: int, host_bytes: int, machines: Sequence[MachineType
 
 def pin_tasks(
     home: Home, settings: Scored, access: AccessPolicy | None, doing: ProgressCallback
-) -> list[PinnedTask]:
-    """Reads each task's items, and stores them in the home by their hash."""
-    pinned: dict[str, PinnedTask] = {}
+) -> tuple[Scoring, dict[str, list[ItemText]]]:
+    """Reads each task's items, and stores them in the home by their hash. Also returns their texts."""
+    tasks = []
+    means = []
+    texts = {}
+    names = {source.name for source in settings.tasks}
     for source in settings.tasks:
         doing(f"reading the task {source.name}")
-        task = (
-            harness_task(source.lm_eval, settings) if source.lm_eval else read_task(source, settings, access)
-        )
-        digest = keep_task(home.tasks, task)
-        if digest in pinned:
-            raise BadInput(f"the tasks {pinned[digest].name} and {source.name} have the same items")
-        chars = sum(item.chars for item in task.items)
-        pinned[digest] = PinnedTask(source.name, settings.label_of(source), digest, chars)
-    return list(pinned.values())
+        read = read_task(source, settings, access)
+        parts = []
+        for name, each in read.items():
+            if len(read) > 1:
+                name = _free_name(name, source.name, names)
+            digest = keep_task(home.tasks, each.task)
+            chars = sum(item.chars for item in each.task.items)
+            parts.append(PinnedTask(name, settings.label_of(name), digest, chars, tuple(each.departures)))
+            texts[digest] = each.texts
+        tasks += parts
+        if len(parts) > 1:
+            digest = digest_of(sorted(part.digest for part in parts))
+            labels = tuple(part.label for part in parts)
+            means.append(PinnedMean(source.name, settings.label_of(source.name), digest, labels))
+    return Scoring(tasks, means=means), texts
+
+
+def _free_name(name: str, folder: str, taken: set[str]) -> str:
+    """Two folders may each have a file of one name."""
+    while name in taken:
+        name = f"{folder}_{name}"
+    taken.add(name)
+    return name
 
 
 def prepare(home: Home, store: Store, request: PrepareRequest, doing: ProgressCallback) -> None:
@@ -144,8 +164,14 @@ def _pin(
         access.check(spec)
         access.require_folders(spec)
     shutil.rmtree(home.scored_models(request.id), ignore_errors=True)
-    tasks = pin_tasks(home, spec, access, doing)
-    return Scoring(tasks, list(_pin_models(home, store, request, spec, tasks, doing)))
+    scoring, texts = pin_tasks(home, spec, access, doing)
+    models = list(_pin_models(home, store, request, spec, scoring.tasks, doing))
+    counter = OverlapCounter(home, store, texts)
+    overlaps = {}
+    for run_id in dict.fromkeys(model.name for model in models if model.step is not None):
+        doing(f"looking for the items in the training text of {run_id}")
+        overlaps[run_id] = counter.of(run_id)
+    return Scoring(scoring.tasks, models, scoring.means, overlaps)
 
 
 def _are_tasks_sound(home: Home, scoring: Scoring) -> bool:
@@ -230,82 +256,3 @@ def checked_model(home: Home, store: Store, job: str, number: int) -> Path:
                 return fresh.rename(folder)
     home.set_aside(home.scored_models(job))  # A retry then pins every model anew.
     raise BadInput(f"its pinned copy is damaged ({cause}), and no sound one is left, so it was not scored")
-
-
-def still_to_score(store: Store, job: str, only: int | None = None) -> list[tuple[int, PinnedTask]]:
-    """Reuses every score that is known by now, and returns the rest, each as a model's number and a task.
-
-    `only` limits it to the model with that number. Call it in a transaction.
-    """
-    scoring = store.scores.scoring_of(job)
-    assert scoring
-    numbers = range(len(scoring.models)) if only is None else [only]
-    remaining = []
-    for number in numbers:
-        model = scoring.models[number]
-        for task in scoring.tasks:
-            if store.scores.get(job, number, task.digest):
-                continue
-            known = store.scores.known(model, task)
-            if known:
-                reused = Measured(replace(known.score, reused=True), known.items)
-                keep_result(store, job, number, model, task, reused)
-            else:
-                remaining.append((number, task))
-    return remaining
-
-
-def keep_result(
-    store: Store, job: str, number: int, model: PinnedModel, task: PinnedTask, measured: Measured
-) -> None:
-    """Stores a score with the evaluation, and with the run that made the model. Call it in a transaction."""
-    score = replace(measured.score, model=model.name, step=model.step, task=task.name, label=task.label)
-    measured = Measured(score, measured.items)
-    store.scores.add(job, number, task.digest, model.digest, measured)
-    store.runs.set_step(job, store.scores.count(job))
-    if model.step is not None and store.runs.exists(model.name):
-        run_score = store.scores.add_to_run(model.name, model.step, task.digest, model.digest, measured)
-        tokens = model.step * store.runs.size(model.name).tokens_per_step
-        store.curves.annotate(model.name, {"step": model.step, "tokens": tokens} | run_score.as_record)
-        store.archiving.note_change(model.name)
-
-
-def scores_of(store: Store, run_id: str) -> Scores:
-    """Returns a run's scores. For an evaluation of several models, it also compares them on each task."""
-    stored = store.scores.of(run_id)
-    differences = []
-    if store.runs.kind(run_id) == EVALUATION:
-        for task in dict.fromkeys(each.task for each in stored):
-            differences += _differences_from_the_best(store, run_id, task, stored)
-    scored_runs = {each.score.model for each in stored if each.score.step is not None}
-    names = {run: store.views.get(run).name for run in scored_runs if store.runs.exists(run)}
-    results = [replace(each.score, name=names.get(each.score.model)) for each in stored]
-    return Scores(results, differences)
-
-
-def _differences_from_the_best(
-    store: Store, job: str, task: str, stored: Sequence[StoredScore]
-) -> list[Difference]:
-    """Compares the best model on a task with each other one. A run counts with its last scored step."""
-    from raytrain.evaluation.measures import difference, main_metric
-
-    complete = [each for each in stored if each.task == task and None not in each.score.metrics.values()]
-    ranking = [list(steps)[-1] for _, steps in groupby(complete, key=lambda each: each.score.model)]
-    if len(ranking) < 2:
-        return []
-    metric = main_metric(ranking[0].score)
-    ranking.sort(key=lambda each: each.score.metrics[metric] or 0, reverse=metric == "acc")
-    best, *others = (store.scores.get(job, each.number, task) for each in ranking[: 1 + MAX_COMPARED])
-    differences = []
-    for other in others:
-        assert best and other
-        found = difference(best, other, metric, (title_of(best.score), title_of(other.score)))
-        if found:
-            differences.append(found)
-    return differences
-
-
-def title_of(score: Score) -> str:
-    """Names a score's model. A folder goes by its last part, since an upload's full path is the service's."""
-    name = re.sub(r"^/.*/(?=[^/]+$)", "", score.model)
-    return name if score.step is None else f"{name}@{score.step}"

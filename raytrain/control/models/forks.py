@@ -7,12 +7,11 @@ from typing import Any
 from raytrain.control.specs import scoring_keys
 from raytrain.data.base_models import RUN_PREFIX
 from raytrain.data.loading.plans import DataPlan
-from raytrain.data.sources.recipes import PREPARATION
 from raytrain.data.tokenizers.store import STORED_PREFIX
 from raytrain.errors import Key, SpecError
 from raytrain.spec import Data, Source, Spec, parse_spec
-from raytrain.spec.configs import adopt, config_of
-from raytrain.spec.sections.sources import Stage
+from raytrain.spec.configs import adopt, config_of, with_seq_len
+from raytrain.spec.sections.sources import OLD_PREPARATIONS, Stage
 from raytrain.spec.traits import Affects, settings_of
 from raytrain.store import Store
 
@@ -42,6 +41,8 @@ def resolve_fork(spec: Spec, parent: Parent, submitted: Spec) -> Spec:
     `submitted` is the parent's spec as it was submitted. A fork may repeat a value in that form or resolved.
     """
     resolved = parent.spec
+    if spec.is_length_open:
+        spec = with_seq_len(spec, resolved.train.seq_len, resolved.train.batch_size)
     if parent.step >= spec.last_step:
         raise SpecError.at(CHECKPOINT_KEY, f"step {parent.step:,} leaves nothing to train: raise train.steps")
     tokenizer = f"{STORED_PREFIX}{parent.plan.tokenizer}" if parent.plan.tokenizer else "none"
@@ -111,8 +112,8 @@ def keep_preparations(data: Data, parent_data: Data, parent_plan: DataPlan) -> N
     for section, sources in data.sections.items():
         for source in sources:
             version = versions.get((section, source.name), by_name.get(source.name))
-            if version not in (None, PREPARATION):
-                source.preparation = 1
+            if version in OLD_PREPARATIONS:
+                source.preparation = 1 if version == 1 else 2
 
 
 def _change_mixture_from_now_on(data: Data, parent_data: Data, step: int) -> None:

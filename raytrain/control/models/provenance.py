@@ -8,10 +8,12 @@ from pathlib import PurePosixPath
 
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, manifest_of
 from raytrain.control.specs import spec_of
-from raytrain.data.loading.plans import DataPlan
-from raytrain.data.sources.recipes import CacheEntrySpec, Corpus, digest_of
+from raytrain.data.cache.entries import CacheEntrySpec
+from raytrain.data.loading.plans import DataPlan, PlannedSource
+from raytrain.data.sources.recipes import Corpus, digest_of
 from raytrain.home import Home
 from raytrain.spec import Source
+from raytrain.spec.sections.sources import CLEANING_KEYS
 from raytrain.store import Store
 from raytrain.types.provenance import MAX_LISTED_FILES, Content, Provenance, Reproduction, SourceFile
 from raytrain.types.runs import TRAINING
@@ -45,6 +47,11 @@ def _without_folder(path: str) -> str:
 
 def corpora_of(store: Store, run_id: str) -> Iterator[tuple[str, Source, Corpus]]:
     """Yields each source's use (training, validation or test), the source, and its files as pinned."""
+    for use, source, _, entry in entries_of(store, run_id):
+        yield use, source, entry.corpus
+
+
+def entries_of(store: Store, run_id: str) -> Iterator[tuple[str, Source, PlannedSource, CacheEntrySpec]]:
     stored_plan = store.runs.data_plan(run_id)
     if not stored_plan:
         return
@@ -55,7 +62,7 @@ def corpora_of(store: Store, run_id: str) -> Iterator[tuple[str, Source, Corpus]
     for (use, planned), source in zip(planned_sources, sources, strict=False):
         recipe = store.tokens.recipe_text(planned.recipe)
         if recipe:
-            yield use, source, CacheEntrySpec.from_json(recipe).corpus
+            yield use, source, planned, CacheEntrySpec.from_json(recipe)
 
 
 def _recorded(store: Store, run_id: str) -> Provenance:
@@ -67,7 +74,7 @@ def _recorded(store: Store, run_id: str) -> Provenance:
         overrides=origin.overrides,
         commit=origin.commit,
         is_dirty=origin.is_dirty,
-        sources=[_content(use, source, corpus) for use, source, corpus in corpora_of(store, run_id)],
+        sources=[_content(store, *each) for each in entries_of(store, run_id)],
         tokenizer=plan.tokenizer if plan else None,
         base_model=plan.base_model if plan else None,
         code=store.runs.spec(run_id).get("code"),
@@ -75,7 +82,14 @@ def _recorded(store: Store, run_id: str) -> Provenance:
     )
 
 
-def _content(use: str, source: Source, corpus: Corpus) -> Content:
+def _content(
+    store: Store, use: str, source: Source, planned: PlannedSource, entry: CacheEntrySpec
+) -> Content:
+    corpus = entry.corpus
+    counts, is_counted_whole = store.tokens.counts(planned.recipe)
+    cleaning = source.model_dump(include=set(CLEANING_KEYS), exclude_none=True)
+    if source.decontaminate:  # By their names, since a published provenance must hold no path.
+        cleaning["decontaminate"] = [task.name for task in source.decontamination_tasks]
     return Content(
         name=source.name,
         use=use,  # type: ignore[arg-type]
@@ -84,6 +98,9 @@ def _content(use: str, source: Source, corpus: Corpus) -> Content:
         file_count=len(corpus.files),
         bytes=None if corpus.hub else sum(file.size for file in corpus.files),
         files=[SourceFile(file.path, file.size, file.digest) for file in corpus.files[:MAX_LISTED_FILES]],
+        cleaning=cleaning,
+        counts=counts,
+        is_counted_whole=is_counted_whole,
     )
 
 

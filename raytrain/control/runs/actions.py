@@ -16,6 +16,7 @@ from raytrain.control.models.weights import Weights
 from raytrain.control.runs import dependencies
 from raytrain.control.runs.admission import Admission, snapshot_code
 from raytrain.control.specs import spec_of, submitted_spec_of
+from raytrain.data.sources.held_out_files import check_something_is_left
 from raytrain.data.sources.listing import check_local_files
 from raytrain.errors import BadInput, Damage, ServiceUnreachable, SpecError
 from raytrain.handover import KeeperProcess, saved_handover
@@ -62,6 +63,7 @@ class RunActions:
         spec = self.lineage.resolved(spec, caller)
         if has_files:
             check_local_files(spec, access)
+            check_something_is_left(spec, access)
         return spec
 
     def submit(

@@ -7,7 +7,7 @@ cache has built the tokens that it needs. The first two run in threads, so `adva
 import logging
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import astuple, dataclass
@@ -98,6 +98,13 @@ class Preparation:
             except Exception as error:
                 self._handle_error(request, error)
         self._cache.want(Need(*row) for row in self._store.tokens.needs())
+        for key, recipes in self._cache.take_grown().items():
+            self._record_counts(key, recipes)
+
+    def _record_counts(self, key: str, recipes: Iterable[str]) -> None:
+        layout = self._cache.index.layout(key)
+        if layout.counts:
+            self._store.tokens.set_counts(recipes, layout.counts, is_whole=layout.complete)
 
     def _advance(self, request: PrepareRequest, work: _Work) -> None:
         if not work.fetching:
@@ -191,6 +198,8 @@ class Preparation:
 
     def _finish(self, request: PrepareRequest, spec: Spec, plan: DataPlan) -> None:
         warnings = check_trainable(self._cache.layout, spec, plan)
+        for source in (*plan.sources, *plan.validation, *plan.test):
+            self._record_counts(source.key, [source.recipe])
         if request.is_run:
             self._queue_run(request, plan, warnings)
             return

@@ -68,10 +68,11 @@ def _tokenizer_of(home: Home, store: Store, run_id: str) -> StoredTokenizer | No
 def _main() -> None:
     """The subprocess. Its last line of output is the preview, or an error message, as JSON."""
     from raytrain.data.preview import preview
+    from raytrain.evaluation.reading import item_texts
 
     values, *arguments = pickle.load(sys.stdin.buffer)
     try:
-        answer: Preview | str = preview(parse_spec(values), *arguments)
+        answer: Preview | str = preview(parse_spec(values), item_texts, *arguments)
     except RaytrainError as error:
         answer = storable(str(error))
     sys.stdout.buffer.write(b"\n" + msgspec.json.encode(answer))

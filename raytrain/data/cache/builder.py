@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from raytrain.data.cache.cutting import Cut, cut_shards
 from raytrain.data.cache.encoding import encode_cut
+from raytrain.data.cache.entries import CacheEntrySpec
 from raytrain.data.cache.index import CacheIndex
 from raytrain.data.cache.shards import EncodedShard
 from raytrain.data.cache.tasks import Tasks
-from raytrain.data.sources.recipes import CacheEntrySpec
+from raytrain.data.selection.contamination import TaskReader
 from raytrain.data.tokenizers.store import TokenizerStore
 from raytrain.errors import DataError
 
@@ -20,7 +21,7 @@ MAX_PAUSED = 4  # each holds a shard's text and its reader's buffers
 
 
 class PausedStreams:
-    """Where the last builds of Hub datasets stopped. Finding such a place again downloads its file anew."""
+    """Where the last builds stopped, of entries in which that place is slow to find again."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -37,8 +38,14 @@ class PausedStreams:
 
 class Builder:
     def __init__(
-        self, recipe: CacheEntrySpec, index: CacheIndex, tokenizers: TokenizerStore, tasks: Tasks
+        self,
+        recipe: CacheEntrySpec,
+        index: CacheIndex,
+        tokenizers: TokenizerStore,
+        tasks: Tasks,
+        read_task: TaskReader,
     ) -> None:
+        self._read_task = read_task
         self._recipe, self._key, self._index, self._tasks = recipe, recipe.key, index, tasks
         self._tokenizer = tokenizers.get(recipe.tokenizer) if recipe.tokenizer else None
         self._pending: deque[tuple[Cut, Future[EncodedShard]]] = deque()
@@ -52,7 +59,8 @@ class Builder:
         if self._layout.complete:
             return
         cursor = self._index.cursor(self._key, self._shards)
-        cuts = paused.take(self._key, self._shards) or cut_shards(self._recipe, self._shards, cursor)
+        cuts = paused.take(self._key, self._shards)
+        cuts = cuts or cut_shards(self._recipe, self._read_task, self._shards, cursor)
         has_more = True
         while has_more and self._wants_more(target):
             try:
@@ -72,11 +80,11 @@ class Builder:
             del cut
             self._commit(all_pending=False)
         self._commit(all_pending=True)
-        if has_more and self._recipe.corpus.hub:
+        if has_more and self._recipe.resumes_slowly:
             paused.keep(self._key, self._shards, cuts)
 
     def rebuild(self, number: int) -> None:
-        cut = next(cut_shards(self._recipe, number, self._index.cursor(self._key, number)))
+        cut = next(cut_shards(self._recipe, self._read_task, number, self._index.cursor(self._key, number)))
         shard, original = self._encode(cut).result(), self._layout.shards[number]
         if shard.info != original:
             raise DataError(

@@ -1,76 +1,39 @@
-"""Groups a corpus's pieces into the contents of shards, and chooses those that are held out."""
+"""Reads a corpus, and groups what is selected of it into the contents of shards."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from itertools import chain
+from itertools import islice
 
+from raytrain.data.cache.entries import CacheEntrySpec
+from raytrain.data.selection.cleaning import Cleaner
+from raytrain.data.selection.contamination import ItemText, TaskReader
+from raytrain.data.selection.holdout import Holdout
+from raytrain.data.selection.overlap import HeldOutText
+from raytrain.data.selection.rules import Cleaning, HeldOutSource, Selection
+from raytrain.data.selection.sections import Section, sections_of
+from raytrain.data.selection.selector import BATCH_LENGTH, Selected, Selector, batches_of
+from raytrain.data.selection.version2 import PositionalHoldout
 from raytrain.data.sources.notes import Note
-from raytrain.data.sources.pieces import Piece, cut_near
-from raytrain.data.sources.readers import parts_of
-from raytrain.data.sources.recipes import CacheEntrySpec
-
-FIRST_AFTER = 1024  # so that even a tiny corpus gets some validation data
-MIN_STRIPE, MAX_STRIPE = 256, 8192
-
-
-@dataclass
-class Holdout:
-    """Lengths are in characters, or in tokens for tokenized data."""
-
-    share: float
-    seen: int = 0
-    held: int = 0
-
-    def mark(self, piece: Piece) -> Iterator[Piece]:
-        length = len(piece.content)
-        is_whole = piece.starts_document and piece.ends_document
-        if not self.share:
-            yield piece
-        elif piece.example or (is_whole and (self.held or length <= FIRST_AFTER)):
-            yield self._whole_document(piece, length)
-        else:
-            yield from self._stripes(piece)
-
-    def _whole_document(self, piece: Piece, length: int) -> Piece:
-        is_due = self.held < self.share * self.seen
-        self.seen += length
-        if is_due and self.held + length <= max(FIRST_AFTER, 2 * self.share * self.seen):
-            self.held += length
-            return piece._replace(held_out=True)
-        return piece
-
-    def _stripes(self, piece: Piece) -> Iterator[Piece]:
-        """A long document gives up evenly spaced stripes, which lengthen as the source does."""
-        rest, done = piece.content, 0
-        while True:
-            stripe = min(MAX_STRIPE, max(MIN_STRIPE, int(self.share * self.seen / 8)))
-            due_at = int((self.held + stripe) / self.share) - stripe
-            lead = max(0, (due_at if self.held else min(due_at, FIRST_AFTER)) - self.seen)
-            start = cut_near(rest, lead)
-            end = cut_near(rest, start + stripe)
-            if end >= len(rest):
-                break
-            if start:
-                yield piece.part(done, done + start)
-            yield piece.part(done + start, done + end)._replace(held_out=True)
-            self.seen += end
-            self.held += end - start
-            rest, done = rest[end:], done + end
-        self.seen += len(rest)
-        yield piece.part(done, len(piece.content))
-
+from raytrain.data.sources.pieces import Piece
+from raytrain.data.sources.readers import Part, all_pieces, parts_of
+from raytrain.data.sources.recipes import Corpus
+from raytrain.types.counts import Fate
 
 FIRST_SHARD_LENGTH = 2**20
 PIECE_OVERHEAD = 16  # so that a shard of very short documents does not outgrow memory
+# Validation draws on so many leading shards of a large source, and on all of one that is read whole.
+FILE_VALIDATION_SHARDS = 24
+HUB_VALIDATION_SHARDS = 8
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """Where a shard begins: the holdout's state at the start of a part, and pieces to skip in it."""
+    """Where a shard begins: a part, and how many pieces and notes to skip in it."""
 
     part: int = 0
-    seen: int = 0
+    seen: int = 0  # These two are a positional holdout's state at the start of the part.
     held: int = 0
     skip: int = 0
 
@@ -83,6 +46,11 @@ class Cut:
     start: Cursor
     following: Cursor | None  # None: the source ends here
     notes: Counter[Note]
+    counts: Counter[str]  # of its documents, by their fate
+
+
+# What a part gave, with the cursor of the part's start.
+_PartOutcome = tuple[Cursor, Part, Iterable[Selected | Note]]
 
 
 def shard_length(number: int) -> int:
@@ -98,30 +66,115 @@ def shards_covering(length: int) -> int:
     return count
 
 
-def cut_shards(recipe: CacheEntrySpec, number: int = 0, start: Cursor = Cursor()) -> Iterator[Cut]:
-    holdout = Holdout(recipe.held_out, start.seen, start.held)
-    parts = parts_of(recipe.corpus)
-    pieces, notes = list[Piece](), Counter[Note]()
-    length, skip = 0, start.skip
-    for index in range(start.part, len(parts)):
-        part, seen, held = parts[index], holdout.seen, holdout.held
+def no_tasks(*_: object) -> list[ItemText]:
+    """The task reader for entries that are not decontaminated."""
+    raise AssertionError("an entry that is decontaminated needs a reader of tasks")
+
+
+def cut_shards(
+    recipe: CacheEntrySpec, read_task: TaskReader = no_tasks, number: int = 0, start: Cursor = Cursor()
+) -> Iterator[Cut]:
+    if recipe.selection:
+        outcomes = _selected_by_content(recipe.corpus, recipe.selection, read_task, start.part)
+    else:
+        outcomes = _selected_by_position(recipe, start)
+    first = start
+    pieces: list[Piece] = []
+    notes: Counter[Note] = Counter()
+    counted: list[Fate] = []
+    length = 0
+    limit = shard_length(number)
+    for at, part, outcome in outcomes:
+        skip = first.skip if at.part == first.part else 0
         part.check_unchanged()
-        flagged: Iterator[Piece | Note] = chain.from_iterable(
-            [each] if isinstance(each, Note) else holdout.mark(each) for each in part.pieces()
-        )
-        for position, piece in enumerate(flagged):
-            if position < skip:
+        for position, each in enumerate(islice(outcome, skip, None), start=skip):
+            if isinstance(each, Note):
+                notes[each] += 1
                 continue
-            if isinstance(piece, Note):
-                notes[piece] += 1
-                continue
-            if length >= shard_length(number):
+            if length >= limit:
                 part.check_unchanged()
-                following = Cursor(index, seen, held, position)
-                yield Cut(number, pieces, length, start, following, notes)
-                number, pieces, length, start, notes = number + 1, [], 0, following, Counter()
-            pieces.append(piece)
-            length += len(piece.content) + PIECE_OVERHEAD
+                following = Cursor(at.part, at.seen, at.held, position)
+                yield Cut(number, pieces, length, start, following, notes, Counter(counted))
+                number += 1
+                start = following
+                pieces = []
+                notes = Counter()
+                counted = []
+                length = 0
+                limit = shard_length(number)
+            pieces += each.parts
+            counted += each.counted
+            length += each.length + PIECE_OVERHEAD
         part.check_unchanged()
-        skip = 0
-    yield Cut(number, pieces, length, start, None, notes)
+    yield Cut(number, pieces, length, start, None, notes, Counter(counted))
+
+
+def _selected_by_position(recipe: CacheEntrySpec, start: Cursor) -> Iterator[_PartOutcome]:
+    holdout = PositionalHoldout(recipe.held_out, start.seen, start.held)
+
+    def marked(part: Part) -> Iterator[Selected | Note]:
+        for each in part.pieces():
+            if isinstance(each, Note):
+                yield each
+            else:
+                yield from (Selected(len(piece.content), [piece]) for piece in holdout.mark(each))
+
+    for index, part in enumerate(parts_of(recipe.corpus, first=start.part), start=start.part):
+        yield Cursor(index, holdout.seen, holdout.held), part, marked(part)
+
+
+def _selected_by_content(
+    corpus: Corpus, selection: Selection, read_task: TaskReader, first_part: int
+) -> Iterator[_PartOutcome]:
+    with ExitStack() as stack:
+        cleaner = None
+        if selection.cleaning != Cleaning():
+            cleaner = stack.enter_context(closing(Cleaner(selection.cleaning, read_task)))
+        holdout = Holdout(selection.shares, dict(selection.exceptions))
+        if cleaner and selection.cleaning.deduplicate == "near":
+            for batch in batches_of(_scored_documents(corpus, selection, holdout), BATCH_LENGTH):
+                cleaner.note_held_out([each for each in batch if isinstance(each, Section)])
+        selector = Selector(holdout, _held_out_text(selection.held_out_sources), cleaner)
+
+        # Whether a document is a duplicate depends on all that come before it.
+        first_read = 0 if selection.cleaning.deduplicate else first_part
+        for index, part in enumerate(parts_of(corpus, selection.blocks, first_read), start=first_read):
+            outcome = selector.select(part.pieces())
+            if index >= first_part:
+                yield Cursor(index), part, outcome
+                continue
+            for _ in outcome:
+                pass
+            part.check_unchanged()
+
+
+def _held_out_text(sources: Iterable[HeldOutSource]) -> HeldOutText | None:
+    text = None
+    for section in _sections_in(sources):
+        text = text or HeldOutText(finds_passages=True)
+        text.add(section.content, has_lines=section.is_plain_text)
+    return text
+
+
+def _sections_in(sources: Iterable[HeldOutSource]) -> Iterator[Section]:
+    for source in sources:
+        recipe = CacheEntrySpec(source.corpus, None, 0.0, selection=Selection(source.blocks))
+        pieces = (piece for cut in islice(cut_shards(recipe), source.shards) for piece in cut.pieces)
+        yield from (each for each in sections_of(pieces) if isinstance(each, Section))
+
+
+def _scored_documents(corpus: Corpus, selection: Selection, holdout: Holdout) -> Iterator[Section]:
+    """The held-out ones that a validation or the test may come to score."""
+    yield from _sections_in(selection.held_out_sources)
+    if not selection.shares.total:
+        return
+    is_read_whole = not (corpus.hub or selection.blocks)
+    shards = HUB_VALIDATION_SHARDS if corpus.hub else FILE_VALIDATION_SHARDS
+    room = sum(map(shard_length, range(shards + 1)))
+    for section in sections_of(all_pieces(corpus, selection.blocks)):
+        assert isinstance(section, Section)
+        if any(span.end - span.start >= len(section.content) for span in holdout.spans(section)):
+            yield section
+        room -= len(section.content)
+        if room < 0 and not is_read_whole:
+            return

@@ -20,31 +20,35 @@ def encode_cut(
     cut: Cut, tokenizer: StoredTokenizer | None, row_length: int | None, preparation: int
 ) -> EncodedShard:
     """`tokenizer` is None for tokenized data, and `row_length` for text."""
-    pieces, held_out = cut.pieces, [piece.held_out for piece in cut.pieces]
+    pieces = cut.pieces
+    sides = [piece.side for piece in pieces]
     if tokenizer is None:
-        return encode_shard([np.asarray(piece.content) for piece in pieces], [0] * len(pieces), held_out)
+        ids = [np.asarray(piece.content) for piece in pieces]
+        return encode_shard(ids, [0] * len(pieces), sides, report=ShardReport(counts={**cut.counts}))
     notes = Counter(cut.notes)
     if row_length:
         examples = mark_examples(tokenizer, pieces, row_length, preparation, notes)
         report = _report(cut, tokenizer, [example.ids for example in examples], notes)
-        rows, sizes, held_out = packed_rows(examples, held_out, row_length, ends_source=not cut.following)
+        rows, sizes, sides = packed_rows(examples, sides, row_length, ends_source=not cut.following)
         too_long = sum(example.is_cut for example in examples)
-        return encode_shard(rows, sizes, held_out, flagged=True, cut_examples=too_long, report=report)
+        return encode_shard(rows, sizes, sides, flagged=True, cut_examples=too_long, report=report)
     encoder, texts = encoder_of(tokenizer), [str(piece.content) for piece in pieces]
     ids = encoder.piece_ids(pieces, preparation)
     report = _report(cut, tokenizer, ids, notes + encoder.losses(texts, ids))
-    return encode_shard(ids, [len(text.encode()) for text in texts], held_out, report=report)
+    return encode_shard(ids, [len(text.encode()) for text in texts], sides, report=report)
 
 
 def _report(cut: Cut, tokenizer: StoredTokenizer, encoded: list[Ids], notes: Counter[Note]) -> ShardReport:
     trained = (ids for ids, piece in zip(encoded, cut.pieces, strict=True) if not piece.held_out)
-    if cut.number or (ids := next(trained, None)) is None:
-        return ShardReport(tally_of(notes))
+    first = None if cut.number else next(trained, None)
+    opening = "" if first is None else _opening(first, tokenizer)
+    return ShardReport(tally_of(notes), opening, {**cut.counts})
+
+
+def _opening(ids: Ids, tokenizer: StoredTokenizer) -> str:
     if len(ids) <= OPENING_TOKENS:
-        return ShardReport(tally_of(notes), document_of(ids, encoder_of(tokenizer).decode).marked)
+        return document_of(ids, encoder_of(tokenizer).decode).marked
     # A long prompt would hide the answer.
     start = max(0, int((ids < NOT_A_TARGET).argmax()) - OPENING_TOKENS // 2)
     shown = document_of(ids[start : start + OPENING_TOKENS], encoder_of(tokenizer).decode).marked
-    return ShardReport(
-        tally_of(notes), f"{'…' * (start > 0)}{shown}{'…' * (start + OPENING_TOKENS < len(ids))}"
-    )
+    return f"{'…' * (start > 0)}{shown}{'…' * (start + OPENING_TOKENS < len(ids))}"

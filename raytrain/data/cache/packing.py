@@ -10,7 +10,7 @@ from tokenizers import Encoding, Tokenizer
 
 from raytrain.data.cache.shards import Ids
 from raytrain.data.sources.notes import Note
-from raytrain.data.sources.pieces import Piece
+from raytrain.data.sources.pieces import Piece, Side
 from raytrain.data.tokenizers.answers import finder_of
 from raytrain.data.tokenizers.chat import Span
 from raytrain.data.tokenizers.store import StoredTokenizer
@@ -57,6 +57,17 @@ def mark_examples(
     return marked
 
 
+def longest_example(tokenizer: StoredTokenizer, pieces: Sequence[Piece], known: int) -> int:
+    """Its tokens, or `known` if none has more."""
+    finder = finder_of(tokenizer)
+    encoder = encoder_of(tokenizer)
+    leading = 0 if tokenizer.chat_template else len(encoder.leading_ids)
+    texts = [finder.find(piece.example, Counter())[0] for piece in pieces if piece.example]
+    # A token has at least one byte, but for a space that a tokenizer puts at the start.
+    long_texts = [text for text in texts if leading + len(text.encode()) >= known // 2]
+    return max([known, *(leading + len(ids) for ids in encoder.plain_ids(long_texts))])
+
+
 def _is_inside_a_token(encoding: Encoding, place: int) -> bool:
     token = encoding.char_to_token(place) if place else None
     return token is not None and token == encoding.char_to_token(place - 1)
@@ -78,20 +89,20 @@ def _mark(
 
 
 def packed_rows(
-    examples: Sequence[Marked], held_out: Sequence[bool], seq_len: int, *, ends_source: bool
-) -> tuple[list[Ids], list[int], list[bool]]:
-    """The rows, the bytes of their answers, and which are held out."""
-    rows, sizes, rows_held_out = [], [], []
-    for is_held in (False, True):
-        alike = (example for example, held in zip(examples, held_out, strict=True) if held == is_held)
+    examples: Sequence[Marked], sides: Sequence[Side], seq_len: int, *, ends_source: bool
+) -> tuple[list[Ids], list[int], list[Side]]:
+    """The rows, the bytes of their answers, and the side of each."""
+    rows, sizes, row_sides = [], [], []
+    for wanted in Side:
+        alike = (example for example, side in zip(examples, sides, strict=True) if side is wanted)
         for row in _pack([each for each in alike if (each.ids < NOT_A_TARGET).any()], seq_len):
             ids = np.concatenate([example.ids for example in row])
             rows.append(np.pad(ids, (0, seq_len - len(ids)), constant_values=FILLER))
             sizes.append(sum(example.answer_bytes for example in row))
-            rows_held_out.append(is_held)
+            row_sides.append(wanted)
     if ends_source:  # a sample is one id longer than its row
-        return [*rows, np.array([FILLER], np.uint32)], [*sizes, 0], [*rows_held_out, False]
-    return rows, sizes, rows_held_out
+        return [*rows, np.array([FILLER], np.uint32)], [*sizes, 0], [*row_sides, Side.TRAINING]
+    return rows, sizes, row_sides
 
 
 def _pack(examples: list[Marked], seq_len: int) -> list[list[Marked]]:

@@ -1,18 +1,27 @@
 """Fixes what a spec's data means now: which bytes, which tokenizer, which weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import msgspec
 
 from raytrain.data.base_models import CONFIG, RUN_PREFIX, BaseModels, ModelOrigin, read_object, stored_id
-from raytrain.data.cache.cutting import shards_covering
+from raytrain.data.cache import coverage
+from raytrain.data.cache.corpora import Corpora
+from raytrain.data.cache.entries import CacheEntrySpec
+from raytrain.data.cache.example_lengths import ExampleLengths
 from raytrain.data.cache.index import CacheIndex
 from raytrain.data.cache.memos import Memos
 from raytrain.data.cache.tasks import Tasks
 from raytrain.data.loading.plans import DataPlan, PlannedSource, validation_bytes_each
+from raytrain.data.selection.cleaning import cleaning_of
+from raytrain.data.selection.contamination import TaskReader
+from raytrain.data.selection.rules import Exceptions, HeldOutSource, Selection, Shares
+from raytrain.data.selection.survey import exceptions_for
 from raytrain.data.sources.access_policy import AccessPolicy
-from raytrain.data.sources.listing import ListedFile, list_files
-from raytrain.data.sources.readers import all_pieces, first_example, tokenized
-from raytrain.data.sources.recipes import CacheEntrySpec, Corpus, PinnedFile, digest_of
+from raytrain.data.sources.held_out_files import HeldOutFiles
+from raytrain.data.sources.recipes import Corpus, digest_of
 from raytrain.data.tokenizers.choice import TokenizerChooser
 from raytrain.data.tokenizers.store import STORED_PREFIX, TokenizerStore
 from raytrain.errors import DataError
@@ -22,76 +31,21 @@ from raytrain.spec.sections.sources import TrainTokenizer
 from raytrain.spec.values import Conflict
 
 
-class Corpora:
-    def __init__(self, memos: Memos, is_preview: bool) -> None:
-        self._memos, self._is_preview = memos, is_preview
-
-    def pin(
-        self, source: Source, notes: list[str], access: AccessPolicy | None, *, is_tuning: bool
-    ) -> Corpus:
-        """A stream's first record costs a download, so it is looked at only where examples are likely."""
-        corpus = self._content(source, notes, access)
-        if source.prompt:
-            return replace(corpus, examples=True)
-        if source.examples is None and (is_tuning or not source.hub):
-            return replace(corpus, examples=self._kind_of(corpus, required=False) != "text")
-        return replace(corpus, examples=bool(source.examples and self._kind_of(corpus, required=True)))
-
-    def has_chats(self, corpus: Corpus) -> bool:
-        return corpus.examples and self._kind_of(corpus, required=True) == "chats"
-
-    def _kind_of(self, corpus: Corpus, *, required: bool) -> str:
-        def look() -> str:
-            example = first_example(corpus, required=required)
-            return "text" if example is None else "pairs" if example.is_pair else "chats"
-
-        return self._memos.once(f"kind:{replace(corpus, examples=required).key}", look)
-
-    def _content(self, source: Source, notes: list[str], access: AccessPolicy | None) -> Corpus:
-        if source.hub:
-            from raytrain.data.sources.readers import hub
-
-            pinned = hub.pin(source)
-            source.revision = pinned.revision
-            return Corpus.of(source, hub=pinned)
-        listing = list_files(source, access)
-        if listing.note:
-            notes.append(f"{source.location}: {listing.note}")
-        files = tuple(self._file(file, source) for file in listing.files)
-        return Corpus.of(source, files)
-
-    def _file(self, file: ListedFile, source: Source) -> PinnedFile:
-        dtype = tokenized.dtype_of(file, source.token_bytes)
-        is_passed_over = self._is_preview and not file.path.startswith("s3://")
-        digest = f"{file.path}:{file.stamp}" if is_passed_over else self._memos.digest(file.path, file.stamp)
-        return PinnedFile(file.path, file.size, file.stamp, file.format, digest, dtype)
-
-    def size_of(self, corpus: Corpus) -> int:
-        """Bytes of text, not of files, so that a source weighs the same in any format."""
-        if corpus.tokenized or self._is_preview:
-            return sum(file.size for file in corpus.files)
-
-        def measure() -> str:
-            return str(sum(len(str(piece.content).encode()) for piece in all_pieces(corpus)))
-
-        size = int(self._memos.once(f"size:{corpus.key}", measure))
-        if not size:
-            raise DataError(f"{corpus.location}: the source is empty")
-        return size
-
-
-# The first shuffle window in tokens, and the shards that validation draws on: about as much text.
-FILE_WINDOW, FILE_VALIDATION_SHARDS = 32_000_000, 24
-HUB_WINDOW, HUB_VALIDATION_SHARDS = 2_000_000, 8
-
-
 @dataclass(frozen=True)
 class Pinned:
-    spec: Spec  # with the vocabulary, the weights and Hub revisions filled in
+    spec: Spec  # with the vocabulary, the weights, the sequence length and Hub revisions filled in
     plan: DataPlan
     recipes: list[CacheEntrySpec]
     notes: list[str]
     warnings: list[str]
+
+
+class _Chosen(NamedTuple):
+    """A source with all that is decided before its tokenizer is."""
+
+    name: str
+    entry: CacheEntrySpec
+    coverage: coverage.Coverage
 
 
 class Pinner:
@@ -101,14 +55,20 @@ class Pinner:
         tokenizers: TokenizerStore,
         bases: BaseModels,
         tasks: Tasks,
+        read_task: TaskReader,
         *,
         is_preview: bool = False,
+        measured_shards: int | None = None,
     ) -> None:
-        self._index, self._tokenizers, self._bases = index, tokenizers, bases
-        self._is_preview = is_preview  # it reads no weights, and no file to its end
+        self._index = index
+        self._tokenizers = tokenizers
+        self._bases = bases
+        self._read_task = read_task
+        self._is_preview = is_preview  # It reads no weights, and hashes no file.
         self._memos = Memos(index)
         self._corpora = Corpora(self._memos, is_preview)
         self._chooser = TokenizerChooser(tokenizers, bases, tasks, self._memos)
+        self._lengths = ExampleLengths(tokenizers, tasks, self._memos, read_task, measured_shards)
 
     def pin(
         self,
@@ -119,76 +79,127 @@ class Pinner:
         """Links may have changed since the submit, so a member's paths are checked again."""
         if access:
             access.require_folders(spec)
-        spec, notes, base = spec.model_copy(deep=True), list[str](), None
+        spec = spec.model_copy(deep=True)
+        notes: list[str] = []
+        warnings: list[str] = []
+        base = None
         if spec.model.base:
             doing("fetching the model that it starts from")
             spec, base = self._base_model(spec, spec.model.base)
-        data = spec.data
-        doing("reading its sources")
-        training, validation, test = (
-            [self._corpora.pin(source, notes, access, is_tuning=bool(base)) for source in sources]
-            for sources in data.sections.values()
-        )
-        if len(training) > 1 and data.sources[0].weight is None:
-            doing("measuring its sources")
-            for source, corpus in zip(data.sources, training, strict=True):
-                source.weight = float(self._corpora.size_of(corpus))
 
-        tokenizer, eos_id = self._chooser.choose(spec, base, training, validation + test, doing), None
-        warnings, stop_ids = list[str](), tuple[int, ...]()
+        doing("reading its sources")
+        validation = self._scored(spec, spec.data.validation_sources, notes, access)
+        test = self._scored(spec, spec.data.test_sources, notes, access)
+        training = self._trained(spec, [*validation, *test], notes, access)
+        notes += [each.coverage.note for each in training if each.coverage.note]
+        warnings += [each.coverage.warning for each in training if each.coverage.warning]
+        if len(training) > 1 and spec.data.sources[0].weight is None:
+            doing("measuring its sources")
+            for source, chosen in zip(spec.data.sources, training, strict=True):
+                source.weight = float(self._corpora.size_of(chosen.entry.corpus))
+
+        entries = [chosen.entry for chosen in (*training, *validation, *test)]
+        scored_corpora = [entry.corpus for entry in entries[len(training) :]]
+        tokenizer = self._chooser.choose(spec, base, entries[: len(training)], scored_corpora, doing)
         if tokenizer and base and not spec.checkpoint.start:
             self._fit_base(spec, base, tokenizer, notes, warnings)
         if tokenizer:
-            chats = list(filter(self._corpora.has_chats, training + validation + test))
-            tokenizer = self._chooser.with_template(tokenizer, data.chat_template, chats)
-            stop_ids = self._chooser.stop_ids(tokenizer)
-            size, eos_id = self._tokenizers.facts(tokenizer)
-            try:
-                spec.fit_vocabulary(size)
-            except Conflict as conflict:
-                raise DataError(f"model.vocab: {conflict}") from None
+            tokenizer = self._settle_tokenizer(spec, tokenizer, [entry.corpus for entry in entries])
+        if spec.is_length_open:
+            doing("measuring its examples")
+            spec = self._lengths.fitted(spec, entries, tokenizer, notes)
 
-        recipes: list[CacheEntrySpec] = []
+        recipes = [_with_tokens(entry, spec, tokenizer) for entry in entries]
+        planned = iter(self._planned(spec, [*training, *validation, *test], recipes))
+        plan = DataPlan(
+            tokenizer=tokenizer,
+            eos_id=self._tokenizers.facts(tokenizer)[1] if tokenizer else None,
+            sources=tuple(next(planned) for _ in training),
+            validation=tuple(next(planned) for _ in validation),
+            test=tuple(next(planned) for _ in test),
+            base_model=base,
+            stop_ids=self._chooser.stop_ids(tokenizer) if tokenizer else (),
+        )
+        return Pinned(spec, plan, recipes, notes, warnings)
 
-        def planned(source: Source, corpus: Corpus, held_out: float, shards: int) -> PlannedSource:
-            row_length = spec.train.seq_len if corpus.examples else None
-            recipe = CacheEntrySpec(corpus, None if corpus.tokenized else tokenizer, held_out, row_length)
-            recipes.append(recipe)
-            self._index.open_entry(recipe.key, corpus, _label(spec, recipe), new_user=True)
-            window = source.shuffle_window or (HUB_WINDOW if corpus.hub else FILE_WINDOW)
-            window_tokens = None if window == "all" else window
-            return PlannedSource(
-                name=source.name,
-                key=recipe.key,
+    def _scored(
+        self, spec: Spec, sources: Sequence[Source], notes: list[str], access: AccessPolicy | None
+    ) -> list[_Chosen]:
+        chosen = []
+        for source in sources:
+            corpus = self._corpora.pin(source, notes, access, None, is_tuning=bool(spec.model.base))
+            covered = coverage.of_scored(corpus, validation_bytes_each(spec, len(sources)), len(sources))
+            selection = Selection(covered.blocks) if corpus.preparation > 2 else None
+            chosen.append(_Chosen(source.name, CacheEntrySpec(corpus, None, 0.0, None, selection), covered))
+        return chosen
+
+    def _trained(
+        self, spec: Spec, scored: Sequence[_Chosen], notes: list[str], access: AccessPolicy | None
+    ) -> list[_Chosen]:
+        data = spec.data
+        held_out_files = HeldOutFiles(spec, access)
+        corpora = [
+            self._corpora.pin(source, notes, access, held_out_files, is_tuning=bool(spec.model.base))
+            for source in data.sources
+        ]
+        held_out_sources = tuple(
+            HeldOutSource(each.entry.corpus, each.coverage.blocks, each.coverage.scored_shards)
+            for each in scored
+        )
+        shares = Shares(data.validation_share, data.test_share)
+        chosen = []
+        for source, corpus, exceptions in zip(
+            data.sources, corpora, self._survey(corpora, shares), strict=True
+        ):
+            covered = coverage.of_training(source, corpus)
+            if not shares.total:
+                covered = covered._replace(scored_shards=0)
+            selection = None
+            if corpus.preparation > 2:
+                cleaning = cleaning_of(source, corpus, self._read_task, access)
+                listed = tuple(sorted(exceptions.items()))
+                selection = Selection(covered.blocks, shares, listed, held_out_sources, cleaning)
+            entry = CacheEntrySpec(corpus, None, data.held_out_share, None, selection)
+            chosen.append(_Chosen(source.name, entry, covered))
+        return chosen
+
+    def _survey(self, corpora: Sequence[Corpus], shares: Shares) -> list[Exceptions]:
+        if not shares.total:
+            return [{} for _ in corpora]
+        name = f"survey:{digest_of([corpus.key for corpus in corpora], shares)}"
+        text = self._memos.once(name, lambda: msgspec.json.encode(exceptions_for(corpora, shares)).decode())
+        return msgspec.json.decode(text, type=list[Exceptions])
+
+    def _settle_tokenizer(self, spec: Spec, tokenizer: str, corpora: Sequence[Corpus]) -> str:
+        """Gives it the chat template that the data needs, and the model a row for each of its ids."""
+        chats = list(filter(self._corpora.has_chats, corpora))
+        tokenizer = self._chooser.with_template(tokenizer, spec.data.chat_template, chats)
+        try:
+            spec.fit_vocabulary(self._tokenizers.facts(tokenizer)[0])
+        except Conflict as conflict:
+            raise DataError(f"model.vocab: {conflict}") from None
+        return tokenizer
+
+    def _planned(
+        self, spec: Spec, sources: Sequence[_Chosen], recipes: Sequence[CacheEntrySpec]
+    ) -> Iterator[PlannedSource]:
+        for chosen, recipe in zip(sources, recipes, strict=True):
+            corpus = recipe.corpus
+            key = recipe.key
+            self._index.open_entry(key, corpus, _label(spec, recipe), new_user=True)
+            yield PlannedSource(
+                name=chosen.name,
+                key=key,
                 recipe=recipe.id,
-                window_tokens=window_tokens,
-                validation_shards=shards,
+                window_tokens=chosen.coverage.window_tokens,
+                validation_shards=chosen.coverage.scored_shards,
                 tokenized=corpus.tokenized,
                 examples=corpus.examples,
                 corpus=corpus.content_key,
                 preparation=corpus.preparation,
                 reading=corpus.reading,
+                scored_part=_scored_part(spec, recipe.selection, chosen.coverage),
             )
-
-        def scored_whole(sources: list[Source], corpora: list[Corpus]) -> tuple[PlannedSource, ...]:
-            shards = shards_covering(validation_bytes_each(spec, len(sources)))
-            return tuple(planned(*pair, 0.0, shards) for pair in zip(sources, corpora, strict=True))
-
-        share = data.held_out_share
-        sources = tuple(
-            planned(source, corpus, share, _validation_shards(corpus) if share else 0)
-            for source, corpus in zip(data.sources, training, strict=True)
-        )
-        plan = DataPlan(
-            tokenizer=tokenizer,
-            eos_id=eos_id,
-            sources=sources,
-            validation=scored_whole(data.validation_sources, validation),
-            test=scored_whole(data.test_sources, test),
-            base_model=base,
-            stop_ids=stop_ids,
-        )
-        return Pinned(spec, plan, recipes, notes, warnings)
 
     def _fit_base(self, spec: Spec, base: str, tokenizer: str, notes: list[str], warnings: list[str]) -> None:
         """Refuses a tokenizer that is not the model's, and makes room for tokens that were added to it."""
@@ -234,8 +245,19 @@ class Pinner:
         return spec, model_id
 
 
-def _validation_shards(corpus: Corpus) -> int:
-    return HUB_VALIDATION_SHARDS if corpus.hub else FILE_VALIDATION_SHARDS
+def _with_tokens(entry: CacheEntrySpec, spec: Spec, tokenizer: str | None) -> CacheEntrySpec:
+    return replace(
+        entry,
+        tokenizer=None if entry.corpus.tokenized else tokenizer,
+        row_length=spec.train.seq_len if entry.corpus.examples else None,
+    )
+
+
+def _scored_part(spec: Spec, selection: Selection | None, covered: coverage.Coverage) -> str:
+    """It is empty where older preparations score the same text, so that their runs can be compared."""
+    if selection is None or (covered.is_scored_whole and not spec.train.eval_batches):
+        return ""
+    return digest_of(selection.blocks, selection.exceptions, covered.scored_shards)
 
 
 def _label(spec: Spec, recipe: CacheEntrySpec) -> str | None:

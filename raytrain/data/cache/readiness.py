@@ -19,6 +19,7 @@ from raytrain.data.sources.notes import columns_in
 from raytrain.errors import DataError
 from raytrain.spec import Spec
 from raytrain.spec.sections.sources import BYTES_PER_TOKEN
+from raytrain.types.counts import left_out_in
 from raytrain.types.previews import LOSS_BEGINS, LOSS_ENDS
 
 MAX_QUIET_EPOCHS = 4
@@ -73,6 +74,10 @@ def check_trainable(layout_of: Callable[[str], Layout], spec: Spec, plan: DataPl
             continue
         if planned.examples and tokens <= seq_len and counted:
             raise DataError(f"{source.location}: no answer is left to train on. {'. '.join(counted)}")
+        if tokens <= seq_len and left_out_in(layout.counts):
+            raise DataError(
+                f"{source.location}: too little is left to train on. It has {layout.counts_in_words}"
+            )
         if not tokens:
             raise DataError(f"{source.location}: the source is empty")
         if drawn and tokens <= seq_len:
@@ -87,7 +92,9 @@ def check_trainable(layout_of: Callable[[str], Layout], spec: Spec, plan: DataPl
         ):
             warnings.append(repeat_warning(source.name, epochs))
     if spec.data.held_out_share and not held_out:
-        warnings.append("the data is too short to hold any out, so there is no validation loss")
+        warnings.append(
+            "the data is too short or too repetitive to hold any out, so there is no validation loss"
+        )
     return warnings
 
 
@@ -120,6 +127,8 @@ def descriptions(layout_of: Callable[[str], Layout], plan: DataPlan) -> Iterator
         layout = layout_of(source.key)
         if source.reading:
             yield f"{source.name} is {reading_of(source, layout)}"
+        if layout.counts:
+            yield f"{source.name} has {layout.counts_in_words}"
         if layout.shards and (opening := layout.shards[0].report.opening):
             one_line = opening.replace("\n", "\\n")
             yield f"{source.name} begins, with a loss on {LOSS_BEGINS}this{LOSS_ENDS}: {one_line}"

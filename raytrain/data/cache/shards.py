@@ -1,4 +1,4 @@
-"""The shard file: Arrow IPC with two record batches, training pieces and then held-out ones."""
+"""The shard file: Arrow IPC with a record batch each for training, validation and any test data."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,9 +10,10 @@ import pyarrow as pa
 import xxhash
 
 from raytrain.data.sources.notes import Tally
+from raytrain.data.sources.pieces import Side
 from raytrain.types.token_flags import ID_BITS
 
-SHARD_VERSION = 1
+SHARD_VERSION = 2  # A shard without the test's batch is written as version 1, which it is.
 Ids = np.ndarray[Any, Any]
 
 
@@ -22,18 +23,19 @@ class ShardReport:
 
     notes: Tally = ()
     opening: str = ""  # of the source's first document, with the text that has a loss set off
+    counts: dict[str, int] = field(default_factory=dict)  # of its documents, by their fate
 
 
 @dataclass(frozen=True)
 class ShardInfo:
     train_tokens: int
-    validation_tokens: int
+    validation_tokens: int  # with the test's
     text_bytes: int
     file_bytes: int
     max_id: int
     checksum: str
     cut_examples: int = 0  # that were longer than a row
-    report: ShardReport = field(default=ShardReport(), compare=False)
+    report: ShardReport = field(default_factory=ShardReport, compare=False)
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,14 @@ class Rows:
     text_bytes: Ids
 
 
+_NO_ROWS = Rows(np.empty(0, np.uint16), np.zeros(1, np.int32), np.empty(0, np.int32))
+
+
 @dataclass(frozen=True)
 class Shard:
     train: Rows
     validation: Rows
+    test: Rows
 
 
 class DamagedShard(Exception):
@@ -64,22 +70,23 @@ class DamagedShard(Exception):
 def encode_shard(
     pieces: Sequence[Ids],
     text_bytes: Sequence[int],
-    held_out: Sequence[bool],
+    sides: Sequence[Side],
     *,
     flagged: bool = False,
     cut_examples: int = 0,
-    report: ShardReport = ShardReport(),
+    report: ShardReport,
 ) -> EncodedShard:
     max_id = max((int((ids & ID_BITS if flagged else ids).max()) for ids in pieces if len(ids)), default=0)
     dtype = np.dtype(np.uint16 if max_id < 2**16 and not flagged else np.uint32)
+    has_test = Side.TEST in sides
     schema = pa.schema(
         [("tokens", pa.list_(pa.from_numpy_dtype(dtype))), ("text_bytes", pa.int32())],
-        metadata={"raytrain.cache_version": str(SHARD_VERSION)},
+        metadata={"raytrain.cache_version": str(SHARD_VERSION if has_test else 1)},
     )
     sink, counts = pa.BufferOutputStream(), []
     with pa.ipc.new_file(sink, schema) as writer:
-        for wanted in (False, True):
-            chosen = [i for i, held in enumerate(held_out) if held == wanted]
+        for wanted in (Side.TRAINING, Side.VALIDATION, Side.TEST)[: 3 if has_test else 2]:
+            chosen = [i for i, side in enumerate(sides) if side is wanted]
             ids = np.concatenate(
                 [np.empty(0, dtype), *(pieces[i] for i in chosen)], dtype=dtype, casting="unsafe"
             )
@@ -89,7 +96,7 @@ def encode_shard(
             writer.write_batch(pa.RecordBatch.from_arrays([tokens, _to_arrow(sizes)], schema=schema))
             counts.append(len(ids))
     content = sink.getvalue().to_pybytes()
-    sizes_of_shard = counts[0], counts[1], sum(text_bytes), len(content)
+    sizes_of_shard = counts[0], sum(counts[1:]), sum(text_bytes), len(content)
     return EncodedShard(
         content, ShardInfo(*sizes_of_shard, max_id, checksum_of(content), cut_examples, report)
     )
@@ -109,7 +116,8 @@ def map_shard(path: Path, checksum: str | None) -> Shard:
     if checksum and checksum_of(memoryview(content)) != checksum:
         raise DamagedShard(f"{path} does not match its checksum")
     reader = pa.ipc.open_file(content)
-    return Shard(_rows(reader.get_batch(0)), _rows(reader.get_batch(1)))
+    test = _rows(reader.get_batch(Side.TEST)) if reader.num_record_batches > Side.TEST else _NO_ROWS
+    return Shard(_rows(reader.get_batch(Side.TRAINING)), _rows(reader.get_batch(Side.VALIDATION)), test)
 
 
 def _rows(batch: pa.RecordBatch) -> Rows:

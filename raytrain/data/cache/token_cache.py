@@ -10,13 +10,14 @@ from pathlib import Path
 
 from raytrain.data.base_models import BaseModels
 from raytrain.data.cache.builder import Builder, PausedStreams
+from raytrain.data.cache.entries import CacheEntrySpec
 from raytrain.data.cache.index import CacheIndex, EntryRemoved, shard_path
 from raytrain.data.cache.pinning import Pinner
 from raytrain.data.cache.shards import DamagedShard, map_shard
 from raytrain.data.cache.tasks import Tasks
 from raytrain.data.loading.loader import Layout
 from raytrain.data.loading.plans import Need
-from raytrain.data.sources.recipes import CacheEntrySpec
+from raytrain.data.selection.contamination import TaskReader
 from raytrain.data.tokenizers.store import TokenizerStore
 from raytrain.errors import DataError
 from raytrain.utils.files import is_disk_full
@@ -38,11 +39,13 @@ class TokenCache:
         base_models: Path,
         tasks: Tasks,
         find_recipe: Callable[[str], CacheEntrySpec],
+        read_task: TaskReader,
     ) -> None:
+        self._read_task = read_task
         self.index = CacheIndex(root)
         self.index.remove_strays()
         self._tokenizers, self._tasks, self._find_recipe = TokenizerStore(tokenizers), tasks, find_recipe
-        self.pin = Pinner(self.index, self._tokenizers, BaseModels(base_models), tasks).pin
+        self.pin = Pinner(self.index, self._tokenizers, BaseModels(base_models), tasks, read_task).pin
         self._lock = threading.Lock()
         self._repairing, self._paused = threading.Lock(), PausedStreams()
         self._wanted: dict[str, list[Need]] = {}
@@ -51,6 +54,7 @@ class TokenCache:
         self._builds: dict[str, threading.Thread] = {}
         self._failures: dict[str, str] = {}  # by recipe: another copy of the content may still serve
         self._troubles: dict[str, str] = {}
+        self._grown: dict[str, set[str]] = {}  # entries, each with the recipes that wanted it
 
     def want(self, needs: Iterable[Need]) -> None:
         """Say everything that is needed now. Builds start, go further or stop to match."""
@@ -90,6 +94,13 @@ class TokenCache:
             raise DataError(failures[0])
         return layout
 
+    def take_grown(self) -> dict[str, set[str]]:
+        """The entries in which a build has ended since the last call, each with the ids of its recipes."""
+        with self._lock:
+            grown = self._grown
+            self._grown = {}
+        return grown
+
     def trouble(self, key: str) -> str | None:
         """Why a build that will go on is held up."""
         return self._troubles.get(key)
@@ -126,7 +137,7 @@ class TokenCache:
         return tokens, max((n.shards for n in needs), default=0)
 
     def _builder(self, recipe: CacheEntrySpec) -> Builder:
-        return Builder(recipe, self.index, self._tokenizers, self._tasks)
+        return Builder(recipe, self.index, self._tokenizers, self._tasks, self._read_task)
 
     def _rebuild(self, key: str, number: int) -> None:
         failure = DataError(f"shard {number} of entry {key} is damaged, and no run has its source")
@@ -148,7 +159,9 @@ class TokenCache:
                     self._build_from(self._find_recipe(usable[0]), key)
                 self._troubles.pop(key, None)
                 if not usable or self.index.layout(key).meets(*target):
-                    self._met[key] = target
+                    with self._lock:
+                        self._met[key] = target
+                        self._grown.setdefault(key, set()).update(usable)
                     return
             except EntryRemoved:
                 continue

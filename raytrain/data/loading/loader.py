@@ -17,14 +17,17 @@ from raytrain.data.loading.plans import (
     orders_of,
     validation_bytes_each,
 )
-from raytrain.data.loading.scoring import ValidationSet, part_of, scored_set, stretches_of
+from raytrain.data.loading.scoring import ValidationSet, part_of, scored_set, spread_stretches, stretches_of
 from raytrain.data.sources.notes import Tally, summed, warnings_of
 from raytrain.errors import NewerFormat
 from raytrain.spec import Spec
+from raytrain.types.counts import FATES, described
 from raytrain.utils.formatting import plural
+from raytrain.utils.spreading import spread_order
 
 MAX_MAPPED_SHARDS = 20_000  # Linux allows a process 65,530 mappings
 MAX_LOOKAHEADS = 8
+MAX_SCORED_SHARDS = 256
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,18 @@ class Layout:
     @property
     def notes(self) -> Tally:
         return summed(shard.report.notes for shard in self.shards)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Of its documents, by their fate. It is empty for preparations 1 and 2, which count none."""
+        if not any(shard.report.counts for shard in self.shards):
+            return {}
+        return {fate: sum(shard.report.counts.get(fate, 0) for shard in self.shards) for fate in FATES}
+
+    @property
+    def counts_in_words(self) -> str:
+        counts = self.counts
+        return described(counts, is_whole=self.complete) if counts else ""
 
     def warnings(self, source: str, seq_len: int) -> list[str]:
         """Counted over the shards that there are."""
@@ -114,6 +129,12 @@ class _Entry:
             self._wait_for(0, number + 1)
             if number < len(self._layout.shards):
                 yield self._shard(number)
+
+    def spread_shards(self, count: int) -> list[Shard]:
+        """Of the `count` leading ones: all, or as many as a validation needs, from all over them."""
+        self._wait_for(0, count)
+        numbers = spread_order(min(count, len(self._layout.shards)))[:MAX_SCORED_SHARDS]
+        return [self._shard(number) for number in sorted(numbers.tolist())]
 
     def gather(self, positions: Indices, out: Ids, rows: Indices) -> None:
         """Fill `out[rows[i]]` with the tokens from `positions[i]` on."""
@@ -215,9 +236,16 @@ class DataLoader:
         sources, sets = own or self._plan.sources, []
         limit = (spec.train.eval_batches or 2**40) * spec.train.batch_size
         for index, source in enumerate(sources):
-            shards = _Entry(source.key, self._mapped).leading_shards(source.validation_shards)
-            stretches = stretches_of(shard.train if own else shard.validation for shard in shards)
-            rooms = validation_bytes_each(spec, len(sources)), len(range(index, limit, len(sources)))
-            chosen = stretches if own else part_of(stretches, test_part, for_test=for_test)
-            sets.append(scored_set(source, chosen, self.eos_id, spec.train.seq_len, *rooms))
+            entry = _Entry(source.key, self._mapped)
+            room_bytes = validation_bytes_each(spec, len(sources))
+            sequences = len(range(index, limit, len(sources)))
+            if source.preparation < 3:
+                leading = entry.leading_shards(source.validation_shards)
+                stretches = stretches_of(shard.train if own else shard.validation for shard in leading)
+                chosen = stretches if own else part_of(stretches, test_part, for_test=for_test)
+            else:
+                shards = entry.spread_shards(source.validation_shards)
+                rows = [each.train if own else each.test if for_test else each.validation for each in shards]
+                chosen = spread_stretches(source, rows, room_bytes, sequences * spec.train.seq_len)
+            sets.append(scored_set(source, chosen, self.eos_id, spec.train.seq_len, room_bytes, sequences))
         return [each for each in sets if each.targets]

@@ -42,7 +42,9 @@ def _feistel(values: np.ndarray[Any, Any], bits: int, keys: np.ndarray[Any, Any]
 
 
 # Recorded with each run. A change to the order must keep the old one for runs with the old number.
-ORDER_VERSION = 1
+# Version 2 spreads what is read and scored over the whole of each source that has preparation 3. A fork
+# may hold older sources beside those, and they keep the order of version 1.
+ORDER_VERSION = 2
 MAX_WINDOW_GROWTH = 32
 UNBOUNDED = 2**62
 

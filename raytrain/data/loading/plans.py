@@ -10,6 +10,7 @@ from raytrain.spec import Spec
 
 LOOKAHEAD_SAMPLES = 1024
 LOOKAHEAD_TOKENS = 2**19
+ALL_SHARDS = 10**9
 MIN_VALIDATION_BYTES = 32_000  # of each source, however many there are
 
 
@@ -25,6 +26,7 @@ class PlannedSource:
     corpus: str = ""  # the same for the same text, whatever the tokenizer
     preparation: int = 1  # plans that do not say are from before there was another
     reading: str = ""  # how it is read, in words
+    scored_part: str = ""  # It differs between runs that score other parts of the same text.
 
 
 @dataclass(frozen=True)

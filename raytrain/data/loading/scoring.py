@@ -1,7 +1,7 @@
 """The sequences that validation and the test score."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +12,7 @@ from raytrain.data.cache.shards import Ids, Rows
 from raytrain.data.loading.plans import PlannedSource
 from raytrain.spec.sections.sources import BYTES_PER_TOKEN
 from raytrain.types.token_flags import NOT_A_TARGET
+from raytrain.utils.spreading import spread_order
 
 PADDING = -100  # the target that cross-entropy ignores
 Stretch = tuple[Ids, int]  # the ids of a piece, and the bytes of its text
@@ -38,8 +39,30 @@ def stretches_of(shards: Iterable[Rows]) -> Iterator[Stretch]:
             yield rows.ids[start:end], int(size)
 
 
+def spread_stretches(
+    source: PlannedSource, shards: Sequence[Rows], room_bytes: int, room_tokens: int
+) -> Iterator[Stretch]:
+    """In order if there is room for all, and else so that the first ones come from all over the shards."""
+    tokens = sum(len(rows.ids) for rows in shards)
+    size = sum(int(rows.text_bytes.sum()) for rows in shards)
+    if source.tokenized or source.examples:
+        size = tokens * BYTES_PER_TOKEN
+    if size <= room_bytes and tokens < room_tokens:
+        yield from stretches_of(shards)
+        return
+    starts = np.cumsum([0, *(len(rows.text_bytes) for rows in shards)])
+    for place in spread_order(int(starts[-1])):
+        number = int(np.searchsorted(starts, place, side="right")) - 1
+        rows = shards[number]
+        row = place - starts[number]
+        ids = rows.ids[rows.offsets[row] : rows.offsets[row + 1]]
+        is_filler = source.examples and len(ids) == 1  # It ends a source, and would shift the rows after it.
+        if not is_filler:
+            yield ids, int(rows.text_bytes[row])
+
+
 def part_of(held_out: Iterable[Stretch], test_part: float, *, for_test: bool) -> Iterator[Stretch]:
-    """The second piece is the test's first, so that a small source has some for both."""
+    """For preparations 1 and 2. The second piece is the test's first, so a small source has both."""
     for index, stretch in enumerate(held_out):
         if (math.ceil(index * test_part) > math.ceil((index - 1) * test_part)) == for_test:
             yield stretch

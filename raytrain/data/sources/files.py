@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from raytrain.spec.sections.sources import Format
+from raytrain.spec.sections.reading import Format
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 TOKENIZED: tuple[Format, ...] = ("megatron", "datatrove")
@@ -36,6 +36,20 @@ class FoundFile(NamedTuple):
     path: str
     size: int
     stamp: str  # differs whenever the content may have changed
+
+
+class Block(NamedTuple):
+    """One of the equal parts into which a large file is divided, to be read in any order."""
+
+    number: int
+    total: int
+    is_read_first: bool = True  # of its file's blocks
+
+    def part_of(self, length: int) -> range:
+        return range(length * self.number // self.total, length * (self.number + 1) // self.total)
+
+
+WHOLE_FILE = Block(0, 1)
 
 
 def compression_of(path: str) -> str | None:

@@ -23,7 +23,8 @@ from raytrain.data.sources.files import (
 from raytrain.errors import DataError, Problem, SpecError, dotted
 from raytrain.spec import Spec
 from raytrain.spec.sections.evaluation import Evaluation
-from raytrain.spec.sections.sources import PLACEHOLDER, Format, Source
+from raytrain.spec.sections.reading import Format, Readable
+from raytrain.spec.sections.sources import PLACEHOLDER, Source
 from raytrain.spec.traits import Names, naming
 
 MAX_FILES = 200_000
@@ -70,8 +71,8 @@ def companions_of(file: ListedFile) -> list[str]:
     return [file.path, *filter(find, others.get(file.format, []))]
 
 
-def list_files(source: Source, access: AccessPolicy | None = None) -> Listing:
-    if source.builtin:
+def list_files(source: Readable, access: AccessPolicy | None = None) -> Listing:
+    if isinstance(source, Source) and source.builtin:
         return _standard_library()
     path = source.location
     if "://" in path and not path.startswith("s3://"):
@@ -192,7 +193,7 @@ def _walk(top: Path, admit: Admit) -> Iterator[str]:
             yield str(file)
 
 
-def _not_excluded(source: Source, found: list[FoundFile]) -> list[FoundFile]:
+def _not_excluded(source: Readable, found: list[FoundFile]) -> list[FoundFile]:
     """A pattern may match a file or a folder, at any depth below the source's own folder."""
     if not source.exclude:
         return found
@@ -209,7 +210,7 @@ def _not_excluded(source: Source, found: list[FoundFile]) -> list[FoundFile]:
     return kept
 
 
-def _choose(source: Source, found: list[FoundFile]) -> Listing:
+def _choose(source: Readable, found: list[FoundFile]) -> Listing:
     """A folder holds more than its data. Keep the files of the kind that it is evidently about."""
     paths = {file.path for file in found}
     named_by_glob = re.search(r"[*?][^/]*\.\w+$", source.location) is not None

@@ -6,6 +6,7 @@ documents always give the same tokens.
 
 import re
 from collections.abc import Iterable, Iterator
+from enum import IntEnum
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -48,14 +49,27 @@ class Example(NamedTuple):
         return "\n".join(map(str, [*values, *(self.tools or [])]))
 
 
+class Side(IntEnum):
+    """What a piece is used for. The first three are also the numbers of a shard's record batches."""
+
+    TRAINING = 0
+    VALIDATION = 1  # Preparations 1 and 2 put all that is held out here, and divide it when it is scored.
+    TEST = 2
+    LEFT_OUT = 3
+
+
 class Piece(NamedTuple):
     content: Content
     starts_document: bool
     ends_document: bool
-    held_out: bool = False
+    side: Side = Side.TRAINING
     example: Example | None = None  # it is never cut, and `content` is only its words
     before: str = ""  # the document's text on each side, so that it can be tokenized as if it were whole
     after: str = ""
+
+    @property
+    def held_out(self) -> bool:
+        return self.side is not Side.TRAINING
 
     def part(self, start: int, end: int) -> "Piece":
         text, is_last = self.content, end == len(self.content)
@@ -77,9 +91,14 @@ def record_pieces(records: Iterable[str | Example | Note], preparation: int) -> 
             yield each if isinstance(each, Note) else Piece(each.words, True, True, example=each)
 
 
-def text_pieces(fragments: Iterable[Fragment], preparation: int = PREPARATION) -> Iterator[Piece]:
-    """Blank lines around a document are dropped, and so is a document that has nothing else."""
-    pending, before = "", ""
+def text_pieces(
+    fragments: Iterable[Fragment], preparation: int = PREPARATION, before: str = ""
+) -> Iterator[Piece]:
+    """Blank lines around a document are dropped, and so is a document that has nothing else.
+
+    `before` is the end of what precedes the fragments, if they begin inside a document.
+    """
+    pending = ""
     for text, ends in fragments:
         pending += text
         if not before and pending[:1].isspace():

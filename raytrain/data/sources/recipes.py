@@ -1,4 +1,4 @@
-"""A recipe says exactly how a cache entry is made. Its key covers content, never names or dates."""
+"""A source at one moment. Its key covers content, never names or dates."""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -9,13 +9,13 @@ import msgspec
 
 from raytrain.data.sources.files import TOKENIZED, compression_of
 from raytrain.data.sources.listing import find
-from raytrain.errors import DataError, NewerFormat
-from raytrain.spec.sections.sources import Format, Source
+from raytrain.errors import DataError
+from raytrain.spec.sections.reading import Format, Readable
 from raytrain.utils.formatting import plural
 
 # Covers how records are read, and how text is cut, held out, tokenized and masked. A change must keep
 # the old behaviour for corpora that carry the old number.
-PREPARATION = 2
+PREPARATION = 3
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class PinnedFile:
     format: Format
     digest: str
     dtype: str | None = None  # of the ids in tokenized data
+    index_digest: str | None = None  # of the file that says where its documents begin
 
 
 @dataclass(frozen=True)
@@ -53,13 +54,15 @@ class Corpus:
     encoding: str | None = None
     header: bool | None = None
     quoting: bool | None = None
+    records: str | None = None
+    roles: dict[str, str] | None = None
     preparation: int = PREPARATION
 
     @classmethod
-    def of(cls, source: Source, files: tuple[PinnedFile, ...] = (), hub: PinnedHub | None = None) -> Self:
+    def of(cls, source: Readable, files: tuple[PinnedFile, ...] = (), hub: PinnedHub | None = None) -> Self:
         """As text, until its records have been looked at."""
         keys = {"column", "documents", "separator", "template", "prompt", "completion"}
-        keys |= {"encoding", "header", "quoting", "preparation"}
+        keys |= {"encoding", "header", "quoting", "records", "roles", "preparation"}
         return cls(source.location, files, hub, **source.model_dump(include=keys, exclude_none=True))
 
     @property
@@ -98,43 +101,30 @@ class Corpus:
         if self.preparation == 1:
             return digest_of(*first)
         templates = self.template, self.prompt, self.completion
-        return digest_of(*first, templates, self.encoding, self.header, self.quoting, self.preparation)
+        second = *first, templates, self.encoding, self.header, self.quoting, self.preparation
+        if self.preparation == 2:
+            return digest_of(*second)
+        indexes = [file.index_digest for file in self.files]
+        return digest_of(*second, self.records, sorted((self.roles or {}).items()), indexes)
 
     @property
     def content_key(self) -> str:
         """The same for the same text, whichever preparation reads it. Scores are comparable by it."""
-        return replace(self, preparation=1).key if self._reads_as_in_version_1 else self.key
+        if self._reads_as_in_version_1:
+            return replace(self, preparation=1).key
+        return replace(self, preparation=2).key if self._reads_as_in_version_2 else self.key
+
+    @property
+    def _reads_as_in_version_2(self) -> bool:
+        """Version 3 reads examples, JSON files and the numbers in a template otherwise."""
+        has_json = any(file.format == "json" for file in self.files)
+        return self.preparation == 3 and not (self.examples or self.template or self.records or has_json)
 
     @property
     def _reads_as_in_version_1(self) -> bool:
         options = self.template, self.prompt, self.encoding, self.header, self.quoting
         is_plain = not self.hub and all(file.format in ("text", *TOKENIZED) for file in self.files)
         return is_plain and all(option is None for option in options)
-
-
-@dataclass(frozen=True)
-class CacheEntrySpec:
-    corpus: Corpus
-    tokenizer: str | None  # an id in the tokenizer store; None for tokenized data
-    held_out: float
-    row_length: int | None = None  # that examples are packed to
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        values = msgspec.json.decode(text)
-        if (version := values["corpus"].setdefault("preparation", 1)) > PREPARATION:
-            raise NewerFormat("the run's preparation of data", version, PREPARATION)
-        return msgspec.convert(values, cls)
-
-    @property
-    def key(self) -> str:
-        corpus = self.corpus
-        return digest_of(corpus.preparation, corpus.key, self.tokenizer, self.held_out, self.row_length)
-
-    @property
-    def id(self) -> str:
-        """Unlike the key, this tells two copies of the same content apart."""
-        return digest_of(self)
 
 
 def digest_of(*values: Any) -> str:

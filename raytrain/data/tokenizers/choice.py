@@ -1,22 +1,22 @@
 """From what a spec says of its tokenizer to the id of a stored one."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from raytrain.data.base_models import BaseModels, kept_as
-from raytrain.data.cache.cutting import Holdout
+from raytrain.data.cache.entries import CacheEntrySpec
 from raytrain.data.cache.memos import Memos
 from raytrain.data.cache.tasks import Tasks
 from raytrain.data.sources.listing import TOKENIZER_SUFFIXES
 from raytrain.data.sources.notes import quoted
-from raytrain.data.sources.readers import all_pieces
 from raytrain.data.sources.recipes import PREPARATION, Corpus, digest_of
 from raytrain.data.tokenizers.answers import turn_end_ids
 from raytrain.data.tokenizers.chat import DEFAULT_TEMPLATE, default_template
+from raytrain.data.tokenizers.sampling import tokenizer_sample, without_cleaning
 from raytrain.data.tokenizers.store import (
     STORED_PREFIX,
     StoredTokenizer,
@@ -29,8 +29,6 @@ from raytrain.errors import DataError
 from raytrain.spec import Spec
 from raytrain.spec.sections.sources import TrainTokenizer
 
-TOKENIZER_SAMPLE_CHARS = 16 * 2**20
-
 
 class TokenizerChooser:
     def __init__(self, tokenizers: TokenizerStore, bases: BaseModels, tasks: Tasks, memos: Memos) -> None:
@@ -40,11 +38,12 @@ class TokenizerChooser:
         self,
         spec: Spec,
         base: str | None,
-        training: list[Corpus],
+        training: list[CacheEntrySpec],
         validation: list[Corpus],
         doing: Callable[[str], None],
     ) -> str | None:
         choice = spec.data.tokenizer
+        corpora = [*(entry.corpus for entry in training), *validation]
         if choice is None and base and (inherited := self._bases.tokenizer_of(base)):
             return inherited
         if isinstance(choice, str) and choice.startswith(STORED_PREFIX):
@@ -52,21 +51,21 @@ class TokenizerChooser:
                 return stored
             raise DataError(f"data.tokenizer: this service has no {choice}")
         if choice in ("none", None):
-            for corpus in (*training, *validation):
+            for corpus in corpora:
                 if not corpus.tokenized:
                     raise DataError(f"{corpus.location} is text, so data.tokenizer cannot be none")
             return None
         if isinstance(choice, TrainTokenizer):
-            for corpus in (*training, *validation):
+            for corpus in corpora:
                 if corpus.tokenized:
                     raise DataError(
                         f"{corpus.location} is tokenized already: set data.tokenizer to the tokenizer that "
                         "made it, or to none with a model.vocab"
                     )
             doing("training its tokenizer")
-            share, size = spec.data.held_out_share, choice.train
-            name = digest_of([corpus.key for corpus in training], share, size, PREPARATION)
-            return self._stored(name, lambda: self._run(train_bpe, list(_sample(training, share)), size))
+            entries = [without_cleaning(entry) for entry in training]
+            name = digest_of([entry.key for entry in entries], choice.train, PREPARATION)
+            return self._stored(name, lambda: self._run(train_bpe, tokenizer_sample(entries), choice.train))
         if choice == "bytes":
             return self._stored(f"bytes:{PREPARATION}", bytes_tokenizer)
         doing("loading its tokenizer")
@@ -144,15 +143,3 @@ class TokenizerChooser:
             else [path]
         )
         return digest_of(self._memos.digests(paths))
-
-
-def _sample(corpora: list[Corpus], held_out: float) -> Iterator[str]:
-    """The start of each source, without its validation part."""
-    for corpus in corpora:
-        holdout, room = Holdout(held_out), TOKENIZER_SAMPLE_CHARS // len(corpora) // (2 if corpus.hub else 1)
-        for piece in (flagged for whole in all_pieces(corpus) for flagged in holdout.mark(whole)):
-            if not piece.held_out:
-                yield str(piece.content)
-                room -= len(piece.content)
-            if room <= 0:
-                break

@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from raytrain.data.sources.recipes import digest_of
 from raytrain.errors import Damage, DataError, NewerFormat
@@ -18,6 +18,7 @@ from raytrain.utils.files import is_disk_full, sync, write_atomically
 from raytrain.utils.formatting import first_words
 from raytrain.utils.hub import limit_waiting
 from raytrain.utils.scratch import scratch_folder
+from raytrain.utils.splits import SPLIT_PATTERN
 
 _VOCABULARIES = ("tokenizer.json", "*vocab*.json", "*vocab*.txt", "merges.txt", "*.model", "*.tiktoken")
 _COPIED = (*_VOCABULARIES, "added_tokens.json", "chat_template.jinja")
@@ -157,6 +158,9 @@ def bytes_tokenizer() -> StoredTokenizer:
 def train_bpe(texts: Sequence[str], size: int) -> StoredTokenizer:
     os.environ["TOKENIZERS_PARALLELISM"] = "true"
     tokenizer = _byte_level(models.BPE())
+    split = pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
     trainer = trainers.BpeTrainer(
         vocab_size=size,
         special_tokens=[END_OF_TEXT],

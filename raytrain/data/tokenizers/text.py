@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from raytrain.data.sources.notes import Note, quoted
 from raytrain.data.sources.pieces import CONTEXT_CHARS, Piece
 from raytrain.data.tokenizers.store import END_OF_TEXT, StoredTokenizer, bytes_tokenizer, leading_ids
-from raytrain.data.tokenizers.words import Ids, can_go_by_words, tokenize_by_words
+from raytrain.data.tokenizers.words import Ids, tokenize_by_words, word_ends_of
 
 BATCH_CHARS = 2**17  # the tokenizer holds about 100 bytes for each token of a batch
 TEXT_OVERHEAD_CHARS = 16
@@ -30,7 +30,7 @@ class TextEncoder:
         self.leading_ids = leading_ids(self.backend)
         self.backend.post_processor = None  # it would trim the offsets
         self._is_bytes = tokenizer.definition == bytes_tokenizer().definition
-        self._goes_by_words = can_go_by_words(tokenizer.definition)
+        self._word_ends = word_ends_of(tokenizer.definition)
         model = json.loads(tokenizer.definition)["model"]
         self._unknown_id = model.get("unk_id") if "unk_id" in model else self._id_of(model.get("unk_token"))
         if self._unknown_id in (self._eos_id, *self.leading_ids):  # as in GPT-2, which never needs it
@@ -49,8 +49,8 @@ class TextEncoder:
     def plain_ids(self, texts: list[str]) -> list[Ids]:
         if self._is_bytes:
             return list(map(self._bytes_as_ids, texts))
-        if self._goes_by_words:
-            return tokenize_by_words(texts, self._in_batches)
+        if self._word_ends:
+            return tokenize_by_words(texts, self._word_ends, self._in_batches)
         return [np.array(ids, np.uint32) for ids in self._in_batches(texts)]
 
     def piece_ids(self, pieces: Sequence[Piece], preparation: int) -> list[Ids]:
@@ -76,7 +76,7 @@ class TextEncoder:
     def _context(self, piece: Piece) -> tuple[str, str]:
         """The text on each side that may change a token of the piece."""
         text = str(piece.content)
-        if not self._goes_by_words:
+        if not self._word_ends:
             return piece.before, piece.after
         return (
             "" if text[:1] == " " and piece.before[-1:].strip() else piece.before,
@@ -117,7 +117,7 @@ class TextEncoder:
             unknown = sum(int((ids == self._unknown_id).sum()) for ids in encoded)
             written = sum(text.count(token) for text in texts) if unknown else 0
             notes[Note(f"text that the tokenizer does not know becomes {token}", "token")] = unknown - written
-        if not self._goes_by_words:
+        if not self._word_ends:
             whole = "\0".join(texts)
             for character in sorted(filter(self._loses, {*whole, "  "} - {"\0", " "})):
                 shown = "repeated spaces" if character == "  " else quoted(character)

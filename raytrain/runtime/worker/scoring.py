@@ -102,7 +102,7 @@ class _Evaluation:
         for task in tasks:
             measured = scorer.score(model, task, self._tasks[task.digest])
             assert measured
-            self._recorder.note_score(self._attempt, number, pinned, task, measured)
+            self._recorder.note_score(self._attempt, number, task, measured)
             at_step = "" if pinned.step is None else f" at step {pinned.step:,}"
             self._reporter.log(f"{pinned.name}{at_step}  {_line(measured.score)}")
         if not self._is_on_the_home_node:
@@ -152,9 +152,9 @@ class OwnScores:
                     f"warning: no memory to score step {step:,} on {pinned.name}; `raytrain eval` can"
                 )
             elif self._group.is_leader:
-                score = self._recorder.note_own_score(self._attempt, step, pinned, measured)
-                self._reporter.log(f"scored step {step:,}  {_line(score)}")
-                record |= score.as_record
+                for score in self._recorder.note_own_score(self._attempt, step, pinned, measured):
+                    self._reporter.log(f"scored step {step:,}  {_line(score)}")
+                    record |= score.as_record
         return record
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header
 from pydantic import Field
 
-from raytrain.control.models.evaluations import scores_of
+from raytrain.control.models.scores import scores_of
 from raytrain.control.runs.actions import RunActions
 from raytrain.server.auth.access import MEMBER, RunId, Seen, Who
 from raytrain.server.routes.commands import After

@@ -6,41 +6,71 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from raytrain.spec.sections.sources import Source
+from raytrain.spec.sections.reading import Readable, Texts
 from raytrain.spec.traits import Names
-from raytrain.spec.values import Conflict, Count, Name, Section, Text, Whole, expect
+from raytrain.spec.values import AnyCase, Conflict, Count, Name, PlainText, Section, Text, Whole, expect
 
 MAX_TASKS, MAX_MODELS, MAX_SHOTS = 100, 1000, 100
 DEFAULT_SEED, DEFAULT_CONTEXT = 1234, 4096  # the seed is lm-eval's
+MAX_CHOICES = 1000
+QUESTION_KEYS = ("query", "choices", "gold", "gold_is", "continuation", "contexts", "delimiter")
 BENCHMARK_NAME = re.compile(r"[\w-]+", re.ASCII)
 
 
-class Task(Source):
+FieldNames = Annotated[list[PlainText], Field(min_length=2, max_length=MAX_CHOICES)]
+_OneOrSeveral = Annotated[PlainText | FieldNames, expect("a field's name, or a list of two or more")]
+
+
+class Task(Readable):
     lm_eval: Annotated[Text | None, Names.BENCHMARK] = None
-    """Or: a task or a group of lm-eval, such as `hellaswag`, or its YAML file. It needs the extra `eval`."""
+    """In place of `path`: a task or a group of lm-eval, such as `hellaswag`, or its YAML file."""
+    query: PlainText | None = None
+    """The field that holds the question or the context, or a template, such as `"{passage}\\n{question}"`."""
+    choices: _OneOrSeveral | None = None
+    """The field that holds the list of choices, or one field for each choice."""
+    gold: PlainText | None = None
+    """The field that tells the right choice."""
+    gold_is: Annotated[Literal["from_0", "from_1", "letter", "text"], AnyCase] | None = None
+    """How it does: `from_0`, `from_1`, `letter` or `text`. Default: the only way that fits every record."""
+    continuation: PlainText | None = None
+    """The field that holds the text after the query, or after each of `contexts`."""
+    contexts: _OneOrSeveral | None = None
+    """The field that holds the contexts to choose among, or one field for each."""
+    delimiter: Annotated[Annotated[str, Field(max_length=100)] | None, Names.NOTHING] = None
+    """What stands between a context and its answer. Default: a space, where the text needs one."""
+    ignore: Texts | None = None
+    """Fields that are not to be scored."""
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
-        if bool(self.path) == bool(self.lm_eval) or self.hub or self.builtin:
+        if bool(self.path) == bool(self.lm_eval):
             raise Conflict((), "a task needs either a path or lm_eval")
-        if re.match(r"\w+://[^/]*[@?:]", self.path or ""):
-            raise Conflict("path", "a URL takes no password and no options")
-        for_training = {
-            "weight",
-            "prompt",
-            "completion",
-            "examples",
-            "shuffle_window",
-            "subset",
-            "split",
-            "revision",
-        }
-        for key in sorted(for_training & self.model_fields_set):
-            raise Conflict(key, "a task does not take this")
-        stem = PurePosixPath(self.path or self.lm_eval or "").name
-        stem = re.sub(r"\.\w+$", "", re.sub(r"\.(gz|zst|bz2)$", "", stem))
-        self.name = (self.name or stem or "task").replace("/", "_")[:80]
+        for key in QUESTION_KEYS:
+            if getattr(self, key) is None:
+                continue
+            if self.lm_eval:
+                raise Conflict(key, "lm-eval's own task says how its records are read")
+            if self.column or self.template:
+                raise Conflict(key, "it is for questions, and column and template make a corpus")
+        if self.choices and (self.contexts or self.continuation):
+            raise Conflict("choices", "give choices or a continuation, not both")
+        self.name = task_name(self.name or _stem_of(self.path or self.lm_eval or ""))
         return self
+
+
+def _stem_of(path: str) -> str:
+    """A glob goes by its folder."""
+    plain_parts = [part for part in PurePosixPath(path).parts if not re.search(r"[*?]", part)]
+    return without_extension(plain_parts[-1]) if plain_parts else ""
+
+
+def without_extension(name: str) -> str:
+    return re.sub(r"\.\w+$", "", re.sub(r"\.(gz|zst|bz2)$", "", name))
+
+
+def task_name(text: str) -> str:
+    """A slash would end the name inside that of a curve."""
+    return (text or "task").replace("/", "_")[:80]
 
 
 def _word_or_path(value: Any) -> Any:
@@ -50,12 +80,12 @@ def _word_or_path(value: Any) -> Any:
     return {"lm_eval" if is_of_lm_eval else "path": value}
 
 
+TaskOrName = Annotated[Task, BeforeValidator(_word_or_path, json_schema_input_type=Task | str)]
+
+
 class Scored(Section):
-    tasks: Annotated[
-        list[Annotated[Task, BeforeValidator(_word_or_path, json_schema_input_type=Task | str)]],
-        Field(min_length=1, max_length=MAX_TASKS),
-    ]
-    """Files, or names of lm-eval's tasks. A file takes the keys of a source that say how it is read."""
+    tasks: Annotated[list[TaskOrName], Field(min_length=1, max_length=MAX_TASKS)]
+    """Files, folders or globs, or names of lm-eval's tasks."""
     limit: Count | None = None
     """Only the first so many items of each."""
     shots: Annotated[Whole, Field(le=MAX_SHOTS)] | None = None
@@ -73,14 +103,14 @@ class Scored(Section):
                 raise Conflict(("tasks", index), f'two tasks are named "{name}"')
         return self
 
-    def label_of(self, task: Task) -> str:
+    def label_of(self, name: str) -> str:
         settings = [
             self.shots is not None and f"{self.shots}-shot",
             self.shots != 0 and self.seed != DEFAULT_SEED and f"seed-{self.seed}",
             self.limit and f"first-{self.limit}",
             self.context != DEFAULT_CONTEXT and f"context-{self.context}",
         ]
-        return ",".join([task.name, *(each for each in settings if isinstance(each, str))])
+        return ",".join([name, *(each for each in settings if isinstance(each, str))])
 
 
 class Eval(Scored):

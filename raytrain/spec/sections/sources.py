@@ -1,15 +1,13 @@
 """The `data` section."""
 
-import codecs
-import re
 from collections import Counter
-from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
-from pydantic.json_schema import SkipJsonSchema
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from raytrain.spec.sections.evaluation import MAX_TASKS, Task, TaskOrName
+from raytrain.spec.sections.reading import Readable, Template, one_as_list
 from raytrain.spec.traits import Affects, Names
 from raytrain.spec.values import (
     All,
@@ -32,80 +30,55 @@ BYTES_PER_TOKEN = 4  # assumed where the text is unknown
 PLACEHOLDER = "TODO"  # for what an imported config does not give
 BUILT_IN_TOKENIZERS = ("bytes", "none")
 BYTES_VOCAB = 257  # every byte, and the end token
+MAX_DOCUMENT_CHARS = 1_000_000  # that a bound on a document's length may name
+CLEANING_KEYS = ("deduplicate", "min_chars", "max_chars", "decontaminate")
 
-Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "megatron", "datatrove"]
 _ONLY_FOR = {
     "hub": ("subset", "split", "revision"),
-    "path": ("format", "documents", "separator", "token_bytes", "exclude", "encoding", "header", "quoting"),
+    "path": (
+        *("format", "records", "documents", "separator", "token_bytes"),
+        *("exclude", "encoding", "header", "quoting"),
+    ),
 }
+# By the version of an older preparation: the release that had it, and the keys that it lacks.
+_SINCE_PREPARATION_3 = ("records", "roles", *CLEANING_KEYS)
 _SINCE_PREPARATION_2 = ("template", "prompt", "completion", "encoding", "header", "quoting")
-# In a template: a doubled brace, or a column's name in braces.
-TEMPLATE_PART = re.compile(r"\{\{|\}\}|\{([^{}\n]+)\}")
-# Python also has codecs that no file is saved in, such as `punycode`.
-_CHARSETS = ("utf-", "iso", "cp", "mac-", "euc", "gb", "big5", "shift", "koi8", "ascii", "tis")
+OLD_PREPARATIONS = {
+    1: ("0.1.0", (*_SINCE_PREPARATION_2, *_SINCE_PREPARATION_3)),
+    2: ("0.2.0", _SINCE_PREPARATION_3),
+}
 
 
-def _charset(name: str) -> str:
-    with suppress(LookupError):
-        if (known := codecs.lookup(name).name).startswith(_CHARSETS):
-            return known
-    raise ValueError(f'"{name[:60]}" is no known encoding. Usual ones are utf-8, utf-16, cp1252 and latin-1')
+def _false_as_none(value: Any) -> Any:
+    """A sweep over `false,exact` reads naturally, and YAML makes a boolean of the first."""
+    return "none" if value is False else value
 
 
-def _names_a_column(template: str) -> str:
-    if not any(match[1] for match in TEMPLATE_PART.finditer(template)):
-        raise ValueError('it names no column. Put a name in braces, and quotes around it all: "{question}"')
-    return template
-
-
-Template = Annotated[
-    PlainText, expect('text in quotes, such as "{question}"'), AfterValidator(_names_a_column)
+Deduplication = Annotated[Literal["none", "exact", "near"], AnyCase, BeforeValidator(_false_as_none)]
+Chars = Annotated[Whole, Field(le=MAX_DOCUMENT_CHARS)]
+_TaskList = Annotated[list[TaskOrName], Field(max_length=MAX_TASKS), BeforeValidator(one_as_list)]
+_Decontamination = Annotated[
+    Annotated[bool, Tag("<plain>")] | Annotated[_TaskList, Tag("<nested>")],
+    Discriminator(lambda value: "<plain>" if isinstance(value, bool) else "<nested>"),
 ]
 
 
-def _one_as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-class Source(Section):
-    path: Annotated[Text | None, Names.DATA] = None
-    """A file, folder, glob, `s3://` URL, or the prefix of a `.bin`/`.idx` pair."""
+class Source(Readable):
     hub: Annotated[Text | None, Names.DATASET] = None
     """A dataset on the Hugging Face Hub. It is streamed, only as far as runs need."""
     builtin: Annotated[Literal["python-stdlib"], AnyCase] | None = None
     """`python-stdlib`: the interpreter's own library files."""
-    name: Name = Field(default_factory=str)
-    """What metrics and stages call this source. Default: the last part of its path."""
     weight: Number | None = None
     """Its share of the samples, relative to the others. Default: its size in bytes."""
-    column: PlainText | None = None
-    """The field that holds the text or the messages; `a.b` is a nested one. Default: the evident one."""
-    template: Template | None = None
-    """Or: a document that is made of several columns, such as `"{title}\\n\\n{body}"`."""
     prompt: Template | None = None
-    """Or, with `completion`: an example's prompt, such as `"{question}"`."""
+    """In place of `column`, with `completion`: an example's prompt, such as `"{question}"`."""
     completion: Template | None = None
     """Its answer, such as `"{answer}"`."""
     examples: bool | None = None
     """Its records are chats, or prompts with completions. Default: as its records show; on the Hub,
     only when fine-tuning."""
-    format: Annotated[Format, AnyCase] | None = None
-    """`text`, `jsonl`, `json`, `csv`, `tsv`, `parquet`, `arrow`, `megatron` or `datatrove`. Default: by each
-    file's extension."""
-    documents: Annotated[Literal["file", "line", "blank_line"], AnyCase] | None = None
-    """What one document of a text file is: `file`, `line` or `blank_line`. Default: `file`."""
-    separator: PlainText | None = None
-    """Or: the text between two documents of a text file, such as `<|endoftext|>`."""
-    exclude: Annotated[list[PlainText], Field(max_length=100), BeforeValidator(_one_as_list)] | None = None
-    """Files and folders to leave out, as names or globs, such as `[drafts, "*.log"]`."""
-    encoding: Annotated[PlainText, AfterValidator(_charset)] | None = None
-    """That of its text, JSON and CSV files, such as `cp1252` or `utf-16`. Default: UTF-8."""
-    header: bool | None = None
-    """A table's first row names its columns. With `false` they are `1`, `2` and so on. Default: `true`."""
-    quoting: bool | None = None
-    """A table's fields may stand in quotes. Default: `true`; for TSV, as the file shows."""
-    token_bytes: Literal[2, 4] | None = None
-    """The width of an id in `.ds` files that have no `.index` or `.metadata` beside them."""
+    roles: Annotated[dict[Name, Name] | None, Names.NOTHING] = None
+    """What its chats' unusual roles stand for, such as `{bot: assistant}`."""
     subset: PlainText | None = None
     """The Hub dataset's configuration."""
     split: PlainText | None = None
@@ -113,10 +86,16 @@ class Source(Section):
     revision: PlainText | None = None
     """The Hub dataset's branch, tag or commit. The resolved spec holds the commit."""
     shuffle_window: Annotated[Count | All, expect('a number of tokens, or "all"')] | None = None
-    """Tokens in the first epoch's first shuffle window, or `all`. Default: 32M; on the Hub 2M."""
-    # The version of the rules that make its tokens, or None for the newest. Only stored specs have this key:
-    # the service sets it in a fork of an old run, and `parse_submitted_spec` refuses it from a user.
-    preparation: SkipJsonSchema[Literal[1, 2] | None] = None
+    """Tokens in the first epoch's first shuffle window, or `all`. Default: 32M; on the Hub 2M; `all` for
+    files that can be read only from their start."""
+    deduplicate: Deduplication | None = None
+    """Train on one of each group of copies: `exact` ones, or also `near` ones. Default: `none`."""
+    min_chars: Chars | None = None
+    """Leave out documents with fewer characters."""
+    max_chars: Chars | None = None
+    """Leave out documents with more characters."""
+    decontaminate: _Decontamination | None = None
+    """Leave out documents that quote an item of these tasks. `true`: those of the `eval` section."""
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
@@ -127,35 +106,41 @@ class Source(Section):
             for key in keys:
                 if kind not in kinds and getattr(self, key) is not None:
                     raise Conflict(key, f'only a source with "{kind}" takes this')
-        if re.match(r"\w+://[^/]*[@?:]", self.path or ""):
-            raise Conflict(
-                "path", "a URL takes no password and no options: the service uses its own credentials"
-            )
-        if self.documents and self.separator:
-            raise Conflict("separator", "give documents or separator, not both")
+        if self.max_chars is not None and self.max_chars < (self.min_chars or 1):
+            raise Conflict("max_chars", "no document can be that short")
         return self
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
         if bool(self.prompt) != bool(self.completion):
             raise Conflict("prompt" if self.prompt else "completion", "give both prompt and completion")
-        if len(given := [key for key in ("column", "template", "prompt") if getattr(self, key)]) > 1:
-            raise Conflict(given[1], f"give {given[0]} or {given[1]}, not both")
+        if self.prompt and (self.column or self.template):
+            raise Conflict("prompt", f"give {'column' if self.column else 'template'} or prompt, not both")
         if (self.template and self.examples) or (self.prompt and self.examples is False):
             raise Conflict("examples", "template makes documents, and prompt with completion makes examples")
-        if self.preparation == 1:
-            for key in _SINCE_PREPARATION_2:
-                if getattr(self, key) is not None:
-                    raise Conflict(
-                        key,
-                        "the parent run read this source by the rules of raytrain 0.1.0, which lack this "
-                        "key. Give the source another name to read it by the newest rules",
-                    )
+        return self
+
+    @model_validator(mode="after")
+    def _check_preparation(self) -> Self:
+        if self.preparation is None:
+            return self
+        release, lacking = OLD_PREPARATIONS[self.preparation]
+        for key in lacking:
+            if getattr(self, key) is not None:
+                raise Conflict(
+                    key,
+                    f"the parent run read this source by the rules of raytrain {release}, which lack this "
+                    "key. Give the source another name to read it by the newest rules",
+                )
         return self
 
     @property
     def location(self) -> str:
         return self.path or self.hub or self.builtin or ""
+
+    @property
+    def decontamination_tasks(self) -> list[Task]:
+        return self.decontaminate if isinstance(self.decontaminate, list) else []
 
 
 def _string_as_path(value: Any) -> Any:
@@ -238,6 +223,7 @@ class Data(Section):
         for section, sources in self.sections.items():
             _name_sources(sources, section)
         self._check_weights()
+        self._check_cleaning()
         if self.held_out_share > MAX_HELD_OUT:
             raise Conflict(
                 "validation", f"{MAX_HELD_OUT:.0%} of the data at most can be held out, with the test"
@@ -250,6 +236,13 @@ class Data(Section):
                     ("stages", index, "weights", name), f"no source has this name; they are {known}"
                 )
         return self
+
+    def _check_cleaning(self) -> None:
+        for section in ("validation", "test"):
+            for index, source in enumerate(self.sections[section]):
+                for key in CLEANING_KEYS:
+                    if getattr(source, key) is not None:
+                        raise Conflict((section, index, key), "only what is trained on is cleaned")
 
     def _check_weights(self) -> None:
         unweighted = [i for i, source in enumerate(self.sources) if source.weight is None]
@@ -280,9 +273,13 @@ class Data(Section):
         return 0.0 if isinstance(self.test, list) else self.test
 
     @property
+    def validation_share(self) -> float:
+        return 0.0 if isinstance(self.validation, list) else self.validation
+
+    @property
     def held_out_share(self) -> float:
         """For validation and the test together."""
-        return (0.0 if isinstance(self.validation, list) else self.validation) + self.test_share
+        return self.validation_share + self.test_share
 
 
 def _name_sources(sources: list[Source], section: str) -> None:

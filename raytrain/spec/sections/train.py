@@ -1,6 +1,6 @@
 """The sections about a run's steps, and about the workers that take them."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -20,6 +20,7 @@ from raytrain.spec.values import (
     expect,
 )
 
+OPEN_KEYS = ("seq_len", "batch_size")
 Switch = Annotated[bool | Auto, expect('true, false or "auto"')]
 Budget = Annotated[Count | Auto, expect('a whole number above 0, such as 500 or 20M, or "auto"')]
 
@@ -41,7 +42,7 @@ class Train(Section):
     tokens: Budget | None = Field(default=None, exclude=True)
     """The token budget, rounded up to whole steps. `auto`: 20 for each weight of the blocks and the head."""
     seq_len: Annotated[Count, Affects.DATA_POSITION] = derived()
-    """Tokens in a sequence. Default: the preset's."""
+    """Tokens in a sequence. Default: the preset's; in a fine-tune, enough for its longest example."""
     batch_size: Annotated[Count, Affects.DATA_POSITION] = derived()
     """Sequences in an optimizer step, over all workers. Default: the preset's, or the recipe's."""
     micro_batch_size: Annotated[Count | Auto, expect('a whole number above 0, or "auto"')] = "auto"
@@ -76,6 +77,14 @@ class Train(Section):
     """The start of the text that is sampled now and then, and at the last step."""
     sample_tokens: Annotated[Whole, Field(le=1000), Affects.EXECUTION] = 48
     """The length of those samples; 0 turns them off."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_auto_lengths(cls, given: Any) -> Any:
+        """A fine-tune's resolved spec has `auto` for these two until its examples are measured."""
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if key not in OPEN_KEYS or value != "auto"}
 
 
 class Resources(Section):

@@ -93,7 +93,7 @@ class Curves:
         self._db.write(sql, target, source, last_step)
         self._db.write(
             "INSERT OR REPLACE INTO scores "
-            "SELECT ?1, number, task, weights, json_set(score, '$.model', ?1), items "
+            "SELECT ?1, number, task, weights, json_set(score, '$.model', ?1), items, label "
             "FROM scores WHERE run_id = ?2 AND number <= ?3",
             target,
             source,

@@ -42,8 +42,10 @@ class ScoreStore:
     def count(self, run_id: str) -> int:
         return int(self._db.value("SELECT count(*) FROM scores WHERE run_id = ?", run_id))
 
-    def get(self, run_id: str, number: int, task: str) -> Measured | None:
-        return self._first("run_id = ? AND number = ? AND task = ?", run_id, number, task)
+    def get(self, run_id: str, number: int, task: str, label: str | None = None) -> Measured | None:
+        """Without a label, under any."""
+        condition = "run_id = ? AND number = ? AND task = ? AND label = coalesce(?, label)"
+        return self._first(condition, run_id, number, task, label)
 
     def known(self, model: PinnedModel, task: PinnedTask) -> Measured | None:
         """By the weights, or by the step, since a run that scores itself has no checksum of them."""
@@ -58,14 +60,16 @@ class ScoreStore:
         return None
 
     def add(self, run_id: str, number: int, task: str, weights: str | None, measured: Measured) -> None:
-        values = run_id, number, task, weights, to_json(measured.score), measured.items
-        self._db.write("INSERT OR REPLACE INTO scores VALUES (?, ?, ?, ?, ?, ?)", *values)
+        values = run_id, number, task, weights, to_json(measured.score), measured.items, measured.score.label
+        self._db.write("INSERT OR REPLACE INTO scores VALUES (?, ?, ?, ?, ?, ?, ?)", *values)
 
     def add_to_run(self, run_id: str, step: int, task: str, weights: str | None, measured: Measured) -> Score:
-        """One label stands for one task's items, so that a curve never joins two."""
-        sql = "SELECT DISTINCT task, json_extract(score, '$.label') FROM scores WHERE run_id = ?"
-        labels, label = dict(map(tuple, self._db.rows(sql, run_id))), measured.score.label
-        label = labels.get(task) or (f"{label},data-{task[:6]}" if label in labels.values() else label)
+        """One label stands for one task's items, so that a curve never joins two. Items may have several."""
+        label = measured.score.label
+        if self._db.value(
+            "SELECT 1 FROM scores WHERE run_id = ? AND label = ? AND task != ?", run_id, label, task
+        ):
+            label = f"{label},data-{task[:6]}"
         score = replace(measured.score, model=run_id, step=step, label=label, reused=False)
         self.add(run_id, step, task, weights, Measured(score, measured.items))
         return score

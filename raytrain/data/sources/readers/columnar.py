@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raytrain.data.sources.files import compression_of
+from raytrain.data.sources.files import WHOLE_FILE, Block, compression_of
 from raytrain.data.sources.readers.records import Picker, Rows, unpadded
 from raytrain.data.sources.readers.streams import (
     MAX_EXPANSION,
@@ -24,16 +24,34 @@ BATCH_ROWS = 256
 _FRAME_MAGICS = (0xFD2FB528, 0x184D2204)  # of Zstandard and LZ4
 
 
-def read_parquet(path: str, pick: Picker, corpus: Corpus) -> Rows:
+def read_parquet(path: str, pick: Picker, corpus: Corpus, block: Block = WHOLE_FILE) -> Rows:
     with _open(path) as file:
         parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         names = _picked_columns(parquet.schema_arrow, pick, path)
-        yield from _records(_parquet_batches(parquet, names, path), names, pick, corpus, path)
+        groups = block.part_of(parquet.num_row_groups)
+        rows_before = sum(parquet.metadata.row_group(number).num_rows for number in range(groups.start))
+        batches = _parquet_batches(parquet, groups, names, path)
+        yield from _records(batches, names, pick, corpus, path, rows_before)
 
 
-def _parquet_batches(parquet: pq.ParquetFile, names: list[str], path: str) -> Iterator[pa.RecordBatch]:
+def row_group_sizes(path: str) -> list[int]:
+    """The bytes of each, unpacked."""
+    with _open(path) as file:
+        metadata = pq.read_metadata(file)
+    return [metadata.row_group(number).total_byte_size for number in range(metadata.num_row_groups)]
+
+
+def batch_count(path: str) -> int:
+    """An Arrow stream can be read only from its start, so it counts as one."""
+    with _open(path) as file:
+        return int(pa.ipc.open_file(file).num_record_batches) if file.read(6) == b"ARROW1" else 1
+
+
+def _parquet_batches(
+    parquet: pq.ParquetFile, groups: range, names: list[str], path: str
+) -> Iterator[pa.RecordBatch]:
     prefixes = tuple(f"{name}." for name in names)
-    for number in range(parquet.num_row_groups):
+    for number in groups:
         group = parquet.metadata.row_group(number)
         every_chunk = map(group.column, range(group.num_columns))
         chunks = [chunk for chunk in every_chunk if f"{chunk.path_in_schema}.".startswith(prefixes)]
@@ -46,7 +64,7 @@ def _parquet_batches(parquet: pq.ParquetFile, names: list[str], path: str) -> It
         yield from parquet.iter_batches(rows, [number], names, use_threads=False)
 
 
-def read_arrow(path: str, pick: Picker, corpus: Corpus) -> Rows:
+def read_arrow(path: str, pick: Picker, corpus: Corpus, block: Block = WHOLE_FILE) -> Rows:
     """Both of Arrow's layouts: the file format, and the stream format that `datasets` saves."""
     with _open(path) as file:
         is_file_format = file.read(6) == b"ARROW1"
@@ -54,7 +72,10 @@ def read_arrow(path: str, pick: Picker, corpus: Corpus) -> Rows:
         checked, options = _CheckedArrowFile(file, path), pa.ipc.IpcReadOptions(use_threads=False)
         if is_file_format:
             reader = pa.ipc.open_file(checked, options=options)
-            batches = (reader.get_batch(i) for i in range(reader.num_record_batches))
+            numbers = block.part_of(reader.num_record_batches)
+            batches = map(reader.get_batch, numbers)
+            if numbers.start:  # Arrow does not tell how many rows come before a batch.
+                path = f"{path}, from batch {numbers.start + 1} on"
         else:
             batches = reader = pa.ipc.open_stream(checked, options=options)
         names = _picked_columns(reader.schema, pick, path)
@@ -117,10 +138,15 @@ def _picked_columns(schema: pa.Schema, pick: Picker, path: str) -> list[str]:
 
 
 def _records(
-    batches: Iterable[pa.RecordBatch], names: list[str], pick: Picker, corpus: Corpus, path: str
+    batches: Iterable[pa.RecordBatch],
+    names: list[str],
+    pick: Picker,
+    corpus: Corpus,
+    path: str,
+    rows_before: int = 0,
 ) -> Rows:
     """A row at a time, since many rows may share the bytes of one long text."""
-    number = 0
+    number = rows_before
     for batch in batches:
         names = [pick.chosen] if pick.chosen and pick.chosen in names else names
         for row in zip(*batch.select(names).columns, strict=True):

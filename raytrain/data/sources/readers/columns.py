@@ -1,7 +1,7 @@
 """Which column of a record is its text. Many records decide, and a doubt is an error."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from os.path import commonprefix
 from typing import Any
 
@@ -25,6 +25,8 @@ from raytrain.data.sources.recipes import Corpus
 from raytrain.errors import DataError
 
 _OBVIOUS = ("text", "content")
+_BODIES = ("body", "article", "document", "story")
+_HEADINGS = ("title", "headline", "heading", "subject", "author", "name")
 _ANSWERS = ("answer", "output", "response", "completion", "target", "solution")
 _LABEL_NAME = re.compile(
     r"(.*[\W_])?((uu|gu|doc)?id|idx|index|key|url|uri|link|hash|sha\d*|md5|path|file(name)?|date|timestamp)",
@@ -36,20 +38,25 @@ _LABEL = re.compile(r"(\w+://|www\.|<?urn:)\S+|[\w-]+(\.[\w-]+)+/\S*|[0-9a-fA-F-
 class TextPicker:
     def __init__(self, corpus: Corpus) -> None:
         self.wanted, self._template = corpus.column, corpus.template
+        self._preparation = corpus.preparation
         self.chosen: str | None = None
         self._header: str | None = None  # its place
+        self._header_names: Sequence[str] = ()
         self._without_text: set[str] = set()  # of a table's columns
 
     def columns(self, names: Sequence[str], strings: Sequence[str], place: str) -> list[str]:
-        self._header, self._without_text = place, {*names} - {*strings}
+        self._header = place
+        self._header_names = names
+        self._without_text = {*names} - {*strings}
         if not (self.wanted or self._template) and any(named(name, strings) for name in _OBVIOUS):
-            return [name for name in names if name in strings or name.lower() in CHATS]  # and no pictures
+            telling = (*CHATS, *_ANSWERS, "answers") if self._preparation > 2 else CHATS
+            return [name for name in names if name in strings or name.lower() in telling]  # and no pictures
         paths = columns_of(self._template) if self._template else [self.wanted] if self.wanted else []
         tops = [_column_holding(path, names) for path in paths]
         return list(dict.fromkeys(filter(None, tops))) if tops and all(tops) else list(names)
 
-    def records(self, rows: Rows) -> Records:
-        sample, place, rows = sampled(rows)
+    def records(self, rows: Rows, head: Sequence[Any] = ()) -> Records:
+        sample, place, rows = sampled(rows, head)
         if not sample:
             return
         place = self._header or place
@@ -64,12 +71,15 @@ class TextPicker:
             return
         if self.wanted:
             require_columns([self.wanted], sample, place)
-        column = self.wanted or _text_column(columns, self._numeric(columns), sample, place)
+        may_refuse = not self.wanted and self._preparation > 2
+        column = self.wanted or (may_refuse and _body_column(columns))
+        column = column or _text_column(columns, self._numeric(columns), sample, place)
         yield Note(named(column, list(columns)) or column, COLUMN)
         if not self.wanted:
-            yield from _doubts(column, columns)
+            yield from _doubts(column, columns, self._preparation)
         is_settled = bool(self.wanted) or column.lower() in _OBVIOUS
-        self.chosen = column if is_settled else None
+        answers = _answer_names(self._header_names or list(columns))
+        self.chosen = column if is_settled and not (may_refuse and answers) else None
         judged = {
             name for each in sample if isinstance(each, dict) for name in each if each[name] not in (None, "")
         }
@@ -84,9 +94,28 @@ class TextPicker:
                             f"{place}: {quoted(name)} has more text than {quoted(column)}, which the "
                             "first records suggest. Set `column` on the source to the one to train on"
                         )
+                if may_refuse and isinstance(record, dict) and len(record) > 1:
+                    self._refuse_an_answer_beside(column, value, record, place)
                 yield require_text(value, place)
             else:
                 raise DataError(f"{place}: {_no_text(column, record, value, list(columns))}")
+
+    def _refuse_an_answer_beside(self, column: str, text: str, record: dict[str, Any], place: str) -> None:
+        """The text may be a question, and its answer would be lost. One that it holds already is not."""
+        for name in _answer_names(record):
+            answer = record[name]
+            if name == column or answer in (None, "", [], {}):
+                continue
+            is_number = isinstance(answer, int | float) or name in self._without_text
+            if is_number and name.strip().lower() == "target":  # That is the usual name of a class's number.
+                continue
+            if isinstance(answer, str) and not is_number and text.rstrip().endswith(answer.strip()):
+                continue
+            raise DataError(
+                f"{place}: {quoted(column)} lies beside the answer {quoted(name)}, so it is unclear what to "
+                f'train on. Set `prompt: "{{{column}}}", completion: "{{{name}}}"` on the source to learn '
+                f"the answers, or `column: {column}` for that text alone"
+            )
 
     def _numeric(self, columns: dict[str, list[Any]]) -> set[str]:
         """A CSV file has only strings, but its reader knows which are numbers."""
@@ -98,6 +127,24 @@ class TextPicker:
             for path in {path for path in paths if field(record, path) is None}:
                 yield Note(f"{quoted(path)} is null or missing, so it gives no text", "record")
             yield filled(template, record, place)
+
+
+def _answer_names(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name.strip().lower() in (*_ANSWERS, "answers")]
+
+
+def _body_column(columns: dict[str, list[Any]]) -> str | None:
+    """An article's body is evident where all else together, such as its title and tags, is far shorter."""
+    if any(named(obvious, list(columns)) for obvious in _OBVIOUS):
+        return None
+    for name in filter(None, (named(body, list(columns)) for body in _BODIES)):
+        others = [other for other in columns if other != name and not _is_label(other, columns[other])]
+        texts = [other for other in others if "." not in other and any(map(_is_text, columns[other]))]
+        has_only_headings = all(other.strip().lower() in _HEADINGS for other in texts)
+        is_longest = size_of(columns[name]) > 2 * sum(size_of(columns[other]) for other in others)
+        if has_only_headings and is_longest and all(map(_is_text, columns[name])):
+            return name
+    return None
 
 
 def _column_holding(path: str, names: Sequence[str]) -> str | None:
@@ -143,7 +190,8 @@ def _text_column(columns: dict[str, list[Any]], numeric: set[str], sample: list[
     candidates = sorted(wordy, key=sizes.__getitem__, reverse=True)
     if largest := next((name for name in lists if sizes[name] > sizes.get(longest or "", 0)), None):
         advice = (
-            f"Most of its text is in the list {quoted(largest)}: join that into one text or into messages"
+            f"Most of its text is in the list {quoted(largest)}: join that into one text or into messages. "
+            f"If each of its items is a record, set `records: {largest}` on the source"
         )
     else:
         advice = _advice([name for name in columns if name in candidates[:2]], longest)
@@ -168,7 +216,7 @@ def _advice(likeliest: list[str], longest: str | None) -> str:
     )
 
 
-def _doubts(column: str, columns: dict[str, list[Any]]) -> Records:
+def _doubts(column: str, columns: dict[str, list[Any]], preparation: int) -> Records:
     """A column that has the usual name is taken, but it may not be what was meant."""
     if _is_label(column, columns[column]):
         yield Note(f"{quoted(column)} looks like ids or URLs, not like text", "file")
@@ -181,7 +229,9 @@ def _doubts(column: str, columns: dict[str, list[Any]]) -> Records:
             )
         elif any(map(_is_text, values)) and not _is_label(name, values):
             is_longer = size_of(values) > 2 * size_of(columns[column])
-            if name != column and (is_longer or name.lower() in _ANSWERS):
+            is_answer = preparation < 3 and name.lower() in _ANSWERS
+            is_heading = column.lower() in _BODIES and name.lower() in _HEADINGS
+            if name != column and (is_longer or is_answer or is_heading):
                 yield Note(f"{quoted(column)} is read, and {quoted(name)} is not: `column` chooses", "file")
 
 

@@ -31,7 +31,7 @@ CHATS = ("messages", "conversations", "conversation")
 _SYSTEMS, _TOOLS = ("system", "system_prompt"), ("tools", "functions")
 _VERDICTS = ("label", "kto_tag")
 # They say where a record came from, and nothing of what it means.
-_METADATA = re.compile(
+METADATA = re.compile(
     r"(.*_)?((uu)?id|idx|index|hash|url|source|dataset|subset|split|category|topic|lang(uage)?|licen[cs]e|"
     r"model|date|timestamp)|created(_at)?|meta(data)?|__index_level_0__|",
     re.IGNORECASE,
@@ -91,18 +91,24 @@ def advice_on_examples(columns: dict[str, list[Any]]) -> str | None:
     return f"Set `column: {chats[0]}` on the source" if chats else None
 
 
+def _as_record(value: Any) -> Any:
+    return {"messages": value} if is_chat(value) else value
+
+
 class ExamplePicker:
     chosen: str | None = None
 
     def __init__(self, corpus: Corpus) -> None:
         self.wanted, self._prompt, self._completion = corpus.column, corpus.prompt, corpus.completion
         self._is_chosen = bool(self.wanted or self._prompt)  # by the spec
+        self._corpus = corpus
 
     def columns(self, names: Sequence[str], strings: Sequence[str], place: str) -> list[str]:
         return list(names)
 
-    def records(self, rows: Rows) -> Records:
-        sample, place, rows = sampled((({"messages": r} if is_chat(r) else r), at) for r, at in rows)
+    def records(self, rows: Rows, head: Sequence[Any] = ()) -> Records:
+        rows = ((_as_record(value), place) for value, place in rows)
+        sample, place, rows = sampled(rows, list(map(_as_record, head)))
         if not sample:
             return
         form = self._form(sample, place)
@@ -120,7 +126,7 @@ class ExamplePicker:
                 )
                 continue
             example = _checked(self._example(record, form, has_more, place), record)
-            yield from doubts_about(example.messages)
+            yield from doubts_about(example.messages, self._corpus)
             yield from _unused(record, used, example, self._is_chosen)
             yield example if example.answers else Note("no answer has a weight, so it is left out", "example")
 
@@ -143,23 +149,21 @@ class ExamplePicker:
 
     def _example(self, record: dict[str, Any], form: _Form, has_more: bool, place: str) -> Example:
         if form.chat:
-            messages, first_answer, is_pair = (
-                messages_of(_required(record, form.chat, place), place),
-                0,
-                False,
-            )
+            messages = messages_of(_required(record, form.chat, place), place, self._corpus)
+            first_answer = 0
+            is_pair = False
         else:
             prompt, answer = self._prompt_and_answer(record, form, place)
             is_pair = isinstance(prompt, str) and isinstance(answer, str)
             is_pair = is_pair and not (form.is_instruction or has_more)
-            earlier = _history(field(record, form.history) if form.history else None, place)
-            asked = _turns(prompt, "user", place)
-            messages = [*earlier, *asked, *_turns(answer, "assistant", place)]
+            earlier = self._history(field(record, form.history) if form.history else None, place)
+            asked = self._turns(prompt, "user", place)
+            messages = [*earlier, *asked, *self._turns(answer, "assistant", place)]
             first_answer = 0 if earlier else len(asked)
         system, tools = (
             next(filter(None, (field(record, n) for n in ns)), None) for ns in (_SYSTEMS, _TOOLS)
         )
-        opening = messages_of([{"role": "system", "content": system}], place) if system else []
+        opening = messages_of([{"role": "system", "content": system}], place, self._corpus) if system else []
         opening = [] if opening == messages[:1] else opening
         is_pair, tools = is_pair and not (system or tools), tools_of(tools, place)
         return Example(opening + messages, len(opening) + first_answer, is_pair, tools, place)
@@ -171,7 +175,25 @@ class ExamplePicker:
         if form.is_instruction:
             parts = (require_text(field(record, name) or "", f'{place}: "{name}"') for name in form.prompt)
             prompt = "\n\n".join(part for part in parts if part.strip())
-        return prompt, str(answer) if type(answer) in (int, float) else answer
+        is_number = isinstance(answer, int | float) and not isinstance(answer, bool)
+        return prompt, str(answer) if is_number else answer
+
+    def _turns(self, value: Any, role: str, place: str) -> list[Message]:
+        given = value if isinstance(value, list) else [{"role": role, "content": value}]
+        return messages_of(given, place, self._corpus)
+
+    def _history(self, pairs: Any, place: str) -> list[Message]:
+        """Alpaca's earlier turns: a list of questions with their answers."""
+        pairs = as_list(pairs) or []
+        if not isinstance(pairs, list) or not all(
+            isinstance(pair, list) and len(pair) == 2 for pair in pairs
+        ):
+            raise DataError(f"{place}: expected its history as a list of [question, answer]")
+        messages = []
+        for question, answer in pairs:
+            messages += self._turns(question, "user", place)
+            messages += self._turns(answer, "assistant", place)
+        return messages
 
 
 def _required(record: dict[str, Any], name: str, place: str) -> Any:
@@ -184,18 +206,6 @@ def _rendered(template: str, record: dict[str, Any], place: str) -> Any:
     """A template that is one column of messages gives those."""
     value = field(record, template[1:-1])
     return as_list(value) if is_chat(value) else filled(template, record, place)
-
-
-def _turns(value: Any, role: str, place: str) -> list[Message]:
-    return messages_of(value if isinstance(value, list) else [{"role": role, "content": value}], place)
-
-
-def _history(pairs: Any, place: str) -> list[Message]:
-    """Alpaca's earlier turns: a list of questions with their answers."""
-    pairs = as_list(pairs) or []
-    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise DataError(f"{place}: expected its history as a list of [question, answer]")
-    return [turn for q, a in pairs for turn in _turns(q, "user", place) + _turns(a, "assistant", place)]
 
 
 def _checked(example: Example, record: dict[str, Any]) -> Example:
@@ -224,7 +234,7 @@ def _checked(example: Example, record: dict[str, Any]) -> Example:
 
 def _unused(record: dict[str, Any], used: set[str], example: Example, is_chosen: bool) -> Iterator[Note]:
     for name, value in record.items():
-        if name.strip().lower() in used or value in (None, "", [], {}) or _METADATA.fullmatch(name.strip()):
+        if name.strip().lower() in used or value in (None, "", [], {}) or METADATA.fullmatch(name.strip()):
             continue
         if not _repeats(value, example) and not (is_chosen and name.lower() == "rejected"):
             yield Note(f"the field {quoted(name)} is not trained on", "record")

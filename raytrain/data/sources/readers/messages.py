@@ -7,6 +7,7 @@ from typing import Any
 from raytrain.data.sources.notes import Note, quoted
 from raytrain.data.sources.pieces import Message
 from raytrain.data.sources.readers.records import require_text
+from raytrain.data.sources.recipes import Corpus
 from raytrain.errors import DataError
 
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
@@ -14,6 +15,8 @@ _CALLING_ROLES = ("function_call", "tool_call")
 _ROLES = {"human": "user", "gpt": "assistant"} | dict.fromkeys(_CALLING_ROLES, "assistant")
 _ROLES |= dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_TEXT_FIELDS = ("text", "value", "content")  # of a part, as OpenAI, LLaMA-Factory and torchtune name it
+_WEIGHT_FIELDS = ("loss_weight", "loss", "train")  # other trainers' names for a message's `weight`
 
 
 def as_list(value: Any) -> Any:
@@ -32,28 +35,32 @@ def is_chat(value: Any) -> bool:
     return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
 
 
-def messages_of(value: Any, place: str) -> list[Message]:
+def messages_of(value: Any, place: str, corpus: Corpus) -> list[Message]:
     value = as_list(value)
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
         raise DataError(f"{place}: expected a list of messages, each with a role and a content")
-    return [_message(given, place, f"message {number}") for number, given in enumerate(value, start=1)]
+    numbered = enumerate(value, start=1)
+    return [_message(given, place, f"message {number}", corpus) for number, given in numbered]
 
 
-def doubts_about(messages: list[Message]) -> Iterator[Note]:
+def doubts_about(messages: list[Message], corpus: Corpus) -> Iterator[Note]:
     for message in messages:
-        if message["role"] not in _KNOWN_ROLES:
+        if message["role"] not in _KNOWN_ROLES and corpus.preparation < 3:
             yield Note(f"the role {quoted(message['role'])} is unknown, so it has no loss", "message")
         elif message["role"] != "assistant" and message.get("weight"):
             yield Note("only the assistant's messages have a loss, whatever another's weight", "message")
 
 
-def _message(given: dict[str, Any], place: str, which: str) -> Message:
+def _message(given: dict[str, Any], place: str, which: str, corpus: Corpus) -> Message:
     fields = {name: value for name, value in given.items() if value is not None}
     role = require_text(
         fields.pop("role" if "role" in fields else "from", None), f"{place}: the role of {which}"
     )
     if not (role := role.strip().lower()):
         raise DataError(f"{place}: {which} has no role")
+    if corpus.preparation > 2:
+        role = _known_role(role, corpus.roles or {}, f"{place}: {which}")
+        _unify_weight(fields, f"{place}: {which}")
     content = fields.pop("content" if "content" in fields else "value", None)
     calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
     if role in _CALLING_ROLES and not calls:
@@ -69,15 +76,40 @@ def _message(given: dict[str, Any], place: str, which: str) -> Message:
     role = _ROLES.get(role, role)
     if role == "tool" and isinstance(content, dict | int | float | list) and not _is_parts(content):
         content = json.dumps(content, ensure_ascii=False)
-    text = _text("" if content is None and calls else content, f"{place}: the content of {which}")
+    if content is None and calls:
+        content = ""
+    text = _text(content, f"{place}: the content of {which}", corpus.preparation)
     return {"role": role, "content": text, **fields}
+
+
+def _known_role(role: str, renamed: dict[str, str], place: str) -> str:
+    """An unknown role may be the one that answers, and would then be learnt by nobody."""
+    for name, meaning in renamed.items():
+        if name.strip().lower() == role:
+            return meaning.strip().lower()
+    if role not in _KNOWN_ROLES and role not in _ROLES:
+        raise DataError(
+            f"{place} has the unknown role {quoted(role)}. Say what it stands for on the source, as in "
+            f"`roles: {{{quoted(role)}: assistant}}`. The known ones are {', '.join(_KNOWN_ROLES[:-1])}"
+        )
+    return role
+
+
+def _unify_weight(fields: dict[str, Any], place: str) -> None:
+    weights = [fields.pop(name) for name in ("weight", *_WEIGHT_FIELDS) if name in fields]
+    if isinstance(fields.get("masked"), bool):
+        weights.append(not fields.pop("masked"))
+    if any(weight != weights[0] for weight in weights):
+        raise DataError(f"{place} has several fields that say whether it is learnt, and they disagree")
+    if weights:
+        fields["weight"] = weights[0]
 
 
 def _is_parts(content: Any) -> bool:
     return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
 
 
-def _text(content: Any, place: str) -> str:
+def _text(content: Any, place: str, preparation: int) -> str:
     if not isinstance(content, list):
         return require_text(content, place)
     texts = []
@@ -86,8 +118,19 @@ def _text(content: Any, place: str) -> str:
             raise DataError(
                 f"{place}: it has a part of the type {quoted(str(part['type']))}; only text is trained"
             )
-        texts.append(require_text(part.get("text") if isinstance(part, dict) else part, place))
+        if isinstance(part, dict):
+            part = _text_of_part(part, place) if preparation > 2 else part.get("text")
+        texts.append(require_text(part, place))
     return "".join(texts)
+
+
+def _text_of_part(part: dict[str, Any], place: str) -> Any:
+    if any(part.get(name) not in (None, 1) for name in ("weight", *_WEIGHT_FIELDS)):
+        raise DataError(f"{place}: a part has a weight of its own, and only a whole message can have one")
+    for name in _TEXT_FIELDS:
+        if part.get(name) is not None:
+            return part[name]
+    raise DataError(f"{place}: a part has none of the fields {', '.join(_TEXT_FIELDS)}")
 
 
 def _tool_call(call: Any, place: str) -> dict[str, Any]:

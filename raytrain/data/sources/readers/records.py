@@ -8,11 +8,12 @@ from raytrain.data.sources.notes import Note
 from raytrain.data.sources.pieces import Example
 from raytrain.data.sources.readers.streams import require_small_record
 from raytrain.errors import DataError
-from raytrain.spec.sections.sources import TEMPLATE_PART
+from raytrain.spec.sections.reading import TEMPLATE_PART
 
 Rows = Iterator[tuple[Any, str]]  # each record with its place, for errors
 Records = Iterator[str | Example | Note]
 SAMPLE_RECORDS, SAMPLE_CHARS = 1000, 2**20  # that a choice of columns goes by
+HEAD_RECORDS, HEAD_CHARS = 20, 2**15  # the same, for each of the many blocks of a large file
 MAX_DEPTH = 4  # of the nested fields that are offered as columns
 
 
@@ -25,22 +26,31 @@ class Picker(Protocol):
     def columns(self, names: Sequence[str], strings: Sequence[str], place: str) -> list[str]:
         """Those of a table that it needs. `strings` are those of `names` that hold text."""
 
-    def records(self, rows: Rows) -> Records: ...
+    def records(self, rows: Rows, head: Sequence[Any] = ()) -> Records:
+        """`head` has the file's first records, if the rows come from a later part of it."""
 
 
 class NotExamples(DataError):
     pass
 
 
-def sampled(rows: Rows) -> tuple[list[Any], str, Rows]:
+def sampled(rows: Rows, head: Sequence[Any] = ()) -> tuple[list[Any], str, Rows]:
     """The first records, the place of the very first, and all the rows again."""
-    head, chars = [], 0
+    taken = first_of(rows, HEAD_RECORDS if head else SAMPLE_RECORDS, SAMPLE_CHARS)
+    if not taken:
+        return [], "", rows
+    return [*head, *(record for record, _ in taken)], taken[0][1], chain(taken, rows)
+
+
+def first_of(rows: Rows, most_records: int, most_chars: int) -> list[tuple[Any, str]]:
+    taken = []
+    chars = 0
     for row in rows:
-        head.append(row)
+        taken.append(row)
         chars += size_of(row[0])
-        if len(head) == SAMPLE_RECORDS or chars > SAMPLE_CHARS:
+        if len(taken) == most_records or chars > most_chars:
             break
-    return [record for record, _ in head], head[0][1] if head else "", chain(head, rows)
+    return taken
 
 
 def size_of(value: Any) -> int:

@@ -39,10 +39,15 @@ def open_bytes(path: str) -> pa.NativeFile:
     return pa.input_stream(open_seekable(path), compression=compression_of(path), buffer_size=2**20)
 
 
-def open_text(path: str, encoding: str | None) -> TextIO:
+def open_text(path: str, encoding: str | None, extent: range | None = None) -> TextIO:
+    """`extent` is a range of the bytes of a file that is not compressed."""
+    if extent is None:
+        stream = open_bytes(path)
+    else:
+        stream = pa.input_stream(open_seekable(path).get_stream(extent.start, len(extent)), buffer_size=2**20)
     # Bad bytes pass as surrogates, for `require_unicode` to report with their line.
     encoding = "utf-8-sig" if encoding in (None, "utf-8") else encoding
-    return io.TextIOWrapper(open_bytes(path), encoding=encoding, errors="surrogateescape")
+    return io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
 
 
 def require_unicode(text: str, path: str, first_line: int) -> None:
@@ -60,8 +65,8 @@ def require_unicode(text: str, path: str, first_line: int) -> None:
         )
 
 
-def numbered_lines(file: TextIO, path: str) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), start=1):
+def numbered_lines(file: TextIO, path: str, first_line: int = 1) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), start=first_line):
         if len(line) > MAX_RECORD_CHARS:
             require_small_record(f"{path}:{number}", len(line))
         require_unicode(line, path, number)
@@ -73,10 +78,13 @@ _LONGEST_DIVIDER = 4096
 _DIVIDERS = {"line": r"\n", "blank_line": r"\n[ \t]*\n"}
 
 
-def read_text(path: str, corpus: Corpus) -> Iterator[Fragment]:
+def read_text(
+    path: str, corpus: Corpus, extent: range | None = None, first_line: int = 1
+) -> Iterator[Fragment]:
     divider = re.escape(corpus.separator) if corpus.separator else _DIVIDERS.get(corpus.documents or "file")
-    line, tail = 1, ""
-    with open_text(path, corpus.encoding) as file:
+    line = first_line
+    tail = ""
+    with open_text(path, corpus.encoding, extent) as file:
         while chunk := file.read(READ_CHARS):
             require_unicode(chunk, path, line)
             line += chunk.count("\n")

@@ -1,15 +1,19 @@
 """Data that other trainers tokenized: Megatron and GPT-NeoX `.bin`/`.idx`, and datatrove `.ds`.
 
-Both keep the ids of all documents end to end, with their end tokens. The files beside them only
-have to say how wide an id is, and that nothing is missing.
+Both keep the ids of all documents end to end, with their end tokens. The files beside them say how
+wide an id is, where each document begins, and that nothing is missing.
 """
 
 import struct
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from raytrain.data.sources.files import Block
 from raytrain.data.sources.listing import ListedFile, find
 from raytrain.data.sources.pieces import PIECE_LENGTH, Piece
 from raytrain.data.sources.readers.streams import open_bytes, open_seekable
@@ -22,6 +26,7 @@ _LAZY_MAGIC = b"TNTIDX\x00\x00"
 _LAZY_HEADER = struct.Struct("<8sQQQQQQ")  # magic, version, dtype, width, sequences, sizes, documents
 # Codes 6 and 7 are floats, which no tokenizer writes.
 _MEGATRON_DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_READ_IDS = 2**20  # at a time
 
 
 @dataclass(frozen=True)
@@ -91,12 +96,80 @@ def dtype_of(file: ListedFile, token_bytes: int | None) -> str | None:
 
 
 def read_ids(file: PinnedFile) -> Iterator[Piece]:
-    dtype = np.dtype(file.dtype)
+    """As preparations 1 and 2 do it, which know no documents here."""
     with open_bytes(file.path) as stream:
-        while block := stream.read(PIECE_LENGTH * dtype.itemsize):
-            ids = np.frombuffer(block, dtype)
-            if ids.min() < 0 or ids.max() >= 2**32:
-                raise DataError(
-                    f"{file.path}: holds {ids.min() if ids.min() < 0 else ids.max()}, which is no id"
-                )
-            yield Piece(ids, False, False)
+        while content := stream.read(PIECE_LENGTH * np.dtype(file.dtype).itemsize):
+            yield Piece(_checked_ids(content, file), False, False)
+
+
+def _checked_ids(content: bytes, file: PinnedFile) -> np.ndarray[Any, Any]:
+    ids = np.frombuffer(content, file.dtype)
+    if ids.min() < 0 or ids.max() >= 2**32:
+        raise DataError(f"{file.path}: holds {ids.min() if ids.min() < 0 else ids.max()}, which is no id")
+    return ids
+
+
+class _Starts(NamedTuple):
+    """An array in an index, which has the start of every document but the first."""
+
+    path: str
+    offset: int
+    length: int
+    is_in_bytes: bool = False
+
+
+def _starts_of(file: PinnedFile) -> _Starts | None:
+    if file.format == "datatrove":
+        found = find(f"{file.path}.index")
+        return _Starts(found.path, 0, found.size // 8 - 1) if found and found.size else None
+    index = _Index(file.path.removesuffix(".bin") + ".idx")
+    if index.head(len(_MMAP_MAGIC)) == _MMAP_MAGIC:
+        sequences = index.unpack(_MMAP_HEADER, 0)[3]
+        return _Starts(index.path, _MMAP_HEADER.size + 4 * sequences + 8, sequences - 1, is_in_bytes=True)
+    sequences = index.unpack(_LAZY_HEADER, 0)[4]
+    return _Starts(index.path, _LAZY_HEADER.size + 8 * (sequences + 1) + 8, sequences - 1)
+
+
+def _document_edges(file: PinnedFile, extent: range, width: int) -> list[int]:
+    """The places in the extent, both ends included, at which a document begins or ends. They count ids."""
+    total = file.size // width
+    edges = {0, total} & {extent.start, extent.stop}
+    starts = _starts_of(file)
+    if starts and starts.length > 0:
+        unit = width if starts.is_in_bytes else 1
+        with open_seekable(starts.path) as index:
+
+            def start_of(number: int) -> int:
+                return int(struct.unpack("<q", index.read_at(8, starts.offset + 8 * number))[0]) // unit
+
+            first = bisect_left(range(starts.length), extent.start, key=start_of)
+            end = bisect_right(range(starts.length), extent.stop, key=start_of)
+            content = index.read_at(8 * max(0, end - first), starts.offset + 8 * first)
+        edges.update((np.frombuffer(content, "<i8") // unit).tolist())
+    return sorted(edge for edge in edges if extent.start <= edge <= extent.stop)
+
+
+def _block_edge(file: PinnedFile, place: int, width: int) -> int:
+    """Moves it to the next document's start if that is near, so that no short document is divided."""
+    total = file.size // width
+    near = _document_edges(file, range(place, min(total, place + PIECE_LENGTH)), width)
+    return near[0] if near else place
+
+
+def read_documents(file: PinnedFile, block: Block) -> Iterator[Piece]:
+    width = np.dtype(file.dtype).itemsize
+    rough = block.part_of(file.size // width)
+    start = _block_edge(file, rough.start, width)
+    end = _block_edge(file, rough.stop, width)
+    with open_seekable(file.path) as stream:
+        while start < end:
+            stop = end
+            if end - start > 2 * _READ_IDS:
+                stop = _block_edge(file, start + _READ_IDS, width)
+            ids = _checked_ids(stream.read_at((stop - start) * width, start * width), file)
+            edges = {edge - start for edge in _document_edges(file, range(start, stop), width)}
+            for low, high in pairwise(sorted({0, len(ids), *edges})):
+                for cut in range(low, high, PIECE_LENGTH):
+                    cut_end = min(high, cut + PIECE_LENGTH)
+                    yield Piece(ids[cut:cut_end], cut in edges, cut_end in edges)
+            start = stop

@@ -23,7 +23,7 @@ class _OneByOne:
     def __call__(self, record: Any, place: str) -> str | Example:
         raise NotImplementedError
 
-    def records(self, rows: Rows) -> Records:
+    def records(self, rows: Rows, head: Sequence[Any] = ()) -> Records:
         return (self(record, place) for record, place in rows)
 
 

@@ -14,7 +14,9 @@ export function ScoreTables({ scores, newestOnly }) {
 }
 
 function TaskTable({ results }) {
-  const { label, count, metrics } = results[0];
+  const { label, count, metrics, mean_of: files } = results[0];
+  const mean = files.length ? `, as the mean of ${format.plural(files.length, "file")}` : "";
+  const notes = new Set(results.flatMap((result) => result.notes));
   const truncated = Math.max(...results.map((result) => result.truncated));
   const cut = truncated ? `, ${format.integer(truncated)} of them cut from the left` : "";
   const columns = [
@@ -24,13 +26,17 @@ function TaskTable({ results }) {
       numberColumn(metric, (result) => html`<${Score} result=${result} metric=${metric} />`),
     ),
   ];
+  if (results.some((result) => result.seen_in_training !== null)) {
+    columns.push(numberColumn("Items in its training text", (result) => format.integer(result.seen_in_training)));
+  }
   return html`
     <section class="scores">
       <p>
         <b class="name">${label}</b>
-        <span class="quiet"> ${format.plural(count, "item")}${cut}; 95% intervals</span>
+        <span class="quiet"> ${format.plural(count, "item")}${mean}${cut}; 95% intervals</span>
       </p>
       <${Table} columns=${columns} rows=${results} />
+      ${[...notes].map((note) => html`<p class="quiet">${note}</p>`)}
     </section>
   `;
 }
