@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -169,8 +170,11 @@ def members_of(
     """The sweep's name, and each member with what tells it from the others. It needs no service."""
     from raytrain.experiments.members import make_member, variations
 
-    members, name = [], ""
-    for point, overrides, offset in variations(vary, seeds, budget, search_seed):
-        name = (loaded := loaded_spec(spec, overrides)).spec.name
+    load = partial(loaded_spec, spec)
+    members = []
+    name = ""
+    for point, overrides, offset in variations(load, vary, seeds, budget, search_seed):
+        loaded = load(overrides)
+        name = loaded.spec.name
         members.append((make_member(loaded.spec, point, offset, seeds), loaded))
     return name, members

@@ -1,30 +1,54 @@
 """From a spec and what is varied to a sweep's members."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from raytrain.errors import BadInput, SpecError
+from raytrain.errors import BadInput, SpecError, dotted
 from raytrain.experiments import searching
+from raytrain.experiments.ranges import Range
 from raytrain.spec import Spec, parse_spec
 from raytrain.spec.loading import Origins, as_unicode, mapping_in, overridden
 from raytrain.spec.values import MAX_NAME_LENGTH
 
 MAX_DRAFTED_CHARS = 2**24
+_HEAD_KEYS = ("model.heads", "model.kv_heads")
 
 
 def variations(
-    vary: Mapping[str, Any] | Sequence[str], seeds: int, budget: int | None, search_seed: int
+    load: Callable[[list[str]], object],
+    vary: Mapping[str, Any] | Sequence[str],
+    seeds: int,
+    budget: int | None,
+    search_seed: int,
 ) -> Iterator[tuple[dict[str, Any], list[str], int]]:
-    """For each member: its varied values, all its overrides, and what is added to its seed."""
+    """For each member: its varied values, all its overrides, and what is added to its seed.
+
+    `load` checks the spec with some overrides.
+    """
     if seeds < 1 or (budget is not None and budget < 1):
         raise BadInput("seeds and budget count from 1")
     given = vary if isinstance(vary, Mapping) else searching.axes_of(vary)
     axes = {str(key): searching.axis_of(str(key), values) for key, values in given.items()}
-    for point in searching.points_of(axes, budget, seeds, search_seed):
-        values = {key: point[key] if key in point else axis[0] for key, axis in axes.items()}  # type: ignore[index]
+    firsts = {key: axis[0] if isinstance(axis, list) else None for key, axis in axes.items()}
+    draws_a_shape = any(isinstance(axes.get(key), Range) for key in ("model.hidden", *_HEAD_KEYS))
+
+    def is_possible(point: dict[str, Any]) -> bool:
+        return not draws_a_shape or _heads_fit(load, searching.as_overrides(firsts | point))
+
+    for point in searching.points_of(axes, budget, seeds, search_seed, is_possible):
         if seeds > 1 and "train.seed" in point:
             raise BadInput("either vary train.seed, or give a number of seeds")
-        yield from ((point, searching.as_overrides(values), offset) for offset in range(seeds))
+        for offset in range(seeds):
+            yield point, searching.as_overrides(firsts | point), offset
+
+
+def _heads_fit(load: Callable[[list[str]], object], overrides: list[str]) -> bool:
+    """Most whole numbers are no width that the heads divide. Any other fault is reported for its member."""
+    try:
+        load(overrides)
+    except SpecError as error:
+        return not any(dotted(problem.key) in _HEAD_KEYS for problem in error.problems)
+    return True
 
 
 def make_member(spec: Spec, point: dict[str, Any], offset: int, seeds: int) -> dict[str, Any]:
@@ -38,15 +62,20 @@ def make_member(spec: Spec, point: dict[str, Any], offset: int, seeds: int) -> d
 def drafted(text: str, vary: Sequence[str], seeds: int) -> list[dict[str, Any]]:
     """For a client that cannot read YAML. No path is looked at."""
     values, read = mapping_in(text, "line", "data.sources and train.steps")
-    found, members = list(variations(vary, seeds, None, 0)), []
+
+    def load(overrides: list[str]) -> tuple[Spec, dict[str, Any]]:
+        origins = Origins(read.file, read.lines)
+        written = overridden(values, overrides, origins)
+        with origins.tracing():
+            return parse_spec(written), written
+
+    found = list(variations(load, vary, seeds, None, 0))
     if len(found) * len(repr(values)) > MAX_DRAFTED_CHARS:
         raise SpecError.at((), "this sweep is too large for the page: `raytrain sweep` takes it")
+    members = []
     for point, overrides, offset in found:
-        written = overridden(values, overrides, origins := Origins(read.file, read.lines))
-        with origins.tracing():
-            spec = parse_spec(written)
-        name, own = spec.name, make_member(spec, point, offset, seeds) if len(found) > 1 else {}
-        members.append(
-            {"overrides": own, "spec": spec.to_json(), "written": as_unicode(written) | {"name": name}}
-        )
+        spec, written = load(overrides)
+        written = as_unicode(written) | {"name": spec.name}
+        own = make_member(spec, point, offset, seeds) if len(found) > 1 else {}
+        members.append({"overrides": own, "spec": spec.to_json(), "written": written})
     return members
