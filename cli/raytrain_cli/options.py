@@ -23,10 +23,6 @@ After = Annotated[
 Owner = Annotated[
     str | None, typer.Option("--user", help="Its owner. Default: your account, RAYTRAIN_USER or your login.")
 ]
-Metric = Annotated[
-    str | None,
-    typer.Option(help="Rank by this: test_loss, or a score such as arc_easy/acc. Default: the validation."),
-]
 Step = Annotated[
     int | None, typer.Option(min=0, max=2**62, help="The checkpoint of this step. Default: the newest.")
 ]

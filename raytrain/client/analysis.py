@@ -13,9 +13,13 @@ if TYPE_CHECKING:
 
 
 class AnalysisMethods(Base):
-    def compare(self, *runs: str, metric: str | None = None) -> Comparison:
-        """A sweep stands for its members. Runs that cannot be ranked get the verdict `refused`."""
-        return self._call(Comparison, "GET", "/comparison", run=_checked(runs), metric=metric)
+    def compare(self, *runs: str, metric: str | Sequence[str] | None = None) -> Comparison:
+        """A sweep stands for its members. Runs that cannot be ranked get the verdict `refused`.
+
+        With several metrics, the first ranks, and each row has all of them in `scores`.
+        """
+        metrics = [metric] if isinstance(metric, str) else list(metric or ())
+        return self._call(Comparison, "GET", "/comparison", run=_checked(runs), metric=metrics or None)
 
     def fit(
         self,

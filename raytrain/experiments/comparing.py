@@ -7,23 +7,24 @@ from dataclasses import replace
 from statistics import fmean, stdev
 from typing import Any, Literal
 
+from raytrain.experiments.data_differences import data_notes
+from raytrain.experiments.lengths import are_equally_long, length_of
 from raytrain.experiments.ranking import (
-    OWN_SETTING,
-    ComparedRun,
+    Group,
     Incomparable,
-    Measure,
-    Scores,
     by_settings,
     counted,
-    measure_of,
-    place_of,
+    is_contender,
+    named_measure,
     ranked,
+    require_comparable,
     scores_of,
     sign_of,
 )
-from raytrain.experiments.verdicts import gaps_to_first, verdict_on
+from raytrain.experiments.runs import OWN_SETTING, ComparedRun, Measure
+from raytrain.experiments.verdicts import Entry, gaps_to_first, verdict_on
 from raytrain.metrics import Record, is_score
-from raytrain.types.comparisons import Comparison, Line, Overlay, Row, Verdict, name_of
+from raytrain.types.comparisons import Comparison, Line, Mean, Overlay, Row, Verdict, name_of
 from raytrain.utils import formatting as fmt
 
 MAX_LINES = 8  # as many as colours tell apart
@@ -32,39 +33,66 @@ BLOWN_UP = 4  # times the best row's highest loss
 _SEEDS = ("train.seed", "data.seed")
 _SHAPE = ("model.layers", "model.hidden", "model.heads", "model.kv_heads", "model.ffn", "model.init")
 
-Group = Sequence[ComparedRun]
-
 
 def compare(
     trials: Sequence[ComparedRun],
     curve_of: Callable[[str], Sequence[Record]],
     *,
     is_one_sweep: bool = False,
-    metric: str | None = None,
+    metrics: Sequence[str] = (),
+    winner_id: str | None = None,
 ) -> Comparison:
-    groups: Sequence[Group] = by_settings(trials)
-    try:
-        measure, refusal = measure_of(trials, metric), None
-    except Incomparable as error:
-        measure, refusal = "val_loss", Verdict("refused", f"These runs cannot be ranked: {error}.")
-    else:
-        groups = ranked(trials, measure)
+    """Each metric is a column, and the first ranks. `winner_id` is a run that won a halving sweep."""
+    measures, refusal = _measures(trials, metrics)
+    measure = measures[0]
+    groups = by_settings(trials) if refusal else ranked(trials, measure)
+    contenders = [] if refusal else [group for group in groups if is_contender(group, measure)]
+
     settings = _differences([group[0] for group in groups], is_one_sweep)
-    scores = [scores_of(group, measure) for group in groups]
-    rows = list(map(_row, groups, _labels(groups, settings), settings, scores))
-    finishers = 0 if refusal else sum(not any(place_of(group, measure)[:2]) for group in groups)
-    rows = [replace(row, score=row.score and sign_of(measure) * row.score) for row in rows]
-    for index, gap in enumerate(gaps_to_first(scores[:finishers]), start=1):
+    labels = _labels(groups, settings)
+    rows = [_row(*parts, measures) for parts in zip(groups, labels, settings, strict=True)]
+    gaps = gaps_to_first([scores_of(group, measure) for group in contenders])
+    for index, gap in enumerate(gaps, start=1):
         rows[index] = replace(rows[index], gap=gap)
+
+    entries = list(map(Entry, rows, groups))
+    if refusal:
+        verdict = Verdict("refused", f"These runs cannot be ranked: {refusal}.")
+    else:
+        verdict = verdict_on(entries, measure, winner_id)
+    # The first letter is left out, since a note begins with a capital where the refusal has a clause.
+    notes = [note for note in data_notes(trials) if note[1:-1] not in verdict.message]
+    notes += _column_notes(trials, measures)
+    notes += _notes(trials, rows, measure, len(contenders))
+    notes += _length_notes(entries[len(contenders) :])
     return Comparison(
         measure=measure,
+        measures=measures,
         keys=list(settings[0]) if settings else [],
         rows=rows,
-        verdict=refusal or verdict_on(rows[:finishers], measure, is_alone=len(rows) == 1),
-        notes=_notes(trials, rows, measure, finishers),
+        verdict=verdict,
+        notes=notes,
         overlays=_overlays(groups[:MAX_LINES], rows, measure, curve_of),
         metrics=list(dict.fromkeys(name for each in trials for name in each.others)),
     )
+
+
+def _measures(trials: Sequence[ComparedRun], metrics: Sequence[str]) -> tuple[list[Measure], str | None]:
+    """Returns the columns, and why the runs cannot be ranked, if that is so."""
+    measures = []
+    refusals = []
+    wanted: Sequence[str | None] = metrics or [None]
+    for metric in wanted:
+        try:
+            measures.append(named_measure(trials, metric))
+        except Incomparable as error:
+            refusals.append(str(error))
+    if not refusals:
+        try:
+            require_comparable(trials, measures[0])
+        except Incomparable as error:
+            refusals.append(str(error))
+    return list(dict.fromkeys(measures)) or ["val_loss"], "; ".join(refusals) or None
 
 
 def _differences(firsts: Sequence[ComparedRun], is_one_sweep: bool) -> list[dict[str, Any]]:
@@ -81,7 +109,8 @@ def _differences(firsts: Sequence[ComparedRun], is_one_sweep: bool) -> list[dict
     keys = varying(tables)
     if not is_one_sweep or variants(tables, *keys) < len(tables):
         tables = [each.settings for each in firsts]
-        keys, presets = varying(tables), variants(tables, "model.preset")
+        keys = varying(tables)
+        presets = variants(tables, "model.preset")
         if all(table.get("model.preset") for table in tables):
             keys = [k for k in keys if k not in _SHAPE or variants(tables, "model.preset", k) > presets]
     return [{key: table.get(key) for key in keys} for table in tables]
@@ -99,41 +128,76 @@ def _labels(groups: Sequence[Group], settings: Sequence[dict[str, Any]]) -> list
     ]
 
 
-def _row(group: Group, label: str, settings: dict[str, Any], scores: Scores) -> Row:
-    speakers, mean = counted(group), fmean(scores.values())
+def _row(group: Group, label: str, settings: dict[str, Any], measures: Sequence[Measure]) -> Row:
+    speakers = counted(group)
     states = "/".join(dict.fromkeys(each.state.value for each in speakers))
+    means = {measure: _mean(group, measure) for measure in measures}
     return Row(
         label=label,
         runs=[each.id for each in group],
         settings=settings,
         state="diverged" if any(each.has_diverged for each in group) else states,
-        seeds=len(scores),
-        score=mean if math.isfinite(mean) else None,
+        seeds=len({each.seed for each in speakers}),
+        score=means[measures[0]].score,
+        deviation=means[measures[0]].deviation,
+        scores=means,
         gap=None,
         tokens=max(each.tokens for each in speakers),
+        min_tokens=min(each.tokens for each in speakers),
         seconds=sum(each.seconds for each in group),
         gpu_hours=sum(each.gpu_hours for each in group),
-        deviation=stdev(scores.values()) if len(scores) > 1 and math.isfinite(mean) else None,
         parameters=max(each.parameters for each in group),
         run_seeds=[each.seed[0] for each in group],
     )
+
+
+def _mean(group: Group, measure: Measure) -> Mean:
+    """There is none unless every seed has the score, since the row says how many seeds it stands for."""
+    scores = list(scores_of(group, measure).values())
+    if not all(map(math.isfinite, scores)):
+        return Mean(score=None, deviation=None)
+    return Mean(
+        score=fmean(sign_of(measure) * score for score in scores),
+        deviation=stdev(scores) if len(scores) > 1 else None,
+    )
+
+
+def _column_notes(trials: Sequence[ComparedRun], measures: Sequence[Measure]) -> list[str]:
+    notes = []
+    for measure in measures[1:]:
+        try:
+            require_comparable(trials, measure)
+        except Incomparable as error:
+            notes.append(f"The rows cannot be compared in {name_of(measure)}: {error}.")
+    for measure in filter(is_score, measures):
+        lacking = fmt.some_of([each.id for each in trials if measure not in each.others])
+        if lacking:
+            notes.append(f"The last step of {lacking} has no {name_of(measure)}: `raytrain eval` makes it.")
+    return notes
+
+
+def _length_notes(entries: Sequence[Entry]) -> list[str]:
+    """For the rows that take no part in the verdict, which says this of the others."""
+    return [
+        f"The runs of {row.label} are of unequal length: {length_of(counted(runs))}."
+        for row, runs in entries[:MAX_LINES]
+        if row.score is not None and not are_equally_long(counted(runs))
+    ]
 
 
 def _notes(trials: Sequence[ComparedRun], rows: Sequence[Row], measure: Measure, finishers: int) -> list[str]:
     notes = []
     if measure == "val_bpb" and _tokenizers_differ(trials):
         notes.append("The tokenizers differ, so the score is bits per byte.")
-    if is_score(measure) and (lacking := [each.id for each in trials if measure not in each.others]):
-        notes.append(
-            f"The last step of {', '.join(lacking[:10])} has no such score: `raytrain eval` makes it."
-        )
     if any(each.is_command for each in trials):
         notes.append(
             "A command's scores are those that it printed. Check that all were scored on the same data."
         )
-    if diverged := sum(each.has_diverged for each in trials):
+    diverged = sum(each.has_diverged for each in trials)
+    if diverged:
         notes.append(f"{fmt.plural(diverged, 'run')} diverged. A setting with such a run ranks last.")
-    if short := sum(not (each.is_complete or each.has_diverged) for each in trials):
+    short = sum(not (each.is_complete or each.has_diverged) for each in trials)
+    if short:
         notes.append(f"The verdict leaves out {fmt.plural(short, 'run')}, unfinished or ended early.")
     if finishers > 2 and any(row.gap and row.gap.method for row in rows):
         notes.append(f"The intervals are widened for picking the best of {finishers}.")

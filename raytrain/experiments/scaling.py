@@ -8,15 +8,10 @@ from statistics import correlation, fmean, geometric_mean, variance
 import numpy as np
 
 from raytrain.experiments import power_law
+from raytrain.experiments.data_differences import data_notes
 from raytrain.experiments.power_law import Array
-from raytrain.experiments.ranking import (
-    ComparedRun,
-    Incomparable,
-    Measure,
-    by_settings,
-    measure_of,
-    scores_of,
-)
+from raytrain.experiments.ranking import Incomparable, by_settings, measure_of, scores_of
+from raytrain.experiments.runs import ComparedRun, Measure
 from raytrain.types.comparisons import CONFIDENCE, Estimate, Fit, Law, Optimum, Point, Prediction
 from raytrain.utils import formatting as fmt
 
@@ -42,7 +37,7 @@ def fit(
         return Fit(measure="val_loss", points=[], refusal=str(error))
     usable = [each for each in ended if each.tokens and 0 < (getattr(each, measure) or 0) < math.inf]
     points, seed_variance = _points(usable, measure)
-    notes = []
+    notes = data_notes(usable)
     if unusable := len(trials) - len(usable):
         notes.append(f"Left out {fmt.plural(unusable, 'run')}: unfinished, diverged or never validated.")
     if len(usable) > sum(len(point.runs) for point in points):

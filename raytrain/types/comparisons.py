@@ -6,6 +6,7 @@ from typing import Any, Literal
 from raytrain.types.scores import CURVE_PREFIX, Difference
 
 MAX_RUNS = 1000
+MAX_METRICS = 20
 CONFIDENCE = 0.95
 Axis = Literal["tokens", "step", "flops", "seconds"]
 _MEASURE_NAMES = {
@@ -45,6 +46,14 @@ class Gap:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Mean:
+    """One metric over a row's seeds."""
+
+    score: float | None  # None unless each seed has a finite one
+    deviation: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Row:
     """Runs that differ only in their seeds."""
 
@@ -55,12 +64,14 @@ class Row:
     seeds: int
     score: float | None  # the mean over seeds
     gap: Gap | None
-    tokens: int  # of one run
+    tokens: int  # of its longest run
     seconds: float  # of all its runs, as are the GPU-hours
     gpu_hours: float
     deviation: float | None = None  # of the score over seeds
     parameters: int = 0
     run_seeds: list[int] = field(default_factory=list)  # of each of its runs
+    scores: dict[str, Mean] = field(default_factory=dict)  # for each of the comparison's measures
+    min_tokens: int | None = None  # of its shortest run that counts
 
 
 @dataclass(frozen=True)
@@ -68,6 +79,7 @@ class Verdict:
     kind: VerdictKind
     message: str
     best: str | None = None  # the label of the row with the best score, even if that may be luck
+    winner: str | None = None  # the label of the row that won a halving sweep
 
 
 @dataclass(frozen=True)
@@ -99,7 +111,8 @@ class ComparedSweep:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    measure: str
+    measure: str  # that ranks the rows
+    measures: list[str] = field(default_factory=list)  # that one, and each other that was asked for
     keys: list[str]  # of the settings that differ
     rows: list[Row]  # best first, unless the verdict is `refused`
     verdict: Verdict

@@ -48,6 +48,7 @@ class Best:
     val_loss: float | None  # the mean over its seeds
     runs: list[str]
     score: float | None = None  # the mean of the sweep's metric
+    caution: str | None = None  # that the members are of unequal length, or that this one was cut short
 
 
 @dataclass(frozen=True, kw_only=True)

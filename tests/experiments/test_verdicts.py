@@ -5,7 +5,8 @@ import pytest
 from scipy import stats
 
 from raytrain.experiments.comparing import compare
-from raytrain.experiments.ranking import ComparedRun
+from raytrain.experiments.runs import ComparedRun, PinnedData, ScoringSettings
+from raytrain.experiments.settings import settled
 from raytrain.types.lifecycle import State
 
 
@@ -142,3 +143,91 @@ def test_curves_are_means_over_seeds_of_the_first_rows_and_a_blow_up_does_not_se
     losses = {each.id: each.val_loss for each in trials} | {"7-0": 1e9}
     (overlay,) = compare(trials, lambda run_id: [{"tokens": 5, "loss": losses[run_id]}]).overlays
     assert len(overlay.lines) == 8 and overlay.lines[0].points == [(5, 1.5)] and overlay.ceiling < 10
+
+
+CANCELLED = {"state": State.CANCELLED, "is_complete": False}
+ONLY_RANKED = "Only lr=1 can be ranked, so there is nothing to hold it against."
+
+
+@pytest.mark.parametrize(
+    ("trials", "message"),
+    [
+        pytest.param(
+            runs(1, [3]) + runs(2, [2], **CANCELLED),
+            "Only lr=1 reached its end, so there is nothing to hold it against. "
+            "lr=2 has not reached its last step (cancelled).",
+            id="the other was cancelled",
+        ),
+        pytest.param(
+            runs(1, [3]) + runs(2, [None]),
+            f"{ONLY_RANKED} lr=2 ended with no validation loss.",
+            id="the other ended without a score",
+        ),
+        pytest.param(
+            runs(1, [3, 3.1]) + runs(2, [None], is_validated=True),
+            f"{ONLY_RANKED} lr=2 ended with no finite validation loss.",
+            id="the other ended with NaN",
+        ),
+        pytest.param(
+            runs(1, [3]) + runs(2, [2], **HALVED, tokens=64),
+            f"{ONLY_RANKED} lr=2 was stopped before its last step, after 64 tokens.",
+            id="the other met its time limit",
+        ),
+        pytest.param(
+            [run(1, 0, 3), run(2, 0, 2), run(2, 1, 2, **DIVERGED)],
+            f"{ONLY_RANKED} 1 of the 2 runs of lr=2 diverged.",
+            id="one seed of the other diverged",
+        ),
+        pytest.param(
+            [run(1, 0, 3), run(1, 1, 3, **CANCELLED), run(2, 0, 2, **CANCELLED)],
+            f"{ONLY_RANKED} lr=2 has not reached its last step (cancelled).",
+            id="one of its own seeds is unfinished",
+        ),
+        pytest.param(
+            runs(1, [None]),
+            "No row can be ranked. tiny ended with no validation loss.",
+            id="none has a score",
+        ),
+    ],
+)
+def test_a_verdict_without_a_contest_says_what_became_of_each_row(trials, message):
+    assert compared(trials).verdict.message == message
+
+
+def test_unequal_lengths_are_said_between_rows_and_within_one():
+    between = compared(runs(1, [3], tokens=2000, steps=20) + runs(2, [4], tokens=1000, steps=10))
+    assert between.verdict.message.endswith("unequal length: 2,000 tokens for lr=1; 1,000 tokens for lr=2.")
+    within = compared([run(1, 0, 3, tokens=2000, steps=20), run(1, 1, 4, tokens=1000, steps=10)])
+    assert within.verdict.message.endswith("unequal length: 1,000 to 2,000 tokens.")
+    assert (within.rows[0].min_tokens, within.rows[0].tokens) == (1000, 2000)
+
+
+def test_one_budget_in_two_batch_sizes_is_one_length():
+    trials = runs(1, [3], tokens=977 * 1024, steps=977) + runs(2, [4], tokens=245 * 4096, steps=245)
+    assert "unequal" not in compared(trials).verdict.message
+
+
+def read_by(version):
+    source = PinnedData(
+        key="data.sources.0", use="training", location="a.txt", hash="1", identity="1", preparation=version
+    )
+    return {"data": (source,)}
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "cause"),
+    [
+        (read_by(2), read_by(3), "different versions of the rules that prepare data, 2 in 1-0 and 3 in 1-1"),
+        (
+            {"scoring": ScoringSettings(packed_length={"validation": 64})},
+            {"scoring": ScoringSettings(packed_length={"validation": 128})},
+            "packed to train.seq_len, which is 64 in 1-0 and 128 in 1-1",
+        ),
+        (read_by(3), read_by(3), "their files do not show why"),
+    ],
+)
+def test_two_held_out_sets_are_two_rows_though_files_and_settings_are_equal(ours, theirs, cause):
+    comparison = compared(settled([run(1, 0, 3, **ours), run(1, 1, 5, validation="other", **theirs)]))
+    assert [row.score for row in comparison.rows] == [3, 5]
+    assert comparison.verdict.kind == "refused"
+    assert cause in comparison.verdict.message

@@ -390,6 +390,8 @@ def test_a_comparison_shows_whole_bands_labels_every_name_and_keeps_its_ranking(
     page.reload()
     expect(page.locator("th").nth(1)).to_have_text("test_loss")
     expect(page.get_by_label("Rank by")).to_have_value("test_loss")
+    page.get_by_label("val_loss", exact=True).check()
+    expect(page.locator("th").nth(3)).to_have_text("Validation")
 
 
 def test_a_failed_run_promises_no_curve_and_each_line_has_its_own_place(page, url, store, submit, trained):

@@ -11,8 +11,8 @@ from raytrain.errors import BadInput
 from raytrain.types.comparisons import Comparison
 from raytrain.utils.formatting import storable
 from raytrain_cli.connect import client
-from raytrain_cli.options import Json, Metric
-from raytrain_cli.output import print_json, say, tell
+from raytrain_cli.options import Json
+from raytrain_cli.output import one_line, print_json, say, tell
 
 commands = typer.Typer()
 Runs = Annotated[
@@ -24,7 +24,14 @@ Image = Annotated[Path | None, typer.Option(metavar="FILE", help="Save the plot 
 @commands.command()
 def compare(
     runs: Runs,
-    metric: Metric = None,
+    metrics: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--metric",
+            help="A column: val_loss, test_loss, or a score such as arc_easy/acc. May be repeated, and the "
+            "first ranks. Default: the validation.",
+        ),
+    ] = None,
     form: Annotated[
         Literal["csv", "markdown", "latex"] | None,
         typer.Option("--format", help="Print only the table: csv, markdown or latex.", case_sensitive=False),
@@ -51,21 +58,24 @@ def compare(
     """Show how runs differ, and whether one is better by more than noise."""
     from raytrain_cli.views.comparisons import show_comparison
 
-    kind, service = _kind_of(image), client()
+    kind = _kind_of(image)
+    service = client()
     if form and as_json:
         raise BadInput("give --format or --json, not both")
     if not image and (title or axis or log_x or log_y or y_range):
         raise BadInput("--title, --x, --log-x, --log-y and --y-range are for --image")
     if y_range and not (0 if log_y else -math.inf) < y_range[0] < y_range[1] < math.inf:
         raise BadInput(f"--y-range takes a number{' above 0' * log_y}, and then a higher one")
-    comparison = service.compare(*runs, metric=metric)
+    comparison = service.compare(*runs, metric=metrics)
     names = _names(service, comparison, labels or [])
     if form:
         from raytrain_cli.views.papers import table_of
 
         say(table_of(comparison, form, names))
         for note in comparison.notes:
-            tell(f"note: {note}")
+            tell(f"note: {one_line(note)}")
+        if comparison.verdict.kind != "refused":
+            tell(one_line(comparison.verdict.message))
     else:
         (print_json if as_json else show_comparison)(comparison)
     if image:

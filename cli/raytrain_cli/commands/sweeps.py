@@ -11,7 +11,7 @@ from raytrain.types.sweeps import SweepCost
 from raytrain_cli.commands.runs import announce
 from raytrain_cli.commands.specs import check_files
 from raytrain_cli.connect import client, is_service_down, started_client, upload_progress
-from raytrain_cli.options import Json, Metric, Overrides, Owner, RunName, SpecPath, Wait
+from raytrain_cli.options import Json, Overrides, Owner, RunName, SpecPath, Wait
 from raytrain_cli.output import one_line, print_json, say, tell
 from raytrain_cli.views import sweeps as sweep_views
 
@@ -37,7 +37,13 @@ def sweep(
     halving: Annotated[
         bool, typer.Option("--halving", help="Stop the worse half after each quarter.")
     ] = False,
-    metric: Metric = None,
+    metrics: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--metric",
+            help="Rank by this one: test_loss, or a score such as arc_easy/acc. Default: the validation.",
+        ),
+    ] = None,
     search_seed: Annotated[int | None, typer.Option(help="Decides the draws. Default: 0.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the members and show the cost.")] = False,
     wait: Wait = False,
@@ -48,13 +54,18 @@ def sweep(
     from raytrain.client.experiments import members_of
     from raytrain.experiments.searching import axes_of
 
+    if metrics and len(set(metrics)) > 1:
+        raise BadInput(
+            f"a sweep ranks by one --metric, not by {' and '.join(metrics)}. "
+            "`raytrain compare SWEEP` takes several, and shows a column for each"
+        )
     given: dict[str, object] = {
         "seeds": seeds,
         "budget": budget,
         "halving": halving or None,
         "search_seed": search_seed,
+        "metric": metrics[0] if metrics else None,
     }
-    given |= {"metric": metric}
     wanted: dict[str, Any] = {"seeds": 1, "budget": None, "halving": False, "search_seed": 0}
     wanted |= _read(file) if file else {}
     wanted |= {key: value for key, value in given.items() if value is not None}

@@ -6,7 +6,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterable
 
-from raytrain.types.comparisons import CONFIDENCE, Comparison, Estimate, Fit, Gap, Overlay, name_of
+from raytrain.types.comparisons import CONFIDENCE, Comparison, Estimate, Fit, Gap, Overlay, Row, name_of
 from raytrain.utils import formatting as fmt
 from raytrain_cli.output import one_line, print_fields, print_table, say
 
@@ -28,16 +28,21 @@ def show_comparison(comparison: Comparison) -> None:
 
 def _print_rows(comparison: Comparison) -> None:
     """Many settings get a table of their own, so that the scores stay on the screen."""
-    rows, keys = comparison.rows, [one_line(key) for key in comparison.keys]
+    rows = comparison.rows
+    keys = [one_line(key) for key in comparison.keys]
     settings = [[fmt.shortened(fmt.setting(v), _MAX_CELL) for v in row.settings.values()] for row in rows]
     columns = {
         ">#": [str(number) for number in range(1, len(rows) + 1)],
         "run": [row.runs[0] + (f" +{len(row.runs) - 1}" if row.runs[1:] else "") for row in rows],
         "state": [row.state for row in rows],
         ">seeds": [str(row.seeds) for row in rows],
-        f">{one_line(comparison.measure.removeprefix('eval/'))}": [fmt.loss(row.score) for row in rows],
+        _score_header(comparison.measure): [fmt.loss(row.score) for row in rows],
         **({"behind by": [_gap(row.gap) for row in rows]} if any(row.gap for row in rows) else {}),
-        ">tokens": [fmt.count(row.tokens or None) for row in rows],
+        **{
+            _score_header(measure): [fmt.loss(row.scores[measure].score) for row in rows]
+            for measure in comparison.measures[1:]
+        },
+        ">tokens": [tokens_of(row) if row.tokens else "-" for row in rows],
         ">time": [fmt.duration(row.seconds) for row in rows],
         ">GPU-h": [f"{row.gpu_hours:.2f}" for row in rows],
     }
@@ -54,6 +59,16 @@ def _print_rows(comparison: Comparison) -> None:
         print_table([">#", *by_setting], zip(columns[">#"], *by_setting.values(), strict=True))
         say()
     print_table(list(columns), zip(*columns.values(), strict=True))
+
+
+def _score_header(measure: str) -> str:
+    return f">{one_line(measure.removeprefix('eval/'))}"
+
+
+def tokens_of(row: Row) -> str:
+    if row.min_tokens in (None, row.tokens):
+        return fmt.count(row.tokens)
+    return f"{fmt.count(row.min_tokens)} to {fmt.count(row.tokens)}"
 
 
 def _gap(gap: Gap | None) -> str:

@@ -59,8 +59,10 @@ def print_sweep(sweep: Sweep) -> None:
         settings = one_line(_settings(best.overrides)) or best.id
         measure = one_line(sweep.metric or "a validation loss")
         say(f"{title}: {settings}, with {measure} of {_score(sweep, best)}")
+        if best.caution:
+            say(one_line(best.caution))
     elif sweep.state.is_final:
-        say(f"There is no best: {sweep.note}")
+        say(f"There is no best: {one_line(sweep.note or '')}")
     if sweep.state is State.SUCCEEDED and (cost := sweep.cost).steps < cost.steps_alone:
         say(f"It took {cost.steps:,} of {cost.steps_alone:,} steps, saving {cost.saved:.0%} of the compute.")
     if best:

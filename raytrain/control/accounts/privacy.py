@@ -12,7 +12,7 @@ from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
 from raytrain.errors import DIVERGED, Forbidden
-from raytrain.experiments.ranking import OWN_SETTING, ComparedRun
+from raytrain.experiments.runs import OWN_SETTING, ComparedRun, PinnedData
 from raytrain.home import Home
 from raytrain.metrics import Record, is_score
 from raytrain.spec.loading import without_preparation_key
@@ -230,13 +230,28 @@ class Viewer:
     def _trial(self, trial: ComparedRun, run: Run) -> ComparedRun:
         if trial.is_command:
             return replace(trial, name=run.name, settings={"command": PRIVATE, OWN_SETTING: run.id})
+        data = tuple(self._pinned_data(run, each) for each in trial.data)
+        settings = self._settings(run, trial.settings)
+        for each in data:
+            if f"{each.key}.content" in settings:
+                settings[f"{each.key}.content"] = each.hash
         return replace(
             trial,
             name=run.name,
-            settings=self._settings(run, trial.settings),
+            settings=settings,
+            data=data,
             resolved=self._settings(run, trial.resolved),
             overrides=self._overrides(run, trial.overrides),
         )
+
+    def _pinned_data(self, run: Run, data: PinnedData) -> PinnedData:
+        """A private file's hash is masked too, since it would confirm a guess at the file's content."""
+        mask = self._specs_of(run.owner).mask
+        if data.use == "task":
+            return replace(data, hash=mask(data.hash), files={})
+        if self._is_shared(data.location):
+            return data
+        return replace(data, location=mask(data.location), hash=mask(data.hash), files={})
 
     def _settings(self, run: Run, values: Mapping[str, Any]) -> dict[str, Any]:
         """Masks values of the run's spec that are given by their dotted keys."""
@@ -265,7 +280,9 @@ class Viewer:
             best = replace(
                 best, name=members[best.id].name, overrides=self._overrides(members[best.id], best.overrides)
             )
-        return replace(whole, runs=list(members.values()), best=best)
+        # The note may name private files. A comparison gives the same reason, with those masked.
+        note = whole.note and f"`raytrain compare {whole.id}` says why"
+        return replace(whole, runs=list(members.values()), best=best, note=note)
 
     # The cluster
 

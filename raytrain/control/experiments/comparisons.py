@@ -3,18 +3,22 @@
 import shlex
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from raytrain.control.specs import scoring_keys, spec_of, submitted_spec_of, validation_key
+from raytrain.control.experiments.pinned_data import PinnedDataReader, scoring_settings
+from raytrain.control.specs import scoring_keys, spec_of, submitted_spec_of
 from raytrain.data.loading.plans import DataPlan
 from raytrain.errors import DIVERGED, dotted
-from raytrain.experiments.ranking import OWN_SETTING, ComparedRun, Value
+from raytrain.experiments.halving import HALVED
+from raytrain.experiments.runs import OWN_SETTING, ComparedRun, Value
 from raytrain.experiments.settings import settled
 from raytrain.spec import Spec, cost
 from raytrain.spec.presets import PRESETS
 from raytrain.spec.sections.sources import BUILT_IN_TOKENIZERS
 from raytrain.spec.traits import Affects, settings_of
 from raytrain.store import Store
+from raytrain.store.results.scores import StoredScore
 from raytrain.types.comparisons import Comparison
 from raytrain.types.lifecycle import FINISHED_WELL
 from raytrain.types.runs import COMMAND, Run
@@ -26,12 +30,13 @@ MAX_COMPARED = 20  # rows that are compared with the first
 
 def trials_of(store: Store, run_ids: Sequence[str]) -> list[ComparedRun]:
     trials = []
+    reader = PinnedDataReader(store)
     with store.snapshot():
         for run_id in run_ids:
             if store.runs.kind(run_id) == COMMAND:
                 trials.append(_command(store, run_id))
             else:
-                trials.append(_training_run(store, run_id))
+                trials.append(_training_run(store, run_id, reader))
     return settled(trials)
 
 
@@ -56,13 +61,15 @@ def _command(store: Store, run_id: str) -> ComparedRun:
         parameters=0,
         non_embedding_parameters=0,
         tokens=0,
+        steps=run.step,
+        is_validated=bool(last),
         flops=0,
         seconds=seconds,
         gpu_hours=gpu_seconds / 3600,
     )
 
 
-def _training_run(store: Store, run_id: str) -> ComparedRun:
+def _training_run(store: Store, run_id: str, reader: PinnedDataReader) -> ComparedRun:
     run = store.views.get(run_id)
     spec = spec_of(store, run_id)
     stored_plan = store.runs.data_plan(run_id)
@@ -70,28 +77,43 @@ def _training_run(store: Store, run_id: str) -> ComparedRun:
     last = store.curves.last(run_id, validated=True)
     seconds, gpu_seconds = store.attempts.time_of(run_id, time.time())
     submitted = _settings_that_matter(submitted_spec_of(store, run_id))
-    return ComparedRun(
+    trial = ComparedRun(
         id=run.id,
         name=run.name,
         state=run.state,
         settings={key: value for key, value in submitted if key not in _SEEDS},
         resolved=dict(_settings_that_matter(spec)) | _preset_of(spec),
-        contents=_contents(spec, plan) if plan else {},
         seed=(spec.train.seed, spec.train.seed if spec.data.seed is None else spec.data.seed),
         overrides=store.sweeps.overrides_of(run_id),
         is_complete=run.state in FINISHED_WELL and (run.step == spec.last_step or spec.is_endless),
         has_diverged=(run.reason or "").startswith(DIVERGED),
         val_loss=last.get("val_loss"),
         val_bpb=last.get("val_bpb"),
-        validation=validation_key(spec, plan) if plan else None,
-        tokenizer=plan.tokenizer if plan else None,
+        is_validated=bool(last),
+        was_halved=(run.reason or "").startswith(HALVED),
+        validation=None,
+        tokenizer=None,
         parameters=run.parameters,
         non_embedding_parameters=cost.non_embedding_parameters(spec),
         tokens=run.tokens,
+        steps=run.step,
         flops=run.step * cost.flops_per_step(spec),
-        others=dict(_other_values(store, run, spec, plan)) if plan else {},
         seconds=seconds,
         gpu_hours=gpu_seconds / 3600,
+    )
+    if not plan:
+        return trial
+    validation_key, test_key = scoring_keys(spec, plan)
+    scores = store.scores.of(run_id)
+    return replace(
+        trial,
+        validation=validation_key,
+        test=test_key if spec.data.test else None,
+        tokenizer=plan.tokenizer,
+        contents=_contents(spec, plan),
+        data=(*reader.sources(plan), *reader.tasks(run_id, spec, scores)),
+        scoring=scoring_settings(spec, plan),
+        others=dict(_test_values(store, run, plan, test_key)) | dict(_task_values(run, plan, scores)),
     )
 
 
@@ -102,10 +124,8 @@ def _preset_of(spec: Spec) -> dict[str, str]:
 
 
 def _contents(spec: Spec, plan: DataPlan) -> dict[str, str]:
-    """Returns the hash of what each path or name in the spec stood for when it was pinned."""
-    hashes = {
-        f"data.sources.{index}": source.corpus or source.key for index, source in enumerate(plan.sources)
-    }
+    """Returns the hashes of the model and the tokenizer that the spec names, as they were pinned."""
+    hashes = {}
     if plan.base_model:
         hashes["model.from"] = plan.base_model
     names_a_tokenizer = (
@@ -113,21 +133,21 @@ def _contents(spec: Spec, plan: DataPlan) -> dict[str, str]:
     )
     if plan.tokenizer and names_a_tokenizer:
         hashes["data.tokenizer"] = plan.tokenizer
-    return {key: digest if "-" in digest else digest[:12] for key, digest in hashes.items()}
+    return hashes
 
 
-def _other_values(store: Store, run: Run, spec: Spec, plan: DataPlan) -> Iterator[tuple[str, Value]]:
-    """Yields the test losses and task scores of the run's last step, or its newest while it trains.
-
-    Each value says what it was measured on. A loss per token also depends on the tokenizer.
-    """
+def _test_values(store: Store, run: Run, plan: DataPlan, test_key: str) -> Iterator[tuple[str, Value]]:
+    """Each value says what it was measured on. A loss per token also depends on the tokenizer."""
     last = store.curves.last(run.id)
-    test_key = scoring_keys(spec, plan)[1] if "test_loss" in last else ""
     if "test_loss" in last:
         yield "test_loss", Value(last["test_loss"], f"{test_key}:{plan.tokenizer}")
     if "test_bpb" in last:
         yield "test_bpb", Value(last["test_bpb"], test_key)
-    for step, task, score in store.scores.of(run.id):
+
+
+def _task_values(run: Run, plan: DataPlan, scores: Sequence[StoredScore]) -> Iterator[tuple[str, Value]]:
+    """Yields the scores of the run's last step, or its newest while it trains."""
+    for step, task, score in scores:
         if run.state.is_final and step != run.step:
             continue
         for name, value in score.as_record.items():

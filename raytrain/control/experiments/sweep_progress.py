@@ -10,7 +10,7 @@ from raytrain.artifacts.checkpoints import CheckpointFolder
 from raytrain.control.experiments.comparisons import trials_of
 from raytrain.control.isolation import Isolation
 from raytrain.control.specs import spec_of, submitted_spec_of, take_resolved
-from raytrain.experiments.halving import next_rung, winners_of
+from raytrain.experiments.halving import HALVED, next_rung, winners_of
 from raytrain.experiments.ranking import Incomparable
 from raytrain.experiments.trunks import plan_trunks
 from raytrain.home import Home
@@ -132,8 +132,10 @@ def _halve(store: Store, members: list[str], metric: str | None) -> None:
     trials = trials_of(store, members)
     try:
         winners = winners_of(trials, metric)
-    except Incomparable:  # No member can be called worse, so all go on.
+    except Incomparable as refusal:  # No member can be called worse, so all go on.
         winners = [trials]
+        for run_id in members:
+            store.history.add_event(run_id, "warning", f"its sweep is halved no further: {refusal}")
     survivors = {trial.id for group in winners for trial in group}
     for run_id in members:
         step = store.views.get(run_id).step
@@ -141,6 +143,4 @@ def _halve(store: Store, members: list[str], metric: str | None) -> None:
         is_racing = run_id in survivors and len(winners) > 1
         store.sweeps.release(run_id, next_rung(last_step, step) if is_racing else None)
         if run_id not in survivors:
-            store.runs.transition(
-                run_id, Trigger.END_EARLY, f"it was in the worse half of its sweep at step {step:,}"
-            )
+            store.runs.transition(run_id, Trigger.END_EARLY, f"{HALVED} at step {step:,}")

@@ -15,16 +15,18 @@ from raytrain.control.runs.overview import summary_of
 from raytrain.control.specs import spec_of
 from raytrain.errors import BadInput, Problem, SpecError
 from raytrain.experiments.halving import next_rung, share_trained
+from raytrain.experiments.lengths import are_equally_long, length_of
 from raytrain.experiments.ranking import (
-    ComparedRun,
     Incomparable,
     counted,
+    is_contender,
     is_named,
     measure_of,
     ranked,
     score_of,
     sign_of,
 )
+from raytrain.experiments.runs import ComparedRun
 from raytrain.experiments.searching import as_overrides, label_of
 from raytrain.experiments.trunks import Trunk, plan_trunks
 from raytrain.home import Home
@@ -32,6 +34,7 @@ from raytrain.spec import Spec, cost
 from raytrain.spec.loading import parse_submitted_spec
 from raytrain.store import Store
 from raytrain.store.runs import JobSize, RequestKey
+from raytrain.types.comparisons import name_of
 from raytrain.types.provenance import Origin
 from raytrain.types.scores import CURVE_PREFIX, SCORE_METRICS
 from raytrain.types.sweeps import Best, Member, Sweep, SweepCost
@@ -197,7 +200,19 @@ def _rank(trials: list[ComparedRun], metric: str | None) -> _Ranking:
     scores = {run_id: sign_of(measure) * key for run_id, key in sort_keys.items() if math.isfinite(key)}
     ordered = sorted(counted(groups[0]), key=lambda trial: sort_keys[trial.id])
     best = _best(ordered, groups[0], scores)
-    return _Ranking(groups, scores, best, note=None if best else "no member has a validation loss")
+    if not best:
+        return _Ranking(groups, scores, None, note=f"no setting has a {name_of(measure)}")
+    return _Ranking(groups, scores, replace(best, caution=_caution(groups, measure)), note=None)
+
+
+def _caution(groups: list[list[ComparedRun]], measure: str) -> str | None:
+    """Says what keeps the best from being the fair winner, other than noise."""
+    finished = [trial for group in groups if is_contender(group, measure) for trial in counted(group)]
+    if finished and not are_equally_long(finished):
+        return f"The members are of unequal length: {length_of(finished)}."
+    if not finished and all(trial.state.is_final for group in groups for trial in group):
+        return f"No setting reached its end with a {name_of(measure)} for each of its seeds."
+    return None
 
 
 def _best(ordered: list[ComparedRun], group: list[ComparedRun], scores: dict[str, float]) -> Best | None:
@@ -253,10 +268,21 @@ def _check_member(spec: Spec, halving: bool, metric: str | None) -> None:
 
 
 def _require_one_validation(specs: Sequence[Spec]) -> None:
+    """Members that turn out to be scored on different text cannot be halved, and would all train."""
+
     def validation_data(spec: Spec) -> object:
         sources = spec.data.validation_sources or spec.data.sources
-        share = None if spec.data.validation_sources else spec.data.validation
-        return share, [source.model_dump(exclude={"weight", "name", "shuffle_window"}) for source in sources]
+        shares = None if spec.data.validation_sources else (spec.data.validation, spec.data.test_share)
+        return shares, [source.model_dump(exclude={"weight", "name", "shuffle_window"}) for source in sources]
 
     if any(validation_data(spec) != validation_data(specs[0]) for spec in specs):
         raise BadInput("halving needs the same validation data for all members: list it in data.validation")
+    if len({spec.data.validation_bytes for spec in specs}) > 1:
+        raise BadInput(
+            "halving needs the same validation data for all members: give one data.validation_bytes"
+        )
+    if len({(spec.train.eval_batches or 0) * spec.tokens_per_step for spec in specs}) > 1:
+        raise BadInput(
+            "halving needs the same validation data for all members, and train.eval_batches gives them "
+            "different amounts: limit it with data.validation_bytes instead"
+        )

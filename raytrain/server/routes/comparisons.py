@@ -11,15 +11,19 @@ from raytrain.control.experiments.comparisons import differences_of, trials_of
 from raytrain.control.runs.overview import summary_of
 from raytrain.errors import BadInput, NotFound
 from raytrain.experiments.comparing import compare
-from raytrain.experiments.ranking import ComparedRun
+from raytrain.experiments.halving import final_winner
+from raytrain.experiments.runs import ComparedRun
 from raytrain.metrics import is_score
 from raytrain.server.auth.access import MEMBER, Seen, Who
 from raytrain.spec.values import Count, Name
 from raytrain.store import Store
-from raytrain.types.comparisons import MAX_RUNS, ComparedSweep, Comparison, Fit
+from raytrain.types.comparisons import MAX_METRICS, MAX_RUNS, ComparedSweep, Comparison, Fit
 
 POINTS = 200
 References = Annotated[list[str], Query(description=f"Runs or sweeps, with {MAX_RUNS:,} runs at most.")]
+Metrics = Annotated[
+    list[Name] | None, Query(max_length=MAX_METRICS, description="A column for each. The first ranks.")
+]
 Flops = Annotated[float | None, Query(ge=1e6, le=1e30, allow_inf_nan=False)]
 
 
@@ -33,27 +37,27 @@ def compare_routes(store: Store) -> APIRouter:
         return seen.trials(trials_of(store, ids))
 
     @router.get("/comparison", **MEMBER)
-    def comparison(run: References, caller: Who, seen: Seen, metric: Name | None = None) -> Comparison:
+    def comparison(run: References, caller: Who, seen: Seen, metric: Metrics = None) -> Comparison:
         """The settings that differ, the scores, the curves and a verdict. A sweep has its own `metric`."""
-        found, summary = trials(run, seen), None
+        found = trials(run, seen)
+        summary = None
         if len(run) == 1:
             with suppress(NotFound):
                 summary = summary_of(store, store.sweeps.get(store.sweeps.resolve(run[0], caller.name)))
-                metric = metric or summary.metric
+        sweeps_metric = [summary.metric] if summary and summary.metric else []
         compared = compare(
             found,
             lambda run_id: store.curves.thinned(run_id, POINTS).records,
             is_one_sweep=len(run) == 1,
-            metric=metric,
+            metrics=metric or sweeps_metric,
+            winner_id=final_winner(found, summary.metric) if summary and summary.halving else None,
         )
         if summary:
             sweep = ComparedSweep(summary.id, summary.name, summary.owner, summary.state)
             compared = replace(compared, sweep=sweep)
-        return (
-            replace(compared, differences=differences_of(store, compared))
-            if is_score(compared.measure)
-            else compared
-        )
+        if is_score(compared.measure) and compared.verdict.kind != "refused":
+            compared = replace(compared, differences=differences_of(store, compared))
+        return compared
 
     @router.get("/fit", **MEMBER)
     def scaling_fit(

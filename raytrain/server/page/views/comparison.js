@@ -5,7 +5,7 @@ import { SERIES_COLORS } from "../charts/plot.js";
 import { ScatterChart } from "../charts/scatter-chart.js";
 import { ChartSettings, chartSettings, X_AXES } from "../charts/settings.js";
 import { Badge, Section } from "../components/basics.js";
-import { Select } from "../components/fields.js";
+import { Checkbox, Select } from "../components/fields.js";
 import { AuthorLink, SearchLink } from "../components/links.js";
 import { STATE } from "../components/run-columns.js";
 import { Differences } from "../components/scores.js";
@@ -27,19 +27,25 @@ const VERDICTS = {
   refused: { headline: "Not ranked", tone: "error" },
 };
 
-function loadComparison(references, metric) {
+// A score's name has no line break, but it may have a comma or a space.
+const METRIC_SEPARATOR = "\n";
+
+function loadComparison(references, metrics) {
   const query = references.map((reference) => ["run", reference]);
-  if (metric) {
-    query.push(["metric", metric]);
-  }
+  query.push(...metrics.map((metric) => ["metric", metric]));
   return get("/comparison", query);
 }
 
 export function ComparisonView({ references }) {
   const [query, changeQuery] = useQuery();
   const metric = query.rank_by ?? "";
-  const rankBy = (value) => changeQuery({ rank_by: value });
-  const [comparison] = usePolling(() => loadComparison(references, metric), metric);
+  const columns = query.columns?.split(METRIC_SEPARATOR) ?? [];
+  const metrics = metric ? [metric, ...columns].filter(Boolean) : [];
+  // The service ranks by the first metric, so further columns need that one to be named.
+  const rankBy = (value) => changeQuery({ rank_by: value, columns: value && query.columns });
+  const showColumns = (names) =>
+    changeQuery({ rank_by: metric || comparison.measure, columns: names.join(METRIC_SEPARATOR) });
+  const [comparison] = usePolling(() => loadComparison(references, metrics), metrics.join(METRIC_SEPARATOR));
   useTitle(comparison?.sweep?.name ?? "Comparison");
   if (!comparison) {
     return null;
@@ -50,7 +56,10 @@ export function ComparisonView({ references }) {
       <${RankBy} metrics=${comparison.metrics} value=${metric} onValue=${rankBy} />
       <${Verdict} comparison=${comparison} />
       <${Overlays} overlays=${comparison.overlays} query=${query} changeQuery=${changeQuery} />
-      <${Section} title="Runs"><${Ranking} comparison=${comparison} /><//>
+      <${Section} title="Runs">
+        <${Ranking} comparison=${comparison} />
+        <${Columns} comparison=${comparison} chosen=${metrics.slice(1)} onChosen=${showColumns} />
+      <//>
       <${ScoreBySetting} comparison=${comparison} />
     </div>
   `;
@@ -86,9 +95,24 @@ function RankBy({ metrics, value, onValue }) {
   `;
 }
 
+function Columns({ comparison, chosen, onChosen }) {
+  const names = ["val_loss", ...comparison.metrics].filter((name) => name !== comparison.measure);
+  if (names.length === 0) {
+    return null;
+  }
+  const boxes = names.map((name) => {
+    const others = chosen.filter((each) => each !== name);
+    const toggle = (isOn) => onChosen(isOn ? [...others, name] : others);
+    const label = format.metricName(name);
+    return html`<${Checkbox} key=${name} label=${label} value=${chosen.includes(name)} onValue=${toggle} />`;
+  });
+  return html`<div class="columns"><span class="quiet">More columns</span>${boxes}</div>`;
+}
+
 function Verdict({ comparison }) {
   const { verdict, notes, differences } = comparison;
-  const { headline, tone } = VERDICTS[verdict.kind];
+  const isSoleWinner = verdict.winner && verdict.kind === "no_contest";
+  const { headline, tone } = isSoleWinner ? { headline: "Won by halving" } : VERDICTS[verdict.kind];
   return html`
     <div class="card verdict">
       <b class=${tone}>${headline}</b>
@@ -129,20 +153,32 @@ function Overlay({ overlay, settings }) {
 }
 
 function Ranking({ comparison }) {
-  const { keys, rows, measure } = comparison;
+  const { keys, rows, measures } = comparison;
+  const [first, ...further] = measures.map(scoreColumn);
   const columns = [
     textColumn("Row", rowNumber),
-    numberColumn(MEASURE_TITLES[measure] ?? format.metricName(measure), describeScore),
+    first,
     numberColumn("Behind by", (row) => describeGap(row.gap)),
+    ...further,
     textColumn("Settings", (row) => html`<${Settings} keys=${keys} values=${row.settings} />`),
     STATE,
     numberColumn("Seeds", (row) => format.integer(row.seeds)),
-    numberColumn("Tokens", (row) => format.count(row.tokens)),
+    numberColumn("Tokens", describeTokens),
     numberColumn("Time", (row) => format.duration(row.seconds)),
     numberColumn("GPU hours", (row) => row.gpu_hours.toFixed(2)),
     textColumn("Runs", (row) => html`<${SeedLinks} runIds=${row.runs} />`),
   ];
   return html`<${Table} columns=${columns} rows=${rows} />`;
+}
+
+function scoreColumn(measure) {
+  const title = MEASURE_TITLES[measure] ?? format.metricName(measure);
+  return numberColumn(title, (row) => describeScore(row.scores[measure]));
+}
+
+function describeTokens(row) {
+  const longest = format.count(row.tokens);
+  return row.min_tokens === row.tokens ? longest : `${format.count(row.min_tokens)} to ${longest}`;
 }
 
 // Only the first rows have a line in the charts, and so a colour.
