@@ -29,8 +29,10 @@ def measure_of(trials: Sequence[ComparedRun], wanted: str | None = None) -> Meas
 def named_measure(trials: Sequence[ComparedRun], wanted: str | None) -> Measure:
     """By default, bits per byte where the tokenizers differ, since a loss is for each token."""
     if wanted is None:
-        tokenizers = {each.tokenizer for each in _validated(trials) if not each.is_command}
-        return "val_bpb" if len(tokenizers) > 1 else "val_loss"
+        scored = _validated(trials)
+        tokenizers_differ = len({each.tokenizer for each in scored}) > 1
+        have_bits = all(each.val_bpb is not None for each in scored)
+        return "val_bpb" if tokenizers_differ and have_bits else "val_loss"
     if wanted in _VALIDATION_MEASURES:
         return wanted
     known = list(dict.fromkeys(name for each in trials for name in each.others))
@@ -78,11 +80,11 @@ def _require_one_validation(scored: Sequence[ComparedRun], measure: Measure) -> 
         if other.validation != scored[0].validation:
             raise Incomparable(why_held_out_differs(scored[0], other, "validation"))
     tokenizers_differ = len({each.tokenizer for each in scored}) > 1
-    if measure == "val_loss" and tokenizers_differ:
-        raise Incomparable("their tokenizers differ, and a loss is for each token: take val_bpb")
-    if measure == "val_bpb" and any(each.val_bpb is None for each in scored):
+    if (measure == "val_bpb" or tokenizers_differ) and any(each.val_bpb is None for each in scored):
         cause = "their tokenizers differ, and " if tokenizers_differ else ""
         raise Incomparable(f"{cause}tokenized data has no bits per byte")
+    if measure == "val_loss" and tokenizers_differ:
+        raise Incomparable("their tokenizers differ, and a loss is for each token: take val_bpb")
 
 
 def _why_values_differ(first: ComparedRun, other: ComparedRun, measure: Measure) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from raytrain.experiments.ranking import by_settings
 from raytrain.experiments.runs import ComparedRun
 
-PREPARATION_KEY = "data.preparation"
+PREPARATION_KEY = "preparation"
 
 
 def settled(trials: Sequence[ComparedRun]) -> list[ComparedRun]:

@@ -207,6 +207,12 @@ def test_one_budget_in_two_batch_sizes_is_one_length():
     assert "unequal" not in compared(trials).verdict.message
 
 
+def test_losses_of_two_tokenizers_without_bits_per_byte_are_shown_and_not_ranked():
+    comparison = compared(runs(1, [3]) + runs(2, [2], tokenizer=None, val_bpb=None))
+    assert [row.score for row in comparison.rows] == [3, 2]
+    assert "tokenized data has no bits per byte" in comparison.verdict.message
+
+
 def read_by(version):
     source = PinnedData(
         key="data.sources.0", use="training", location="a.txt", hash="1", identity="1", preparation=version
