@@ -17,9 +17,10 @@ def parent_of(spec, preparation):
 
 def test_the_parents_sources_keep_their_preparation_and_a_new_one_gets_the_newest():
     theirs, fork = tiny_spec("old"), tiny_spec("old", "new")
-    forked = [resolve_fork(fork.model_copy(deep=True), parent_of(theirs, n), theirs) for n in (1, 2)]
+    forked = [resolve_fork(fork.model_copy(deep=True), parent_of(theirs, n), theirs) for n in (1, 2, 3)]
     assert [[source.preparation for source in spec.data.sources] for spec in forked] == [
         [1, None],
+        [2, None],
         [None, None],
     ]
 

@@ -131,7 +131,7 @@ def test_sources_of_one_name_in_two_sections_each_keep_their_own_rules():
     spec = tiny_spec("old", overrides=["data.validation=[other/old]"])
     fork = resolve_fork(spec.model_copy(deep=True), parent_with(spec, 1, 2), spec)
     assert fork.data.sources[0].preparation == 1
-    assert fork.data.validation[0].preparation is None
+    assert fork.data.validation[0].preparation == 2
 
 
 def test_a_fork_is_told_how_to_use_a_key_that_the_old_rules_lack():

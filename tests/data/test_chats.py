@@ -137,10 +137,6 @@ def test_instructions_get_the_plain_template_where_there_is_none(tmp_path):
     ("record", "warning"),
     [
         (
-            {"messages": [{"role": "narrator", "content": "N"}, QUESTION, ANSWER]},
-            'role "narrator" is unknown',
-        ),
-        (
             {"messages": [QUESTION, ANSWER], "rejected": "B"},
             'the field "rejected" is not trained on (1 record)',
         ),
@@ -150,7 +146,7 @@ def test_instructions_get_the_plain_template_where_there_is_none(tmp_path):
             {"messages": [QUESTION | {"name": "Ann"}, ANSWER]},
             'leaves out the "name" of a message from "user"',
         ),
-        ({"messages": [QUESTION, ANSWER | {"train": False}]}, 'leaves out the "train"'),
+        ({"messages": [QUESTION, ANSWER | {"mood": "calm"}]}, 'leaves out the "mood"'),
         ({"messages": [QUESTION, ANSWER | {"content": ""}]}, "an answer is empty (1 answer)"),
     ],
 )
@@ -163,7 +159,14 @@ def test_what_is_not_learnt_is_counted(tmp_path, record, warning):
     ("record", "message"),
     [
         ({"prompt": "Q", "completion": "A", "label": False}, 'its "label" is false'),
-        ({"messages": [QUESTION, {"role": "bot", "content": "A"}]}, "Its roles are: user, bot"),
+        ({"messages": [QUESTION, {"role": "bot", "content": "A"}]}, 'message 2 has the unknown role "bot"'),
+        ({"messages": [{"role": "narrator", "content": "N"}, QUESTION, ANSWER]}, 'unknown role "narrator"'),
+        ({"messages": [QUESTION, QUESTION]}, "Its roles are: user"),
+        ({"messages": [QUESTION, ANSWER | {"weight": 1, "loss_weight": 0}]}, "they disagree"),
+        (
+            {"messages": [QUESTION, ANSWER | {"content": [{"type": "text", "value": "A", "loss": False}]}]},
+            "a weight of its own",
+        ),
         ({"messages": [QUESTION, ANSWER | {"reasoning_content": "\ud800"}]}, "half of a surrogate pair"),
         ({"messages": [QUESTION, ANSWER | {"weight": 0.5}]}, "must be 0 or 1"),
         ({"messages": [QUESTION | {"content": [{"type": "image_url"}]}, ANSWER]}, 'the type "image_url"'),

@@ -1,4 +1,4 @@
-"""A source that began with preparation 1 gets the batches that release 0.1.0 gave it, faults and all."""
+"""A source that began with an older preparation gets the batches that its release gave it, faults and all."""
 
 import hashlib
 import json
@@ -45,6 +45,29 @@ SOURCES = {
     "weights.jsonl": (lines(map(weighted, chats(60))), [], "5be74ccce6f6"),
     "turns.jsonl": (lines(chats(60)), [f"data.chat_template={REWRITES}"], "f8ee2847e210"),
 }
+# Sources that version 3 reads or holds out otherwise.
+SOURCES |= {
+    "lone-list.json": (json.dumps({"title": "A day", "paragraphs": TEXTS}), [], None),
+    "answers.jsonl": (lines({"text": text, "answer": "Yes"} for text in TEXTS * 2), ["data.test=0.1"], None),
+    "roles.jsonl": (
+        lines(
+            {
+                "messages": [
+                    {"role": "narrator", "content": "N"},
+                    *(each | {"loss_weight": 0} for each in chat["messages"]),
+                ]
+            }
+            for chat in chats(60)
+        ),
+        [],
+        None,
+    ),
+    "numbers.jsonl": (
+        "".join(f'{{"prompt": "{text[:30]}", "completion": 1.10}}\n' for text in TEXTS),
+        [],
+        None,
+    ),
+}
 
 
 def digest(folder, name, preparation):
@@ -61,6 +84,26 @@ def digest(folder, name, preparation):
     return hashlib.sha256(json.dumps(LocalCache(folder).everything(spec)).encode()).hexdigest()[:12]
 
 
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize("name", [name for name, (_, _, known) in SOURCES.items() if known])
 def test_the_first_preparation_is_unchanged(tmp_path, name):
     assert digest(tmp_path, name, preparation=1) == SOURCES[name][2]
+
+
+# The digests under 0.2.0.
+OF_VERSION_2 = {
+    "long.txt": "2003552ca818",
+    "ended.jsonl": "1214aec2452f",
+    "nested.jsonl": "d19e3d1a1e4f",
+    "quotes.tsv": "6d3f33a4f46a",
+    "pairs.jsonl": "524162236928",
+    "turns.jsonl": "f8ee2847e210",
+    "lone-list.json": "d19e3d1a1e4f",
+    "answers.jsonl": "89b58e73ecb7",
+    "roles.jsonl": "e51723d13395",
+    "numbers.jsonl": "e7a42d5f75fe",
+}
+
+
+@pytest.mark.parametrize("name", OF_VERSION_2)
+def test_the_second_preparation_is_unchanged(tmp_path, name):
+    assert digest(tmp_path, name, preparation=2) == OF_VERSION_2[name]

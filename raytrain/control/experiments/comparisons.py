@@ -192,8 +192,11 @@ def _settings_that_matter(spec: Spec) -> Iterator[tuple[str, Any]]:
     for setting in settings_of(spec):
         if setting.affects not in (Affects.NOTHING, Affects.EXECUTION):
             value: Any = values
-            for part in setting.key:
-                value = value[part]
+            try:
+                for part in setting.key:
+                    value = value[part]
+            except KeyError:  # The JSON gives a length in tokens while the sequence length is open.
+                value = setting.value
             yield from _flattened(dotted(setting.key), value)
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from raytrain.control.models.provenance import _hash_of
+from raytrain.control.models.provenance import hash_of
+from raytrain.data.cache.entries import CacheEntrySpec
 from raytrain.data.loading.plans import DataPlan, PlannedSource
-from raytrain.data.sources.recipes import CacheEntrySpec
 from raytrain.experiments.runs import DataUse, PinnedData, ScoringSettings
 from raytrain.spec import Spec
 from raytrain.store import Store
@@ -56,7 +56,7 @@ class PinnedDataReader:
         return replace(
             data,
             location=corpus.location,
-            hash=_hash_of(corpus)[:HASH_LENGTH],
+            hash=hash_of(corpus)[:HASH_LENGTH],
             files={file.path: file.digest for file in corpus.files},
             is_file=[file.path for file in corpus.files] == [corpus.location],
         )
@@ -75,12 +75,11 @@ def _task(label: str, digest: str, path: str | None) -> PinnedData:
 
 def scoring_settings(spec: Spec, plan: DataPlan) -> ScoringSettings:
     data = spec.data
-    validation_share = 0.0 if isinstance(data.validation, list) else data.validation
     batches = spec.train.eval_batches
     scored = {"validation": plan.validation or plan.sources, "test": plan.test or plan.sources}
     packed = [use for use, sources in scored.items() if any(source.examples for source in sources)]
     return ScoringSettings(
-        shares={"validation": validation_share, "test": data.test_share},
+        shares={"validation": data.validation_share, "test": data.test_share},
         validation_bytes=data.validation_bytes,
         token_limit=batches * spec.tokens_per_step if batches else None,
         packed_length=dict.fromkeys(packed, spec.train.seq_len),

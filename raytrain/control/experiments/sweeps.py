@@ -32,6 +32,7 @@ from raytrain.experiments.trunks import Trunk, plan_trunks
 from raytrain.home import Home
 from raytrain.spec import Spec, cost
 from raytrain.spec.loading import parse_submitted_spec
+from raytrain.spec.sections.sources import CLEANING_KEYS
 from raytrain.store import Store
 from raytrain.store.runs import JobSize, RequestKey
 from raytrain.types.comparisons import name_of
@@ -273,7 +274,8 @@ def _require_one_validation(specs: Sequence[Spec]) -> None:
     def validation_data(spec: Spec) -> object:
         sources = spec.data.validation_sources or spec.data.sources
         shares = None if spec.data.validation_sources else (spec.data.validation, spec.data.test_share)
-        return shares, [source.model_dump(exclude={"weight", "name", "shuffle_window"}) for source in sources]
+        of_training = {"weight", "name", "shuffle_window", *CLEANING_KEYS}
+        return shares, [source.model_dump(exclude=of_training) for source in sources]
 
     if any(validation_data(spec) != validation_data(specs[0]) for spec in specs):
         raise BadInput("halving needs the same validation data for all members: list it in data.validation")

@@ -59,7 +59,12 @@ def with_provenance(home: Home, store: Store, run_id: str, export: Export) -> Ex
 
     spec = card.shareable(without_preparation_key(store.runs.spec(run_id)))
     facts = provenance.shareable(provenance.of(home, store, run_id))
-    content = msgspec.json.encode({"run": run_id, "step": export.step, "spec": spec} | vars(facts))
+    values = {"run": run_id, "step": export.step, "spec": spec} | msgspec.to_builtins(facts)
+    for source in values["sources"]:
+        if not source["counts"]:  # An earlier release counted nothing, and its runs' exports stay the same.
+            for name in ("cleaning", "counts", "is_counted_whole"):
+                del source[name]
+    content = msgspec.json.encode(values)
     return Export(export.step, export.files | {PROVENANCE_FILE: io.BytesIO(msgspec.json.format(content))})
 
 

@@ -94,7 +94,7 @@ def _content(
         name=source.name,
         use=use,  # type: ignore[arg-type]
         location=source.location,
-        hash=_hash_of(corpus),
+        hash=hash_of(corpus),
         file_count=len(corpus.files),
         bytes=None if corpus.hub else sum(file.size for file in corpus.files),
         files=[SourceFile(file.path, file.size, file.digest) for file in corpus.files[:MAX_LISTED_FILES]],
@@ -104,7 +104,7 @@ def _content(
     )
 
 
-def _hash_of(corpus: Corpus) -> str:
+def hash_of(corpus: Corpus) -> str:
     if corpus.hub:
         return corpus.hub.revision
     digests = [file.digest for file in corpus.files]

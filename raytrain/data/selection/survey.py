@@ -123,7 +123,8 @@ class _Survey:
         for candidate in sorted(candidates, key=lambda each: ((each.draw - origin) % 2**64, each)):
             if held >= target:
                 break
-            if held + candidate.length > most or candidate.draw in self._taken:
+            is_further_from_target = held and held + candidate.length / 2 > target
+            if held + candidate.length > most or is_further_from_target or candidate.draw in self._taken:
                 continue
             spans = self._spans[candidate.section]
             if not any(span.start < candidate.end and candidate.start < span.end for span in spans):

@@ -19,6 +19,7 @@ SAMPLE_ROWS, SAMPLE_CHARS = 100, 2**22  # that show which columns hold text
 _HEADER_CHARS = 2**16  # that show the delimiter
 _QUOTED_FIELD = re.compile(r'"(?:[^"]|"")*+"')
 _QUOTED_LINES = re.compile(f"^{_QUOTED_FIELD.pattern}$", re.MULTILINE)
+_WHOLE_QUOTED_FIELD = re.compile(rf"(?<![^\t\n]){_QUOTED_FIELD.pattern}(?![^\t\n])")
 _LOOKAHEAD_LINES = 1000  # from a TSV file's first quote on, that show what its quotes mean
 
 
@@ -67,14 +68,22 @@ def rows_of(lines: Iterator[tuple[int, str]], path: str, corpus: Corpus, prefers
             yield line
 
     yield from _parsed(unquoted(), path, offset, delimiter, is_padded, quoting=False)
-    quoting = _has_quoted_fields(ahead, width, '"' in first)
+    is_escaped = corpus.preparation > 2 and _has_escaped_quotes(ahead)
+    quoting = is_escaped or _has_quoted_fields(ahead, width, '"' in first)
     for line, row in _parsed(chain(ahead, texts), path, offset, delimiter, is_padded, quoting):
-        if quoting and _may_be_several(row, width):
+        if quoting and not is_escaped and _may_be_several(row, width):
             raise DataError(
                 f"{path}:{line}: a quote here would join several rows. If quotes are part of the text, set "
                 "`quoting: false` on the source; otherwise `quoting: true`"
             )
         yield line, row
+
+
+def _has_escaped_quotes(lines: list[str]) -> bool:
+    """Only a program doubles the quotes inside a quoted field, and puts no other quote anywhere."""
+    text = "".join(lines)
+    fields = _WHOLE_QUOTED_FIELD.findall(text)
+    return any('""' in field[1:-1] for field in fields) and '"' not in _WHOLE_QUOTED_FIELD.sub("", text)
 
 
 def _has_quoted_fields(lines: list[str], tabs: int, quotes_header: bool) -> bool:
