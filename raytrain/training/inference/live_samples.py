@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from raytrain.spec import Spec
 from raytrain.training import cuda_errors
 from raytrain.training.devices import Marker
+from raytrain.training.inference.detokenizer import Detokenizer
 from raytrain.training.inference.generation import next_ids, prompt_ids
 from raytrain.training.interfaces import Reporter
 from raytrain.training.step import Learner
@@ -66,6 +67,6 @@ class Sampler:
         try:
             with self._learner.autocast() if has_narrow_weights else nullcontext():
                 new_ids = next_ids(model, ids, tokenizer.get_vocab_size(), eos_id, TEMPERATURE, seed=step)
-                return str(tokenizer.decode([*ids, *islice(new_ids, self._tokens)]))
+                return Detokenizer(tokenizer, []).text_of([*ids, *islice(new_ids, self._tokens)])
         finally:
             model.train()

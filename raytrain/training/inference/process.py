@@ -12,9 +12,9 @@ from typing import Any, Literal
 import msgspec
 import psutil
 import torch
-from tokenizers.decoders import DecodeStream
 
 from raytrain.errors import BadInput
+from raytrain.training.inference.detokenizer import Detokenizer
 from raytrain.training.inference.generation import next_ids, prompt_ids
 from raytrain.training.models.exported import load_exported, load_tokenizer, positions_of
 from raytrain.types.inference import (
@@ -37,8 +37,7 @@ def answer(model: Any, tokenizer: Any, question: Question) -> Iterator[Reply]:
     deadline = time.monotonic() + MAX_SECONDS
     whole_prompt = _prompt(tokenizer, question)
     ids = whole_prompt[-min(MAX_CONTEXT, positions_of(model)) :]
-    # The prompt's end is decoded too, because some tokenizers drop a space at the start of a text.
-    stream = DecodeStream(ids[-8:], skip_special_tokens=True)
+    detokenizer = Detokenizer(tokenizer.backend_tokenizer, ids)
     unsent = ""
     count = 0
     reason: Literal["stop", "length"] = "stop"
@@ -52,7 +51,7 @@ def answer(model: Any, tokenizer: Any, question: Question) -> Iterator[Reply]:
         question.top_p,
     )
     for count, token in enumerate(islice(draws, question.tokens), start=1):
-        unsent += stream.step(tokenizer.backend_tokenizer, token) or ""
+        unsent += detokenizer.step(token)
         stops_at = [unsent.index(stop) for stop in question.stops if stop in unsent]
         if stops_at:
             unsent = unsent[: min(stops_at)]

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from raytrain.errors import BadInput
+from raytrain.training.inference.detokenizer import Detokenizer
 from raytrain.training.inference.generation import next_ids, prompt_ids
 from raytrain.training.models.building import WEIGHTS_ONLY
 from raytrain.training.models.custom_code import RECIPE_FILE, load_custom_model
@@ -36,7 +37,4 @@ def sample(
     else:
         ids = prompt_ids(tokenizer.backend_tokenizer, prompt)
     new_ids = islice(next_ids(model, ids, len(tokenizer), tokenizer.eos_token_id, temperature, seed), tokens)
-    # The prompt is decoded with them, because some tokenizers drop a space at the start of a text.
-    start = str(tokenizer.decode(ids, skip_special_tokens=True))
-    whole = str(tokenizer.decode([*ids, *new_ids], skip_special_tokens=True))
-    return whole[len(start) :]
+    return Detokenizer(tokenizer.backend_tokenizer, ids).text_of(new_ids)
