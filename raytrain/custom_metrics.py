@@ -1,6 +1,8 @@
 """The metrics that a run's own code logs."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import SupportsFloat
 
 from raytrain.errors import BadInput
@@ -24,6 +26,17 @@ def log_metric(name: str, value: SupportsFloat) -> None:
         raise BadInput(f"a step has {MAX_METRICS} metrics of its own at most")
     # A tensor is read only at a logged step, since that waits for its device.
     _pending[name] = value.detach().clone() if hasattr(value, "detach") else float(value)
+
+
+@contextmanager
+def discarded() -> Iterator[None]:
+    """What is logged meanwhile belongs to no step."""
+    before = dict(_pending)
+    try:
+        yield
+    finally:
+        _pending.clear()
+        _pending.update(before)
 
 
 def take() -> Record:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 Key = tuple[str | int, ...]
 
 DIVERGED = "the run diverged"  # how the reason of such a failed run begins
+LEAKS = "the model sees tokens that it must not"  # how the reason of such a failed run begins
 
 
 class RaytrainError(Exception):

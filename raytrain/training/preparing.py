@@ -1,13 +1,16 @@
 """All that comes before an attempt's first step: the plan, the learner, its checkpoint and its fast paths."""
 
+import io
+from contextlib import redirect_stdout
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
 from raytrain.data.cache.shards import Ids
-from raytrain.errors import BadInput
+from raytrain.errors import LEAKS, BadInput
 from raytrain.spec import Spec
+from raytrain.spec.configs import config_of
 from raytrain.training import compat, cuda_errors
 from raytrain.training.building import build_learner
 from raytrain.training.checkpoints import BestCheckpoint, load_state
@@ -15,6 +18,8 @@ from raytrain.training.devices import peak_tflops, use_own_stream
 from raytrain.training.fast.compiling import why_compiling_cannot_work
 from raytrain.training.fast.proof import ProofStore
 from raytrain.training.interfaces import Batches, CheckpointStorage, Reporter
+from raytrain.training.models.causality import find_leak
+from raytrain.training.models.custom_code import CustomModel
 from raytrain.training.plan import choose_plan
 from raytrain.training.process_group import ProcessGroup
 from raytrain.training.step import Learner
@@ -68,11 +73,41 @@ def prepare(
     has_steps_left = step < spec.last_step
     is_stopped = has_steps_left and process_group.any(reporter.should_stop(step))
     if has_steps_left and not is_stopped:
-        _start_fast_paths(learner, batches.batch(step + 1), reporter, process_group)
+        batch = batches.batch(step + 1)
+        if spec.model.factory:
+            _refuse_leaks(spec, learner, batches, batch, reporter, process_group)
+        _start_fast_paths(learner, batch, reporter, process_group)
     parameters = sum(weight.numel() for weight in learner.model.parameters())
     peak_flops = _peak_flops(learner, process_group.size)
     reporter.begin(step, spec, learner.plan, parameters, peak_flops)
     return StartingPoint(learner, step, checkpoint is not None, best, is_stopped, peak_flops)
+
+
+def _refuse_leaks(
+    spec: Spec,
+    learner: Learner,
+    batches: Batches,
+    batch: Ids,
+    reporter: Reporter,
+    process_group: ProcessGroup,
+) -> None:
+    """Each worker checks its own rows, and all of them fail if one finds a leak."""
+
+    def build() -> CustomModel:
+        model = spec.model
+        assert model.factory
+        with redirect_stdout(io.StringIO()):  # The log has what the factory prints already.
+            return CustomModel(model.family, config_of(spec, batches.eos_id), model.factory, model.options)
+
+    if batches.has_examples and not learner.model.takes_packed_rows:
+        reporter.log(
+            "the model does not take position_ids and attention_mask, so each example gets a row of its own"
+        )
+    rows = torch.from_numpy(batch[: learner.plan.micro_batch_size]).to(learner.device)
+    own_leak = find_leak(build, rows, batches.has_examples, learner.autocast, reporter.heartbeat)
+    for leak in process_group.gather(own_leak):
+        if leak:
+            raise BadInput(f"{LEAKS}: {leak}")
 
 
 def _peak_flops(learner: Learner, workers: int) -> float | None:

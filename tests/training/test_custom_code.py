@@ -17,10 +17,14 @@ from torch import nn
 class Normed(nn.Module):
     def __init__(self, vocab):
         super().__init__()
-        self.table, self.norm, self.out = nn.Embedding(vocab, 16), nn.BatchNorm1d(16), nn.Linear(16, vocab)
+        self.table, self.out = nn.Embedding(vocab, 16), nn.Linear(16, vocab)
+        self.register_buffer("mean", torch.zeros(16))
 
     def forward(self, ids):
-        return self.out(self.norm(self.table(ids).transpose(1, 2)).transpose(1, 2))
+        hidden = self.table(ids) - self.mean
+        if self.training:
+            self.mean += 0.1 * hidden.detach().mean((0, 1))
+        return self.out(hidden)
 
 class Counting(torch.optim.Optimizer):
     def step(self):

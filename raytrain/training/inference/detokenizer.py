@@ -45,7 +45,8 @@ class Detokenizer:
         """Byte fallback replaces a whole run of bytes if one is invalid, so each run is made valid first."""
         ids: list[int] = []
         for is_bytes, run in groupby(self._ids, key=self._byte_of_id.__contains__):
-            ids += self._valid_utf8(run) if is_bytes else run
+            tokens = list(run)
+            ids += self._valid_utf8(tokens) if is_bytes else tokens
         return str(self._tokenizer.decode(ids))
 
     def _valid_utf8(self, byte_ids: Iterable[int]) -> list[int]:

@@ -19,6 +19,7 @@ from raytrain.errors import BadInput
 from raytrain.metrics import METRICS
 from raytrain.training.models.building import config_text
 from raytrain.training.models.stock import is_stock
+from raytrain.training.models.unpacking import buckets_of, takes_packed_rows
 
 RECIPE_FILE = "factory.json"
 
@@ -48,6 +49,7 @@ class CustomModel(nn.Module):
             raise BadInput(f"{factory} gave {type(self.inner).__name__}, not a torch module")
         self.generation_config = GenerationConfig(eos_token_id=self.config.eos_token_id)
         self._is_stock = is_stock(self.inner)
+        self.takes_packed_rows = takes_packed_rows(self.inner)
 
     @property
     def device(self) -> torch.device:
@@ -63,6 +65,24 @@ class CustomModel(nn.Module):
         return json.dumps({"built_by": RECIPE_FILE})
 
     def forward(self, input_ids: Tensor, use_cache: bool = False, **packing: Tensor) -> Any:
+        if packing and not self.takes_packed_rows:
+            return self._forward_unpacked(input_ids, packing["position_ids"])
+        return self._forward(input_ids, **packing)
+
+    def _forward_unpacked(self, input_ids: Tensor, position_ids: Tensor) -> Any:
+        parts = []
+        places = []
+        aux_losses = []
+        for bucket in buckets_of(input_ids, position_ids):
+            output = self._forward(bucket.ids)
+            parts.append(output.logits[bucket.is_token])
+            places.append(bucket.places)
+            if output.aux_loss is not None:
+                aux_losses.append(output.aux_loss * len(bucket.places) / input_ids.numel())
+        logits = torch.cat(parts)[torch.cat(places).argsort()].unflatten(0, input_ids.shape)
+        return SimpleNamespace(logits=logits, aux_loss=sum(aux_losses) if aux_losses else None)
+
+    def _forward(self, input_ids: Tensor, **packing: Tensor) -> Any:
         outputs = _named(self.inner(input_ids, **packing))
         _check_logits(outputs, (*input_ids.shape, self.config.vocab_size))
         aux_loss = outputs.get("aux_loss")
