@@ -50,7 +50,7 @@ class AnalysisMethods(Base):
             except (pyarrow.ArrowException, OverflowError):  # a column has one type, unlike `auto` and 4
                 columns[key] = pyarrow.array([None if value is None else str(value) for value in values])
         for name in in_catalogue_order({"step", "loss"}.union(*(record for _, _, record in steps))):
-            kind = pyarrow.int64() if name in ("step", "tokens") else pyarrow.float64()
+            kind = pyarrow.int64() if name in ("stage", "step", "tokens") else pyarrow.float64()
             columns[name] = pyarrow.array([record.get(name) for _, _, record in steps], kind)
         seeds = [row.run_seeds[row.runs.index(run_id)] for run_id, row, _ in steps]
         return pyarrow.table(columns | {"seed": pyarrow.array(seeds, pyarrow.int64())})

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from statistics import median
 
-from raytrain.diagnose.trail import Trail
+from raytrain.diagnose.trail import Failure, Trail
 from raytrain.types.findings import Finding, Severity
 from raytrain.utils.formatting import duration, plural
 
@@ -18,6 +18,7 @@ _FAILURES = {
     ),
     "traceback": ("ended in a traceback", "The steps since its last checkpoint are lost."),
     "loss_nan": ("failed", "A retry of the same spec would fail too."),
+    "leak": ("failed", "Its losses would mean nothing: mend the model, and submit it again."),
     "failed": ("failed", "Once the cause is gone, `raytrain retry` goes on from its checkpoint."),
     "evaluation_failed": ("failed", "The scores that it made are kept, and `raytrain retry` makes the rest."),
     "command_failed": ("failed", "Its log has its output, and `raytrain retry` starts it again."),
@@ -43,18 +44,46 @@ def failures(trail: Trail) -> Iterator[Finding]:
     if trail.survived:
         fact = f"The run went on after a fault ({trail.survived.text.rstrip('.')})."
         yield Finding("survived", INFO, f"{fact} If that repeats, it costs time.")
-    if last := trail.last_failed_start:
+    if trail.ignored_failure:
+        fact = f"The command succeeded, though a part of it {_cause(trail.ignored_failure)}."
+        consequence = "What followed may have used missing or old results: `set -e` ends a script there."
+        yield Finding("ignored_failure", WARNING, f"{fact} {consequence}")
+    if trail.first_failed_start and trail.last_failed_start:
         fact = f"After this attempt, {plural(trail.failed_starts, 'start')} failed with no step logged"
+        if trail.failed_starts == 1:
+            causes = f"it {_cause(trail.first_failed_start)}"
+        else:
+            causes = f"the first {_cause(trail.first_failed_start)}, "
+            causes += f"and the last {_cause(trail.last_failed_start)}"
         consequence = "The numbers here are not those of the newest start."
-        message = f"{fact}; the last {_FAILURES[last.kind][0]} ({last.text.rstrip('.')}). {consequence}"
-        yield Finding("failed_start", WARNING, message)
-    if trail.failed_before:
-        fact = f"{plural(trail.failed_before, 'earlier attempt')} failed."
+        if trail.failure:
+            consequence = "That may be a mere result of this attempt's failure."
+        yield Finding("failed_start", WARNING, f"{fact}; {causes}. {consequence}")
+    if trail.first_failure:
+        attempts = plural(trail.failed_before, "earlier attempt")
+        fact = f"{attempts} failed; the first {_cause(trail.first_failure)}."
         yield Finding("earlier_attempts", INFO, f"{fact} Only the last that logged a step is judged.")
 
 
+def _cause(failure: Failure) -> str:
+    return f"{_FAILURES[failure.kind][0]} ({failure.text.rstrip('.')})"
+
+
+def unread_steps(trail: Trail) -> Iterator[Finding]:
+    if trail.unread_line:
+        fact = f'Some steps are in no known format, such as "{trail.unread_line}".'
+        yield Finding("unread_steps", WARNING, f"{fact} They are not judged: print them as JSON lines.")
+    if trail.unread_nan:
+        fact = f'The loss was NaN or infinite from "{trail.unread_nan}" on.'
+        yield Finding("loss_nan", ERROR, f"{fact} Nothing is learnt any more: lower the learning rate.")
+
+
 def early_end(trail: Trail) -> Iterator[Finding]:
-    steps = [step for record in trail.having("loss")[-2:] if (step := record.get("step")) is not None]
+    steps = [
+        step
+        for record in (trail.having("loss") or trail.having("reward"))[-2:]
+        if (step := record.get("step")) is not None
+    ]
     if (
         len(steps) == 2
         and trail.step == steps[1]
@@ -94,4 +123,4 @@ def notices(trail: Trail) -> Iterator[Finding]:
         yield Finding("cpu_throttle", WARNING, f"The CPU is throttled to {percent}%. {consequence}.")
 
 
-RULES = (failures, early_end, waiting_on_data, notices)
+RULES = (failures, unread_steps, early_end, waiting_on_data, notices)

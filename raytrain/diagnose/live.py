@@ -1,16 +1,13 @@
 """A command's curve, from its output as it comes. Unlike a trail, it has every record."""
 
-import json
 import time
 from collections import deque
 
 from raytrain.diagnose.attempts import LoggedAttempts
 from raytrain.diagnose.logs import LogReader
 from raytrain.diagnose.readers import huggingface
-from raytrain.diagnose.readers.numbers import record_of
-from raytrain.metrics import METRICS, Record
+from raytrain.metrics import BEGINS_STAGE, METRICS, Record
 
-JSON_LINES = "JSON lines"
 MAX_OWN_METRICS, MAX_NAME, MAX_STEP = 32, 100, 2**53 - 1
 MAX_RECORDS, MAX_WAITING = 10**6, 10**5
 SETTLE_SECONDS = 0.5  # in which the lines that follow a record may add to it
@@ -19,25 +16,21 @@ SETTLE_SECONDS = 0.5  # in which the lines that follow a record may add to it
 class _Tap(LoggedAttempts):
     def __init__(self) -> None:
         super().__init__()
-        self.fresh: list[Record] = []
+        self.fresh: list[tuple[int, Record]] = []
 
-    def train(self, format: str, record: Record) -> None:
-        super().train(format, record)
-        self.fresh.append(record)
-
-    def validate(self, format: str, record: Record) -> None:
-        super().validate(format, record)
-        self.fresh.append(record)
+    def on_record(self, stage: int, record: Record) -> None:
+        self.fresh.append((stage, record))
 
 
 class LiveCurve:
     def __init__(self) -> None:
         self._tap = _Tap()
         self._reader = LogReader(self._tap)
-        self._waiting: deque[tuple[float, Record]] = deque()
+        self._waiting: deque[tuple[float, int, Record]] = deque()
         self._before_bar: Record | None = None
         self._names: set[str] = set()
         self._count = self._last_step = 0
+        self._stage = 1  # of the last record that was taken
         self._first: tuple[float, int] | None = None
         self._pace: float | None = None
         self.notes: dict[str, None] = {}  # what the curve lacks, in the order in which that was found
@@ -46,46 +39,46 @@ class LiveCurve:
         """A bar's carriage return ends a line too."""
         if not line.strip():
             return
-        if not self._read_json(line):
-            self._reader.read(line + "\n")
+        self._reader.read(line + "\n")
         # tqdm draws at most ten times a second, but always right after it has written a line.
         if self._before_bar is not None and "%|" in line and self._tap.current.step:
             self._before_bar["step"] = self._tap.current.step
         is_dict = self._tap.format == huggingface.FORMAT and "'step'" not in line and '"step"' not in line
-        self._before_bar = self._tap.fresh[-1] if self._tap.fresh and is_dict else None
-        for record in self._tap.fresh:
+        self._before_bar = self._tap.fresh[-1][1] if self._tap.fresh and is_dict else None
+        if self._tap.unread_line:
+            self.notes["some of its steps are in no known format, so its curve lacks them"] = None
+        self._queue_fresh()
+
+    def close(self) -> None:
+        """A last stage that validated and never took a step is kept too."""
+        stage = self._tap.trail().stage + 1
+        records = self._tap.unplaced_records()
+        self._tap.fresh += [(stage, record) for record in records]
+        self._queue_fresh()
+
+    def _queue_fresh(self) -> None:
+        for stage, record in self._tap.fresh:
             self._count += 1
             if self._count > MAX_RECORDS or len(self._waiting) >= MAX_WAITING:
                 self.notes["it logs more records than are kept, so its curve has gaps"] = None
             else:
-                self._waiting.append((time.monotonic(), record))
+                self._waiting.append((time.monotonic(), stage, record))
         self._tap.fresh.clear()
-
-    def _read_json(self, line: str) -> bool:
-        if not line.lstrip().startswith("{") or '"' not in line:
-            return False
-        try:
-            values = json.loads(line)
-        except (ValueError, RecursionError):
-            return False
-        numbers = ((name, value) for name, value in values.items() if not isinstance(value, bool))
-        record = record_of(numbers, {**huggingface.NAMES, "train_loss": "loss"})
-        if "train_runtime" in record or not record.keys() & {"step", "loss", "val_loss"}:
-            return False
-        total, step = record.pop("total_steps", None), record.get("step")
-        if step is not None and (total or "loss" in record or step > (self._tap.current.step or 0)):
-            self._tap.progress(int(step), int(total) if total else None)
-        (self._tap.train if "loss" in record else self._tap.validate)(JSON_LINES, record)
-        return True
 
     def take(self, limit: int, *, is_over: bool = False) -> list[Record]:
         records: list[Record] = []
         while self._waiting and len(records) < limit:
-            at, record = self._waiting[0]
+            at, stage, record = self._waiting[0]
             if len(self._waiting) == 1 and not is_over and time.monotonic() < at + SETTLE_SECONDS:
                 break
             self._waiting.popleft()
-            records.append(self._stored(record, at))
+            mark: Record = {}
+            if stage != self._stage:
+                mark = {BEGINS_STAGE: 1}
+                self._stage = stage
+                self._last_step = 0
+                self._first = None
+            records.append(self._stored(record, at) | mark)
         return records
 
     def _stored(self, record: Record, at: float) -> Record:
@@ -102,6 +95,8 @@ class LiveCurve:
         return {name: value for name, value in record.items() if self._admits(name)} | {"step": int(step)}
 
     def _admits(self, name: str) -> bool:
+        if name == BEGINS_STAGE:
+            return False
         if name in METRICS or name in self._names:
             return True
         if len(self._names) < MAX_OWN_METRICS and 0 < len(name) <= MAX_NAME and name.isprintable():
@@ -125,6 +120,5 @@ class LiveCurve:
         return step or self._last_step, total or None, seconds
 
     def failure(self) -> str | None:
-        trail = self._reader.trail()
-        failure = trail.last_failed_start or trail.failure
+        failure = self._reader.trail().first_cause
         return failure.text if failure else None

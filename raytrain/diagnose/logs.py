@@ -11,10 +11,13 @@ from typing import TextIO
 from raytrain.diagnose.attempts import LoggedAttempts
 from raytrain.diagnose.readers.ane import Ane
 from raytrain.diagnose.readers.huggingface import HuggingFace, is_trainer_state, read_trainer_state
+from raytrain.diagnose.readers.json_lines import JsonLines
+from raytrain.diagnose.readers.lightning import Lightning
 from raytrain.diagnose.readers.nanotron import Nanotron
 from raytrain.diagnose.readers.neox import NeoX
 from raytrain.diagnose.readers.signs import Signs
 from raytrain.diagnose.readers.step_lines import StepLines
+from raytrain.diagnose.readers.unknown import UnknownSteps
 from raytrain.diagnose.trail import Failure, Trail
 from raytrain.errors import BadInput
 
@@ -27,19 +30,27 @@ class LogReader:
     def __init__(self, attempts: LoggedAttempts | None = None) -> None:
         self.attempts = attempts = attempts or LoggedAttempts()
         self._signs, self._hugging_face = Signs(attempts), HuggingFace(attempts)
+        self._unknown = UnknownSteps(attempts)
         self._readers = [
             Ane(attempts).read,
+            JsonLines(attempts).read,
             self._hugging_face.read,
             NeoX(attempts).read,
             Nanotron(attempts).read,
             StepLines(attempts).read,
+            Lightning(attempts).read,
         ]
 
     def read(self, line: str) -> None:
         line = COLOUR.sub("", line) if "\x1b" in line else line
+        line = line.removeprefix("\ufeff")
         before = self.attempts.last_record
-        if not any(read(line) for read in self._readers) and self._signs.read(line):
+        if any(read(line) for read in self._readers):
+            self._unknown.note_a_known_line()
+        elif self._signs.read(line):
             self._hugging_face.forget_bars()
+        elif "%|" not in line:  # A bar may show a loss that is logged too.
+            self._unknown.read(line)
         if self.attempts.last_record != before:
             self._signs.note_a_step()
 
@@ -74,8 +85,8 @@ def read_log(path: Path) -> Trail:
     ):
         raise BadInput(
             f"{path} is in no known format. raytrain reads logs of Hugging Face's Trainer and TRL, GPT-NeoX, "
-            "nanotron, nanoGPT, nanochat, torchtitan, llm.c and the ANE trainer, and trainer_state.json, "
-            "all as uncompressed UTF-8"
+            "nanotron, nanoGPT, modded-nanogpt, nanochat, torchtitan, llm.c and the ANE trainer, JSON lines, "
+            "trainer_state.json and Lightning's metrics.csv, all as uncompressed UTF-8"
         )
     return trail
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from raytrain.diagnose.readers.signs import OUT_OF_MEMORY
 from raytrain.diagnose.report import RAYTRAIN
 from raytrain.diagnose.trail import Failure, Trail
-from raytrain.errors import DIVERGED
+from raytrain.errors import DIVERGED, LEAKS
 from raytrain.metrics import Record, latest, rounded
+from raytrain.types.findings import Stage
 from raytrain.types.lifecycle import FINISHED_WELL, State
 from raytrain.types.runs import EVALUATION, KEPT, Outcome, RunDetail
 
@@ -19,6 +20,7 @@ def trail_of(
     train_records: int,
     eval_records: int,
     service_warnings: Sequence[str] = (),
+    earlier_stages: Sequence[Stage] = (),
 ) -> Trail:
     """A resumed run's curve is that of an undisturbed one, so all of its attempts are judged as one."""
     values = latest(records) | {"step": run.step}
@@ -35,7 +37,11 @@ def trail_of(
         return trail
     if run.kind in KEPT:
         trail.format = run.kind
-        trail.failure = _exit_failure(run) if run.state is State.FAILED else None
+        trail.failure = _exit_failure(run.reason or "") if run.state is State.FAILED else None
+        if run.state is State.SUCCEEDED and run.history and run.history[-1].detail:
+            trail.ignored_failure = _exit_failure(run.history[-1].detail)
+        trail.earlier_stages = [_trail_of_stage(run, stage) for stage in earlier_stages]
+        trail.stage = earlier_stages[-1].number + 1 if earlier_stages else 1
         return trail
     faults = [attempt for attempt in run.history if attempt.outcome in _FAULTS]
     if run.state is State.FAILED:
@@ -45,12 +51,21 @@ def trail_of(
     return trail
 
 
-def _exit_failure(run: RunDetail) -> Failure:
-    reason = run.reason or ""
+def _trail_of_stage(run: RunDetail, stage: Stage) -> Trail:
+    values = latest(stage.curve)
+    step = int(values["step"] or 0)
+    return Trail(
+        run.kind, stage.curve, stage.train_records, stage.eval_records, values, step, stage=stage.number
+    )
+
+
+def _exit_failure(reason: str) -> Failure:
     return Failure("out_of_memory" if OUT_OF_MEMORY.search(reason) else "command_failed", reason)
 
 
 def _failure(reason: str) -> Failure:
     if reason.startswith(DIVERGED):
         return Failure("loss_nan", reason)
+    if reason.startswith(LEAKS):
+        return Failure("leak", reason)
     return Failure("out_of_memory" if reason.startswith("out of memory") else "failed", reason)

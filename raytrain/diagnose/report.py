@@ -1,6 +1,7 @@
 """From a trail to its diagnosis."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from raytrain.diagnose import course_rules, curve_rules
@@ -38,8 +39,11 @@ MAIN = (
 def diagnose(trail: Trail) -> Diagnosis:
     trail = replace(trail, latest=trail.latest | _time_left(trail))
     rules = (*course_rules.RULES, *(() if trail.format == EVALUATION else curve_rules.RULES))
-    found = [finding for rule in rules for finding in rule(trail)]
-    findings = sorted(found, key=lambda finding: list(Severity).index(finding.severity))
+    found = [finding for stage in trail.earlier_stages for finding in _of_earlier_stage(stage)]
+    found += _of_unjudged_stages(trail)
+    for rule in rules:
+        found += [_in_stage(each, trail) if trail.stage > 1 else each for each in rule(trail)]
+    findings = sorted(found, key=lambda finding: _gravity(finding.severity))
     return Diagnosis(
         headline=_headline(trail, findings),
         format=trail.format or "unknown",
@@ -51,7 +55,43 @@ def diagnose(trail: Trail) -> Diagnosis:
         total_steps=trail.total_steps,
         readings=_readings(trail),
         findings=findings,
+        stage=trail.stage,
     )
+
+
+def _in_stage(finding: Finding, trail: Trail) -> Finding:
+    return replace(finding, message=f"Stage {trail.stage}: {finding.message}")
+
+
+def _of_earlier_stage(stage: Trail) -> Iterator[Finding]:
+    """What went wrong in it, since later stages build on it, and a line about its course."""
+    gravest = {"no": Severity.ERROR, "maybe": Severity.WARNING, "likely": Severity.INFO}[stage.is_retried]
+    for finding in course_rules.failures(stage):
+        severity = max(finding.severity, gravest, key=_gravity)
+        yield _in_stage(replace(finding, severity=severity), stage)
+    for rule in curve_rules.RULES:
+        yield from (_in_stage(each, stage) for each in rule(stage) if each.severity is not Severity.INFO)
+    summary = f"Stage {stage.stage} has {plural(stage.train_records, 'training record')}"
+    if stage.step:
+        summary += f", up to step {stage.step:,}"
+    for name in ("loss", "val_loss", "reward"):
+        values = [value for _, value in stage.finite(name)]
+        if values:
+            summary += f". Its {name} went from {values[0]:.4g} to {values[-1]:.4g}"
+            break
+    yield Finding("earlier_stage", Severity.INFO, f"{summary}.")
+
+
+def _of_unjudged_stages(trail: Trail) -> Iterator[Finding]:
+    count = trail.stage - 1 - len(trail.earlier_stages)
+    if count:
+        message = f"Of {trail.stage:,} stages, the {count:,} after the first are not judged."
+        yield Finding("many_stages", Severity.WARNING, message)
+
+
+def _gravity(severity: Severity) -> int:
+    """The gravest is 0."""
+    return list(Severity).index(severity)
 
 
 def _time_left(trail: Trail) -> Record:
@@ -75,6 +115,8 @@ def _headline(trail: Trail, findings: list[Finding]) -> str:
         course = f"{'Failed after' if trail.failure else 'After'} {plural(trail.train_records, 'record')}"
     else:
         course = "Failed before its first logged step" if trail.failure else "No step logged yet"
+    if trail.stage > 1:
+        course += f" in stage {trail.stage}"
     loss = trail.latest.get("loss")
     with_loss = "" if "loss" not in trail.latest else ", loss NaN" if loss is None else f", loss {loss:.4g}"
     return f"{course}{with_loss}: {' and '.join(counted) or 'nothing wrong found'}."

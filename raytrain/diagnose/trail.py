@@ -9,12 +9,29 @@ from raytrain.metrics import MAX_OUTLIERS, STANDS_OUT, Record
 
 MAX_EVEN, TAIL = 2000, 5
 MAX_NAMES = 200
+MAX_STAGES = 20  # So many earlier stages are judged and drawn.
+NEAR_ZERO = 0.01
+_POLICY_METRICS = {
+    "reward_std",
+    "frac_reward_zero_std",
+    "completion_length",
+    "completions/mean_length",
+    "objective/rlhf_reward",
+    "objective/kl",
+}
 
 
 @dataclass(frozen=True)
 class Failure:
     kind: Literal[
-        "out_of_memory", "killed", "traceback", "loss_nan", "failed", "command_failed", "evaluation_failed"
+        "out_of_memory",
+        "killed",
+        "traceback",
+        "loss_nan",
+        "leak",
+        "failed",
+        "command_failed",
+        "evaluation_failed",
     ]
     text: str
 
@@ -53,6 +70,12 @@ class Thinned:
     def last(self) -> Record:
         return self._tail[-1][1] if self._tail else {}
 
+    @property
+    def interval(self) -> float:
+        """The steps between the last two records, or 0 if that is not known."""
+        steps = [step for _, record in self._tail if (step := record.get("step")) is not None]
+        return steps[-1] - steps[-2] if len(steps) > 1 else 0
+
     def by_place(self) -> dict[int, Record]:
         outliers = [(-place, record) for _, place, record in self._outliers]
         return dict([*self._even, *self._tail, *outliers, *self._first_nan.values()])
@@ -71,8 +94,17 @@ class Trail:
     failure: Failure | None = None
     survived: Failure | None = None  # the training went on after it
     failed_before: int = 0
+    first_failure: Failure | None = None  # of those
     failed_starts: int = 0  # after this attempt
+    first_failed_start: Failure | None = None
     last_failed_start: Failure | None = None
+    ignored_failure: Failure | None = None  # A command printed it, and exited with 0 all the same.
+    stage: int = 1
+    earlier_stages: list["Trail"] = field(default_factory=list)
+    # A next stage that prints the same lines may be this one again, with another length.
+    is_retried: Literal["no", "maybe", "likely"] = "no"
+    unread_line: str | None = None  # the first of some steps in no known format
+    unread_nan: str | None = None  # the line among those from which on the loss is NaN
     service_warnings: list[str] = field(default_factory=list)
     packs_without_flash: bool = False
     throttle_percent: int | None = None
@@ -85,8 +117,21 @@ class Trail:
             name.startswith(("rewards/chosen", "rewards/margins", "logps/chosen")) for name in self.latest
         ):
             return "preference"
-        is_rewarded = self.latest.keys() & {"reward", "reward_std", "objective/rlhf_reward"}
-        return "reinforcement" if is_rewarded else "cross-entropy"
+        if self.latest.keys() & _POLICY_METRICS:
+            return "reinforcement"
+        # Any script may log a reward beside its cross-entropy, but that neither starts at 0 nor goes below.
+        losses = [loss for _, loss in self.finite("loss")] if "reward" in self.latest else []
+        is_policy_loss = bool(losses) and (losses[0] < NEAR_ZERO or min(losses) < 0)
+        return "reinforcement" if is_policy_loss else "cross-entropy"
+
+    @property
+    def first_cause(self) -> Failure | None:
+        """The earliest failure that no later attempt of its stage has made up for."""
+        for stage in (*self.earlier_stages, self):
+            failure = stage.failure or stage.first_failed_start
+            if failure:
+                return failure
+        return None
 
     def having(self, name: str) -> list[Record]:
         return [record for record in self.records if name in record]

@@ -180,11 +180,11 @@ class CommandAgent:
         return min(pause, REPORT_SECONDS)
 
     def _close_output(self, ending: Exit) -> Exit:
-        """Reads the last of the output. If the command failed, the error that it printed is the cause."""
+        """Reads the last of the output. The first error that the command printed is the cause, if any."""
         if not self._output:
             return ending
         self._output.close()
-        if ending.code and not ending.ended_by:
+        if ending.code is not None and not ending.ended_by:
             return replace(ending, cause=ending.cause or self._output.failure())
         return ending
 

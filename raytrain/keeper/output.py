@@ -33,7 +33,7 @@ T = TypeVar("T")
 LogLine = tuple[float, str]  # the time and the text
 
 _LINE_END = re.compile(rb"(\r*\n|\r)")
-_MAY_FEED_CURVE = re.compile(rb'loss|"step"|%\||Error|bpb|trl:|tel:')
+_MAY_FEED_CURVE = re.compile(rb'loss|reward|train_time|"step"|%\||Error|bpb|trl:|tel:')
 _CONTROL_CHARACTERS = dict.fromkeys([*range(9), *range(11, 32), 127], "\N{REPLACEMENT CHARACTER}")
 _CURSOR_UP = "\x1b[A"  # tqdm ends a nested bar with it.
 
@@ -95,6 +95,7 @@ class OutputReader:
         os.close(self._pipe)
         if self._partial_line:
             self._parse_chunk(b"\n")
+        self._curve.close()
         self._log_dropped_tail()
         self._log_progress_bar()
 

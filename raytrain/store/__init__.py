@@ -25,6 +25,7 @@ from raytrain.store.requests import Requests
 from raytrain.store.results.curves import Curves
 from raytrain.store.results.history import History
 from raytrain.store.results.scores import ScoreStore
+from raytrain.store.results.stages import Stages
 from raytrain.store.runs import Runs
 from raytrain.store.searching import Searching
 from raytrain.store.sweeps import Sweeps
@@ -38,11 +39,15 @@ class Store:
         self._db = db = Database(path, MIGRATIONS)
         self.transaction, self.snapshot = db.transaction, db.snapshot
         self.history, self.curves = History(db), Curves(db)
+        self.stages = Stages(db, self.curves)
         self.counters, self.notices = Counters(db), Notices(db)
         self.runs = Runs(db, self.history, self.counters, self.notices)
         self.attempts = Attempts(db, self.runs, self.history, self.curves, self.counters)
         self.sweeps, self.scores = Sweeps(db), ScoreStore(db)
-        self.keepers, self.dependencies = Keepers(db, self.history, self.curves), Dependencies(db)
+        self.keepers, self.dependencies = (
+            Keepers(db, self.history, self.curves, self.stages),
+            Dependencies(db),
+        )
         self.command_outputs = CommandOutputs(db)
         self.requests = Requests(db)
         self.queue = Queue(db)

@@ -476,6 +476,21 @@ _VERSION_3 = """
     ALTER TABLE attempts ADD COLUMN reached_step INTEGER;
     ALTER TABLE attempts ADD COLUMN peak_flops REAL;
 
+    -- A command's earlier stages. The records of its current one are in `metrics`.
+    CREATE TABLE stages (
+        run_id TEXT NOT NULL REFERENCES runs (id) ON DELETE CASCADE,
+        number INTEGER NOT NULL,
+        summary TEXT NOT NULL,
+        PRIMARY KEY (run_id, number)
+    );
+    CREATE TABLE stage_metrics (
+        run_id TEXT NOT NULL REFERENCES runs (id) ON DELETE CASCADE,
+        stage INTEGER NOT NULL,
+        step INTEGER NOT NULL,
+        record TEXT NOT NULL,
+        PRIMARY KEY (run_id, stage, step)
+    );
+
     CREATE TABLE reserved_names (name TEXT PRIMARY KEY);  -- that the home's own token submits under
     CREATE TRIGGER archive_reserved_names AFTER INSERT ON reserved_names BEGIN
         INSERT INTO unarchived (entry) VALUES ('accounts')

@@ -1,6 +1,6 @@
 """What `doctor` says of a run or a log."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from raytrain.metrics import Record
@@ -41,6 +41,17 @@ class Diagnosis:
     total_steps: int | None
     readings: list[Reading]
     findings: list[Finding]  # the gravest first
+    stage: int = 1  # of a script that trains several times. The numbers above are of this one, its last.
+
+
+@dataclass(frozen=True)
+class Stage:
+    """An earlier training of a command that trains several times."""
+
+    number: int
+    curve: list[Record]  # thinned
+    train_records: int
+    eval_records: int
 
 
 @dataclass(frozen=True)
@@ -51,3 +62,4 @@ class Insight:
     curve: list[Record]  # thinned
     diagnosis: Diagnosis
     samples: list[Sample]  # the newest first
+    earlier_stages: list[Stage] = field(default_factory=list)

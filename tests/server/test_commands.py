@@ -107,3 +107,40 @@ def test_a_command_that_ran_when_the_disk_was_lost_is_not_run_again(api, home, s
     connect(empty, archive)
     runs = [Store(empty.store_file).views.detail(run) for run in (done, running)]
     assert [(run.state, run.exit_code) for run in runs] == [("succeeded", 0), ("failed", None)]
+
+
+def test_a_scripts_stages_stay_apart_also_in_the_archive(api, home, store, tmp_path):
+    archive = str(tmp_path / "archive")
+    connect(home, archive)
+    run = begin(store, queue(api).json()["id"])
+    first = [{"step": step, "loss": 9 - step, "val_loss": 5} for step in range(1, 7)]
+    second = [{"step": step, "loss": 1.5} for step in range(2, 8)]
+    tell(api, run, 1, records=first, step=6, total_steps=6)
+    ending = {"at": time.time(), "code": 0, "cause": "torch.OutOfMemoryError: CUDA out of memory"}
+    tell(api, run, 2, records=[second[0] | {"begins_stage": 1}, *second[1:]], step=7, exit=ending)
+
+    records = api.get(f"/runs/{run}/metrics").json()
+    expected = [(1, step, 9 - step) for step in range(1, 7)] + [(2, step, 1.5) for step in range(2, 8)]
+    assert [(each["stage"], each["step"], each["loss"]) for each in records] == expected
+    insight = api.get(f"/runs/{run}/insight").json()
+    assert [insight["run"][name] for name in ("loss", "val_loss", "last_step")] == [1.5, None, None]
+    assert [len(stage["curve"]) for stage in insight["earlier_stages"]] == [6]
+    findings = {each["code"]: each["message"] for each in insight["diagnosis"]["findings"]}
+    assert findings.keys() == {"ignored_failure", "earlier_stage", "loss_flat"}
+    assert "ran out of memory" in findings["ignored_failure"]
+
+    store.cluster.set_stopping(True)
+    Sender(home, store, archive).send_all_that_is_due()
+    empty = Home(tmp_path / "empty")
+    empty.create()
+    connect(empty, archive)
+    assert Store(empty.store_file).stages.as_json(run) == store.stages.as_json(run)
+
+
+def test_a_script_that_starts_anew_overwrites_none_of_its_stages(api, store):
+    run = begin(store, queue(api).json()["id"])
+    records = [{"step": step, "loss": 2} for step in (1, 2, 1, 2, 3, 2, 1)]
+    records[2]["begins_stage"] = 1
+    tell(api, run, 1, records=records)
+    stored = [(each["stage"], each["step"]) for each in api.get(f"/runs/{run}/metrics").json()]
+    assert stored == [(1, 1), (1, 2), (2, 1), (2, 2), (3, 1)]

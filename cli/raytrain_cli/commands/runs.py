@@ -193,7 +193,9 @@ def metrics(run: RunName, as_json: Json = False) -> None:
     if as_json:
         print_json(records)
         return
-    names = ["run"] * bool(sweep) + in_catalogue_order({"step", "loss"}.union(*records) - {"run"})
+    found = {"step", "loss"}.union(*records)
+    leading = ["run"] * bool(sweep) + ["stage"] * ("stage" in found)
+    names = leading + in_catalogue_order(found - {"run", "stage"})
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(map(spreadsheet_text, names))
     for record in records:

@@ -14,15 +14,19 @@ _BARS = "▁▂▃▄▅▆"  # taller ones would run into the line above
 
 
 class LossChart(PlotextPlot):
-    def show(self, curve: Sequence[Record]) -> None:
-        has_steps = all(record.get("step") is not None for record in curve)
+    def show(self, curve: Sequence[Record], earlier_curves: Sequence[Sequence[Record]] = ()) -> None:
+        has_steps = all(
+            record.get("step") is not None for each in (*earlier_curves, curve) for record in each
+        )
         self.plt.clear_data()
         self.plt.frame(False)
+        series = [(each, "loss", "gray", "braille") for each in earlier_curves]
+        series += [(curve, "loss", "cyan", "braille"), (curve, "val_loss", "orange", "dot")]
         ends = []
-        for name, colour, marker in (("loss", "cyan", "braille"), ("val_loss", "orange", "dot")):
+        for records, name, colour, marker in series:
             points = [
                 (record["step"] or 0 if has_steps else place, value)
-                for place, record in enumerate(curve, start=1)
+                for place, record in enumerate(records, start=1)
                 if (value := record.get(name)) is not None
             ]
             if points:
@@ -36,7 +40,8 @@ class LossChart(PlotextPlot):
                 ]
         if ends:
             self._label_axes(*zip(*ends, strict=True))
-        self.border_subtitle = "by step" if has_steps else "by record"
+        axis = "by step" if has_steps else "by record"
+        self.border_subtitle = f"{axis}; earlier stages in grey" if earlier_curves else axis
         self.refresh()
 
     def _label_axes(self, steps: Sequence[float], losses: Sequence[float]) -> None:

@@ -110,7 +110,7 @@ class RunScreen(LiveScreen[Picture]):
             self.query_one("#sample").display = False
             self.refresh_bindings()
         self._show_numbers(diagnosis)
-        self.query_one(LossChart).show(seen.curve)
+        self.query_one(LossChart).show(seen.curve, seen.earlier_curves)
         for gauge in self.query(Gauge):
             gauge.show(seen.curve)
         self.query_one("#gauges").display = any(gauge.display for gauge in self.query(Gauge))
@@ -151,6 +151,8 @@ class RunScreen(LiveScreen[Picture]):
         step, total, left = diagnosis.step or 0, diagnosis.total_steps, values.get("seconds_left")
         self.query_one(ProgressBar).update(total=total or 1, progress=step if total else 0)
         steps = f"step {step:,}" + (f"/{total:,}" if total else "")
+        if diagnosis.stage > 1:
+            steps = f"stage {diagnosis.stage}, {steps}"
         self.query_one("#steps", Static).update(f"{steps}, {fmt.duration(left)} left" if left else steps)
 
     def action_back(self) -> None:

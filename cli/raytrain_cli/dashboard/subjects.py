@@ -34,6 +34,7 @@ class Picture:
     sample: Sample | None = None
     trouble: str | None = None
     is_redacted: bool = False  # it is somebody else's, and has neither log nor samples
+    earlier_curves: list[list[Record]] = field(default_factory=list)  # of a script's earlier stages
 
 
 def service_trouble() -> str | None:
@@ -49,7 +50,16 @@ class FileSubject:
         diagnosis, new_lines = diagnose(trail), list(lines)
         lines.clear()
         about = f"{trail.format} log" if trail.format else "No line in a known format yet"
-        return Picture(self._path.name, diagnosis.headline, about, trail.records, diagnosis, new_lines)
+        earlier = [stage.records for stage in trail.earlier_stages]
+        return Picture(
+            self._path.name,
+            diagnosis.headline,
+            about,
+            trail.records,
+            diagnosis,
+            new_lines,
+            earlier_curves=earlier,
+        )
 
 
 class RunSubject:
@@ -76,6 +86,7 @@ class RunSubject:
             max(samples, key=lambda sample: sample.step, default=None),
             None if run.state.is_final else service_trouble(),
             run.is_redacted,
+            [stage.curve for stage in insight.earlier_stages],
         )
 
     def pause_or_resume(self) -> str:

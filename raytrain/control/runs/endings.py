@@ -66,7 +66,8 @@ def _handle_outcome(store: Store, attempt: OpenAttempt, ending: Ending) -> Endin
         detail = attempt.yield_reason or store.runs.request_reason(run_id) or ending.detail or "resumed"
         return Ending(ending.outcome, detail)
     if ending.outcome is Outcome.FINISHED:
-        return kind_of(store, run_id).finished(store, run_id)
+        finished = kind_of(store, run_id).finished(store, run_id)
+        return finished._replace(detail=finished.detail or ending.detail)
     if ending.outcome is Outcome.OUT_OF_MEMORY:
         return kind_of(store, run_id).after_out_of_memory(store, run_id, ending)
     if ending.unusable_gpu:

@@ -209,7 +209,8 @@ def _ending_of(exited: Exit, *, is_lease: bool, time_limit: float | None) -> End
             return Ending(outcome, f"it reached its time limit of {fmt.duration(time_limit)}")
         return Ending(outcome, exited.cause)
     if exited.code == 0:
-        return Ending(Outcome.FINISHED)
+        # A script may go on after one of its parts has failed.
+        return Ending(Outcome.FINISHED, exited.cause and f"exit code 0 after an error: {exited.cause}")
     if exited.code is None:
         return Ending(Outcome.FAILED, exited.cause)
     detail = _describe_exit_code(exited.code)

@@ -40,7 +40,7 @@ class Ane:
         elif norm := _GRAD_NORM.match(line):
             self._attempts.amend(record_of([("grad_norm", norm[1])], {}))
         elif "=== ANE" in line:
-            self._attempts.start()
+            self._attempts.note_start_line()
             self._attempts.format = FORMAT
         elif "=== Efficiency Report" in line:
             self._attempts.finish(FORMAT, {})

@@ -83,9 +83,12 @@ def _kind_of(record: Record) -> str | None:
 
 
 def _tell(attempts: LoggedAttempts, kind: str | None, record: Record) -> None:
-    if kind:
-        tell = {"train": attempts.train, "eval": attempts.validate, "closing": attempts.finish}[kind]
-        tell(FORMAT, record)
+    if kind == "train":
+        attempts.train(FORMAT, record)
+    elif kind == "eval":
+        attempts.validate(FORMAT, record)
+    elif kind == "closing":
+        attempts.finish(FORMAT, record)
 
 
 def is_trainer_state(start: str) -> bool:

@@ -29,8 +29,7 @@ class Nanotron:
             # Nothing marks the end of its lines, but each has these fields.
             is_whole = line.endswith("\n") or {"lr", "grad_norm", "tflops_per_gpu"} <= record.keys()
             if "loss" in record and is_whole and not is_repeat:
-                self._attempts.progress(int(step[1]), int(step[2]))
-                self._attempts.train(FORMAT, record)
+                self._attempts.step(FORMAT, record, int(step[2]))
         elif "[Start training]" in line and (total := _TOTAL.search(line)):
             self._attempts.announce(FORMAT, int(total[1]))
         else:

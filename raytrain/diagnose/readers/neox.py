@@ -37,9 +37,10 @@ class NeoX:
             if "loss" not in record and record.get("nan_steps"):
                 record["loss"] = None  # a loss that was NaN all through the interval is left out
             self._timers = {}
-            self._attempts.progress(int(step[1]), int(step[2]))
             if "loss" in record:
-                self._attempts.train(FORMAT, record)
+                self._attempts.step(FORMAT, record, int(step[2]))
+            else:
+                self._attempts.progress(int(step[1]), int(step[2]))
         elif "loss value" in line and (result := _EVALUATION.search(line)):
             name = "val_loss" if result[1] == "validation" else "test_loss"
             at = result[2] or self._attempts.last_record.get("step")

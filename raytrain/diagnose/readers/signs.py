@@ -58,6 +58,7 @@ _HINTS = (
     "Hangup",
     "Quit",
 )
+_RESUMING = re.compile(r"(?i)\bresum(?:ing|ed)\b|Continuing training from")
 _PACKING = re.compile(r"(?i)\bpacking\b")
 _PACKING_IS_FINE = re.compile(r"""(?i)packing['"]?\s*[=:]\s*false|implementation['"]?\s*[=:]\s*['"]?flash""")
 _FLASH = re.compile(r"(?i)flash[ _-]?(attention|attn)")
@@ -74,7 +75,7 @@ class Signs:
     def read(self, line: str) -> bool:
         """True if the attempt may be another from here on."""
         if any(start in line for start in _STARTS):
-            self._attempts.start()
+            self._attempts.note_start_line()
             return True
         self._read_notices(line)
         failure = self._failure_in(line)
@@ -90,7 +91,10 @@ class Signs:
         self._steps_since += 1
 
     def _read_notices(self, line: str) -> None:
-        if "acking" in line.lower() and _PACKING.search(line) and _FLASH.search(line):
+        lower = line.lower()
+        if ("resum" in lower or "continuing" in lower) and _RESUMING.search(line):
+            self._attempts.note_resuming()
+        if "acking" in lower and _PACKING.search(line) and _FLASH.search(line):
             self._attempts.packs_without_flash |= not _PACKING_IS_FINE.search(line)
         if "cpu_throttle" in line and (throttle := _THROTTLE.search(line)):
             self._attempts.throttle_percent = int(throttle[1])
@@ -104,22 +108,22 @@ class Signs:
         if self._lines_left and (exception := _EXCEPTION.match(line.strip())):
             text = exception[1]
             if OUT_OF_MEMORY.search(text):
-                return Failure("out_of_memory", _short(text))
-            return Failure("killed" if _KILLED.search(text) else "traceback", _short(text))
+                return Failure("out_of_memory", shortened(text))
+            return Failure("killed" if _KILLED.search(text) else "traceback", shortened(text))
         if self._lines_left:
             self._lines_left -= 1
             is_cut_off = line[:1].strip() and _KILLED.search(line)  # its own lines are indented
-            return Failure("killed", _short(line)) if is_cut_off and "  File " not in line else None
+            return Failure("killed", shortened(line)) if is_cut_off and "  File " not in line else None
         if not any(hint in line for hint in _HINTS) or "arning" in line:
             return None
         if found := OUT_OF_MEMORY.search(line):
-            return Failure("out_of_memory", _short(line[max(0, line.rfind("]", 0, found.start()) + 1) :]))
-        return Failure("killed", _short(line)) if _KILLED.search(line) else None
+            return Failure("out_of_memory", shortened(line[max(0, line.rfind("]", 0, found.start()) + 1) :]))
+        return Failure("killed", shortened(line)) if _KILLED.search(line) else None
 
     def unfinished_traceback(self) -> bool:
         return self._steps_since <= MAX_LATE_STEPS and not self._is_harmless
 
 
-def _short(text: str) -> str:
+def shortened(text: str) -> str:
     text = " ".join(text.split()).lstrip(": ")
     return text if len(text) <= MAX_CAUSE_CHARS else f"{text[: MAX_CAUSE_CHARS - 1]}…"

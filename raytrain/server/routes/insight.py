@@ -15,8 +15,10 @@ from raytrain.control.upkeep.health import health_of_loops, warnings_about
 from raytrain.data.estimate import SourceEstimate, estimate
 from raytrain.diagnose.native_runs import trail_of
 from raytrain.diagnose.report import diagnose
+from raytrain.diagnose.trail import MAX_STAGES
 from raytrain.errors import BadInput
 from raytrain.home import Home
+from raytrain.metrics import CURVE_POINTS
 from raytrain.server.auth.access import MEMBER, RunId, Seen, Who
 from raytrain.server.schemas import Body, json_answer
 from raytrain.spec import cost, parse_spec
@@ -29,8 +31,6 @@ from raytrain.types.findings import Diagnosis, Insight
 from raytrain.types.previews import MAX_DOCUMENTS, Preview
 from raytrain.types.status import Outlook
 from raytrain.types.users import Caller
-
-POINTS = 1000  # the diagnosis always reads as many, so that every view has the same findings
 
 
 class Draft(Body):
@@ -56,11 +56,13 @@ def insight_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
         """The diagnosis is made from what the caller sees, so it quotes nothing else."""
         with store.snapshot():
             run = seen.detail(run_id)
-            records, train_records, eval_records = store.curves.thinned(run_id, POINTS)
+            records, train_records, eval_records = store.curves.thinned(run_id, CURVE_POINTS)
             records = seen.curve(run_id, records)
-            trail = trail_of(run, records, train_records, eval_records, warnings_about(health_of_loops(home)))
+            stages = store.stages.earlier(run_id, MAX_STAGES)
+            warnings = warnings_about(health_of_loops(home))
+            trail = trail_of(run, records, train_records, eval_records, warnings, stages)
             samples = [] if run.is_redacted else store.history.samples(run_id)
-            return Insight(run, records, diagnose(trail), samples)
+            return Insight(run, records, diagnose(trail), samples, stages)
 
     @router.get("/runs/{run}/insight", response_model=Insight, **MEMBER)
     def insight(run_id: RunId, seen: Seen) -> Response:

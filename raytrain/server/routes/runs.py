@@ -95,8 +95,8 @@ def run_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
 
     @router.get("/{run}/metrics", response_model=list[Record], **MEMBER)
     def metrics(run_id: RunId, seen: Seen, after: Position = 0) -> Response:
-        """Every logged step past `after`."""
-        records = store.curves.as_json(run_id, after)
+        """Every logged step, or those of its last stage that are past `after`."""
+        records = store.stages.as_json(run_id, after)
         if seen.source_aliases(run_id):
             return json_answer(seen.curve(run_id, from_json(records)))
         return Response(records, media_type="application/json")

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from raytrain.metrics import latest
+from raytrain.metrics import BEGINS_STAGE, Record
 from raytrain.store.attempts import AttemptId, OpenAttempt
 from raytrain.store.columns import from_json, to_json
 from raytrain.store.results.curves import Curves
 from raytrain.store.results.history import History
+from raytrain.store.results.stages import Stages
 from raytrain.types.commands import Exit, Holding, Keeper, StatusReport
 from raytrain.types.runs import Slot, Worker
 from raytrain.utils.sqlite import Database
@@ -23,8 +24,11 @@ class KeeperStanding(NamedTuple):
 
 
 class Keepers:
-    def __init__(self, db: Database, history: History, curves: Curves) -> None:
-        self._db, self._history, self._curves = db, history, curves
+    def __init__(self, db: Database, history: History, curves: Curves, stages: Stages) -> None:
+        self._db = db
+        self._history = history
+        self._curves = curves
+        self._stages = stages
 
     def of(self, run_id: str) -> Keeper | None:
         text = self._db.value("SELECT keeper FROM runs WHERE id = ?", run_id)
@@ -101,16 +105,27 @@ class Keepers:
             to_json({0: news.readings}),
         )
         self._history.add_lines(run_id, news.lines, is_output=True)
+        values: Record = {}
         for record in news.records:
-            if self._curves.fit_in(run_id, record):
-                self._history.add_event(run_id, "curve", f"it begins again at step {record['step']:,.0f}")
-        told = {"step": news.step, "total_steps": news.total_steps, "last_step": news.total_steps}
-        values = {name: value for name, value in latest(news.records).items() if name in _SHOWN}
-        values |= {
-            name: n for name, n in (told | {"step_seconds": news.step_seconds}).items() if n is not None
-        }
+            values |= self._add_record(run_id, record)
+        if news.step is not None:  # A stage of unknown length does not keep that of the one before.
+            values |= {"step": news.step, "total_steps": news.total_steps, "last_step": news.total_steps}
+        if news.step_seconds is not None:
+            values["step_seconds"] = news.step_seconds
         for column, value in values.items():
             self._db.write(f"UPDATE runs SET {column} = ? WHERE id = ?", value, run_id)
+
+    def _add_record(self, run_id: str, record: Record) -> Record:
+        """Returns what changes among the run's own columns."""
+        shown: Record = {}
+        if self._stages.begins_one(run_id, record):
+            self._stages.close(run_id)
+            self._history.add_event(run_id, "curve", f"stage {self._stages.current(run_id)} begins")
+            shown = dict.fromkeys(_SHOWN)
+        record = {name: value for name, value in record.items() if name != BEGINS_STAGE}
+        if self._curves.fit_in(run_id, record):
+            self._history.add_event(run_id, "curve", f"it begins again at step {record['step']:,.0f}")
+        return shown | {name: record[name] for name in _SHOWN if name in record}
 
     def note_exit(self, attempt: AttemptId, ending: Exit, at: float) -> None:
         """Once the attempt is closed. The service may have been away when the command ended."""

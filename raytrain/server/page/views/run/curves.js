@@ -20,8 +20,12 @@ const USUAL_CHARTS = [
 const USUAL_METRICS = [LOSS_CHART, ...USUAL_CHARTS].flatMap((chart) => Object.keys(chart.lines));
 
 export function Curves({ insight }) {
-  const { run, curve, diagnosis } = insight;
+  const { run, diagnosis } = insight;
   const [query, changeQuery] = useQuery();
+  // Each stage of a script counts its own steps, so the charts show one at a time.
+  const stages = [...insight.earlier_stages, { number: diagnosis.stage, curve: insight.curve }];
+  const stage = stages.find((each) => String(each.number) === query.stage) ?? stages.at(-1);
+  const { curve } = stage;
   if (curve.length === 0) {
     return null;
   }
@@ -35,7 +39,7 @@ export function Curves({ insight }) {
       const records = curve.filter((record) => typeof record[metric] === "number");
       return { name, points: records.map((record) => [toX(record.step), record[metric]]) };
     });
-    const key = Object.keys(chart.lines).join();
+    const key = [stage.number, ...Object.keys(chart.lines)].join();
     return html`
       <${LineChart} key=${key} title=${chart.title} lines=${lines} settings=${settings} height=${height} />
     `;
@@ -59,8 +63,17 @@ export function Curves({ insight }) {
   const uncharted = otherMetrics.filter((metric) => !isCharted(metric));
   const choices = [{ value: "", label: "Choose a metric" }, ...uncharted.toSorted()];
   const addChart = (metric) => changeQuery({ charts: [...addedNames, encodeURIComponent(metric)].join() });
+  const stageChoice = html`
+    <${Select}
+      label="Stage"
+      options=${stages.map((each) => ({ value: String(each.number), label: `${each.number} of ${diagnosis.stage}` }))}
+      value=${String(stage.number)}
+      onValue=${(number) => changeQuery({ stage: number })}
+    />
+  `;
   return html`
     <${ChartSettings} settings=${settings} query=${query} changeQuery=${changeQuery}>
+      ${stages.length > 1 && stageChoice}
       <${Select} label="Add a chart" options=${choices} value="" onValue=${addChart} />
     <//>
     ${renderChart(LOSS_CHART, 260)}
