@@ -72,8 +72,8 @@ export function Curves({ insight }) {
     />
   `;
   return html`
+    ${stages.length > 1 && html`<div class="actions">${stageChoice}</div>`}
     <${ChartSettings} settings=${settings} query=${query} changeQuery=${changeQuery}>
-      ${stages.length > 1 && stageChoice}
       <${Select} label="Add a chart" options=${choices} value="" onValue=${addChart} />
     <//>
     ${renderChart(LOSS_CHART, 260)}
