@@ -18,8 +18,8 @@ from raytrain.training.devices import peak_tflops, use_own_stream
 from raytrain.training.fast.compiling import why_compiling_cannot_work
 from raytrain.training.fast.proof import ProofStore
 from raytrain.training.interfaces import Batches, CheckpointStorage, Reporter
-from raytrain.training.models.causality import find_leak
 from raytrain.training.models.custom_code import CustomModel
+from raytrain.training.objectives.causality import find_leak
 from raytrain.training.plan import choose_plan
 from raytrain.training.process_group import ProcessGroup
 from raytrain.training.step import Learner

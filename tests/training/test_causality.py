@@ -10,8 +10,8 @@ import torch
 
 from raytrain.errors import BadInput
 from raytrain.training import preparing
-from raytrain.training.models.causality import find_leak
 from raytrain.training.models.custom_code import CustomModel
+from raytrain.training.objectives.causality import find_leak
 from raytrain.training.objectives.next_token import inputs_of
 from raytrain.types.token_flags import STARTS_EXAMPLE
 
