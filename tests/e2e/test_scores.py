@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from raytrain import BadInput, Client, Forbidden
 from tests.support.llama_cpp import assert_the_same, llama_server
 from tests.support.models import measured, task_in, write_model
-from tests.support.samples import documents, minimal_pairs, questions, write_records
+from tests.support.samples import documents, essays, minimal_pairs, questions, write_records, write_texts
 from tests.support.service import ENDLESS, RAYTRAIN, eventually
 from tests.support.tools import needs
 
@@ -230,3 +230,44 @@ def test_llama_cpp_gives_the_ids_and_the_greedy_text_of_a_model_and_its_fine_tun
         assert (
             ask("/v1/chat/completions", messages=CHAT[:1], temperature=0)["choices"][0]["message"] == CHAT[1]
         )
+
+
+def test_a_folder_a_second_name_and_the_items_that_were_trained_on(service, tmp_path):
+    texts = essays(60, words=20)
+    items = [{"context": text.rpartition(" ")[0], "continuation": text.rpartition(" ")[2]} for text in texts]
+    (tmp_path / "suite").mkdir()
+    write_records(tmp_path / "suite/seen.jsonl", [*items[:3], *items[50:55]])
+    write_records(tmp_path / "suite/new.jsonl", items[55:58])
+    corpus = write_texts(tmp_path / "corpus.jsonl", texts[:50] * 2)
+    data = f"data.sources=[{{path: {corpus}, deduplicate: exact}}]", "data.validation=0"
+    run = service.finish(service.submit(*data, f"eval={{tasks: [{tmp_path / 'suite'}], limit: 5}}")).id
+    (source,) = service.client.show(run).provenance.sources
+    assert (source.cleaning, source.counts["duplicates"], source.is_counted_whole) == (
+        {"deduplicate": "exact"},
+        50,
+        True,
+    )
+    assert "eval/suite,first-5/acc" in service.client.metrics(run)[-1]
+
+    again = f"{{path: {tmp_path / 'suite/seen.jsonl'}, name: again}}"
+    done = service.json("eval", run, "--on", tmp_path / "suite", "--on", again, "--limit", "5", "--wait")
+    results = {each["task"]: each for each in done["results"]}
+    assert done["attempts"] == 0
+    assert {name: (each["count"], each["seen_in_training"]) for name, each in results.items()} == {
+        "new": (3, 0),
+        "seen": (5, 3),
+        "suite": (8, 3),
+        "again": (5, 3),
+    }
+    likelihoods = {name: each["metrics"]["log_likelihood"] for name, each in results.items()}
+    assert likelihoods["suite"] == pytest.approx((likelihoods["new"] + likelihoods["seen"]) / 2)
+    last = service.client.metrics(run)[-1]
+    assert (
+        last["eval/again,first-5/log_likelihood"]
+        == last["eval/seen,first-5/log_likelihood"]
+        == likelihoods["seen"]
+    )
+
+    corpus.unlink()  # The cache still has its tokens.
+    (result,) = service.json("eval", run, "--on", tmp_path / "suite/seen.jsonl", "--wait")["results"]
+    assert (result["count"], result["seen_in_training"]) == (8, 3)

@@ -137,6 +137,21 @@ def test_a_named_task_is_as_lm_eval_defines_it(model, tmp_path, monkeypatch):
         harness._build("gsm8k", None, None, 0, 48)
 
 
+@pytest.mark.parametrize("splits", [{}, {"fewshot_split": "train"}])
+def test_no_item_of_a_named_task_is_its_own_shot(tmp_path, splits):
+    path = write_records(tmp_path / "task.jsonl", records := questions(3))
+    config = config_for(path, "choices")
+    del config["fewshot_split"]
+    config["dataset_kwargs"]["data_files"]["train"] = str(path)
+    (tmp_path / "own.yaml").write_text(json.dumps(config | splits))
+    read = harness._build(str(tmp_path / "own.yaml"), None, 2, 4, 48)
+    for item, record in zip(read.task.items, records, strict=True):
+        assert item.requests[0][0].count(record["query"]) == 1
+        assert item.requests[0][0].count("\n\n") == 2
+    assert "their own answer as a shot" in read.departures[0]
+    assert read.texts == [(each["query"], f" {each['choices'][each['gold']]}") for each in records]
+
+
 def test_a_groups_mean_counts_its_tasks_alike(model, tmp_path, monkeypatch):
     from lm_eval.tasks import TaskManager
 

@@ -32,11 +32,14 @@ def _default_of(field):
 def spec_keys(*section):
     """Without a section, the keys at the top that are none. A source's keys are those of data.sources."""
     keys, prefix = keys_of(Spec), tuple(section[0].split(".")) if section else ()
-    lists = {("data", name) for name in ("sources", "validation", "test")} - {prefix} | {("eval", "tasks")}
+    lists = {("data", "sources"), ("data", "validation"), ("data", "test"), ("eval", "tasks")} - {prefix}
     sections = {key[:1] for key in keys if len(key) > 1}
     rows = []
     for key, field in keys.items():
         is_inside = key[: len(prefix)] == prefix != key and (len(key) < 3 or key[:2] not in lists)
+        is_inside = is_inside and "decontaminate" not in key[:-1]  # Its items are tasks.
+        if prefix == ("eval", "tasks") and ("data", "sources", *key[2:]) in keys:
+            continue  # A task shares these with a source.
         if is_inside if prefix else key[:1] not in sections:
             assert field.description, f"{key} needs a docstring"
             meaning, _, told = " ".join(field.description.split()).partition(" Default: ")

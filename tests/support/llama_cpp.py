@@ -16,6 +16,7 @@ TEXTS = (
     "A café owner naïvely paints; Æsop's São Paulo, 東京 and Привет.",
     "def f(x):\n\tif x >= 12345:  # it's\r\n        return {'a': [1, 2.5]}\n\n\n",
     "So 🙂, 👩‍👩‍👧 and 🇳🇴!!  Two spaces ",
+    "लड़की किताब पढ़ती है। كَتَبَ தமிழ் น้ำ",
 )
 
 

@@ -105,3 +105,20 @@ def minimal_pairs(count, seed=0):
     return [
         {"sentence_good": f"{text}.", "sentence_bad": f"{text.replace('s ', ' ', 1)}."} for text in firsts
     ]
+
+
+def numbered(count, first=0):
+    """Lines that differ from each other, and of which none is a part of another."""
+    return [
+        f"Note {number}: the café has {number * 7 % 101} chairs." for number in range(first, first + count)
+    ]
+
+
+def write_texts(path, texts):
+    return write_records(path, [{"text": text} for text in texts])
+
+
+def essays(count, words=120, seed=0):
+    """Texts that share no long run of words."""
+    rng = random.Random(seed)
+    return [" ".join(f"w{rng.randrange(5000)}" for _ in range(words)) for _ in range(count)]

@@ -27,7 +27,9 @@ function TaskTable({ results }) {
     ),
   ];
   if (results.some((result) => result.seen_in_training !== null)) {
-    columns.push(numberColumn("Items in its training text", (result) => format.integer(result.seen_in_training)));
+    columns.push(
+      numberColumn("Items in its training text", (result) => format.integer(result.seen_in_training)),
+    );
   }
   return html`
     <section class="scores">
