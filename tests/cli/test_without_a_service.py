@@ -84,7 +84,10 @@ def test_plan_says_what_would_make_a_run_fit(user):
 
 def test_preview_shows_what_has_a_loss_and_exits_2_where_a_run_would_fail(user):
     record = {"instruction": "[red]Hi\x1b[2J", "output": "Ho", "score": 3}
-    path, changes = user.folder / "d.jsonl", ("data.sources=[d.jsonl]", "train.seq_len=64", "train.steps=1")
+    path, changes = (
+        user.folder / "d.jsonl",
+        ("data.sources=[d.jsonl]", "data.validation=0", "train.seq_len=64", "train.steps=1"),
+    )
     path.write_text(f"{json.dumps(record)}\n" * 9)
     shown = user.cli("preview", user.spec, *changes, "--count", 1)
     assert (

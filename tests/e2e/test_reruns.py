@@ -71,6 +71,18 @@ def test_a_fork_onto_other_text_begins_a_validation_curve_of_its_own(service):
     assert "overfitting" not in {each.code for each in service.client.diagnosis(other).findings}
 
 
+def test_a_fork_cannot_hold_out_what_its_parent_was_trained_on(service):
+    parent = service.finish(service.submit("train.steps=2")).id
+    other = write_corpus(service.folder / "other.txt", 50, seed=5)
+    swapped = service.client.fork(
+        parent, ["train.steps=3", f"data.sources=[{other}]", f"data.validation=[{service.corpus}]"]
+    )
+    failed = service.until(swapped.id, lambda run: run.state == "failed")
+    assert f"cannot be held out, since the parent run {parent} was trained on it" in failed.reason
+    wider = service.finish(service.client.fork(parent, ["train.steps=3", "data.validation=0.2"]).id)
+    assert [event for event in wider.events if "was trained on some of what is held out now" in event.message]
+
+
 def test_a_runs_time_leaves_out_its_pause(service):
     service.reach(run := service.submit(ENDLESS), 1)
     service.client.pause(run)

@@ -174,3 +174,9 @@ def test_what_raytrain_derives_follows_an_override(neox):
     spec = load_spec(values, ["model.hidden=40", "model.heads=2", "train.steps=9", "train.seq_len=64"]).spec
     assert (spec.model.kv_heads, spec.model.deviation(spec.model.init)) == (2, 0.1)
     assert spec.schedule.decay_window(9) == (2, 7)
+
+
+def test_paths_that_are_both_trained_on_and_scored_become_a_share(neox):
+    result = neox(train_data_paths=["a"], valid_data_paths=["a"], test_data_paths=["b"])
+    assert (result.spec.data.validation, [each.path for each in result.spec.data.test]) == (0.001, ["b"])
+    assert "valid_data_paths names data that is trained on" in result.report

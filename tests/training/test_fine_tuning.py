@@ -65,10 +65,11 @@ def test_lora_resumes_exactly_and_its_adapter_gives_the_merged_model(bench, chat
 def test_a_packed_batch_has_the_loss_of_its_answers_taken_one_by_one(bench, tmp_path, family, fused):
     records = chats(12)
     source = f"[{write_records(tmp_path / 'few.jsonl', records)}]"
-    changes = (f"data.sources={source}", f"data.validation={source}", "train.seq_len=512", "train.steps=1")
-    changes += (f"model.family={family}", "model.init=0.3", f"train.fused_loss={fused}", "optimizer.lr=0")
-    rows = len(bench(*changes).train().cache.loader(bench(*changes).pinned).validation()[0].sequences)
-    run = bench(*changes, f"train.batch_size={rows}", "train.micro_batch_size=2").train()
+    changes = ("train.seq_len=512", "train.steps=1", "train.micro_batch_size=2", "optimizer.lr=0")
+    changes += (f"model.family={family}", "model.init=0.3", f"train.fused_loss={fused}")
+    validated = bench(*changes, f"data.validation={source}").train()
+    rows = len(validated.cache.loader(validated.pinned).validation()[0].sequences)
+    run = bench(*changes, f"data.sources={source}", "data.validation=0", f"train.batch_size={rows}").train()
     folder = with_tokenizer(run)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     total = count = 0
@@ -84,7 +85,7 @@ def test_a_packed_batch_has_the_loss_of_its_answers_taken_one_by_one(bench, tmp_
         targets = sum(label >= 0 for label in labels)
         total += targets * model(torch.tensor([ids]), labels=torch.tensor([labels])).loss.item()
         count += targets
-    assert rows < 6 and [run.records[0]["loss"], run.records[0]["val_loss"]] == pytest.approx(
+    assert rows < 6 and [run.records[0]["loss"], validated.records[0]["val_loss"]] == pytest.approx(
         [total / count] * 2, rel=1e-5
     )
 

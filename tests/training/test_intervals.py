@@ -87,7 +87,7 @@ def test_checkpoints_that_are_kept_come_with_each_validation_and_not_by_the_cloc
 
 def test_a_run_without_an_end_validates_as_often_as_is_cheap(bench):
     assert (
-        bench("train.steps=null", "schedule={kind: constant, warmup: 0}").pinned.spec.train.eval_every == 100
+        bench("train.steps=null", "schedule={kind: constant, warmup: 0}").pinned.spec.train.eval_every == 200
     )
 
 

@@ -18,6 +18,7 @@ from raytrain.control.accounts.quotas import Quotas, access_policy_of
 from raytrain.control.fitting.resources import refitted
 from raytrain.control.kinds import KINDS
 from raytrain.control.models.forks import reset_inherited_validation
+from raytrain.control.models.inherited_data import check_held_out_data
 from raytrain.control.models.weights import Weights
 from raytrain.control.specs import spec_of
 from raytrain.control.upkeep.ballast import drop_ballast
@@ -174,6 +175,7 @@ class Preparation:
     def _record_pinned(self, request: PrepareRequest, pinned: Pinned) -> None:
         needs = [astuple(need) for need in _all_needs(request, pinned.spec, pinned.plan)]
         recipes = {recipe.id: recipe for recipe in pinned.recipes}
+        warnings = pinned.warnings + check_held_out_data(self._store, pinned)
         with self._store.transaction():
             if not self._store.tokens.is_open(request):
                 return
@@ -184,7 +186,7 @@ class Preparation:
                 reset_inherited_validation(self._store, request.id, pinned.spec, pinned.plan)
             for note in pinned.notes:
                 self._store.history.add_event(request.id, "data", note)
-            for warning in pinned.warnings:
+            for warning in warnings:
                 self._store.history.add_event(request.id, "warning", warning)
 
     def _target_of(self, request: PrepareRequest, spec: Spec, plan: DataPlan) -> _Target:

@@ -208,6 +208,13 @@ class DataLoader:
             if len(layout.shards) > 1:
                 yield from layout.warnings(source.name, self._spec.train.seq_len)
 
+    def later_counts(self) -> Iterator[str]:
+        """The same for what was held out and left out."""
+        for source in self._plan.sources:
+            layout = self._mapped.supply.layout(source.key, 0, 0)
+            if source.window_tokens and len(layout.shards) > 1 and layout.counts:
+                yield f"{source.name} has {layout.counts_in_words}"
+
     def _gather(self, steps: range) -> Ids:
         size, seq_len = self._spec.train.batch_size, self._spec.train.seq_len
         low, width = self._rows.start, self._rows.stop - self._rows.start

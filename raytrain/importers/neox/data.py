@@ -1,12 +1,14 @@
 """GPT-NeoX's data and tokenizer."""
 
 from pathlib import PurePosixPath
+from typing import Any
 
 from raytrain.importers.config import FLAG, NUMBER, TEXT
 from raytrain.importers.draft import GPT2_TOKENIZER, SpecDraft
 from raytrain.importers.mixtures import ImportedMixture, listed, set_sources, set_split, source, take_paths
 
 GPT2_VOCAB = 50257
+HELD_OUT_SHARE = 0.001
 _UNUSED = "not read with this kind of data"
 
 
@@ -22,9 +24,20 @@ def carry_data(draft: SpecDraft) -> None:
         config.ignore_all({_UNUSED: "valid_data_paths valid_data_weights test_data_paths test_data_weights"})
         return
     set_sources(draft, {0: training})
-    draft.set("data.validation", listed(_mixture(draft, "valid", "data.validation")) or 0)
-    draft.set("data.test", listed(_mixture(draft, "test", "data.test")) or None)
+    draft.set("data.validation", _held_out(draft, "valid", "data.validation", training) or 0)
+    draft.set("data.test", _held_out(draft, "test", "data.test", training) or None)
     config.ignore_all({_UNUSED: "data_path split"})
+
+
+def _held_out(
+    draft: SpecDraft, part: str, to: str, training: ImportedMixture
+) -> list[dict[str, Any]] | float:
+    """Pythia's configs score the data that they train on, which would leave nothing to train on here."""
+    mixture = _mixture(draft, part, to)
+    if set(mixture.sources).isdisjoint(training.sources):
+        return listed(mixture)
+    draft.warn(f"{part}_data_paths names data that is trained on, so a share is held out instead.", at=to)
+    return HELD_OUT_SHARE
 
 
 def _mixture(draft: SpecDraft, part: str, to: str) -> ImportedMixture:

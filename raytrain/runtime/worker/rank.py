@@ -104,6 +104,8 @@ def _train(assignment: Assignment, slot: Slot, recorder: Recorder, reporter: Ran
         if result != "yielded":
             for warning in loader.later_warnings():
                 reporter.log(f"warning: {warning}")
+            for line in loader.later_counts():
+                reporter.log(f"data: {line}")
         return result
 
 

@@ -1,0 +1,62 @@
+"""A run that starts from another's weights has also seen what that one was trained on."""
+
+from collections.abc import Iterable
+
+from raytrain.control.models.provenance import entries_of
+from raytrain.control.models.weights import run_and_step
+from raytrain.data.cache.entries import CacheEntrySpec
+from raytrain.data.cache.pinning import Pinned
+from raytrain.data.selection.rules import Shares
+from raytrain.errors import DataError
+from raytrain.store import Store
+
+
+def check_held_out_data(store: Store, pinned: Pinned) -> list[str]:
+    """Refuses a fork that turns a file of its parent's training into held-out data. Returns warnings."""
+    spec = pinned.spec
+    start = run_and_step(spec.checkpoint.start or spec.model.base)
+    if not start or not store.runs.exists(start[0]):
+        return []
+    parent = start[0]
+    entries = [(use, entry) for use, _, _, entry in entries_of(store, parent)]
+    trained = [entry for use, entry in entries if use == "training"]
+    trained_files = _digests_of(trained)
+    scored_files = _digests_of(entry for use, entry in entries if use != "training")
+
+    warnings = []
+    count = len(pinned.plan.sources)
+    for entry in pinned.recipes[count:]:
+        seen = [file for file in entry.corpus.files if file.size and file.digest in trained_files]
+        # A fine-tune may mean to measure what it forgets, and the fork of an old run has to go on as it was.
+        if spec.checkpoint.start and any(file.digest not in scored_files for file in seen):
+            raise DataError(
+                f"{seen[0].path} cannot be held out, since the parent run {parent} was trained on it"
+            )
+        if seen:
+            warnings.append(
+                f"{parent} was trained on {seen[0].path}, so the loss on it is not of unseen text"
+            )
+    for entry in pinned.recipes[:count]:
+        if any(_holds_out_more(entry, earlier) for earlier in trained):
+            warnings.append(
+                f"{parent} held out another part of {entry.corpus.location}, and was trained on some of what "
+                "is held out now, so the loss on that is not of unseen text"
+            )
+    return warnings
+
+
+def _digests_of(entries: Iterable[CacheEntrySpec]) -> set[str]:
+    return {file.digest for entry in entries for file in entry.corpus.files}
+
+
+def _holds_out_more(entry: CacheEntrySpec, earlier: CacheEntrySpec) -> bool:
+    if not entry.held_out or _digests_of([entry]).isdisjoint(_digests_of([earlier])):
+        return False
+    return _choice_of(entry) != _choice_of(earlier)
+
+
+def _choice_of(entry: CacheEntrySpec) -> tuple[float, Shares | None, object]:
+    """What decides which text of its files is held out."""
+    if entry.selection is None:
+        return entry.held_out, None, None
+    return entry.held_out, entry.selection.shares, entry.selection.exceptions
