@@ -13,6 +13,7 @@ import shutil
 import tempfile
 import threading
 import time
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, cycle, islice
 from pathlib import Path
@@ -54,8 +55,21 @@ def documents_in(paths: list[Path]) -> list[str]:
     return documents
 
 
-def write_corpus(path: Path, documents: list[str], size: int, skip: int) -> Path:
-    endless = islice(cycle(documents), skip, None)
+def numbered(documents: Iterable[str]) -> Iterator[str]:
+    """No two are the same, so de-duplication has to remember each, and saves no tokenizing."""
+    return (f"{number} {document}" for number, document in enumerate(documents))
+
+
+def reworded(documents: Iterable[str]) -> Iterator[str]:
+    """No two are alike even in part."""
+    rng = random.Random(0)
+    for document in documents:
+        words = document.split(" ")
+        rng.shuffle(words)
+        yield " ".join(words)
+
+
+def write_corpus(path: Path, endless: Iterator[str], size: int) -> Path:
     with path.open("w") as file:
         while file.tell() < size:
             file.write(json.dumps({"text": next(endless)}) + "\n")
@@ -80,9 +94,9 @@ class PeakMemory(threading.Thread):
                     time.sleep(0.05)
 
 
-def build(client: Client, corpus: Path, tokenizer: str) -> tuple[str, int, float]:
+def build(client: Client, corpus: Path, tokenizer: str, **cleaning: object) -> tuple[str, int, float]:
     """From the request to the last shard: hashing, reading, tokenizing and writing."""
-    data = {"sources": [str(corpus)], "tokenizer": tokenizer, "validation": 0}
+    data = {"sources": [{"path": str(corpus), **cleaning}], "tokenizer": tokenizer}
     spec = {"data": data, "train": {"steps": STEPS, "seq_len": SEQ_LEN, "batch_size": BATCH_SIZE}}
     began, order = time.perf_counter(), client.build_cache(spec, whole=True)
     while order.state == "building":
@@ -149,6 +163,19 @@ def compare_speeds(client: Client, home: Home, corpus: Path, tokenizer: str, fol
         print(f"  {theirs / seconds:.1f}x DataLoader with {workers} workers, at {fed / theirs / MB:.1f}M")
 
 
+def compare_cleanings(client: Client, corpus: Path, tokenizer: str, task: Path | None) -> None:
+    cleanings: list[dict[str, object]] = [{"deduplicate": "exact"}, {"deduplicate": "near"}]
+    if task:
+        cleanings.append({"decontaminate": str(task)})
+    build(client, corpus, "bytes")  # The file is then hashed, which only the first would pay for.
+    _, all_tokens, plain_seconds = build(client, corpus, tokenizer)
+    print(f"a corpus without copies: {all_tokens / plain_seconds / MB:.2f}M tokens/s")
+    for cleaning in cleanings:
+        _, tokens, seconds = build(client, corpus, tokenizer, **cleaning)
+        speed = tokens / seconds / (all_tokens / plain_seconds)
+        print(f"  {speed:.2f}x with {cleaning}, which keeps {tokens / all_tokens:.1%}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", type=Path, nargs="*")
@@ -156,6 +183,7 @@ def main() -> None:
     parser.add_argument(
         "--megabytes", type=int, nargs="*", default=[100, 1000], help="corpora for the memory figure"
     )
+    parser.add_argument("--task", type=Path, help="a task to decontaminate against")
     options = parser.parse_args()
     datasets.disable_progress_bars()
     documents = documents_in(options.texts)
@@ -166,17 +194,20 @@ def main() -> None:
         client = Client(service.url, home.token)
         client.change_settings(warm_seconds=0)  # no trainer is needed
         # Both sides are timed with their libraries and the tokenizer loaded.
-        build(client, write_corpus(folder / "first.jsonl", documents, 5 * MB, 0), options.tokenizer)
-        corpus = write_corpus(folder / "speed.jsonl", documents, 100 * MB, 1)
+        build(client, write_corpus(folder / "first.jsonl", cycle(documents), 5 * MB), options.tokenizer)
+        corpus = write_corpus(folder / "speed.jsonl", islice(cycle(documents), 1, None), 100 * MB)
         compare_speeds(client, home, corpus, options.tokenizer, folder)
+        corpus = write_corpus(folder / "distinct.jsonl", reworded(cycle(documents)), 100 * MB)
+        compare_cleanings(client, corpus, options.tokenizer, options.task)
         for size in options.megabytes:
-            corpus, memory = (
-                write_corpus(folder / "memory.jsonl", documents, size * MB, size),
-                PeakMemory(service.mark),
-            )
-            build(client, corpus, options.tokenizer)
+            corpus = write_corpus(folder / "memory.jsonl", numbered(cycle(documents)), size * MB)
+            memory = PeakMemory(service.mark)
+            build(client, corpus, options.tokenizer, deduplicate="exact")
             memory.is_done.set()
-            print(f"peak memory for a corpus of {size:,} MB: {memory.peak / MB:,.0f} MB", flush=True)
+            print(
+                f"peak memory for a corpus of {size:,} MB, de-duplicated: {memory.peak / MB:,.0f} MB",
+                flush=True,
+            )
     finally:
         launcher.stop(home)
         shutil.rmtree(folder)

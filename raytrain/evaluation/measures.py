@@ -58,7 +58,7 @@ def measure(
     if is_one_document and (windows := _interval("loss", ItemValues(-logs / encoded.tokens, encoded.tokens))):
         factor = tokens.sum() / sizes.sum() / math.log(2)
         found = {"loss": windows, "bits_per_byte": (windows[0] * factor, windows[1] * factor)}
-    intervals = {name: (float(each[0]), float(each[1])) for name, each in found.items() if each}
+    intervals = {name: _possible(name, each) for name, each in found.items() if each}
     if task.form in ("corpus", "last_word"):
         _add_perplexity(means, intervals, chance)
     is_finite = np.isfinite(logs).all()  # or the first choice would always win
@@ -73,6 +73,12 @@ def measure(
         chance={name: float(value) for name, value in chance.items()},
     )
     return Measured(score, _packed(samples if is_finite else {}))
+
+
+def _possible(name: str, interval: tuple[float, float]) -> tuple[float, float]:
+    """With few items, Student's interval reaches past a likelihood of 1."""
+    low, high = map(float, interval)
+    return (low, min(0.0, high)) if name == "log_likelihood" else (max(0.0, low), high)
 
 
 def _add_perplexity(
@@ -113,7 +119,7 @@ def mean_of(parts: Sequence[Measured], pinned: PinnedMean) -> Measured:
             else _interval_of_mean(scores, name, means[name])
         )
         if interval:
-            intervals[name] = float(interval[0]), float(interval[1])
+            intervals[name] = _possible(name, interval)
     if "perplexity" in common:
         _add_perplexity(means, intervals, chance)
     seen = [score.seen_in_training for score in scores if score.seen_in_training is not None]
@@ -203,6 +209,9 @@ def difference(first: Measured, second: Measured, metric: str, names: tuple[str,
     a, b = (ItemValues(*each[metric].astype(float)) for each in (ours, theirs))
     if (margin := _margin(a.deviations - b.deviations)) is None:
         return None
+    if metric.startswith("acc") and a.mean != b.mean and np.ptp(a.values - b.values) == 0:
+        # One model wins every item, so they show no spread. This is the exact bound on the share it may lose.
+        margin = 2 * (1 - (1 - _QUANTILE) ** (1 / len(a.values)))
     sign = 1 if metric in HIGHER_IS_BETTER else -1
     lead, leads = sign * (a.mean - b.mean), sign * (a.values - b.values)
     return Difference(

@@ -40,8 +40,9 @@ class ItemIndex:
         self._may_hold[_filter_places(self._ngrams)] = True
 
     def _ngrams_of(self, context: str, answer: str) -> Hashes:
-        question = words_of(_LABELS.sub("", context))
-        whole = question + words_of(answer)
+        context = _LABELS.sub(" ", context)
+        question = words_of(context)
+        whole = words_of(context + answer)
         texts = [whole] if len(whole) >= MIN_ITEM_WORDS else []
         if MIN_QUESTION_WORDS <= len(question) < NGRAM_WORDS:
             texts.append(question)
