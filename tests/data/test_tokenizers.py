@@ -13,7 +13,7 @@ from raytrain.data.cache.shards import map_shard
 from raytrain.data.sources.pieces import text_pieces
 from raytrain.data.tokenizers.store import TokenizerStore, bytes_tokenizer, load_pretrained, train_bpe
 from raytrain.data.tokenizers.text import encoder_of
-from raytrain.data.tokenizers.words import tokenize_by_words, word_ends_of
+from raytrain.data.tokenizers.words import token_sizes, tokenize_by_words, word_ends_of
 from raytrain.errors import DataError
 from tests.support.samples import documents, tiny_spec, write_corpus
 
@@ -60,7 +60,9 @@ def test_going_by_words_gives_the_tokenizers_own_ids(word_tokenizer, texts):
         return [word_tokenizer.encode(text).ids for text in texts]
 
     word_ends = word_ends_of(word_tokenizer.to_str())
-    assert [ids.tolist() for ids in tokenize_by_words(texts, word_ends, plainly)] == plainly(texts)
+    assert [
+        ids.tolist() for ids in tokenize_by_words(texts, word_ends, plainly, token_sizes(word_tokenizer))
+    ] == plainly(texts)
 
 
 @pytest.mark.parametrize(

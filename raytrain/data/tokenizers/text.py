@@ -4,7 +4,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from raytrain.data.sources.notes import Note, quoted
 from raytrain.data.sources.pieces import CONTEXT_CHARS, Piece
 from raytrain.data.tokenizers.store import END_OF_TEXT, StoredTokenizer, bytes_tokenizer, leading_ids
-from raytrain.data.tokenizers.words import Ids, tokenize_by_words, word_ends_of
+from raytrain.data.tokenizers.words import Ids, token_sizes, tokenize_by_words, word_ends_of
 
 BATCH_CHARS = 2**17  # the tokenizer holds about 100 bytes for each token of a batch
 TEXT_OVERHEAD_CHARS = 16
@@ -37,6 +37,10 @@ class TextEncoder:
             self._unknown_id = None
         self._is_lost: dict[str, bool] = {}
 
+    @cached_property
+    def _token_sizes(self) -> Ids:
+        return token_sizes(self.backend)
+
     def _id_of(self, token: str | None) -> int | None:
         return None if token is None else self.backend.token_to_id(token)
 
@@ -50,7 +54,7 @@ class TextEncoder:
         if self._is_bytes:
             return list(map(self._bytes_as_ids, texts))
         if self._word_ends:
-            return tokenize_by_words(texts, self._word_ends, self._in_batches)
+            return tokenize_by_words(texts, self._word_ends, self._in_batches, self._token_sizes)
         return [np.array(ids, np.uint32) for ids in self._in_batches(texts)]
 
     def piece_ids(self, pieces: Sequence[Piece], preparation: int) -> list[Ids]:
