@@ -62,12 +62,17 @@ class TokenOrders:
         recipes: Mapping[str, object],
         needs: Sequence[NeedRow],
     ) -> None:
-        sections = ", ".join(f"'$.{name}', json(?)" for name in _PINNED_SECTIONS)
+        # A fine-tune's length is settled now. Its other keys may have changed since its spec was read.
+        train = {key: spec["train"].get(key) for key in ("seq_len", "batch_size", "steps", "tokens")}
+        length = {"train": train, "schedule": {"warmup": spec["schedule"]["warmup"]}}
         with self._db.transaction():
             self._db.write(
-                f"UPDATE {_table(order)} SET data = ?, spec = json_set(spec, {sections}) WHERE id = ?",
+                f"UPDATE {_table(order)} SET data = ?, "
+                "spec = json_patch(json_set(spec, '$.data', json(?), '$.model', json(?)), ?) WHERE id = ?",
                 to_json(plan),
-                *(to_json(spec[name]) for name in _PINNED_SECTIONS),
+                to_json(spec["data"]),
+                to_json(spec["model"]),
+                to_json(length),
                 order.id,
             )
             self._db.write_many(

@@ -49,6 +49,21 @@ def test_a_run_is_fine_tuned_on_chats_and_needs_its_parent_no_more(service, tmp_
     assert "has no adapter" in service.cli("export", run, tmp_path / "none", "--adapter", code=2).stderr
 
 
+def test_a_fine_tunes_default_length_holds_its_answers_and_its_fork_keeps_it(service, tmp_path):
+    parent = service.finish(service.submit("train.steps=1", "model.config.max_position_embeddings=2048")).id
+    pairs = [{"prompt": f"Count {number}:", "completion": " ha" * 40 * number} for number in range(1, 8)]
+    source = f"data.sources=[{write_records(tmp_path / 'pairs.jsonl', pairs)}]"
+    changes = (f"model={{from: {parent}}}", "data.tokenizer=", "data.validation=0", source)
+    run = service.finish(
+        service.submit(*changes, "train.seq_len=", "train.batch_size=1", "train.tokens=2048")
+    )
+    assert (run.spec["train"]["seq_len"], run.total_steps, run.tokens) == (1024, 2, 2048)
+    assert "did not fit" not in service.log(run.id)
+    fork = service.finish(service.client.fork(run.id, ["train.steps=3"]).id)
+    assert (fork.spec["train"]["seq_len"], fork.tokens) == (1024, 3072)
+    assert service.client.compare(run.id, fork.id).keys
+
+
 @needs_model(DISTILGPT2)
 def test_distilgpt2_learns(service):
     changes = (f"model={{from: {DISTILGPT2}}}", *OF_THE_HUB, "optimizer.lr=1e-4", "train.steps=4")

@@ -6,7 +6,6 @@ from raytrain.control.models.provenance import entries_of
 from raytrain.control.models.weights import run_and_step
 from raytrain.data.cache.entries import CacheEntrySpec
 from raytrain.data.cache.pinning import Pinned
-from raytrain.data.selection.rules import Shares
 from raytrain.errors import DataError
 from raytrain.store import Store
 
@@ -52,11 +51,10 @@ def _digests_of(entries: Iterable[CacheEntrySpec]) -> set[str]:
 def _holds_out_more(entry: CacheEntrySpec, earlier: CacheEntrySpec) -> bool:
     if not entry.held_out or _digests_of([entry]).isdisjoint(_digests_of([earlier])):
         return False
-    return _choice_of(entry) != _choice_of(earlier)
-
-
-def _choice_of(entry: CacheEntrySpec) -> tuple[float, Shares | None, object]:
-    """What decides which text of its files is held out."""
-    if entry.selection is None:
-        return entry.held_out, None, None
-    return entry.held_out, entry.selection.shares, entry.selection.exceptions
+    if entry.selection is None or earlier.selection is None:
+        return (entry.held_out, entry.corpus.key) != (earlier.held_out, earlier.corpus.key)
+    if entry.selection.shares != earlier.selection.shares:
+        return True
+    # A small source that has changed may reach its share with other documents.
+    has_changed = entry.corpus.key != earlier.corpus.key
+    return has_changed and entry.selection.exceptions != earlier.selection.exceptions
