@@ -136,6 +136,7 @@ def test_a_build_that_goes_on_or_is_repaired_drops_the_same_duplicates(cache, tm
         write_texts(tmp_path / f"d/{number}.jsonl", numbered(600, first=200 * number))
     spec = spec_of(tmp_path / "d", deduplicate="exact", shuffle_window=2000)
     cache.build(spec, to_the_end=False)
+    cache.stop()
     assert not cache.index.summaries()[0].complete
     restarted = LocalCache(tmp_path)
     pinned = restarted.build(spec)

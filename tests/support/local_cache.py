@@ -60,6 +60,13 @@ class LocalCache:
         self.warnings = check_trainable(self.layout, pinned.spec, pinned.plan)
         return pinned
 
+    def stop(self):
+        """Returns once no build goes on, as when the cache's process has ended."""
+        builds = list(self.cache._builds.values())
+        self.cache.want([])
+        for build in builds:
+            build.join()
+
     def loader(self, pinned, rank=0, workers=1):
         return DataLoader(
             pinned.spec, pinned.plan, InPlaceSupply(self, self.root, lambda: None), rank, workers

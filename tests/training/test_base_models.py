@@ -82,12 +82,14 @@ def test_added_tokens_grow_the_embedding_and_the_model_stops_at_the_one_that_end
 
 def test_sample_stops_at_any_id_of_the_generation_config(base):
     text = sample(base, "The", tokens=30, temperature=5, seed=0)
+    matches = []
     for stop in (each for each in text[3:] if each.isascii() and each != text[0]):
         (base / "generation_config.json").write_text(json.dumps({"eos_token_id": [256, ord(stop)]}))
         stopped = sample(base, "The", tokens=30, temperature=5, seed=0)
-        if stopped[0] == text[0]:  # An end token is never the first, and so may change the first draw.
-            break
-    assert stopped == text.partition(stop)[0]
+        assert stop not in stopped
+        matches.append(stopped == text.partition(stop)[0])
+    # An end token is never the first, so some of these change the first draw, and all that follows.
+    assert any(matches)
 
 
 def test_a_tokenizer_that_is_not_the_models_is_refused(bench, base, tmp_path):
