@@ -14,6 +14,7 @@ from raytrain_cli.output import tell
 
 # Each module's commands, so that one of them starts without loading the others.
 MODULES = {
+    "train": "train",
     "specs": "init",
     "plan": "plan",
     "preview": "preview",
@@ -44,7 +45,7 @@ MODULES = {
 def app_for(command: str = "") -> typer.Typer:
     """With every command, unless that one is known."""
     app = typer.Typer(
-        help="Train small language models on a shared Ray cluster. Start with `raytrain init`.",
+        help="Train small language models on a shared Ray cluster. Start with `raytrain train` or `init`.",
         callback=_options,
         no_args_is_help=True,
         rich_markup_mode=None,

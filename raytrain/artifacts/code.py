@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from raytrain.artifacts.imports import ImportSelection, select_modules
-from raytrain.errors import BadInput
+from raytrain.errors import BadInput, SpecError
 from raytrain.home import Home
 from raytrain.spec import Spec
 from raytrain.utils.files import sync, write_atomically
@@ -42,10 +42,32 @@ def sources_in(folder: Path) -> dict[str, bytes]:
 
 
 def imported_by(spec: Spec, sources: Mapping[str, bytes], also: Iterable[str] = ()) -> ImportSelection:
-    """The modules that the spec's factories need, with the files in `also` and what those need."""
-    parts = spec.factories.values()
-    roots = [Path(str(part.factory).rpartition(":")[0]).name for part in parts]
-    return select_modules(sources, [*roots, *also], [part.options for part in parts])
+    """The modules that the spec's own functions need, with the files in `also` and what those need."""
+    return modules_of(spec, sources, [each.reference for each in spec.own_functions.values()], also)
+
+
+def modules_of(
+    spec: Spec, sources: Mapping[str, bytes], references: Iterable[str], also: Iterable[str] = ()
+) -> ImportSelection:
+    """The same for some of its functions."""
+    roots = [Path(reference.rpartition(":")[0]).name for reference in references]
+    return select_modules(sources, [*roots, *also], [each.options for each in spec.own_functions.values()])
+
+
+def transform_modules(spec: Spec, sources: Mapping[str, bytes] | None = None) -> dict[str, bytes]:
+    """Only these are part of the cache's key, so an edit to a patch tokenizes nothing again.
+
+    Without `sources`, they are read from the folder that the spec names.
+    """
+    if not spec.data.transform:
+        return {}
+    if sources is None:
+        file = Path(spec.data.transform.rpartition(":")[0])
+        if not file.is_file():
+            raise SpecError.at(("data", "transform"), f"{file}: no such file")
+        sources = sources_in(file.parent)
+    modules = modules_of(spec, sources, [spec.data.transform])
+    return {name: sources[name] for name in (sorted(sources) if modules.unresolved else modules.imported)}
 
 
 def zipped(sources: Mapping[str, bytes]) -> bytes:
@@ -61,9 +83,9 @@ def unzipped(file: Path | BinaryIO) -> dict[str, bytes]:
         return {name: archive.read(name) for name in archive.namelist()}
 
 
-def keep_code(home: Home, folder: Path) -> str:
+def keep_code(home: Home, sources: Mapping[str, bytes]) -> str:
     """Returns its hash."""
-    content = zipped(sources_in(folder))
+    content = zipped(sources)
     digest = hashlib.sha256(content).hexdigest()[:24]
     if not (home.code / digest / CODE_FILE).exists():
         (home.code / digest).mkdir(parents=True, exist_ok=True)

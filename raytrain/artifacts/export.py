@@ -14,7 +14,7 @@ from raytrain.errors import Damage
 
 MODEL_FILES = ("config.json", "generation_config.json", "model.safetensors")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-CUSTOM_MODEL_FILES = {"factory.json"}
+CUSTOM_MODEL_FILES = {"factory.json", "modeling_raytrain.py"}
 BLOCK_BYTES = 2**20
 
 
@@ -59,7 +59,7 @@ def open_export(
             try:
                 folder = checkpoints.path(step)
                 names: tuple[str, ...] = ADAPTER_FILES if adapter else MODEL_FILES
-                names += tuple(CUSTOM_MODEL_FILES & manifest_of(folder).files.keys())
+                names += tuple(sorted(CUSTOM_MODEL_FILES & manifest_of(folder).files.keys()))
                 files = {name: stack.enter_context(open_verified(folder, name)) for name in names}
             except DamagedCheckpoint as damage:
                 if checkpoints.choose(at) != step:

@@ -54,7 +54,9 @@ def write_gguf(folder: Path, target: Path, quantization: str, name: str) -> None
 
 
 def _check(config: dict[str, Any]) -> None:
-    if (family := config.get("model_type", "its own code")) not in _ARCHITECTURES:
+    if "auto_map" in config or "model_type" not in config:
+        raise BadInput("its model is built or patched by its own code, which llama.cpp cannot run")
+    if (family := config["model_type"]) not in _ARCHITECTURES:
         raise BadInput(f"it is of the family {family}, and these are written: {', '.join(_ARCHITECTURES)}")
     window = config.get("use_sliding_window", True) and config.get("sliding_window")
     lacking = {

@@ -1,6 +1,7 @@
 """What every part of the client builds on."""
 
 import getpass
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from raytrain.spec import SpecFile
 
 SpecSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | SpecFile"
+log = logging.getLogger(__name__)
+
 POLL_SECONDS = 0.05
 
 
@@ -49,7 +52,10 @@ class Base:
 
     def _submission(self, loaded: "SpecFile", owner: str | None, progress: "Progress") -> dict[str, Any]:
         from raytrain.client.origins import origin_of
+        from raytrain.spec.own_code import what_cannot_apply
 
+        for note in what_cannot_apply(loaded.spec):
+            log.warning("note: %s", note)
         hub_token = hub.own_token() if loaded.spec.publish else None
         owner = owner or self.own_name()
         return {

@@ -85,7 +85,7 @@ def _choose(spec: Spec | Evaluation, setting: Setting, path: Path) -> _Choice:
     if isinstance(spec, Spec) and setting.names is Names.CODE and path.is_file():
         folder = path.parent
         modules = imported_by(spec, sources_in(folder))
-        rule = "Only the modules that a factory imports are sent. To add one, import it there."
+        rule = "Only the modules that the spec's functions import are sent. To add one, import it there."
         return _Choice(
             [folder / name for name in modules.imported], [folder / name for name in modules.left_out], rule
         )

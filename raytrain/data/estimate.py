@@ -20,6 +20,7 @@ from raytrain.data.tokenizers.store import StoredTokenizer, bytes_tokenizer, loa
 from raytrain.data.tokenizers.text import encoder_of
 from raytrain.errors import DataError
 from raytrain.spec import Source, Spec, cost
+from raytrain.spec.budgets import with_samples
 from raytrain.spec.configs import adopt
 from raytrain.spec.sections.sources import BYTES_PER_TOKEN, PLACEHOLDER, TrainTokenizer
 
@@ -61,18 +62,26 @@ def estimate(spec: Spec) -> DataEstimate:
     if len(warnings) > MAX_MISSING:
         warnings[MAX_MISSING:] = [f"{len(warnings) - MAX_MISSING:,} more sources cannot be read either"]
     tokenizer = _tokenizer(spec, looks, warnings)
+    kept = 1 - spec.data.held_out_share
+    wholes = [look.tokens or _tokens_in(look, tokenizer) for look in looks]
+    sizes = [whole and max(1, round(whole * kept)) for whole in wholes]
+    if spec.train.epochs and all(sizes):
+        spec = with_samples(spec, [(size or 0) // spec.train.seq_len for size in sizes])
+        sources = spec.data.sources
     is_weighed_by_size = len(sources) > 1 and sources[0].weight is None
-    if spec.is_endless or (is_weighed_by_size and not all(look.size for look in looks)):
-        return DataEstimate(spec, [SourceEstimate(s.name, None, None, None) for s in sources], warnings)
+    if not spec.has_a_last_step or (is_weighed_by_size and not all(look.size for look in looks)):
+        unknown = [
+            SourceEstimate(each.name, None, size, None) for each, size in zip(sources, sizes, strict=True)
+        ]
+        return DataEstimate(spec, unknown, warnings)
     if is_weighed_by_size:
         for source, look in zip(sources, looks, strict=True):
             source.weight = float(look.size or 0)
     draws, estimates = mixture_of(spec).counts(spec.last_step * spec.train.batch_size), []
-    for source, look, drawn in zip(sources, looks, draws, strict=True):
-        tokens, whole = drawn * spec.train.seq_len, look.tokens or _tokens_in(look, tokenizer)
-        available = whole and max(1, round(whole * (1 - spec.data.held_out_share)))
+    for source, available, drawn in zip(sources, sizes, draws, strict=True):
+        tokens = drawn * spec.train.seq_len
         epochs = tokens / available if available else None
-        if epochs and epochs > MAX_QUIET_EPOCHS:
+        if epochs and epochs > MAX_QUIET_EPOCHS and not spec.train.epochs:
             warnings.append(repeat_warning(source.name, epochs))
         estimates.append(SourceEstimate(source.name, tokens, available, epochs))
     return DataEstimate(spec, estimates, warnings)
@@ -125,7 +134,7 @@ def _tokenizer(spec: Spec, looks: list[_Look], warnings: list[str]) -> StoredTok
         return None
     try:
         tokenizer = load_pretrained(str(choice))
-        spec.fit_vocabulary(tokenizer.size)
+        spec.fit_vocabulary(tokenizer.with_special_tokens(spec.data.special_tokens or ()).size)
     except DataError as error:
         warnings.append(_assumed_vocabulary(spec, str(error)))
         return None

@@ -4,7 +4,7 @@ import json
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import islice, pairwise
@@ -15,7 +15,7 @@ import numpy as np
 from raytrain.data.base_models import CONFIG, BaseModels, kept_as
 from raytrain.data.cache.cutting import Cut, cut_shards
 from raytrain.data.cache.documents import document_of
-from raytrain.data.cache.encoding import encode_cut
+from raytrain.data.cache.encoding import task_for
 from raytrain.data.cache.entries import CacheEntrySpec
 from raytrain.data.cache.index import CacheIndex
 from raytrain.data.cache.packing import mark_examples
@@ -23,6 +23,7 @@ from raytrain.data.cache.pinning import Pinner
 from raytrain.data.cache.readiness import check_trainable, reading_of
 from raytrain.data.cache.shards import Ids
 from raytrain.data.cache.tasks import Tasks
+from raytrain.data.cache.transforms import transformed
 from raytrain.data.loading.loader import Layout
 from raytrain.data.selection.contamination import TaskReader
 from raytrain.data.sources.access_policy import AccessPolicy
@@ -49,6 +50,7 @@ def preview(
     seconds: float = SECONDS,
     access: AccessPolicy | None = None,
     inherited: StoredTokenizer | None = None,
+    transform_code: Mapping[str, bytes] | None = None,
 ) -> Preview:
     """Raises what would fail the run. `inherited` is the tokenizer of the run that the spec starts from."""
     run = spec.checkpoint.start or (kept_as(spec.model.base) and spec.model.base)
@@ -72,7 +74,7 @@ def preview(
             is_preview=True,
             measured_shards=MAX_SHOWN_SHARDS if math.isfinite(seconds) else None,
         )
-        pinned = pinner.pin(spec, access=access)
+        pinned = pinner.pin(spec, access=access, transform_code=transform_code)
         tokenizer = tokenizers.get(pinned.plan.tokenizer) if pinned.plan.tokenizer else None
     plan, layouts, sources = pinned.plan, dict[str, Layout](), []
     planned = {"sources": plan.sources, "validation": plan.validation, "test": plan.test}
@@ -103,9 +105,9 @@ def _read(
     deadline: float,
 ) -> tuple[Layout, list[Document]]:
     shards, documents, cuts = [], list[Document](), cut_shards(recipe, read_task)
-    encoding = tokenizer if recipe.tokenizer else None, recipe.row_length, recipe.corpus.preparation
     for cut in cuts:
-        shards.append(encode_cut(cut, *encoding).info)
+        encode, *arguments = task_for(cut, recipe, tokenizer if recipe.tokenizer else None)
+        shards.append(encode(*arguments).info)
         if len(documents) < count:
             documents += islice(_documents(cut, recipe, tokenizer), count - len(documents))
         wants_more = len(documents) < count and len(shards) < MAX_SHOWN_SHARDS
@@ -122,6 +124,14 @@ def _documents(cut: Cut, recipe: CacheEntrySpec, tokenizer: StoredTokenizer | No
             ids = np.asarray(piece.content[:SHOWN_IDS], np.uint32)
             is_whole = piece.starts_document and piece.ends_document and len(piece.content) <= SHOWN_IDS
             yield replace(document_of(ids, decode), is_partial=not is_whole)
+        return
+    if recipe.transform:
+        plain = encoder_of(tokenizer).piece_ids(cut.pieces, recipe.corpus.preparation)
+        changed = transformed(recipe.transform, tokenizer, cut.number, cut.pieces, plain)
+        for piece, ids in zip(cut.pieces, changed, strict=True):
+            if len(ids) and not piece.held_out:
+                is_whole = piece.starts_document and ids[-1] == tokenizer.eos_id
+                yield replace(document_of(ids, decode), is_partial=not is_whole)
         return
     for pieces in _by_document(cut.pieces):
         if not all(piece.held_out for piece in pieces):

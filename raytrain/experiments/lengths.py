@@ -14,6 +14,8 @@ def _length(trial: ComparedRun) -> int:
 
 def are_equally_long(trials: Sequence[ComparedRun]) -> bool:
     """One token budget comes out a little differently in two batch sizes, which is no difference."""
+    if all(trial.time_in_steps for trial in trials):
+        return len({trial.time_in_steps for trial in trials}) == 1
     lengths = [_length(trial) for trial in trials]
     spread = max(lengths) - min(lengths)
     largest_step = max(_length(trial) / max(1, trial.steps) for trial in trials)
@@ -22,6 +24,8 @@ def are_equally_long(trials: Sequence[ComparedRun]) -> bool:
 
 def length_of(trials: Sequence[ComparedRun]) -> str:
     """Such as `2,560 tokens` or `2,560 to 5,120 tokens`. A command tells only its steps."""
+    if all(trial.time_in_steps for trial in trials):
+        return " and ".join(sorted({str(trial.time_in_steps) for trial in trials}))
     lengths = [_length(trial) for trial in trials]
     longest = fmt.plural(max(lengths), "step" if trials[0].is_command else "token")
     return longest if min(lengths) == max(lengths) else f"{min(lengths):,} to {longest}"

@@ -61,6 +61,7 @@ class ComparedRun:
     seconds: float  # on workers
     gpu_hours: float
     steps: int = 0  # trained so far
+    time_in_steps: str | None = None  # of a timed run that has had it, with the hardware
     was_halved: bool = False  # its sweep stopped it at a rung
     is_validated: bool = False  # so a `val_loss` of None was not finite
     test: str | None = None  # equal for runs that are tested on the same text

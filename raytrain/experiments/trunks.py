@@ -21,6 +21,8 @@ def plan_trunks(specs: Sequence[Spec]) -> list[Trunk | None]:
     trunks: list[Trunk | None] = [None] * len(specs)
     placed: dict[str, list[int]] = {}
     for index in sorted(range(len(specs)), key=lambda index: -specs[index].last_step):
+        if specs[index].train.time or specs[index].train.epochs:  # Its steps are not known yet.
+            continue
         spec, alike = specs[index], placed.setdefault(_all_but_the_course(specs[index]), [])
         # Of those that share as many steps, the first is the one that did not itself inherit them.
         best = max(

@@ -145,6 +145,8 @@ def _on_lengths(contenders: Sequence[Entry]) -> list[str]:
     """A longer run is usually a better one, whatever else was changed."""
     scored = [Entry(row, counted(runs)) for row, runs in contenders]
     every_run = [run for entry in scored for run in entry.runs]
+    if len(scored) > 1 and every_run[0].time_in_steps and length_of(every_run) == every_run[0].time_in_steps:
+        return [f"The runs had equal time: {length_of(every_run)}."]
     if not every_run or are_equally_long(every_run):
         return []
     if len(scored) == 1:

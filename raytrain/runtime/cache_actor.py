@@ -12,7 +12,7 @@ import ray
 from raytrain.control.runs.preparation import Preparation
 from raytrain.control.upkeep.ballast import drop_ballast
 from raytrain.control.upkeep.health import TOKEN_CACHE, Heartbeat
-from raytrain.data.cache.encoding import encode_cut
+from raytrain.data.cache.encoding import encode_cut, encode_transformed_cut
 from raytrain.data.cache.entries import CacheEntrySpec
 from raytrain.data.cache.packing import longest_example
 from raytrain.data.cache.tasks import Tasks
@@ -99,6 +99,8 @@ class CacheActor:
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         if function in (encode_cut, longest_example):  # Tokenizing is spread over all nodes.
             task = actors.start_task(None, function, *arguments)
+        elif function is encode_transformed_cut:
+            task = actors.start_task(None, function, *arguments, alone=True)
         elif function is load_pretrained:
             # The process ends with the task, and so do the Hub's token and the memory of transformers.
             task = actors.start_task(

@@ -14,6 +14,7 @@ from raytrain.control.models import checkpointing, evaluations, scores
 from raytrain.control.models.checkpointing import staged
 from raytrain.control.models.weights import Weights
 from raytrain.control.runs.tensorboard import TensorBoardWriter
+from raytrain.control.specs import spec_of
 from raytrain.control.upkeep.health import RECORDER, Heartbeat
 from raytrain.control.upkeep.webhook import send_due_notices
 from raytrain.data.loading.plans import DataPlan
@@ -22,6 +23,7 @@ from raytrain.home import Home
 from raytrain.metrics import Record
 from raytrain.runtime import actors
 from raytrain.runtime.service.environment import enter_service_process
+from raytrain.spec.sections.train import Pace
 from raytrain.store import Store
 from raytrain.store.attempts import AttemptId, Report, WorkerOrders
 from raytrain.types.fast_paths import FastPath, PathChoice, StepPlan, Trial
@@ -104,6 +106,17 @@ class Recorder:
             if own_parameters is not None:
                 self._store.runs.set_parameters(attempt.run, own_parameters)
             self._attempts.begin(attempt, step, peak_flops)
+
+    def expect_last_step(self, attempt: AttemptId, last_step: int) -> None:
+        with self._attempts.fenced(attempt, durable=False):
+            self._store.runs.set_steps(attempt.run, last_step, last_step)
+
+    def keep_pace(self, attempt: AttemptId, pace: Pace) -> None:
+        with self._attempts.fenced(attempt):
+            spec = spec_of(self._store, attempt.run)
+            spec.train.pace = pace
+            self._store.runs.set_spec(attempt.run, spec.to_json())
+            self._store.runs.set_steps(attempt.run, spec.planned_steps, spec.last_step)
 
     def report(self, attempt: AttemptId, report: Report) -> WorkerOrders:
         orders = self._attempts.report(attempt, report)

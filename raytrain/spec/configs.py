@@ -83,7 +83,7 @@ def with_seq_len(spec: Spec, seq_len: int, batch_size: int | None = None) -> Spe
     values = spec.to_json()
     train = values["train"]
     train["seq_len"] = seq_len
-    if train["batch_size"] == "auto":
+    if train.get("batch_size") == "auto":
         train["batch_size"] = batch_size or max(spec.resources.workers, spec.tokens_per_step // seq_len)
     return parse_spec(values)
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 import raytrain.spec.weights as weights
 from raytrain.errors import SpecError
-from raytrain.spec.intervals import validation_interval
+from raytrain.spec.intervals import MANY_POINTS, validation_interval
 from raytrain.spec.schema import Spec
 from raytrain.spec.sections.model import Model
 from raytrain.spec.sections.optimizer import Algorithm
@@ -37,7 +37,7 @@ def gpu_precision(spec: Spec, capability: float | None) -> Literal["bf16", "fp16
     if capability is None or capability >= 8:
         return "bf16"
     # Weights that were trained in bf16 may overflow in fp16, and so may a spec's own code.
-    return "fp16" if capability >= 7 and not (spec.model.base or spec.factories) else "fp32"
+    return "fp16" if capability >= 7 and not (spec.model.base or spec.has_factories) else "fp32"
 
 
 def attention_window(spec: Spec) -> int | None:
@@ -123,7 +123,9 @@ def kept_bytes(spec: Spec) -> int:
         interval = 1
     elif interval == "auto":
         interval = validation_interval(spec, tokens=0)
-    regular = -(-spec.last_step // interval)
+    # The storage of a run in epochs is checked again once its steps are known, and a timed one's is a guess.
+    steps = spec.last_step if spec.has_a_last_step or spec.is_endless else MANY_POINTS * interval
+    regular = -(-steps // interval)
     count = (regular if wanted.keep == "all" else min(regular, wanted.keep)) + (wanted.best and regular > 1)
     return min(2**62, checkpoint_bytes(spec) * (count + sum(step < spec.last_step for step in wanted.at)))
 
@@ -177,6 +179,8 @@ def gpu_bytes(spec: Spec, micro_batch: int) -> int:
 
 def gpu_load(spec: Spec) -> float:
     """The share of a GPU's time that one worker can use."""
+    if spec.train.time:  # A neighbour on its GPU would take some of its steps.
+        return 1.0
     return min(1.0, max(MIN_GPU_SHARE, flops_per_step(spec) / spec.resources.workers / SATURATING_STEP_FLOPS))
 
 

@@ -199,13 +199,13 @@ def anchor_paths(spec: Spec | Evaluation, folder: Path, origins: Origins) -> Non
         given = Path(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises on ~nobody)
         bases = [folder]
         # The shell completes a typed path from the working folder, so an override may mean that.
-        if any(key[: len(changed)] == changed for changed in origins.overrides):
+        if _is_overridden(key, origins):
             bases.append(Path.cwd())
         matching = (base for base in bases if _matches_something(base, str(given)))
         return os.path.normpath(next(matching, folder).resolve() / given)
 
-    is_kept = isinstance(spec, Spec) and spec.code
-    names_own_code = not is_kept or any(key[-1] == "factory" for key in origins.overrides)
+    # With `code`, a function is one of the service's copy, unless an override names one on this machine.
+    has_stored_code = isinstance(spec, Spec) and spec.code
     for setting in settings_of(spec):
         name, key = setting.value, setting.key
         match setting.names:
@@ -215,7 +215,7 @@ def anchor_paths(spec: Spec | Evaluation, folder: Path, origins: Origins) -> Non
                 setting.set(anchored(name, key))
             case Names.BENCHMARK if not BENCHMARK_NAME.fullmatch(name):
                 setting.set(anchored(name, key))
-            case Names.CODE if names_own_code:
+            case Names.CODE if not has_stored_code or _is_overridden(key, origins):
                 file, _, function = name.rpartition(":")
                 setting.set(f"{anchored(file, key)}:{function}")
             case Names.TOKENIZER if name in BUILT_IN_TOKENIZERS:
@@ -224,6 +224,10 @@ def anchor_paths(spec: Spec | Evaluation, folder: Path, origins: Origins) -> Non
                 local = anchored(name, key)
                 if os.path.lexists(local) or name.startswith((".", "~")) or name.endswith((".json", "/")):
                     setting.set(local)
+
+
+def _is_overridden(key: Key, origins: Origins) -> bool:
+    return any(key[: len(changed)] == changed for changed in origins.overrides)
 
 
 def _matches_something(base: Path, pattern: str) -> bool:

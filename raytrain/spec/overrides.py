@@ -3,15 +3,17 @@
 from typing import Any
 
 from raytrain.errors import Key, Problem, SpecError, dotted
+from raytrain.spec.sections.train import BUDGETS
 from raytrain.spec.yaml_text import MAX_DEPTH, YamlError, read_yaml
 
-# Setting one of a pair drops the other, so that `train.steps=20` shortens any spec.
-_ALTERNATIVES: dict[Key, str] = {
-    ("train", "steps"): "tokens",
-    ("train", "tokens"): "steps",
-    ("model", "preset"): "parameters",
-    ("model", "parameters"): "preset",
+# Setting one of these drops its alternatives, so that `train.steps=20` shortens any spec.
+_ALTERNATIVES: dict[Key, set[str]] = {
+    **{("train", key): {*BUDGETS, "samples"} - {key} for key in BUDGETS},
+    ("model", "preset"): {"parameters"},
+    ("model", "parameters"): {"preset"},
 }
+# After a change to any other section, a timed run is another run, and goes by its own clock.
+_KEEP_THE_PACE = ("name", "project", "tags", "note", "priority", "publish", "logging", "code")
 TEXT_KEYS = (
     "template",
     "prompt",
@@ -66,5 +68,8 @@ def with_override(values: Any, key: Key, value: Any, depth: int = 0) -> Any:
     changed = dict(values) if isinstance(values, dict) else {}
     changed[part] = with_override(changed.get(part), key, value, depth + 1)
     if depth == len(key) - 1 and key in _ALTERNATIVES and value is not None:
-        changed.pop(_ALTERNATIVES[key], None)
+        changed = {name: inner for name, inner in changed.items() if name not in _ALTERNATIVES[key]}
+    keeps_the_pace = depth > 0 or part in _KEEP_THE_PACE or key[:2] == ("train", "pace")
+    if not keeps_the_pace and isinstance(changed.get("train"), dict):
+        changed["train"] = {name: inner for name, inner in changed["train"].items() if name != "pace"}
     return changed

@@ -17,7 +17,8 @@ _TAGS = ("<plain>", "<nested>", "[key]")  # in an error's location, these are no
 _OTHER_NAMES = {
     "learning_rate": "optimizer.lr",
     "max_steps": "train.steps",
-    "epochs": "train.steps",
+    "num_train_epochs": "train.epochs",
+    "num_epochs": "train.epochs",
     "block_size": "train.seq_len",
     "max_length": "train.seq_len",
     "context_length": "train.seq_len",
@@ -54,7 +55,7 @@ def _problem(details: ErrorDetails) -> Problem:
             hint = f' Did you mean "{nearest}"?' if nearest else ""
             return Problem(key, f'unknown key "{dotted(key)}".{hint}')
         case "missing":
-            needed: dict[Key, str] = {("data",): "data.sources", ("train",): "train.steps or train.tokens"}
+            needed: dict[Key, str] = {("data",): "data.sources", ("train",): "a budget, such as train.steps,"}
             return Problem(key, f"{needed.get(key, dotted(key))} is required")
         case "value_error":
             message = str(context["error"])

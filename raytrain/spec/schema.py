@@ -5,18 +5,21 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
+import raytrain.spec.own_code as own_code
 import raytrain.spec.shapes as shapes
 import raytrain.spec.tuned as tuned
 import raytrain.spec.weights as weights
+from raytrain.errors import Key
 from raytrain.spec.sections.evaluation import Eval
-from raytrain.spec.sections.factories import Buildable, Loss, ObjectiveSection
+from raytrain.spec.sections.factories import Loss, ModelStep, ObjectiveSection, OwnFunction
 from raytrain.spec.sections.model import Model
-from raytrain.spec.sections.optimizer import SCALES, Optimizer, Schedule, in_steps
+from raytrain.spec.sections.optimizer import Optimizer, Schedule, in_steps
 from raytrain.spec.sections.outputs import Checkpoint, Logging, Publish, Stop
 from raytrain.spec.sections.sources import BYTES_VOCAB, Data, TrainTokenizer
-from raytrain.spec.sections.train import OPEN_KEYS, LossScale, Resources, Train
+from raytrain.spec.sections.train import BUDGETS, OPEN_KEYS, LossScale, Resources, Train
 from raytrain.spec.traits import Affects, Names
 from raytrain.spec.values import (
+    MAX_COUNT,
     AnyCase,
     Conflict,
     Name,
@@ -61,9 +64,11 @@ class Spec(Section):
     priority: Annotated[Literal["low", "normal", "high"], AnyCase, Affects.NOTHING] = "normal"
     """`low`, `normal` or `high`. A higher one starts first, and may preempt a lower one."""
     code: Annotated[Annotated[str, Field(pattern="^[0-9a-f]{24}$")] | None, Names.NOTHING] = None
-    """The hash of the factories' folder, which the service fills in."""
+    """The hash of the spec's own code, which the service fills in."""
     # Until a fine-tune's examples are measured: how each key that follows from `seq_len` was given.
     _open_length: dict[str, dict[str, Any]] = PrivateAttr(default_factory=dict)
+    # Until a budget in epochs or time is settled: the same for each key that follows from its tokens.
+    _open_budget: dict[str, dict[str, Any]] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
@@ -72,6 +77,8 @@ class Spec(Section):
                 self._resolve_new_model()
             except Conflict as error:
                 raise Conflict(("model", *error.key), str(error)) from None
+        if self.train.time or (self.train.epochs and not self.train.samples):
+            self._leave_budget_open()
         self._resolve_seq_len()
         if self.train.precision == "fp16":
             self.train.default(loss_scale=LossScale())
@@ -83,7 +90,7 @@ class Spec(Section):
         self._resolve_optimizer()
         self._resolve_schedule()
         self._check_context()
-        self._check_factories()
+        own_code.check(self)
         self._check_objectives()
         self._check_head()
         self._resolve_stages()
@@ -121,6 +128,23 @@ class Spec(Section):
             given["data"]["stages"] = [stage.model_dump(exclude_none=True) for stage in self.data.stages]
         self._open_length = given
 
+    def _leave_budget_open(self) -> None:
+        """The spec resolves with stand-ins for these defaults, and its JSON leaves them out."""
+        defaults = {"schedule": ["warmup"]}
+        if self.is_tuned:
+            defaults = {
+                "train": ["batch_size"],
+                "optimizer": ["betas"],
+                "schedule": ["warmup", "decay_start"],
+            }
+        for name, keys in defaults.items():
+            missing = [key for key in keys if key not in getattr(self, name).model_fields_set]
+            if missing:
+                self._open_budget[name] = dict.fromkeys(missing)
+        if "train" in self._open_budget and any(stage.tokens for stage in self.data.stages):
+            stages = [stage.model_dump(exclude_none=True) for stage in self.data.stages]
+            self._open_budget["data"] = {"stages": stages}
+
     def _resolve_new_model(self) -> None:
         model = self.model
         if self.is_tuned:
@@ -149,7 +173,7 @@ class Spec(Section):
 
     def _resolve_optimizer(self) -> None:
         optimizer, model, preset = self.optimizer, self.model, self.model.defaults
-        optimizer.default(name="muon" if preset.muon_lr and not self.factories else "adamw")
+        optimizer.default(name="muon" if preset.muon_lr and not optimizer.factory else "adamw")
         if model.is_known or not model.continued:
             optimizer.default(lr=(optimizer.name == "muon" and preset.muon_lr) or preset.lr)
 
@@ -171,16 +195,14 @@ class Spec(Section):
             raise Conflict(("train", "tokens"), "auto is for a new model of a known family: give a number")
         budget = optimal if train.tokens == "auto" else train.tokens
         if self.is_tuned:
-            train.default(
-                batch_size=max(self.resources.workers, tuned.batch_size(budget or optimal, train.seq_len))
-            )
+            tokens = budget or (train.samples or 0) * train.seq_len or optimal
+            train.default(batch_size=max(self.resources.workers, tuned.batch_size(tokens, train.seq_len)))
         train.default(batch_size=model.defaults.batch_size)
-        if train.steps and train.tokens:
-            raise Conflict("train", "needs exactly one of train.steps and train.tokens")
-        if not (train.steps or train.tokens) and self.schedule.kind != "constant":
-            raise Conflict(
-                "train", "needs exactly one of train.steps and train.tokens, unless schedule.kind is constant"
-            )
+        if not any(getattr(train, key) for key in BUDGETS) and self.schedule.kind != "constant":
+            budgets = "train.steps, train.tokens, train.epochs or train.time"
+            raise Conflict("train", f"needs a budget: {budgets}, unless schedule.kind is constant")
+        if train.epochs:
+            self._check_epochs()
         if budget:
             train.steps, train.tokens = -(-budget // self.tokens_per_step), None
         for key, limit in (("seq_len", MAX_SEQ_LEN), ("batch_size", MAX_BATCH_SIZE)):
@@ -189,40 +211,36 @@ class Spec(Section):
         if (self.total_tokens or 0) > MAX_TOKENS:
             raise Conflict(("train", "steps"), f"a run trains on {MAX_TOKENS:,} tokens at most")
 
+    def _check_epochs(self) -> None:
+        if self.data.stages:
+            raise Conflict(
+                ("data", "stages"), "train.epochs takes all of each source: give train.tokens instead"
+            )
+        for index, source in enumerate(self.data.sources):
+            if source.weight is not None and len(self.data.sources) > 1 and not self.train.samples:
+                raise Conflict(
+                    ("data", "sources", index, "weight"),
+                    "train.epochs takes all of each source: give no weights, or train.tokens instead",
+                )
+
     def _resolve_schedule(self) -> None:
-        schedule, steps = self.schedule, self.train.steps
+        schedule = self.schedule
+        steps = None if self.train.time else self.planned_steps
         schedule.check_kind()
+        for key in ("decay_start", "decay_steps"):
+            value = getattr(schedule, key)
+            if self.train.time and isinstance(value, int) and value:
+                raise Conflict(("schedule", key), "with train.time it is a share of the time, such as 20%")
         length = steps or 600
         warmup = max(min(length // 3, 200), min(length // 10, 1000))
         schedule.default(warmup=warmup)
         if "lr" in self.optimizer.model_fields_set:
             schedule.default(min_lr=float(f"{self.optimizer.lr / 10:.12g}"))
+        if self.train.time or (self.train.epochs and not steps):
+            return  # A share stays one, since the steps are not known.
         if not steps and isinstance(schedule.warmup, float):
             raise Conflict(("schedule", "warmup"), "a run without an end needs its warm-up in steps")
         schedule.warmup = in_steps(schedule.warmup, length)
-
-    def _check_factories(self) -> None:
-        for name in ("model", "optimizer", "loss"):
-            if (part := getattr(self, name)) and part.options and not part.factory:
-                raise Conflict((name, "options"), f"they are for a factory, and there is no {name}.factory")
-        train, model = self.train, self.model
-        ruled_out = {
-            ("train", "cuda_graph"): self.factories and train.cuda_graph is True,
-            ("train", "sparse_attention"): self.factories and train.sparse_attention is True,
-            ("train", "fused_loss"): self.factories.keys() - {"optimizer"} and train.fused_loss is True,
-            ("train", "activation_checkpointing"): model.factory and train.activation_checkpointing,
-            ("model", "from"): model.factory and model.base,
-            ("model", "embedding_init"): model.factory and model.embedding_init is not None,
-            ("model", "embedding_offset"): model.factory and model.embedding_offset is not None,
-            ("model", "head_init"): model.factory and model.head_init is not None,
-            ("optimizer", "shard"): self.optimizer.factory and self.optimizer.shard,
-            **{
-                ("optimizer", key): (model.factory or self.optimizer.factory) and getattr(self.optimizer, key)
-                for key in (*SCALES, "muon_head")
-            },
-        }
-        for key in filter(ruled_out.get, ruled_out):
-            raise Conflict(key, "does not go with the spec's own factory")
 
     def _check_objectives(self) -> None:
         names = list(self.objectives)
@@ -238,10 +256,11 @@ class Spec(Section):
 
     def _resolve_vocabulary(self) -> None:
         data, model = self.data, self.model
+        added = len(data.special_tokens or ())
         if data.tokenizer is None and (model.base or self.checkpoint.start):
             return
         if data.tokenizer is None:
-            size = min(model.vocab or model.defaults.vocab, 2**20)
+            size = min(model.vocab - added if model.vocab else model.defaults.vocab, 2**20)
             data.tokenizer = TrainTokenizer(train=max(size, BYTES_VOCAB))
         if data.tokenizer == "none" and model.vocab is None and not model.base:
             raise Conflict(("data", "tokenizer"), "without a tokenizer, model.vocab must be given")
@@ -258,9 +277,9 @@ class Spec(Section):
                     ("data", "tokenizer"), "a new tokenizer would not fit the weights of model.from"
                 )
         elif isinstance(data.tokenizer, TrainTokenizer):
-            self.fit_vocabulary(data.tokenizer.train)
+            self.fit_vocabulary(data.tokenizer.train + added)
         elif data.tokenizer == "bytes":
-            self.fit_vocabulary(BYTES_VOCAB)
+            self.fit_vocabulary(BYTES_VOCAB + added)
 
     def _resolve_stages(self) -> None:
         previous = -1
@@ -289,10 +308,40 @@ class Spec(Section):
             )
 
     @property
-    def factories(self) -> dict[str, Buildable]:
-        """The sections that name one."""
-        parts = {"model": self.model, "optimizer": self.optimizer, "loss": self.loss}
-        return {name: part for name, part in parts.items() if part and part.factory}
+    def own_functions(self) -> dict[Key, OwnFunction]:
+        """All that the spec names of its own code, and what it inherits, by key."""
+        named: dict[Key, OwnFunction] = {}
+        for index, step in enumerate(self.model.inherited or ()):
+            named["model", "inherited", index] = OwnFunction(step.function, step.options)
+        for name, key in own_code.KEYS:
+            section = getattr(self, name)
+            if section and getattr(section, key):
+                named[name, key] = OwnFunction(getattr(section, key), section.options)
+        return named
+
+    @property
+    def model_steps(self) -> list[ModelStep]:
+        """The calls that make a model of the spec's own, in order."""
+        model = self.model
+        steps = list(model.inherited or ())
+        function = model.factory or model.patch
+        if function:
+            # A patch's weights must not repeat the draws that made the model's.
+            seed = self.train.seed if model.factory else (self.train.seed + 1 + len(steps)) % MAX_COUNT
+            steps.append(
+                ModelStep(function=function, options=model.options, seed=seed, is_factory=bool(model.factory))
+            )
+        return steps
+
+    @property
+    def has_factories(self) -> bool:
+        """Whether it builds a whole part of the step itself, so that `auto` can assume nothing about it."""
+        return bool(self.model.has_a_factory or self.optimizer.factory or (self.loss and self.loss.factory))
+
+    @property
+    def trains_with_own_code(self) -> bool:
+        """A transform does not count, since it runs in the token cache."""
+        return self.has_factories or self.model.is_own
 
     @property
     def objectives(self) -> dict[str, ObjectiveSection]:
@@ -302,7 +351,7 @@ class Spec(Section):
     @property
     def may_fuse_loss(self) -> bool:
         """Whether `train.fused_loss: auto` may turn it on."""
-        return not (self.factories or self.objectives)
+        return not (self.has_factories or self.objectives)
 
     @property
     def is_length_open(self) -> bool:
@@ -310,9 +359,14 @@ class Spec(Section):
         return bool(self._open_length)
 
     @property
+    def is_budget_open(self) -> bool:
+        """Whether some defaults wait for the tokens that `train.epochs` or `train.time` comes to."""
+        return bool(self._open_budget or (self.train.epochs and not self.train.samples))
+
+    @property
     def takes_a_recipe(self) -> bool:
-        """A recipe is for new weights, of a family and with an optimizer that it knows."""
-        return not (self.model.base or self.model.factory or self.optimizer.factory)
+        """A recipe is for new weights, with an optimizer that it knows."""
+        return not (self.model.base or self.optimizer.factory)
 
     @property
     def is_tuned(self) -> bool:
@@ -329,27 +383,42 @@ class Spec(Section):
         return self.train.batch_size * self.train.seq_len
 
     @property
+    def planned_steps(self) -> int | None:
+        """The schedule's length. Of epochs it is known once the data is, and of a time once that has run."""
+        train = self.train
+        if train.samples:
+            return -(-train.samples // train.batch_size)
+        if train.pace:
+            return train.pace[-1][-1]
+        return train.steps
+
+    @property
     def total_tokens(self) -> int | None:
-        return self.train.steps and self.train.steps * self.tokens_per_step
+        return self.planned_steps and self.planned_steps * self.tokens_per_step
 
     @property
     def last_step(self) -> int:
         """The last that is trained, unless a kill switch or the clock stops the run sooner."""
         by_tokens = -(-(self.stop.tokens or MAX_TOKENS) // self.tokens_per_step)
-        return min(filter(None, (self.train.steps, self.stop.steps, by_tokens)))
+        return min(filter(None, (self.planned_steps, self.stop.steps, by_tokens)))
 
     def is_scored_at(self, step: int) -> bool:
         """Besides the last step. The spec's intervals must be resolved."""
         if self.eval is None:
             return False
         train = self.train
-        length = train.steps or 10 * int(train.eval_every)
+        length = self.planned_steps or 10 * int(train.eval_every)
         tenth = -(-length // (10 * train.log_every)) * train.log_every
         return step % (self.eval.every or tenth) == 0
 
     @property
+    def has_a_last_step(self) -> bool:
+        """Otherwise `last_step` is only the limit of any run."""
+        return bool(self.planned_steps or self.stop.steps or self.stop.tokens)
+
+    @property
     def is_endless(self) -> bool:
-        return not (self.train.steps or self.stop.steps or self.stop.tokens)
+        return not (self.has_a_last_step or self.train.epochs or self.train.time)
 
     def to_json(self) -> dict[str, Any]:
         """Plain values that validate to the same spec."""
@@ -357,7 +426,7 @@ class Spec(Section):
         rates = ("optimizer", "lr"), ("schedule", "min_lr")
         unknown = {part: {key} for part, key in rates if key not in getattr(self, part).model_fields_set}
         values = self.model_dump(mode="json", exclude_none=True, exclude=unknown)
-        for section, given in self._open_length.items():
+        for section, given in (*self._open_length.items(), *self._open_budget.items()):
             merged = values[section] | deepcopy(given)
             values[section] = {key: value for key, value in merged.items() if value is not None}
         return values

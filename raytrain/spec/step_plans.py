@@ -50,8 +50,10 @@ def shape_of(spec: Spec, *more: object) -> str:
     # Sweeps vary these, and no tensor's size depends on them.
     ignored = {"initializer_range", *model.kind.dropout_fields}
     config = {key: value for key, value in config_of(spec, eos_id=None).items() if key not in ignored}
+    own_steps = [step.model_dump(exclude={"seed"}) for step in spec.model_steps]
     shape: dict[str, object] = {
-        "model": [model.family, config, model.factory, model.options],
+        "model": [model.family, config],
+        "own code": [spec.code, own_steps] if own_steps else None,
         "lora": model.lora.model_dump(include={"rank", "targets", "embeddings"}) if model.lora else None,
         "objective": list(spec.objectives),
         "optimizer": [[each.target for each in spec.optimizer.algorithms], spec.optimizer.shard],

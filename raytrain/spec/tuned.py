@@ -36,7 +36,10 @@ def choose_heads(model: Model) -> None:
 
 def choose_first_weights(model: Model) -> None:
     """Blocks and a head that start at zero add nothing until they have learnt something."""
-    model.default(init=_tidy(INIT / math.sqrt(model.hidden)), output_init=0.0)
+    model.default(init=_tidy(INIT / math.sqrt(model.hidden)))
+    if model.factory:  # It draws its own weights, and its config has only `init`.
+        return
+    model.default(output_init=0.0)
     if not model.tied:
         model.default(embedding_init=EMBEDDING_INIT, embedding_offset=EMBEDDING_OFFSET, head_init=0.0)
 
@@ -62,11 +65,14 @@ def choose_optimizer(spec: "Spec") -> None:
 
 
 def choose_schedule(spec: "Spec") -> None:
-    schedule, steps = spec.schedule, spec.train.steps
+    schedule = spec.schedule
+    steps = None if spec.train.time else spec.planned_steps
     schedule.default(kind="wsd", warmup=min(WARMUP_STEPS, steps // 5) if steps else WARMUP_STEPS, min_lr=0.0)
     if schedule.kind == "wsd" and schedule.decay_steps is None and steps:
         warmup = in_steps(schedule.warmup, steps)
         schedule.default(decay_start=DECAY_START if warmup <= DECAY_START * steps else warmup)
+    elif schedule.kind == "wsd" and schedule.decay_steps is None and spec.train.time:
+        schedule.default(decay_start=schedule.warmup if DECAY_START < schedule.warmup < 1 else DECAY_START)
 
 
 def _tidy(value: float) -> float:

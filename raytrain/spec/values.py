@@ -11,6 +11,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    PlainSerializer,
     StringConstraints,
     TypeAdapter,
     ValidationError,
@@ -123,6 +124,11 @@ def _steps_or_share(value: Any) -> Any:
     return int(value) if is_whole else float(value) if isinstance(value, Decimal) else value
 
 
+def _whole_as_percent(stretch: float) -> float | int | str:
+    """Written as 1.0, the whole run would be read back as one step."""
+    return "100%" if isinstance(stretch, float) and stretch == 1 else stretch
+
+
 def _expand_duration(value: Any) -> Any:
     if isinstance(value, str) and re.fullmatch(
         f"(?:{_DURATION_PART} ?){{1,4}}", text := value.strip().lower()
@@ -180,6 +186,7 @@ Stretch = Annotated[
     Annotated[int, Field(strict=True, ge=0, le=MAX_COUNT)] | Annotated[float, Field(strict=True, ge=0, le=1)],
     BeforeValidator(_steps_or_share),
     expect("a number of steps, or a share such as 0.01 or 1%"),
+    PlainSerializer(_whole_as_percent, when_used="json"),
     WithJsonSchema({"anyOf": [{"type": "number", "minimum": 0}, {"type": "string"}]}),
 ]
 Duration = Annotated[

@@ -511,6 +511,12 @@ _VERSION_3 = """
         PRIMARY KEY (run_id, stage, step)
     );
 
+    -- A model from a factory took classic's defaults under either recipe, and now takes its recipe's.
+    UPDATE runs SET
+        spec = json_set(spec, '$.recipe', 'classic'),
+        submitted = json_set(submitted, '$.recipe', 'classic')
+    WHERE json_extract(spec, '$.recipe') = 'tuned' AND json_extract(spec, '$.model.factory') IS NOT NULL;
+
     CREATE TABLE reserved_names (name TEXT PRIMARY KEY);  -- that the home's own token submits under
     CREATE TRIGGER archive_reserved_names AFTER INSERT ON reserved_names BEGIN
         INSERT INTO unarchived (entry) VALUES ('accounts')

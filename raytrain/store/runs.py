@@ -35,10 +35,12 @@ class JobSize:
     last_step: int | None = None  # with the limits on steps and tokens; None if it has no end
     max_seconds: float | None = None
     is_preemptible: bool = True
+    is_estimated: bool = False  # Nothing bounds its steps, which go by a time. It is not stored.
 
     @property
     def columns(self) -> dict[str, Any]:
-        return vars(self) | {"spec": to_json(self.spec), "demand": to_json(self.demand)}
+        stored = {name: value for name, value in vars(self).items() if name != "is_estimated"}
+        return stored | {"spec": to_json(self.spec), "demand": to_json(self.demand)}
 
 
 class RequestKey(NamedTuple):
@@ -62,7 +64,7 @@ def preparing_reason(kind: str) -> str:
     return "waiting for the token cache" if kind == TRAINING else "about to join the queue"
 
 
-_SIZE_COLUMNS = ", ".join(field.name for field in fields(JobSize))
+_SIZE_COLUMNS = ", ".join(field.name for field in fields(JobSize) if field.name != "is_estimated")
 
 
 class Runs:
@@ -216,6 +218,11 @@ class Runs:
 
     def set_spec(self, run_id: str, spec: dict[str, Any]) -> None:
         self._db.write("UPDATE runs SET spec = ? WHERE id = ?", to_json(spec), run_id)
+
+    def set_steps(self, run_id: str, total_steps: int | None, last_step: int) -> None:
+        self._db.write(
+            "UPDATE runs SET total_steps = ?, last_step = ? WHERE id = ?", total_steps, last_step, run_id
+        )
 
     def confine(self, run_id: str) -> None:
         self._db.write("UPDATE runs SET confined = 1 WHERE id = ?", run_id)

@@ -12,7 +12,7 @@ from raytrain.types.status import CacheBuild
 from raytrain.utils.sqlite import Database
 
 NeedRow = tuple[str, str, int, int]  # key, recipe id, tokens, shards
-_PINNED_SECTIONS = ("data", "model", "train", "schedule")  # of a spec, which pinning may change
+_PINNED_SECTIONS = ("data", "model", "train", "optimizer", "schedule")  # of a spec, which pinning may change
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class TokenOrders:
     ) -> None:
         # A fine-tune's length is settled now. Its other keys may have changed since its spec was read.
         train = {key: spec["train"].get(key) for key in ("seq_len", "batch_size", "steps", "tokens")}
-        length = {"train": train, "schedule": {"warmup": spec["schedule"]["warmup"]}}
+        length = {"train": train, "schedule": {"warmup": spec["schedule"].get("warmup")}}
         with self._db.transaction():
             self._db.write(
                 f"UPDATE {_table(order)} SET data = ?, "

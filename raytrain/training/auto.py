@@ -1,5 +1,7 @@
 """What `auto` comes to on a device without a proof. No timing counts, so the answers are repeatable."""
 
+from collections.abc import Collection
+
 import torch
 
 from raytrain.spec import Spec, cost
@@ -10,16 +12,17 @@ from raytrain.types.fast_paths import Precision
 
 # A run's arithmetic for each core, at about which the gain passes the cost of a first compile.
 COMPILE_ABOVE_CORE_FLOPS = {"bf16": 1e13, "fp16": 1e13, "fp32": 3e13}
+USUAL_CORE_FLOPS = 3e10  # in a second
 
 
-def resolve_auto(spec: Spec, device: torch.device) -> Spec:
+def resolve_auto(spec: Spec, device: torch.device, ruled_out: Collection[str] = ()) -> Spec:
     """A copy with a whole step plan. On a GPU, `auto` takes no fast path here: that is for a proof to do."""
     spec = spec.model_copy(deep=True)
     spec.train.precision = _precision(spec, device)
     # The micro-batch is chosen last, because the precision and the fused loss decide how much fits.
     for name in automatic_paths(spec):
         is_taken = device.type == "cpu" and not why_not_automatic(name, spec, device, packed=False)
-        setattr(spec.train, name, is_taken)
+        setattr(spec.train, name, is_taken and name not in ruled_out)
     return with_plan(spec, plan_of(spec))
 
 
@@ -46,8 +49,8 @@ def why_impossible(name: str, spec: Spec, device: torch.device, packed: bool) ->
 
 def why_not_automatic(name: str, spec: Spec, device: torch.device, packed: bool) -> str | None:
     """What keeps `auto` from a fast path, before any proof. The spec's precision must be resolved."""
-    if spec.factories:
-        return "the spec has code of its own"
+    if spec.has_factories:
+        return "the spec has a factory of its own"
     if name == "compile":
         return _why_not_compile(spec, device)
     if name == "fused_loss" and not spec.may_fuse_loss:
@@ -59,7 +62,9 @@ def why_not_automatic(name: str, spec: Spec, device: torch.device, packed: bool)
 
 def _why_not_compile(spec: Spec, device: torch.device) -> str | None:
     cores = spec.resources.workers * torch.get_num_threads()
-    flops_per_core = cost.flops_per_step(spec) * (spec.train.steps or spec.last_step) / cores
+    flops_per_core = cost.flops_per_step(spec) * (spec.planned_steps or spec.last_step) / cores
+    if spec.train.time:  # Its steps must not count, or its rerun could be compiled where it was not.
+        flops_per_core = spec.train.time * USUAL_CORE_FLOPS
     if device.type == "cpu" and flops_per_core <= COMPILE_ABOVE_CORE_FLOPS[spec.train.precision]:
         return "the run is too short to repay it"
     return why_compiling_cannot_work(device)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from raytrain.spec import Spec
 from raytrain.spec.configs import config_of
@@ -16,7 +17,15 @@ from raytrain.spec.step_plans import plan_of
 from raytrain.training import compat
 from raytrain.training.devices import exclusively, tf32
 from raytrain.training.models.building import build_model, load_model, name_stop_tokens
-from raytrain.training.models.custom_code import CustomModel, call_factory
+from raytrain.training.models.custom_code import (
+    CustomModel,
+    build_by_steps,
+    call_factory,
+    generation_config_of,
+    inner_of,
+    load_parent_weights,
+)
+from raytrain.training.models.patching import patched
 from raytrain.training.objectives.base import Objective
 from raytrain.training.objectives.custom import CustomLoss
 from raytrain.training.objectives.fused_loss import FusedLoss
@@ -49,9 +58,9 @@ def build_learner(
         if spec.model.lora and plan.precision != "fp32" and device.type in NARROW_BASE_ON:
             from raytrain.training.models.lora import narrow_base
 
-            narrow_base(model, DTYPES[plan.precision])
+            narrow_base(inner_of(model), DTYPES[plan.precision])
         model.to(device)
-    config = _step_config(spec, plan, device)
+    config = _step_config(spec, plan, device, model)
     if config.tf32:
         # The rotary embedding's angles need all of fp32's digits.
         for rotary in compat.rotary_embeddings(model):
@@ -63,52 +72,86 @@ def build_learner(
 
 
 def _build_model(spec: Spec, plan: StepPlan, eos_id: int | None, weights: Path | None) -> Any:
-    settings = spec.model
-    config = config_of(spec, eos_id)
-    if settings.factory:
-        torch.default_generator.manual_seed(spec.train.seed)
-        return CustomModel(settings.family, config, settings.factory, settings.options)
-    if weights:
-        model = load_model(settings.family, config, weights)
+    if spec.model.is_own:
+        model = build_own_model(spec, eos_id, weights)
     else:
-        model = build_model(
-            settings.family,
-            config,
-            spec.train.seed,
-            output_std=None if settings.output_init is None else settings.deviation(settings.output_init),
-            embedding_std=settings.embedding_init,
-            head_std=settings.head_init,
-            embedding_offset=settings.embedding_offset,
-        )
-    compat.skip_host_checks(model, spec.train.seq_len)
-    if settings.lora:
-        from raytrain.training.models.lora import adapt  # peft takes seconds to import.
-
-        adapt(model, spec)
-    if plan.activation_checkpointing:
-        compat.enable_activation_checkpointing(model)
+        model = _stock_model(spec, config_of(spec, eos_id), weights)
+        _adapt(model, spec)
+    if spec.model.has_a_factory:
+        return model
+    # A patch may have put the family's model into a module of its own.
+    family_model = next((each for each in model.modules() if isinstance(each, PreTrainedModel)), None)
+    if family_model is not None:
+        compat.skip_host_checks(family_model, spec.train.seq_len)
+        if plan.activation_checkpointing:
+            compat.enable_activation_checkpointing(family_model)
     return model
 
 
-def _step_config(spec: Spec, plan: StepPlan, device: torch.device) -> StepConfig:
+def build_own_model(spec: Spec, eos_id: int | None, weights: Path | None) -> CustomModel:
+    settings = spec.model
+    config = config_of(spec, eos_id)
+    steps = spec.model_steps
+    if settings.factory:
+        model = build_by_steps(settings.family, config, steps)
+    elif settings.inherited:
+        assert weights
+        model = build_by_steps(settings.family, config, settings.inherited)
+        load_parent_weights(model, weights, sizes=(settings.rows, config[settings.kind.context_field]))
+    else:
+        model = _stock_model(spec, config, weights)
+    generation_config = generation_config_of(model, weights)
+    old_weights = set(model.parameters())
+    if settings.patch:
+        model = patched(model, steps[-1], settings)
+    own = CustomModel(settings.family, config, steps, model, generation_config)
+    new_weights = [each for each in model.parameters() if each.requires_grad and each not in old_weights]
+    _adapt(model, spec, also_trained=new_weights)
+    return own
+
+
+def _stock_model(spec: Spec, config: dict[str, Any], weights: Path | None) -> Any:
+    settings = spec.model
+    if weights:
+        return load_model(settings.family, config, weights)
+    return build_model(
+        settings.family,
+        config,
+        spec.train.seed,
+        output_std=None if settings.output_init is None else settings.deviation(settings.output_init),
+        embedding_std=settings.embedding_init,
+        head_std=settings.head_init,
+        embedding_offset=settings.embedding_offset,
+    )
+
+
+def _adapt(model: Any, spec: Spec, also_trained: Sequence[torch.Tensor] = ()) -> None:
+    if spec.model.lora:
+        from raytrain.training.models.lora import adapt  # peft takes seconds to import.
+
+        adapt(model, spec, also_trained)
+
+
+def _step_config(spec: Spec, plan: StepPlan, device: torch.device, model: Any) -> StepConfig:
     loss_scale = None
     if plan.precision == "fp16":
         loss_scale = LossScaleConfig(**dict(spec.train.loss_scale or LossScale()))
-    may_round = not (spec.train.deterministic or spec.factories)
+    may_round = not (spec.train.deterministic or spec.has_factories)
+    is_changed = spec.model.is_own and not model.is_stock
     return StepConfig(
         tokens=spec.tokens_per_step,
         clip=spec.optimizer.clip,
         seed=spec.train.seed,
         loss_scale=loss_scale,
         tf32=device.type == "cuda" and plan.precision == "fp32" and may_round,
-        has_a_training_mode=spec.has_dropout or bool(spec.factories),
+        has_a_training_mode=spec.has_dropout or spec.has_factories or is_changed,
     )
 
 
 def _build_optimizer(spec: Spec, plan: StepPlan, model: Any, process_group: ProcessGroup) -> ModelOptimizer:
     settings = spec.optimizer
     if settings.factory:
-        built = call_factory(settings.factory, settings.options, getattr(model, "inner", model))
+        built = call_factory(settings.factory, settings.options, inner_of(model))
         return CustomOptimizer(model, built)
     parts = []
     for algorithm in settings.algorithms:
@@ -125,6 +168,6 @@ def _objective_class(spec: Spec, plan: StepPlan) -> type[Objective]:
         (section,) = spec.objectives.values()
         named: type[Objective] = pkgutil.resolve_name(section.objective)
         return named
-    if spec.model.factory:
-        return CustomLoss
-    return FusedLoss if plan.uses("fused_loss") else NextToken
+    if plan.uses("fused_loss"):
+        return FusedLoss
+    return CustomLoss if spec.model.is_own else NextToken

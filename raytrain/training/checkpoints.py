@@ -2,7 +2,7 @@
 
 The weights are already in the form that an export needs.
 The schedule, the data position and the random state are functions of the spec and the step, so
-the step stands for all three.
+the step stands for all three. A timed run's schedule also needs its clock.
 """
 
 import json
@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 
 from raytrain.training.devices import Marker
 from raytrain.training.models.building import config_text
-from raytrain.training.models.custom_code import RECIPE_FILE, CustomModel
+from raytrain.training.models.custom_code import CustomModel, inner_of
 from raytrain.training.step import Learner
 
 WEIGHTS = "model.safetensors"
@@ -41,11 +41,19 @@ class TrainingState:
     counters: Tensors  # They go into the progress file.
     tensors: dict[str, Tensors]  # by file
     texts: dict[str, str]
+    more_progress: dict[str, Any]  # such as a timed run's clock
     lora_model: Any = None  # Its adapter is merged into the weights as the files are written.
     copied: Marker | None = None  # The device has made the copy once it is past this.
 
     @classmethod
-    def of(cls, learner: Learner, optimizer_state: Tensors, step: int, best: BestCheckpoint | None) -> Self:
+    def of(
+        cls,
+        learner: Learner,
+        optimizer_state: Tensors,
+        step: int,
+        best: BestCheckpoint | None,
+        more_progress: dict[str, Any],
+    ) -> Self:
         """It holds the learner's own tensors, so the next step changes them."""
         model = learner.model
         counters = {"bad_steps": learner.bad_steps}
@@ -53,16 +61,16 @@ class TrainingState:
             counters["loss_scale"] = learner.loss_scale.state
         texts = {"generation_config.json": model.generation_config.to_json_string()}
         if isinstance(model, CustomModel):
-            texts |= {"config.json": model.config_text, RECIPE_FILE: model.recipe}
+            texts |= model.texts
         else:
             texts["config.json"] = config_text(model.config)
-        lora_model = model if _has_lora(learner) else None
+        lora_model = inner_of(model) if _has_lora(learner) else None
         if lora_model:
             from raytrain.training.models import lora
 
-            texts["adapter_config.json"] = lora.config_json(model)
+            texts["adapter_config.json"] = lora.config_json(lora_model)
         tensors = {ADAPTER if lora_model else WEIGHTS: _trained_tensors(learner), OPTIMIZER: optimizer_state}
-        return cls(step, learner.config.seed, best, counters, tensors, texts, lora_model)
+        return cls(step, learner.config.seed, best, counters, tensors, texts, more_progress, lora_model)
 
     @cached_property
     def size(self) -> int:
@@ -109,14 +117,15 @@ class TrainingState:
         }
         if "loss_scale" in self.counters:
             progress["loss_scale"] = self.counters["loss_scale"].tolist()
-        return json.dumps(progress)
+        return json.dumps(progress | self.more_progress)
 
 
 def _trained_tensors(learner: Learner) -> Tensors:
     """What training may change. In a model of the spec's own, that is its buffers too."""
     if isinstance(learner.model, CustomModel):
         inner = learner.model.inner
-        return {name: each.detach() for name, each in (*inner.named_parameters(), *_kept_buffers(inner))}
+        weights = learner.optimizer.trained.items() if _has_lora(learner) else inner.named_parameters()
+        return {name: each.detach() for name, each in (*weights, *_kept_buffers(inner))}
     return {name: weight.detach() for name, weight in learner.optimizer.trained.items()}
 
 
@@ -126,7 +135,7 @@ def _kept_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]
 
 
 def _has_lora(learner: Learner) -> bool:
-    return hasattr(learner.model, "peft_config")
+    return hasattr(inner_of(learner.model), "frozen_weights")
 
 
 def _adapter_name(name: str) -> str:
@@ -152,3 +161,9 @@ def load_state(learner: Learner, folder: Path) -> tuple[int, BestCheckpoint | No
         learner.loss_scale.state.copy_(torch.tensor(progress["loss_scale"]))
     best = BestCheckpoint(*progress["best"]) if progress["best"] else None
     return int(progress["step"]), best
+
+
+def saved_clock(folder: Path) -> dict[str, Any] | None:
+    """None unless a timed run wrote the checkpoint."""
+    clock: dict[str, Any] | None = json.loads((folder / PROGRESS).read_text()).get("clock")
+    return clock

@@ -8,6 +8,7 @@ from raytrain.data.cache.shards import Ids
 from raytrain.data.loading.scoring import ValidationSet
 from raytrain.metrics import Record
 from raytrain.spec import Spec
+from raytrain.spec.sections.train import Pace
 from raytrain.types.fast_paths import PathChoice, StepPlan
 from raytrain.utils.timesheet import TimeSheet
 
@@ -41,6 +42,12 @@ class Reporter(Protocol):
 
     def begin(self, step: int, spec: Spec, plan: StepPlan, parameters: int, peak_flops: float | None) -> None:
         """Training goes on after this step. `peak_flops` is that of all its GPUs, if it is known."""
+
+    def expect(self, last_step: int) -> None:
+        """A timed run's estimate."""
+
+    def keep_pace(self, pace: Pace) -> None:
+        """A timed run is at its last step. Once this returns, any later attempt repeats its steps."""
 
     def heartbeat(self, step: int | None = None) -> None: ...
 

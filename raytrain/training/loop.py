@@ -18,7 +18,6 @@ from raytrain.training.fast.proof import ProofStore
 from raytrain.training.inference.live_samples import Sampler
 from raytrain.training.interfaces import Batches, CheckpointStorage, Reporter
 from raytrain.training.objectives.base import HeldOut
-from raytrain.training.optim.schedules import learning_rate
 from raytrain.training.preparing import StartingPoint, prepare
 from raytrain.training.process_group import ProcessGroup
 from raytrain.training.profiling import Tracer
@@ -72,7 +71,9 @@ def train(
     process_group = process_group or ProcessGroup()
     device = device or claim_device(None, torch.get_num_threads(), deterministic=True)
     start = prepare(spec, batches, reporter, checkpoints, device, process_group, proofs)
-    saver = Saver(spec.checkpoint, checkpoints, process_group, reporter.timesheet, start.best)
+    saver = Saver(
+        spec.checkpoint, checkpoints, process_group, reporter.timesheet, start.best, start.course.progress
+    )
     with reporter.timesheet.on("steps"), saver:
         return _Loop(spec, start, batches, reporter, saver, process_group, score_tasks).run()
 
@@ -96,7 +97,7 @@ class _Loop:
         self._saver = saver
         self._process_group = process_group
         self._score_tasks = score_tasks
-        self._last_step = spec.last_step
+        self._course = start.course
         self._listed_saves = set(spec.checkpoint.at)
         self._sampler = Sampler(spec, start.learner, batches.eos_id, reporter)
         self._records = RecordMaker(spec, start, batches, process_group, reporter.timesheet)
@@ -108,16 +109,18 @@ class _Loop:
         if start.is_stopped and start.step:
             self._end_at_the_checkpoint(start.step)
             return "stopped"
-        if start.step < self._last_step and self._must_yield_before(start.step + 1):
+        if start.step < self._course.last_step and self._must_yield_before(start.step + 1):
             return "yielded"
         if not start.is_resumed and 0 in self._listed_saves:
             self._saver.write(self._saver.snapshot(self._learner, 0, is_final=False))
         window = self._spec.logging.profile if self._process_group.is_leader else None
         with Tracer(window, self._reporter) as tracer, self._turn:
-            for step in range(start.step + 1, self._last_step + 1):
+            step = start.step
+            while step < self._course.last_step:
+                step += 1
                 tracer.before(step)
                 due = self._train_one_step(step)
-                if due.is_final and step < self._last_step:
+                if due.is_final and step < self._course.last_step:
                     return "stopped" if due.is_last else "yielded"
         return "finished"
 
@@ -125,17 +128,22 @@ class _Loop:
         """With all that is due after it."""
         spec = self._spec
         requests = self._process_group.announce(lambda: self._requests(step))
-        validates = step == self._last_step or step % int(spec.train.eval_every) == 0
+        ends_its_course = step == self._course.last_step
+        validates = ends_its_course or step % int(spec.train.eval_every) == 0
         logs = validates or step == 1 or step % spec.train.log_every == 0
         batch = self._batch(step)
         self._turn.take_for_a_step()
-        loss_and_norm = self._learner.step(step, batch, learning_rate(spec, step), logged=logs)
+        loss_and_norm = self._learner.step(step, batch, self._course.learning_rate(step), logged=logs)
         self._reporter.heartbeat(step)
         self._report()
         self._saver.raise_if_failed()
 
-        yields, stops, has_work_at_risk = requests()
-        is_last = step == self._last_step or stops
+        yields, stops, has_work_at_risk, revises = requests()
+        if ends_its_course:
+            self._course.finish()
+        elif revises:
+            self._course.revise(step)
+        is_last = ends_its_course or stops
         is_final = is_last or yields
         saves = is_final or has_work_at_risk or self._is_saved_by_the_spec(step)
         scores = is_last or spec.is_scored_at(step)
@@ -153,11 +161,14 @@ class _Loop:
         return due
 
     def _batch(self, step: int) -> Ids:
-        if not self._batches.is_at_hand(step):
+        may_wait = not self._batches.is_at_hand(step)
+        if may_wait:
             self._turn.give_way()
         began = time.perf_counter()
         batch = self._batches.batch(step)
         self._records.note_data_wait(since=began)
+        if may_wait:
+            self._course.leave_out(time.perf_counter() - began)
         return batch
 
     def _is_saved_by_the_spec(self, step: int) -> bool:
@@ -170,8 +181,13 @@ class _Loop:
         return self._process_group.any(self._reporter.should_yield() and not self._reporter.should_stop(step))
 
     def _requests(self, step: int) -> list[bool]:
-        """Whether to yield, to stop and to save. In a gang they travel while the step runs."""
-        return [self._reporter.should_yield(), self._reporter.should_stop(step), self._saver.is_due()]
+        """Whether to yield, stop, save and revise the course. In a gang they travel while the step runs."""
+        return [
+            self._reporter.should_yield(),
+            self._reporter.should_stop(step),
+            self._saver.is_due(),
+            self._course.is_revision_due(step),
+        ]
 
     # A step that is only logged or saved
 

@@ -1,8 +1,9 @@
 """Decides a run's `StepPlan` on its device, by the rules of `auto` and, where there is one, by a proof."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 
 import torch
 
@@ -22,11 +23,18 @@ def choose_plan(
     reporter: Reporter,
     proofs: ProofStore | None,
     base_model: Callable[[], Path],
+    own_obstacles: Mapping[str, str] = MappingProxyType({}),
 ) -> StepPlan:
-    """Reports the plan with its reasons, so that the run's later attempts keep it."""
-    spec = resolve_auto(asked, device)
+    """Reports the plan with its reasons, so that the run's later attempts keep it.
+
+    `own_obstacles` says why the spec's own model rules some fast paths out.
+    """
+    spec = resolve_auto(asked, device, ruled_out=own_obstacles)
     automatic = automatic_paths(asked)
     obstacles = _obstacles(spec, automatic, device, batches.has_examples, proofs)
+    for name, obstacle in own_obstacles.items():
+        if name in obstacles or plan_of(spec).uses(name):
+            obstacles[name] = obstacles.get(name) or obstacle
     ruled_out = [FastPath(name, False, obstacle) for name, obstacle in obstacles.items() if obstacle]
     candidates = tuple(name for name in FAST_PATHS if name in obstacles and not obstacles[name])
     plan = plan_of(spec).after(ruled_out)

@@ -1,25 +1,22 @@
 """All that comes before an attempt's first step: the plan, the learner, its checkpoint and its fast paths."""
 
-import io
-from contextlib import redirect_stdout
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
 from raytrain.data.cache.shards import Ids
-from raytrain.errors import LEAKS, BadInput
+from raytrain.errors import BadInput
 from raytrain.spec import Spec
-from raytrain.spec.configs import config_of
 from raytrain.training import compat, cuda_errors
 from raytrain.training.building import build_learner
-from raytrain.training.checkpoints import BestCheckpoint, load_state
+from raytrain.training.checkpoints import BestCheckpoint, load_state, saved_clock
+from raytrain.training.course import Course, TimedCourse
 from raytrain.training.devices import peak_tflops, use_own_stream
 from raytrain.training.fast.compiling import why_compiling_cannot_work
 from raytrain.training.fast.proof import ProofStore
+from raytrain.training.inspection import Inspection, inspect_own_model
 from raytrain.training.interfaces import Batches, CheckpointStorage, Reporter
-from raytrain.training.models.custom_code import CustomModel
-from raytrain.training.objectives.causality import find_leak
 from raytrain.training.plan import choose_plan
 from raytrain.training.process_group import ProcessGroup
 from raytrain.training.step import Learner
@@ -33,6 +30,7 @@ class CaptureFailed(BadInput):
 
 class StartingPoint(NamedTuple):
     learner: Learner
+    course: Course
     step: int  # the steps that are done
     is_resumed: bool  # It has loaded a checkpoint, which may be that of step 0.
     best: BestCheckpoint | None
@@ -50,9 +48,14 @@ def prepare(
     proofs: ProofStore | None,
 ) -> StartingPoint:
     base_model = cache(checkpoints.base_model)  # On another node, each call would copy it.
+    inspection = Inspection()
+    if spec.model.is_own:
+        reporter.doing("checking the model")
+        base = base_model() if spec.model.base else None
+        inspection = inspect_own_model(spec, batches, device, reporter, process_group, base)
     own_plan = None
     if process_group.is_leader:
-        own_plan = choose_plan(spec, batches, device, reporter, proofs, base_model)
+        own_plan = choose_plan(spec, batches, device, reporter, proofs, base_model, inspection.obstacles)
     plan = process_group.gather(own_plan)[0]
     assert plan
     if plan.uses("cuda_graph"):
@@ -61,53 +64,30 @@ def prepare(
     checkpoint = checkpoints.newest()
     weights = None
     if spec.model.base:
-        # LoRA's adapter goes on top of the base, and a checkpoint's weights have it merged in.
-        weights = checkpoint if checkpoint and not spec.model.lora else base_model()
+        # An adapter and a patch go on top of the base, and a checkpoint's weights have them already.
+        weights = checkpoint if checkpoint and not (spec.model.lora or spec.model.is_own) else base_model()
     learner = build_learner(
         spec, batches.eos_id, device, process_group, weights, batches.has_examples, batches.stop_ids, plan
     )
+    if inspection.unpacks:
+        learner.model.takes_packed_rows = False
     step, best = load_state(learner, checkpoint) if checkpoint else (0, None)
     if (spec.checkpoint.start or "").endswith(f"@{step}"):
         best = None  # A fork does not have its parent's best checkpoint.
 
-    has_steps_left = step < spec.last_step
+    course = Course(spec)
+    if spec.train.time:
+        clock = saved_clock(checkpoint) if checkpoint else None
+        course = TimedCourse(spec, step, clock, reporter, process_group, device)
+
+    has_steps_left = step < course.last_step
     is_stopped = has_steps_left and process_group.any(reporter.should_stop(step))
     if has_steps_left and not is_stopped:
-        batch = batches.batch(step + 1)
-        if spec.model.factory:
-            _refuse_leaks(spec, learner, batches, batch, reporter, process_group)
-        _start_fast_paths(learner, batch, reporter, process_group)
+        _start_fast_paths(learner, batches.batch(step + 1), reporter, process_group)
     parameters = sum(weight.numel() for weight in learner.model.parameters())
     peak_flops = _peak_flops(learner, process_group.size)
     reporter.begin(step, spec, learner.plan, parameters, peak_flops)
-    return StartingPoint(learner, step, checkpoint is not None, best, is_stopped, peak_flops)
-
-
-def _refuse_leaks(
-    spec: Spec,
-    learner: Learner,
-    batches: Batches,
-    batch: Ids,
-    reporter: Reporter,
-    process_group: ProcessGroup,
-) -> None:
-    """Each worker checks its own rows, and all of them fail if one finds a leak."""
-
-    def build() -> CustomModel:
-        model = spec.model
-        assert model.factory
-        with redirect_stdout(io.StringIO()):  # The log has what the factory prints already.
-            return CustomModel(model.family, config_of(spec, batches.eos_id), model.factory, model.options)
-
-    if batches.has_examples and not learner.model.takes_packed_rows:
-        reporter.log(
-            "the model does not take position_ids and attention_mask, so each example gets a row of its own"
-        )
-    rows = torch.from_numpy(batch[: learner.plan.micro_batch_size]).to(learner.device)
-    own_leak = find_leak(build, rows, batches.has_examples, learner.autocast, reporter.heartbeat)
-    for leak in process_group.gather(own_leak):
-        if leak:
-            raise BadInput(f"{LEAKS}: {leak}")
+    return StartingPoint(learner, course, step, checkpoint is not None, best, is_stopped, peak_flops)
 
 
 def _peak_flops(learner: Learner, workers: int) -> float | None:

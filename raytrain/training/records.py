@@ -9,7 +9,6 @@ from raytrain.metrics import Record, rounded
 from raytrain.spec import Spec, cost
 from raytrain.training.devices import Marker
 from raytrain.training.interfaces import Batches
-from raytrain.training.optim.schedules import learning_rate
 from raytrain.training.preparing import StartingPoint
 from raytrain.training.process_group import ProcessGroup
 from raytrain.training.step import StepNumbers
@@ -47,12 +46,13 @@ class RecordMaker:
     ) -> None:
         self._spec = spec
         self._learner = start.learner
+        self._course = start.course
         self._batches = batches
         self._process_group = process_group
         self._timesheet = timesheet
         self._peak_flops = start.peak_flops
         self._flops = cost.flops_per_step(spec)
-        self._has_own_code = bool(spec.factories)
+        self._has_own_code = spec.trains_with_own_code
         self._data_seconds = 0.0
         self._last_lap = self._lap(start.step, Marker(start.learner.device))
 
@@ -74,7 +74,7 @@ class RecordMaker:
         record: Record = {
             "step": step,
             "loss": self._process_group.sum([own_loss])[0],
-            "lr": learning_rate(self._spec, step),
+            "lr": self._course.learning_rate(step),
             "grad_norm": grad_norm,
             "tokens": step * self._spec.tokens_per_step,
         }
@@ -116,6 +116,6 @@ class RecordMaker:
             values["optimizer_ms"] = 1000 * optimizer_seconds
         if self._peak_flops:
             values["mfu"] = flops_per_second / self._peak_flops
-        if not self._spec.is_endless:
-            values["seconds_left"] = (self._spec.last_step - now.step) * training_seconds
+        if self._course.has_a_last_step:
+            values["seconds_left"] = (self._course.last_step - now.step) * training_seconds
         return {name: rounded(value) for name, value in values.items()}

@@ -3,9 +3,10 @@
 import math
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from typing import Self
+from typing import Any, Self
 
 from raytrain.spec.sections.outputs import Checkpoint
 from raytrain.training.checkpoints import BestCheckpoint, TrainingState
@@ -38,7 +39,9 @@ class Saver:
         process_group: ProcessGroup,
         timesheet: TimeSheet,
         best: BestCheckpoint | None,
+        more_progress: Callable[[], dict[str, Any]] = dict,
     ) -> None:
+        self._more_progress = more_progress
         self._goes_by_time = settings.goes_by_time
         self._storage = storage
         self._process_group = process_group
@@ -89,7 +92,7 @@ class Saver:
             optimizer_state = learner.optimizer.state_dict()
             if not self._process_group.is_leader:
                 return None
-            state = TrainingState.of(learner, optimizer_state, step, self._best)
+            state = TrainingState.of(learner, optimizer_state, step, self._best, self._more_progress())
             is_small = state.size <= SMALL_BYTES
             self._may_queue = min(MAX_QUEUED, SMALL_BYTES // state.size)
             self._wait_for_writes(leaving=max(0, self._may_queue - 1))

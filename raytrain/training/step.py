@@ -30,6 +30,13 @@ from raytrain.types.fast_paths import StepPlan
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
+def autocast_of(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    is_mixed = precision != "fp32"
+    dtype = DTYPES[precision] if is_mixed else None
+    # Casts that were cached before a capture would be stale in every replay.
+    return torch.autocast(device.type, dtype, enabled=is_mixed, cache_enabled=False)
+
+
 @dataclass(frozen=True)
 class StepConfig:
     tokens: int  # in a step, over all workers
@@ -194,10 +201,7 @@ class Learner:
         return tf32(True) if self.config.tf32 else nullcontext()
 
     def autocast(self) -> AbstractContextManager[Any]:
-        is_mixed = self.plan.precision != "fp32"
-        dtype = DTYPES[self.plan.precision] if is_mixed else None
-        # Casts that were cached before a capture would be stale in every replay.
-        return torch.autocast(self.device.type, dtype, enabled=is_mixed, cache_enabled=False)
+        return autocast_of(self.plan.precision, self.device)
 
     def summed_loss(self, sequences: NDArray[Any], heartbeat: Callable[[], None]) -> float:
         """As a validation has it."""

@@ -21,6 +21,7 @@ class InferenceRequest(Struct, frozen=True):
     folder: str | None  # if it is not loaded yet
     keep: list[str]  # the other models that stay loaded
     question: Question
+    has_code: bool = False  # which is run
 
 
 class AnswerEnd(Struct, frozen=True):

@@ -164,6 +164,7 @@ class Outlook:
     is_measured: bool  # the time goes by a run on that kind of device, not by an assumed speed
     troubles: list[str]  # why it cannot run, and what would help
     remedies: list[str] = field(default_factory=list)  # the keys that are turned on so that it fits
+    tokens_per_second: float | None = None
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,7 @@ def test_a_build_goes_only_as_far_as_needed_and_later_on_from_its_finished_shard
     key = key_of(cache.build(spec, to_the_end=False))
     assert cache.index.summaries()[0].shards <= 3
     shard_path(cache.root, key, 9).write_bytes(b"left by a kill")
+    cache.stop()
     restarted, fresh = LocalCache(tmp_path), LocalCache(tmp_path / "fresh")
     restarted.build(spec), fresh.build(spec)
     assert restarted.layout(key) == fresh.layout(key)

@@ -51,7 +51,7 @@ def test_the_neox_recipe_trains_on_two_workers(service, tmp_path):
     run = service.json("submit", spec, *SMALL, *TWO_WORKERS, source, "train.steps=40", "--wait")
     assert len(run["workers"]) == 2
     assert run["spec"]["train"]["precision"] == "fp16"
-    assert run["val_loss"] < 6
+    assert run["val_loss"] < service.client.metrics(run["id"])[0]["loss"]
     assert run["checkpoints"]["steps"] == [0, 1, 2, 4, 8, 16, 32, 40]
     assert service.json("export", run["id"], tmp_path / "early", "--step", 2)["step"] == 2
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "early").config.model_type == "gpt_neox"

@@ -241,7 +241,7 @@ def test_a_folder_a_second_name_and_the_items_that_were_trained_on(service, tmp_
     corpus = write_texts(tmp_path / "corpus.jsonl", texts[:50] * 2)
     data = f"data.sources=[{{path: {corpus}, deduplicate: exact}}]", "data.validation=0"
     run = service.finish(service.submit(*data, f"eval={{tasks: [{tmp_path / 'suite'}], limit: 5}}")).id
-    (source,) = service.client.show(run).provenance.sources
+    (source,) = service.client.provenance(run).sources
     assert (source.cleaning, source.counts["duplicates"], source.is_counted_whole) == (
         {"deduplicate": "exact"},
         50,

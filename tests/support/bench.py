@@ -1,8 +1,10 @@
 """The training loop with no Ray."""
 
 import math
+from dataclasses import replace
 
-from raytrain.data.cache.readiness import validation_tokens
+from raytrain.data.cache.readiness import samples_of_sources, validation_tokens
+from raytrain.spec.budgets import with_samples
 from raytrain.spec.intervals import resolve_intervals
 from raytrain.spec.step_plans import with_plan
 from raytrain.training import loop
@@ -20,10 +22,15 @@ class Bench:
             cache.build(tiny_spec(corpus, overrides=overrides)),
         )
         spec, plan = self.pinned.spec, self.pinned.plan
+        if spec.train.epochs:
+            spec = with_samples(spec, samples_of_sources(cache.layout, spec, plan))
+            self.pinned = replace(self.pinned, spec=spec)
         resolve_intervals(spec, validation_tokens(cache.layout, spec, plan))
         self.records, self.lines, self.saved, self.step = [], [], [], 0
         self.samples, self.sample_at, self.files, self.end_at = {}, (), {}, math.inf
         self.reasons = {}
+        self.expected = []
+        self.pace = None
         self.timesheet = TimeSheet()
         self.record, self.log, self.doing = self.records.append, self.lines.append, self.lines.append
 
@@ -42,6 +49,12 @@ class Bench:
     def begin(self, step, spec, plan, parameters, peak_flops):
         self.step = step
         self.resolved = with_plan(spec, plan)
+
+    def expect(self, last_step):
+        self.expected.append(last_step)
+
+    def keep_pace(self, pace):
+        self.pace = pace
 
     def heartbeat(self, step=None):
         self.step = step or self.step

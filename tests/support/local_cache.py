@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from raytrain.artifacts.code import transform_modules
 from raytrain.data.cache.entries import CacheEntrySpec
 from raytrain.data.cache.readiness import check_trainable, progress_towards, whole
 from raytrain.data.cache.tasks import Tasks
@@ -42,7 +43,7 @@ class LocalCache:
         self.index, self.layout, self.repair = self.cache.index, self.cache.layout, self.cache.verified_path
 
     def pin(self, spec):
-        pinned = self.cache.pin(spec)
+        pinned = self.cache.pin(spec, transform_code=transform_modules(spec))
         self.recipes.update({recipe.id: recipe for recipe in pinned.recipes})
         return pinned
 

@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from raytrain.errors import BadInput
+from raytrain.spec.sections.factories import ModelStep
 from raytrain.training import preparing
-from raytrain.training.models.custom_code import CustomModel
+from raytrain.training.inspection import Inspection
+from raytrain.training.models.custom_code import CustomModel, build_by_steps
 from raytrain.training.objectives.causality import find_leak
 from raytrain.training.objectives.next_token import inputs_of
 from raytrain.types.token_flags import STARTS_EXAMPLE
@@ -80,7 +82,9 @@ def _code(tmp_path, monkeypatch):
 
 
 def model_of(mix, factory="Net"):
-    return CustomModel("llama", {"vocab_size": 50}, f"nets.py:{factory}", {"mix": mix})
+    config = {"vocab_size": 50}
+    steps = [ModelStep(function=f"nets.py:{factory}", options={"mix": mix}, seed=0, is_factory=True)]
+    return CustomModel("llama", config, steps, build_by_steps("llama", config, steps))
 
 
 def rows_of(length, starts=()):
@@ -91,7 +95,7 @@ def rows_of(length, starts=()):
 
 def leak_of(mix, factory="Net", length=24, starts=()):
     rows = rows_of(length, starts)
-    return find_leak(lambda: model_of(mix, factory), rows, bool(starts), nullcontext, lambda: None)
+    return find_leak(model_of(mix, factory), rows, bool(starts), nullcontext, lambda: None)
 
 
 @pytest.mark.parametrize(
@@ -165,5 +169,5 @@ def test_the_check_changes_nothing_of_the_run(bench, monkeypatch):
         return bench("model.factory=nets.py:Net", f"model.options={{mix: '{mix}'}}", "train.steps=4").train()
 
     checked = result().result()
-    monkeypatch.setattr(preparing, "find_leak", lambda *arguments: None)
+    monkeypatch.setattr(preparing, "inspect_own_model", lambda *arguments: Inspection())
     assert result().result() == checked

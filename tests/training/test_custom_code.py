@@ -77,8 +77,10 @@ def test_a_transformers_model_exports_as_itself_and_another_as_no_stock_model(be
         ).config.model_type
         == "mistral"
     )
-    with pytest.raises(ValueError, match="model_type"):
-        AutoModelForCausalLM.from_pretrained(bench("model.factory=theirs.py:normed").train().newest())
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        AutoModelForCausalLM.from_pretrained(
+            bench("model.factory=theirs.py:normed").train().newest(), trust_remote_code=False
+        )
 
 
 @pytest.mark.parametrize(
@@ -98,9 +100,9 @@ def test_a_transformers_model_exports_as_itself_and_another_as_no_stock_model(be
 def test_a_changed_architecture_never_exports_as_the_stock_one(bench, how, monkeypatch):
     monkeypatch.setattr(LlamaMLP, "forward", LlamaMLP.forward)  # so that it is put back
     changes = "model.factory=theirs.py:changed", "train.steps=1"
-    with pytest.raises(ValueError, match="model_type"):
+    with pytest.raises(ValueError, match="trust_remote_code"):
         AutoModelForCausalLM.from_pretrained(
-            bench(*changes, f'model.options={{how: "{how}"}}').train().newest()
+            bench(*changes, f'model.options={{how: "{how}"}}').train().newest(), trust_remote_code=False
         )
 
 

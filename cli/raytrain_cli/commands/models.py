@@ -80,7 +80,7 @@ def sample(
     found = service.show(run)
     with scratch_folder() as folder:
         step = service.export(found.id, folder, step=(at := checkpoint_of(step, best)))
-        if "factory" in found.spec["model"]:
+        if found.spec["model"].keys() & {"factory", "patch", "inherited"}:
             tell(f"note: this runs the model's own code, which {found.owner} submitted")
         from raytrain.training.inference import sampling
 

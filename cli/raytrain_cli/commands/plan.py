@@ -31,6 +31,7 @@ def plan(
     """Show what a spec would cost, whether it fits, and all of its defaults."""
     from raytrain.data.estimate import estimate
     from raytrain.spec import load_spec
+    from raytrain.spec.own_code import what_cannot_apply
     from raytrain.spec.yaml_text import write_yaml
 
     loaded = load_spec(spec, overrides or ())
@@ -38,8 +39,9 @@ def plan(
         check_files(loaded)
     with loaded.origins.tracing():
         data = estimate(_with_other_runs(loaded.spec))
-    numbers, ahead = _numbers(data.spec), _outlook(data.spec, gpu_memory)
-    warnings = data.warnings + ahead.troubles
+    ahead = _outlook(data.spec, gpu_memory)
+    numbers = _numbers(data.spec, ahead)
+    warnings = data.warnings + ahead.troubles + _about_its_end(data.spec, ahead)
     if as_json:
         numbers |= {"worker_bytes": ahead.worker_bytes, "seconds": ahead.seconds, "fits": not ahead.troubles}
         print_json(numbers | {"sources": data.sources, "warnings": warnings, "spec": data.spec.to_json()})
@@ -48,6 +50,8 @@ def plan(
     print_fields(_fields(data.spec, numbers, ahead))
     say()
     _print_sources(data)
+    for note in what_cannot_apply(data.spec):
+        tell(f"note: {note}")
     for warning in warnings:
         tell(f"warning: {warning}")
 
@@ -76,17 +80,27 @@ def _outlook(spec: "Spec", gpu_memory: str | None) -> Outlook:
     )
 
 
-def _numbers(spec: "Spec") -> dict[str, Any]:
+def _about_its_end(spec: "Spec", ahead: Outlook) -> list[str]:
+    from raytrain.spec.budgets import cut_before_its_decay
+
+    cut = cut_before_its_decay(spec, ahead.tokens_per_second)
+    return [cut] if cut else []
+
+
+def _numbers(spec: "Spec", ahead: Outlook) -> dict[str, Any]:
     from raytrain.spec import cost
 
-    steps = None if spec.is_endless else spec.last_step
+    steps = spec.last_step if spec.has_a_last_step else None
+    tokens = steps and steps * spec.tokens_per_step
+    if spec.train.time and not steps and ahead.tokens_per_second:
+        tokens = round(spec.train.time * ahead.tokens_per_second)
     return {
         "parameters": cost.parameters(spec),
         "non_embedding_parameters": cost.non_embedding_parameters(spec),
         "trained_parameters": cost.trained_parameters(spec),
         "steps": steps,
-        "tokens": steps and steps * spec.tokens_per_step,
-        "flops": steps and steps * cost.flops_per_step(spec),
+        "tokens": tokens,
+        "flops": tokens and tokens / spec.tokens_per_step * cost.flops_per_step(spec),
         "checkpoint_bytes": cost.checkpoint_bytes(spec),
     }
 
@@ -95,13 +109,14 @@ def _fields(spec: "Spec", numbers: dict[str, Any], ahead: Outlook) -> list[tuple
     parameters, steps, tokens = numbers["parameters"], numbers["steps"], numbers["tokens"]
     place = f"on a GPU of {ahead.gpu_bytes / 2**30:,.3g} GiB" if ahead.gpu_bytes else "on the CPU"
     basis = "going by earlier runs" if ahead.is_measured else "at an assumed speed"
+    about = "about " if spec.train.time or spec.train.epochs else ""
     return [
         ("recipe", _about_the_recipe(spec)),
         ("parameters", f"{parameters:,} ({numbers['non_embedding_parameters']:,} without the embeddings)"),
         ("trained", f"{numbers['trained_parameters']:,} of LoRA" if spec.model.lora else None),
-        ("steps", f"{f'{steps:,}' if steps else 'no end'}, each of {spec.tokens_per_step:,} tokens"),
-        ("tokens", tokens and f"{tokens:,} ({tokens / parameters:,.2f} for each parameter)"),
-        ("arithmetic", steps and f"{numbers['flops']:.2e} FLOPs"),
+        ("steps", _about_the_steps(spec, steps)),
+        ("tokens", tokens and f"{about}{tokens:,} ({tokens / parameters:,.2f} for each parameter)"),
+        ("arithmetic", tokens and f"{numbers['flops']:.2e} FLOPs"),
         ("memory", f"about {ahead.worker_bytes / 2**30:,.1f} GiB for each worker, {place}"),
         ("to fit", f"{' and '.join(ahead.remedies)} will be turned on" if ahead.remedies else None),
         ("checkpoint", fmt.size(numbers["checkpoint_bytes"])),
@@ -112,11 +127,20 @@ def _fields(spec: "Spec", numbers: dict[str, Any], ahead: Outlook) -> list[tuple
     ]
 
 
+def _about_the_steps(spec: "Spec", steps: int | None) -> str:
+    size = f"each of {spec.tokens_per_step:,} tokens"
+    if spec.train.time and not steps:
+        return f"as many as fit in {fmt.duration(spec.train.time)}"
+    if spec.train.epochs:
+        return f"about {steps:,}, {size}" if steps else "as many as its data comes to"
+    return f"{steps:,}, {size}" if steps else f"no end, {size}"
+
+
 def _about_the_recipe(spec: "Spec") -> str | None:
     if spec.is_tuned:
         return "tuned"
     if spec.recipe == "tuned":
-        return "classic's defaults: tuned is not for model.from, or a model or optimizer of your own"
+        return "classic's defaults: tuned is not for model.from, or an optimizer of your own"
     return "classic; `recipe: tuned` learns as much from fewer tokens" if spec.takes_a_recipe else None
 
 

@@ -32,6 +32,7 @@ def preview(
     as_json: Json = False,
 ) -> None:
     """Show what the model would see of a spec's data, and what it would learn."""
+    from raytrain.artifacts.code import transform_modules
     from raytrain.data import preview as local
     from raytrain.evaluation.reading import item_texts
     from raytrain.spec import load_spec
@@ -42,7 +43,9 @@ def preview(
     else:
         check_files(loaded)
         with loaded.origins.tracing():
-            seen = local.preview(loaded.spec, item_texts, count, math.inf if everything else local.SECONDS)
+            seconds = math.inf if everything else local.SECONDS
+            code = transform_modules(loaded.spec)
+            seen = local.preview(loaded.spec, item_texts, count, seconds, transform_code=code)
     if as_json:
         print_json(seen)
         return

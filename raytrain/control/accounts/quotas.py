@@ -65,8 +65,9 @@ class Quotas:
         limit = self._policy.max_tokens
         if limit is None or not size.tokens_per_step:  # A command's tokens are not known.
             return
-        if size.last_step is None:
-            raise OverLimit(self._owner, "max-tokens", f"{limit:,}", "the run has no end")
+        if size.last_step is None or size.is_estimated:
+            excess = "the run has no end in tokens: stop.tokens gives it one"
+            raise OverLimit(self._owner, "max-tokens", f"{limit:,}", excess)
         tokens = size.last_step * size.tokens_per_step
         if tokens > limit:
             raise OverLimit(self._owner, "max-tokens", f"{limit:,}", f"the run takes {tokens:,}")

@@ -23,6 +23,7 @@ from raytrain.types.comparisons import Comparison
 from raytrain.types.lifecycle import FINISHED_WELL
 from raytrain.types.runs import COMMAND, Run
 from raytrain.types.scores import Difference, Measured
+from raytrain.utils import formatting as fmt
 
 _SEEDS = ("train.seed", "data.seed")
 MAX_COMPARED = 20  # rows that are compared with the first
@@ -77,6 +78,8 @@ def _training_run(store: Store, run_id: str, reader: PinnedDataReader) -> Compar
     last = store.curves.last(run_id, validated=True)
     seconds, gpu_seconds = store.attempts.time_of(run_id, time.time())
     submitted = _settings_that_matter(submitted_spec_of(store, run_id))
+    is_complete = run.state in FINISHED_WELL and (run.step == spec.last_step or spec.is_endless)
+    has_had_its_time = spec.train.time and run.step == spec.planned_steps
     trial = ComparedRun(
         id=run.id,
         name=run.name,
@@ -85,7 +88,8 @@ def _training_run(store: Store, run_id: str, reader: PinnedDataReader) -> Compar
         resolved=dict(_settings_that_matter(spec)) | _preset_of(spec),
         seed=(spec.train.seed, spec.train.seed if spec.data.seed is None else spec.data.seed),
         overrides=store.sweeps.overrides_of(run_id),
-        is_complete=run.state in FINISHED_WELL and (run.step == spec.last_step or spec.is_endless),
+        is_complete=is_complete,
+        time_in_steps=_time_on_its_hardware(store, run_id, spec) if has_had_its_time else None,
         has_diverged=(run.reason or "").startswith(DIVERGED),
         val_loss=last.get("val_loss"),
         val_bpb=last.get("val_bpb"),
@@ -115,6 +119,14 @@ def _training_run(store: Store, run_id: str, reader: PinnedDataReader) -> Compar
         scoring=scoring_settings(spec, plan),
         others=dict(_test_values(store, run, plan, test_key)) | dict(_task_values(run, plan, scores)),
     )
+
+
+def _time_on_its_hardware(store: Store, run_id: str, spec: Spec) -> str:
+    """Such as `300 s on 2 cores of AMD EPYC`. Times on other hardware are not equal."""
+    demand = store.runs.demand(run_id)
+    devices = sorted({each.device for each in store.attempts.environments(run_id)})
+    amount = f"{demand.gpus:g}" if demand.gpu else fmt.plural(demand.workers * demand.cpus, "core")
+    return f"{spec.train.time:,.10g} s on {amount} of {', '.join(devices)}"
 
 
 def _preset_of(spec: Spec) -> dict[str, str]:

@@ -32,7 +32,7 @@ MAX_CHANGES = 20
 # A written spec may have relative paths here, so a rerun takes these from the submitted spec.
 _SECTIONS_WITH_PATHS = ("data", "eval", "stop", "logging")
 _KEYS_WITH_PATHS = {
-    "model": ("from", "factory"),
+    "model": ("from", "factory", "patch", "inherited"),
     "optimizer": ("factory",),
     "loss": ("factory",),
     "checkpoint": ("from",),
@@ -51,6 +51,8 @@ def rerun_spec(store: Store, run_id: str) -> dict[str, Any]:
     _pin_hub_revisions(store, run_id, values["data"])
     if "from" in submitted["model"]:
         values["model"]["from"] = resolved.model.base
+    if resolved.train.pace:
+        values["train"]["pace"] = resolved.to_json()["train"]["pace"]
     run = store.views.get(run_id)
     labels = {"name": run.name, "tags": run.tags, "project": run.project, "note": None, "publish": None}
     return {key: value for key, value in (values | labels).items() if value}

@@ -102,7 +102,7 @@ class SweepActions:
         lengths = []
         for member in members:
             shared_steps = member.trunk.steps if member.trunk else 0
-            lengths.append((member.spec, member.spec.last_step - shared_steps))
+            lengths.append((member.spec, (member.size.last_step or 0) - shared_steps))
         seconds = self._estimate_seconds(lengths)
         if halving and seconds is not None:
             settings = {repr(_without_seeds(member.overrides)) for member in members}
@@ -114,11 +114,13 @@ class SweepActions:
         machines = self._runs.machines()
         speeds = Timing(self._store).speeds
         estimates = [
-            (outlook(spec, machines, speeds), steps / spec.last_step)
+            (outlook(spec, machines, speeds), steps / spec.last_step if spec.has_a_last_step else 1.0)
             for spec, steps in lengths
             if spec.model.is_known
         ]
         if len(estimates) < len(lengths) or not all(estimate.is_measured for estimate, _ in estimates):
+            return None
+        if not all(estimate.seconds for estimate, _ in estimates):  # Epochs have yet to be counted.
             return None
         return sum((estimate.seconds or 0) * share for estimate, share in estimates)
 
@@ -237,20 +239,25 @@ def _without_seeds(overrides: dict[str, Any]) -> dict[str, Any]:
 
 def _cost(lengths: Sequence[tuple[Spec, int]], seconds: float | None) -> SweepCost:
     """`lengths` has each member's spec, and the steps that the member trains itself."""
+    alone = [(spec, spec.last_step if spec.has_a_last_step else steps) for spec, steps in lengths]
     return SweepCost(
         runs=len(lengths),
         steps=sum(steps for _, steps in lengths),
-        steps_alone=sum(spec.last_step for spec, _ in lengths),
+        steps_alone=sum(steps for _, steps in alone),
         tokens=sum(steps * spec.tokens_per_step for spec, steps in lengths),
         flops=sum(steps * cost.flops_per_step(spec) for spec, steps in lengths),
-        flops_alone=sum(spec.last_step * cost.flops_per_step(spec) for spec, _ in lengths),
+        flops_alone=sum(steps * cost.flops_per_step(spec) for spec, steps in alone),
         seconds=seconds,
     )
 
 
 def _check_member(spec: Spec, halving: bool, metric: str | None) -> None:
     if spec.is_endless:
-        raise SpecError.at(("train",), "a member of a sweep needs an end: train.steps, or stop.steps")
+        raise SpecError.at(
+            ("train",), "a member of a sweep needs an end: train.steps, train.time or stop.steps"
+        )
+    if halving and (spec.train.time or spec.train.epochs):
+        raise SpecError.at(("train",), "halving goes by steps: give train.steps or train.tokens")
     if spec.publish:
         raise SpecError.at(("publish",), "a sweep publishes nothing: publish its best run afterwards")
     if halving and metric in _BY_VALIDATION and not spec.data.validation:

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from raytrain.control.fitting.gpus import ASSUMED_GPU_BYTES, USABLE_GPU_MEMORY, with_remedies
-from raytrain.control.fitting.resources import job_size
+from raytrain.control.fitting.resources import job_size, steps_in_its_time
 from raytrain.errors import SpecError
 from raytrain.scheduling.estimates import START_SECONDS, Speeds, Work
 from raytrain.spec import Spec, cost, parse_spec
+from raytrain.spec.budgets import require_room_for_warmup, with_expected_tokens
 from raytrain.spec.overrides import parse_override, with_override
 from raytrain.store import Store
 from raytrain.store.queue import Scheduled
@@ -37,6 +38,9 @@ class Timing:
 
 _MORE_WORKERS = (2, 4, 8, 16)
 _UNLIMITED_BYTES = 2**50
+# How many times faster than its estimate a run may be.
+DOUBT_OF_MEASURED_SPEED = 3
+DOUBT_OF_ASSUMED_SPEED = 10
 
 
 def outlook_without_a_cluster(spec: Spec, gpu_bytes: int | None) -> Outlook:
@@ -56,6 +60,7 @@ def outlook(spec: Spec, machines: Sequence[MachineType], speeds: Speeds) -> Outl
     if troubles:  # The rest is then worked out as if it fitted.
         machines = [replace(each, gpu_bytes=_UNLIMITED_BYTES) for each in machines]
     try:
+        spec = with_its_time_settled(spec, machines)
         size = job_size(spec, machines)
     except SpecError as error:
         on_the_cpu = spec.model_copy(update={"resources": spec.resources.model_copy(update={"gpu": 0.0})})
@@ -69,15 +74,41 @@ def outlook(spec: Spec, machines: Sequence[MachineType], speeds: Speeds) -> Outl
     else:
         worker_bytes = size.demand.memory_bytes
     work = Work.of(size.flops_per_step, size.demand)
-    by_steps = None if spec.is_endless else START_SECONDS + spec.last_step * speeds.step_seconds(work)
-    seconds = min(filter(None, (by_steps, spec.stop.time)), default=None)
+    step_seconds = speeds.step_seconds(work)
+    by_steps = START_SECONDS + spec.last_step * step_seconds if spec.has_a_last_step else None
+    by_time = spec.train.time and START_SECONDS + spec.train.time
+    seconds = min(filter(None, (by_steps, by_time, spec.stop.time)), default=None)
     turned_on = [
         f"train.{name}"
         for name in ("fused_loss", "activation_checkpointing")
         if getattr(resolved.train, name) != getattr(spec.train, name)
     ]
     is_measured = bool(speeds.measured_like(work))
-    return Outlook(worker_bytes, memory, str(size.demand), seconds, is_measured, troubles, turned_on)
+    speed = spec.tokens_per_step / step_seconds
+    return Outlook(worker_bytes, memory, str(size.demand), seconds, is_measured, troubles, turned_on, speed)
+
+
+def with_its_time_settled(spec: Spec, machines: Sequence[MachineType]) -> Spec:
+    """It goes by the speed that is assumed for such machines, so that one spec always gets the same batch."""
+    if not (spec.train.time and spec.is_budget_open):
+        return spec
+    demand = job_size(spec, machines, strict=False).demand
+    return with_expected_tokens(spec, steps_in_its_time(spec, demand, Speeds([])) * spec.tokens_per_step)
+
+
+def refuse_too_short_a_time(spec: Spec, machines: Sequence[MachineType], speeds: Speeds) -> None:
+    """Only where that is beyond doubt. Otherwise the run finds out in its first steps."""
+    if not (spec.train.time and spec.model.is_known) or spec.train.pace:
+        return
+    settled = with_its_time_settled(spec, machines)
+    demand = job_size(settled, machines, strict=False).demand
+    is_measured = speeds.measured_like(Work.of(cost.flops_per_step(settled), demand))
+    doubt = DOUBT_OF_MEASURED_SPEED if is_measured else DOUBT_OF_ASSUMED_SPEED
+    steps = steps_in_its_time(settled, demand, speeds)
+    if doubt * steps < settled.schedule.warmup:
+        require_room_for_warmup(
+            settled, steps, "going by earlier runs" if is_measured else "at a usual speed"
+        )
 
 
 def _least_bytes(spec: Spec) -> int:

@@ -23,7 +23,7 @@ def terms_of(store: Store, run_id: str, spec: Spec, slot: Slot) -> ProofTerms | 
     if settings.proof == "off" or (settings.proof == "gpu" and not slot.gpu_bytes):
         return None
     automatic = automatic_paths(submitted_spec_of(store, run_id))
-    steps = spec.last_step * store.queue.count_alike_in_sweep(run_id)
+    steps = (store.runs.size(run_id).last_step or spec.last_step) * store.queue.count_alike_in_sweep(run_id)
     return ProofTerms(automatic, steps, settings.hang_seconds)
 
 
@@ -32,8 +32,8 @@ def size_for_an_early_proof(store: Store, run_id: str) -> JobSize | None:
     spec = spec_of(store, run_id)
     stored_plan = store.runs.data_plan(run_id)
     has_examples = stored_plan and any(source.examples for source in DataPlan.from_json(stored_plan).sources)
-    is_known = spec.model.vocab and not (spec.model.base or has_examples)
-    if not is_known or not automatic_paths(spec) or spec.factories or spec.resources.workers > 1:
+    is_known = spec.model.vocab and not (spec.model.base or has_examples or spec.is_budget_open)
+    if not is_known or not automatic_paths(spec) or spec.trains_with_own_code or spec.resources.workers > 1:
         return None
     with suppress(RaytrainError):  # Its preparation will meet the same refusal, and report it.
         return refitted(store, run_id, spec)

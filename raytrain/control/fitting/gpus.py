@@ -83,7 +83,7 @@ def with_remedies(spec: Spec) -> list[Spec]:
     specs = [spec]
     if spec.train.fused_loss == "auto" and spec.may_fuse_loss:
         specs.append(_with_train(specs[-1], fused_loss=True))
-    if not (spec.train.activation_checkpointing or spec.model.factory):
+    if not (spec.train.activation_checkpointing or spec.model.has_a_factory):
         specs.append(_with_train(specs[-1], activation_checkpointing=True))
     return specs
 

@@ -12,6 +12,7 @@ from functools import partial
 from raytrain.control.fitting.gpus import fit_to_gpus, suitable
 from raytrain.control.specs import submitted_spec_of
 from raytrain.errors import SpecError
+from raytrain.scheduling.estimates import Speeds, Work
 from raytrain.spec import Spec, cost
 from raytrain.spec.step_plans import shape_of
 from raytrain.store import Store
@@ -33,10 +34,12 @@ def job_size(
     resolve: bool = True,
     measures: Sequence[Measure] = (),
     strict: bool = True,
+    speeds: Speeds | None = None,
 ) -> JobSize:
     """Without `resolve` the stored spec keeps each `auto`, for when the vocabulary is still unknown.
 
     Without `strict` no estimate of a GPU's memory refuses it: it was admitted, and will show what it needs.
+    `speeds` only serve to estimate the steps of a timed run.
     """
     if cost.parameters(spec) > MAX_PARAMETERS:
         raise SpecError.at(("model",), f"a model has {MAX_PARAMETERS:,} parameters at most")
@@ -48,24 +51,36 @@ def job_size(
     else:
         _fit_to_cores(resolved, machines)
     _fit_to_memory(resolved, machines)
+    demand = Demand(
+        workers=resources.workers,
+        cpus=int(resources.cpus),
+        gpu=float(resources.gpu),
+        gpu_bytes=gpu_bytes,
+        gpu_type=resources.gpu_type,
+        memory_bytes=resources.memory or cost.host_bytes(resolved),
+    )
+    total_steps = spec.planned_steps
+    last_step = spec.last_step if spec.has_a_last_step else None
+    if spec.train.time and not total_steps:
+        total_steps = steps_in_its_time(spec, demand, speeds or Speeds([]))
+        last_step = min(total_steps, spec.last_step)
     return JobSize(
         spec=(resolved if resolve else spec).to_json(),
         parameters=cost.parameters(spec),
-        total_steps=spec.train.steps,
+        total_steps=total_steps,
         tokens_per_step=spec.tokens_per_step,
         flops_per_step=cost.flops_per_step(spec),
-        demand=Demand(
-            workers=resources.workers,
-            cpus=int(resources.cpus),
-            gpu=float(resources.gpu),
-            gpu_bytes=gpu_bytes,
-            gpu_type=resources.gpu_type,
-            memory_bytes=resources.memory or cost.host_bytes(resolved),
-        ),
+        demand=demand,
         kept_bytes=cost.kept_bytes(spec),
-        last_step=None if spec.is_endless else spec.last_step,
+        last_step=last_step,
         max_seconds=spec.stop.time,
+        is_estimated=bool(spec.train.time) and not spec.has_a_last_step,
     )
+
+
+def steps_in_its_time(spec: Spec, demand: Demand, speeds: Speeds) -> int:
+    work = Work.of(cost.flops_per_step(spec), demand)
+    return max(1, round((spec.train.time or 0) / speeds.step_seconds(work)))
 
 
 def _takes_a_gpu(spec: Spec, machines: Sequence[MachineType]) -> bool:
@@ -89,12 +104,16 @@ def memory_key_of(store: Store, run_id: str, spec: Spec) -> str:
     return shape_of(spec, asked, spec.train.activation_checkpointing, spec.has_dropout)
 
 
-def refitted(store: Store, run_id: str, spec: Spec, *, strict: bool = True) -> JobSize:
+def refitted(
+    store: Store, run_id: str, spec: Spec, *, strict: bool = True, speeds: Speeds | None = None
+) -> JobSize:
     """For an admitted run. A node that is away now neither fails it nor changes its numbers."""
     # A proof is made on one worker, so it does not measure the buffers that data parallelism adds.
-    is_proved = store.cluster.settings().proof != "off" and spec.resources.workers == 1 and not spec.factories
+    is_proved = (
+        store.cluster.settings().proof != "off" and spec.resources.workers == 1 and not spec.has_factories
+    )
     measures = store.proofs.measures(memory_key_of(store, run_id, spec)) if is_proved else []
-    size_on = partial(job_size, spec, measures=measures, strict=strict)
+    size_on = partial(job_size, spec, measures=measures, strict=strict, speeds=speeds)
     try:
         return size_on(admitted_machines(store, run_id))
     except SpecError:

@@ -99,7 +99,7 @@ def _check_may_score(store: Store, run_ids: Sequence[str], caller: Caller) -> No
         if not caller.owns(owner):
             raise Forbidden(f"run {run_id} belongs to {owner}: only they and admins may use its model")
         spec = spec_of(store, run_id)
-        if spec.model.factory:
+        if spec.model.is_own:
             codes.add(spec.code)
     if codes and not (caller.is_admin or store.users.account(caller.name or "").policy.may_run_code):
         raise Forbidden(

@@ -63,7 +63,7 @@ class Training(Kind):
             spec=spec.to_json(),
             data_plan=store.runs.data_plan(run_id) or "",
             affinity=shape_of(spec, slots[0].cpus),
-            code=spec.code,
+            code=spec.code if spec.trains_with_own_code else None,
             may_share_process=may_share,
             proof=terms,
             has_paths_to_choose=bool(terms and automatic_paths(spec)),
@@ -77,7 +77,7 @@ class Training(Kind):
 
     def finished(self, store: Store, run_id: str) -> Ending:
         spec = spec_of(store, run_id)
-        if spec.last_step == spec.train.steps:
+        if spec.last_step == spec.planned_steps:
             return Ending(Outcome.FINISHED)
         if spec.last_step == spec.stop.steps:
             limit = plural(spec.last_step, "step")
@@ -113,16 +113,16 @@ class Training(Kind):
 
 
 def require_trust(store: Store, spec: Spec, caller: Caller) -> None:
-    if not spec.factories or caller.is_admin:
+    if not spec.own_functions or caller.is_admin:
         return
     if not store.users.account(caller.name or "").policy.may_run_code:
-        key = (next(iter(spec.factories)), "factory")
+        key = ("model", "from") if spec.model.inherited else next(iter(spec.own_functions))
         raise SpecError.at(key, "code runs only for those whom the admin trusts: `user set --may-run-code`")
 
 
 def _needs_its_own_process(spec: Spec) -> bool:
     """A process has one profiler, and a GPU one random generator, for which runs with dropout would race."""
-    return bool(spec.code or spec.logging.profile or spec.has_dropout)
+    return bool(spec.trains_with_own_code or spec.logging.profile or spec.has_dropout)
 
 
 def _gains_by_sharing(store: Store, run_id: str, spec: Spec, slot: Slot, terms: ProofTerms | None) -> bool:
@@ -158,7 +158,7 @@ def _halve_micro_batch(spec: Spec) -> str | None:
 
 
 def _recompute(spec: Spec) -> str | None:
-    if not spec.resources.gpu or spec.train.activation_checkpointing or spec.model.factory:
+    if not spec.resources.gpu or spec.train.activation_checkpointing or spec.model.has_a_factory:
         return None
     spec.train.activation_checkpointing = True
     return "train.activation_checkpointing"

@@ -40,6 +40,8 @@ def open_model(home: Home, store: Store, run_id: str, at: str | None = None, ada
     spec = spec_of(store, run_id)
     if adapter and not spec.model.lora:
         raise BadInput(f"run {run_id} has no adapter, because its spec has no model.lora")
+    if adapter and spec.model.is_own:
+        raise BadInput(f"run {run_id} has a patch, which peft would leave out: export the whole model")
     checkpoints = CheckpointFolder(home.checkpoints(run_id))
     names = (*(ADAPTER_FILES if adapter else MODEL_FILES), *CUSTOM_MODEL_FILES)
     try:
@@ -49,7 +51,7 @@ def open_model(home: Home, store: Store, run_id: str, at: str | None = None, ada
     plan = store.runs.data_plan(run_id)
     tokenizer = DataPlan.from_json(plan).tokenizer if plan else None
     extra_files = TokenizerStore(home.tokenizers).files(tokenizer) if tokenizer else []
-    if spec.model.factory and spec.code:
+    if spec.model.is_own and spec.code:
         extra_files.append(home.code / spec.code / CODE_FILE)
     return open_export(checkpoints, extra_files, at, adapter)
 
@@ -96,11 +98,13 @@ def as_gguf(home: Home, run: Run, export: Export, quantization: Quantization) ->
 
 
 def published_code(home: Home, store: Store, run_id: str, include: Sequence[str] = ()) -> PublishedCode:
-    """Picks the modules that the run's factories import, and those in `include`. A stock model has none."""
+    """Picks the modules that the run's functions import, and those in `include`. A stock model has none."""
     spec = spec_of(store, run_id)
-    if not (spec.model.factory and spec.code):
+    if not (spec.model.is_own and spec.code):
         if include:
-            raise BadInput("this run has no model.factory, so no code is published and none can be included")
+            raise BadInput(
+                "this run has no model.patch or factory, so no code is published and none can be included"
+            )
         return PublishedCode([], [])
     code_file = home.code / spec.code / CODE_FILE
     Fetcher(home, store).files([code_file])

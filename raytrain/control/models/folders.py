@@ -41,7 +41,7 @@ def identity_of(home: Home, store: Store, run_id: str, step: int) -> PinnedModel
     """Identifies a checkpoint's model by the checksums in its manifest, without reading any weights."""
     spec = spec_of(store, run_id)
     checksums = manifest_of(CheckpointFolder(home.checkpoints(run_id)).path(step)).files
-    code = spec.code if spec.model.factory else None
+    code = spec.code if spec.model.is_own else None
     contents = [checksums.get(name) for name in ("model.safetensors", "config.json", "factory.json")]
     digest = digest_of(contents, tokenizer_of(store, run_id), code)
     return PinnedModel(run_id, step, digest, store.views.get(run_id).parameters, code)

@@ -43,6 +43,7 @@ def resolve_fork(spec: Spec, parent: Parent, submitted: Spec) -> Spec:
     resolved = parent.spec
     if spec.is_length_open:
         spec = with_seq_len(spec, resolved.train.seq_len, resolved.train.batch_size)
+    spec = _with_its_own_budget(spec, parent)
     if parent.step >= spec.last_step:
         raise SpecError.at(CHECKPOINT_KEY, f"step {parent.step:,} leaves nothing to train: raise train.steps")
     tokenizer = f"{STORED_PREFIX}{parent.plan.tokenizer}" if parent.plan.tokenizer else "none"
@@ -67,6 +68,23 @@ def resolve_fork(spec: Spec, parent: Parent, submitted: Spec) -> Spec:
     return parse_spec(spec.to_json())
 
 
+def _with_its_own_budget(spec: Spec, parent: Parent) -> Spec:
+    """A budget in time or epochs counts what the parent did, and keeps its batch."""
+    theirs = parent.spec.train
+    values = spec.to_json()
+    if spec.train.pace == theirs.pace:
+        values["train"].pop("pace", None)
+    if spec.is_budget_open:
+        values["train"].setdefault("batch_size", theirs.batch_size)
+    if parent.step == parent.spec.planned_steps:
+        for key in ("time", "epochs"):
+            if 0 < (getattr(spec.train, key) or 0) <= (getattr(theirs, key) or 0):
+                raise SpecError.at(
+                    CHECKPOINT_KEY, f"step {parent.step:,} leaves nothing to train: raise train.{key}"
+                )
+    return parse_spec(values)
+
+
 def _inherit_base_model(spec: Spec, parent: Parent, submitted: Spec) -> Spec:
     """Makes the fork of a fine-tune use the stored copy of its parent's base model."""
     parent_model = parent.spec.model
@@ -75,6 +93,7 @@ def _inherit_base_model(spec: Spec, parent: Parent, submitted: Spec) -> Spec:
         spec.model.lora.embeddings = parent_model.lora.embeddings
     if spec.model.vocab == submitted.model.vocab:
         spec.model.vocab = None
+    spec.model.inherited = parent_model.inherited
     spec = adopt(spec, parent.model_config)
     if keeps_config:  # It takes effect as it did in the parent, even if today's rules resolve it otherwise.
         spec.model.config = deepcopy(parent_model.config)

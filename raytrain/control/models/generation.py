@@ -44,6 +44,7 @@ class InferenceProcess:
         self._process: subprocess.Popen[bytes] | None = None
         self._unread = b""
         self._loaded: dict[str, int] = {}  # each model's parameters by its digest, least recently used first
+        self._own_model: str | None = None  # the digest of a model with code that the process has run
         self._idle_timer: threading.Timer | None = None
 
     def model(self, name: str, caller: Caller) -> PinnedModel:
@@ -54,8 +55,12 @@ class InferenceProcess:
             raise Forbidden(f"run {run.id} belongs to {run.owner}: only they and admins may use its model")
         (step,) = steps_of(self._home, self._store, run.id, wanted)
         model = folders.identity_of(self._home, self._store, run.id, step)
-        if model.code:
-            raise BadInput(f"run {run.id} has a model of its own code, which only `raytrain sample` runs")
+        if model.code and not (
+            caller.is_admin or self._store.users.account(caller.name or "").policy.may_run_code
+        ):
+            raise Forbidden(
+                "a model of its own code runs only for those whom the admin trusts: `user set --may-run-code`"
+            )
         if model.parameters > MAX_PARAMETERS:
             raise BadInput(f"the service talks with models of up to {fmt.count(MAX_PARAMETERS)} parameters")
         return model
@@ -114,8 +119,11 @@ class InferenceProcess:
 
     def _send_request(self, model: PinnedModel, question: Question) -> Reply:
         """Returns the process's first reply, which comes once it has loaded the model."""
-        if self._process and self._process.poll() is not None:
+        # Own code can change its whole process, so its model shares that with no other.
+        own_model = model.digest if model.code else None
+        if self._process and (self._process.poll() is not None or own_model != self._own_model):
             self.end()
+        self._own_model = own_model
         with scratch_folder(self._home.scratch) as folder:
             needs_loading = self._loaded.pop(model.digest, None) is None
             if needs_loading:
@@ -126,6 +134,7 @@ class InferenceProcess:
                 folder=str(folder) if needs_loading else None,
                 keep=list(self._loaded),
                 question=question,
+                has_code=bool(model.code),
             )
             self._send(msgspec.json.encode(request))
             return self._read(time.monotonic() + LOAD_SECONDS)

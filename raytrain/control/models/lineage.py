@@ -36,13 +36,16 @@ class Lineage:
             return resolve_fork(spec, parent, submitted_spec_of(self._store, parent.run))
         if spec.model.base and self._names_a_run(spec.model.base):
             parent = self._parent(spec.model.base, MODEL_KEY, caller)
-            if parent.spec.model.factory:
-                raise SpecError.at(
-                    MODEL_KEY, f"run {parent.run} has a model of its own code: `raytrain fork` it"
-                )
             spec.model.base = str(parent)
+            _inherit_steps(spec, parent)
             return adopt(spec, parent.model_config)
+        spec.model.inherited = None
         return spec
+
+    def code_of_the_parent(self, spec: Spec) -> str | None:
+        """The hash of the code that a resolved spec's model inherits, if it does."""
+        parent = self.parent_of(spec)
+        return spec_of(self._store, parent).code if parent and spec.model.inherited else None
 
     def parent_of(self, spec: Spec) -> str | None:
         """Returns the id of the run that a resolved spec starts from."""
@@ -122,6 +125,22 @@ class Lineage:
         owner = self._store.views.get(run_id).owner
         if not caller.owns(owner):
             raise BadInput(f"run {run_id} belongs to {owner}, and a member may start only from their own")
+
+
+def _inherit_steps(spec: Spec, parent: Parent) -> None:
+    """A spec that was copied from its parent's still names the parent's patch, which must not apply twice."""
+    model = spec.model
+    steps = parent.spec.model_steps
+    model.inherited = steps or None
+    same = [step for step in steps if step.function == (model.patch or "").rpartition("/")[2]]
+    if not same:
+        return
+    if (same[-1].options or None) != (model.options or None):
+        raise SpecError.at(
+            ("model", "patch"), f"run {parent.run} has this patch already, with other model.options"
+        )
+    model.patch = None
+    model.options = None
 
 
 def _split(reference: str) -> tuple[str, str | None]:

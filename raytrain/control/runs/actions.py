@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from raytrain.control.accounts.quotas import Quotas, access_policy_for
+from raytrain.control.fitting.estimates import Timing, refuse_too_short_a_time
 from raytrain.control.fitting.resources import job_size
 from raytrain.control.kinds import kind_of
 from raytrain.control.kinds.evaluation import with_run_ids
@@ -14,7 +15,8 @@ from raytrain.control.models.lineage import Lineage
 from raytrain.control.models.publishing import request_publication
 from raytrain.control.models.weights import Weights
 from raytrain.control.runs import dependencies
-from raytrain.control.runs.admission import Admission, snapshot_code
+from raytrain.control.runs.admission import Admission
+from raytrain.control.runs.own_code import inherit_code, snapshot_code
 from raytrain.control.specs import spec_of, submitted_spec_of
 from raytrain.data.sources.held_out_files import check_something_is_left
 from raytrain.data.sources.listing import check_local_files
@@ -22,7 +24,9 @@ from raytrain.errors import BadInput, Damage, ServiceUnreachable, SpecError
 from raytrain.handover import KeeperProcess, saved_handover
 from raytrain.home import Home
 from raytrain.spec import Spec, parse_spec
+from raytrain.spec.budgets import without_samples
 from raytrain.spec.loading import as_unicode, parse_evaluation, parse_submitted_spec, refuse_preparation_key
+from raytrain.spec.own_code import what_cannot_apply
 from raytrain.store import Store
 from raytrain.store.runs import JobSize, RequestKey, preparing_reason
 from raytrain.types.commands import Keeper
@@ -59,8 +63,12 @@ class RunActions:
         `has_files` is false if an earlier run makes the files. They are then checked when they are pinned.
         """
         access = access_policy_for(self._home, self._store, caller)
+        spec = without_samples(spec)
         snapshot_code(self._home, self._store, spec, caller, access)
         spec = self.lineage.resolved(spec, caller)
+        inherit_code(self._home, self._store, spec, self.lineage.code_of_the_parent(spec), caller)
+        if spec.train.time:
+            refuse_too_short_a_time(spec, self.machines(), Timing(self._store).speeds)
         if has_files:
             check_local_files(spec, access)
             check_something_is_left(spec, access)
@@ -130,6 +138,10 @@ class RunActions:
         if origin:
             self._runs.set_origin(run_id, origin)
         self.lineage.inherit(run_id, spec)
+        for note in what_cannot_apply(spec):
+            self._store.history.add_event(run_id, "note", note)
+        if spec.train.pace:
+            self._store.history.add_event(run_id, "note", "it repeats the steps in train.pace, with no clock")
         return run_id
 
     def enqueue(self, kind: str, size: JobSize, owner: str, caller: Caller) -> str:

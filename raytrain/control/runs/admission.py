@@ -1,52 +1,14 @@
 """The one gate into the queue. Submits, sweeps, retries, resumes and restarts all pass it."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from raytrain.archive.fetching import Fetcher
-from raytrain.artifacts.code import CODE_FILE, keep_code
 from raytrain.control.accounts.quotas import Quotas
 from raytrain.control.kinds import kind_of
-from raytrain.control.kinds.training import require_trust
-from raytrain.data.sources.access_policy import AccessPolicy
-from raytrain.errors import SpecError
 from raytrain.home import Home
-from raytrain.spec import Spec
 from raytrain.store import Store
 from raytrain.store.runs import JobSize
 from raytrain.types.runs import KEPT
 from raytrain.types.users import Caller
-
-
-def snapshot_code(home: Home, store: Store, spec: Spec, caller: Caller, access: AccessPolicy | None) -> None:
-    """Copies the user's own code and names it in the spec by its hash, so that later edits reach no run."""
-    factories = spec.factories
-    if not factories:
-        spec.code = None
-        return
-    require_trust(store, spec, caller)
-    files = {name: Path(str(section.factory).rpartition(":")[0]) for name, section in factories.items()}
-    folders = {file.parent for file in files.values()}
-    if len(folders) > 1:
-        raise SpecError.at((next(iter(factories)), "factory"), "all factories must be in one folder")
-    folder = folders.pop()
-    if not folder.is_absolute():  # The spec names an earlier copy, as that of a fork or a rerun does.
-        _require_stored_code(home, store, str(spec.code))
-        return
-    for name, file in files.items():
-        if access:
-            access.require(str(file), str(file))
-        if not file.is_file():
-            raise SpecError.at((name, "factory"), f"{file}: no such file")
-        factories[name].factory = str(factories[name].factory).rpartition("/")[2]
-    spec.code = keep_code(home, folder)
-
-
-def _require_stored_code(home: Home, store: Store, digest: str) -> None:
-    path = home.code / digest / CODE_FILE
-    Fetcher(home, store).files([path])
-    if not path.exists():
-        raise SpecError.at(("code",), "this service does not have that code: leave this key out")
 
 
 class Admission:

@@ -15,11 +15,13 @@ from functools import partial
 from typing import NamedTuple
 
 from raytrain.control.accounts.quotas import Quotas, access_policy_of
-from raytrain.control.fitting.resources import refitted
+from raytrain.control.fitting.estimates import Timing, with_its_time_settled
+from raytrain.control.fitting.resources import admitted_machines, refitted, steps_in_its_time
 from raytrain.control.kinds import KINDS
 from raytrain.control.models.forks import reset_inherited_validation
 from raytrain.control.models.inherited_data import check_held_out_data
 from raytrain.control.models.weights import Weights
+from raytrain.control.runs.own_code import transform_code
 from raytrain.control.specs import spec_of
 from raytrain.control.upkeep.ballast import drop_ballast
 from raytrain.data.cache.pinning import Pinned
@@ -27,14 +29,17 @@ from raytrain.data.cache.readiness import (
     check_trainable,
     descriptions,
     progress_towards,
+    samples_of_sources,
     validation_tokens,
     whole,
 )
 from raytrain.data.cache.token_cache import TokenCache
 from raytrain.data.loading.plans import DataPlan, Need, needs_to_finish, needs_to_start
-from raytrain.errors import Outage, RaytrainError, SpecError
+from raytrain.errors import BadInput, Outage, RaytrainError, SpecError
 from raytrain.home import Home
+from raytrain.scheduling.estimates import Speeds
 from raytrain.spec import Spec, parse_spec
+from raytrain.spec.budgets import with_samples
 from raytrain.spec.intervals import resolve_intervals
 from raytrain.store import Store
 from raytrain.store.runs import JobSize
@@ -170,10 +175,15 @@ class Preparation:
 
     def _start_pinning(self, request: PrepareRequest, spec: Spec) -> Future[Pinned]:
         access = access_policy_of(self._home, self._store, request.member)
-        return self._threads.submit(self._cache.pin, spec, partial(self._set_reason, request), access)
+
+        def pin() -> Pinned:
+            code = transform_code(self._home, self._store, spec)
+            return self._cache.pin(spec, partial(self._set_reason, request), access, code)
+
+        return self._threads.submit(pin)
 
     def _record_pinned(self, request: PrepareRequest, pinned: Pinned) -> None:
-        needs = [astuple(need) for need in _all_needs(request, pinned.spec, pinned.plan)]
+        needs = [astuple(need) for need in self._all_needs(request, pinned.spec, pinned.plan)]
         recipes = {recipe.id: recipe for recipe in pinned.recipes}
         warnings = pinned.warnings + check_held_out_data(self._store, pinned)
         with self._store.transaction():
@@ -190,11 +200,21 @@ class Preparation:
                 self._store.history.add_event(request.id, "warning", warning)
 
     def _target_of(self, request: PrepareRequest, spec: Spec, plan: DataPlan) -> _Target:
-        """A run waits only for its first tokens, and a `cache build` for all of them."""
+        """A run waits only for its first tokens, unless it counts epochs. A `cache build` waits for all."""
         self._cache.look_again(needs_to_finish(spec, plan))
-        if request.is_run:
+        if request.is_run and not _counts_its_tokens(spec):
             return _Target(spec, plan, needs_to_start(spec, plan, request.step))
-        return _Target(spec, plan, _all_needs(request, spec, plan))
+        return _Target(spec, plan, self._all_needs(request, spec, plan))
+
+    def _all_needs(self, request: PrepareRequest, spec: Spec, plan: DataPlan) -> list[Need]:
+        needs = needs_to_finish(spec, plan)
+        if request.whole:
+            return whole(needs)
+        if not _counts_its_tokens(spec):
+            return needs
+        limit = self._store.users.account(request.member).policy.max_tokens if request.member else None
+        count = len(plan.sources)
+        return whole(needs[:count], limit) + needs[count:]
 
     # Finishing
 
@@ -236,10 +256,22 @@ class Preparation:
 
     def _refit(self, request: PrepareRequest, plan: DataPlan, owner: str) -> JobSize | None:
         """Sizes a run again now that its data is known. Returns None if it must wait for machines."""
-        spec = spec_of(self._store, request.id)
-        resolve_intervals(spec, validation_tokens(self._cache.layout, spec, plan))
+        store = self._store
+        spec = spec_of(store, request.id)
+        if _counts_its_tokens(spec):
+            spec = with_samples(spec, samples_of_sources(self._cache.layout, spec, plan))
+            if request.step >= spec.last_step:
+                raise BadInput(f"step {request.step:,} leaves nothing to train: raise train.epochs")
         try:
-            size = refitted(self._store, request.id, spec)
+            expected_steps = None
+            speeds = None
+            if spec.train.time:
+                spec = with_its_time_settled(spec, admitted_machines(store, request.id))
+                demand = refitted(store, request.id, spec).demand
+                expected_steps = steps_in_its_time(spec, demand, Speeds([]))
+                speeds = Timing(store).speeds
+            resolve_intervals(spec, validation_tokens(self._cache.layout, spec, plan), expected_steps)
+            size = refitted(store, request.id, spec, speeds=speeds)
         except SpecError as refusal:
             if self._store.runs.machines(request.id):
                 raise
@@ -291,6 +323,5 @@ class Preparation:
                 self._store.tokens.end_build(request.id, storable(cause))
 
 
-def _all_needs(request: PrepareRequest, spec: Spec, plan: DataPlan) -> list[Need]:
-    needs = needs_to_finish(spec, plan)
-    return whole(needs) if request.whole else needs
+def _counts_its_tokens(spec: Spec) -> bool:
+    return bool(spec.train.epochs) and not spec.train.samples

@@ -10,6 +10,7 @@ import msgspec
 from raytrain.archive.fetching import Fetcher
 from raytrain.control.accounts.quotas import access_policy_for
 from raytrain.control.models.lineage import Lineage
+from raytrain.control.runs.own_code import snapshot_code, transform_code
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.sources.listing import check_local_files
 from raytrain.data.tokenizers.store import StoredTokenizer, TokenizerStore
@@ -30,11 +31,14 @@ _slots = threading.Semaphore(2)
 def preview_for(home: Home, store: Store, spec: Spec, count: int, caller: Caller) -> Preview:
     access = access_policy_for(home, store, caller)
     lineage = Lineage(home, store)
+    if spec.data.transform:
+        snapshot_code(home, store, spec, caller, access)
+    code = transform_code(home, store, spec)
     spec = lineage.resolved(spec, caller)
     check_local_files(spec, access)
     parent = lineage.parent_of(spec)
     parent_tokenizer = _tokenizer_of(home, store, parent) if parent else None
-    request = pickle.dumps((spec.to_json(), count, READING_SECONDS, access, parent_tokenizer))
+    request = pickle.dumps((spec.to_json(), count, READING_SECONDS, access, parent_tokenizer, code))
     output = _run_subprocess(request)
     answer = msgspec.json.decode(output.splitlines()[-1], type=Preview | str)
     if isinstance(answer, str):

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from raytrain.data.cache.cutting import Cut, cut_shards
-from raytrain.data.cache.encoding import encode_cut
+from raytrain.data.cache.encoding import task_for
 from raytrain.data.cache.entries import CacheEntrySpec
 from raytrain.data.cache.index import CacheIndex
 from raytrain.data.cache.shards import EncodedShard
@@ -105,11 +105,11 @@ class Builder:
             self._commit_oldest()
 
     def _encode(self, cut: Cut) -> Future[EncodedShard]:
-        arguments = cut, self._tokenizer, self._recipe.row_length, self._recipe.corpus.preparation
+        encode, *arguments = task_for(cut, self._recipe, self._tokenizer)
         if self._tokenizer:
-            return self._tasks.submit(encode_cut, *arguments)
+            return self._tasks.submit(encode, *arguments)
         done: Future[EncodedShard] = Future()
-        done.set_result(encode_cut(*arguments))
+        done.set_result(encode(*arguments))
         return done
 
     def _commit(self, *, all_pending: bool) -> None:

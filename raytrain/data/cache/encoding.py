@@ -1,13 +1,16 @@
 """Turns one shard's pieces into its file. This is the work that runs as parallel tasks."""
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
 from raytrain.data.cache.cutting import Cut
 from raytrain.data.cache.documents import document_of
+from raytrain.data.cache.entries import CacheEntrySpec, Transform
 from raytrain.data.cache.packing import mark_examples, packed_rows
 from raytrain.data.cache.shards import EncodedShard, Ids, ShardReport, encode_shard
+from raytrain.data.cache.transforms import transformed
 from raytrain.data.sources.notes import Note, tally_of
 from raytrain.data.tokenizers.store import StoredTokenizer
 from raytrain.data.tokenizers.text import encoder_of
@@ -36,6 +39,26 @@ def encode_cut(
     ids = encoder.piece_ids(pieces, preparation)
     report = _report(cut, tokenizer, ids, notes + encoder.losses(texts, ids))
     return encode_shard(ids, [len(text.encode()) for text in texts], sides, report=report)
+
+
+def encode_transformed_cut(
+    cut: Cut, tokenizer: StoredTokenizer, preparation: int, transform: Transform
+) -> EncodedShard:
+    """It runs the spec's own code, so the service gives it a process of its own."""
+    encoder = encoder_of(tokenizer)
+    texts = [str(piece.content) for piece in cut.pieces]
+    plain = encoder.piece_ids(cut.pieces, preparation)
+    ids = transformed(transform, tokenizer, cut.number, cut.pieces, plain)
+    report = _report(cut, tokenizer, ids, Counter(cut.notes) + encoder.losses(texts, plain))
+    sizes = [len(text.encode()) for text in texts]
+    return encode_shard(ids, sizes, [piece.side for piece in cut.pieces], flagged=True, report=report)
+
+
+def task_for(cut: Cut, entry: CacheEntrySpec, tokenizer: StoredTokenizer | None) -> tuple[Any, ...]:
+    """The function that encodes an entry's cut, and its arguments."""
+    if entry.transform:
+        return encode_transformed_cut, cut, tokenizer, entry.corpus.preparation, entry.transform
+    return encode_cut, cut, tokenizer, entry.row_length, entry.corpus.preparation
 
 
 def _report(cut: Cut, tokenizer: StoredTokenizer, encoded: list[Ids], notes: Counter[Note]) -> ShardReport:

@@ -1,6 +1,6 @@
 """Fixes what a spec's data means now: which bytes, which tokenizer, which weights."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import msgspec
 from raytrain.data.base_models import CONFIG, RUN_PREFIX, BaseModels, ModelOrigin, read_object, stored_id
 from raytrain.data.cache import coverage
 from raytrain.data.cache.corpora import Corpora
-from raytrain.data.cache.entries import CacheEntrySpec
+from raytrain.data.cache.entries import CacheEntrySpec, Transform
 from raytrain.data.cache.example_lengths import ExampleLengths
 from raytrain.data.cache.index import CacheIndex
 from raytrain.data.cache.memos import Memos
@@ -75,6 +75,7 @@ class Pinner:
         spec: Spec,
         doing: Callable[[str], None] = lambda _: None,
         access: AccessPolicy | None = None,
+        transform_code: Mapping[str, bytes] | None = None,
     ) -> Pinned:
         """Links may have changed since the submit, so a member's paths are checked again."""
         if access:
@@ -93,16 +94,19 @@ class Pinner:
         training = self._trained(spec, [*validation, *test], notes, access)
         notes += [each.coverage.note for each in training if each.coverage.note]
         warnings += [each.coverage.warning for each in training if each.coverage.warning]
-        if len(training) > 1 and spec.data.sources[0].weight is None:
+        if len(training) > 1 and spec.data.sources[0].weight is None and not spec.train.epochs:
             doing("measuring its sources")
-            for source, chosen in zip(spec.data.sources, training, strict=True):
-                source.weight = float(self._corpora.size_of(chosen.entry.corpus))
+            for source, each in zip(spec.data.sources, training, strict=True):
+                source.weight = float(self._corpora.size_of(each.entry.corpus))
 
-        entries = [chosen.entry for chosen in (*training, *validation, *test)]
+        entries = [each.entry for each in (*training, *validation, *test)]
         scored_corpora = [entry.corpus for entry in entries[len(training) :]]
         tokenizer = self._chooser.choose(spec, base, entries[: len(training)], scored_corpora, doing)
-        if tokenizer and base and not spec.checkpoint.start:
-            self._fit_base(spec, base, tokenizer, notes, warnings)
+        chosen = tokenizer
+        if tokenizer and spec.data.special_tokens:
+            tokenizer = self._chooser.with_special_tokens(tokenizer, spec.data.special_tokens)
+        if chosen and tokenizer and base and not spec.checkpoint.start:
+            self._fit_base(spec, base, chosen, tokenizer, notes, warnings)
         if tokenizer:
             tokenizer = self._settle_tokenizer(spec, tokenizer, [entry.corpus for entry in entries])
         if spec.is_length_open:
@@ -110,6 +114,9 @@ class Pinner:
             spec = self._lengths.fitted(spec, entries, tokenizer, notes)
 
         recipes = [_with_tokens(entry, spec, tokenizer) for entry in entries]
+        if spec.data.transform:
+            count = len(training)
+            recipes[:count] = [_with_transform(each, spec, transform_code or {}) for each in recipes[:count]]
         planned = iter(self._planned(spec, [*training, *validation, *test], recipes))
         plan = DataPlan(
             tokenizer=tokenizer,
@@ -201,16 +208,21 @@ class Pinner:
                 scored_part=_scored_part(spec, recipe.selection, chosen.coverage),
             )
 
-    def _fit_base(self, spec: Spec, base: str, tokenizer: str, notes: list[str], warnings: list[str]) -> None:
-        """Refuses a tokenizer that is not the model's, and makes room for tokens that were added to it."""
+    def _fit_base(
+        self, spec: Spec, base: str, chosen: str, tokenizer: str, notes: list[str], warnings: list[str]
+    ) -> None:
+        """Refuses a tokenizer that is not the model's, and makes room for tokens that were added to it.
+
+        `chosen` is the tokenizer before it got the spec's special tokens.
+        """
         model, size = spec.model, self._tokenizers.facts(tokenizer)[0]
         is_own = spec.data.tokenizer in (None, model.base)
-        own = tokenizer if is_own else self._chooser.own_of(base, str(model.base))
+        own = chosen if is_own else self._chooser.own_of(base, str(model.base))
         if own is None:
             warnings.append(
                 "model.from has no tokenizer, so nothing shows that data.tokenizer fits its weights"
             )
-        elif own != tokenizer:
+        elif own != chosen:
             self._chooser.require_same_ids(tokenizer, own)
         rows = model.vocab or size
         if size > rows:
@@ -230,8 +242,10 @@ class Pinner:
         if name.startswith((RUN_PREFIX, STORED_PREFIX)):
             if not (config := self._bases.folder(stored_id(name)) / CONFIG).exists():
                 raise DataError(f"model.from: this service no longer has {name}")
-            # A fork's model is its parent's, as that was resolved.
-            return spec if spec.checkpoint.start else adopt(spec, read_object(config)), stored_id(name)
+            # A fork's model is its parent's, and that of own code has no stock config. Both are resolved.
+            if spec.checkpoint.start or spec.model.inherited:
+                return spec, stored_id(name)
+            return adopt(spec, read_object(config)), stored_id(name)
         origin = ModelOrigin.pinned(name)
         spec.model.base = origin.name
         spec.data.tokenizer = spec.data.tokenizer or origin.name
@@ -251,6 +265,18 @@ def _with_tokens(entry: CacheEntrySpec, spec: Spec, tokenizer: str | None) -> Ca
         tokenizer=None if entry.corpus.tokenized else tokenizer,
         row_length=spec.train.seq_len if entry.corpus.examples else None,
     )
+
+
+def _with_transform(entry: CacheEntrySpec, spec: Spec, code: Mapping[str, bytes]) -> CacheEntrySpec:
+    corpus = entry.corpus
+    if corpus.examples or corpus.tokenized:
+        form = "chats or examples" if corpus.examples else "tokens"
+        raise DataError(f"data.transform is for documents of text, and {corpus.location} holds {form}")
+    data = spec.data
+    seed = spec.train.seed if data.seed is None else data.seed
+    function = str(data.transform).rpartition("/")[2]
+    options = dict(sorted((data.options or {}).items()))
+    return replace(entry, transform=Transform(function, options, seed, dict(code)))
 
 
 def _scored_part(spec: Spec, selection: Selection | None, covered: coverage.Coverage) -> str:

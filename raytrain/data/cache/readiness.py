@@ -47,8 +47,19 @@ def progress_towards(cache: TokenCache, needs: list[Need]) -> Progress:
     )
 
 
-def whole(needs: list[Need]) -> list[Need]:
-    return [Need(need.key, need.recipe, UNBOUNDED, need.shards) for need in needs]
+def whole(needs: list[Need], most_tokens: int | None = None) -> list[Need]:
+    return [Need(need.key, need.recipe, most_tokens or UNBOUNDED, need.shards) for need in needs]
+
+
+def samples_of_sources(layout_of: Callable[[str], Layout], spec: Spec, plan: DataPlan) -> list[int]:
+    """The sequences in one epoch of each."""
+    counts = []
+    for source in plan.sources:
+        layout = layout_of(source.key)
+        if not layout.complete:
+            raise DataError(f"{source.name} has more tokens than your limit: give train.tokens, not epochs")
+        counts.append(samples_in(sum(shard.train_tokens for shard in layout.shards), spec.train.seq_len))
+    return counts
 
 
 def check_trainable(layout_of: Callable[[str], Layout], spec: Spec, plan: DataPlan) -> list[str]:
@@ -76,7 +87,8 @@ def check_trainable(layout_of: Callable[[str], Layout], spec: Spec, plan: DataPl
             raise DataError(f"{source.location}: no answer is left to train on. {'. '.join(counted)}")
         if tokens <= seq_len and left_out_in(layout.counts):
             raise DataError(
-                f"{source.location}: too little is left to train on. It has {layout.counts_in_words}"
+                f"{source.location}: too little is left to train on: {tokens:,} tokens, which is shorter "
+                f"than one sequence of train.seq_len = {seq_len:,}. It has {layout.counts_in_words}"
             )
         if not tokens:
             raise DataError(f"{source.location}: the source is empty")
@@ -87,7 +99,8 @@ def check_trainable(layout_of: Callable[[str], Layout], spec: Spec, plan: DataPl
             )
         if (
             drawn
-            and not spec.is_endless
+            and spec.has_a_last_step
+            and not spec.train.epochs
             and (epochs := drawn / samples_in(tokens, seq_len)) > MAX_QUIET_EPOCHS
         ):
             warnings.append(repeat_warning(source.name, epochs))

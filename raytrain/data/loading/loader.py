@@ -22,6 +22,7 @@ from raytrain.data.sources.notes import Tally, summed, warnings_of
 from raytrain.errors import NewerFormat
 from raytrain.spec import Spec
 from raytrain.types.counts import FATES, described
+from raytrain.types.token_flags import NOT_A_TARGET
 from raytrain.utils.formatting import plural
 from raytrain.utils.spreading import spread_order
 
@@ -175,7 +176,7 @@ class DataLoader:
         size = spec.train.batch_size
         self._rows = slice(size * rank // workers, size * (rank + 1) // workers)
         self.has_examples = any(each.examples for each in (*plan.sources, *plan.validation, *plan.test))
-        is_narrow = (spec.model.vocab or 2**32) <= 2**16 and not self.has_examples
+        is_narrow = (spec.model.vocab or 2**32) <= 2**16 and not (self.has_examples or spec.data.transform)
         self._id_type = np.uint16 if is_narrow else np.uint32
         self._steps = range(0)
         self._ahead: Ids = np.empty(0)
@@ -190,6 +191,10 @@ class DataLoader:
             self._steps = range(step, min(step + max(first, count), self._spec.last_step + 1))
             self._ahead = self._gather(self._steps)
         batch: Ids = self._ahead[step - self._steps.start].astype(np.int64)
+        train = self._spec.train
+        if train.samples:  # The rows past the last epoch's end carry no loss.
+            rows_left = train.samples - (step - 1) * train.batch_size - self._rows.start
+            batch[max(0, rows_left) :] |= NOT_A_TARGET
         return batch
 
     def is_at_hand(self, step: int) -> bool:
@@ -197,7 +202,10 @@ class DataLoader:
 
     def epoch(self, step: int) -> float | None:
         """Of the source that is repeated most. One that was not read to its end has no known size."""
-        draws = self._mixture.counts(step * self._spec.train.batch_size)
+        train = self._spec.train
+        if train.epochs and train.samples:
+            return train.epochs * min(1.0, step * train.batch_size / train.samples)
+        draws = self._mixture.counts(step * train.batch_size)
         sized = ((drawn, entry.all_tokens) for drawn, entry in zip(draws, self._entries, strict=True))
         return max((drawn * self._spec.train.seq_len / size for drawn, size in sized if size), default=None)
 

@@ -83,9 +83,9 @@ def validation_bytes_each(spec: Spec, sources: int) -> int:
 
 
 def needs_to_finish(spec: Spec, plan: DataPlan) -> list[Need]:
-    """A run without an end asks for more text as it goes, or a stream would fill the disk."""
+    """A run whose end is not known asks for more text as it goes, or a stream would fill the disk."""
     draws = mixture_of(spec).counts(spec.last_step * spec.train.batch_size)
-    if spec.is_endless:
+    if not spec.has_a_last_step:
         pairs = zip(plan.sources, draws, strict=True)
         draws = [count if source.tokenized else min(count, 1) for source, count in pairs]
     training = [

@@ -104,6 +104,11 @@ class TokenizerChooser:
 
         return tuple(json.loads(self._memos.once(f"stops:{tokenizer_id}", find)))
 
+    def with_special_tokens(self, tokenizer_id: str, tokens: list[str]) -> str:
+        tokenizer = self._tokenizers.get(tokenizer_id).with_special_tokens(tokens)
+        self._tokenizers.add(tokenizer)
+        return tokenizer.id
+
     def with_template(self, tokenizer_id: str, template: str | None, chats: list[Corpus]) -> str:
         """The template is stored with the tokenizer, so that an export is prompted as it was trained."""
         if not (template or chats):

@@ -74,6 +74,14 @@ class StoredTokenizer:
     def with_chat_template(self, template: str) -> "StoredTokenizer":
         return replace(self, files=self.files | {_TEMPLATE: template})
 
+    def with_special_tokens(self, tokens: Sequence[str]) -> "StoredTokenizer":
+        backend = Tokenizer.from_str(self.definition)
+        missing = [token for token in tokens if backend.token_to_id(token) is None]
+        if not missing:
+            return self
+        backend.add_special_tokens([AddedToken(token, special=True, normalized=False) for token in missing])
+        return _stored(backend, str(backend.id_to_token(self.eos_id)), self.files)
+
     @cached_property
     def id(self) -> str:
         return digest_of(sorted(self.files.items()), self.eos_id)

@@ -5,11 +5,12 @@ from typing import Any
 from raytrain.importers.config import NO_EFFECT, Config
 
 _NEXT_TOKEN = "the run predicts every next token of plain packed text"
+_TRANSFORM = "data.transform makes pause tokens, as in examples/transforms/pause.yaml"
 _DEEPSPEED = "this DeepSpeed feature has no counterpart"
 
 # For each key: what happens without it, and the values at which it does nothing.
 _FEATURES: dict[str, tuple[Any, ...]] = {
-    "dataset_type": ("a fork's own kind of dataset; " + _NEXT_TOKEN,),
+    "dataset_type": (f"a fork's own kind of dataset; {_NEXT_TOKEN}. {_TRANSFORM}",),
     "dataset_cfg": ("a setting of dataset_type",),
     "dataset_impl": (_NEXT_TOKEN, "gpt2"),
     "train_impl": (_NEXT_TOKEN, "normal"),

@@ -10,6 +10,7 @@ from raytrain.metrics import Record, is_custom
 from raytrain.runtime.recorder import CHUNK_BYTES, Recorder
 from raytrain.runtime.worker.wandb_relay import WandbRelay
 from raytrain.spec import Spec
+from raytrain.spec.sections.train import Pace
 from raytrain.spec.step_plans import with_plan
 from raytrain.store.attempts import AttemptId, Report, WorkerOrders
 from raytrain.types.fast_paths import FAST_PATHS, FastPath, PathChoice, StepPlan
@@ -50,6 +51,10 @@ class RankReporter:
     def begin(
         self, step: int, spec: Spec, plan: StepPlan, parameters: int, peak_flops: float | None
     ) -> None: ...
+
+    def expect(self, last_step: int) -> None: ...
+
+    def keep_pace(self, pace: Pace) -> None: ...
 
     def heartbeat(self, step: int | None = None) -> None: ...
 
@@ -164,14 +169,21 @@ class LeaderReporter(RankReporter):
             raise NeedsOwnProcess
 
     def begin(self, step: int, spec: Spec, plan: StepPlan, parameters: int, peak_flops: float | None) -> None:
-        self._of_total = "" if spec.is_endless else f"/{spec.last_step:,}"
+        self._of_total = f"/{spec.last_step:,}" if spec.has_a_last_step else ""
         if spec.logging.wandb:
             self._wandb = WandbRelay(self._attempt.run, with_plan(spec, plan), self.log)
-        self._recorder.begin(self._attempt, step, parameters if spec.model.factory else None, peak_flops)
+        self._recorder.begin(self._attempt, step, parameters if spec.model.is_own else None, peak_flops)
         activity = f"resuming after step {step:,}" if step else "training"
         self.log(f"{activity}: {_described(plan)}")
         self.log("\n".join(f"  {path}" for path in self._paths))
         self.heartbeat()
+
+    def expect(self, last_step: int) -> None:
+        self._of_total = f"/{last_step:,}"
+        self._recorder.expect_last_step(self._attempt, last_step)
+
+    def keep_pace(self, pace: Pace) -> None:
+        self._recorder.keep_pace(self._attempt, pace)
 
     def heartbeat(self, step: int | None = None) -> None:
         if self._failure:

@@ -22,7 +22,7 @@ from raytrain.spec import cost
 from raytrain.store.attempts import StaleAttempt
 from raytrain.training import devices
 from raytrain.training.inference.likelihoods import Scorer
-from raytrain.training.models.exported import load_exported
+from raytrain.training.models.exported import exported_for_a_while
 from raytrain.training.process_group import ProcessGroup
 from raytrain.types.runs import Outcome, Slot
 from raytrain.types.scores import PinnedModel, PinnedTask, Score, Scoring
@@ -98,13 +98,14 @@ class _Evaluation:
     def _score(self, number: int, pinned: PinnedModel, tasks: list[PinnedTask], device: Any) -> None:
         folder = self._files.scored_model(number)
         scorer = self._scorer_for(folder)
-        model = load_exported(folder, with_its_code=bool(pinned.code)).to(device)
-        for task in tasks:
-            measured = scorer.score(model, task, self._tasks[task.digest])
-            assert measured
-            self._recorder.note_score(self._attempt, number, task, measured)
-            at_step = "" if pinned.step is None else f" at step {pinned.step:,}"
-            self._reporter.log(f"{pinned.name}{at_step}  {_line(measured.score)}")
+        with exported_for_a_while(folder, with_its_code=bool(pinned.code)) as model:
+            model.to(device)
+            for task in tasks:
+                measured = scorer.score(model, task, self._tasks[task.digest])
+                assert measured
+                self._recorder.note_score(self._attempt, number, task, measured)
+                at_step = "" if pinned.step is None else f" at step {pinned.step:,}"
+                self._reporter.log(f"{pinned.name}{at_step}  {_line(measured.score)}")
         if not self._is_on_the_home_node:
             shutil.rmtree(folder)
 

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Response
 
 from raytrain.control.accounts.privacy import Viewer
 from raytrain.control.accounts.quotas import OverLimit, Quotas
-from raytrain.control.fitting.estimates import Timing, outlook
+from raytrain.control.fitting.estimates import Timing, outlook, with_its_time_settled
 from raytrain.control.fitting.resources import job_size
 from raytrain.control.runs.actions import RunActions
 from raytrain.control.runs.previews import preview_for
@@ -22,6 +22,7 @@ from raytrain.metrics import CURVE_POINTS
 from raytrain.server.auth.access import MEMBER, RunId, Seen, Who
 from raytrain.server.schemas import Body, json_answer
 from raytrain.spec import cost, parse_spec
+from raytrain.spec.budgets import cut_before_its_decay
 from raytrain.spec.loading import parse_submitted_spec, without_preparation_key
 from raytrain.spec.presets import PRESETS
 from raytrain.spec.schema import RecipeName
@@ -92,8 +93,12 @@ def insight_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
         """What the spec would cost on this cluster. Nothing is queued."""
         spec = control.admitted(parse_submitted_spec(body.spec), caller)
         data = estimate(spec)
-        size = job_size(data.spec, control.machines())
-        ahead = outlook(data.spec, control.machines(), Timing(store).speeds)
+        speeds = Timing(store).speeds
+        size = job_size(
+            with_its_time_settled(data.spec, control.machines()), control.machines(), speeds=speeds
+        )
+        ahead = outlook(data.spec, control.machines(), speeds)
+        cut = cut_before_its_decay(data.spec, ahead.tokens_per_second)
         return Cost(
             parameters=size.parameters,
             steps=size.last_step,
@@ -102,7 +107,7 @@ def insight_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
             needs=str(size.demand),
             seconds=ahead.seconds if ahead.is_measured else None,
             sources=data.sources,
-            warnings=data.warnings + ahead.troubles + limits_passed(size, caller),
+            warnings=data.warnings + ahead.troubles + limits_passed(size, caller) + ([cut] if cut else []),
         )
 
     @router.post("/preview", **MEMBER)

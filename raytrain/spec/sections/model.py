@@ -5,6 +5,7 @@ import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from raytrain.spec.families import FAMILIES, Family, FamilyName
 from raytrain.spec.presets import (
@@ -15,7 +16,7 @@ from raytrain.spec.presets import (
     continued_pretraining,
     nearest_preset,
 )
-from raytrain.spec.sections.factories import Buildable
+from raytrain.spec.sections.factories import Buildable, ModelStep, Reference
 from raytrain.spec.traits import Affects, Names
 from raytrain.spec.values import (
     MAX_COUNT,
@@ -65,6 +66,10 @@ class Lora(Section):
 
 
 class Model(Buildable):
+    patch: Annotated[Reference | None, Names.CODE, Affects.WEIGHTS] = None
+    """A function of your own that gets the model, and changes it or returns another."""
+    # The service fills in the factory and the patches that built the model of `from`.
+    inherited: SkipJsonSchema[Annotated[list[ModelStep], Field(min_length=1, max_length=100)] | None] = None
     base: Annotated[Text | None, Names.MODEL] = Field(default=None, alias="from")
     """A model to fine-tune: a Hub id, a folder, or another run as `RUN`, `RUN@STEP` or `RUN@best`."""
     continued: bool | None = None
@@ -122,6 +127,8 @@ class Model(Buildable):
                     raise Conflict(key, "model.from brings its own shape and weights")
             if self.is_known:
                 self.check()
+        elif self.inherited:
+            raise Conflict("inherited", "needs a model to go on from: set model.from")
         elif self.lora:
             raise Conflict("lora", "needs a model to adapt: set model.from")
         elif self.continued:
@@ -205,6 +212,16 @@ class Model(Buildable):
     def is_known(self) -> bool:
         """The shape of `from` is not, until its config has been read."""
         return all(getattr(self, key) for key in SHAPE)
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the spec's own code builds it or changes it."""
+        return bool(self.factory or self.patch or self.inherited)
+
+    @property
+    def has_a_factory(self) -> bool:
+        """Then it may be any module, and nothing is known of its layers."""
+        return bool(self.factory or (self.inherited and self.inherited[0].is_factory))
 
     @property
     def rows(self) -> int:

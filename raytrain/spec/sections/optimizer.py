@@ -128,11 +128,12 @@ class Schedule(Section):
             None if each is None else in_steps(each, total_steps)
             for each in (self.decay_start, self.decay_steps)
         )
+        warmup = in_steps(self.warmup, total_steps)
         if start is None and self.kind == "wsd":
             length = round(WSD_DECAY_SHARE * total_steps) if length is None else length
-            start = max(int(self.warmup), total_steps - length)
+            start = max(warmup, total_steps - length)
             return start, min(length, total_steps - start)
-        start = int(self.warmup) if start is None else start
+        start = warmup if start is None else start
         return start, total_steps - start if length is None else length
 
 

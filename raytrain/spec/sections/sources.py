@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from raytrain.spec.sections.evaluation import MAX_TASKS, Task, TaskOrName
+from raytrain.spec.sections.factories import Options, Reference
 from raytrain.spec.sections.reading import Readable, Template, one_as_list
 from raytrain.spec.traits import Affects, Names
 from raytrain.spec.values import (
@@ -205,6 +206,12 @@ class Data(Section):
         Annotated[str, Field(min_length=1, max_length=100_000)] | None, Names.NOTHING
     ] = None
     """A Jinja template that takes the place of the tokenizer's."""
+    special_tokens: Annotated[list[Name], Field(max_length=1000)] | None = None
+    """Tokens to add to the tokenizer, such as `[<pause>]`. They follow its own, so the vocabulary grows."""
+    transform: Annotated[Reference | None, Names.CODE] = None
+    """A function of your own that changes the tokens of each training document, as `FILE.py:FUNCTION`."""
+    options: Options = None
+    """Keyword arguments for it."""
     validation: _HeldOut = 0.02
     """The share of each source that is held out, or a list of sources."""
     test: _HeldOut = 0.0
@@ -224,6 +231,10 @@ class Data(Section):
             _name_sources(sources, section)
         self._check_weights()
         self._check_cleaning()
+        if self.options and not self.transform:
+            raise Conflict("options", "they are for a function, and there is no data.transform")
+        if self.special_tokens and self.tokenizer == "none":
+            raise Conflict("special_tokens", "they are added to a tokenizer, and data.tokenizer is none")
         if self.held_out_share > MAX_HELD_OUT:
             raise Conflict(
                 "validation", f"{MAX_HELD_OUT:.0%} of the data at most can be held out, with the test"

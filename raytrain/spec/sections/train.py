@@ -10,10 +10,12 @@ from raytrain.spec.values import (
     Auto,
     Conflict,
     Count,
+    Duration,
     Interval,
     Number,
     PlainText,
     Section,
+    Share,
     Size,
     Whole,
     derived,
@@ -21,6 +23,10 @@ from raytrain.spec.values import (
 )
 
 OPEN_KEYS = ("seq_len", "batch_size")
+BUDGETS = ("steps", "tokens", "epochs", "time")
+MAX_SECONDS = 366 * 86400
+# Each entry has a step, the share of the schedule that was done after it, and the last step as then expected.
+Pace = Annotated[list[tuple[Whole, Share, Count]], Field(min_length=1, max_length=1000)]
 Switch = Annotated[bool | Auto, expect('true, false or "auto"')]
 Budget = Annotated[Count | Auto, expect('a whole number above 0, such as 500 or 20M, or "auto"')]
 
@@ -38,9 +44,17 @@ class LossScale(Section):
 
 class Train(Section):
     steps: Annotated[Count | None, Affects.COURSE] = None
-    """Optimizer steps. Give this or `tokens`; with a constant rate and neither, the run has no end."""
+    """Optimizer steps. Give this, `tokens`, `epochs` or `time`; only a constant rate needs no budget."""
     tokens: Budget | None = Field(default=None, exclude=True)
     """The token budget, rounded up to whole steps. `auto`: 20 for each weight of the blocks and the head."""
+    epochs: Annotated[Number, Field(gt=0, le=1e6), expect("a number above 0")] | None = None
+    """Passes over all sources. The run starts once they are tokenized to their ends."""
+    time: Annotated[Duration, Field(le=MAX_SECONDS)] | None = None
+    """Time in steps, in seconds or as `5m` or `12h`, without starting, compiling, validating and saving."""
+    samples: Annotated[Count | None, Affects.EXECUTION] = None
+    """The sequences that `epochs` came to, which the service fills in."""
+    pace: Annotated[Pace | None, Affects.EXECUTION] = None
+    """The steps that `time` came to, which the service fills in. With it, a run repeats them exactly."""
     seq_len: Annotated[Count, Affects.DATA_POSITION] = derived()
     """Tokens in a sequence. Default: the preset's; in a fine-tune, enough for its longest example."""
     batch_size: Annotated[Count, Affects.DATA_POSITION] = derived()
@@ -85,6 +99,22 @@ class Train(Section):
         if not isinstance(given, dict):
             return given
         return {key: value for key, value in given.items() if key not in OPEN_KEYS or value != "auto"}
+
+    @model_validator(mode="after")
+    def _check_budget(self) -> Self:
+        budgets = [f"train.{key}" for key in BUDGETS if getattr(self, key)]
+        if len(budgets) > 1:
+            raise Conflict((), f"a run has one budget, and {budgets[0]} and {budgets[1]} are two")
+        if self.samples and not self.epochs:
+            raise Conflict("samples", "it is what train.epochs came to: leave it out")
+        if self.pace and not self.time:
+            raise Conflict("pace", "it is what train.time came to: leave it out")
+        previous = -1
+        for step, _, last_step in self.pace or ():
+            if not previous < step < last_step:
+                raise Conflict("pace", "its steps must rise, each below its last step: leave it out")
+            previous = step
+        return self
 
 
 class Resources(Section):

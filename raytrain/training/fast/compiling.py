@@ -65,11 +65,14 @@ def undo(root: nn.Module) -> None:
 
 
 def _parts(root: nn.Module) -> list[nn.Module]:
-    """A stock model's blocks and the fused loss. A spec's own model is compiled as one part."""
-    own_models = [part.inner for part in root.modules() if isinstance(part, CustomModel)]
-    if own_models:
-        return own_models
-    return [part for part in root.modules() if isinstance(part, GradientCheckpointingLayer | ChunkLoss)]
+    """A model's blocks and the fused loss. A model from a factory, or without blocks, is one part."""
+    blocks = [part for part in root.modules() if isinstance(part, GradientCheckpointingLayer)]
+    whole = [
+        part.inner
+        for part in root.modules()
+        if isinstance(part, CustomModel) and (part.has_a_factory or not blocks)
+    ]
+    return [*(whole or blocks), *(part for part in root.modules() if isinstance(part, ChunkLoss))]
 
 
 def _compiled_for_training(part: nn.Module) -> Callable[..., Any]:

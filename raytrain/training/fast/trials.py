@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -25,6 +25,8 @@ from torch import Tensor
 from raytrain.spec import Spec, parse_spec
 from raytrain.training import cuda_errors, devices
 from raytrain.training.building import build_learner
+from raytrain.training.models.custom_code import import_functions
+from raytrain.training.models.patching import libraries_restored
 from raytrain.training.process_group import ProcessGroup
 from raytrain.training.step import Learner
 from raytrain.types.fast_paths import StepPlan, Trial
@@ -84,12 +86,24 @@ class TrialRunner:
         self._batch = trial_input.batch[: size + last_size]
         self._spec.train.batch_size = len(self._batch)
         self._spec.resources.workers = 1
+        import_functions(self._spec)
         self._reference: _Reference | None = None
         self._first_improvement: float | None = None
 
     def run(self, paths: Paths) -> Trial:
         if not self._reference:
-            self._reference = _Reference(self._plain_step(exact=True), self._plain_step(exact=False))
+            with self._one_model():
+                exact = self._plain_step(exact=True)
+            with self._one_model():
+                self._reference = _Reference(exact, self._plain_step(exact=False))
+        with self._one_model():
+            return self._trial(paths, self._reference)
+
+    def _one_model(self) -> AbstractContextManager[None]:
+        model = self._spec.model
+        return libraries_restored(model.family) if model.is_own else nullcontext()
+
+    def _trial(self, paths: Paths, reference: _Reference) -> Trial:
         devices.release_memory()
         devices.forget_peak(self._device)
         plan = self._input.plan.with_only(paths)
@@ -103,14 +117,14 @@ class TrialRunner:
         elif plan.uses("compile"):
             learner.validate_compiled(self._batch)
         result = probe.result(learner.step(1, self._batch, 0.0, logged=True))
-        fault = self._why_it_differs(result, self._reference) or self._why_it_does_not_learn(learner)
+        fault = self._why_it_differs(result, reference) or self._why_it_does_not_learn(learner)
         if fault:
             return Trial(paths, fault)
         return Trial(
             paths,
             step_seconds=self._step_seconds(learner) * len(self._input.batch) / len(self._batch),
             peak_bytes=devices.peak_gpu_bytes(self._device),
-            gradient_error=_gradient_error(result, self._reference.exact),
+            gradient_error=_gradient_error(result, reference.exact),
         )
 
     def _learner(self, spec: Spec, plan: StepPlan) -> Learner:
@@ -118,6 +132,9 @@ class TrialRunner:
         learner = build_learner(
             spec, given.eos_id, self._device, ProcessGroup(), given.weights, given.packed, plan=plan
         )
+        for layer in learner.model.modules():
+            if isinstance(layer, torch.nn.Dropout):  # A patch may have added it.
+                layer.p = 0.0
         # A matrix of zeros, as LoRA starts with, would make the gradients before it zero and hide errors.
         noise = torch.Generator().manual_seed(0)
         for weight in learner.optimizer.trained.values():

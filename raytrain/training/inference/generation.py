@@ -56,10 +56,10 @@ class _Predictor:
     """The logits after some ids, which grow by one from call to call."""
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self._model = model.inner if getattr(model, "decodes_with_a_cache", False) else model
         self._context = model.config.max_position_embeddings
         # The KV cache's argument differs among versions of transformers, and a spec's own model has none.
-        arguments = signature(model.forward).parameters
+        arguments = signature(self._model.forward).parameters
         self._cache_argument = next((name for name in arguments if name in _CACHE_ARGUMENTS), None)
         self._cache: DynamicCache | None = None
 

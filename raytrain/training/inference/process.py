@@ -16,7 +16,7 @@ import torch
 from raytrain.errors import BadInput
 from raytrain.training.inference.detokenizer import Detokenizer
 from raytrain.training.inference.generation import next_ids, prompt_ids
-from raytrain.training.models.exported import load_exported, load_tokenizer, positions_of
+from raytrain.training.models.exported import load_exported, load_tokenizer, positions_of, try_the_cache
 from raytrain.types.inference import (
     MAX_CONTEXT,
     MAX_PROMPT_CHARS,
@@ -115,7 +115,9 @@ def main() -> None:
             if request.folder:
                 folder = Path(request.folder)
                 _limit_memory(None)
-                loaded[request.model] = (load_exported(folder), load_tokenizer(folder))
+                model = load_exported(folder, with_its_code=request.has_code)
+                try_the_cache(model)
+                loaded[request.model] = (model, load_tokenizer(folder))
                 _limit_memory(WORKING_BYTES)
             replies.write(b"{}\n")  # An empty reply says that the model is loaded.
             for reply in answer(*loaded[request.model], request.question):

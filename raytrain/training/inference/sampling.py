@@ -11,7 +11,8 @@ from raytrain.errors import BadInput
 from raytrain.training.inference.detokenizer import Detokenizer
 from raytrain.training.inference.generation import next_ids, prompt_ids
 from raytrain.training.models.building import WEIGHTS_ONLY
-from raytrain.training.models.custom_code import RECIPE_FILE, load_custom_model
+from raytrain.training.models.exported import load_exported, try_the_cache
+from raytrain.training.models.standalone import RECIPE_FILE
 
 
 def sample(
@@ -22,10 +23,11 @@ def sample(
     logging.set_verbosity_error()
     if not (folder / "tokenizer.json").exists():
         raise BadInput("this run has no tokenizer, so its ids cannot be turned into text")
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     model: Any
     if (folder / RECIPE_FILE).exists():
-        model = load_custom_model(folder)
+        model = load_exported(folder, with_its_code=True)
+        try_the_cache(model)
     else:
         model = AutoModelForCausalLM.from_pretrained(folder, **WEIGHTS_ONLY)
     if chat:

@@ -14,7 +14,7 @@ from raytrain.errors import BadInput
 from raytrain.spec.rope import in_older_spelling
 from raytrain.training.fast.attention import CAUSAL
 
-_OUTPUT_PROJECTIONS = ("o_proj", "down_proj", "dense", "dense_4h_to_h", "c_proj")
+OUTPUT_PROJECTIONS = ("o_proj", "down_proj", "dense", "dense_4h_to_h", "c_proj")
 # transformers would otherwise load pickles, and fetch kernels from the Hub that no proof has tried.
 WEIGHTS_ONLY: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False, "use_kernels": False}
 _AS_TRAINED: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": CAUSAL}
@@ -37,7 +37,7 @@ def build_model(
         )
     if output_std is not None:
         for name, layer in model.named_modules():
-            if name.rpartition(".")[2] in _OUTPUT_PROJECTIONS:
+            if name.rpartition(".")[2] in OUTPUT_PROJECTIONS:
                 torch.nn.init.normal_(layer.get_parameter("weight"), std=output_std)
     if embedding_std is not None:
         torch.nn.init.normal_(model.get_input_embeddings().get_parameter("weight"), std=embedding_std)

@@ -1,19 +1,37 @@
 """A model and its tokenizer from a folder, to be scored or talked to."""
 
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache, GenerationConfig
 from transformers.utils import logging
 
 from raytrain.errors import BadInput
 from raytrain.spec.families import FAMILIES
+from raytrain.spec.sections.factories import ModelStep
 from raytrain.training.fast.attention import CAUSAL
 from raytrain.training.models.building import WEIGHTS_ONLY
-from raytrain.training.models.custom_code import CustomModel, load_custom_model
+from raytrain.training.models.custom_code import CustomModel, blaming_own_code, build_by_steps
+from raytrain.training.models.patching import libraries_restored
+from raytrain.training.models.standalone import (
+    CODE_FILE,
+    RECIPE_FILE,
+    WEIGHTS_FILE,
+    import_from,
+    load_weights,
+)
 
 USUAL_POSITIONS = 2048  # for a model that states none, as lm-eval assumes
+CACHE_TRIAL_TOKENS = 256
 _CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
 
 
@@ -24,11 +42,18 @@ def load_tokenizer(folder: Path) -> Any:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
+@contextmanager
+def exported_for_a_while(folder: Path, *, with_its_code: bool) -> Iterator[Any]:
+    """For a process that goes on to other models, which must not get what this one's code has replaced."""
+    with libraries_restored(_recipe_in(folder)["family"]) if with_its_code else nullcontext():
+        yield load_exported(folder, with_its_code=with_its_code)
+
+
 def load_exported(folder: Path, *, with_its_code: bool = False) -> Any:
     """In fp32, so that its scores do not depend on the device."""
     logging.disable_progress_bar()
     if with_its_code:
-        return load_custom_model(folder)
+        return _load_own_model(folder)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         answer: Any = AutoModelForCausalLM.from_pretrained(
@@ -47,6 +72,54 @@ def load_exported(folder: Path, *, with_its_code: bool = False) -> Any:
     if missing:
         raise BadInput(f"it has no weights for {len(missing)} tensors, such as {missing[0]}")
     return model.eval()
+
+
+def _recipe_in(folder: Path) -> dict[str, Any]:
+    recipe: dict[str, Any] = json.loads((folder / RECIPE_FILE).read_bytes())
+    if "factory" in recipe:  # Releases before 0.3.0 had no patches.
+        step = {"function": recipe["factory"], "options": recipe["options"], "seed": 0, "is_factory": True}
+        recipe["steps"] = [step]
+    return recipe
+
+
+@cache
+def _code_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="raytrain-code-")
+
+
+def _load_own_model(folder: Path) -> CustomModel:
+    """This runs its code."""
+    recipe = _recipe_in(folder)
+    steps = [ModelStep(**step) for step in recipe["steps"]]
+    # The code may import a module only once it runs, and the folder may be gone by then.
+    import_from(Path(shutil.copy(folder / CODE_FILE, tempfile.mkdtemp(dir=_code_folder().name))))
+    inner = build_by_steps(recipe["family"], recipe["config"], steps)
+    with blaming_own_code():
+        load_weights(inner, load_file(folder / WEIGHTS_FILE))
+    generation_config = GenerationConfig.from_pretrained(folder)
+    return CustomModel(recipe["family"], recipe["config"], steps, inner, generation_config).eval()
+
+
+@torch.no_grad()
+def try_the_cache(model: Any) -> None:
+    """Lets a spec's own model generate with a KV cache, if that gives its logits.
+
+    It does not where a patch mixes positions outside attention, as a convolution does.
+    """
+    if not (isinstance(model, CustomModel) and model.has_a_stock_head):
+        return
+    length = min(CACHE_TRIAL_TOKENS, positions_of(model))
+    ids = torch.randint(model.config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
+    wanted = model(ids).logits[0, -1]
+    # The argument's name differs among versions of transformers.
+    argument = "cache" if "cache" in signature(model.inner.forward).parameters else "past_key_values"
+    with_a_cache = {argument: DynamicCache()}
+    try:
+        for part in (ids[:, :-2], ids[:, -2:-1], ids[:, -1:]):
+            logits = model.inner(part, **with_a_cache).logits[0, -1]
+    except Exception:  # Code that was never meant for a cache fails in any way.
+        return
+    model.decodes_with_a_cache = bool((logits - wanted).norm() <= 1e-4 * wanted.norm())
 
 
 def _is_known(config: Any) -> bool:

@@ -1,6 +1,7 @@
 """LoRA, through `peft`. The model keeps its class, with the chosen layers wrapped in place."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from raytrain.spec import Spec, cost
 
 
-def adapt(model: Any, spec: Spec) -> None:
+def adapt(model: Any, spec: Spec, also_trained: Sequence[Tensor] = ()) -> None:
+    """`also_trained` has the weights that a patch added."""
     assert spec.model.lora
     lora = spec.model.lora
     name = str(spec.model.base)
@@ -34,6 +36,8 @@ def adapt(model: Any, spec: Spec) -> None:
     if lora.embeddings:  # peft saves and loads them beside the adapter, under their plain names.
         model.get_input_embeddings().requires_grad_(True)
         model.get_output_embeddings().requires_grad_(True)
+    for weight in also_trained:
+        weight.requires_grad_(True)
     # These references stay on the host and in fp32, wherever the model goes.
     model.frozen_weights = {
         name: weight.detach() for name, weight in model.named_parameters() if not weight.requires_grad
@@ -47,7 +51,7 @@ def config_json(model: Any) -> str:
 
 def narrow_base(model: Any, dtype: torch.dtype) -> None:
     """Autocast would round the frozen matrices in every pass. Rounded once, they take far less room."""
-    head = model.get_output_embeddings()
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     for layer in model.modules():
         if isinstance(layer, nn.Linear | Conv1D) and layer is not head and not layer.weight.requires_grad:
             layer.weight.data = layer.weight.data.to(dtype)

@@ -1,4 +1,4 @@
-"""Whether a model from a factory is exactly what transformers would build from its config."""
+"""Whether a model of a spec's own is exactly what transformers would build from its config."""
 
 import sys
 import sysconfig
@@ -13,6 +13,7 @@ import transformers
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from raytrain.spec.families import FAMILIES
 from raytrain.training import compat
 
 _INSTALLED = (
@@ -36,13 +37,35 @@ def is_stock(model: nn.Module) -> bool:
     return list(_structure(model)) == list(_structure(fresh))
 
 
+def has_a_stock_head(model: nn.Module) -> bool:
+    """Whether its only output is a plain linear layer's, on the last hidden states of its base model."""
+    if not isinstance(model, PreTrainedModel) or model.config.model_type not in FAMILIES:
+        return False
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear or head.bias is not None:
+        return False
+    if getattr(model.config, "final_logit_softcapping", None):
+        return False
+    return all(
+        type(part).__module__.startswith(("torch.", "transformers."))
+        and _is_installed(type(part).forward)
+        and "forward" not in vars(part)
+        and not compat.has_forward_hooks(part)
+        for part in (model, head)
+    )
+
+
+def _is_installed(function: Any) -> bool:
+    return (getattr(function, "__globals__", {}).get("__file__") or "").startswith(_INSTALLED)
+
+
 def _is_patched(kind: type) -> bool:
     """The class is not a library's, or a function in it or in its module has been replaced."""
     if not kind.__module__.startswith(("torch.", "transformers.")):
         return True
     members = (*vars(kind).values(), *vars(sys.modules[kind.__module__]).values())
     functions = (member for member in members if isinstance(member, FunctionType))
-    return not all((each.__globals__.get("__file__") or "").startswith(_INSTALLED) for each in functions)
+    return not all(map(_is_installed, functions))
 
 
 def _structure(model: nn.Module) -> Iterator[Any]:

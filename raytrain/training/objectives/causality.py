@@ -42,18 +42,18 @@ class _Trial(NamedTuple):
 
 
 def find_leak(
-    build: Callable[[], Any],
+    model: Any,
     rows: Tensor,
     packed: bool,
     autocast: Callable[[], AbstractContextManager[Any]],
     heartbeat: Callable[[], None],
 ) -> str | None:
-    """Says what the model sees and must not. `build` makes a spare one, since a pass may change a model."""
+    """Says what the model sees and must not. It must be a spare one, since a pass may change a model."""
     rows = rows[:MAX_ROWS].clone()
     if packed and not (rows[:, 1:-1] & STARTS_EXAMPLE).any():
         rows[:, rows.shape[1] // 2] |= STARTS_EXAMPLE
-    with _leaving_no_trace(rows.device), tf32(False):
-        probe = _Probe(build().to(rows.device), rows, packed, autocast, heartbeat)
+    with leaving_no_trace(rows.device), tf32(False):
+        probe = _Probe(model, rows, packed, autocast, heartbeat)
         try:
             return _first_leak(probe, list(_trials(rows, packed)))
         finally:
@@ -258,6 +258,6 @@ def _forked_random_state(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def _leaving_no_trace(device: torch.device) -> Iterator[None]:
+def leaving_no_trace(device: torch.device) -> Iterator[None]:
     with _forked_random_state(device), custom_metrics.discarded():
         yield

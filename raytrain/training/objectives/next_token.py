@@ -55,16 +55,20 @@ class NextToken(Objective):
         super().__init__(model)
         self._packed = packed
         self._masked_id = masked_id
+        self._counts_targets = packed
         self._token_metrics = TokenMetrics()
 
     @classmethod
     def from_spec(cls, spec: "Spec", model: Any, plan: StepPlan, packed: bool, eos_id: int | None) -> Self:
-        if not spec.train.mask_end_tokens:
-            return cls(model, packed)
-        end_token = model.config.eos_token_id if eos_id is None else eos_id
-        if not isinstance(end_token, int):
-            raise BadInput("train.mask_end_tokens needs a tokenizer, or model.config.eos_token_id")
-        return cls(model, packed, masked_id=end_token)
+        end_token = None
+        if spec.train.mask_end_tokens:
+            end_token = model.config.eos_token_id if eos_id is None else eos_id
+            if not isinstance(end_token, int):
+                raise BadInput("train.mask_end_tokens needs a tokenizer, or model.config.eos_token_id")
+        objective = cls(model, packed, masked_id=end_token)
+        # A transform may take the loss off some tokens, and the last batch of the last epoch is not full.
+        objective._counts_targets |= bool(spec.data.transform or spec.train.epochs)
+        return objective
 
     @property
     def compile_key(self) -> tuple[object, ...]:
@@ -75,7 +79,7 @@ class NextToken(Objective):
             batch = batch.copy()
             follows_the_masked_id = (batch[:, :-1] & ID_BITS) == self._masked_id
             batch[:, 1:][follows_the_masked_id] |= NOT_A_TARGET
-        elif not self._packed:
+        elif not self._counts_targets:
             return batch, None
         return batch, int((batch[:, 1:] < NOT_A_TARGET).sum())
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from raytrain.training import compat
+from raytrain.training.models.custom_code import heads_of, inner_of
 from raytrain.training.process_group import ProcessGroup
 
 
@@ -25,6 +26,10 @@ class RateScales(NamedTuple):
     embedding: float = 1.0
     head: float = 1.0
 
+    @property
+    def tied(self) -> float:
+        return min(self.embedding, self.head)
+
 
 @dataclass(frozen=True)
 class OptimizerConfig:
@@ -36,7 +41,7 @@ class OptimizerConfig:
 
 def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     """By the names that an export has. A tied weight is listed once, under the name that it is tied from."""
-    return dict(getattr(model, "inner", model).named_parameters())
+    return dict(inner_of(model).named_parameters())
 
 
 class ModelOptimizer:
@@ -127,13 +132,25 @@ class ModelOptimizer:
 
 def _roles(model: Any, weights: Sequence[Tensor]) -> dict[Tensor, str]:
     """What each weight of two dimensions is, by the names in `RateScales`. A tied head is the embedding."""
+    matrices = [weight for weight in weights if weight.ndim == 2]
+    embeddings = [layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)]
+    tied: list[Tensor] = []
     if isinstance(model, PreTrainedModel):
         heads = [model.get_output_embeddings().weight]
     else:
-        heads = [weight for weight in weights if model.config.vocab_size in weight.shape]
-    embeddings = [layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)]
-    matrices = {weight: "matrices" for weight in weights if weight.ndim == 2}
-    return matrices | dict.fromkeys(heads, "head") | dict.fromkeys(embeddings, "embedding")
+        vocab = model.config.vocab_size
+        heads = heads_of(model, vocab)
+        if not model.config.tie_word_embeddings:
+            # If own code ties the two, the recipe's rate for an embedding is far too high.
+            tied = [each for each in embeddings if len(each) == vocab and _is_also_the_head(each, heads)]
+        if model.has_a_factory:
+            heads = [weight for weight in matrices if vocab in weight.shape]
+    roles = dict.fromkeys(matrices, "matrices") | dict.fromkeys(heads, "head")
+    return roles | dict.fromkeys(embeddings, "embedding") | dict.fromkeys(tied, "tied")
+
+
+def _is_also_the_head(embedding: Tensor, heads: Sequence[Tensor]) -> bool:
+    return not heads or any(embedding is head for head in heads)
 
 
 def _groups(

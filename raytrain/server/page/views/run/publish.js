@@ -74,11 +74,17 @@ function initialValues(run) {
   };
 }
 
+// A function that builds or patches the model, if the run has one.
+function ownFunction(run) {
+  const model = run.spec.model;
+  return model.factory ?? model.patch ?? model.inherited?.[0].function;
+}
+
 // The modules of a model's own code: those that are published, and the `choices` that the user may add.
 async function loadCode(run) {
   const path = `/runs/${run.id}/publication/code`;
   // Including the factory's own file adds nothing, but gets the list even where an import cannot be followed.
-  const factoryFile = run.spec.model.factory.split(":")[0];
+  const factoryFile = ownFunction(run).split(":")[0];
   const code = await get(path, { include: factoryFile });
   const choices = code.left_out.map((name) => ({ value: name, label: name }));
   try {
@@ -97,7 +103,7 @@ export function PublishForm({ run, onDone }) {
   const action = useAction();
 
   useEffect(() => {
-    if (run.spec.model.factory) {
+    if (ownFunction(run)) {
       action.run(async () => setCode(await loadCode(run)));
     }
   }, []);

@@ -1,0 +1,131 @@
+"""`data.transform`: the spec's own function changes each training document's tokens for the cache."""
+
+import importlib
+import random
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raytrain.data.cache.entries import Transform
+from raytrain.data.cache.shards import Ids
+from raytrain.data.sources.pieces import Piece
+from raytrain.data.tokenizers.store import StoredTokenizer
+from raytrain.data.tokenizers.text import TextEncoder
+from raytrain.errors import DataError
+from raytrain.types.token_flags import NOT_A_TARGET
+from raytrain.utils.formatting import first_words
+from raytrain.utils.scratch import scratch_folder
+
+MAX_GROWTH = 100  # times a document's tokens, which bounds a shard's size
+_importing = threading.Lock()
+
+
+def transformed(
+    transform: Transform, tokenizer: StoredTokenizer, shard: int, pieces: Sequence[Piece], ids: Sequence[Ids]
+) -> list[Ids]:
+    """The ids of each piece. A document's first piece gets all of its new ones. Held-out text stays."""
+    encoder = TextEncoder(tokenizer)  # The function gets its backend, and may change that.
+    result = list(ids)
+    with _function_of(transform) as function:
+        # A function may draw from these instead of its generator, and a shard must come out the same again.
+        random.seed(f"{transform.seed}:{shard}")
+        np.random.seed([transform.seed % 2**32, shard])
+        for first, end in _documents(pieces):
+            whole = np.concatenate(ids[first:end])
+            has_begin = (
+                pieces[first].starts_document
+                and whole[: len(encoder.leading_ids)].tolist() == encoder.leading_ids
+            )
+            start = len(encoder.leading_ids) if has_begin else 0
+            stop = len(whole) - (pieces[end - 1].ends_document and whole[-1] == tokenizer.eos_id)
+            generator = np.random.default_rng([transform.seed, shard, first])
+            answer = function(whole[start:stop].tolist(), generator, encoder.backend, **transform.options)
+            body = _flagged(answer, len(whole), tokenizer.size, transform.function)
+            result[first:end] = [whole[:0]] * (end - first)
+            if len(body):
+                result[first] = np.concatenate([whole[:start], body, whole[stop:]])
+    return result
+
+
+def _documents(pieces: Sequence[Piece]) -> Iterator[tuple[int, int]]:
+    """The range of each one's pieces. One that is cut by a shard's end or a held-out part comes in parts."""
+    first = None
+    for index, piece in enumerate(pieces):
+        if first is not None and (piece.starts_document or piece.held_out):
+            yield first, index
+            first = None
+        if first is None and not piece.held_out:
+            first = index
+    if first is not None:
+        yield first, len(pieces)
+
+
+def _flagged(answer: Any, length: int, vocabulary: int, name: str) -> Ids:
+    is_a_pair = isinstance(answer, tuple) and len(answer) == 2 and np.ndim(answer[0]) > 0
+    tokens = np.asarray(answer[0] if is_a_pair else answer)
+    if tokens.ndim != 1 or (len(tokens) and tokens.dtype.kind not in "iu"):
+        found = f"a list with {_first_stranger(tokens)!r:.60}" if tokens.ndim == 1 else f"{answer!r:.60}"
+        raise DataError(f"data.transform: {name} gave {found}, not ids. data.special_tokens adds a new token")
+    if len(tokens) > MAX_GROWTH * length:
+        raise DataError(f"data.transform: {name} made a document over {MAX_GROWTH} times as long")
+    outside = tokens[(tokens < 0) | (tokens >= vocabulary)]
+    if len(outside):
+        raise DataError(
+            f"data.transform: {name} gave the id {outside[0]:,}, and the tokenizer has {vocabulary:,}. "
+            "data.special_tokens adds more"
+        )
+    flagged = tokens.astype(np.uint32)
+    if is_a_pair:
+        has_loss = np.asarray(answer[1], bool)
+        if has_loss.shape != tokens.shape:
+            raise DataError(
+                f"data.transform: {name} gave {len(tokens):,} ids, and a mask of {has_loss.size:,}"
+            )
+        flagged[~has_loss] |= np.uint32(NOT_A_TARGET)
+    return flagged
+
+
+def _first_stranger(values: Ids) -> object:
+    return next((value for value in values.tolist() if type(value) is not int), None)
+
+
+@contextmanager
+def _function_of(transform: Transform) -> Iterator[Callable[..., Any]]:
+    """Its modules are forgotten afterwards. An error in them names its line."""
+    file, _, name = transform.function.rpartition(":")
+    with _importing, scratch_folder() as folder:
+        for path, source in transform.sources.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_bytes(source)
+        sys.path.insert(0, str(folder))
+        try:
+            function = getattr(importlib.import_module(Path(file).stem), name, None)
+            if not callable(function):
+                raise DataError(f"data.transform: {file} has no function {name}")
+            yield function
+        except DataError:
+            raise
+        except (Exception, SystemExit) as error:
+            place = _place_of(error, folder) or transform.function
+            raise DataError(
+                f"data.transform: {place}: {type(error).__name__}: {first_words(error, 400)}"
+            ) from None
+        finally:
+            sys.path.remove(str(folder))
+            for module_name, module in list(sys.modules.items()):
+                if str(vars(module).get("__file__")).startswith(str(folder)):
+                    del sys.modules[module_name]
+
+
+def _place_of(error: BaseException, folder: Path) -> str | None:
+    frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError):
+        frames.append((error.filename or "", error.lineno))
+    own = [(Path(file), line) for file, line in frames if Path(file).is_relative_to(folder)]
+    return f"{own[-1][0].relative_to(folder)}:{own[-1][1]}" if own else None
