@@ -3,6 +3,7 @@
 from typing import Any
 
 from raytrain.errors import Key, Problem, SpecError, dotted
+from raytrain.spec.own_code import KEYS as OWN_CODE_KEYS
 from raytrain.spec.sections.train import BUDGETS
 from raytrain.spec.yaml_text import MAX_DEPTH, YamlError, read_yaml
 
@@ -66,9 +67,12 @@ def with_override(values: Any, key: Key, value: Any, depth: int = 0) -> Any:
     if values is None and isinstance(part, int):
         return with_override([], key, value, depth)
     changed = dict(values) if isinstance(values, dict) else {}
+    is_set = changed.get(part) is not None
     changed[part] = with_override(changed.get(part), key, value, depth + 1)
     if depth == len(key) - 1 and key in _ALTERNATIVES and value is not None:
         changed = {name: inner for name, inner in changed.items() if name not in _ALTERNATIVES[key]}
+    if depth == len(key) - 1 and key in OWN_CODE_KEYS and value is None and is_set:
+        changed.pop("options", None)  # So a sweep can hold a function with options against none.
     keeps_the_pace = depth > 0 or part in _KEEP_THE_PACE or key[:2] == ("train", "pace")
     if not keeps_the_pace and isinstance(changed.get("train"), dict):
         changed["train"] = {name: inner for name, inner in changed["train"].items() if name != "pace"}

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=raytrain.schema.json
 # Check it with `raytrain plan FILE`, and train it with `raytrain submit FILE --wait`.
-# Only data.sources and train.steps (or train.tokens) are required.
+# Only data.sources and train.steps (or tokens, epochs or time) are required.
 
 recipe: tuned                 # the rest follows from the size and the budget
 

@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from raytrain import Client, SpecError
+from tests.support.samples import chats, write_records
 from tests.support.service import eventually, held
 
 SHORT = (
@@ -56,3 +57,28 @@ def test_only_a_trusted_member_may_send_code(service, example):
         member.submit(*example)
     service.cli("user", "set", "dana", "--may-run-code")
     assert member.submit(*example).spec["code"] == service.client.submit(*example).spec["code"]
+
+
+def test_a_patched_run_is_fine_tuned_on_chats_and_talked_to(service, pytestconfig, tmp_path):
+    folder = shutil.copytree(pytestconfig.rootpath / "examples/patch", tmp_path / "patch")
+    shutil.copy(pytestconfig.rootpath / "examples/transforms/transforms.py", folder)
+    pauses = f"data.transform={folder}/transforms.py:add_pauses", "data.special_tokens=[<pause>]"
+    base = service.finish(service.submit("recipe=tuned", f"model.patch={folder}/relu2.py:patch", *pauses))
+    assert "fused loss" in service.log(base.id)
+    assert "<pause>" in service.log(base.id)
+    shutil.rmtree(folder)
+
+    records = [
+        {"messages": [*chat["messages"][:1], {"role": "assistant", "content": "Yes."}]} for chat in chats(99)
+    ]
+    tuning = {
+        "model": {"from": base.id},
+        "data": {"sources": [str(write_records(tmp_path / "chats.jsonl", records))]},
+        "train": {"epochs": 2, "seq_len": 96, "batch_size": 4},
+        "optimizer": {"lr": 0.02},
+        "resources": {"cpus": 1},
+    }
+    tuned = service.finish(service.client.submit(tuning).id)
+    assert tuned.parameters == base.parameters
+    assert service.client.metrics(tuned.id)[-1]["epoch"] == 2
+    assert "".join(service.client.chat(tuned.id, records[0]["messages"][:1], temperature=0)) == "Yes."

@@ -91,3 +91,16 @@ def test_a_runs_time_leaves_out_its_pause(service):
     service.client.cancel(run)
     ended = service.client.show(run)
     assert 0 < ended.seconds == seconds < ended.finished_at - ended.started_at - 1
+
+
+def test_train_needs_no_spec_and_its_timed_run_is_repeated_exactly(service, tmp_path):
+    spec = tmp_path / "chosen.yaml"
+    printed = service.cli(
+        "train", service.corpus, "--time", "2s", "--spec", spec, "--prompt", "The", "--json"
+    )
+    run = service.client.show(json.loads(printed.stdout)["id"])
+    assert "time: 2s" in spec.read_text()
+    assert run.step == run.last_step == run.spec["train"]["pace"][-1][-1]
+    assert service.client.insight(run.id).samples[-1].text.startswith("The")
+    again = service.json("rerun", run.id, "--wait")
+    assert service.result(again["id"]) == service.result(run.id)

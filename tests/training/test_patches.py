@@ -141,6 +141,10 @@ def test_a_patch_that_changes_nothing_gives_the_unpatched_run(bench, recipe):
     )
 
 
+def test_the_baseline_of_a_patch_with_options_needs_only_null():
+    assert not tiny_spec("unread", overrides=[*changed("pass"), "model.patch=null"]).own_functions
+
+
 def test_a_patched_run_resumes_exactly(bench):
     whole = bench(TUNED, patch("relu2")).train()
     assert bench(TUNED, patch("relu2")).train(stop_at=7).train().result() == whole.result()

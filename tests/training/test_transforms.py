@@ -49,6 +49,17 @@ def test_fill_in_the_middle_keeps_every_document_whole(code, tmp_path):
     assert 10 < sum(document.text.startswith("<fim_prefix>") for document in source.documents) < 30
 
 
+def test_the_documents_of_a_text_file_end_at_its_end_tokens(code, tmp_path):
+    code.write_text("backwards = lambda tokens, *_: tokens[::-1]")
+    path = tmp_path / "a.txt"
+    path.write_text("one two<|endoftext|>three four<|endoftext|>five")
+    spec = tiny_spec(
+        path, overrides=[f"data.transform={code}:backwards", "data.validation=0", "train.seq_len=4"]
+    )
+    (source,) = preview(spec, item_texts, 9, transform_code=transform_modules(spec)).sources
+    assert source.documents[0].text.split("<|endoftext|>") == ["owt eno", "ruof eerht", "evif", ""]
+
+
 def test_pauses_are_read_and_carry_no_loss_and_validation_has_none(bench, code):
     run = bench(*pauses(code)).train()
     loader = run.cache.loader(run.pinned)

@@ -115,7 +115,9 @@ def publish(
     ] = True,
     include: Annotated[
         list[str] | None,
-        typer.Option(metavar="FILE", help="Add a file of the run's own code that no factory imports."),
+        typer.Option(
+            metavar="FILE", help="Add a file of the run's own code that its functions do not import."
+        ),
     ] = None,
     form: Annotated[
         Format, typer.Option("--format", help="gguf adds a file for llama.cpp.", case_sensitive=False)

@@ -32,24 +32,28 @@ def transformed(
     """The ids of each piece. A document's first piece gets all of its new ones. Held-out text stays."""
     encoder = TextEncoder(tokenizer)  # The function gets its backend, and may change that.
     result = list(ids)
+
+    def change(function: Callable[..., Any], document: Ids, generator: np.random.Generator) -> Ids:
+        leading = encoder.leading_ids
+        start = len(leading) if document[: len(leading)].tolist() == leading else 0
+        stop = len(document) - (document[-1:].tolist() == [tokenizer.eos_id])
+        if start >= stop:
+            return document
+        answer = function(document[start:stop].tolist(), generator, encoder.backend, **transform.options)
+        body = _flagged(answer, len(document), tokenizer.size, transform.function)
+        return np.concatenate([document[:start], body, document[stop:]]) if len(body) else body
+
     with _function_of(transform) as function:
         # A function may draw from these instead of its generator, and a shard must come out the same again.
         random.seed(f"{transform.seed}:{shard}")
         np.random.seed([transform.seed % 2**32, shard])
         for first, end in _documents(pieces):
-            whole = np.concatenate(ids[first:end])
-            has_begin = (
-                pieces[first].starts_document
-                and whole[: len(encoder.leading_ids)].tolist() == encoder.leading_ids
-            )
-            start = len(encoder.leading_ids) if has_begin else 0
-            stop = len(whole) - (pieces[end - 1].ends_document and whole[-1] == tokenizer.eos_id)
             generator = np.random.default_rng([transform.seed, shard, first])
-            answer = function(whole[start:stop].tolist(), generator, encoder.backend, **transform.options)
-            body = _flagged(answer, len(whole), tokenizer.size, transform.function)
+            whole = np.concatenate(ids[first:end])
+            # A text file may hold many documents, with an end token after each.
+            documents = np.split(whole, np.flatnonzero(whole[:-1] == tokenizer.eos_id) + 1)
             result[first:end] = [whole[:0]] * (end - first)
-            if len(body):
-                result[first] = np.concatenate([whole[:start], body, whole[stop:]])
+            result[first] = np.concatenate([change(function, each, generator) for each in documents])
     return result
 
 

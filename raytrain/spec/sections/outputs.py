@@ -92,4 +92,4 @@ class Publish(Section):
     gguf: Annotated[Literal["f16", "q8_0"], AnyCase] | None = None
     """Add a GGUF file, in `f16` or `q8_0`."""
     include: Modules | None = None
-    """Files of your own code to add to those that the factories import, such as `[blocks/moe.py]`."""
+    """Files of your own code to add to those that its functions import, such as `[blocks/moe.py]`."""

@@ -146,8 +146,10 @@ class OwnCodeForCausalLM(PreTrainedModel, GenerationMixin):
             model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
         return model.to(_device_of(options.get("device_map"))).eval()
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, *_: Any, **options: Any) -> dict[str, Any]:
-        return {"input_ids": input_ids, "attention_mask": options.get("attention_mask")}
+    def prepare_inputs_for_generation(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any
+    ) -> dict[str, Any]:  # type: ignore[override]
+        return {"input_ids": input_ids, "attention_mask": attention_mask}
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **_: Any
