@@ -18,8 +18,9 @@ def report(client: Client, run_id: str, label: str) -> None:
     model = run.spec["model"]
     epochs = client.metrics(run_id)[-1].get("epoch", 0)
     print(
-        f"{label}: {model['layers']}x{model['hidden']}, {run.parameters:,} parameters, {run.tokens:,} tokens, "
-        f"{epochs:.1f} epochs, {run.spec['train']['time']:g} s, validation loss {run.val_loss:.3f}",
+        f"{label}: {model['layers']}x{model['hidden']}, {run.parameters:,} parameters, "
+        f"{run.tokens:,} tokens, {epochs:.1f} epochs, {run.spec['train']['time']:g} s, "
+        f"validation loss {run.val_loss:.3f}",
         flush=True,
     )
 

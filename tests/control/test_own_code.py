@@ -1,4 +1,4 @@
-"""What a run takes of its parent's own code, and who may run it. The parent is a stored run, given a patch."""
+"""What a run takes of its parent's own code, and who may run it. The parent is a stored run with a patch."""
 
 import sqlite3
 

@@ -148,7 +148,7 @@ class OwnCodeForCausalLM(PreTrainedModel, GenerationMixin):
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any
-    ) -> dict[str, Any]:  # type: ignore[override]
+    ) -> dict[str, Any]:
         return {"input_ids": input_ids, "attention_mask": attention_mask}
 
     def forward(
