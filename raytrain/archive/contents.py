@@ -76,7 +76,8 @@ def stored_inputs(home: Home, store: Store, run_id: str) -> Iterator[Path]:
         yield home.code / spec.code
     if tokenizer:
         yield home.tokenizers / tokenizer
-    if base and (store.runs.state(run_id) is not State.SUCCEEDED or spec.model.lora):
+    # An adapter and a patch go on top of the base, so a fork needs that too.
+    if base and (store.runs.state(run_id) is not State.SUCCEEDED or spec.model.lora or spec.model.is_own):
         yield home.base_models / base
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from raytrain.spec import Spec
 from raytrain.spec.families import FAMILIES
-from raytrain.spec.keys import keys_of
+from raytrain.spec.traits import keys_of
 from raytrain.spec.values import Duration
 
 

@@ -6,8 +6,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from raytrain.errors import Key, Problem, dotted
-from raytrain.spec.keys import keys_of
 from raytrain.spec.schema import Spec
+from raytrain.spec.traits import keys_of
 from raytrain.spec.values import Conflict, describe
 
 MAX_PROBLEMS = 20

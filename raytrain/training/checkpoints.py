@@ -52,7 +52,7 @@ class TrainingState:
         optimizer_state: Tensors,
         step: int,
         best: BestCheckpoint | None,
-        more_progress: dict[str, Any],
+        more_progress: dict[str, Any] | None = None,
     ) -> Self:
         """It holds the learner's own tensors, so the next step changes them."""
         model = learner.model
@@ -70,7 +70,7 @@ class TrainingState:
 
             texts["adapter_config.json"] = lora.config_json(lora_model)
         tensors = {ADAPTER if lora_model else WEIGHTS: _trained_tensors(learner), OPTIMIZER: optimizer_state}
-        return cls(step, learner.config.seed, best, counters, tensors, texts, more_progress, lora_model)
+        return cls(step, learner.config.seed, best, counters, tensors, texts, more_progress or {}, lora_model)
 
     @cached_property
     def size(self) -> int:

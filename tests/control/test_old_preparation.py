@@ -11,7 +11,7 @@ from raytrain.data.loading.plans import DataPlan, PlannedSource
 from raytrain.errors import SpecError
 from raytrain.home import Home
 from raytrain.spec import Spec, load_spec
-from raytrain.spec.keys import keys_of
+from raytrain.spec.traits import keys_of
 from raytrain.store import Store
 from raytrain.types.status import ClusterView, MachineType
 from tests.release.stored import RELEASES, unpacked

@@ -1,5 +1,6 @@
 """What a run takes of its parent's own code, and who may run it. The parent is a stored run with a patch."""
 
+import json
 import sqlite3
 
 import pytest
@@ -89,8 +90,8 @@ def test_a_member_needs_trust_to_tune_it_to_talk_to_it_and_to_preview_a_transfor
 
 def test_a_stored_run_with_a_factory_keeps_the_defaults_that_it_had(home):
     with sqlite3.connect(home.store_file) as old:
-        change = "json_set({}, '$.recipe', 'tuned', '$.model.factory', 'a.py:build')"
-        old.execute(f"UPDATE runs SET spec = {change.format('spec')} WHERE name = 'whole'")
+        change = {"recipe": "tuned", "model": {"factory": "a.py:build"}, "train": {"fused_loss": False}}
+        old.execute("UPDATE runs SET spec = json_patch(spec, ?) WHERE name = 'whole'", [json.dumps(change)])
     old.close()
     store = Store(home.store_file)
     spec = spec_of(store, store.runs.resolve("whole", None))

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from raytrain.metrics import OF_A_RUN, OF_A_WORKER
 from raytrain.spec import Spec
-from raytrain.spec.keys import keys_of
 from raytrain.spec.presets import PRESETS
+from raytrain.spec.traits import keys_of
 from tests.support.catalogue import arguments_of, commands, families, options_of
 
 DOCS = Path(__file__).parents[2] / "docs"

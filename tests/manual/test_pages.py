@@ -10,7 +10,7 @@ import pytest
 
 from raytrain import Client
 from raytrain.spec import Spec, load_spec
-from raytrain.spec.keys import keys_of
+from raytrain.spec.traits import keys_of
 from raytrain.spec.yaml_text import read_yaml
 from tests.manual.pages import PAGES, ROOT, blocks_of, tokens_of
 from tests.manual.references import refreshed

@@ -16,8 +16,8 @@ from raytrain.home import Home
 from raytrain.metrics import METRICS
 from raytrain.server.app import create_app
 from raytrain.spec import Spec
-from raytrain.spec.keys import keys_of
 from raytrain.spec.presets import PRESETS
+from raytrain.spec.traits import keys_of
 from tests.release.printed import printed_fields
 from tests.support.catalogue import arguments_of, commands, families, options_of
 

@@ -14,8 +14,8 @@ from schemathesis.specs.openapi.checks import response_schema_conformance, statu
 
 from raytrain.server.auth.openid import OpenId
 from raytrain.spec import Spec
-from raytrain.spec.keys import keys_of
 from raytrain.spec.overrides import with_override
+from raytrain.spec.traits import keys_of
 from tests.support.homes import finish
 
 EXTREMES = (

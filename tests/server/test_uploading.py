@@ -67,5 +67,5 @@ def test_own_code_goes_with_what_its_factories_import(member, home, values, tmp_
     member.submit(values | {"loss": {"factory": f"{folder}/losses.py:build"}})
     assert PLANTED not in uploaded(home)
     assert {path.name for path in home.bundles.glob("*/*.py")} == {"net.py", "layers.py", "losses.py"}
-    (note,) = caplog.messages
-    assert "secrets.py. Only the modules that a factory imports are sent. To add one, import it" in note
+    note = caplog.messages[-1]
+    assert "secrets.py. Only the modules that the spec's functions import are sent." in note

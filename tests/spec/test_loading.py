@@ -48,7 +48,7 @@ def test_counts_may_be_abbreviated_and_round_up_to_whole_steps(load, count):
         (MINIMAL + "  steps: 5\n", ":5: .*steps"),
         (MINIMAL + "  seq_len: long\n", ":5: train.seq_len: expected a whole number"),
         (MINIMAL + "  seq_len: true\n", ":5: train.seq_len"),
-        (MINIMAL + "  tokens: 5\n", ":3: .*exactly one"),
+        (MINIMAL + "  tokens: 5\n", ":3: .*one budget"),
         (MINIMAL + "model:\n  hidden: 100\n  heads: 3\n", ":7: model.heads: 3 heads do not divide"),
         (MINIMAL + "optimizer: {lr: .nan}\n", ":5: optimizer.lr"),
         (MINIMAL + "\tseed: 1\n", ":5: .*tab"),

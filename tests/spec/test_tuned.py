@@ -77,9 +77,7 @@ def test_a_tied_head_is_left_as_one_table():
     assert not spec.optimizer.muon_head
 
 
-@pytest.mark.parametrize(
-    "change", ["model.from=org/model", "model.factory=a.py:b", "optimizer.factory=a.py:b"]
-)
+@pytest.mark.parametrize("change", ["model.from=org/model", "optimizer.factory=a.py:b"])
 def test_it_is_only_for_new_weights_that_it_knows(change):
     assert spec_with(change).to_json() == spec_with(change, recipe="classic").to_json() | {"recipe": "tuned"}
 

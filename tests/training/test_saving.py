@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from raytrain.training import loop, saving
+from raytrain.training import course, loop, saving
 from tests.support.service import eventually
 
 
@@ -102,7 +102,7 @@ def test_a_best_step_that_waited_is_written_whole_before_the_checkpoint_that_nam
 
 def test_a_run_that_diverges_keeps_its_best_step(bench, monkeypatch):
     run = with_steps_of(0.001, bench("train.steps=100"), monkeypatch)
-    monkeypatch.setattr(loop, "learning_rate", lambda _, step: 1e-3 if step <= 20 else 1e30)
+    monkeypatch.setattr(course, "learning_rate", lambda _, step: 1e-3 if step <= 20 else 1e30)
     with pytest.raises(loop.Diverged):
         run.train()
     assert run.saved == [20]

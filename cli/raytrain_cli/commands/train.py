@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from raytrain.spec import Spec
 
 commands = typer.Typer()
-PROBE_SECONDS = 4
+PROBE_STEPS = 12
 SAMPLE_TOKENS = 100
 
 
@@ -46,7 +46,7 @@ def train(
     if spec and spec.exists():
         raise BadInput(f"{spec} exists already; name another file")
     sources = [os.path.normpath(file.absolute()) for file in files]
-    first_guess = load_spec(sizing.values_for(sources, 2, 64, PROBE_SECONDS), [f"train.time={time}"])
+    first_guess = load_spec(sizing.values_for(sources, 2, 64, seconds=1), [f"train.time={time}"])
     check_files(first_guess)
     seconds = first_guess.spec.train.time or 0
     text_tokens = sum(source.available_tokens or 0 for source in estimate(first_guess.spec).sources)
@@ -98,8 +98,8 @@ def _measure_the_speed(
     tell("Measuring the machine's speed with a short run.")
     values["name"] = "speed-probe"
     # It has the batch of the whole time, on which the speed depends, and stops early.
-    values["stop"] = {"time": PROBE_SECONDS}
-    values["train"] |= {"log_every": 2, "compile": False, "eval_batches": 1, "sample_tokens": 0}
+    values["stop"] = {"steps": PROBE_STEPS}
+    values["train"] |= {"log_every": 4, "compile": False, "eval_batches": 1, "sample_tokens": 0}
     with upload_progress() as progress:
         probe = service.submit(values, owner=owner, progress=progress)
     ended = service.wait(probe.id)

@@ -63,7 +63,7 @@ def job_size(
     last_step = spec.last_step if spec.has_a_last_step else None
     if spec.train.time and not total_steps:
         total_steps = steps_in_its_time(spec, demand, speeds or Speeds([]))
-        last_step = min(total_steps, spec.last_step)
+        last_step = last_step or total_steps
     return JobSize(
         spec=(resolved if resolve else spec).to_json(),
         parameters=cost.parameters(spec),

@@ -63,10 +63,10 @@ class RunActions:
         `has_files` is false if an earlier run makes the files. They are then checked when they are pinned.
         """
         access = access_policy_for(self._home, self._store, caller)
-        spec = without_samples(spec)
-        snapshot_code(self._home, self._store, spec, caller, access)
-        spec = self.lineage.resolved(spec, caller)
-        inherit_code(self._home, self._store, spec, self.lineage.code_of_the_parent(spec), caller)
+        given = without_samples(spec)
+        snapshot_code(self._home, self._store, given, caller, access)
+        spec = self.lineage.resolved(given, caller)
+        inherit_code(self._home, self._store, given, spec, self.lineage.code_of_the_parent(spec), caller)
         if spec.train.time:
             refuse_too_short_a_time(spec, self.machines(), Timing(self._store).speeds)
         if has_files:

@@ -38,9 +38,14 @@ def snapshot_code(home: Home, store: Store, spec: Spec, caller: Caller, access: 
     spec.code = keep_code(home, _merged(spec, stored, kept, sources_in(folder), new))
 
 
-def inherit_code(home: Home, store: Store, spec: Spec, parent_code: str | None, caller: Caller) -> None:
-    """Adds the code that built the model of `model.from`. Call it once the spec's own code has been kept."""
-    own = naming(spec, Names.CODE)
+def inherit_code(
+    home: Home, store: Store, given: Spec, spec: Spec, parent_code: str | None, caller: Caller
+) -> None:
+    """Adds the code that built the model of `model.from` to the resolved spec's.
+
+    `given` is the spec before that. It may name its parent's patch, whose files must then be the same.
+    """
+    own = naming(given, Names.CODE)
     if not (spec.model.inherited and parent_code):
         spec.code = spec.code if own else None
         return

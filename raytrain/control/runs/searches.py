@@ -9,7 +9,7 @@ from functools import cache
 from raytrain.errors import BadInput
 from raytrain.metrics import METRICS
 from raytrain.spec import Spec
-from raytrain.spec.keys import keys_of
+from raytrain.spec.traits import keys_of
 from raytrain.spec.values import as_count
 from raytrain.store import Store
 from raytrain.store.searching import COLUMNS, OPERATORS, Condition, Key
