@@ -110,7 +110,7 @@ def _parts(annotation: Any) -> Iterator[Any]:
 
 
 def keys_of(section: type[BaseModel]) -> dict[tuple[str, ...], FieldInfo]:
-    """Every key that it can have, in the schema's order. The keys of a list's items stand right under the list's."""
+    """In the schema's order. The keys of a list's items stand right under the list's."""
     return dict(_walk(section, ()))
 
 
