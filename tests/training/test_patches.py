@@ -15,7 +15,9 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 
 from raytrain.artifacts.code import zipped
 from raytrain.errors import BadInput
+from raytrain.spec.step_plans import plan_of
 from raytrain.training.building import build_learner
+from raytrain.training.fast.trials import TrialInput, TrialRunner
 from raytrain.training.inference.sampling import sample
 from raytrain.training.models.exported import exported_for_a_while, load_exported, try_the_cache
 from raytrain.training.process_group import ProcessGroup
@@ -207,6 +209,17 @@ def test_the_fused_loss_never_skips_what_a_patch_does_to_the_output(bench, overr
 def test_a_patch_of_a_class_holds_once(bench):
     of_the_object = bench(TUNED, patch("halve_this_mlp")).train()
     assert bench(TUNED, patch("halve_every_mlp")).train().result() == of_the_object.result()
+
+
+@pytest.mark.parametrize(
+    "overrides", [[patch("halve_every_mlp")], changed("block.mlp = nn.Sequential(block.mlp, nn.Dropout())")]
+)
+def test_a_patched_models_fast_path_is_proved(overrides):
+    spec = tiny_spec("unread", overrides=[TUNED, *overrides])
+    batch = torch.randint(256, (4, 33), generator=torch.Generator().manual_seed(0)).numpy()
+    trial = TrialRunner(TrialInput(spec.to_json(), plan_of(spec), batch, 256)).run(("fused_loss",))
+    assert trial.fault is None
+    assert trial.gradient_error < 1e-5
 
 
 def test_a_patch_of_a_class_does_not_reach_the_next_model_that_is_scored(bench, tmp_path):
