@@ -28,6 +28,9 @@ DISMISSAL_FILE = "dismissed"  # If it exists, the keeper ends the command.
 REPORT_FILE = "news"  # The keeper's latest status report.
 ORDERS_FILE = "orders"  # The scheduler's answer, with the number of the report that it answers.
 
+# A shell that holds a keeper's process id. It waits for one line, and then for $0 seconds.
+_DELAY_SCRIPT = 'read -r _ || exit; sleep "$0"; exec "$@"'
+
 
 @dataclass(frozen=True)
 class Handover:
@@ -44,6 +47,7 @@ class Handover:
     mailbox: str = ""  # On a node, the keeper reaches the service through this folder instead.
     home_id: str | None = None  # The id of the home that accepted the command.
     machine_id: str | None = None  # The id of the machine where the handover was saved.
+    records_code: bool = False  # The keeper sends the service the code that the command starts with.
 
     def encode(self) -> bytes:
         # Unlike msgspec, `json` keeps arguments that are not UTF-8.
@@ -119,10 +123,13 @@ class KeeperProcess:
         cls._spare = None
         return spare or cls()
 
-    def __init__(self) -> None:
+    def __init__(self, delay: float = 0.0) -> None:
+        """With a `delay`, Python starts that long after the handover. A sweep staggers its keepers so."""
         keeper_id = secrets.token_hex(8)
+        shell = ["/bin/sh", "-c", _DELAY_SCRIPT, f"{delay:.2f}"] if delay else []
+        self._preamble = b"\n" if delay else b""
         self._process = subprocess.Popen(
-            keeper_command(keeper_id),
+            [*shell, *keeper_command(keeper_id)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -137,7 +144,8 @@ class KeeperProcess:
 
     def send_handover(self, handover: Handover) -> None:
         assert self._process.stdin
-        self._process.stdin.write(handover.encode())
+        self._process.stdin.write(self._preamble + handover.encode())
+        self._process.stdin.close()
 
     def __exit__(self, *_: object) -> None:
         from raytrain.utils.threads import in_thread

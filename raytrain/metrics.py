@@ -63,6 +63,8 @@ OF_A_WORKER = (
 )
 # fmt: on
 METRICS = {metric.name: metric for metric in (*OF_A_RUN, *OF_A_WORKER)}
+# Trainer's names for two of them, which a user takes from a script's output.
+ALIASES = {"eval_loss": "val_loss", "learning_rate": "lr"}
 BEGINS_STAGE = "begins_stage"  # A keeper marks the first record of a command's later stage with this key.
 CURVE_POINTS = 1000  # The diagnosis always reads as many records, so that every view has the same findings.
 # A thinned curve keeps the highest records at which a metric is this many times its usual value.
@@ -72,6 +74,10 @@ STANDS_OUT, MAX_OUTLIERS = {"loss": 1.25, "grad_norm": 5.0}, 50
 def of_source(name: str, source: str) -> str:
     """The name of a validation metric for one source of a mixture."""
     return f"{name}/{source}"
+
+
+def is_of_a_source(name: str) -> bool:
+    return "/" in name and name.partition("/")[0] in METRICS
 
 
 def is_custom(name: str) -> bool:

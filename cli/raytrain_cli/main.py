@@ -4,13 +4,14 @@ import io
 import os
 import sys
 from importlib import import_module
+from itertools import takewhile
 from typing import Annotated
 
 import typer
 
 from raytrain import __version__
 from raytrain.errors import BadInput, RaytrainError
-from raytrain_cli.output import tell
+from raytrain_cli.output import refusals_as_json, refuse, tell
 
 # Each module's commands, so that one of them starts without loading the others.
 MODULES = {
@@ -28,6 +29,7 @@ MODULES = {
     "chat": "chat",
     "sweeps": "sweep sweeps fork rerun",
     "compare": "compare fit",
+    "code": "diff code",
     "monitoring": "doctor watch open",
     "operations.monitor": "monitor",
     "operations.service": "up down status",
@@ -79,14 +81,25 @@ def _options(
 def run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    # What follows `--` belongs to the user's own command.
+    refusals_as_json("--json" in takewhile(lambda word: word != "--", sys.argv[1:]))
     try:
         app_for(*sys.argv[1:2])()
+    except SystemExit as ending:
+        # Typer has printed a fault of the command line itself, and exits while it handles that exception.
+        usage_error = ending.__context__
+        if ending.code and hasattr(usage_error, "format_message"):
+            refuse(BadInput(usage_error.format_message()))  # type: ignore[union-attr]
+        raise
     except RaytrainError as error:
+        refuse(error)
         for line in str(error).splitlines():
             tell(f"error: {line}")
         sys.exit(2 if isinstance(error, BadInput) else 1)
     except BrokenPipeError:  # as in `raytrain logs RUN | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
-        tell(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        refuse(RaytrainError(message))
+        tell(f"error: {message}")
         sys.exit(1)

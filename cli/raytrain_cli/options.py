@@ -7,6 +7,7 @@ import typer
 
 from raytrain.errors import BadInput
 from raytrain.types.lifecycle import State
+from raytrain.types.runs import Priority
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="An id, the start of one, or a name.")]
@@ -33,6 +34,34 @@ ByState = Annotated[
 ]
 ByName = Annotated[
     str | None, typer.Option("--name", help="Only runs with this name; * and ? are wildcards.")
+]
+
+# What a command, a lease and a sweep of a command ask for.
+Gpus = Annotated[float, typer.Option(help="Whole GPUs, or a share of one such as 0.25.")]
+Cpus = Annotated[
+    int | None, typer.Option(help="Cores. Default: 1 without a GPU, and none reserved with one.")
+]
+Memory = Annotated[str | None, typer.Option(help="Host memory to reserve, such as 16GB.")]
+Time = Annotated[
+    str | None, typer.Option("--time", help="Its limit, such as 90m or 2h. Default: the admin's.")
+]
+Name = Annotated[str | None, typer.Option(help="Default: its script's or its program's.")]
+Level = Annotated[Priority, typer.Option("--priority", help="low, normal or high.", case_sensitive=False)]
+Preemptible = Annotated[
+    bool, typer.Option("--preemptible", help="It may be ended for another run, and started again later.")
+]
+Anywhere = Annotated[
+    bool,
+    typer.Option("--anywhere", help="Send a copy of this folder to any node, and run it as the service."),
+]
+Include = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH", help="With --anywhere, send this too, although it would be left out."),
+]
+Tags = Annotated[list[str] | None, typer.Option("--tag", help="A tag to find it by. May be repeated.")]
+Project = Annotated[str | None, typer.Option(help="The project that it belongs to.")]
+NoCode = Annotated[
+    bool, typer.Option("--no-code", help="Record neither its commit, its diff nor its source files.")
 ]
 
 

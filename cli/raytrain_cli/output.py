@@ -6,6 +6,17 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from raytrain.errors import (
+    BadInput,
+    Forbidden,
+    NotFound,
+    NotSignedIn,
+    RaytrainError,
+    ServiceUnreachable,
+    SpecError,
+)
+from raytrain.utils.formatting import storable
+
 INTERRUPTED = 130  # the exit code after Ctrl-C
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 STATE_STYLES = {
@@ -14,6 +25,15 @@ STATE_STYLES = {
     **dict.fromkeys(("paused", "drained"), "yellow"),
     "failed": "red",
 }
+_ERROR_KINDS = {
+    NotFound: "not_found",
+    BadInput: "bad_input",
+    NotSignedIn: "not_signed_in",
+    Forbidden: "forbidden",
+    ServiceUnreachable: "unreachable",
+    RaytrainError: "failed",
+}
+_owes_json = False  # `--json` was given, and stdout has no document yet.
 
 
 def harmless(text: str) -> str:
@@ -39,7 +59,25 @@ def tell(text: str) -> None:
     print(harmless(text), file=sys.stderr, flush=True)
 
 
+def refusals_as_json(is_wanted: bool) -> None:
+    global _owes_json
+    _owes_json = is_wanted
+
+
+def refuse(error: RaytrainError) -> None:
+    """Under `--json`, prints the error in the API's form, unless stdout has its one document already."""
+    if not _owes_json:
+        return
+    kind = next(name for cause, name in _ERROR_KINDS.items() if isinstance(error, cause))
+    problems = [
+        {"key": each.key, "message": storable(each.message), "place": each.place and storable(each.place)}
+        for each in (error.problems if isinstance(error, SpecError) else ())
+    ]
+    print_json({"error": storable(str(error)), "kind": kind, "problems": problems})
+
+
 def print_json(value: object) -> None:
+    refusals_as_json(False)
     sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
     sys.stdout.buffer.flush()
 

@@ -42,6 +42,11 @@ def select_modules(
     return ImportSelection(sorted(scans), sorted(sources.keys() - scans.keys()), unresolved)
 
 
+def modules_imported_by(file: str, source: bytes) -> list[str]:
+    """The dotted names in one file's imports. `file` is its path below the folder on Python's path."""
+    return _Scan(file, source, known=()).modules
+
+
 class _Scan:
     """What one file imports, at any depth of its functions."""
 
@@ -54,7 +59,7 @@ class _Scan:
         self._known = known
         try:
             tree = ast.parse(source)
-        except (SyntaxError, ValueError):
+        except (SyntaxError, ValueError, RecursionError):
             return  # Python cannot import it either, and says why when the run starts.
         for node in ast.walk(tree):
             self._visit(node)

@@ -1,7 +1,7 @@
 """The HTTP API from Python."""
 
 from raytrain.client.analysis import AnalysisMethods
-from raytrain.client.commands import CommandMethods
+from raytrain.client.command_sweeps import CommandSweepMethods
 from raytrain.client.evaluations import EvaluationMethods
 from raytrain.client.experiments import ExperimentMethods
 from raytrain.client.models import ModelMethods
@@ -11,7 +11,7 @@ from raytrain.client.service import ServiceMethods
 
 class Client(
     RunMethods,
-    CommandMethods,
+    CommandSweepMethods,
     ModelMethods,
     EvaluationMethods,
     ExperimentMethods,

@@ -25,7 +25,8 @@ class Answer:
                         raise RaytrainError(event["error"]["message"])
                     self.truncated_tokens = event.get("usage", {}).get("truncated_tokens", 0)
                     for choice in event["choices"]:
-                        self.text += (part := choice["delta"]["content"])
+                        part = choice["delta"]["content"] if "delta" in choice else choice["text"]
+                        self.text += part
                         self.finish_reason = choice["finish_reason"]
                         yield part
             except (OSError, HTTPException) as error:

@@ -50,6 +50,14 @@ class Base:
     def _path(self, run: str, action: str) -> str:
         return f"/runs/{self.show(run).id}/{action}"
 
+    def _with_tables(self, spec: SpecSource) -> SpecSource:
+        """A spec that is a mapping may have a Dataset or a DataFrame where a file would stand."""
+        if not isinstance(spec, Mapping):
+            return spec
+        from raytrain.client.tables import with_tables_uploaded
+
+        return dict(with_tables_uploaded(self._connection, spec))
+
     def _submission(self, loaded: "SpecFile", owner: str | None, progress: "Progress") -> dict[str, Any]:
         from raytrain.client.origins import origin_of
         from raytrain.spec.own_code import what_cannot_apply

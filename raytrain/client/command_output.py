@@ -31,7 +31,7 @@ def fetch_output(connection: Connection, run_id: str, folder: Path) -> list[Path
         if output.files:
             target = folder if output is outputs[-1] else folder / f"attempt-{output.attempt}"
             with connection.open("GET", f"{path}/tar", attempt=output.attempt) as response:
-                fetched += _unpack_into(response, target.resolve(), output.files)
+                fetched += unpack_tree(response, target.resolve(), output.files)
             connection.call(CommandOutput, "POST", f"{path}/fetched", attempt=output.attempt)
     if stuck := [each for each in outputs if each.files is None]:
         others = [f"The files of its other attempts are in {folder}"] if fetched else []
@@ -59,7 +59,8 @@ def _once_collected(connection: Connection, path: str) -> list[CommandOutput]:
     return outputs
 
 
-def _unpack_into(stream: Any, target: Path, count: int) -> list[Path]:
+def unpack_tree(stream: Any, target: Path, count: int) -> list[Path]:
+    """Writes all of the tar's `count` files, or none if the folder has another under one of their names."""
     clear_abandoned(target)
     with scratch_folder(target) as staging:
         names = _unpack(stream, staging, count)

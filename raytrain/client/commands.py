@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from raytrain.client.base import Base
 from raytrain.errors import BadInput
 from raytrain.home import Home
-from raytrain.types.commands import Keeper
+from raytrain.types.commands import CodeRecord, Keeper
 from raytrain.types.runs import COMMAND, Priority, Run, RunDetail
 from raytrain.utils.formatting import shortened, storable
 
@@ -38,6 +38,9 @@ class CommandRequest:
     anywhere: bool = False
     owner: str | None = None
     include: Sequence[str] = ()
+    tags: Sequence[str] = ()
+    project: str | None = None
+    record_code: bool = True
 
     def check(self) -> None:
         """What can be refused before any service is asked."""
@@ -46,6 +49,8 @@ class CommandRequest:
         current_folder()
         if isinstance(self.include, str):
             raise BadInput("`include` is a list of paths")
+        if isinstance(self.tags, str):
+            raise BadInput("`tags` is a list")
         if self.include and not self.anywhere:
             raise BadInput("--include is for --anywhere: any other command runs in this folder itself")
         if self.anywhere:
@@ -64,6 +69,10 @@ class CommandRequest:
             for name in ("gpus", "cpus", "memory", "time", "priority", "preemptible")
         }
         name = shortened(Path(script).name, 100) or COMMAND if self.name is None else storable(self.name)
+        if self.tags:
+            values["tags"] = [storable(tag) for tag in self.tags]
+        if self.project is not None:
+            values["project"] = storable(self.project)
         return values | {"name": name, "command": command, "folder": storable(current_folder())}
 
 
@@ -101,22 +110,38 @@ class CommandMethods(Base):
         anywhere: bool = False,
         owner: str | None = None,
         include: Sequence[str] = (),
+        tags: Sequence[str] = (),
+        project: str | None = None,
+        record_code: bool = True,
     ) -> RunDetail:
         """It starts in this account, folder and environment; with `anywhere`, as the service, in a copy.
 
         The copy leaves out what git ignores and what may hold secrets, but for the paths in `include`.
+        Without `record_code`, the service gets neither its commit, its diff nor its source files.
         """
         from raytrain.handover import KeeperProcess
 
         request = CommandRequest(
-            command, gpus, cpus, memory, time, name, priority, after, preemptible, anywhere, owner, include
+            command,
+            gpus,
+            cpus,
+            memory,
+            time,
+            name,
+            priority,
+            after,
+            preemptible,
+            anywhere,
+            owner,
+            include,
+            tags,
+            project,
+            record_code,
         )
         request.check()
         if anywhere:
-            from raytrain.client.snapshots import send_snapshot
-
-            snapshot = send_snapshot(self._connection, Path.cwd(), include)
-            return self._queue(request, COMMAND, None, snapshot=snapshot)
+            snapshot, code = self._send_folder(request, request.command)
+            return self._queue(request, COMMAND, None, code, snapshot=snapshot)
         with KeeperProcess.take() as new:
             run, handover = self.queue_for(new.keeper, request, COMMAND)
             new.send_handover(handover)
@@ -124,13 +149,31 @@ class CommandMethods(Base):
             handover.save()
         return run
 
+    def _send_folder(
+        self, request: CommandRequest, arguments: Sequence[str]
+    ) -> tuple[str, CodeRecord | None]:
+        """For `anywhere`. The copy cannot change, so its code is recorded now, and not by its keeper."""
+        from raytrain.client.folders.code_record import record_code
+        from raytrain.client.folders.snapshots import send_snapshot
+
+        snapshot = send_snapshot(self._connection, Path.cwd(), request.include)
+        return snapshot, record_code(arguments, Path.cwd()) if request.record_code else None
+
     def queue_for(self, keeper: Keeper, request: CommandRequest, kind: str) -> tuple[RunDetail, "Handover"]:
+        run = self._queue(request, kind, keeper, None, host=socket.gethostname())
+        return run, self._handover_for(run.id, request)
+
+    def _handover_for(self, run_id: str, request: CommandRequest) -> "Handover":
         from raytrain.handover import Handover
 
-        run = self._queue(request, kind, keeper, host=socket.gethostname())
-        return run, self._addressed(
-            Handover(run.id, list(request.command), current_folder(), dict(os.environ))
+        handover = Handover(
+            run_id,
+            list(request.command),
+            current_folder(),
+            dict(os.environ),
+            records_code=request.record_code,
         )
+        return self._addressed(handover)
 
     def _addressed(self, handover: "Handover") -> "Handover":
         handover = replace(handover, home_id=self._connection.home_id)
@@ -140,15 +183,19 @@ class CommandMethods(Base):
             handover, home="", url=self.url, token=self.token, allow_http=self._connection.may_send_secrets
         )
 
-    def _queue(self, request: CommandRequest, kind: str, keeper: Keeper | None, **place: str) -> RunDetail:
+    def _queue(
+        self, request: CommandRequest, kind: str, keeper: Keeper | None, code: CodeRecord | None, **place: str
+    ) -> RunDetail:
         owner = request.owner or self.own_name()
-        body = {
+        body: dict[str, Any] = {
             "spec": request.spec() | place,
             "kind": kind,
             "keeper": keeper,
             "after": request.after,
             "owner": owner,
         }
+        if code:
+            body["code"] = code
         return self._call(RunDetail, "POST", "/commands", body, {"Idempotency-Key": secrets.token_hex(16)})
 
     def retry(self, run: str) -> Run:

@@ -1,5 +1,6 @@
 """Sweeps and forks."""
 
+import os
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from raytrain.client.base import Base, SpecSource, loaded_spec
 from raytrain.client.origins import git_state, origin_of
 from raytrain.errors import BadInput, NotFound
-from raytrain.types.provenance import Change, Provenance
+from raytrain.types.provenance import Change, Code, Diff, Provenance
 from raytrain.types.runs import Checkpoints, RunDetail
 from raytrain.types.sweeps import Sweep, SweepCost, SweepSummary
 from raytrain.utils.backoff import pauses
@@ -41,7 +42,7 @@ class ExperimentMethods(Base):
 
         `approve` is given the cost once every member is checked. Nothing is queued unless it returns True.
         """
-        name, members = members_of(spec, vary, seeds, budget, search_seed)
+        name, members = members_of(self._with_tables(spec), vary, seeds, budget, search_seed)
         sent: dict[Any, str] = {}
         body = {
             "name": name,
@@ -133,6 +134,25 @@ class ExperimentMethods(Base):
 
     def provenance(self, run: str) -> Provenance:
         return self._call(Provenance, "GET", self._path(run, "provenance"))
+
+    def diff(self, a: str, b: str) -> Diff:
+        """How two runs' specs, data, libraries and code differ. A sweep stands for its first member."""
+        return self._call(Diff, "GET", "/diff", a=a, b=b)
+
+    def code(self, run: str) -> Code:
+        """The names of its code's files, with a command's commit and uncommitted diff."""
+        return self._call(Code, "GET", self._path(run, "code"))
+
+    def fetch_code(self, run: str, folder: str | os.PathLike[str]) -> list[Path]:
+        """Writes those files, however the run ended. It overwrites no file that differs."""
+        from raytrain.client.command_output import unpack_tree
+
+        if Path(folder).exists() and not Path(folder).is_dir():
+            raise BadInput(f"{folder} is a file, not a folder")
+        run_id = self.show(run).id
+        count = len(self.code(run_id).files)
+        with self._connection.open("GET", f"/runs/{run_id}/code/tar") as response:
+            return unpack_tree(response, Path(folder).resolve(), count)
 
     def rerun(
         self,

@@ -40,6 +40,21 @@ class ModelMethods(Base):
             unpack_into(response, Path(folder), overwrite=overwrite)
             return int(response.headers["Raytrain-Step"])
 
+    def sample(
+        self,
+        run: str,
+        prompt: str = "",
+        *,
+        step: int | Literal["best"] | None = None,
+        tokens: int = 100,
+        temperature: float = 0.8,
+        seed: int | None = None,
+    ) -> str:
+        """The text with which the run's model goes on from the prompt. The service generates it."""
+        body = {"model": self.show(run).id + ("" if step is None else f"@{step}"), "prompt": prompt}
+        settings = {"max_tokens": tokens, "temperature": temperature, "seed": seed, "stream": True}
+        return "".join(Answer(self._connection.open("POST", "/completions", body | settings)))
+
     def chat(
         self,
         run: str,

@@ -12,7 +12,7 @@ from raytrain.metrics import Record
 from raytrain.types.findings import Diagnosis, Insight
 from raytrain.types.lifecycle import State
 from raytrain.types.previews import Preview
-from raytrain.types.runs import LogLine, Priority, Run, RunDetail
+from raytrain.types.runs import LogLine, Priority, Run, RunDetail, RunList
 from raytrain.types.searches import Found
 from raytrain.types.status import Outlook, Removal
 from raytrain.utils.backoff import pauses
@@ -35,7 +35,7 @@ class RunMethods(Base):
         after: Sequence[str] = (),
     ) -> RunDetail:
         """Submits with the same `request_key` make one run. The client's own retries always do."""
-        loaded = loaded_spec(spec, overrides)
+        loaded = loaded_spec(self._with_tables(spec), overrides)
         headers = {"Idempotency-Key": quote(request_key or secrets.token_hex(16))}
         with loaded.origins.tracing():
             body = self._submission(loaded, owner, progress) | ({"after": after} if after else {})
@@ -50,7 +50,9 @@ class RunMethods(Base):
         limit: int | None = None,
     ) -> list[Run]:
         """Newest first. `name` may hold `*` and `?`."""
-        return self._call(list[Run], "GET", "/runs", state=states, owner=owner, name=name, limit=limit)
+        return RunList(
+            self._call(list[Run], "GET", "/runs", state=states, owner=owner, name=name, limit=limit)
+        )
 
     def search(
         self,
@@ -173,7 +175,7 @@ class RunMethods(Base):
 
     def preview(self, spec: SpecSource, overrides: Sequence[str] = (), *, count: int = 3) -> Preview:
         """What a model would see of the spec's data, as the service reads it."""
-        loaded = loaded_spec(spec, overrides)
+        loaded = loaded_spec(self._with_tables(spec), overrides)
         with loaded.origins.tracing():
             body = {"spec": self._reachable(loaded, lambda *_: None)}
             return self._call(Preview, "POST", "/preview", body, count=count)

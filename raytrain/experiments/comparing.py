@@ -1,13 +1,15 @@
 """Runs side by side: the settings that differ, the scores, the curves and the verdict."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean, stdev
 from typing import Any, Literal
 
 from raytrain.experiments.data_differences import data_notes
+from raytrain.experiments.directions import MAX, MIN, direction_of, metric_of
 from raytrain.experiments.lengths import are_equally_long, length_of
 from raytrain.experiments.ranking import (
     Group,
@@ -18,19 +20,19 @@ from raytrain.experiments.ranking import (
     named_measure,
     ranked,
     require_comparable,
+    require_direction,
     scores_of,
     sign_of,
 )
-from raytrain.experiments.runs import OWN_SETTING, ComparedRun, Measure
+from raytrain.experiments.runs import OWN_SETTING, SEED_KEYS, ComparedRun, Measure
 from raytrain.experiments.verdicts import Entry, gaps_to_first, verdict_on
-from raytrain.metrics import Record, is_score
-from raytrain.types.comparisons import Comparison, Line, Mean, Overlay, Row, Verdict, name_of
+from raytrain.metrics import METRICS, Record, is_custom, is_of_a_source, is_score
+from raytrain.types.comparisons import CODE_KEYS, Comparison, Line, Mean, Overlay, Row, Verdict, name_of
 from raytrain.utils import formatting as fmt
 
 MAX_LINES = 8  # as many as colours tell apart
 MAX_LABEL = 60
 BLOWN_UP = 4  # times the best row's highest loss
-_SEEDS = ("train.seed", "data.seed")
 _SHAPE = ("model.layers", "model.hidden", "model.heads", "model.kv_heads", "model.ffn", "model.init")
 
 
@@ -50,6 +52,7 @@ def compare(
 
     settings = _differences([group[0] for group in groups], is_one_sweep)
     labels = _labels(groups, settings)
+    keys = list(settings[0]) if settings else []
     rows = [_row(*parts, measures) for parts in zip(groups, labels, settings, strict=True)]
     gaps = gaps_to_first([scores_of(group, measure) for group in contenders])
     for index, gap in enumerate(gaps, start=1):
@@ -64,17 +67,29 @@ def compare(
     notes = [note for note in data_notes(trials) if note[1:-1] not in verdict.message]
     notes += _column_notes(trials, measures)
     notes += _notes(trials, rows, measure, len(contenders))
+    notes += _code_notes(rows, keys)
     notes += _length_notes(entries[len(contenders) :])
     return Comparison(
         measure=measure,
         measures=measures,
-        keys=list(settings[0]) if settings else [],
+        keys=keys,
         rows=rows,
         verdict=verdict,
         notes=notes,
         overlays=_overlays(groups[:MAX_LINES], rows, measure, curve_of),
-        metrics=list(dict.fromkeys(name for each in trials for name in each.others)),
+        metrics=_offered(trials),
+        is_by_name=len(rows) > 1 and (not keys or _has_a_hash(keys)),
     )
+
+
+def _offered(trials: Sequence[ComparedRun]) -> list[Measure]:
+    """The results that could rank these runs. Any other metric, such as a timing, can still be asked for."""
+    offered = []
+    for name in dict.fromkeys(name for each in trials for name in each.others):
+        is_result = name in ("test_loss", "test_bpb") or not (name in METRICS or is_of_a_source(name))
+        if is_result:
+            offered += [name] if direction_of(name) else [MAX + name, MIN + name]
+    return offered
 
 
 def _measures(trials: Sequence[ComparedRun], metrics: Sequence[str]) -> tuple[list[Measure], str | None]:
@@ -89,6 +104,7 @@ def _measures(trials: Sequence[ComparedRun], metrics: Sequence[str]) -> tuple[li
             refusals.append(str(error))
     if not refusals:
         try:
+            require_direction(measures[0])
             require_comparable(trials, measures[0])
         except Incomparable as error:
             refusals.append(str(error))
@@ -99,7 +115,7 @@ def _differences(firsts: Sequence[ComparedRun], is_one_sweep: bool) -> list[dict
     """For each, the settings that differ, less those that follow from a sweep's overrides or a preset."""
 
     def varying(tables: Sequence[dict[str, Any]]) -> list[str]:
-        keys = dict.fromkeys(key for table in tables for key in table if key not in (*_SEEDS, OWN_SETTING))
+        keys = dict.fromkeys(key for table in tables for key in table if key not in (*SEED_KEYS, OWN_SETTING))
         return [key for key in keys if len({repr(table.get(key)) for table in tables}) > 1]
 
     def variants(tables: Sequence[dict[str, Any]], *keys: str) -> int:
@@ -117,15 +133,45 @@ def _differences(firsts: Sequence[ComparedRun], is_one_sweep: bool) -> list[dict
 
 
 def _labels(groups: Sequence[Group], settings: Sequence[dict[str, Any]]) -> list[str]:
-    """The settings where they are short, or else the names, with an id where those are the same."""
-    labels = [" ".join(f"{key}={fmt.setting(value)}" for key, value in each.items()) for each in settings]
-    if not all(0 < len(label) <= MAX_LABEL for label in labels):
-        labels = [fmt.shortened(group[0].name, MAX_LABEL) for group in groups]
+    """The settings where they are short and hold no hash, or else the names. An id tells equal ones apart."""
+    labels = [_spelt(each) for each in settings]
+    names = [fmt.shortened(_name_without_seed(group[0]), MAX_LABEL) for group in groups]
+    if settings and _has_a_hash(settings[0]):
+        labels = [
+            name if names.count(name) == 1 else fmt.shortened(f"{name} {label}".strip(), MAX_LABEL)
+            for name, label in zip(names, labels, strict=True)
+        ]
+    elif not all(0 < len(label) <= MAX_LABEL for label in labels):
+        labels = names
     uses = Counter(labels)
     return [
         f"{label} ({group[0].id})" if uses[label] > 1 else label
         for label, group in zip(labels, groups, strict=True)
     ]
+
+
+def _has_a_hash(keys: Iterable[str]) -> bool:
+    return any(key in CODE_KEYS or key.endswith(".content") for key in keys)
+
+
+def _spelt(settings: dict[str, Any]) -> str:
+    readable = {key: value for key, value in settings.items() if not _has_a_hash([key])}
+    return " ".join(f"{key}={fmt.setting(value)}" for key, value in readable.items())
+
+
+def _name_without_seed(trial: ComparedRun) -> str:
+    """A row stands for all of its seeds, and a sweep ends each member's name with its own."""
+    if trial.overrides.keys().isdisjoint(SEED_KEYS):
+        return trial.name
+    return re.sub(r"[-,]seed=\d+$", "", trial.name)
+
+
+def _code_notes(rows: Sequence[Row], keys: Sequence[str]) -> list[str]:
+    for key in set(CODE_KEYS).intersection(keys):
+        for row in rows[1:]:
+            if row.settings[key] != rows[0].settings[key]:
+                return [f"Their code differs: `raytrain diff {row.runs[0]} {rows[0].runs[0]}` shows how."]
+    return []
 
 
 def _row(group: Group, label: str, settings: dict[str, Any], measures: Sequence[Measure]) -> Row:
@@ -169,7 +215,7 @@ def _column_notes(trials: Sequence[ComparedRun], measures: Sequence[Measure]) ->
             require_comparable(trials, measure)
         except Incomparable as error:
             notes.append(f"The rows cannot be compared in {name_of(measure)}: {error}.")
-    for measure in filter(is_score, measures):
+    for measure in filter(is_score, map(metric_of, measures)):
         lacking = fmt.some_of([each.id for each in trials if measure not in each.others])
         if lacking:
             notes.append(f"The last step of {lacking} has no {name_of(measure)}: `raytrain eval` makes it.")
@@ -219,14 +265,16 @@ def _overlays(
     overlays = []
     axis: Literal["tokens", "step"] = "step" if any(group[0].is_command for group in groups) else "tokens"
     # A training loss is for each token, so it cannot be overlaid across tokenizers.
-    for metric in (measure,) if _tokenizers_differ([group[0] for group in groups]) else (measure, "loss"):
+    has_loss = metric_of(measure) != "loss" and not _tokenizers_differ([group[0] for group in groups])
+    for metric in (measure, "loss") if has_loss else (measure,):
         lines = [
-            _line(row.label, each, metric, axis, group[0])
+            _line(row.label, each, metric_of(metric), axis, group[0])
             for row, each, group in zip(rows, curves, groups, strict=False)
         ]
         if peaks := [max(value for _, value in line.points) for line in lines if line.points]:
             tame = [peak for peak in peaks if peak <= BLOWN_UP * abs(peaks[0]) or sign_of(metric) < 0]
-            title = name_of(metric) if is_score(metric) else name_of(metric).capitalize()
+            is_verbatim = is_score(metric_of(metric)) or is_custom(metric_of(metric))
+            title = name_of(metric) if is_verbatim else name_of(metric).capitalize()
             overlays.append(Overlay(metric, title, lines, max(tame) + 0.02 * abs(max(tame)), axis))
     return overlays
 

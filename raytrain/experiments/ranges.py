@@ -49,12 +49,12 @@ class Range:
         return rng.uniform(low, high)
 
 
-def range_in(key: str, text: str) -> Range | None:
-    """Returns None if the text does not have the form of a range."""
+def range_in(key: str, text: str, key_type: KeyType | None = None) -> Range | None:
+    """Returns None if the text does not have the form of a range. By default, `key` is a spec's."""
     match = _RANGE.fullmatch(text.strip())
     if not match:
         return None
-    key_type = type_of(key)
+    key_type = key_type or type_of(key)
     if key_type is KeyType.OTHER:
         raise BadInput(f"{key} takes no range: list its values, with commas between them")
     kind = match[1].lower()

@@ -6,9 +6,10 @@ from statistics import fmean
 
 from raytrain.errors import BadInput
 from raytrain.experiments.data_differences import why_held_out_differs, why_tasks_differ
+from raytrain.experiments.directions import MAX, directed, direction_of, metric_of, why_undirected
 from raytrain.experiments.runs import ComparedRun, Measure
-from raytrain.metrics import is_score
-from raytrain.types.scores import CURVE_PREFIX, HIGHER_IS_BETTER
+from raytrain.metrics import ALIASES, METRICS, is_score
+from raytrain.types.scores import CURVE_PREFIX
 
 Scores = Mapping[tuple[int, int], float]  # by seed
 Group = Sequence[ComparedRun]  # runs that differ only in their seeds
@@ -22,8 +23,14 @@ class Incomparable(BadInput):
 def measure_of(trials: Sequence[ComparedRun], wanted: str | None = None) -> Measure:
     """Returns the measure that ranks these runs, or raises `Incomparable`."""
     measure = named_measure(trials, wanted)
+    require_direction(measure)
     require_comparable(trials, measure)
     return measure
+
+
+def require_direction(measure: Measure) -> None:
+    if not direction_of(measure):
+        raise Incomparable(why_undirected(measure))
 
 
 def named_measure(trials: Sequence[ComparedRun], wanted: str | None) -> Measure:
@@ -33,14 +40,24 @@ def named_measure(trials: Sequence[ComparedRun], wanted: str | None) -> Measure:
         tokenizers_differ = len({each.tokenizer for each in scored}) > 1
         have_bits = all(each.val_bpb is not None for each in scored)
         return "val_bpb" if tokenizers_differ and have_bits else "val_loss"
+    name = metric_of(wanted)
+    return directed(_metric_named(trials, ALIASES.get(name, name)), wanted)
+
+
+def _metric_named(trials: Sequence[ComparedRun], wanted: str) -> str:
+    """A score's short name comes before a logged metric, so `loss` is a task's loss where there is one."""
     if wanted in _VALIDATION_MEASURES:
         return wanted
     known = list(dict.fromkeys(name for each in trials for name in each.others))
-    named = [name for name in known if name in (wanted, CURVE_PREFIX + wanted)]
-    named = named or [name for name in known if is_named(wanted, name)]
+    scores = list(filter(is_score, known))
+    named = [name for name in scores if name in (wanted, CURVE_PREFIX + wanted)]
+    named = named or [name for name in scores if is_named(wanted, name)]
+    if not named and wanted in known:
+        return wanted
     if len(named) != 1:
+        known.sort(key=lambda name: name in METRICS)  # A run's own come first, since the list is cut.
         listed = ", ".join(name.removeprefix(CURVE_PREFIX) for name in (named or ["val_loss", *known])[:30])
-        what = "names several scores" if named else "is not known of any run's last step, which has"
+        what = "names several scores" if named else "is not known of any of these runs, which have"
         raise Incomparable(f'"{wanted}" {what}: {listed}')
     return named[0]
 
@@ -58,6 +75,7 @@ def is_named(wanted: str, measure: Measure) -> bool:
 
 
 def require_comparable(trials: Sequence[ComparedRun], measure: Measure) -> None:
+    measure = metric_of(measure)
     if measure in _VALIDATION_MEASURES:
         _require_one_validation(_validated(trials), measure)
         return
@@ -80,7 +98,8 @@ def _require_one_validation(scored: Sequence[ComparedRun], measure: Measure) -> 
         if other.validation != scored[0].validation:
             raise Incomparable(why_held_out_differs(scored[0], other, "validation"))
     tokenizers_differ = len({each.tokenizer for each in scored}) > 1
-    if (measure == "val_bpb" or tokenizers_differ) and any(each.val_bpb is None for each in scored):
+    lack_bits = any(each.val_bpb is None and not each.is_command for each in scored)
+    if (measure == "val_bpb" or tokenizers_differ) and lack_bits:
         cause = "their tokenizers differ, and " if tokenizers_differ else ""
         raise Incomparable(f"{cause}tokenized data has no bits per byte")
     if measure == "val_loss" and tokenizers_differ:
@@ -88,18 +107,24 @@ def _require_one_validation(scored: Sequence[ComparedRun], measure: Measure) -> 
 
 
 def _why_values_differ(first: ComparedRun, other: ComparedRun, measure: Measure) -> str:
+    if first.is_command != other.is_command:
+        return f"the data behind a command's {measure} is not known, so it cannot be held against a spec's"
     if is_score(measure):
         cause = why_tasks_differ(first, other, label=measure.split("/")[1])
         if cause:
             return f"{first.id} and {other.id} were scored on different items: {cause}"
-    elif first.test != other.test:
+    elif measure.startswith("test_") and first.test != other.test:
         return why_held_out_differs(first, other, "test")
-    instead = "bits_per_byte" if is_score(measure) else "test_bpb"
+    elif measure.startswith("val_") and first.validation != other.validation:
+        return why_held_out_differs(first, other, "validation")
+    instead = "test_bpb" if measure.startswith("test_") else "val_bpb"
+    if is_score(measure):
+        instead = "bits_per_byte"
     return f"the tokenizers of {first.id} and {other.id} differ, and a loss is for each token: take {instead}"
 
 
 def sign_of(measure: Measure) -> int:
-    return -1 if measure.rpartition("/")[2] in HIGHER_IS_BETTER else 1
+    return -1 if direction_of(measure) == MAX else 1
 
 
 def score_of(trial: ComparedRun, measure: Measure) -> float:

@@ -3,10 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from raytrain.experiments.directions import metric_of
 from raytrain.types.lifecycle import State
 
-Measure = str  # `val_loss`, `val_bpb`, `test_loss`, `test_bpb`, or a score such as `eval/arc_easy/acc`
-OWN_SETTING = "run"  # only a command has it, which tells neither its seed, its data nor its tokens
+# A logged metric or a score, such as `val_loss` or `eval/arc_easy/acc`. `max:` or `min:` may come first.
+Measure = str
+# Only a command has this setting: the id of its sweep, or else its own. Its data and its tokens are unknown.
+OWN_SETTING = "(run)"
+SEED_KEYS = ("train.seed", "data.seed", "seed")  # The last is that of a sweep of a command.
 HeldOutUse = Literal["validation", "test"]
 DataUse = Literal["training", "validation", "test", "task"]
 
@@ -70,13 +74,14 @@ class ComparedRun:
     variant: int = 0  # tells runs with equal settings and different data apart
     resolved: dict[str, Any] = field(default_factory=dict)  # the settings, as each `auto` has come out
     contents: dict[str, str] = field(default_factory=dict)  # the hash of the model and tokenizer it names
-    others: dict[Measure, Value] = field(default_factory=dict)  # its test's, and the scores of its last step
+    others: dict[Measure, Value] = field(default_factory=dict)  # its other metrics, and its last scores
 
     @property
     def is_command(self) -> bool:
         return OWN_SETTING in self.settings
 
     def value_of(self, measure: Measure) -> float | None:
+        measure = metric_of(measure)
         if measure == "val_loss":
             return self.val_loss
         if measure == "val_bpb":
@@ -85,6 +90,7 @@ class ComparedRun:
 
     def was_measured(self, measure: Measure) -> bool:
         """Also true where the number was not finite."""
+        measure = metric_of(measure)
         if measure in ("val_loss", "val_bpb"):
             return self.is_validated
         return measure in self.others

@@ -2,21 +2,27 @@
 
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from itertools import count
+from pathlib import Path
 
 from msgspec.structs import replace
 
+from raytrain.client.folders.code_record import record_code
 from raytrain.handover import Handover
 from raytrain.keeper.channels import DISMISSED, Channel
+from raytrain.keeper.libraries import libraries_of
 from raytrain.keeper.output import OutputReader
 from raytrain.keeper.process_tree import adopt_orphans
 from raytrain.keeper.subreaper import ENDING_SIGNALS, Program, Subreaper, cause_of_signal
 from raytrain.keeper.usage import UsageMeter
-from raytrain.types.commands import Exit, Grant, Keeper, KeeperOrders, StatusReport
+from raytrain.types.commands import CodeRecord, Exit, Grant, Keeper, KeeperOrders, StatusReport
 from raytrain.utils import formatting as fmt
 from raytrain.utils.backoff import pauses
+from raytrain.utils.threads import in_thread
 
 SERVICE_TIMEOUT_SECONDS = 30 * 86400  # A keeper waits this long for a service that is down.
 REPORT_SECONDS = 0.25
@@ -64,6 +70,10 @@ class CommandAgent:
         # A report is sent again, under the same number, until the service has answered it.
         self._unsent_report: StatusReport | None = None
         self._output: OutputReader | None = None
+        # Threads find these while the command starts. Each is None again once it is in a report.
+        self._code: Future[CodeRecord] | None = None
+        self._libraries: Future[dict[str, str]] | None = None
+        self._has_ended = threading.Event()
 
     def serve(self, wait_for_turn: Callable[[], bool] = lambda: True) -> bool:
         """Runs attempts until the run is over, and returns whether the command succeeded.
@@ -102,6 +112,7 @@ class CommandAgent:
 
         subreaper = self._start(orders.grant)
         ending = self._supervise(orders.grant, subreaper)
+        self._has_ended.set()
         for signum in ENDING_SIGNALS:
             signal.signal(signum, signal.SIG_DFL)
         return self._close_output(ending)
@@ -144,9 +155,29 @@ class CommandAgent:
             os.close(write_end)
             first_line = f"it runs in {handover.folder}" if handover.mailbox else None
             self._output = OutputReader(read_end, first_line)
+            self._begin_provenance(program, subreaper)
         # The usage meter finds the granted GPUs through this variable.
         os.environ["CUDA_VISIBLE_DEVICES"] = program.environment["CUDA_VISIBLE_DEVICES"]
         return subreaper
+
+    def _begin_provenance(self, program: Program, subreaper: Subreaper) -> None:
+        """The folder may have changed during the wait, so the code is recorded now and not at the submit."""
+        self._has_ended.clear()
+        self._libraries = in_thread(libraries_of, program, subreaper.pid, self._has_ended)
+        if self._handover.records_code:
+            self._code = in_thread(record_code, program.command, Path(program.folder))
+
+    def _with_provenance(self, report: StatusReport, *, wait: bool) -> StatusReport | None:
+        """Returns None unless something is ready. The code may be too large to share a report with output."""
+        if self._code and (wait or self._code.done()):
+            found = self._code
+            self._code = None
+            return replace(report, code=None if found.exception() else found.result())
+        if self._libraries and (wait or self._libraries.done()):
+            versions = self._libraries
+            self._libraries = None
+            return replace(report, libraries=None if versions.exception() else versions.result())
+        return None
 
     def _supervise(self, grant: Grant, subreaper: Subreaper) -> Exit:
         """Exchanges reports for orders until the command has ended."""
@@ -227,11 +258,14 @@ class CommandAgent:
             readings=usage.readings,
             warning=warning,
         )
-        return self._with_output(report, is_over=False)
+        return self._with_provenance(report, wait=False) or self._with_output(report, is_over=False)
 
     def _closing_report(self, attempt: int, ending: Exit) -> StatusReport:
         """The exit comes with the last of the output, since the service takes no report after it."""
         report = StatusReport(keeper=self._keeper, attempt=attempt, number=next(self._report_numbers))
+        with_provenance = self._with_provenance(report, wait=True)
+        if with_provenance:
+            return with_provenance
         report = self._with_output(report, is_over=True)
         if self._output and self._output.has_more:
             return report

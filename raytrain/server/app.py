@@ -7,6 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 
+from raytrain.control.experiments.command_sweeps import CommandSweepActions
 from raytrain.control.experiments.sweeps import SweepActions
 from raytrain.control.models.generation import InferenceProcess
 from raytrain.control.runs.actions import RunActions
@@ -79,7 +80,7 @@ def create_app(home: Home) -> FastAPI:
         evaluation_routes(store, control),
         talking := talking_routes(store, talker),
         insight_routes(home, store, control),
-        sweep_routes(store, SweepActions(home, store, control)),
+        sweep_routes(store, SweepActions(home, store, control), CommandSweepActions(home, store)),
         compare_routes(store),
         upload_routes(home, store),
         cache_routes(store, index, control),

@@ -12,6 +12,7 @@ from raytrain.store.archiving import Archiving
 from raytrain.store.attempts import Attempts
 from raytrain.store.cluster import Cluster
 from raytrain.store.commands.command_outputs import CommandOutputs
+from raytrain.store.commands.command_records import CommandRecords
 from raytrain.store.commands.keepers import Keepers
 from raytrain.store.counters import Counters
 from raytrain.store.dependencies import Dependencies
@@ -49,6 +50,7 @@ class Store:
             Dependencies(db),
         )
         self.command_outputs = CommandOutputs(db)
+        self.command_records = CommandRecords(db)
         self.requests = Requests(db)
         self.queue = Queue(db)
         self.views = RunViews(db, self.history)

@@ -17,7 +17,9 @@ _OF_A_RUN = {
     "scores": "run_id = ?",
     "stages": "run_id = ?",
     "stage_metrics": "run_id = ?",
+    "metric_names": "run_id = ?",
     "command_outputs": "run_id = ?",
+    "command_records": "run_id = ?",
     "recipes": "id IN (SELECT recipe FROM token_needs WHERE needed_by = ?)",
     "token_needs": "needed_by = ?",
 }

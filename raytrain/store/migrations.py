@@ -517,6 +517,27 @@ _VERSION_3 = """
         submitted = json_set(submitted, '$.recipe', 'classic')
     WHERE json_extract(spec, '$.recipe') = 'tuned' AND json_extract(spec, '$.model.factory') IS NOT NULL;
 
+    -- The metrics in each run's curve, so that no search reads a curve for one that it lacks.
+    CREATE TABLE metric_names (
+        run_id TEXT NOT NULL REFERENCES runs (id) ON DELETE CASCADE,
+        name TEXT NOT NULL,
+        PRIMARY KEY (run_id, name)
+    );
+    CREATE INDEX metric_names_by_name ON metric_names (name);
+    -- Only a command or a run's own code may have logged a metric at any step.
+    INSERT OR IGNORE INTO metric_names SELECT runs.id, each.key
+        FROM runs CROSS JOIN metrics ON run_id = runs.id, json_each(record) AS each
+        WHERE kind = 'command' OR json_extract(spec, '$.code') IS NOT NULL OR validated
+            OR metrics.step = (SELECT max(step) FROM metrics WHERE run_id = runs.id);
+
+    -- What a command's last start ran with.
+    CREATE TABLE command_records (
+        run_id TEXT PRIMARY KEY REFERENCES runs (id) ON DELETE CASCADE,
+        libraries TEXT,
+        code TEXT,  -- its commit, and what was left out
+        packed BLOB  -- its files and its uncommitted diff
+    );
+
     CREATE TABLE reserved_names (name TEXT PRIMARY KEY);  -- that the home's own token submits under
     CREATE TRIGGER archive_reserved_names AFTER INSERT ON reserved_names BEGIN
         INSERT INTO unarchived (entry) VALUES ('accounts')

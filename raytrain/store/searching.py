@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
+from raytrain.metrics import is_of_a_source
 from raytrain.store.columns import SECONDS, from_json, to_json
+from raytrain.store.results.curves import LAST_VALUE
 from raytrain.store.views import SEEN_NAME, RunViews
 from raytrain.types.searches import Found, FoundRun
 from raytrain.utils.sqlite import Database
@@ -19,13 +21,14 @@ COLUMNS = {name: f"runs.{name}" for name in f"{_PLAIN} {_RESULTS}".split()} | {
     "tags": "tags",
 }
 OPERATORS = ("!=", "<=", ">=", "=", "<", ">")
-_LAST = "(SELECT json_extract(record, ?) FROM metrics {} run_id = runs.id ORDER BY step DESC LIMIT 1)"
-_SOURCES = {
-    "metric": _LAST.format("WHERE"),
-    "validation": _LAST.format("INDEXED BY validations WHERE validated AND"),
-    "score": "(SELECT json_extract(score, ?) FROM scores WHERE run_id = runs.id AND runs.kind = 'training' "
-    "AND label = ? ORDER BY number DESC LIMIT 1)",
-}
+_METRIC = (
+    "CASE WHEN EXISTS (SELECT 1 FROM metric_names WHERE run_id = runs.id AND metric_names.name = ?) "
+    f"THEN ({LAST_VALUE.format(run='runs.id')}) END"
+)
+_SCORE = (
+    "(SELECT json_extract(score, ?) FROM scores WHERE run_id = runs.id AND runs.kind = 'training' "
+    "AND label = ? ORDER BY number DESC LIMIT 1)"
+)
 
 
 class Veil(NamedTuple):
@@ -37,14 +40,17 @@ class Veil(NamedTuple):
 
 
 class Key(NamedTuple):
-    source: Literal["column", "setting", "metric", "validation", "score"]
-    parts: tuple[str, ...]  # a column's name, or a JSON path and then a score's label
+    source: Literal["column", "setting", "metric", "score"]
+    parts: tuple[str, ...]  # A name, or a setting's JSON path. A score has its name, its path and its label.
 
     def sql(self, veil: Veil | None) -> tuple[str, tuple[object, ...]]:
         if self.source == "setting":
             return f"json_extract({self.spec(veil)}, ?)", self.parts
-        if self.source != "column":
-            return _SOURCES[self.source], self.parts
+        if self.source == "metric":
+            return _metric_sql(self.parts[0], veil)
+        if self.source == "score":  # A script's own metric may look like a score, as `val/acc` does.
+            sql, values = _metric_sql(self.parts[0], veil)
+            return f"coalesce({_SCORE}, {sql})", (*self.parts[1:], *values)
         if veil and self.parts == ("name",):
             return SEEN_NAME, (veil.member,)
         return COLUMNS[self.parts[0]], ()
@@ -53,6 +59,12 @@ class Key(NamedTuple):
         """What a setting is read from."""
         dotted = self.parts[0].removeprefix("$.").replace("[", ".").replace("]", "")
         return "seen_spec(runs.owner, runs.kind, spec)" if veil and not veil.is_plain(dotted) else "spec"
+
+
+def _metric_sql(name: str, veil: Veil | None) -> tuple[str, tuple[object, ...]]:
+    if veil and is_of_a_source(name):  # Trying names must not reveal that of somebody else's source.
+        return f"iif(runs.owner IS ? OR runs.kind != 'training', {_METRIC}, NULL)", (veil.member, name, name)
+    return _METRIC, (name, name)
 
 
 class Condition(NamedTuple):
@@ -123,6 +135,12 @@ class Searching:
             f"SELECT id, {sql} FROM runs WHERE id IN (SELECT value FROM json_each(?))", *values, to_json(ids)
         )
         return {run: _first(value, key) if is_json else value for run, value in rows}
+
+    def is_logged(self, metric: str) -> bool:
+        return bool(self._db.value("SELECT 1 FROM metric_names WHERE name = ? LIMIT 1", metric))
+
+    def metric_names(self) -> list[str]:
+        return [row[0] for row in self._db.rows("SELECT DISTINCT name FROM metric_names LIMIT 2000")]
 
     def labels(self) -> tuple[list[str], list[str], list[str]]:
         """The tags, the projects, and the scores as `LABEL/METRIC`."""

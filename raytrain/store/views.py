@@ -35,7 +35,7 @@ HAS_PRIVATE_NAME = f"""(
         WHERE substr('/' || word.value, -length(runs.name) - 1) = '/' || runs.name
         OR instr(runs.name, '…')
         AND instr(word.value, substr(runs.name, 1, instr(runs.name, '…') - 1))
-    ) OR runs.overrides IS NOT NULL AND EXISTS (
+    ) OR runs.kind IN {KEPT} AND runs.overrides IS NOT NULL OR runs.overrides IS NOT NULL AND EXISTS (
         SELECT 1 FROM json_each(runs.overrides) AS varied
         WHERE varied.key GLOB '*.weights.*' OR varied.type IN ('array', 'object')
         OR varied.type = 'text' AND (

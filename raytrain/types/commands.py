@@ -1,8 +1,12 @@
 """What a command's keeper and the service say to each other."""
 
+import zlib
 from typing import Annotated, Literal
 
+import msgspec
 from msgspec import Meta, Struct
+
+from raytrain.errors import Damage
 
 Whole = Annotated[int, Meta(ge=0, le=2**53)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
@@ -11,6 +15,10 @@ Numbers = Annotated[dict[Short, float | None], Meta(max_length=100)]
 Process = tuple[Annotated[int, Meta(ge=1, lt=2**31)], Whole]  # its id and its start, since ids are reused
 EndedBy = Literal["service", "time", "idleness", "signal"]
 MAX_PROCESSES, MAX_RECORDS = 1000, 1000
+MAX_LIBRARIES = 2000
+MAX_CODE_NOTES = 20
+MAX_PACKED_BYTES = 2**20  # A request may have twice as many, and holds these in Base64.
+MAX_UNPACKED_BYTES = 2**25
 
 
 class Keeper(Struct, frozen=True):
@@ -36,6 +44,37 @@ class Exit(Struct, frozen=True):
     cause: Short | None = None
 
 
+class CodeFiles(Struct, frozen=True):
+    """Both go by a file's path in the project."""
+
+    files: dict[str, bytes]
+    diffs: dict[str, bytes]  # its uncommitted changes, as git prints them
+
+    def pack(self) -> bytes:
+        return zlib.compress(msgspec.msgpack.encode(self))
+
+    @classmethod
+    def unpack(cls, packed: bytes | None) -> "CodeFiles":
+        if not packed:
+            return cls({}, {})
+        try:
+            return msgspec.msgpack.decode(
+                zlib.decompressobj().decompress(packed, MAX_UNPACKED_BYTES), type=cls
+            )
+        except (zlib.error, msgspec.DecodeError, UnicodeError) as error:
+            raise Damage(f"the code that was recorded cannot be read: {error}") from None
+
+
+class CodeRecord(Struct, frozen=True):
+    """The code that a command started with. It is its submitter's word."""
+
+    commit: Annotated[str, Meta(pattern="^[0-9a-f]{40,64}$")] | None = None
+    is_dirty: bool | None = None
+    script_hash: Short | None = None  # of the scripts that it names, and of the modules that those import
+    notes: Annotated[list[Short], Meta(max_length=MAX_CODE_NOTES)] = []  # on what was left out
+    packed: Annotated[bytes, Meta(max_length=MAX_PACKED_BYTES)] = b""  # its `CodeFiles`
+
+
 class StatusReport(Struct, frozen=True):
     keeper: Keeper
     attempt: Whole = 0  # 0 while it waits for one
@@ -49,6 +88,9 @@ class StatusReport(Struct, frozen=True):
     use: Use = Use()
     warning: Short | None = None
     exit: Exit | None = None
+    # Each of these comes once in an attempt, in a report that has no output.
+    code: CodeRecord | None = None
+    libraries: Annotated[dict[Short, Short], Meta(max_length=MAX_LIBRARIES)] | None = None
 
 
 class Grant(Struct, frozen=True):

@@ -1,13 +1,17 @@
 """What a comparison of runs, and a scaling fit, say."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from raytrain.types.scores import CURVE_PREFIX, Difference
+from raytrain.utils import formatting as fmt
+from raytrain.utils import html_tables
 
 MAX_RUNS = 1000
 MAX_METRICS = 20
 CONFIDENCE = 0.95
+CODE_KEYS = ("code", "code.content")  # The settings that hold a hash of own code, and of a command's script.
 Axis = Literal["tokens", "step", "flops", "seconds"]
 _MEASURE_NAMES = {
     "loss": "training loss",
@@ -21,6 +25,7 @@ VerdictKind = Literal["better", "within_noise", "one_seed", "no_contest", "refus
 
 
 def name_of(measure: str) -> str:
+    measure = re.sub("^(max|min):", "", measure)
     return _MEASURE_NAMES.get(measure) or measure.removeprefix(CURVE_PREFIX)
 
 
@@ -43,6 +48,9 @@ class Gap:
     @property
     def is_real(self) -> bool:
         return self.low is not None and self.low > 0
+
+    def __str__(self) -> str:
+        return f"{self.value:.4f}" + ("" if self.high is None else f" ±{self.high - self.value:.4f}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +129,22 @@ class Comparison:
     differences: list[Difference] = field(default_factory=list)  # item by item, for a score on a task
     metrics: list[str] = field(default_factory=list)  # the others by which these runs could be ranked
     sweep: ComparedSweep | None = None  # if they are the members of one
+    is_by_name: bool = False  # The labels are names, since no setting tells the rows apart, or a hash would.
+
+    def _repr_html_(self) -> str:
+        headers = ["", "state", "seeds", *map(name_of, self.measures), "behind by"]
+        rows = [
+            [
+                row.label,
+                row.state,
+                row.seeds,
+                *(fmt.loss(row.scores[measure].score) for measure in self.measures),
+                row.gap or "",
+            ]
+            for row in self.rows
+        ]
+        sentences = [self.verdict.message, *self.notes]
+        return html_tables.table(headers, rows) + "".join(map(html_tables.paragraph, sentences))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -84,6 +84,7 @@ class Provenance:
     code: str | None = None
     environments: list[Environment] = field(default_factory=list)  # of each attempt's workers
     reproduction: Reproduction | None = None
+    libraries: dict[str, str] = field(default_factory=dict)  # all that a command's Python had installed
 
     def facts(self) -> list[tuple[str, str]]:
         """For people. Attempts on the same machine share a line."""
@@ -109,3 +110,45 @@ class Provenance:
 class Change:
     kind: Literal["data", "code", "versions"]
     message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Code:
+    """The code that a run had."""
+
+    files: list[str]
+    commit: str | None
+    diff: str  # A command's changes since that commit. A spec has none, since all of its code is kept.
+    notes: list[str]  # on what was left out
+
+
+@dataclass(frozen=True)
+class Side:
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class SettingChange:
+    key: str
+    a: Any  # None where the run lacks it
+    b: Any
+
+
+@dataclass(frozen=True)
+class FileChange:
+    path: str
+    change: Literal["added", "removed", "changed"]
+    patch: str  # a unified diff
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diff:
+    """What changed from run `a` to run `b`."""
+
+    a: Side
+    b: Side
+    settings: list[SettingChange]
+    provenance: list[SettingChange]  # the commit, the hashes of the data, the device and the libraries
+    files: list[FileChange]
+    notes: list[str]  # on what could not be compared

@@ -3,7 +3,15 @@
 MAX_UPLOAD_BYTES = 2**36
 _MAX_BODY_BYTES = 2 * 2**20
 _LARGER_BODIES = {"/uploads": MAX_UPLOAD_BYTES} | dict.fromkeys(
-    ("/uploads/bundles", "/uploads/missing", "/sweeps", "/sweeps/plan"), 2**25
+    (
+        "/uploads/bundles",
+        "/uploads/missing",
+        "/sweeps",
+        "/sweeps/plan",
+        "/sweeps/commands",
+        "/sweeps/commands/plan",
+    ),
+    2**25,
 )
 
 

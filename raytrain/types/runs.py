@@ -9,6 +9,8 @@ from msgspec import Struct
 from raytrain.types.fast_paths import FastPath
 from raytrain.types.lifecycle import Request, State
 from raytrain.types.timings import TimeSpent
+from raytrain.utils import formatting as fmt
+from raytrain.utils import html_tables
 from raytrain.utils.formatting import plural
 
 TRAINING = "training"  # the kind of job that a spec describes
@@ -225,6 +227,38 @@ class Run:
     @property
     def hub_link(self) -> HubRepo | None:
         return HubRepo(self.hub_url, self.hub_private, self.hub_step) if self.hub_url else None
+
+    def _cells(self) -> dict[str, str]:
+        """What a notebook's table says of it."""
+        return {
+            "id": self.id,
+            "name": self.name,
+            "state": self.state.value,
+            "step": f"{self.step:,}" + (f" of {self.last_step:,}" if self.last_step else ""),
+            "loss": fmt.loss(self.loss),
+            "val_loss": fmt.loss(self.val_loss),
+            "time": fmt.duration(self.seconds),
+        }
+
+    def _repr_html_(self) -> str:
+        more = {
+            "parameters": fmt.count(self.parameters) if self.parameters else None,
+            "tokens": fmt.count(self.tokens) if self.tokens else None,
+            "project": self.project,
+            "tags": ", ".join(self.tags),
+            "reason": self.reason,
+        }
+        return html_tables.fields([*self._cells().items(), *more.items()])
+
+
+class RunList(list[Run]):
+    """A list that a notebook shows as a table."""
+
+    def _repr_html_(self) -> str:
+        if not self:
+            return html_tables.paragraph("No runs.")
+        rows = [run._cells() for run in self]
+        return html_tables.table(list(rows[0]), [list(row.values()) for row in rows])
 
 
 @dataclass(frozen=True, kw_only=True)

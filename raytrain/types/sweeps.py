@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raytrain.types.lifecycle import State
-from raytrain.types.runs import Run
+from raytrain.types.runs import Run, RunList
+from raytrain.utils import formatting as fmt
+from raytrain.utils import html_tables
 
 
 @dataclass(frozen=True)
@@ -16,10 +18,13 @@ class SweepCost:
     flops: float
     flops_alone: float
     seconds: float | None = None  # on workers, one run after another; less what halving should save
+    max_seconds: float | None = None  # of commands, whose length is unknown: the sum of their time limits
 
     @property
     def saved(self) -> float:
-        return 1 - self.flops / self.flops_alone if self.flops_alone else 1 - self.steps / self.steps_alone
+        if self.flops_alone:
+            return 1 - self.flops / self.flops_alone
+        return 1 - self.steps / self.steps_alone if self.steps_alone else 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +44,9 @@ class Member(Run):
     overrides: dict[str, Any] = field(default_factory=dict)
     score: float | None = None  # in the sweep's metric
 
+    def _cells(self) -> dict[str, str]:
+        return super()._cells() | {"score": fmt.loss(self.score)}
+
 
 @dataclass(frozen=True)
 class Best:
@@ -57,3 +65,9 @@ class Sweep(SweepSummary):
     best: Best | None
     note: str | None  # why there is no best
     cost: SweepCost  # so far, by counted steps
+
+    def _repr_html_(self) -> str:
+        title = (
+            f"Sweep {self.id} ({self.name}): {self.state}. The score is {self.metric or 'the validation'}."
+        )
+        return html_tables.paragraph(title) + RunList(self.runs)._repr_html_()

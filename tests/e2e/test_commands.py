@@ -222,6 +222,29 @@ def test_json_lines_give_a_live_curve_a_time_left_and_a_comparison(service):
     assert "by step" in service.cli("compare", first, second).stdout
 
 
+def test_a_script_is_swept_through_no_shell_and_its_code_is_recorded(service):
+    source = (
+        "import json, sys\n"
+        "rate, seed, text = sys.argv[1:]\n"
+        "print(json.dumps({'step': 1, 'eval_accuracy': float(rate) + int(seed) / 100, 'text': text}))\n"
+    )
+    (service.folder / "swept.py").write_text(source)
+    options = ("--seeds", 2, "--metric", "eval_accuracy", "--tag", "tried", "--project", "scripts", "--wait")
+    command = (sys.executable, "swept.py", "{lr}", "{seed}", "{text}")
+    sweep = service.json("sweep", "lr=1e-1,0.5", "text=$HOME; a b", *options, "--", *command)
+    assert sweep["best"]["overrides"] == {"lr": 0.5}
+    assert [run["score"] for run in sweep["runs"]] == pytest.approx([0.5, 0.51, 0.1, 0.11])
+    assert service.client.search(tags=["tried"], project="scripts").total == 4
+
+    best = sweep["best"]["id"]
+    assert json.loads(output(service, best)[0])["text"] == "$HOME; a b"
+    assert service.client.provenance(best).libraries["pytest"] == pytest.__version__
+    (fetched,) = service.client.fetch_code(best, service.folder / "swept")
+    assert fetched.read_text() == source
+    unrecorded = service.json("run", "--no-code", "--wait", "--", *command[:2], 1, 1, 1)["id"]
+    assert "no code was recorded" in service.cli("code", unrecorded, code=2).stderr
+
+
 def test_endless_and_binary_output_is_capped_and_its_end_is_kept(service):
     run = ended(service, sh(service, "head -c 40M /dev/urandom; yes | head -c 400M; echo; echo the end")).id
     lines = output(service, run)

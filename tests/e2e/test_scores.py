@@ -192,6 +192,7 @@ def test_the_openai_client_and_the_command_stream_a_chat(service, chatty, tmp_pa
     whole = client.completions.create(model=f"{base}@60", prompt=prompt, temperature=0, max_tokens=9)
     assert prompt + whole.choices[0].text == tokenizer.decode(ids[0])
     assert whole.choices[0].finish_reason == "length"
+    assert service.client.sample(base, prompt, step=60, tokens=9, temperature=0) == whole.choices[0].text
     assert client.completions.create(
         model=base, prompt=" ".join(documents(30)), max_tokens=1
     ).usage.truncated_tokens

@@ -1,12 +1,12 @@
 """What `run --anywhere` sends, as the service receives it."""
 
-import subprocess
 import tarfile
 from pathlib import Path
 
 import pytest
 
 from raytrain import BadInput, Client
+from tests.support.folders import git, write
 from tests.support.relay import served
 
 
@@ -23,17 +23,6 @@ def send(home, store, tmp_path, monkeypatch):
 
     with served(home) as port:
         yield send
-
-
-def write(*names, text="text"):
-    for path in map(Path, names):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-
-
-def git(*arguments):
-    options = ["-c", "user.name=t", "-c", "user.email=t@example.org", "-c", "protocol.file.allow=always"]
-    subprocess.run(["git", *options, *arguments], check=True, capture_output=True)
 
 
 @pytest.mark.parametrize("is_repository", [True, False])

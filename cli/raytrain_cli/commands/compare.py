@@ -28,8 +28,8 @@ def compare(
         list[str] | None,
         typer.Option(
             "--metric",
-            help="A column: val_loss, test_loss, or a score such as arc_easy/acc. May be repeated, and the "
-            "first ranks. Default: the validation.",
+            help="A column: any logged metric, or a score such as arc_easy/acc. May be repeated. The first "
+            "ranks, as max:NAME or min:NAME if its name does not tell. Default: the validation.",
         ),
     ] = None,
     form: Annotated[

@@ -14,7 +14,7 @@ from raytrain.types.runs import Priority, Run
 from raytrain.types.users import Role
 from raytrain_cli.connect import SERVICE_IS_DOWN, client, is_service_down
 from raytrain_cli.options import ByName, ByState, ByUser, Json
-from raytrain_cli.output import one_line, print_json, say, tell
+from raytrain_cli.output import one_line, print_json, refuse, say, tell
 
 commands = typer.Typer()
 PAUSE_WAIT_SECONDS = 60
@@ -73,6 +73,7 @@ def _apply(
     describe: Callable[[Run], str] = _state_and_next,
 ) -> None:
     service, changed, exit_code = client(), [], 0
+    refusals = []
     for run_id in (ids := choice.ids(service, usual_states)):
         try:
             changed.append(change(service, run_id))
@@ -80,9 +81,12 @@ def _apply(
             raise
         except RaytrainError as error:
             tell(f"error: {error}")
+            refusals.append(error)
             exit_code = max(exit_code, 2 if isinstance(error, BadInput) else 1)
     changed = settle(service, changed)
-    if as_json:
+    if as_json and refusals and not changed:
+        refuse(refusals[0])
+    elif as_json:
         print_json(changed)
     else:
         for run in changed:

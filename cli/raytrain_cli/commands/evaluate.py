@@ -8,10 +8,9 @@ import typer
 from raytrain.client.evaluations import evaluation_of
 from raytrain.errors import BadInput
 from raytrain.types.runs import Priority
-from raytrain_cli.commands.run import Level
 from raytrain_cli.commands.runs import announce
 from raytrain_cli.connect import started_client, upload_progress
-from raytrain_cli.options import After, Json, Owner, Wait
+from raytrain_cli.options import After, Json, Level, Owner, Wait
 
 commands = typer.Typer()
 

@@ -19,24 +19,30 @@ from raytrain.utils import formatting as fmt
 from raytrain.utils.backoff import pauses
 from raytrain.utils.threads import in_thread
 from raytrain_cli.connect import client, started_client
-from raytrain_cli.options import After, Json, Owner, RunName
+from raytrain_cli.options import (
+    After,
+    Anywhere,
+    Cpus,
+    Gpus,
+    Include,
+    Json,
+    Level,
+    Memory,
+    Name,
+    NoCode,
+    Owner,
+    Preemptible,
+    Project,
+    RunName,
+    Tags,
+    Time,
+)
 from raytrain_cli.output import INTERRUPTED, one_line, print_json, say, tell
 from raytrain_cli.views import runs as run_views
 
 commands = typer.Typer()
 ENDS_ITS_OPTIONS = {"allow_interspersed_args": False}
 AWAY_SECONDS = 600  # for which `--wait` waits for a service that is away
-
-Gpus = Annotated[float, typer.Option(help="Whole GPUs, or a share of one such as 0.25.")]
-Cpus = Annotated[
-    int | None, typer.Option(help="Cores. Default: 1 without a GPU, and none reserved with one.")
-]
-Memory = Annotated[str | None, typer.Option(help="Host memory to reserve, such as 16GB.")]
-Time = Annotated[
-    str | None, typer.Option("--time", help="Its limit, such as 90m or 2h. Default: the admin's.")
-]
-Name = Annotated[str | None, typer.Option(help="Default: its script's or its program's.")]
-Level = Annotated[Priority, typer.Option("--priority", help="low, normal or high.", case_sensitive=False)]
 
 
 @commands.command(context_settings=ENDS_ITS_OPTIONS)
@@ -51,17 +57,12 @@ def run(
     name: Name = None,
     priority: Level = Priority.NORMAL,
     after: After = None,
-    preemptible: Annotated[
-        bool, typer.Option("--preemptible", help="It may be ended for another run, and started again later.")
-    ] = False,
-    anywhere: Annotated[
-        bool,
-        typer.Option("--anywhere", help="Send a copy of this folder to any node, and run it as the service."),
-    ] = False,
-    include: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PATH", help="With --anywhere, send this too, although it would be left out."),
-    ] = None,
+    preemptible: Preemptible = False,
+    anywhere: Anywhere = False,
+    include: Include = None,
+    tags: Tags = None,
+    project: Project = None,
+    no_code: NoCode = False,
     wait: Annotated[
         bool, typer.Option("--wait", "-w", help="Show its output, and exit with its code.")
     ] = False,
@@ -82,6 +83,9 @@ def run(
         anywhere,
         user,
         include or [],
+        tags or [],
+        project,
+        not no_code,
     )
     request.check()
     queued = started_client().run(**vars(request))

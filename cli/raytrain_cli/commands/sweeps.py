@@ -1,17 +1,42 @@
 """`sweep`, `sweeps`, `fork` and `rerun`."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
+from raytrain.client import Client
+from raytrain.client.command_sweeps import command_members
+from raytrain.client.commands import CommandRequest
 from raytrain.errors import BadInput
 from raytrain.types.provenance import Change
-from raytrain.types.sweeps import SweepCost
+from raytrain.types.runs import Priority
+from raytrain.types.sweeps import Sweep, SweepCost
 from raytrain_cli.commands.runs import announce
 from raytrain_cli.commands.specs import check_files
 from raytrain_cli.connect import client, is_service_down, started_client, upload_progress
-from raytrain_cli.options import Json, Overrides, Owner, RunName, SpecPath, Wait
+from raytrain_cli.options import (
+    After,
+    Anywhere,
+    Cpus,
+    Gpus,
+    Include,
+    Json,
+    Level,
+    Memory,
+    NoCode,
+    Overrides,
+    Owner,
+    Preemptible,
+    Project,
+    RunName,
+    Tags,
+    Time,
+    Wait,
+)
 from raytrain_cli.output import one_line, print_json, say, tell
 from raytrain_cli.views import sweeps as sweep_views
 
@@ -19,9 +44,23 @@ commands = typer.Typer()
 _FILE_KEYS = {"vary": dict, "seeds": int, "budget": int, "halving": bool, "search_seed": int, "metric": str}
 
 
-@commands.command()
+class _EndsWithACommand(TyperCommand):
+    """The parser drops `--`, so the words after it are set aside first."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args:
+            ctx.meta["command"] = args[args.index("--") + 1 :]
+            args = args[: args.index("--")]
+        return super().parse_args(ctx, args)
+
+
+@commands.command(cls=_EndsWithACommand)
 def sweep(
-    spec: SpecPath,
+    context: typer.Context,
+    spec: Annotated[
+        str | None,
+        typer.Argument(metavar="[SPEC]", help="A YAML spec, unless the line ends with -- COMMAND."),
+    ] = None,
     axes: Annotated[
         list[str] | None,
         typer.Argument(
@@ -41,17 +80,34 @@ def sweep(
         list[str] | None,
         typer.Option(
             "--metric",
-            help="Rank by this one: test_loss, or a score such as arc_easy/acc. Default: the validation.",
+            help="Rank by this logged metric, or by a score such as arc_easy/acc; as max:NAME or min:NAME if its "
+            "name does not tell. Default: the validation.",
         ),
     ] = None,
     search_seed: Annotated[int | None, typer.Option(help="Decides the draws. Default: 0.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the members and show the cost.")] = False,
+    name: Annotated[str | None, typer.Option(help="Default: the spec's, or the names of the axes.")] = None,
+    tags: Tags = None,
+    project: Project = None,
+    gpus: Gpus = 0,
+    cpus: Cpus = None,
+    memory: Memory = None,
+    limit: Time = None,
+    priority: Level = Priority.NORMAL,
+    after: After = None,
+    preemptible: Preemptible = False,
+    anywhere: Anywhere = False,
+    include: Include = None,
+    no_code: NoCode = False,
     wait: Wait = False,
     user: Owner = None,
     as_json: Json = False,
 ) -> None:
-    """Queue a run for each combination of values, and name the best."""
-    from raytrain.client.experiments import members_of
+    """Queue a run for each combination of values, and name the best.
+
+    In place of a spec it takes a command, as in `sweep lr=1e-3,3e-3 -- python train.py --lr {lr}`,
+    with the options of `run` for each member.
+    """
     from raytrain.experiments.searching import axes_of
 
     if metrics and len(set(metrics)) > 1:
@@ -69,20 +125,37 @@ def sweep(
     wanted: dict[str, Any] = {"seeds": 1, "budget": None, "halving": False, "search_seed": 0}
     wanted |= _read(file) if file else {}
     wanted |= {key: value for key, value in given.items() if value is not None}
-    vary = wanted.pop("vary", {}) | axes_of(axes or ())
-    if is_service_down():  # a bad sweep is refused before a service is started for it
-        for _, member in members_of(spec, vary, wanted["seeds"], wanted["budget"], wanted["search_seed"])[1]:
-            check_files(member)
+    command = context.meta.get("command")
+    words = list(axes or ())
+    if command is not None and spec:  # A command's sweep has no spec, so that word is its first axis.
+        if "=" not in spec:
+            raise BadInput(f'give a spec or a command after --, not both: "{spec}" is no NAME=VALUES')
+        words.insert(0, spec)
+    vary = wanted.pop("vary", {}) | axes_of(words)
+    halving = wanted.pop("halving")
     costs: list[SweepCost] = []
 
     def approve(cost: SweepCost) -> bool:
         costs.append(cost)
-        tell(sweep_views.cost_ahead(cost, wanted["halving"]))
+        tell(sweep_views.cost_ahead(cost, halving))
         return not dry_run
 
-    service = started_client()
-    with upload_progress() as progress:
-        queued = service.sweep(spec, vary, **wanted, owner=user, approve=approve, progress=progress)
+    request = CommandRequest(command or [], gpus, cpus, memory, limit, priority=priority, after=after or ())
+    request = replace(request, preemptible=preemptible, anywhere=anywhere, include=include or ())
+    request = replace(request, record_code=not no_code)
+    if command is not None:
+        if halving:
+            raise BadInput("--halving is for a spec: raytrain cannot pause a command at a rung")
+        request = replace(request, name=name, owner=user, tags=tags or (), project=project)
+        service, queued = _sweep_command(request, vary, wanted, approve)
+    elif not spec or ("=" in spec and not Path(spec).exists()):
+        raise BadInput("give a spec first, or end with a command: -- python train.py --lr {lr}")
+    elif request != CommandRequest([]):
+        raise BadInput("a spec states its own resources, time and priority: those options are for a command")
+    else:
+        labels = {"name": name, "project": project, "tags": tags}
+        vary |= {key: [value] for key, value in labels.items() if value is not None}
+        service, queued = _sweep_spec(Path(spec), vary, wanted | {"halving": halving, "owner": user}, approve)
     if queued and wait:
         tell(f"Submitted sweep {queued.id} ({one_line(queued.name)}). Ctrl-C leaves it running.")
         sweep_views.wait_for(service, queued, as_json)
@@ -90,6 +163,31 @@ def sweep(
         print_json(queued or {"cost": costs[0]})
     elif queued:
         say(f"Submitted {queued.id} ({one_line(queued.name)}). Follow it with: raytrain wait {queued.id}")
+
+
+def _sweep_spec(
+    spec: Path, vary: dict[str, Any], wanted: dict[str, Any], approve: Callable[[SweepCost], bool]
+) -> tuple[Client, Sweep | None]:
+    from raytrain.client.experiments import members_of
+
+    if is_service_down():  # a bad sweep is refused before a service is started for it
+        for _, member in members_of(spec, vary, wanted["seeds"], wanted["budget"], wanted["search_seed"])[1]:
+            check_files(member)
+    service = started_client()
+    with upload_progress() as progress:
+        return service, service.sweep(spec, vary, **wanted, approve=approve, progress=progress)
+
+
+def _sweep_command(
+    request: CommandRequest,
+    vary: dict[str, Any],
+    wanted: dict[str, Any],
+    approve: Callable[[SweepCost], bool],
+) -> tuple[Client, Sweep | None]:
+    if is_service_down():
+        command_members(request, vary, wanted["seeds"], wanted["budget"], wanted["search_seed"])
+    service = started_client()
+    return service, service.sweep_command(vary=vary, **wanted, **vars(request), approve=approve)
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterable
 
-from raytrain.types.comparisons import CONFIDENCE, Comparison, Estimate, Fit, Gap, Overlay, Row, name_of
+from raytrain.types.comparisons import CODE_KEYS, CONFIDENCE, Comparison, Estimate, Fit, Overlay, Row, name_of
 from raytrain.utils import formatting as fmt
 from raytrain_cli.output import one_line, print_fields, print_table, say
 
@@ -29,15 +29,17 @@ def show_comparison(comparison: Comparison) -> None:
 def _print_rows(comparison: Comparison) -> None:
     """Many settings get a table of their own, so that the scores stay on the screen."""
     rows = comparison.rows
-    keys = [one_line(key) for key in comparison.keys]
-    settings = [[fmt.shortened(fmt.setting(v), _MAX_CELL) for v in row.settings.values()] for row in rows]
+    shown = [key for key in comparison.keys if key not in CODE_KEYS]
+    keys = [one_line(key) for key in shown]
+    settings = [[fmt.shortened(fmt.setting(row.settings[key]), _MAX_CELL) for key in shown] for row in rows]
     columns = {
         ">#": [str(number) for number in range(1, len(rows) + 1)],
+        **({"~label": [row.label for row in rows]} if comparison.is_by_name else {}),
         "run": [row.runs[0] + (f" +{len(row.runs) - 1}" if row.runs[1:] else "") for row in rows],
         "state": [row.state for row in rows],
         ">seeds": [str(row.seeds) for row in rows],
         _score_header(comparison.measure): [fmt.loss(row.score) for row in rows],
-        **({"behind by": [_gap(row.gap) for row in rows]} if any(row.gap for row in rows) else {}),
+        **({"behind by": [str(row.gap or "") for row in rows]} if any(row.gap for row in rows) else {}),
         **{
             _score_header(measure): [fmt.loss(row.scores[measure].score) for row in rows]
             for measure in comparison.measures[1:]
@@ -47,7 +49,7 @@ def _print_rows(comparison: Comparison) -> None:
         ">GPU-h": [f"{row.gpu_hours:.2f}" for row in rows],
     }
     by_setting = {f"~{key}": [each[index] for each in settings] for index, key in enumerate(keys)}
-    first = {">#": columns[">#"]}
+    first = {name: columns[name] for name in (">#", "~label") if name in columns}
     joined = first | by_setting | columns
     width = sum(max(len(name), *map(len, cells)) + 2 for name, cells in joined.items())
     if not sys.stdout.isatty() or width <= shutil.get_terminal_size().columns or not keys:
@@ -69,12 +71,6 @@ def tokens_of(row: Row) -> str:
     if row.min_tokens in (None, row.tokens):
         return fmt.count(row.tokens)
     return f"{fmt.count(row.min_tokens)} to {fmt.count(row.tokens)}"
-
-
-def _gap(gap: Gap | None) -> str:
-    if gap is None:
-        return ""
-    return f"{gap.value:.4f}" + ("" if gap.high is None else f" ±{gap.high - gap.value:.4f}")
 
 
 def _print_overlay(overlay: Overlay) -> None:

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Literal
 
-from raytrain.types.comparisons import Comparison, Mean, Row, name_of
+from raytrain.types.comparisons import CODE_KEYS, Comparison, Mean, Row, name_of
 from raytrain.utils import formatting as fmt
 from raytrain_cli.output import one_line, spreadsheet_text
 from raytrain_cli.views.comparisons import tokens_of
@@ -29,10 +29,12 @@ def table_of(comparison: Comparison, form: Format, labels: Sequence[str]) -> str
     """The first rows take the labels. Without any, the settings that differ name each row."""
     rows = comparison.rows
     keys = [] if labels and form != "csv" else comparison.keys
+    if form != "csv":
+        keys = [key for key in keys if key not in CODE_KEYS]
     absent = "" if form == "csv" else "-"
     head = list(keys)
     texts = [[fmt.setting(row.settings[key], absent) for key in keys] for row in rows]
-    if form == "csv" or not keys:
+    if form == "csv" or not keys or comparison.is_by_name:
         names = [*labels, *(row.label for row in rows[len(labels) :])]
         head.insert(0, "run")
         texts = [[name, *cells] for name, cells in zip(names, texts, strict=True)]

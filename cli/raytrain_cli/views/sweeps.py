@@ -27,6 +27,9 @@ def _counts(sweep: SweepSummary) -> str:
 
 
 def cost_ahead(cost: SweepCost, halving: bool) -> str:
+    if cost.max_seconds is not None:
+        each = fmt.duration(cost.max_seconds / cost.runs)
+        return f"{fmt.plural(cost.runs, 'command')}, each for at most {each}."
     time = f", about {fmt.duration(cost.seconds)} on workers" if cost.seconds else ""
     arithmetic = f", {cost.flops:.2e} FLOPs" if cost.flops else ""
     size = f"{cost.steps:,} steps, {fmt.count(cost.tokens)} tokens"

@@ -12,6 +12,7 @@ from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
 from raytrain.errors import DIVERGED, Forbidden
+from raytrain.experiments.command_lines import SEED
 from raytrain.experiments.runs import OWN_SETTING, ComparedRun, PinnedData
 from raytrain.home import Home
 from raytrain.metrics import Record, is_score
@@ -28,6 +29,7 @@ from raytrain.types.sweeps import Sweep
 from raytrain.types.users import NOBODY, Caller
 
 R = TypeVar("R", bound=Run)
+T = TypeVar("T")
 PRIVATE = "(private)"
 WITHHELD = "only its owner and the admins see why"
 
@@ -96,14 +98,7 @@ class Viewer:
         aliases = self.source_aliases(run_id)
         if not aliases:
             return records
-
-        def aliased(metric: str) -> str:
-            name, slash, source = metric.partition("/")
-            if not slash or is_score(metric):
-                return metric
-            return f"{name}/{aliases.get(source, source)}"
-
-        return [{aliased(metric): value for metric, value in record.items()} for record in records]
+        return [_with_aliases(record, aliases) for record in records]
 
     def provenance(self, run_id: str, whole: Provenance) -> Provenance:
         if self.owns(run_id):
@@ -229,7 +224,10 @@ class Viewer:
 
     def _trial(self, trial: ComparedRun, run: Run) -> ComparedRun:
         if trial.is_command:
-            return replace(trial, name=run.name, settings={"command": PRIVATE, OWN_SETTING: run.id})
+            settings = self._arguments(run, trial.settings)
+            settings |= {"command": PRIVATE, OWN_SETTING: trial.settings[OWN_SETTING]}
+            overrides = self._arguments(run, trial.overrides)
+            return replace(trial, name=run.name, settings=settings, overrides=overrides)
         data = tuple(self._pinned_data(run, each) for each in trial.data)
         settings = self._settings(run, trial.settings)
         for each in data:
@@ -242,7 +240,13 @@ class Viewer:
             data=data,
             resolved=self._settings(run, trial.resolved),
             overrides=self._overrides(run, trial.overrides),
+            others=_with_aliases(trial.others, self.source_aliases(run.id)),
         )
+
+    def _arguments(self, run: Run, values: Mapping[str, Any]) -> dict[str, Any]:
+        """What a sweep varied in a command is a part of its command line, even where it is a number."""
+        mask = self._specs_of(run.owner).mask
+        return {key: value if key == SEED else mask(repr(value)) for key, value in values.items()}
 
     def _pinned_data(self, run: Run, data: PinnedData) -> PinnedData:
         """A private file's hash is masked too, since it would confirm a guess at the file's content."""
@@ -264,6 +268,8 @@ class Viewer:
         return seen
 
     def _overrides(self, run: Run, values: Mapping[str, Any]) -> dict[str, Any]:
+        if run.kind in KEPT:
+            return self._arguments(run, values)
         view = self._specs_of(run.owner)
         aliases = self.source_aliases(run.id) if any(".weights." in key for key in values) else {}
         return {_aliased(key, aliases): view.override(key, value) for key, value in values.items()}
@@ -331,6 +337,16 @@ class Viewer:
             for process in worker.others
         ]
         return replace(worker, others=processes)
+
+
+def _with_aliases(values: Mapping[str, T], aliases: Mapping[str, str]) -> dict[str, T]:
+    def aliased(metric: str) -> str:
+        name, slash, source = metric.partition("/")
+        if not slash or is_score(metric):
+            return metric
+        return f"{name}/{aliases.get(source, source)}"
+
+    return {aliased(metric): value for metric, value in values.items()}
 
 
 def _aliased(key: str, aliases: Mapping[str, str]) -> str:

@@ -10,9 +10,11 @@ from raytrain.control.experiments.pinned_data import PinnedDataReader, scoring_s
 from raytrain.control.specs import scoring_keys, spec_of, submitted_spec_of
 from raytrain.data.loading.plans import DataPlan
 from raytrain.errors import DIVERGED, dotted
+from raytrain.experiments.command_lines import SEED
 from raytrain.experiments.halving import HALVED
 from raytrain.experiments.runs import OWN_SETTING, ComparedRun, Value
 from raytrain.experiments.settings import settled
+from raytrain.metrics import is_score
 from raytrain.spec import Spec, cost
 from raytrain.spec.presets import PRESETS
 from raytrain.spec.sections.sources import BUILT_IN_TOKENIZERS
@@ -26,6 +28,9 @@ from raytrain.types.scores import Difference, Measured
 from raytrain.utils import formatting as fmt
 
 _SEEDS = ("train.seed", "data.seed")
+_NOT_AMONG_OTHERS = ("val_loss", "val_bpb")
+_OF_THE_VALIDATION_TEXT = ("val_loss", "val_bpb", "val_accuracy", "val_entropy")
+_PER_TOKEN = ("loss", "best_loss", "accuracy", "entropy")
 MAX_COMPARED = 20  # rows that are compared with the first
 
 
@@ -42,28 +47,38 @@ def trials_of(store: Store, run_ids: Sequence[str]) -> list[ComparedRun]:
 
 
 def _command(store: Store, run_id: str) -> ComparedRun:
-    """Two equal command lines may differ in their environment and files, so commands are never grouped."""
+    """Two equal command lines may differ in their environment and files, so only a sweep's are grouped."""
     run = store.views.get(run_id)
-    last = store.curves.last(run_id, validated=True)
+    latest = store.curves.latest(run_id)
     seconds, gpu_seconds = store.attempts.time_of(run_id, time.time())
+    overrides = store.sweeps.overrides_of(run_id)
+    seed = overrides.get(SEED, 0)
+    # A member of a sweep has its command as it was written, with `{name}` in it.
+    settings = {"command": shlex.join(store.runs.written_spec(run_id)["command"])}
+    settings |= {key: value for key, value in overrides.items() if key != SEED}
+    code = store.command_records.summary(run_id)
     return ComparedRun(
         id=run.id,
         name=run.name,
         state=run.state,
-        settings={"command": shlex.join(store.runs.spec(run_id)["command"]), OWN_SETTING: run.id},
-        seed=(0, 0),
-        overrides={},
+        settings=settings | {OWN_SETTING: run.sweep or run.id},
+        contents={"code": code.script_hash} if code and code.script_hash else {},
+        seed=(seed, seed),
+        overrides=overrides,
+        others={
+            name: Value(value, COMMAND) for name, value in latest.items() if name not in _NOT_AMONG_OTHERS
+        },
         is_complete=run.state in FINISHED_WELL,
         has_diverged=False,
-        val_loss=last.get("val_loss"),
-        val_bpb=None,
+        val_loss=latest.get("val_loss"),
+        val_bpb=latest.get("val_bpb"),
         validation=COMMAND,
         tokenizer=None,
         parameters=0,
         non_embedding_parameters=0,
         tokens=0,
         steps=run.step,
-        is_validated=bool(last),
+        is_validated="val_loss" in latest,
         flops=0,
         seconds=seconds,
         gpu_hours=gpu_seconds / 3600,
@@ -117,7 +132,9 @@ def _training_run(store: Store, run_id: str, reader: PinnedDataReader) -> Compar
         contents=_contents(spec, plan),
         data=(*reader.sources(plan), *reader.tasks(run_id, spec, scores)),
         scoring=scoring_settings(spec, plan),
-        others=dict(_test_values(store, run, plan, test_key)) | dict(_task_values(run, plan, scores)),
+        others=dict(_test_values(store, run, plan, test_key))
+        | dict(_task_values(run, plan, scores))
+        | dict(_logged_values(store, run, plan, validation_key)),
     )
 
 
@@ -155,6 +172,19 @@ def _test_values(store: Store, run: Run, plan: DataPlan, test_key: str) -> Itera
         yield "test_loss", Value(last["test_loss"], f"{test_key}:{plan.tokenizer}")
     if "test_bpb" in last:
         yield "test_bpb", Value(last["test_bpb"], test_key)
+
+
+def _logged_values(
+    store: Store, run: Run, plan: DataPlan, validation_key: str
+) -> Iterator[tuple[str, Value]]:
+    """Yields the last value of every other metric, with what it was measured on."""
+    for name, value in store.curves.latest(run.id).items():
+        if name in (*_NOT_AMONG_OTHERS, "test_loss", "test_bpb") or is_score(name):
+            continue
+        metric = name.partition("/")[0]
+        text = validation_key if metric in _OF_THE_VALIDATION_TEXT else ""
+        tokenizer = plan.tokenizer if metric.removeprefix("val_") in _PER_TOKEN else ""
+        yield name, Value(value, f"{text}:{tokenizer}")
 
 
 def _task_values(run: Run, plan: DataPlan, scores: Sequence[StoredScore]) -> Iterator[tuple[str, Value]]:

@@ -13,7 +13,9 @@ from raytrain.control.runs.actions import RunActions
 from raytrain.control.runs.admission import Admission
 from raytrain.control.runs.overview import summary_of
 from raytrain.control.specs import spec_of
+from raytrain.custom_metrics import NAME as OWN_METRIC_NAME
 from raytrain.errors import BadInput, Problem, SpecError
+from raytrain.experiments.directions import direction_of, metric_of, why_undirected
 from raytrain.experiments.halving import next_rung, share_trained
 from raytrain.experiments.lengths import are_equally_long, length_of
 from raytrain.experiments.ranking import (
@@ -26,10 +28,11 @@ from raytrain.experiments.ranking import (
     score_of,
     sign_of,
 )
-from raytrain.experiments.runs import ComparedRun
+from raytrain.experiments.runs import SEED_KEYS, ComparedRun
 from raytrain.experiments.searching import as_overrides, label_of
 from raytrain.experiments.trunks import Trunk, plan_trunks
 from raytrain.home import Home
+from raytrain.metrics import ALIASES, METRICS
 from raytrain.spec import Spec, cost
 from raytrain.spec.loading import parse_submitted_spec
 from raytrain.spec.sections.sources import CLEANING_KEYS
@@ -37,6 +40,7 @@ from raytrain.store import Store
 from raytrain.store.runs import JobSize, RequestKey
 from raytrain.types.comparisons import name_of
 from raytrain.types.provenance import Origin
+from raytrain.types.runs import TRAINING
 from raytrain.types.scores import CURVE_PREFIX, SCORE_METRICS
 from raytrain.types.sweeps import Best, Member, Sweep, SweepCost
 from raytrain.types.users import Caller
@@ -78,6 +82,9 @@ class SweepActions:
         Each member is given as its overrides, its spec, and its spec as it was written.
         """
         machines = self._runs.machines()
+        check_direction(metric)
+        if metric:
+            metric = ALIASES.get(metric_of(metric), metric_of(metric))
         planned = []
         for overrides, values, written in members:
             try:
@@ -169,7 +176,8 @@ class SweepActions:
             summary = summary_of(store, store.sweeps.get(sweep_id))
             trials = trials_of(store, store.sweeps.members(sweep_id))
             runs = {run.id: run for run in store.views.search(sweep=sweep_id)}
-            lengths = [(spec_of(store, run.id), store.attempts.own_steps(run.id)) for run in runs.values()]
+            trained = [run.id for run in runs.values() if run.kind == TRAINING]
+            lengths = [(spec_of(store, run_id), store.attempts.own_steps(run_id)) for run_id in trained]
         try:
             ranking = _rank(trials, summary.metric)
         except Incomparable as refusal:
@@ -181,12 +189,16 @@ class SweepActions:
             for group in ranking.groups
             for trial in group
         ]
+        spent = _cost(lengths, seconds=sum(trial.seconds for trial in trials))
+        if not trained:  # Of commands, only the steps are known.
+            steps = sum(run.step for run in runs.values())
+            spent = replace(spent, runs=len(runs), steps=steps, steps_alone=steps)
         return Sweep(
             **vars(summary),
             runs=members,
             best=ranking.best,
             note=ranking.note,
-            cost=_cost(lengths, seconds=sum(trial.seconds for trial in trials)),
+            cost=spent,
         )
 
 
@@ -234,7 +246,7 @@ def _best(ordered: list[ComparedRun], group: list[ComparedRun], scores: dict[str
 
 
 def _without_seeds(overrides: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in overrides.items() if key not in ("train.seed", "data.seed")}
+    return {key: value for key, value in overrides.items() if key not in SEED_KEYS}
 
 
 def _cost(lengths: Sequence[tuple[Spec, int]], seconds: float | None) -> SweepCost:
@@ -265,14 +277,26 @@ def _check_member(spec: Spec, halving: bool, metric: str | None) -> None:
     if metric in ("test_loss", "test_bpb"):
         if not spec.data.test:
             raise SpecError.at(("data", "test"), f"the sweep ranks by {metric}, so it needs test data")
-    elif metric and metric not in _BY_VALIDATION:
+    elif metric and metric not in _BY_VALIDATION and not _may_log(spec, metric):
         labels = [spec.eval.label_of(task.name) for task in spec.eval.tasks] if spec.eval else []
         score_names = [f"{CURVE_PREFIX}{label}/{name}" for label in labels for name in SCORE_METRICS]
         if not any(is_named(metric, name) for name in score_names):
             raise SpecError.at(
                 ("eval",),
-                f'the sweep ranks by "{metric}", which is no TASK/METRIC of eval.tasks, such as arc_easy/acc',
+                f'the sweep ranks by "{metric}", which is no metric that the runs log, and no '
+                "TASK/METRIC of eval.tasks, such as arc_easy/acc",
             )
+
+
+def _may_log(spec: Spec, metric: str) -> bool:
+    """A run's own code may log any name, which shows only once it runs."""
+    return metric.partition("/")[0] in METRICS or bool(spec.code and OWN_METRIC_NAME.fullmatch(metric))
+
+
+def check_direction(metric: str | None) -> None:
+    """A sweep that could not be ranked is refused before it trains."""
+    if metric and not direction_of(metric) and metric.rpartition("/")[2] not in SCORE_METRICS:
+        raise BadInput(why_undirected(metric))
 
 
 def _require_one_validation(specs: Sequence[Spec]) -> None:

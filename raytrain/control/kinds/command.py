@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_vali
 from raytrain.control.kinds.base import Kind
 from raytrain.errors import BadInput, Forbidden
 from raytrain.spec.cost import MIN_GPU_SHARE
-from raytrain.spec.values import Duration, Name, Size, Text
+from raytrain.spec.values import Duration, Name, Size, Tags, Text
 from raytrain.store import Store
 from raytrain.store.runs import JobSize
 from raytrain.types.lifecycle import State, Trigger, WrongState
@@ -38,6 +38,8 @@ class CommandSpec(BaseModel):
     memory: Size | None = None
     time: Duration | None = None
     preemptible: bool = False
+    tags: Tags = Field(default_factory=list)
+    project: Name | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:

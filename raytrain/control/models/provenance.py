@@ -15,13 +15,21 @@ from raytrain.home import Home
 from raytrain.spec import Source
 from raytrain.spec.sections.sources import CLEANING_KEYS
 from raytrain.store import Store
+from raytrain.types.commands import CodeRecord
 from raytrain.types.provenance import MAX_LISTED_FILES, Content, Provenance, Reproduction, SourceFile
 from raytrain.types.runs import TRAINING
 
 
 def of(home: Home, store: Store, run_id: str) -> Provenance:
     if store.runs.kind(run_id) != TRAINING:
-        return Provenance(environments=store.attempts.environments(run_id))
+        code = store.command_records.summary(run_id) or CodeRecord()
+        return Provenance(
+            commit=code.commit,
+            is_dirty=code.is_dirty,
+            code=code.script_hash,
+            environments=store.attempts.environments(run_id),
+            libraries=store.command_records.libraries(run_id),
+        )
     provenance = _recorded(store, run_id)
     original = store.runs.origin(run_id).rerun_of
     if not original:

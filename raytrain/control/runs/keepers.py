@@ -16,13 +16,28 @@ from raytrain.errors import BadInput, ServiceUnreachable
 from raytrain.home import Home
 from raytrain.store import Store
 from raytrain.store.attempts import OpenAttempt
-from raytrain.store.runs import RequestKey
-from raytrain.types.commands import Exit, Grant, Keeper, KeeperOrders, StatusReport, Turns, WaitingKeepers
+from raytrain.store.runs import JobSize, RequestKey
+from raytrain.types.commands import (
+    CodeRecord,
+    Exit,
+    Grant,
+    Keeper,
+    KeeperOrders,
+    StatusReport,
+    Turns,
+    WaitingKeepers,
+)
 from raytrain.types.lifecycle import State, WrongState
+from raytrain.types.provenance import Environment
 from raytrain.types.runs import KEPT, LEASE, Outcome
 from raytrain.types.users import Caller
 from raytrain.utils import formatting as fmt
 from raytrain.utils.processes import is_this_boot
+
+_MAIN_LIBRARIES = (
+    *("python", "torch", "transformers", "tokenizers", "numpy", "datasets", "accelerate", "peft", "trl"),
+    *("deepspeed", "lightning", "jax", "tensorflow"),
+)
 
 
 class CommandActions:
@@ -41,19 +56,11 @@ class CommandActions:
         owner: str,
         caller: Caller,
         request_key: str | None = None,
+        code: CodeRecord | None = None,
     ) -> str:
         store = self._store
-        quotas = Quotas(self._home, store, owner)
         request = RequestKey.of(f"{owner}/{request_key}", spec.model_dump()) if request_key else None
-        self._check_placement(kind, spec, keeper, caller)
-        if keeper:  # Ray knows a renamed machine by its old name, until Ray is started again there.
-            spec.host = store.keepers.node_names().get(keeper.space, spec.host)
-        view = store.cluster.view()
-        if view is None:
-            raise ServiceUnreachable("the service has not seen its cluster yet; try again in a moment")
-        spec.time = spec.time or min(store.cluster.settings().default_time_seconds, quotas.max_seconds)
-        quotas.check_time(spec.time)
-        size = size_of(spec, view)
+        size = self.checked_size(kind, spec, keeper, owner, caller)
         admission = Admission(self._home, store, owner, caller)
         admission.measure()
 
@@ -64,9 +71,33 @@ class CommandActions:
             admission.check_new([size], [spec.priority])
             earlier_runs = dependencies.resolve(store, after, caller)
             run_id = store.runs.create(size.spec, size, owner, request, kind)
-            store.keepers.appoint(run_id, keeper)
-            dependencies.line_up(store, run_id, earlier_runs)
+            self.line_up(run_id, keeper, code, earlier_runs)
         return run_id
+
+    def checked_size(
+        self, kind: str, spec: CommandSpec, keeper: Keeper | None, owner: str, caller: Caller
+    ) -> JobSize:
+        """Refuses a command that may not or cannot run, and gives its spec the default time."""
+        store = self._store
+        quotas = Quotas(self._home, store, owner)
+        self._check_placement(kind, spec, keeper, caller)
+        if keeper:  # Ray knows a renamed machine by its old name, until Ray is started again there.
+            spec.host = store.keepers.node_names().get(keeper.space, spec.host)
+        view = store.cluster.view()
+        if view is None:
+            raise ServiceUnreachable("the service has not seen its cluster yet; try again in a moment")
+        spec.time = spec.time or min(store.cluster.settings().default_time_seconds, quotas.max_seconds)
+        quotas.check_time(spec.time)
+        return size_of(spec, view)
+
+    def line_up(
+        self, run_id: str, keeper: Keeper | None, code: CodeRecord | None, after: Sequence[str]
+    ) -> None:
+        """Call it in the transaction that creates the run. Only a sent command's code is known by then."""
+        self._store.keepers.appoint(run_id, keeper)
+        if code:
+            self._store.command_records.set_code(run_id, code)
+        dependencies.line_up(self._store, run_id, after)
 
     def _check_placement(self, kind: str, spec: CommandSpec, keeper: Keeper | None, caller: Caller) -> None:
         if (keeper is None) != (spec.host is None):
@@ -178,11 +209,24 @@ class CommandActions:
         store = self._store
         store.keepers.take(attempt, report)
         store.attempts.set_warning(attempt.id, report.warning)
+        if report.code:
+            store.command_records.set_code(attempt.id.run, report.code)
+        if report.libraries is not None:
+            self._record_libraries(attempt, report.libraries)
         peak_bytes = max(report.use.gpu_bytes, default=0) or report.use.host_bytes
         if peak_bytes:
             store.runs.note_peak(attempt.id.run, peak_bytes)
         if attempt.is_current and not attempt.has_begun:
             store.attempts.set_doing(attempt.id, None)
+
+    def _record_libraries(self, attempt: OpenAttempt, libraries: dict[str, str]) -> None:
+        """Other members see an environment, so it has only the libraries that everybody knows."""
+        assert attempt.holding
+        self._store.command_records.set_libraries(attempt.id.run, libraries)
+        versions = {name: libraries[name] for name in _MAIN_LIBRARIES if name in libraries}
+        device = ", ".join(f"gpu:{slot.device}" for slot in attempt.slots if slot.device is not None)
+        environment = Environment(attempt.id.number, attempt.holding.host, device or "cpu", versions)
+        self._store.keepers.set_environment(attempt.id, environment)
 
     def _record_exit(self, attempt: OpenAttempt, exited: Exit) -> None:
         store = self._store

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 
 from raytrain.errors import BadInput
-from raytrain.metrics import METRICS
+from raytrain.metrics import ALIASES, METRICS, is_custom, is_of_a_source
 from raytrain.spec import Spec
 from raytrain.spec.traits import keys_of
 from raytrain.spec.values import as_count
@@ -30,24 +30,32 @@ def _settings() -> list[str]:
 
 def keys_in(store: Store) -> Keys:
     tags, projects, scores = store.searching.labels()
-    names = dict.fromkeys([*COLUMNS, *scores, *_settings(), *METRICS])
+    names = dict.fromkeys([*COLUMNS, *scores, *_settings(), *METRICS, *_own_metrics(store)])
     return Keys(list(names), tags, projects)
 
 
-def key_of(name: str) -> Key:
+def _own_metrics(store: Store) -> list[str]:
+    """Those that scripts and runs' own code have logged. Every member may know their names."""
+    return [name for name in store.searching.metric_names() if is_custom(name)]
+
+
+def key_of(store: Store, name: str) -> Key:
     name = name.strip()
+    name = ALIASES.get(name, name)
     if name == "user":
         name = "owner"
     if name in COLUMNS:
         return Key("column", (name,))
     label, _, metric = name.removeprefix(CURVE_PREFIX).rpartition("/")
     if label and metric in SCORE_METRICS:
-        return Key("score", (f"$.metrics.{metric}", label))
-    if name in METRICS:
-        return Key("validation" if name.startswith("val_") else "metric", (f"$.{name}",))
+        return Key("score", (name, f"$.metrics.{metric}", label))
+    if name in METRICS or is_of_a_source(name):
+        return Key("metric", (name,))
     if _is_setting(name):
         return Key("setting", (_json_path(name),))
-    raise BadInput(f'"{name[:100]}" is no column, setting or metric{_hint_for(name)}')
+    if store.searching.is_logged(name):
+        return Key("metric", (name,))
+    raise BadInput(f'"{name[:100]}" is no column, setting or metric{_hint_for(store, name)}')
 
 
 def _is_setting(name: str) -> bool:
@@ -65,19 +73,19 @@ def _json_path(setting: str) -> str:
     return path
 
 
-def _hint_for(name: str) -> str:
-    known = [*COLUMNS, *_settings(), *METRICS]
+def _hint_for(store: Store, name: str) -> str:
+    known = [*COLUMNS, *_settings(), *METRICS, *_own_metrics(store)]
     near = [key for key in known if key.endswith(f".{name}")]
     if not near:
         near = difflib.get_close_matches(name[:100], known, n=1)
     return f'. Did you mean "{near[0]}"?' if near else ", and no score such as arc_easy/acc"
 
 
-def condition_of(text: str) -> Condition:
+def condition_of(store: Store, text: str) -> Condition:
     match = _CONDITION.fullmatch(text)
     if not match:
         raise BadInput(f'a condition is a key, one of = != < <= > >=, and a value, not "{text[:100]}"')
-    key = key_of(match[1])
+    key = key_of(store, match[1])
     operator = match[2]
     given = match[3].strip()
     if key == Key("column", ("tags",)):

@@ -20,7 +20,7 @@ from raytrain.server.auth.access import MEMBER, OWNER, RunId, Who
 from raytrain.server.schemas import Body, Owned, Position, json_answer
 from raytrain.spec.values import Duration, Name
 from raytrain.store import Store
-from raytrain.types.commands import Keeper, KeeperOrders, StatusReport, Turns, WaitingKeepers
+from raytrain.types.commands import CodeRecord, Keeper, KeeperOrders, StatusReport, Turns, WaitingKeepers
 from raytrain.types.runs import Run, RunDetail
 
 HOLD_SECONDS = 10.0
@@ -34,6 +34,7 @@ class NewCommand(Owned):
     kind: Literal["command", "lease"] = "command"
     keeper: dict[str, Any] | None = None
     after: After = Field(default_factory=list)
+    code: dict[str, Any] | None = None  # what the client recorded of the folder that it sent
 
 
 class Extension(Body):
@@ -57,9 +58,10 @@ def command_routes(home: Home, store: Store, keepers: CommandActions) -> APIRout
     ) -> RunDetail:
         """Its keeper starts it. `Client.run` starts that, and then calls this."""
         keeper = None if body.keeper is None else converted(body.keeper, Keeper)
+        code = None if body.code is None else converted(body.code, CodeRecord)
         owner = body.owner_for(caller)
         return store.views.detail(
-            keepers.submit(body.kind, body.spec, keeper, body.after, owner, caller, idempotency_key)
+            keepers.submit(body.kind, body.spec, keeper, body.after, owner, caller, idempotency_key, code)
         )
 
     @router.post("/runs/{run}/extend", **OWNER)

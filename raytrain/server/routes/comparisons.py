@@ -47,7 +47,7 @@ def compare_routes(store: Store) -> APIRouter:
         sweeps_metric = [summary.metric] if summary and summary.metric else []
         compared = compare(
             found,
-            lambda run_id: store.curves.thinned(run_id, POINTS).records,
+            lambda run_id: seen.curve(run_id, store.curves.thinned(run_id, POINTS).records),
             is_one_sweep=len(run) == 1,
             metrics=metric or sweeps_metric,
             winner_id=final_winner(found, summary.metric) if summary and summary.halving else None,

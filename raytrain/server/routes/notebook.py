@@ -7,7 +7,9 @@ from fastapi import APIRouter, Query, Response
 from pydantic import AfterValidator, Field
 
 from raytrain.control.experiments import reruns
+from raytrain.control.experiments.diffs import diff_of
 from raytrain.control.models import provenance
+from raytrain.control.runs.code import as_tar, code_of, files_of
 from raytrain.control.runs.searches import condition_of, key_of, keys_in
 from raytrain.errors import BadInput
 from raytrain.experiments.members import drafted
@@ -19,7 +21,7 @@ from raytrain.spec.values import MAX_NAME_LENGTH, MAX_TAGS, Name, Tags, Text
 from raytrain.store import Store
 from raytrain.store.searching import Condition, Search
 from raytrain.types.lifecycle import State
-from raytrain.types.provenance import Change, Provenance
+from raytrain.types.provenance import Change, Code, Diff, Provenance
 from raytrain.types.runs import Run
 from raytrain.types.searches import Found, Keys
 from raytrain.utils.formatting import storable
@@ -65,19 +67,19 @@ def notebook_routes(home: Home, store: Store) -> APIRouter:
         offset: Position = 0,
     ) -> Response:
         """`where` is as in `optimizer.lr>1e-3`. A `sort` key that starts with - descends."""
-        conditions = list(map(condition_of, where or ()))
+        conditions = [condition_of(store, each) for each in where or ()]
         for key, operator, value in (
             ("name", "=", name),
             ("created_at", ">=", since),
             ("created_at", "<", until),
         ):
-            conditions += [] if value is None else [Condition(key_of(key), operator, value)]
+            conditions += [] if value is None else [Condition(key_of(store, key), operator, value)]
         for key, exactly in (("project", project), ("owner", owner)):
             for operator in () if exactly is None else ("<=", ">="):  # so that * is no pattern
-                conditions.append(Condition(key_of(key), operator, exactly))
-        order = [(key_of(each.removeprefix("-")), each.startswith("-")) for each in sort or ()]
+                conditions.append(Condition(key_of(store, key), operator, exactly))
+        order = [(key_of(store, each.removeprefix("-")), each.startswith("-")) for each in sort or ()]
         wanted = Search(conditions, state or (), tag or (), text.split(), order)
-        columns = {key: key_of(key) for key in column or ()}
+        columns = {key: key_of(store, key) for key in column or ()}
         found = store.searching.find(wanted, columns, limit, offset, seen.veil)
         return json_answer(Found(found.total, seen.runs(found.runs)))
 
@@ -106,6 +108,21 @@ def notebook_routes(home: Home, store: Store) -> APIRouter:
     @router.get("/runs/{run}/provenance", **MEMBER)
     def run_provenance(run_id: RunId, seen: Seen) -> Provenance:
         return seen.provenance(run_id, provenance.of(home, store, run_id))
+
+    @router.get("/runs/{run}/code", **OWNER)
+    def run_code(run_id: RunId) -> Code:
+        """The names of its code's files, with a command's commit and uncommitted diff."""
+        return code_of(home, store, run_id)
+
+    @router.get("/runs/{run}/code/tar", response_class=Response, **OWNER)
+    def run_code_as_tar(run_id: RunId) -> Response:
+        return Response(as_tar(files_of(home, store, run_id).files), media_type="application/x-tar")
+
+    @router.get("/diff", **MEMBER)
+    def diff(a: str, b: str, caller: Who, seen: Seen) -> Diff:
+        """How two runs differ. A sweep stands for its first member. Code is shown only to its owner."""
+        first, second = (store.run_ids_of([each], caller.name)[0] for each in (a, b))
+        return diff_of(home, store, seen, first, second)
 
     @router.get("/runs/{run}/changes", **MEMBER)
     def changes(run_id: RunId, caller: Who, seen: Seen) -> list[Change]:

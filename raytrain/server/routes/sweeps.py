@@ -3,18 +3,28 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, StrictFloat, StrictInt
 
+from raytrain.control.experiments.command_sweeps import CommandMember, CommandSweep, CommandSweepActions
 from raytrain.control.experiments.sweeps import PlannedMember, SweepActions
+from raytrain.control.kinds.command import CommandSpec
 from raytrain.control.runs.overview import summary_of
+from raytrain.experiments.command_lines import MAX_COMMANDS
 from raytrain.experiments.searching import MAX_MEMBERS
 from raytrain.server.auth.access import MEMBER, Seen, Who
+from raytrain.server.routes.commands import After, converted
 from raytrain.server.schemas import Body, ClientProvenance, Owned, Position
 from raytrain.spec.loading import as_unicode
 from raytrain.spec.values import Name
 from raytrain.store import Store
 from raytrain.store.runs import RequestKey
+from raytrain.types.commands import CodeRecord, Keeper
 from raytrain.types.sweeps import Sweep, SweepCost, SweepSummary
+from raytrain.types.users import Caller
+from raytrain.utils.formatting import storable
+
+Argument = Annotated[str, AfterValidator(storable)]
+Value = Annotated[StrictInt, Field(gt=-(2**63), lt=2**63)] | StrictFloat | Argument
 
 
 class NewMember(Body):
@@ -31,7 +41,34 @@ class NewSweep(Owned):
     origin: ClientProvenance = Field(default_factory=ClientProvenance)
 
 
-def sweep_routes(store: Store, sweeping: SweepActions) -> APIRouter:
+class NewCommandMember(Body):
+    overrides: Annotated[dict[Name, Value], Field(max_length=100)]
+    spec: CommandSpec
+    keeper: dict[str, Any] | None = None
+
+
+class NewCommandSweep(Owned):
+    name: Name
+    command: Annotated[list[Argument], Field(min_length=1)]  # with `{name}` in it
+    members: Annotated[list[NewCommandMember], Field(min_length=1, max_length=MAX_COMMANDS)]
+    metric: Name | None = None
+    after: After = Field(default_factory=list)
+    code: dict[str, Any] | None = None
+
+    def for_caller(self, caller: Caller) -> CommandSweep:
+        members = [
+            CommandMember(
+                each.overrides, each.spec, None if each.keeper is None else converted(each.keeper, Keeper)
+            )
+            for each in self.members
+        ]
+        code = None if self.code is None else converted(self.code, CodeRecord)
+        return CommandSweep(
+            self.name, self.owner_for(caller), self.command, members, self.metric, self.after, code
+        )
+
+
+def sweep_routes(store: Store, sweeping: SweepActions, of_commands: CommandSweepActions) -> APIRouter:
     router = APIRouter(prefix="/sweeps", tags=["experiments"])
 
     def checked(body: NewSweep, caller: Who) -> list[PlannedMember]:
@@ -65,6 +102,24 @@ def sweep_routes(store: Store, sweeping: SweepActions) -> APIRouter:
             body.origin.origin,
         )
         return sweeping.describe(sweep_id)
+
+    @router.post("/commands/plan", **MEMBER)
+    def plan_command_sweep(body: NewCommandSweep, caller: Who) -> SweepCost:
+        """Checks every member, and queues nothing."""
+        return of_commands.cost_of(body.for_caller(caller), caller)
+
+    @router.post("/commands", status_code=201, **MEMBER)
+    def submit_command_sweep(
+        body: NewCommandSweep,
+        caller: Who,
+        idempotency_key: Annotated[str | None, Header(max_length=200)] = None,
+    ) -> Sweep:
+        """All members are queued, or none. `Client.sweep_command` first starts their keepers."""
+        sweep = body.for_caller(caller)
+        request = None
+        if idempotency_key:
+            request = RequestKey.of(f"{sweep.owner}/{idempotency_key}", body.model_dump())
+        return sweeping.describe(of_commands.submit(sweep, caller, request))
 
     @router.get("", **MEMBER)
     def sweeps(limit: Position = 100) -> list[SweepSummary]:

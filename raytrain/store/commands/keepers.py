@@ -13,6 +13,7 @@ from raytrain.store.results.curves import Curves
 from raytrain.store.results.history import History
 from raytrain.store.results.stages import Stages
 from raytrain.types.commands import Exit, Holding, Keeper, StatusReport
+from raytrain.types.provenance import Environment
 from raytrain.types.runs import Slot, Worker
 from raytrain.utils.sqlite import Database
 
@@ -76,6 +77,9 @@ class Keepers:
 
     def hold(self, attempt: AttemptId, holding: Holding) -> None:
         self._set(attempt, "holding = ?", to_json(holding))
+
+    def set_environment(self, attempt: AttemptId, environment: Environment) -> None:
+        self._set(attempt, "environments = ?", to_json([environment]))
 
     def move(self, attempt: AttemptId, slots: Sequence[Slot], host: str) -> None:
         self._set(attempt, "slots = ?, holding = json_set(holding, '$.host', ?)", to_json(slots), host)

@@ -10,6 +10,11 @@ from raytrain.metrics import MAX_OUTLIERS, STANDS_OUT, Record
 from raytrain.store.columns import from_json, to_json
 from raytrain.utils.sqlite import Database
 
+# It reads a curve backwards. A JSON path could not spell every name.
+LAST_VALUE = (
+    "SELECT logged.value FROM metrics, json_each(metrics.record) AS logged "
+    "WHERE metrics.run_id = {run} AND logged.key = ? ORDER BY metrics.step DESC LIMIT 1"
+)
 _IN_PART = "FROM metrics INDEXED BY metrics_in_brief WHERE run_id = ? AND step >= ? AND step < ?"
 _OF_EACH_PART = (
     "FROM metrics INDEXED BY metrics_in_brief WHERE run_id = ?1 AND step >= value AND step < value + ?2"
@@ -58,6 +63,12 @@ class Curves:
             text = to_json(record if best is None else record | {"best_loss": best})
             rows.append((run_id, record["step"], loss, norm, "val_loss" in record, text))
         self._db.write_many("INSERT OR REPLACE INTO metrics VALUES (?, ?, ?, ?, ?, ?)", rows)
+        names = {name for record in records for name in record}
+        if best is not None:
+            names.add("best_loss")
+        new_names = [(run_id, name) for name in sorted(names - last.keys())]
+        if new_names:
+            self._db.write_many("INSERT OR IGNORE INTO metric_names VALUES (?, ?)", new_names)
 
     def fit_in(self, run_id: str, record: Record) -> bool:
         """For a command's, which come in any order. True if its training began again from an earlier step."""
@@ -92,6 +103,11 @@ class Curves:
         )
         self._db.write(sql, target, source, last_step)
         self._db.write(
+            "INSERT OR IGNORE INTO metric_names SELECT ?, name FROM metric_names WHERE run_id = ?",
+            target,
+            source,
+        )
+        self._db.write(
             "INSERT OR REPLACE INTO scores "
             "SELECT ?1, number, task, weights, json_set(score, '$.model', ?1), items, label "
             "FROM scores WHERE run_id = ?2 AND number <= ?3",
@@ -120,6 +136,15 @@ class Curves:
         )
         record: Record = from_json(text) if text else {}
         return record
+
+    def latest(self, run_id: str) -> Record:
+        """The last value of each metric, at whichever step that was logged."""
+        values = self.last(run_id)
+        for (name,) in self._db.rows("SELECT name FROM metric_names WHERE run_id = ?", run_id):
+            if name not in values:
+                for (value,) in self._db.rows(LAST_VALUE.format(run="?"), run_id, name):
+                    values[name] = value
+        return values
 
     def thinned(self, run_id: str, points: int) -> Curve:
         """About that many even records, as many validations, and the last step, spikes and the first NaN."""

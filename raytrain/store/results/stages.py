@@ -41,6 +41,7 @@ class Stages:
             run_id,
         )
         self._db.write("DELETE FROM metrics WHERE run_id = ?", run_id)
+        self._db.write("DELETE FROM metric_names WHERE run_id = ?", run_id)
 
     def earlier(self, run_id: str, limit: int) -> list[Stage]:
         """The first stage, and the newest of the others."""

@@ -152,11 +152,18 @@ function Overlay({ overlay, settings }) {
   `;
 }
 
+// A hash of code says nothing to a reader, so such rows go by their names.
+function readableKeys(comparison) {
+  return comparison.keys.filter((key) => key !== "code" && key !== "code.content");
+}
+
 function Ranking({ comparison }) {
-  const { keys, rows, measures } = comparison;
+  const { rows, measures } = comparison;
+  const keys = readableKeys(comparison);
   const [first, ...further] = measures.map(scoreColumn);
   const columns = [
     textColumn("Row", rowNumber),
+    ...(comparison.is_by_name ? [textColumn("Name", (row) => html`<span class="name">${row.label}</span>`)] : []),
     first,
     numberColumn("Behind by", (row) => describeGap(row.gap)),
     ...further,
@@ -216,7 +223,8 @@ function SeedLinks({ runIds }) {
 }
 
 function ScoreBySetting({ comparison }) {
-  const { keys, rows, verdict } = comparison;
+  const { rows, verdict } = comparison;
+  const keys = readableKeys(comparison);
   const scored = rows.map((row, rank) => ({ ...row, rank })).filter((row) => row.score !== null);
   if (scored.length < 2 || keys.length === 0 || verdict.kind === "refused") {
     return null;

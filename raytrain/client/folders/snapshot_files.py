@@ -2,12 +2,13 @@
 
 import os
 import shutil
-import subprocess
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
+from raytrain.client.folders.git import GitFailed, is_repository, names_in
+from raytrain.client.folders.git import git as run_git
 from raytrain.errors import BadInput
 from raytrain.utils.formatting import some_of
 from raytrain.utils.scratch import scratch_folder
@@ -25,7 +26,7 @@ class GitView:
     """What git tracks under a folder, and what else it does not ignore. Each set has the parents too."""
 
     def __init__(self, folder: Path) -> None:
-        self.is_repository = any(map(_is_repository, (folder, *folder.parents)))
+        self.is_repository = any(map(is_repository, (folder, *folder.parents)))
         self._folder = folder
         self.tracked: set[Path] = set()
         self._wanted: set[Path] | None = None
@@ -43,20 +44,16 @@ class GitView:
         return self._wanted is not None and path not in self._wanted
 
     def _list(self, arguments: list[str]) -> set[Path]:
-        names = [Path(os.fsdecode(name)) for name in self._git(arguments).split(b"\0") if name]
+        names = [Path(name) for name in names_in(self._git(arguments))]
         return {self._folder / each for each in {each for name in names for each in (name, *name.parents)}}
 
     def _git(self, arguments: list[str]) -> bytes:
-        problem = f"--anywhere cannot learn what git ignores in {self._folder}, so nothing was sent"
-        if not shutil.which("git"):
-            raise BadInput(f"{problem}: install git")
-        # Inside a git hook, these name another repository.
-        of_a_hook = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
-        environment = {name: value for name, value in os.environ.items() if name not in of_a_hook}
-        done = subprocess.run(["git", *arguments], cwd=self._folder, env=environment, capture_output=True)
-        if done.returncode:
-            raise BadInput(f"{problem}: {done.stderr.decode(errors='replace').strip()}")
-        return done.stdout
+        try:
+            return run_git(self._folder, *arguments)
+        except GitFailed as error:
+            raise BadInput(
+                f"--anywhere cannot learn what git ignores in {self._folder}, so nothing was sent: {error}"
+            ) from None
 
 
 class FileSelection:
@@ -109,7 +106,7 @@ class FileSelection:
             elif reason or is_generated or path.is_symlink():
                 yield from self._walk(path, git, only_named=True)
             else:
-                yield from self._walk(path, GitView(path) if _is_repository(path) else git)
+                yield from self._walk(path, GitView(path) if is_repository(path) else git)
 
     def notices(self) -> Iterator[str]:
         """Once `paths` has been read to its end."""
@@ -127,9 +124,8 @@ class FileSelection:
         return some_of([str(path.relative_to(self._folder)) for path in by_depth])
 
 
-def _is_repository(folder: Path) -> bool:
-    """A submodule and a worktree have a file in place of the folder."""
-    return (folder / ".git").is_file() or (folder / ".git" / "HEAD").exists()
+def has_a_secrets_name(name: str) -> bool:
+    return any(fnmatch(name.lower(), pattern) for pattern in _SECRET_NAMES)
 
 
 def _reason_to_leave_out(path: Path, git: GitView, is_folder: bool) -> str | None:
@@ -139,8 +135,7 @@ def _reason_to_leave_out(path: Path, git: GitView, is_folder: bool) -> str | Non
     if git.ignores(path) and not (is_folder and _is_empty(path)):
         return IGNORED
     is_hidden = path.name.startswith(".") and path.name != ".gitignore"
-    has_a_secrets_name = any(fnmatch(path.name.lower(), pattern) for pattern in _SECRET_NAMES)
-    return SECRET if has_a_secrets_name or (is_hidden and not git.is_repository) else None
+    return SECRET if has_a_secrets_name(path.name) or (is_hidden and not git.is_repository) else None
 
 
 def _is_empty(folder: Path) -> bool:

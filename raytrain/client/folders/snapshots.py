@@ -7,7 +7,7 @@ import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from raytrain.client.snapshot_files import FileSelection
+from raytrain.client.folders.snapshot_files import FileSelection
 from raytrain.client.transport import Connection
 from raytrain.client.uploads import SpecUploader
 from raytrain.errors import BadInput
