@@ -10,9 +10,11 @@ import secrets
 import subprocess
 import sys
 import time
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import IO
 
 from raytrain.types.commands import Keeper
 from raytrain.utils.files import write_atomically
@@ -28,8 +30,9 @@ DISMISSAL_FILE = "dismissed"  # If it exists, the keeper ends the command.
 REPORT_FILE = "news"  # The keeper's latest status report.
 ORDERS_FILE = "orders"  # The scheduler's answer, with the number of the report that it answers.
 
-# A shell that holds a keeper's process id. It waits for one line, and then for $0 seconds.
-_DELAY_SCRIPT = 'read -r _ || exit; sleep "$0"; exec "$@"'
+# A shell that holds a keeper's process id. It waits for a line on stdin, and then for the end of the pipe
+# that it has as stderr. That is the stdout of the keeper before it, which closes it once it has started.
+_IN_LINE_SCRIPT = 'read -r _ || exit; read -r _ <&2; exec "$@" 2>/dev/null'
 
 
 @dataclass(frozen=True)
@@ -53,15 +56,18 @@ class Handover:
         # Unlike msgspec, `json` keeps arguments that are not UTF-8.
         return json.dumps(asdict(self)).encode()
 
-    def save(self) -> None:
-        """Keeps the handover for `raytrain retry`, and deletes those that are a month old."""
-        path = _path(self.run)
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for other in path.parent.glob("*.json"):
-            with suppress(FileNotFoundError):
-                if other.stat().st_mtime < time.time() - RETENTION_SECONDS:
-                    other.unlink()
-        write_atomically(path, replace(self, machine_id=_machine_id()).encode(), mode=0o600)
+
+def save_handovers(handovers: Sequence[Handover]) -> None:
+    """Keeps them for `raytrain retry`, and deletes those that are a month old."""
+    state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    for other in state_folder().glob("*.json"):
+        with suppress(FileNotFoundError):
+            if other.stat().st_mtime < time.time() - RETENTION_SECONDS:
+                other.unlink()
+    for handover in handovers:
+        write_atomically(
+            _path(handover.run), replace(handover, machine_id=_machine_id()).encode(), mode=0o600
+        )
 
 
 def state_folder() -> Path:
@@ -123,16 +129,28 @@ class KeeperProcess:
         cls._spare = None
         return spare or cls()
 
-    def __init__(self, delay: float = 0.0) -> None:
-        """With a `delay`, Python starts that long after the handover. A sweep staggers its keepers so."""
+    @classmethod
+    def in_line(cls, count: int) -> "Iterator[KeeperProcess]":
+        """Yields keepers that start Python one after another, since hundreds at once would fill memory."""
+        before: IO[bytes] | None = Path(os.devnull).open("rb")  # noqa: SIM115
+        for _ in range(count):
+            assert before
+            with before:
+                keeper = cls(before)
+            before = keeper._process.stdout
+            yield keeper
+        if before:
+            before.close()
+
+    def __init__(self, waits_for: IO[bytes] | None = None) -> None:
         keeper_id = secrets.token_hex(8)
-        shell = ["/bin/sh", "-c", _DELAY_SCRIPT, f"{delay:.2f}"] if delay else []
-        self._preamble = b"\n" if delay else b""
+        shell = ["/bin/sh", "-c", _IN_LINE_SCRIPT, "sh"] if waits_for else []
+        self._preamble = b"\n" if waits_for else b""
         self._process = subprocess.Popen(
             [*shell, *keeper_command(keeper_id)],
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+            stdout=subprocess.PIPE if waits_for else subprocess.DEVNULL,
+            stderr=waits_for or subprocess.DEVNULL,
             cwd="/",
             env={name: value for name, value in os.environ.items() if name != SERVICE_MARK},
             start_new_session=True,

@@ -14,7 +14,6 @@ from raytrain.types.sweeps import Sweep, SweepCost
 from raytrain.utils.formatting import shortened, storable
 from raytrain.utils.processes import identify, own_pid_space
 
-KEEPER_START_SECONDS = 0.2  # between two members' keepers, each of which takes about that much of a core
 Members = list[tuple[dict[str, Any], CommandRequest]]  # each with what tells it from the others
 
 
@@ -61,13 +60,10 @@ class CommandSweepMethods(CommandMethods):
         return self._call(Sweep, "POST", "/sweeps/commands", body, {"Idempotency-Key": secrets.token_hex(16)})
 
     def _queue_with_keepers(self, body: dict[str, Any], members: Members) -> Sweep:
-        from raytrain.handover import KeeperProcess
+        from raytrain.handover import KeeperProcess, save_handovers
 
         with ExitStack() as stack:
-            processes = [
-                stack.enter_context(KeeperProcess(delay=index * KEEPER_START_SECONDS))
-                for index in range(len(members))
-            ]
+            processes = [stack.enter_context(each) for each in KeeperProcess.in_line(len(members))]
             for entry, process in zip(body["members"], processes, strict=True):
                 entry["keeper"] = process.keeper
             sweep = self._queue_sweep(body)
@@ -76,8 +72,7 @@ class CommandSweepMethods(CommandMethods):
             for process, handover in zip(processes, handovers, strict=True):
                 process.send_handover(handover)
         with suppress(OSError):  # `retry` then says that it cannot.
-            for handover in handovers:
-                handover.save()
+            save_handovers(handovers)
         return sweep
 
 

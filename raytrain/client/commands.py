@@ -119,7 +119,7 @@ class CommandMethods(Base):
         The copy leaves out what git ignores and what may hold secrets, but for the paths in `include`.
         Without `record_code`, the service gets neither its commit, its diff nor its source files.
         """
-        from raytrain.handover import KeeperProcess
+        from raytrain.handover import KeeperProcess, save_handovers
 
         request = CommandRequest(
             command,
@@ -146,7 +146,7 @@ class CommandMethods(Base):
             run, handover = self.queue_for(new.keeper, request, COMMAND)
             new.send_handover(handover)
         with suppress(OSError):  # `retry` then says that it cannot
-            handover.save()
+            save_handovers([handover])
         return run
 
     def _send_folder(

@@ -28,7 +28,8 @@ from raytrain.utils.processes import process_state
 WAKE_SIGNAL = signal.SIGURG
 WAKE_AGAIN_SECONDS = 0.1
 
-# The handover stays open as stdin and the lock as stdout, through both execs.
+# The handover stays open as stdin and the lock as stdout, through both execs. In a sweep, stdout is at first
+# a pipe, and replacing it lets the next member's keeper start.
 _HANDOVER_FD = 0
 _LOCK_FD = 1
 # $0 is the path of flock, and "$@" is the keeper's command line. The signal interrupts the first `wait`.

@@ -80,8 +80,8 @@ def sweep(
         list[str] | None,
         typer.Option(
             "--metric",
-            help="Rank by this logged metric, or by a score such as arc_easy/acc; as max:NAME or min:NAME if its "
-            "name does not tell. Default: the validation.",
+            help="Rank by this logged metric, or by a score such as arc_easy/acc; as max:NAME or min:NAME "
+            "if its name does not tell. Default: the validation.",
         ),
     ] = None,
     search_seed: Annotated[int | None, typer.Option(help="Decides the draws. Default: 0.")] = None,
