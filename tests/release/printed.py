@@ -30,6 +30,7 @@ def printed_fields():
             ("files", "whole", folder / "files"),
             ("user add", "new"),
             ("user token", "new"),
+            ("diff", "whole", "whole"),
             ("down",),
             ("logout",),
         ):
