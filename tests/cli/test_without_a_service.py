@@ -45,7 +45,8 @@ def test_plan_needs_no_data_where_the_vocabulary_is_given(user):
 def test_a_bad_spec_starts_no_service(user):
     user.corpus.unlink()
     done = user.cli("submit", "tiny.yaml", "--json", code=2)
-    assert done.stdout == "" and "tiny.yaml:9: " in done.stderr and "no such file" in done.stderr
+    assert [problem["place"] for problem in json.loads(done.stdout)["problems"]] == ["tiny.yaml:9"]
+    assert "tiny.yaml:9: " in done.stderr and "no such file" in done.stderr
     assert not user.home.root.exists()
 
 

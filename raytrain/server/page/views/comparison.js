@@ -163,7 +163,9 @@ function Ranking({ comparison }) {
   const [first, ...further] = measures.map(scoreColumn);
   const columns = [
     textColumn("Row", rowNumber),
-    ...(comparison.is_by_name ? [textColumn("Name", (row) => html`<span class="name">${row.label}</span>`)] : []),
+    ...(comparison.is_by_name
+      ? [textColumn("Name", (row) => html`<span class="name">${row.label}</span>`)]
+      : []),
     first,
     numberColumn("Behind by", (row) => describeGap(row.gap)),
     ...further,
