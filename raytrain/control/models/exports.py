@@ -62,6 +62,7 @@ def with_provenance(home: Home, store: Store, run_id: str, export: Export) -> Ex
     spec = card.shareable(without_preparation_key(store.runs.spec(run_id)))
     facts = provenance.shareable(provenance.of(home, store, run_id))
     values = {"run": run_id, "step": export.step, "spec": spec} | msgspec.to_builtins(facts)
+    del values["libraries"]  # Only a command has them.
     for source in values["sources"]:
         if not source["counts"]:  # An earlier release counted nothing, and its runs' exports stay the same.
             for name in ("cleaning", "counts", "is_counted_whole"):
