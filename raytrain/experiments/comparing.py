@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from statistics import fmean, stdev
+from statistics import fmean, median_low, stdev
 from typing import Any, Literal
 
 from raytrain.experiments.data_differences import data_notes
@@ -260,8 +260,11 @@ def _overlays(
 ) -> list[Overlay]:
     curves = []
     for group in groups:
-        furthest = max(each.tokens for each in counted(group))
-        curves.append([curve_of(each.id) for each in counted(group) if each.tokens == furthest])
+        runs = counted(group)
+        # Timed seeds end at different steps, and the one that got furthest would flatter its row.
+        choose = median_low if all(each.time_in_steps for each in runs) else max
+        tokens = choose([each.tokens for each in runs])
+        curves.append([curve_of(each.id) for each in runs if each.tokens == tokens])
     overlays = []
     axis: Literal["tokens", "step"] = "step" if any(group[0].is_command for group in groups) else "tokens"
     # A training loss is for each token, so it cannot be overlaid across tokenizers.

@@ -237,3 +237,21 @@ def test_two_held_out_sets_are_two_rows_though_files_and_settings_are_equal(ours
     assert [row.score for row in comparison.rows] == [3, 5]
     assert comparison.verdict.kind == "refused"
     assert cause in comparison.verdict.message
+
+
+def test_timed_runs_are_equally_long_only_on_the_same_hardware():
+    fast = runs(1, [3], tokens=2000, steps=20, time_in_steps="60 s on 2 cores")
+    slow = runs(2, [4], tokens=1000, steps=10, time_in_steps="60 s on 2 cores")
+    assert compared(fast + slow).verdict.message.endswith("The runs had equal time: 60 s on 2 cores.")
+    elsewhere = [replace(slow[0], time_in_steps="60 s on 1 core")]
+    told = compared(fast + elsewhere).verdict.message
+    assert told.endswith("unequal length: 60 s on 2 cores for lr=1; 60 s on 1 core for lr=2.")
+
+
+def test_the_curve_of_timed_seeds_is_that_of_the_middle_one():
+    seeds = [
+        run(1, seed, 3, tokens=tokens, time_in_steps="60 s") for seed, tokens in enumerate([900, 500, 700])
+    ]
+    asked = []
+    compare(seeds, lambda run_id: asked.append(run_id) or [])
+    assert asked == ["1-2"]
