@@ -1,8 +1,12 @@
 """A fork goes on as its parent began, also where the rules have changed since."""
 
+import pytest
+
 from raytrain.control.models.forks import Parent, resolve_fork
 from raytrain.data.loading.plans import DataPlan, PlannedSource
+from raytrain.errors import SpecError
 from raytrain.spec import parse_spec
+from raytrain.spec.budgets import with_samples
 from raytrain.spec.configs import adopt, config_of
 from tests.support.samples import tiny_spec
 
@@ -41,3 +45,21 @@ def test_a_setting_that_the_parent_ignored_takes_no_effect_in_what_goes_on_from_
         tiny_spec("old", overrides=["model={from: run}"]), config_of(theirs, 256) | {"model_type": "llama"}
     )
     assert adopt(tuned, BASE).model.config["rope_parameters"] == {"rope_theta": 5e5}
+
+
+def test_a_fork_of_a_run_in_epochs_keeps_its_mixture_and_needs_more_to_train():
+    submitted = tiny_spec("old", "other", overrides=["train.epochs=1"])
+    parent = parent_of(with_samples(submitted, [30, 10]), 3)
+
+    def forked(change):
+        return resolve_fork(tiny_spec("old", "other", overrides=[change]), parent, submitted)
+
+    assert [source.weight for source in forked("train.steps=50").data.sources] == [30, 10]
+    assert forked("train.epochs=2").train.epochs == 2
+    with pytest.raises(SpecError, match=r"nothing to train: raise train\.epochs"):
+        forked("train.epochs=1")
+
+
+def test_a_fork_of_a_timed_run_goes_by_its_own_clock():
+    parent = tiny_spec("old", overrides=["train.time=60", "train.pace=[[1, 0, 50]]"])
+    assert resolve_fork(parent.model_copy(deep=True), parent_of(parent, 3), parent).train.pace is None

@@ -76,6 +76,14 @@ def _with_its_own_budget(spec: Spec, parent: Parent) -> Spec:
         values["train"].pop("pace", None)
     if spec.is_budget_open:
         values["train"].setdefault("batch_size", theirs.batch_size)
+    old_sources = parent.spec.data.sources
+    if len(spec.data.sources) > 1 and spec.train.epochs and not theirs.epochs:
+        raise SpecError.at(("train", "epochs"), "the parent mixed its sources by weight: give train.tokens")
+    has_the_same_sources = [each.name for each in spec.data.sources] == [each.name for each in old_sources]
+    if theirs.epochs and not spec.train.epochs and has_the_same_sources and len(old_sources) > 1:
+        # With other weights than those that the epochs came to, each source would lose its place.
+        for source, old_source in zip(values["data"]["sources"], old_sources, strict=True):
+            source.setdefault("weight", old_source.weight)
     if parent.step == parent.spec.planned_steps:
         for key in ("time", "epochs"):
             if 0 < (getattr(spec.train, key) or 0) <= (getattr(theirs, key) or 0):
