@@ -50,8 +50,19 @@ start_ray() {
     --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 "$@"
 }
 
+on_the_other_nodes() {
+  local others=$((SLURM_JOB_NUM_NODES - 1)) their_gpus=()
+  # With --gpus, a step would ask for the job's total, [TYPE:]COUNT, and the other nodes have only their part.
+  if [[ ${SLURM_GPUS:-} =~ ^([^,]*:)?([0-9]+)$ ]]; then
+    read_allocation
+    their_gpus=(--gpus="${BASH_REMATCH[1]}$((BASH_REMATCH[2] - gpus))")
+  fi
+  exec srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" \
+    --cpus-per-task="$SLURM_CPUS_PER_TASK" "${their_gpus[@]}" "$@"
+}
+
 start_cluster() {
-  local port=$((20000 + SLURM_JOB_ID % 10000)) others=$((SLURM_JOB_NUM_NODES - 1))
+  local port=$((20000 + SLURM_JOB_ID % 10000))
   RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
   export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0
   export RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO=0 scratch
@@ -63,8 +74,7 @@ start_cluster() {
     (: <>"/dev/tcp/${address%:*}/$port") 2>/dev/null && break
     sleep 1
   done
-  srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" --cpus-per-task="$SLURM_CPUS_PER_TASK" \
-    bash -c 'start_ray "$@"' bash --address="$address" &
+  on_the_other_nodes bash -c 'start_ray "$@"' bash --address="$address" &
   ray_processes+=($!)
 }
 

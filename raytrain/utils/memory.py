@@ -1,6 +1,7 @@
 """This machine's memory as this process may use it. psutil alone knows nothing of a cgroup's limit."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -54,7 +55,14 @@ def oom_kills() -> int:
 
 
 def private_bytes(process: psutil.Process) -> int:
-    """Without mapped files, which all workers share and the kernel can drop."""
+    """Its part of the memory that no file backs, so a page that forks share counts once in their sum."""
+    with suppress(OSError):
+        share = re.search(
+            r"^Pss_Anon: +(\d+) kB", (PROC / f"{process.pid}/smaps_rollup").read_text(), re.MULTILINE
+        )
+        if share:
+            return int(share[1]) * 1024
+    # Linux before 5.3 does not tell that, and no kernel tells it of another account's process.
     info = process.memory_info()
     return int(info.rss - getattr(info, "shared", 0))
 

@@ -1,6 +1,8 @@
 """The deployment files and the examples, held against their tools' own schemas."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -82,3 +84,25 @@ def test_the_image_gets_what_the_wheel_is_built_from_and_nothing_unnamed():
     folders = {Path(path).parts[0] for path in [*wheel["packages"], *wheel["force-include"]]}
     assert patterns[0] == "*"
     assert {f"!{name}" for name in [*folders, "pyproject.toml", "README.md", "LICENSE"]} <= set(patterns)
+
+
+def test_root_makes_the_gpus_device_files_for_a_unit_that_may_gain_no_privileges():
+    lines = (CLUSTER / "raytrain.service").read_text().splitlines()
+    as_root = [Path(line.split()[0]).name for line in lines if line.startswith("ExecStartPre=-+")]
+    assert as_root == ["nvidia-smi", "nvidia-modprobe"]
+
+
+@pytest.mark.parametrize(("total", "asked"), [("8", ["--gpus=5"]), ("a100:4", ["--gpus=a100:1"]), ("", [])])
+def test_the_other_nodes_step_asks_only_for_their_part_of_the_jobs_gpus(tmp_path, total, asked):
+    (tmp_path / "srun").write_text('#!/bin/sh\necho "$@"')
+    (tmp_path / "srun").chmod(0o755)
+    script = (CLUSTER / "slurm.sbatch").read_text()
+    functions = re.findall(r"^\w+\(\) {$.*?^}$", script, re.MULTILINE | re.DOTALL)
+    environment = {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "CUDA_VISIBLE_DEVICES": "0,1,2",
+        "SLURM_GPUS": total,
+    }
+    command = ["bash", "-c", "\n".join([*functions, "on_the_other_nodes true"])]
+    options = subprocess.check_output(command, env=environment, text=True).split()
+    assert [option for option in options if option.startswith("--gpus")] == asked

@@ -46,14 +46,15 @@ def scraped(service):
 def test_every_panel_has_data_from_a_real_run(service, tmp_path, monkeypatch, pytestconfig):
     # As the .deb lays it out: the program on the path is a wrapper that fails for an ordinary user.
     layout = {
-        "sbin/grafana": "#!/bin/sh\nexit 1",
-        "share/grafana/bin/grafana": GRAFANA_STAND_IN,
-        "share/grafana/conf/defaults.ini": "",
+        "usr/sbin/grafana": "#!/bin/sh\nexit 1",
+        "usr/share/grafana/bin/grafana": GRAFANA_STAND_IN,
+        "usr/share/grafana/conf/defaults.ini": "",
+        "var/lib/grafana/plugins-bundled/prometheus/plugin.json": "",
     }
     for name, text in layout.items():
         (path := tmp_path / name).parent.mkdir(parents=True)
         path.write_text(text), path.chmod(0o755)
-    monkeypatch.setitem(service.env, "PATH", f"{tmp_path}/sbin:{os.environ['PATH']}")
+    monkeypatch.setitem(service.env, "PATH", f"{tmp_path}/usr/sbin:{os.environ['PATH']}")
     example = pytestconfig.rootpath / "examples/own_code/my_model.py"  # it logs a metric of its own
     own_loss = f"loss.factory={example}:loss", "loss.options={z_weight: 0}"
     scored = f"eval={{tasks: [{write_records(tmp_path / 'quiz.jsonl', questions(3))}], every: 20}}"
@@ -98,6 +99,7 @@ def test_every_panel_has_data_from_a_real_run(service, tmp_path, monkeypatch, py
             assert [each["metric"]["metric"] for each in query("raytrain_run_custom")] == ["mean_z"]
             grafana = json.load(urlopen(urls["grafana"]))
             assert grafana["RAYTRAIN_PROMETHEUS"] == urls["prometheus"]
+            assert Path(grafana["GF_PATHS_BUNDLED_PLUGINS"], "prometheus").is_dir()
             assert grafana["GF_AUTH_ANONYMOUS_ENABLED"] == "false"
             assert grafana["GF_SECURITY_ADMIN_PASSWORD"] == password
             assert Path(grafana["RAYTRAIN_BOARDS"], "run.json").exists()

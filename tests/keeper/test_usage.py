@@ -2,14 +2,17 @@
 
 import os
 import subprocess
+import sys
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from raytrain.keeper.usage import UsageMeter
 from raytrain.runtime.cluster import gpus
 from raytrain.types.commands import Grant
 from raytrain.types.status import GpuProcess
+from raytrain.utils.memory import private_bytes
 
 GIB = 2**30
 GRANT = Grant(
@@ -52,3 +55,17 @@ def test_a_process_from_no_queue_is_named_with_its_user():
     used_by = dict.fromkeys(owners, GIB)
     card = gpus.GpuReading("A", memory_bytes=16 * GIB, used_bytes=3 * GIB, used_by=used_by, owners=owners)
     assert card.foreign_processes(our_pids={7}, our_limit=GIB) == [GpuProcess(9, "carol", "python", GIB)]
+
+
+def test_memory_that_forks_share_counts_once():
+    script = """import os, sys
+held = bytearray(b"x") * 2**26
+if all(os.fork() for _ in range(4)):
+    print(flush=True)
+sys.stdin.read()"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-I", "-c", script], **pipes) as command:
+        command.stdout.readline()
+        parent = psutil.Process(command.pid)
+        total = sum(map(private_bytes, [parent, *parent.children()]))
+    assert 2**26 < total < 2**27

@@ -78,6 +78,22 @@ def test_gpus_are_numbered_as_cuda_numbers_them(nvml, monkeypatch, visible, card
     assert read_gpus(len(cards)) == [GpuReading(f"card {n}", 95, 10, {}, label=name) for n, name in labelled]
 
 
+def test_an_index_stands_for_the_mig_slice_that_a_container_was_given(nvml, monkeypatch):
+    def slice_of(card, index):
+        if index != 2:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return f"{card}, slice {index}"
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMigMode", lambda card: [int(card == 0)] * 2)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMaxMigDeviceCount", lambda _: 7)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMigDeviceHandleByIndex", slice_of)
+    nvml("DeviceGetMemoryInfo", "NO_PERMISSION", 0)
+    assert read_gpus(3)[:2] == [
+        GpuReading("card 0, slice 2", 95, 10, {}, label="0"),
+        GpuReading("card 1", 95, 10, {}, label="1"),
+    ]
+
+
 @pytest.mark.parametrize(
     ("call", "error", "card", "drained"),
     [

@@ -122,7 +122,21 @@ def read_sensors(index: int) -> dict[str, float]:
 
 def _handle_of(index: int) -> Any:
     get_handle = _visible_gpus()[index]
-    return get_handle()
+    return _as_cuda_sees(get_handle())
+
+
+def _as_cuda_sees(handle: Any) -> Any:
+    """NVML lists a card that is divided by MIG as a whole, and CUDA takes the first slice that it may use."""
+    try:
+        mode, _ = pynvml.nvmlDeviceGetMigMode(handle)
+    except pynvml.NVMLError:  # The card has no MIG, or this is a slice already.
+        return handle
+    if mode != pynvml.NVML_DEVICE_MIG_ENABLE:
+        return handle
+    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        with suppress(pynvml.NVMLError):  # No slice has this index, or it is another container's.
+            return pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
+    raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
 
 
 def _visible_gpus() -> list[_GetHandle]:
@@ -158,7 +172,7 @@ def _find_gpu(label: str, all_gpus: list[_GetHandle]) -> _GetHandle | None:
 
 def _read_gpu(get_handle: _GetHandle, label: str) -> GpuReading | str:
     try:
-        handle = get_handle()
+        handle = _as_cuda_sees(get_handle())
         used_by = _memory_by_pid(handle)
         name = pynvml.nvmlDeviceGetName(handle)
         capability = _compute_capability(handle)

@@ -138,6 +138,13 @@ def _address(port: int | None) -> str:
         raise RaytrainError(f"cannot listen on port {port}: {os.strerror(error.errno or 0)}") from None
 
 
+def _bundled_plugins(installed: Path) -> Path:
+    """From Grafana 13.2, Prometheus is one of them. The .deb moves them from /usr/share to /var."""
+    own = installed / "data/plugins-bundled"
+    moved = (installed / "../../../var/lib/grafana/plugins-bundled").resolve()
+    return moved if not os.path.isdir(own) and os.path.isdir(moved) else own  # noqa: PTH112  (never raises)
+
+
 def _end_with_its_children(process: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGTERM)
@@ -175,6 +182,7 @@ class _Servers:
             "GF_PATHS_PROVISIONING": str(own / "provisioning"),
             "GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH": str(own / "boards/cluster.json"),
             **{f"GF_PATHS_{name.upper()}": str(own / name) for name in ("data", "logs", "plugins")},
+            "GF_PATHS_BUNDLED_PLUGINS": str(_bundled_plugins(installed)),
             "RAYTRAIN_PROMETHEUS": prometheus,
             "RAYTRAIN_BOARDS": str(own / "boards"),
         }
