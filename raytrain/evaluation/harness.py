@@ -1,5 +1,6 @@
 """A task as lm-eval defines it. That makes the texts, in a process of its own, and raytrain scores them."""
 
+import random
 import subprocess
 import sys
 import threading
@@ -11,13 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from raytrain.errors import DataError, RaytrainError
-from raytrain.evaluation.tasks import Form, Item, ReadTask, loaded, require_small
+from raytrain.evaluation.tasks import MAX_NAMED_CHARS, Form, Item, ReadTask, loaded, require_small
 from raytrain.spec.sections.evaluation import Scored
 from raytrain.utils.formatting import plural
 
 MAX_SECONDS = 1800
+LM_EVAL_SEED = 0
+LM_EVAL_NUMPY_SEED = 1234
 _FORMS: dict[str, Form] = {
     "multiple_choice": "choices",
     "loglikelihood": "last_word",
@@ -54,6 +58,9 @@ def _asked(name: str, *settings: int | None) -> ReadTask:
 def _build(name: str, limit: int | None, shots: int | None, seed: int, context: int) -> ReadTask:
     from lm_eval.tasks import TaskManager
 
+    # Some tasks shuffle their choices or draw their items while they load.
+    random.seed(LM_EVAL_SEED)
+    np.random.seed(LM_EVAL_NUMPY_SEED)
     manager = TaskManager(include_defaults=not name.startswith("/"))
     if not (Path(name).is_file() if name.startswith("/") else name in manager.all_tasks):
         raise DataError(f"it has no such task; `lm-eval ls tasks` lists them. For a folder, write ./{name}")
@@ -83,7 +90,9 @@ def _build(name: str, limit: int | None, shots: int | None, seed: int, context: 
         for item in own if means == {False} else ():
             item.weight = 1 / len(own)
         items += own
-        require_small(name, len(items), sum(item.chars for item in items))
+        require_small(name, len(items), sum(item.chars for item in items), MAX_NAMED_CHARS)
+    if not any(item.chars for item in items):
+        raise DataError("it has no text")
     departures = []
     if spared:
         departures.append(
@@ -145,9 +154,23 @@ def _form_of(task: Any) -> Form:
     if config.output_type not in _FORMS:
         raise DataError(f"{config.task} has the model generate text, and raytrain scores likelihoods")
     metrics = {each["metric"] for each in config.metric_list or ()}
-    if config.process_results or task.multiple_target or "acc_mutual_info" in metrics:
-        raise DataError(f"{config.task} has its own way to score, so run lm-eval on an export")
+    has_own_scoring = config.process_results and config.output_type != "loglikelihood_rolling"
+    if has_own_scoring or task.multiple_target or "acc_mutual_info" in metrics:
+        raise _scores_by_itself(task)
     return _FORMS[config.output_type]
+
+
+def _scores_by_itself(task: Any) -> DataError:
+    return DataError(f"{task.config.task} has its own way to score, so run lm-eval on an export")
+
+
+def _bytes_of(task: Any, record: Any) -> int:
+    """A corpus's own scoring may only count the bytes, as wikitext does before it tidies the text."""
+    log_likelihood = -1.5
+    match task.process_results(record, [log_likelihood]).get("bits_per_byte"):
+        case (passed_on, int(size)) if passed_on == log_likelihood:
+            return size
+    raise _scores_by_itself(task)
 
 
 def _items_of(task: Any, limit: int | None, shots: int | None, seed: int) -> list[Item]:
@@ -163,7 +186,9 @@ def _items_of(task: Any, limit: int | None, shots: int | None, seed: int) -> lis
     for number, instances in by_document.items():
         requests, record = [("".join(e.args[:-1]), str(e.args[-1])) for e in instances], instances[0].doc
         if task.config.output_type != "multiple_choice":
-            items.append(Item(requests))
+            items.append(
+                Item(requests, lengths=[_bytes_of(task, record)] if task.config.process_results else [])
+            )
             continue
         choices = task.doc_to_choice(record)
         gold = task.doc_to_text(record) if task.multiple_input else task.doc_to_target(record)

@@ -43,11 +43,13 @@ def measure(
         np.bincount(encoded.requests, each, firsts[-1]) for each in (logs, misses, encoded.tokens)
     )
     if task.form == "corpus":
-        sizes = np.array([len(item.requests[0][1].encode()) for item in task.items], float)
+        sizes = np.array(
+            [sum(item.lengths) or len(item.requests[0][1].encode()) for item in task.items], float
+        )
         bits = -by_request / math.log(2)
         samples = {
             "loss": ItemValues(-by_request / np.maximum(1, tokens), tokens),
-            "bits_per_byte": ItemValues(bits / sizes, sizes),
+            "bits_per_byte": ItemValues(bits / np.maximum(1, sizes), sizes),
         }
         chance = {"loss": math.log(vocab), "bits_per_byte": math.log2(vocab) * tokens.sum() / sizes.sum()}
     else:

@@ -14,13 +14,16 @@ from raytrain.utils.scratch import scratch_folder
 TASK_VERSION = 2  # of the rules too: it is part of the hash, so a new one reuses no old score
 TASK_FILE = "task.json"
 MAX_CHARS, MAX_ITEMS = 64 * 2**20, 500_000
+MAX_NAMED_CHARS = 4 * MAX_CHARS  # for a task of lm-eval: MMLU repeats its shots for each of four choices
 Form = Literal["corpus", "choices", "pairs", "last_word"]
 
 
 class Item(Struct, array_like=True):
     requests: list[tuple[str, str]]  # a context, and the continuation that is scored
     gold: int = 0
-    lengths: list[int] = []  # of the choices, in characters
+    lengths: list[
+        int
+    ] = []  # of the choices, in characters; or of a document in bytes, if its task counts them
     weight: float = 1.0  # where a group's tasks count alike, whatever their size
 
     @property
@@ -51,10 +54,11 @@ def loaded(form: Form, items: list[Item], context: int) -> LoadedTask:
     return LoadedTask(form, items, context, 1 if has_only_spaces else TASK_VERSION)
 
 
-def require_small(name: str, items: int, chars: int) -> None:
-    if items > MAX_ITEMS or chars > MAX_CHARS:
+def require_small(name: str, items: int, chars: int, max_chars: int | None = None) -> None:
+    max_chars = max_chars or MAX_CHARS
+    if items > MAX_ITEMS or chars > max_chars:
         raise DataError(
-            f"{name}: a task has {MAX_ITEMS:,} items and {MAX_CHARS // 2**20} MiB of text at most; "
+            f"{name}: a task has {MAX_ITEMS:,} items and {max_chars // 2**20} MiB of text at most; "
             "`limit` takes its first items"
         )
 

@@ -12,6 +12,8 @@ import pytest
 
 from raytrain.errors import DataError
 from raytrain.evaluation import harness
+from raytrain.evaluation.tasks import Item
+from raytrain.spec.yaml_text import write_yaml
 from tests.support.models import DISTILGPT2, measured, needs_model, settings_for, task_in, write_model
 from tests.support.samples import documents, last_words, minimal_pairs, questions, write_records
 
@@ -173,3 +175,48 @@ def test_a_groups_mean_counts_its_tasks_alike(model, tmp_path, monkeypatch):
         of_lm_eval(model, "both", manager),
     )
     assert (ours.count, ours.metrics["acc"]) == (37, pytest.approx(theirs["results"]["both"]["acc,none"]))
+
+
+def test_a_task_that_shuffles_while_it_loads_has_lm_evals_order(model, tmp_path):
+    (tmp_path / "shuffling.py").write_text(
+        "import random, numpy\n"
+        "def shuffled(data):\n"
+        "    return data.select(numpy.random.permutation(random.sample(range(len(data)), 9)))\n"
+    )
+    config = config_for(write_records(tmp_path / "task.jsonl", questions(20)), "choices")
+    path = tmp_path / "own.yaml"
+    path.write_text(f"{write_yaml(config)}process_docs: !function shuffling.shuffled\n")
+    ours = harness._build(str(path), None, None, 0, 48).task
+    asked = of_lm_eval(model, str(path))["samples"]["own"]
+    assert [item.requests[0] for item in ours.items] == [tuple(each["arguments"][0]) for each in asked]
+
+
+def test_wikitext_has_lm_evals_bits_per_byte_despite_an_empty_page(model, tmp_path, monkeypatch):
+    from lm_eval.tasks import TaskManager
+
+    monkeypatch.chdir(tmp_path)
+    pages = [{"page": text} for text in ("A well @-@ known mill , ( old ) . ", "", *documents(2))]
+    write_dataset(
+        "EleutherAI/wikitext_document_level", "wikitext-2-raw-v1", ("train", "validation", "test"), pages
+    )
+    folder = Path(inspect.getfile(TaskManager)).with_name("wikitext")
+    manager = TaskManager(include_path=str(folder), include_defaults=False)
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", lambda **_: manager)
+    ours = measured(model, harness._build("wikitext", None, None, 0, 48).task).score
+    write_dataset(
+        "EleutherAI/wikitext_document_level",
+        "wikitext-2-raw-v1",
+        ("train", "validation", "test"),
+        [page for page in pages if page["page"]],
+    )
+    theirs = of_lm_eval(model, "wikitext", manager)["results"]["wikitext"]
+    assert ours.metrics["bits_per_byte"] == pytest.approx(theirs["bits_per_byte,none"], rel=1e-4)
+
+
+def test_a_named_task_may_be_as_large_as_five_shot_mmlu(tmp_path, monkeypatch):
+    """That has 14,042 items, each with about 3,100 characters before each of 4 choices."""
+    item = Item([("x" * 3100, " A")] * 4)
+    monkeypatch.setattr(harness, "_items_of", lambda *_: [item] * 14_042)
+    config = config_for(write_records(tmp_path / "task.jsonl", questions(3)), "choices")
+    (tmp_path / "own.yaml").write_text(json.dumps(config))
+    assert len(harness._build(str(tmp_path / "own.yaml"), None, 5, 0, 48).task.items) == 14_042
