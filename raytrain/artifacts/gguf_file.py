@@ -1,9 +1,8 @@
-"""An export as one GGUF file, for llama.cpp. As a program, it takes the arguments of `write_gguf`."""
+"""An export as one GGUF file, for llama.cpp."""
 
 import json
 import math
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +19,17 @@ Array = np.ndarray[Any, Any]
 _BY_NAME = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 _ARCHITECTURES = {name: _BY_NAME[family.gguf] for name, family in FAMILIES.items() if family.gguf}
 _FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0}
-REFUSED = 2  # the program's exit code
 
 
-def write_gguf(folder: Path, target: Path, quantization: str, name: str) -> None:
+def write_gguf(folder: Path, target: Path, quantization: str, name: str, chats: Sequence[str] = ()) -> None:
+    """`chats` are a few that the model's template has rendered. Without any, it is written without one."""
     config = json.loads((folder / "config.json").read_bytes())
     _check(config)
     architecture = _ARCHITECTURES[config["model_type"]]
     writer = gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[architecture])
-    writer.add_name(name)
+    # llama.cpp changes how it tokenizes by words in the name, such as "phi-3", so the run's is the base name.
+    writer.add_name("raytrain model")
+    writer.add_basename(name)
     writer.add_file_type(_FILE_TYPES[quantization])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, config)
@@ -37,7 +38,7 @@ def write_gguf(folder: Path, target: Path, quantization: str, name: str) -> None
         for each in (config, json.loads((folder / "generation_config.json").read_bytes()))
     )
     stops = [int(number) for each in ends if each is not None for number in np.atleast_1d(each)]
-    add_tokenizer(writer, folder, config["vocab_size"], stops)
+    add_tokenizer(writer, folder, config["vocab_size"], stops, chats)
     # The header comes first, so the tensors are listed, and then converted one at a time.
     for tensor_name, values in _tensors(folder, config):
         kind = _kind_of(values, quantization)
@@ -135,11 +136,3 @@ def _kind_of(values: Array, quantization: str) -> Kind:
     if values.ndim == 1:
         return Kind.F32
     return Kind.Q8_0 if quantization == "q8_0" and not values.shape[1] % 32 else Kind.F16
-
-
-if __name__ == "__main__":
-    try:
-        write_gguf(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3], sys.argv[4])
-    except BadInput as refusal:
-        print(refusal, file=sys.stderr)
-        sys.exit(REFUSED)

@@ -9,10 +9,11 @@ import huggingface_hub
 import pytest
 from safetensors.numpy import load_file
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from raytrain.artifacts.gguf_file import write_gguf
 from raytrain.artifacts.gguf_tokenizer import _SPLITS
+from raytrain.control.models.gguf_conversion import convert
 from raytrain.data.tokenizers.store import _from_backend, bytes_tokenizer, load_pretrained
 from raytrain.errors import BadInput
 from tests.support.llama_cpp import TEXTS, assert_the_same, llama_server
@@ -82,6 +83,36 @@ def test_each_family_and_kind_of_tokenizer(tmp_path, family, tokenizer, changes)
         assert_the_same(ask, folder, "The miller counts the", 6)
 
 
+def transformers_llama(*added):
+    """As transformers 5's LlamaTokenizer, which puts a space at the start of a text alone."""
+    tokenizer = Tokenizer.from_str(sentencepiece().definition)
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.add_tokens(list(added))
+    return _from_backend(tokenizer)
+
+
+@needs("llama-server")
+@pytest.mark.long
+@pytest.mark.parametrize("start", ["{{ bos_token }}", ""])
+def test_each_turn_of_a_chat_has_its_ids_whatever_the_run_is_called(tmp_path, start):
+    template = start + "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}\n{% endfor %}The"
+    folder = write_model(tmp_path / "model", "llama", transformers_llama().with_chat_template(template))
+    convert(folder, file := tmp_path / "model.gguf", "f16", "delphi-3")
+    chat = [{"role": role, "content": "The miller counts."} for role in ("user", "assistant", "user")]
+    with llama_server(file) as ask:
+        prompt = ask("/apply-template", messages=chat)["prompt"]
+        ids = ask("/tokenize", content=prompt, add_special=True)["tokens"]
+    trained_on = AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, add_generation_prompt=True)
+    assert ids == trained_on["input_ids"]
+
+
+def test_a_base_model_whose_ids_llama_cpp_cannot_give_is_refused(tmp_path):
+    folder = write_model(tmp_path / "model", "llama", transformers_llama("<word>"))
+    with pytest.raises(BadInput, match="other ids"):
+        write_gguf(folder, tmp_path / "model.gguf", "f16", "test")
+
+
 @needs("llama-server")
 @needs_model(SMOLLM2)
 @pytest.mark.long
@@ -91,7 +122,7 @@ def test_a_real_chat_model_answers_the_same_and_stops(tmp_path):
     for name, text in load_pretrained(str(folder)).files.items():
         (folder / name).write_text(text)
     AutoModelForCausalLM.from_pretrained(source, dtype="float32").save_pretrained(folder)
-    write_gguf(folder, file := tmp_path / "model.gguf", "f16", "test")
+    convert(folder, file := tmp_path / "model.gguf", "f16", "test")
     with llama_server(file) as ask:
         answer = assert_the_same(
             ask, folder, [{"role": "user", "content": "What is the capital of France?"}], 20

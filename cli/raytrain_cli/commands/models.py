@@ -1,6 +1,7 @@
 """A run's model: as a folder, as text, and on the Hub."""
 
 import math
+import shlex
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -18,6 +19,7 @@ from raytrain_cli.output import print_json, say, tell
 from raytrain_cli.views.runs import hub_line
 
 commands = typer.Typer()
+GGUF_HEADER_BYTES = 2**25  # The largest vocabularies take a third of this.
 Quant = Annotated[
     Quantization | None, typer.Option(help="Of the GGUF file. Default: f16.", case_sensitive=False)
 ]
@@ -59,6 +61,8 @@ def export(
         print_json({"id": found.id, "step": step, "path": str(folder.resolve())})
     else:
         say(f"Exported step {step:,} of run {found.id} to {folder}")
+        if gguf:
+            say(f"Run it with: {shlex.join(_llama_cpp_command(folder))}")
 
 
 @commands.command()
@@ -148,6 +152,15 @@ def files(
         print_json({"paths": paths})
     else:
         say("\n".join(paths))
+
+
+def _llama_cpp_command(file: Path) -> list[str]:
+    """llama-cli always chats, and would wrap a base model's prompt in a template that it has never seen."""
+    with file.open("rb") as opened:
+        is_chat_model = b"tokenizer.chat_template" in opened.read(GGUF_HEADER_BYTES)
+    if is_chat_model:
+        return ["llama-cli", "-m", str(file)]
+    return ["llama-completion", "-m", str(file), "-n", "100", "-p", "Once upon a time"]
 
 
 def _gguf(form: str, quant: Quantization | None) -> Quantization | None:

@@ -83,19 +83,29 @@ def put_into(folder: Path, export: Export) -> None:
             file.seek(0)
 
 
-def as_gguf(home: Home, run: Run, export: Export, quantization: Quantization) -> dict[str, BinaryIO]:
+def as_gguf(
+    home: Home, store: Store, run: Run, export: Export, quantization: Quantization
+) -> dict[str, BinaryIO]:
     """A subprocess converts the model, so that the API neither stalls nor grows in memory."""
     with _conversion_slots, scratch_folder(home.scratch) as folder:
         put_into(folder, export)
+        if not _knows_chats(store, run.id):
+            (folder / "chat_template.jinja").unlink(missing_ok=True)
         target = folder / gguf_name(quantization)
         arguments = [str(folder), str(target), str(quantization), run.name.replace("\0", "")]
-        command = [sys.executable, "-P", "-m", "raytrain.artifacts.gguf_file", *arguments]
+        command = [sys.executable, "-P", "-m", "raytrain.control.models.gguf_conversion", *arguments]
         result = subprocess.run(command, capture_output=True, check=False)
         if result.returncode:
             cause = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             error_type = BadInput if result.returncode == 2 else RaytrainError
             raise error_type(f"run {run.id} cannot be a GGUF file: {cause}")
         return {target.name: target.open("rb")}
+
+
+def _knows_chats(store: Store, run_id: str) -> bool:
+    """New weights that have seen only plain text may have a template, which came with their tokenizer."""
+    plan = DataPlan.from_json(store.runs.data_plan(run_id))
+    return bool(plan.base_model) or any(source.examples for source in plan.sources)
 
 
 def published_code(home: Home, store: Store, run_id: str, include: Sequence[str] = ()) -> PublishedCode:
@@ -137,7 +147,7 @@ def open_publication(
         contents[CODE_FILE] = zipped({name: sources[name] for name in code.modules})
     files: dict[str, BinaryIO] = {name: io.BytesIO(content) for name, content in contents.items()}
     if gguf:
-        files |= as_gguf(home, run, export, gguf)
+        files |= as_gguf(home, store, run, export, gguf)
     return with_provenance(home, store, run_id, Export(export.step, export.files | files))
 
 

@@ -78,7 +78,7 @@ def model_routes(home: Home, store: Store) -> APIRouter:
         export = open_model(home, store, run_id, None if step is None else str(step), adapter)
         if gguf:
             with closing(export):
-                export = Export(export.step, as_gguf(home, store.views.get(run_id), export, gguf))
+                export = Export(export.step, as_gguf(home, store, store.views.get(run_id), export, gguf))
         return _download_model(run_id, export if gguf else with_provenance(home, store, run_id, export))
 
     @router.get("/gguf", response_class=StreamingResponse, **OWNER)
@@ -87,7 +87,7 @@ def model_routes(home: Home, store: Store) -> APIRouter:
     ) -> Response:
         """As `/model` with `gguf`, but the file itself."""
         with closing(open_model(home, store, run_id, None if step is None else str(step))) as export:
-            (file,) = as_gguf(home, store.views.get(run_id), export, quantization).values()
+            (file,) = as_gguf(home, store, store.views.get(run_id), export, quantization).values()
         headers = {
             "Content-Disposition": f'attachment; filename="{run_id}-step-{export.step}-{quantization}.gguf"'
         }
