@@ -14,6 +14,9 @@ class Question(Struct, frozen=True):
     top_p: float
     seed: int | None
     stops: list[str]
+    ids: list[int] | None = None  # in place of the prompt
+    echo: bool = False  # The answer begins with the prompt.
+    logprobs: int | None = None  # Each token gets its log-probability, and so many alternatives.
 
 
 class InferenceRequest(Struct, frozen=True):
@@ -31,7 +34,17 @@ class AnswerEnd(Struct, frozen=True):
     truncated_tokens: int  # of the prompt's start, which the model did not see
 
 
+class ScoredToken(Struct, frozen=True, array_like=True):
+    """A log-probability is None if it is not finite."""
+
+    text: str
+    offset: int  # in the prompt's text and the answer's, end to end
+    logprob: float | None = None
+    likeliest: list[tuple[str, float | None]] | None = None  # None for a prompt's first token
+
+
 class Reply(Struct, frozen=True, omit_defaults=True):
     text: str = ""
     ending: AnswerEnd | None = None
     refusal: str | None = None
+    tokens: list[ScoredToken] = []

@@ -1,7 +1,9 @@
 """Scoring, talking to and taking away the models of a real service."""
 
 import json
+import shlex
 import subprocess
+from types import SimpleNamespace
 
 import openai
 import psutil
@@ -17,6 +19,7 @@ from tests.support.tools import needs
 
 LEARNS = ("train.steps=60", "optimizer.lr=2e-2", "train.log_every=4", "model.dropout=0.1")
 CHAT = [{"role": "user", "content": "Who counts?"}, {"role": "assistant", "content": "The miller."}]
+TOOL = {"type": "function", "function": {"name": "count", "parameters": {}}}
 
 
 def unscored(curve):
@@ -171,6 +174,66 @@ def chatty(_shared_service):
     return base, service.finish(service.submit(*changes, "train.steps=80", "optimizer.lr=1e-2")).id
 
 
+def test_fields_that_ask_for_nothing_lists_and_token_ids_are_taken(service, chatty, tmp_path):
+    base, tuned = chatty
+    client = openai.OpenAI(base_url=f"{service.client.url}/v1", api_key=service.client.token, max_retries=0)
+    assert client.models.retrieve(f"{tuned}@80").id == f"{tuned}@80"
+    idle = {
+        "logit_bias": {},
+        "store": False,
+        "response_format": None,
+        "max_tokens": 4096,
+        "metadata": {"a": "b"},
+    }
+    for tools in ([], [TOOL]):
+        (choice,) = client.chat.completions.create(
+            model=tuned,
+            messages=[CHAT[0] | {"name": "ann"}],
+            temperature=0,
+            tools=tools,
+            logprobs=True,
+            **idle,
+        ).choices
+        assert (choice.message.content, choice.finish_reason) == ("The miller.", "stop")
+        assert "".join(each.token for each in choice.logprobs.content) == "The miller."
+
+    service.client.export(base, tmp_path)
+    texts = ["A café owner", "The old clock"]
+    ids = AutoTokenizer.from_pretrained(tmp_path)(texts).input_ids
+    asked = {"model": base, "temperature": 0, "max_tokens": 3, "echo": True, "logprobs": 2, "best_of": 1}
+    by_text, by_ids = (client.completions.create(prompt=each, **asked) for each in (texts, ids))
+    assert by_text.choices == by_ids.choices
+    assert by_ids.usage.total_tokens == sum(map(len, ids)) + 6
+    streamed = ["", ""]
+    for chunk in client.completions.create(prompt=texts, stream=True, **asked):
+        streamed[chunk.choices[0].index] += chunk.choices[0].text
+    for text, choice in zip(texts, by_ids.choices, strict=True):
+        assert choice.text == streamed[choice.index]
+        assert choice.text.startswith(text)
+        assert "".join(choice.logprobs.tokens) == choice.text
+        assert choice.logprobs.token_logprobs[0] is None
+    with pytest.raises(openai.BadRequestError, match="has the id 99999"):
+        client.completions.create(model=base, prompt=[99_999])
+
+
+def test_lm_evals_requests_give_the_likelihoods_of_an_evaluation(service, trained, quiz, tmp_path):
+    """The items are longer than the model's 32 positions."""
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+    service.client.export(trained, tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    task = task_in(quiz, limit=8)
+    requests = [item.requests[item.gold] for item in task.items]
+    prompts = [tokenizer.encode(context + answer) for context, answer in requests]
+    assert max(map(len, prompts)) > 33
+    body = LocalCompletionsAPI._create_payload(SimpleNamespace(model=trained), prompts)
+    answer = service.client._call(dict, "POST", "/completions", body)
+    lengths = [len(tokenizer.encode(context)) for context, _ in requests]
+    theirs = [value for value, _ in LocalCompletionsAPI.parse_logprobs(answer, ctxlens=lengths)]
+    ours = measured(tmp_path, task).score.metrics["log_likelihood"]
+    assert sum(theirs) / len(theirs) == pytest.approx(ours, rel=1e-4)
+
+
 def test_the_openai_client_and_the_command_stream_a_chat(service, chatty, tmp_path):
     base, tuned = chatty
     client = openai.OpenAI(base_url=f"{service.client.url}/v1", api_key=service.client.token, max_retries=0)
@@ -199,7 +262,9 @@ def test_the_openai_client_and_the_command_stream_a_chat(service, chatty, tmp_pa
     for more, cause in (
         ({"model": base}, "no chat template"),
         ({"n": 2}, "n: "),
-        ({"max_tokens": 10**6}, "2048"),
+        ({"tools": [TOOL], "tool_choice": "required"}, "call no tools"),
+        ({"logit_bias": {"7": 100}}, "does not support logit_bias"),
+        ({"store": True}, "does not support store"),
     ):
         with pytest.raises(openai.BadRequestError, match=cause):
             client.chat.completions.create(**{"model": tuned, "messages": CHAT[:1]} | more)
@@ -231,6 +296,25 @@ def test_llama_cpp_gives_the_ids_and_the_greedy_text_of_a_model_and_its_fine_tun
         assert (
             ask("/v1/chat/completions", messages=CHAT[:1], temperature=0)["choices"][0]["message"] == CHAT[1]
         )
+
+
+@needs("llama-server")
+def test_the_command_that_an_export_prints_suits_its_model(service, chatty, tmp_path):
+    outputs = [
+        service.cli("export", run, tmp_path / f"{run}.gguf", "--format", "gguf").stdout for run in chatty
+    ]
+    base, tuned = (shlex.split(output.partition("Run it with: ")[2]) for output in outputs)
+    assert tuned[:2] == ["llama-cli", "-m"]
+    base[-1] = "The miller"  # It has never seen the printed prompt's words.
+    options = ["--offline", "--threads", "1", "--temp", "0"]
+    said = subprocess.run([*base, *options], stdin=subprocess.DEVNULL, capture_output=True, text=True).stdout
+    sampled = service.client._call(
+        dict,
+        "POST",
+        "/completions",
+        {"model": chatty[0], "prompt": base[-1], "temperature": 0, "max_tokens": 3},
+    )
+    assert said.startswith(base[-1] + sampled["choices"][0]["text"])
 
 
 def test_a_folder_a_second_name_and_the_items_that_were_trained_on(service, tmp_path):

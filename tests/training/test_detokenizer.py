@@ -2,11 +2,13 @@
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, GPT2Tokenizer, PreTrainedTokenizerFast
 
+from raytrain.data.tokenizers.store import load_pretrained
 from raytrain.training.inference import process
 from raytrain.training.inference.detokenizer import Detokenizer
 from raytrain.types.inference import Question
+from tests.support.models import write_model
 
 PROMPT = "河边的小村里住着一"
 ANSWER = "位老人 a 🙂é"
@@ -55,3 +57,24 @@ def test_the_api_answers_with_none_of_the_prompt(tokenizer, prompt, monkeypatch)
     monkeypatch.setattr(process, "next_ids", lambda *arguments: iter(tokenizer.encode(ANSWER).ids))
     replies = process.answer(None, wrapped, Question(prompt, 8, 0, 1, None, []))
     assert "".join(reply.text for reply in replies) == "位老"
+
+
+def test_an_added_token_decodes_as_it_is():
+    tokenizer = byte_level()
+    tokenizer.add_tokens(["Zürich", "São Paulo", "東京"])
+    text = "Zürich, São Paulo, 東京 and Zü."
+    assert Detokenizer(tokenizer, []).text_of(tokenizer.encode(text).ids) == text
+
+
+@pytest.mark.parametrize(("family", "loader"), [("llama", AutoTokenizer), ("qwen2", PreTrainedTokenizerFast)])
+def test_so_it_does_for_transformers_on_an_export(tmp_path, family, loader):
+    """For qwen2, AutoTokenizer takes that family's decoder, whatever the files say."""
+    own = GPT2Tokenizer(vocab=byte_level().get_vocab(), merges=[])
+    own.add_tokens(["Zürich"])
+    own.save_pretrained(tmp_path / "own")
+    exported = loader.from_pretrained(
+        write_model(tmp_path / "model", family, load_pretrained(str(tmp_path / "own")))
+    )
+    ids = exported.encode("In Zürich, é.")
+    assert ids == own.encode("In Zürich, é.")
+    assert exported.decode(ids) == "In Zürich, é."

@@ -97,6 +97,27 @@ def leading_ids(tokenizer: Tokenizer) -> list[int]:
     return [token for token, _ in added]
 
 
+def spell_out_added_tokens(tokenizer: Tokenizer) -> bool:
+    """Makes each added token decode as its own text. Returns whether that took a change.
+
+    A byte-level decoder takes the letters of an added token for bytes, so it would garble "Zürich".
+    """
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    repairs = []
+    for number, token in tokenizer.get_added_tokens_decoder().items():
+        text = token.content
+        if text.isascii() or tokenizer.model.token_to_id(text) is not None:
+            continue
+        is_garbled = tokenizer.decode([number], skip_special_tokens=False) != text
+        ((spelling, _),) = as_bytes.pre_tokenize_str(text)
+        if is_garbled and tokenizer.decoder and tokenizer.decoder.decode([spelling]) == text:
+            pattern = "".join(f"\\x{{{ord(character):x}}}" for character in text)
+            repairs.append(decoders.Replace(Regex(rf"\A{pattern}\z"), spelling))
+    if repairs:
+        tokenizer.decoder = decoders.Sequence([*repairs, tokenizer.decoder])
+    return bool(repairs)
+
+
 class TokenizerStore:
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -244,6 +265,10 @@ def _stored(tokenizer: Tokenizer, end: str, files: dict[str, str]) -> StoredToke
     tokenizer.no_padding()
     if isinstance(tokenizer.model, models.BPE):
         tokenizer.model.dropout = None
+    if spell_out_added_tokens(tokenizer):
+        # A family's own class would put its usual decoder back.
+        config = json.loads(files["tokenizer_config.json"]) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        files = files | {"tokenizer_config.json": json.dumps(config, indent=2)}
     vocabulary = tokenizer.get_vocab(with_added_tokens=True)
     return StoredTokenizer(
         {**files, "tokenizer.json": tokenizer.to_str()}, max(vocabulary.values()) + 1, vocabulary[end]

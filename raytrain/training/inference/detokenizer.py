@@ -5,6 +5,8 @@ from itertools import groupby
 
 from tokenizers import Tokenizer
 
+from raytrain.data.tokenizers.store import spell_out_added_tokens
+
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 CONTEXT_IDS = 16  # Earlier ids are decoded too, because some tokenizers drop a space at the start of a text.
 
@@ -12,13 +14,18 @@ CONTEXT_IDS = 16  # Earlier ids are decoded too, because some tokenizers drop a 
 class Detokenizer:
     """The text that follows a prompt. A character that the ids leave unfinished is never given out."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], *, keeps_special_tokens: bool = False
+    ) -> None:
+        spell_out_added_tokens(tokenizer)  # An earlier release stored its tokenizers without that.
         self._tokenizer = tokenizer
         byte_ids = {byte: tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
         self._id_of_byte = {byte: token for byte, token in byte_ids.items() if token is not None}
         self._byte_of_id = {token: byte for byte, token in self._id_of_byte.items()}
         added = tokenizer.get_added_tokens_decoder()
-        self._special_ids = {token for token, entry in added.items() if entry.special}
+        self._special_ids = {
+            token for token, entry in added.items() if entry.special and not keeps_special_tokens
+        }
         self._go_on_from([token for token in prompt if token not in self._special_ids])
 
     def _go_on_from(self, ids: list[int]) -> None:
@@ -47,7 +54,7 @@ class Detokenizer:
         for is_bytes, run in groupby(self._ids, key=self._byte_of_id.__contains__):
             tokens = list(run)
             ids += self._valid_utf8(tokens) if is_bytes else tokens
-        return str(self._tokenizer.decode(ids))
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
     def _valid_utf8(self, byte_ids: Iterable[int]) -> list[int]:
         text = bytes(self._byte_of_id[token] for token in byte_ids).decode(errors="replace")

@@ -1,6 +1,6 @@
 """Tokens from a model, one at a time. It draws from a generator of its own, never from the training's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from inspect import signature
 from typing import Any
 
@@ -31,8 +31,12 @@ def next_ids(
     temperature: float,
     seed: int | None,
     top_p: float = 1.0,
+    on_logits: Callable[[torch.Tensor], None] = lambda _: None,
 ) -> Iterator[int]:
-    """Until an end token, which is never the first. A temperature of 0 always takes the likeliest."""
+    """Until an end token, which is never the first. A temperature of 0 always takes the likeliest.
+
+    `on_logits` gets the model's own logits before each draw.
+    """
     end_ids = {eos_id, *as_ids(model.config.eos_token_id), *as_ids(model.generation_config.eos_token_id)}
     stops = [each for each in end_ids if 0 <= each < vocab]
     generator = torch.Generator()
@@ -43,7 +47,8 @@ def next_ids(
     while True:
         with INFERENCE_LOCK:
             logits = predict(ids)
-        logits = logits[:vocab].float().cpu()
+        on_logits(logits)
+        logits = logits[:vocab].to("cpu", torch.float32, copy=True)
         if len(ids) == prompt_length:
             logits[stops] = -torch.inf
         ids.append(_choose(logits, temperature, top_p, generator))

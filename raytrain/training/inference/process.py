@@ -4,18 +4,21 @@ import os
 import resource
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 import psutil
 import torch
+from tokenizers import Tokenizer
 
 from raytrain.errors import BadInput
 from raytrain.training.inference.detokenizer import Detokenizer
 from raytrain.training.inference.generation import next_ids, prompt_ids
+from raytrain.training.inference.logprobs import TokenScorer
 from raytrain.training.models.exported import load_exported, load_tokenizer, positions_of, try_the_cache
 from raytrain.types.inference import (
     MAX_CONTEXT,
@@ -35,12 +38,23 @@ WORKING_BYTES = 2**31  # besides the weights
 
 def answer(model: Any, tokenizer: Any, question: Question) -> Iterator[Reply]:
     deadline = time.monotonic() + MAX_SECONDS
-    whole_prompt = _prompt(tokenizer, question)
-    ids = whole_prompt[-min(MAX_CONTEXT, positions_of(model)) :]
-    detokenizer = Detokenizer(tokenizer.backend_tokenizer, ids)
+    backend = tokenizer.backend_tokenizer
+    prompt = _prompt(tokenizer, question)
+    window = min(MAX_CONTEXT, positions_of(model))
+    scorer = None if question.logprobs is None else TokenScorer(backend, question.logprobs)
+    prompt_text, offsets = _text_and_offsets(backend, question, prompt)
+    if question.echo:
+        scored = scorer.of_prompt(model, prompt, offsets, window, deadline) if scorer and prompt else []
+        yield Reply(prompt_text, tokens=scored)
+
+    ids = prompt[-window:]
+    detokenizer = Detokenizer(backend, ids)
+    newest_logits = deque[torch.Tensor](maxlen=1)
+    offset = len(prompt_text)
     unsent = ""
+    scored = []
     count = 0
-    reason: Literal["stop", "length"] = "stop"
+    reason: Literal["stop", "length"] = "stop" if question.tokens else "length"
     draws = next_ids(
         model,
         ids,
@@ -49,9 +63,14 @@ def answer(model: Any, tokenizer: Any, question: Question) -> Iterator[Reply]:
         question.temperature,
         question.seed,
         question.top_p,
+        newest_logits.append,
     )
     for count, token in enumerate(islice(draws, question.tokens), start=1):
-        unsent += detokenizer.step(token)
+        if scorer:
+            scored = scorer.scored(newest_logits[0][None], [token], [offset])
+        new_text = detokenizer.step(token)
+        offset += len(new_text)
+        unsent += new_text
         stops_at = [unsent.index(stop) for stop in question.stops if stop in unsent]
         if stops_at:
             unsent = unsent[: min(stops_at)]
@@ -60,10 +79,24 @@ def answer(model: Any, tokenizer: Any, question: Question) -> Iterator[Reply]:
             reason = "length"
             break
         length = _length_before_any_stop(unsent, question.stops)
-        yield Reply(unsent[:length])
+        yield Reply(unsent[:length], tokens=scored)
         unsent = unsent[length:]
-    truncated = len(whole_prompt) - len(ids)
-    yield Reply(unsent, AnswerEnd(reason, len(whole_prompt), count, truncated))
+        scored = []
+    truncated = len(prompt) - len(ids)
+    yield Reply(unsent, AnswerEnd(reason, len(prompt), count, truncated), tokens=scored)
+
+
+def _text_and_offsets(tokenizer: Tokenizer, question: Question, ids: list[int]) -> tuple[str, list[int]]:
+    """Returns the prompt's text, and where each of its tokens begins, if the answer needs either."""
+    is_chat = not isinstance(question.prompt, str)
+    if is_chat or not (question.echo or question.logprobs is not None):
+        return "", []
+    if question.ids is None:
+        offsets = [start for start, _ in tokenizer.encode(question.prompt, add_special_tokens=False).offsets]
+        return str(question.prompt), [0] * (len(ids) - len(offsets)) + offsets
+    detokenizer = Detokenizer(tokenizer, [], keeps_special_tokens=True)
+    pieces = [detokenizer.step(token) for token in ids]
+    return "".join(pieces), list(accumulate(map(len, pieces[:-1]), initial=0))
 
 
 def _length_before_any_stop(text: str, stops: Sequence[str]) -> int:
@@ -75,6 +108,13 @@ def _length_before_any_stop(text: str, stops: Sequence[str]) -> int:
 
 
 def _prompt(tokenizer: Any, question: Question) -> list[int]:
+    if question.ids is not None:
+        if max(question.ids) >= len(tokenizer):
+            raise BadInput(
+                f"the prompt has the id {max(question.ids)}, and this model's tokenizer has "
+                f"{len(tokenizer):,} tokens: take the one that `raytrain export` writes"
+            )
+        return question.ids
     if isinstance(question.prompt, str):
         return prompt_ids(tokenizer.backend_tokenizer, question.prompt)
     if not tokenizer.chat_template:
