@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 Key = tuple[str | int, ...]
 
+LOSS_DIVERGED = "its loss diverged"  # the reason of a run that took all its steps, and ended far worse
 DIVERGED = "the run diverged"  # how the reason of such a failed run begins
 LEAKS = "the model sees tokens that it must not"  # how the reason of such a failed run begins
 

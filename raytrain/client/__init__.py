@@ -2,6 +2,7 @@
 
 from raytrain.client.analysis import AnalysisMethods
 from raytrain.client.command_sweeps import CommandSweepMethods
+from raytrain.client.drafts import DraftMethods
 from raytrain.client.evaluations import EvaluationMethods
 from raytrain.client.experiments import ExperimentMethods
 from raytrain.client.models import ModelMethods
@@ -15,6 +16,7 @@ class Client(
     ModelMethods,
     EvaluationMethods,
     ExperimentMethods,
+    DraftMethods,
     AnalysisMethods,
     ServiceMethods,
 ):

@@ -1,4 +1,4 @@
-"""Sweeps and forks."""
+"""Sweeps over a spec, and how two runs and their code differ."""
 
 import os
 import secrets
@@ -6,13 +6,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from raytrain.client.base import Base, SpecSource, loaded_spec
-from raytrain.client.origins import git_state, origin_of
+from raytrain.client.origins import origin_of
 from raytrain.errors import BadInput, NotFound
-from raytrain.types.provenance import Change, Code, Diff, Provenance
-from raytrain.types.runs import Checkpoints, RunDetail
+from raytrain.types.provenance import Code, Diff
 from raytrain.types.sweeps import Sweep, SweepCost, SweepSummary
 from raytrain.utils.backoff import pauses
 
@@ -92,49 +91,6 @@ class ExperimentMethods(Base):
         *_, ended = filter(lambda each: each.state.is_final, self.watch_sweep(sweep))
         return ended
 
-    def fork(
-        self,
-        run: str,
-        overrides: Sequence[str] = (),
-        *,
-        at: int | Literal["best"] | None = None,
-        owner: str | None = None,
-        progress: "Progress" = lambda *_: None,
-    ) -> RunDetail:
-        """A new run that goes on from a checkpoint, by default the newest, with those changes to the spec."""
-        parent = self.show(run)
-        written = self._call(dict[str, Any], "GET", f"/runs/{parent.id}/spec")
-        if at is None:
-            if not (steps := self._call(Checkpoints, "GET", f"/runs/{parent.id}/checkpoints").steps):
-                raise BadInput(f"run {parent.id} has no checkpoint yet")
-            at = steps[-1]
-        written |= {"name": f"{parent.name[:190]}-fork", "publish": None, "note": None}
-        written["checkpoint"]["from"] = f"run:{parent.id}@{at}"
-        loaded = loaded_spec(written, overrides)
-        if loaded.spec.schedule.min_lr == written["schedule"]["min_lr"] and written["optimizer"]["lr"]:
-            loaded.spec.schedule.min_lr *= loaded.spec.optimizer.lr / written["optimizer"]["lr"]
-        headers = {"Idempotency-Key": secrets.token_hex(16)}
-        loaded.origins.file = ""
-        with loaded.origins.tracing():
-            return self._call(RunDetail, "POST", "/runs", self._submission(loaded, owner, progress), headers)
-
-    def changes(self, run: str) -> list[Change]:
-        """How its data, the git commit here and the service's libraries differ from those that it had."""
-        found = self._call(list[Change], "GET", self._path(run, "changes"))
-        then, (commit, is_dirty) = self.provenance(run), git_state(Path.cwd())
-        if then.commit and commit and (then.is_dirty or is_dirty or commit != then.commit):
-            sides = (
-                f"{each[:12]}{' with changes' * bool(dirty)}"
-                for each, dirty in ((then.commit, then.is_dirty), (commit, is_dirty))
-            )
-            found.append(
-                Change("code", "it was submitted at the commit {}, and this folder is at {}".format(*sides))
-            )
-        return found
-
-    def provenance(self, run: str) -> Provenance:
-        return self._call(Provenance, "GET", self._path(run, "provenance"))
-
     def diff(self, a: str, b: str) -> Diff:
         """How two runs' specs, data, libraries and code differ. A sweep stands for its first member."""
         return self._call(Diff, "GET", "/diff", a=a, b=b)
@@ -153,31 +109,6 @@ class ExperimentMethods(Base):
         count = len(self.code(run_id).files)
         with self._connection.open("GET", f"/runs/{run_id}/code/tar") as response:
             return unpack_tree(response, Path(folder).resolve(), count)
-
-    def rerun(
-        self,
-        run: str,
-        overrides: Sequence[str] = (),
-        *,
-        allow_changed_data: bool = False,
-        owner: str | None = None,
-        progress: "Progress" = lambda *_: None,
-        tell: Callable[[Change], None] = lambda _: None,
-    ) -> RunDetail:
-        """Submits it again, with its own code as it was. `tell` first hears each change."""
-        earlier, changes = self.show(run), self.changes(run)
-        for change in changes:
-            tell(change)
-        if not allow_changed_data and (data := [each.message for each in changes if each.kind == "data"]):
-            raise BadInput(
-                f"the data of run {earlier.id} is not as it was: {data[0]}. --allow-changed-data goes on"
-            )
-        loaded = loaded_spec(self._call(dict[str, Any], "GET", f"/runs/{earlier.id}/recipe"), overrides)
-        loaded.origins.file = ""
-        with loaded.origins.tracing():
-            body = self._submission(loaded, owner, progress)
-            body["origin"]["rerun_of"] = earlier.id
-            return self._call(RunDetail, "POST", "/runs", body, {"Idempotency-Key": secrets.token_hex(16)})
 
 
 def members_of(

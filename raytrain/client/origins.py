@@ -14,12 +14,15 @@ GIT_SECONDS = 5
 
 
 def origin_of(loaded: "SpecFile", *, varied: bool = False) -> dict[str, Any]:
+    return origin_here(Path(loaded.origins.file), [] if varied else list(loaded.origins.overrides.values()))
+
+
+def origin_here(file: Path, overrides: list[str]) -> dict[str, Any]:
     """Of another program than raytrain only the name, since its arguments may hold secrets."""
-    program, file = Path(sys.argv[0] if sys.argv else ""), Path(loaded.origins.file)
+    program = Path(sys.argv[0] if sys.argv else "")
     is_ours = "raytrain" in (program.name, program.parent.name.removesuffix("_cli"))
     commit, is_dirty = git_state(file.parent if file.is_file() else Path())
     command = ["raytrain", *sys.argv[1:]] if is_ours else [program.name]
-    overrides = [] if varied else list(loaded.origins.overrides.values())
     return {
         "command": [storable(each[:4096]) for each in command[:200]],
         "overrides": [storable(each[:4096]) for each in overrides[:200]],

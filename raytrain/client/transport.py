@@ -61,7 +61,7 @@ class Connection:
             if not service:
                 raise ServiceUnreachable("the service is not running; `raytrain up` starts it")
             url, token = service.url, home.token
-        self.url = url.rstrip("/")
+        self.url = url.partition("#")[0].rstrip("/")  # An address that was copied from the page has a place.
         if not token:  # the home's token goes nowhere else
             token = saved_token(home, self.url) or (
                 home.token if service and self.url == service.url else None

@@ -46,7 +46,13 @@ TOKENIZER_FILES = (
 )
 
 
-def with_uploads(connection: Connection, spec: S, progress: Progress, sent: dict[Any, str]) -> S:
+def with_uploads(
+    connection: Connection,
+    spec: S,
+    progress: Progress,
+    sent: dict[Any, str],
+    is_local: Callable[[Setting], bool] = lambda _: True,
+) -> S:
     """A path that is not here is left for the service to find. `sent` remembers what was sent."""
     spec, me = spec.model_copy(deep=True), connection.identity
     shared = [Path(each) for each in me.allowed if each.startswith("/") and me.host == socket.gethostname()]
@@ -56,7 +62,7 @@ def with_uploads(connection: Connection, spec: S, progress: Progress, sent: dict
     for setting in naming(spec, Names.DATA, Names.TOKENIZER, Names.MODEL, Names.CODE):
         name = setting.value.rpartition(":")[0] if setting.names is Names.CODE else setting.value
         path = Path(name)
-        if name.startswith("/") and not any(map(path.is_relative_to, shared)):
+        if is_local(setting) and name.startswith("/") and not any(map(path.is_relative_to, shared)):
             choices.append((setting, name, _choose(spec, setting, path)))
     going = {file for _, _, choice in choices for file in choice.files}
     for setting, name, choice in choices:

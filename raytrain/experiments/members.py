@@ -6,11 +6,9 @@ from typing import Any
 from raytrain.errors import BadInput, SpecError, dotted
 from raytrain.experiments import searching
 from raytrain.experiments.ranges import Range
-from raytrain.spec import Spec, parse_spec
-from raytrain.spec.loading import Origins, as_unicode, mapping_in, overridden
+from raytrain.spec import Spec
 from raytrain.spec.values import MAX_NAME_LENGTH
 
-MAX_DRAFTED_CHARS = 2**24
 _HEAD_KEYS = ("model.heads", "model.kv_heads")
 
 
@@ -57,25 +55,3 @@ def make_member(spec: Spec, point: dict[str, Any], offset: int, seeds: int) -> d
     own = point | ({"train.seed": spec.train.seed} if seeds > 1 else {})
     spec.name = f"{spec.name[:80]}-{searching.label_of(own) or 1}"[:MAX_NAME_LENGTH]
     return own
-
-
-def drafted(text: str, vary: Sequence[str], seeds: int) -> list[dict[str, Any]]:
-    """For a client that cannot read YAML. No path is looked at."""
-    values, read = mapping_in(text, "line", "data.sources and train.steps")
-
-    def load(overrides: list[str]) -> tuple[Spec, dict[str, Any]]:
-        origins = Origins(read.file, read.lines)
-        written = overridden(values, overrides, origins)
-        with origins.tracing():
-            return parse_spec(written), written
-
-    found = list(variations(load, vary, seeds, None, 0))
-    if len(found) * len(repr(values)) > MAX_DRAFTED_CHARS:
-        raise SpecError.at((), "this sweep is too large for the page: `raytrain sweep` takes it")
-    members = []
-    for point, overrides, offset in found:
-        spec, written = load(overrides)
-        written = as_unicode(written) | {"name": spec.name}
-        own = make_member(spec, point, offset, seeds) if len(found) > 1 else {}
-        members.append({"overrides": own, "spec": spec.to_json(), "written": written})
-    return members

@@ -1,13 +1,14 @@
 """One scheduling cycle: go down the queue in order, and start, preempt for or reserve for each run."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from raytrain.scheduling.forecast import Forecast
+from raytrain.scheduling.forecast import Forecast, Moment, Release, latest_release_of, release_of
 from raytrain.scheduling.ledger import Ledger
 from raytrain.scheduling.ordering import Turn, fair_order
 from raytrain.scheduling.preemption import Entitlements, choose_victims, grounds
@@ -47,7 +48,7 @@ class _Blocked(Struct, frozen=True, gc=False):
     reason: str
     lacks_room: bool = True
     is_predictable: bool = True
-    earliest: float = 0.0
+    earliest: Moment = Moment(0.0)
 
 
 @dataclass
@@ -94,7 +95,7 @@ class _Cycle:
             if not run.stopping and run.seconds_left > self.policy.leaving_seconds:
                 self.soon.take(run.slots)
                 self.staying[run.id] = run
-        self.holding = [(now + run.seconds_left, run.slots) for run in snapshot.running]
+        self.started: list[Release] = []  # by this cycle
         self.shares = Entitlements(snapshot)
         self.demands: dict[Demand, _DemandState] = {}
         self.reservations: dict[object, _Reservation] = {}
@@ -208,7 +209,9 @@ class _Cycle:
     def _start(self, turn: Turn, place: _Place) -> None:
         self.free.take(place.slots)
         self._hold(turn.run, place)
-        self.holding.append((self.now + turn.run.seconds, place.slots))
+        self.started.append(
+            Release(Moment(self.now + turn.run.seconds, turn.run.has_only_a_limit), place.slots)
+        )
         self.starts.append(Start(turn.run.id, place.slots, place.borrowed_from, turn.is_overdue))
 
     def _preempt(self, victim: Running, reason: str) -> None:
@@ -233,7 +236,16 @@ class _Cycle:
         )
         if run.demand.workers * run.demand.cards > 1:
             self.reserved_gangs.add(run.id)
-        return _Blocked(run, "about to start: another run is making room", lacks_room=False)
+        return _Blocked(run, f"about to start: another run {self._how_it_is_freed(place)}", lacks_room=False)
+
+    def _how_it_is_freed(self, place: _Place) -> str:
+        devices = {(slot.node, slot.device) for slot in place.slots}
+        preempted = {preemption.run for preemption in self.preemptions}
+        for run in self.snapshot.running:
+            is_stopped_early = run.stopping or run.id in preempted
+            if is_stopped_early and any((slot.node, slot.device) in devices for slot in run.slots):
+                return "is making room"
+        return "is about to end"
 
     def _preempt_for(self, turn: Turn) -> bool:
         run = turn.run
@@ -261,10 +273,10 @@ class _Cycle:
         pool = run.demand.gpu > 0, run.demand.gpu_type, run.demand.host
         known.lacks = known.lacks or _what_is_lacking(run.demand, self.free)
         if pool not in self.reservations:
-            reservation = self.reservations[pool] = self._reserve(run)
+            self.reservations[pool], expected = self._reserve(run)
             if run.demand.workers * run.demand.cards > 1:
                 self.reserved_gangs.add(run.id)
-            return _Blocked(run, f"next in line: waiting for {known.lacks}", earliest=reservation.at)
+            return _Blocked(run, f"next in line: waiting for {known.lacks}", earliest=expected)
         if known.no_room:
             reason = f"waiting for {known.lacks}"
             known.hopeless = None if self.searches_left else reason
@@ -272,40 +284,50 @@ class _Cycle:
         holder = self.reservations[pool].holder
         return _Blocked(run, f"waiting for {known.lacks}: what is free is reserved for run {holder}")
 
-    def _reserve(self, run: Waiting) -> _Reservation:
-        """Play the running runs to their ends until this one fits."""
-        ledger, at = self.soon.copy(), self.now
-        ends = [
-            (
-                self.now
-                + (0 if other.borrowed_from == run.id and other.is_preemptible else other.seconds_left),
-                other.slots,
-            )
-            for other in self.staying.values()
-        ]
-        ends += self.holding[len(self.snapshot.running) :]
+    def _reserve(self, run: Waiting) -> tuple[_Reservation, Moment]:
+        """Returns a reservation, which goes by commands' limits, and when the room is expected."""
+        latest, ledger = self._play_until_it_fits(run, latest_release_of)
+        is_measured = any(other.measured_seconds_left is not None for other in self.staying.values())
+        expected = self._play_until_it_fits(run, release_of)[0] if is_measured else latest
+        return _Reservation(run.id, latest.at, run.demand.gpu > 0, ledger), expected
+
+    def _play_until_it_fits(
+        self, run: Waiting, release: Callable[[Running, float], Release]
+    ) -> tuple[Moment, Ledger]:
+        """Plays the running runs to their ends. Returns when this one fits, and what it leaves free then."""
+        ledger = self.soon.copy()
+        moment = Moment(self.now)
+        releases = []
+        for other in self.staying.values():
+            gives_way = other.borrowed_from == run.id and other.is_preemptible
+            releases.append(Release(moment, other.slots) if gives_way else release(other, self.now))
         slots = ledger.find(run.demand)
-        for ends_at, freed in sorted(ends, key=lambda end: end[0]):
+        for freed in sorted([*releases, *self.started], key=lambda each: each.moment.at):
             if slots:
                 break
-            ledger.give_back(freed)
-            at, slots = ends_at, ledger.find(run.demand)
+            ledger.give_back(freed.slots)
+            moment = freed.moment
+            slots = ledger.find(run.demand)
         ledger.take(slots or ())
-        return _Reservation(run.id, at, run.demand.gpu > 0, ledger)
+        return moment, ledger
 
     def result(self) -> Plan:
         forecasts: dict[tuple[bool, str | None], Forecast] = {}
+        releases = [*(release_of(run, self.now) for run in self.snapshot.running), *self.started]
         waits = []
         for place, blocked in enumerate(self.blocked, start=1):
-            run, demand, expected = blocked.run, blocked.run.demand, None
-            if blocked.is_predictable:
-                if (pool := (demand.gpu > 0, demand.gpu_type)) not in forecasts:
-                    forecasts[pool] = Forecast(self.free, self.holding, self.now)
-                if blocked.lacks_room:
-                    forecasts[pool].wait_for_room(blocked.earliest)
-                expected = forecasts[pool].next_start(demand, run.seconds, run.not_before)
-            waits.append(Wait(run.id, place, blocked.reason, expected))
-        taken = (slot for _, slots in self.holding for slot in slots)
+            run = blocked.run
+            if not blocked.is_predictable:
+                waits.append(Wait(run.id, place, blocked.reason, None))
+                continue
+            pool = (run.demand.gpu > 0, run.demand.gpu_type)
+            if pool not in forecasts:
+                forecasts[pool] = Forecast(self.free, releases, self.now)
+            if blocked.lacks_room:
+                forecasts[pool].wait_for_room(blocked.earliest)
+            start = forecasts[pool].next_start(run)
+            waits.append(Wait(run.id, place, blocked.reason, start.at, start.is_limit))
+        taken = (slot for release in releases for slot in release.slots)
         unplaced = [blocked.run.demand for blocked in self.blocked if blocked.lacks_room]
         demand_now = demand_for(self.snapshot.nodes, taken, unplaced)
         return Plan(self.starts, self.preemptions, waits, demand_now, frozenset(self.reserved_gangs))

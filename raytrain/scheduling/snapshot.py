@@ -48,6 +48,7 @@ class Waiting:
     not_before: float = 0.0
     avoid: tuple[str, ...] = ()  # nodes that it gets only if no other has room
     is_preemptible: bool = True  # otherwise `seconds` is a limit
+    has_only_a_limit: bool = False  # Nothing is known of its length, but that `seconds` is the most.
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +64,9 @@ class Running:
     borrowed_from: str | None = None  # it runs in space reserved for that run
     was_overdue: bool = False
     is_preemptible: bool = True
+    has_only_a_limit: bool = False
+    # Of a command. Only the forecast uses it: reservations go by its limit, which is certain.
+    measured_seconds_left: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +136,7 @@ class Wait(Struct, frozen=True, gc=False):
     place: int
     reason: str
     expected_start: float | None
+    is_limit: bool = False  # That start goes by a time limit, so it is the latest.
 
 
 class ResourceBundle(NamedTuple):

@@ -28,6 +28,7 @@ from raytrain.server.routes.cluster import cluster_routes
 from raytrain.server.routes.commands import command_routes
 from raytrain.server.routes.comparisons import compare_routes
 from raytrain.server.routes.completions import talking_routes
+from raytrain.server.routes.drafts import draft_routes
 from raytrain.server.routes.evaluations import evaluation_routes
 from raytrain.server.routes.insight import insight_routes
 from raytrain.server.routes.joining import joining_routes
@@ -70,6 +71,7 @@ def create_app(home: Home) -> FastAPI:
     tickets = Tickets()
     callers = Callers(home, store)
     control = RunActions(home, store)
+    sweeping = SweepActions(home, store, control)
     app.state.home = home
     app.state.store, app.state.talker = store, (talker := InferenceProcess(home, store))
     for router in (
@@ -80,7 +82,8 @@ def create_app(home: Home) -> FastAPI:
         evaluation_routes(store, control),
         talking := talking_routes(store, talker),
         insight_routes(home, store, control),
-        sweep_routes(store, SweepActions(home, store, control), CommandSweepActions(home, store)),
+        sweep_routes(store, sweeping, CommandSweepActions(home, store)),
+        draft_routes(home, store, control, sweeping),
         compare_routes(store),
         upload_routes(home, store),
         cache_routes(store, index, control),

@@ -8,7 +8,7 @@ import raytrain.spec.rope as rope
 from raytrain.errors import SpecError
 from raytrain.spec.cost import lora_targets
 from raytrain.spec.families import FAMILIES, Family
-from raytrain.spec.loading import parse_spec
+from raytrain.spec.loading import parse_spec, refuse_rising_decay
 from raytrain.spec.schema import MAX_SEQ_LEN, Spec
 from raytrain.spec.sections.model import Model
 from raytrain.spec.values import describe
@@ -67,6 +67,7 @@ def adopt(spec: Spec, config: Mapping[str, Any]) -> Spec:
         theirs.pop("rope_theta", None)  # transformers ignores it then
     model["config"] = _on_top(theirs, model["config"], family, spec.train.seq_len)
     adopted = parse_spec(values)
+    refuse_rising_decay(adopted)  # Its default rate may be known only now.
     _require_same_weights(adopted.model, theirs)
     lora_targets(adopted.model)
     return adopted

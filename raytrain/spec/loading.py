@@ -23,6 +23,7 @@ from raytrain.spec.values import MAX_NAME_LENGTH
 from raytrain.spec.yaml_text import MAX_DEPTH, YamlError, read_yaml
 
 MAX_SPEC_BYTES = 256 * 1024
+BLANK_LABEL = "it has only white space, so nobody could see it"
 # Where a run's spec, or an evaluation's, lists sources. A task is a source too.
 _SOURCE_LISTS = (("data", "sources"), ("data", "validation"), ("data", "test"), ("eval", "tasks"), ("tasks",))
 
@@ -73,7 +74,31 @@ def parse_spec(values: Any) -> Spec:
 def parse_submitted_spec(values: Any) -> Spec:
     """Parses a spec that comes from a user. `parse_spec` also accepts what only stored specs may have."""
     refuse_preparation_key(values)
-    return parse_spec(values)
+    spec = parse_spec(values)
+    refuse_rising_decay(spec)
+    labels: dict[str, Sequence[str | None]] = {
+        "name": [spec.name],
+        "project": [spec.project],
+        "tags": spec.tags or [],
+    }
+    for key, texts in labels.items():
+        if any(text and text.isspace() for text in texts):
+            raise SpecError.at((key,), BLANK_LABEL)
+    return spec
+
+
+def refuse_rising_decay(spec: Spec) -> None:
+    """A floor above the peak would train at a higher rate than the one that was asked for."""
+    if spec.schedule.kind == "constant" or "lr" not in spec.optimizer.model_fields_set:
+        return
+    for name in ("min_lr", "decay_to"):
+        floor = getattr(spec.schedule, name)
+        if name in spec.schedule.model_fields_set and (floor or 0) > spec.optimizer.lr:
+            raise SpecError.at(
+                ("schedule", name),
+                f"{floor:g} is above optimizer.lr, {spec.optimizer.lr:g}, so the rate would rise "
+                "instead of decaying: lower it, or leave it out",
+            )
 
 
 def refuse_preparation_key(values: Any) -> None:

@@ -476,6 +476,8 @@ _VERSION_3 = """
     ALTER TABLE attempts ADD COLUMN reached_step INTEGER;
     ALTER TABLE attempts ADD COLUMN peak_flops REAL;
 
+    ALTER TABLE waits ADD COLUMN is_limit INTEGER NOT NULL DEFAULT 0;  -- The start goes by a time limit.
+
     -- What became of a source's documents. The cache counts them too, but may evict its entry.
     ALTER TABLE recipes ADD COLUMN counts TEXT NOT NULL DEFAULT '{}';
     ALTER TABLE recipes ADD COLUMN is_counted_whole INTEGER NOT NULL DEFAULT 0;

@@ -28,6 +28,7 @@ class Scheduled(NamedTuple):
     full_nodes: str | None  # a JSON list
     is_preemptible: bool = True
     kind: str = TRAINING
+    reported_seconds_left: float | None = None  # by the steps that a command's output tells of
 
 
 @lru_cache(maxsize=4096)
@@ -46,7 +47,7 @@ class Queue:
         rows = self._db.rows(
             f"SELECT id, owner, priority, demand, coalesce({STEPS_LEFT}, {ENDLESS_STEPS}), {TIME_LEFT}, "
             "flops_per_step, tokens_per_step / tokens_per_second, parameters, queued_at, not_before, "
-            "full_nodes, is_preemptible, kind "
+            f"full_nodes, is_preemptible, kind, nullif({STEPS_LEFT} * step_seconds, 0) "
             f"FROM runs WHERE {condition}",
             *values,
         )
@@ -106,7 +107,7 @@ class Queue:
         )
         return runs[0] if runs else None
 
-    def set_waits(self, waits: Sequence[tuple[str, int, str, float | None]]) -> None:
+    def set_waits(self, waits: Sequence[tuple[str, int, str, float | None, bool]]) -> None:
         with self._db.transaction(durable=False):
             self._db.write("DELETE FROM waits")
-            self._db.write_many("INSERT INTO waits VALUES (?, ?, ?, ?)", waits)
+            self._db.write_many("INSERT INTO waits VALUES (?, ?, ?, ?, ?)", waits)

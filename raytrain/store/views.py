@@ -5,13 +5,24 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
-from raytrain.errors import NotFound
+from raytrain.errors import DIVERGED, LOSS_DIVERGED, NotFound
 from raytrain.store.columns import SECONDS, STEPS_LEFT, TIME_LEFT, from_json, to_json
 from raytrain.store.results.history import History
 from raytrain.store.results.time_spent import time_spent
 from raytrain.types.fast_paths import FastPath
 from raytrain.types.lifecycle import WHAT_NEXT, Phase, State
-from raytrain.types.runs import KEPT, Attempt, HubRepo, HubRequest, Outcome, Priority, Run, RunDetail, Worker
+from raytrain.types.runs import (
+    EVALUATION,
+    KEPT,
+    Attempt,
+    HubRepo,
+    HubRequest,
+    Outcome,
+    Priority,
+    Run,
+    RunDetail,
+    Worker,
+)
 from raytrain.types.status import Totals
 from raytrain.types.users import Caller
 from raytrain.utils.sqlite import Database
@@ -22,7 +33,7 @@ _SELECT = f"""
         queued_at, hub_url, hub_step, publishing, sweep, parent, parent_step, request, last_step, kind,
         {STEPS_LEFT} AS steps_left, {TIME_LEFT} AS time_left,
         place, waits.reason AS wait_reason, expected_start, workers, warning, exit_code, follows,
-        tags, note, project, hub_repos, hub_request, {SECONDS} AS seconds,
+        is_limit, tags, note, project, hub_repos, hub_request, {SECONDS} AS seconds,
         step_seconds, iif(kind IN {KEPT} AND ended_at IS NULL, last.started_at + max_seconds, NULL) AS until
     FROM runs
     LEFT JOIN waits ON waits.run_id = id AND state = 'queued'
@@ -49,14 +60,22 @@ HAS_PRIVATE_NAME = f"""(
 SEEN_NAME = f"iif(runs.owner IS NOT ? AND {HAS_PRIVATE_NAME}, runs.kind, runs.name)"
 _DERIVED = {"tokens", "total_tokens", "planned_tokens", "seconds_left", "what_next", "after", "tags"}
 _DERIVED |= {"hub_private", "hub_others", "is_redacted"}
+_DERIVED |= {"has_diverged", "expected_start_is_limit", "seconds_left_is_limit"}
 _COPIED = [field.name for field in fields(Run) if field.name not in _DERIVED]
 
 
-def _seconds_left(row: sqlite3.Row) -> float | None:
+def _time_fields(row: sqlite3.Row, state: State) -> dict[str, Any]:
     speed, steps = row["tokens_per_second"], row["steps_left"]
+    if row["kind"] in KEPT and not steps:
+        steps = None  # A script may go on for long after its last step.
     step_seconds = row["step_seconds"] or (speed and row["tokens_per_step"] / speed)
     by_steps = steps * step_seconds if step_seconds and steps is not None else None
-    return min((each for each in (by_steps, row["time_left"]) if each is not None), default=None)
+    known = [each for each in (by_steps, row["time_left"]) if each is not None and state is State.RUNNING]
+    return {
+        "seconds_left": min(known, default=None),
+        "seconds_left_is_limit": bool(known) and by_steps is None,
+        "expected_start_is_limit": bool(row["is_limit"]),
+    }
 
 
 def _hub_fields(row: sqlite3.Row) -> dict[str, Any]:
@@ -80,6 +99,7 @@ def _fields(row: sqlite3.Row) -> dict[str, Any]:
     shows_workers = row["workers"] and (state is State.RUNNING or state.is_final)
     return {name: row[name] for name in _COPIED} | {
         **_hub_fields(row),
+        **_time_fields(row, state),
         "state": state,
         "reason": row["wait_reason"] or row["reason"] or (phase.request and what_next),
         "warning": row["warning"] if state is State.RUNNING else None,
@@ -92,7 +112,7 @@ def _fields(row: sqlite3.Row) -> dict[str, Any]:
         "tokens": tokens,
         "total_tokens": total_tokens,
         "planned_tokens": row["last_step"] and row["last_step"] * row["tokens_per_step"],
-        "seconds_left": _seconds_left(row) if state is State.RUNNING else None,
+        "has_diverged": (row["reason"] or "").startswith((DIVERGED, LOSS_DIVERGED)),
         "workers": from_json(row["workers"], type=list[Worker]) if shows_workers else [],
     }
 
@@ -199,6 +219,12 @@ class RunViews:
 
     def recent(self, limit: int) -> list[Run]:
         return self._runs("WHERE finished_at IS NOT NULL ORDER BY finished_at DESC LIMIT ?", limit)
+
+    def evaluations_of(self, run_id: str, limit: int) -> list[Run]:
+        """Newest first."""
+        models = "SELECT 1 FROM json_each(runs.spec, '$.models') WHERE json_extract(value, '$.name') = ?"
+        clauses = f"WHERE kind = ? AND EXISTS ({models}) ORDER BY runs.number DESC LIMIT ?"
+        return self._runs(clauses, EVALUATION, f"run:{run_id}", limit)
 
     def counts(self) -> dict[State, int]:
         counted = dict(map(tuple, self._db.rows("SELECT state, count(*) FROM runs GROUP BY state")))

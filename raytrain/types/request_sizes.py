@@ -6,6 +6,8 @@ _LARGER_BODIES = {"/uploads": MAX_UPLOAD_BYTES} | dict.fromkeys(
     (
         "/uploads/bundles",
         "/uploads/missing",
+        "/drafts",
+        "/plan/draft",
         "/sweeps",
         "/sweeps/plan",
         "/sweeps/commands",

@@ -222,6 +222,9 @@ class Run:
     hub_private: bool | None = None  # of `hub_url`, as the Hub last reported it
     hub_others: list[HubRepo] = field(default_factory=list)  # any other repository that got files
     hub_request: HubRequest | None = None  # the last
+    has_diverged: bool = False  # also if it took all its steps, and so has succeeded
+    expected_start_is_limit: bool = False  # It goes by a command's time limit, so it is the latest.
+    seconds_left_is_limit: bool = False  # Only its time limit is known, so it may end sooner.
     is_redacted: bool = False  # it is somebody else's, so its data, command line and output are left out
 
     @property

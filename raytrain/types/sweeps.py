@@ -1,12 +1,15 @@
-"""Records that describe a sweep."""
+"""Records that describe a sweep, and a draft of a run or a sweep."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from raytrain.types.lifecycle import State
-from raytrain.types.runs import Run, RunList
+from raytrain.types.runs import Run, RunDetail, RunList
 from raytrain.utils import formatting as fmt
 from raytrain.utils import html_tables
+
+# A copy and a rerun differ only for a fork: its copy starts at step 0, and its rerun where it did.
+StartAs = Literal["copy", "rerun", "fork"]
 
 
 @dataclass(frozen=True)
@@ -71,3 +74,32 @@ class Sweep(SweepSummary):
             f"Sweep {self.id} ({self.name}): {self.state}. The score is {self.metric or 'the validation'}."
         )
         return html_tables.paragraph(title) + RunList(self.runs)._repr_html_()
+
+
+@dataclass(frozen=True)
+class PlacedPath:
+    """Where the service has what a draft names by a path of the user's machine."""
+
+    given: str
+    path: str
+    key: str | None = None
+
+
+@dataclass(frozen=True)
+class DraftedRun:
+    overrides: dict[str, Any]  # what tells it from a sweep's other members
+    spec: dict[str, Any]
+    written: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class DraftPlan:
+    runs: list[DraftedRun]  # several for a sweep
+    files: list[str]  # the relative paths that it names. Each needs a place on the service
+    step: int | None  # that a fork goes on from
+
+
+@dataclass(frozen=True)
+class Submitted:
+    run: RunDetail | None = None
+    sweep: Sweep | None = None

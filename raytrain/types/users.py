@@ -84,6 +84,7 @@ class Identity:
     allowed: list[str] = field(default_factory=list)  # what members' specs may read, besides their uploads
     provider: str | None = None  # the host that members can sign in through
     public_queue: bool = False
+    token_id: str | None = None  # of the token that a user with an account signed in with
 
 
 @dataclass(frozen=True)

@@ -69,10 +69,13 @@ def ago(at: float | None) -> str:
     return "-" if at is None else f"{duration(time.time() - at)} ago"
 
 
-def from_now(at: float | None) -> str:
+def from_now(at: float | None, *, is_limit: bool = False) -> str:
     if at is None:
         return "-"
-    return "now" if at < time.time() + 1 else f"in {duration(at - time.time())}"
+    if at < time.time() + 1:
+        return "now"
+    wait = f"in {duration(at - time.time())}"
+    return f"{wait} at the latest" if is_limit else wait
 
 
 def moment(at: float) -> str:

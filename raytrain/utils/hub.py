@@ -2,11 +2,13 @@
 
 import re
 from functools import cache, partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
 
 from raytrain.errors import BadInput, RaytrainError
 from raytrain.utils.formatting import first_words, some_of
+from raytrain.utils.networks import unanswered
 
 REPO_PATTERN = r"^([A-Za-z0-9][A-Za-z0-9._-]{0,95}/)?[A-Za-z0-9_][A-Za-z0-9._-]{0,95}$"
 TIMEOUT_SECONDS = 120.0  # of silence. The Hub may take a minute over a commit
@@ -72,9 +74,24 @@ def upload(folder: Path, repo: str, token: str, *, private: bool, tracker: Track
     except RaytrainError:
         raise
     except Exception as error:  # the client has a type for each way to fail
-        cause = first_words(str(error).replace(token, "[token]"), 400)
-        is_refusal = getattr(getattr(error, "response", None), "status_code", 0) in _REFUSALS
-        raise (HubRefusal if is_refusal else RaytrainError)(f"the Hub did not take {repo}: {cause}") from None
+        status = getattr(getattr(error, "response", None), "status_code", 0)
+        cause = first_words(_cause_of(error, status).replace(token, "[token]"), 400)
+        kind = HubRefusal if status in _REFUSALS else RaytrainError
+        raise kind(f"the Hub did not take {repo}: {cause}") from None
+
+
+def _cause_of(error: Exception, status: int) -> str:
+    """The client's own text is mostly URLs and request ids. Only what the Hub itself said is quoted."""
+    if status == HTTPStatus.UNAUTHORIZED:
+        return "it does not know this token. Make one with write access, in your settings there"
+    said = getattr(error, "server_message", None)
+    if status == HTTPStatus.FORBIDDEN:
+        cause = "this token may not write there: check the name before the slash, and its write access"
+    elif status:
+        cause = f"it answered with the status {status}"
+    else:
+        return unanswered(error) or str(error)
+    return f'{cause}. It says: "{said}"' if said else cause
 
 
 class _Upload:

@@ -2,6 +2,7 @@
 
 import ipaddress
 import socket
+import ssl
 from urllib.parse import urlsplit
 
 from raytrain.utils.http import is_loopback
@@ -28,3 +29,18 @@ def own_public_addresses() -> list[str]:
     entries = (entry for interface in psutil.net_if_addrs().values() for entry in interface)
     addresses = (entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6))
     return [address for address in addresses if ipaddress.ip_address(address).is_global]
+
+
+def unanswered(error: BaseException | None) -> str | None:
+    """Says why a server gave no answer, if that is what an HTTP library's error comes down to."""
+    while error:
+        if isinstance(error, TimeoutError):
+            return "it does not answer in time"
+        if isinstance(error, socket.gaierror):
+            return "its host's name is not known here"
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return f"its certificate is not trusted: {error.verify_message}"
+        if isinstance(error, ConnectionError):
+            return "it cannot be reached, or has closed the connection"
+        error = error.__cause__ or error.__context__
+    return None

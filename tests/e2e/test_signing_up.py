@@ -144,13 +144,28 @@ def test_an_outsider_needs_an_invitation_which_also_works_with_no_provider(site,
     sign_in_as(page, "eve@elsewhere.example")
     expect(page.get_by_role("alert")).to_contain_text("may not join")
     link = service.json("invite", "--uses", 2, "--limit", "max-queued=1")["url"]
-    (page := new_page()).goto(link)
+    assert link.startswith("https://")
+
+    # On a phone, with a reload and a change of mind at the provider.
+    page = new_page()
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.goto(link)
+    expect(page.get_by_role("heading", name="You are invited")).to_be_visible()
+    page.reload()
+    page.get_by_role("button", name="Continue with 127.0.0.1").click()
+    page.get_by_role("link", name="Cancel").click()
+    expect(page.get_by_role("alert")).to_contain_text("cancelled or refused there")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.reload()
     sign_in_as(page, "eve@elsewhere.example")
     expect(page.locator("#account")).to_contain_text("eve")
-    for name, outcome in (("finn", "shown only once"), ("gus", "used up")):
-        (page := new_page()).goto(link)
-        page.get_by_label("Name").fill(name)
-        page.keyboard.press("Enter")
-        expect(page.get_by_text(outcome)).to_be_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+    (page := new_page()).goto(link)
+    page.get_by_label("Name").fill("finn")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("shown only once")).to_be_visible()
+    (page := new_page()).goto(link)
+    expect(page.get_by_text("used up")).to_be_visible()
     for name in ("eve", "finn"):
         assert service.client.remove_user(name).policy.max_queued == 1

@@ -238,3 +238,23 @@ def test_what_is_not_preemptible_is_waited_for_and_borrows_nothing():
         command = replace(waiting("command", seconds=seconds, user="bob"), is_preemptible=False)
         gang = waiting("gang", workers=2, priority=Priority.HIGH)
         assert started(decide([node(2)], [gang, command], [held])) == starts
+
+
+def test_a_start_behind_a_command_goes_by_its_measured_time_or_is_called_the_latest():
+    queue = [waiting("first"), replace(waiting("command"), has_only_a_limit=True), waiting("last")]
+    command = running("c", 0, left=24 * HOUR, is_preemptible=False)
+    measured, unknown = (
+        [(wait.expected_start - NOW, wait.is_limit) for wait in decide([node(1)], queue, [each]).waits]
+        for each in (replace(command, measured_seconds_left=17), replace(command, has_only_a_limit=True))
+    )
+    assert measured == [(17, False), (17 + HOUR, False), (17 + 2 * HOUR, True)]
+    assert unknown == [(24 * HOUR, True), (25 * HOUR, True), (26 * HOUR, True)]
+
+
+def test_only_a_run_that_is_stopped_early_is_said_to_make_room():
+    ending, yielding = running("r", 0, left=2), running("r", 0, stopping=True)
+    reasons = [decide([node(1)], [waiting("w")], [each]).waits[0].reason for each in (ending, yielding)]
+    assert reasons == [
+        "about to start: another run is about to end",
+        "about to start: another run is making room",
+    ]

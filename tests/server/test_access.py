@@ -67,7 +67,10 @@ def test_only_reading_and_submitting_are_open_to_other_members(api):
     assert {method for method, rule in about_a_run if rule != "owner"} == {"GET"}
     assert {path for _, path, rule in routes(api) if rule == "anyone"} == {
         "/health",
-        *(f"/session{way}" for way in ("", "/invitation", "/provider", "/provider/answer")),
+        *(
+            f"/session{way}"
+            for way in ("", "/invitation", "/invitation/check", "/provider", "/provider/answer")
+        ),
     }
 
 

@@ -7,6 +7,7 @@ import pytest
 from raytrain.archive.restoring import connect
 from raytrain.archive.sending import Sender
 from raytrain.control.runs import dependencies
+from raytrain.control.runs.snapshots import snapshot_of
 from raytrain.home import Home
 from raytrain.store import Store
 from raytrain.types.commands import Holding
@@ -144,3 +145,18 @@ def test_a_script_that_starts_anew_overwrites_none_of_its_stages(api, store):
     tell(api, run, 1, records=records)
     stored = [(each["stage"], each["step"]) for each in api.get(f"/runs/{run}/metrics").json()]
     assert stored == [(1, 1), (1, 2), (2, 1), (2, 2), (3, 1)]
+
+
+def test_a_commands_time_left_is_measured_only_while_it_tells_of_steps_to_come(api, store):
+    run = begin(store, queue(api, time="1d").json()["id"])
+
+    def seen():
+        (running,) = snapshot_of(store, [], [], frozenset(), time.time()).running
+        assert running.seconds_left == pytest.approx(86_400, abs=600)  # Reservations go by the limit.
+        return running.measured_seconds_left, store.views.get(run).seconds_left_is_limit
+
+    assert seen() == (None, True)
+    tell(api, run, 1, step=66, total_steps=100, step_seconds=0.5).raise_for_status()
+    assert seen() == (17, False)
+    tell(api, run, 2, step=100, total_steps=100, step_seconds=0.5).raise_for_status()
+    assert seen() == (None, True)

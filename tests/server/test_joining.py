@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import socket
 import time
 from unittest.mock import Mock
 
@@ -10,6 +11,7 @@ import pytest
 from raytrain import BadInput, Client
 from raytrain.control.accounts import members as accounts
 from raytrain.errors import Forbidden, RaytrainError
+from raytrain.server.auth import openid
 from raytrain.server.auth.openid import OpenId
 from raytrain.store import Store
 from raytrain.store.archiving import ACCOUNTS
@@ -119,6 +121,8 @@ def test_an_identity_is_its_subject_and_never_its_name(api, store, as_user):
     ("claims", "is_admitted"),
     [
         ({"email": "Ann@Lab.example", "email_verified": True}, True),
+        ({"email": "ann@lab.example", "email_verified": "true"}, True),
+        ({"email": "ann@lab.example", "email_verified": "false"}, False),
         ({"email": "ann@lab.example"}, False),
         ({"email": "ann@lab.example.net", "email_verified": True}, False),
         ({"orgs": [{"preferred_username": "Our-Lab"}]}, True),
@@ -221,3 +225,37 @@ def test_an_invitation_takes_each_limit_as_user_set_does(api, cli):
     assert policy == json.loads(changed.out) and None not in policy.values()
     assert (policy["max_storage_bytes"], policy["max_time_seconds"]) == (20 * 10**9, 12 * 3600)
     assert f"the names are {', '.join(limits)}\n" in cli("invite", "--limit", "may-run-code=1", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("issuer", "rule", "scope"),
+    [
+        ("https://huggingface.co", "org:lab", "openid profile read-memberships"),
+        ("https://huggingface.co", "email:*@lab.example", "openid profile email"),
+        ("https://one.example", "org:lab", "openid profile"),
+    ],
+)
+def test_the_provider_is_asked_for_what_the_rules_need(home, monkeypatch, issuer, rule, scope):
+    client = Mock(server_metadata={}, create_authorization_url=lambda _, scope, **__: {"url": scope})
+    monkeypatch.setattr(OpenId, "_own_client", lambda *_: client)
+    assert (
+        OpenId(home).begin(Provider(issuer, "id", "https://lab.example/", [rule], UserPolicy()))[0] == scope
+    )
+
+
+def test_a_provider_that_hangs_or_is_down_is_reported_in_plain_words(api, monkeypatch):
+    monkeypatch.setattr(openid, "TIMEOUT_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        issuer = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        provider = {"issuer": issuer, "client_id": "a", "client_secret": "b", "public_url": issuer}
+        assert (
+            api.put("/provider", json=provider).json()["error"].endswith("failed: it does not answer in time")
+        )
+    assert "failed: it cannot be reached" in api.put("/provider", json=provider).json()["error"]
+
+
+def test_login_takes_an_address_from_the_page_and_an_invitation_lists_its_weight(cli, home, store):
+    url = served(home)
+    assert f"Signed in to {url} as" in cli("login", f"{url}/#/runs?tag=a", "--token", home.token).out
+    cli("invite", "--limit", "weight=3")
+    assert "weight 3" in cli("invite", "--list").out

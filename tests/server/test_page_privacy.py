@@ -59,6 +59,7 @@ def test_a_corrected_name_keeps_the_model_private_and_the_page_says_where_it_is(
     upload("hf_mistyped")
     expect(page.locator(".on-the-hub")).to_contain_text("On the Hub: ann/right, public.")
     expect(page.locator(".on-the-hub .problem")).to_contain_text("Publishing as ann/right (private) failed")
+    expect(page.locator(".on-the-hub .problem")).to_contain_text("it does not know this token")
     expect(page.get_by_text("not on the Hub")).to_have_count(0)
     expect(page.get_by_label("blocks/draft.py")).to_be_checked()
     page.screenshot(path=tmp_path / "publish.png", full_page=True)

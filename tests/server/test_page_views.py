@@ -154,7 +154,7 @@ def test_the_form_sends_a_file_again_refuses_a_short_one_and_outlasts_back(
     page.get_by_label("Or open a spec").set_input_files(spec)
     expect(page.get_by_role("alert")).to_contain_text("The service does not have corpus.txt")
     skip_previews(page)
-    page.get_by_label("File", exact=True).set_input_files(corpus)
+    page.get_by_label("File for corpus.txt").set_input_files(corpus)
     expect(page.locator(".cost")).to_contain_text("Steps20")
     page.get_by_role("button", name="Submit").click()
     expect(page.locator("h1 .name")).to_have_text("tiny")
@@ -204,34 +204,6 @@ def test_switching_between_the_fields_and_the_spec_loses_no_edit_and_revives_no_
         expect(spec).to_have_value(re.compile(text))
 
 
-def test_start_as_keeps_an_edited_spec_unless_the_user_gives_it_up(page, url, home, store, submit):
-    run = finish(home, store, submit())
-    skip_previews(page)
-    page.goto(f"{url}/#/new?from={run}")
-    start_as = page.get_by_label("Start as")
-    spec = page.get_by_label("Spec", exact=True)
-    edited = spec.input_value() + "\nproject: edited"
-    spec.fill(edited)
-
-    start_as.select_option("sweep")
-    page.get_by_label("Vary").fill("optimizer.lr=1e-4,1e-2")
-    start_as.select_option("copy")
-    expect(page.get_by_label("Vary")).to_have_value("")
-    expect(spec).to_have_value(edited)
-
-    start_as.select_option("fork")
-    expect(page.get_by_role("button", name="Keep it")).to_be_focused()
-    page.keyboard.press("Escape")
-    expect(start_as).to_have_value("copy")
-    expect(spec).to_have_value(edited)
-
-    start_as.select_option("fork")
-    page.get_by_role("button", name="Replace it").click()
-    expect(spec).to_have_value(re.compile(f"run:{run}@20"))
-    start_as.select_option("copy")
-    expect(spec).not_to_have_value(re.compile("run:"))
-
-
 def test_a_run_is_found_tagged_and_swept(page, client, trained, complete):
     trained("name=needle", f"project={SCRIPT}", "note=Ünder the bridge")
     trained("name=hay")
@@ -243,7 +215,7 @@ def test_a_run_is_found_tagged_and_swept(page, client, trained, complete):
     page.get_by_label("New tag").fill(SCRIPT)
     page.keyboard.press("Enter")
     expect(page.locator(".found .tag")).to_have_text(SCRIPT)
-    expect(page.get_by_label("New tag")).to_have_value("")
+    expect(page.get_by_label("Choose needle")).not_to_be_checked()
     page.get_by_role("link", name="needle").focus()
     height = page.evaluate("scrollY")
     assert height > 0

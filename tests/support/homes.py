@@ -7,6 +7,7 @@ from pathlib import Path
 
 from raytrain.artifacts.checkpoints import seal
 from raytrain.control.models import checkpointing
+from raytrain.control.runs.preparation import Preparation
 from raytrain.data.base_models import kept_as
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.tokenizers.store import TokenizerStore, bytes_tokenizer
@@ -14,6 +15,8 @@ from raytrain.store.attempts import Report
 from raytrain.store.tokens import PrepareRequest
 from raytrain.types.lifecycle import Trigger
 from raytrain.types.runs import Outcome, Slot
+from tests.support.local_cache import cache_of
+from tests.support.service import eventually
 
 
 def start(home, store, run_id):
@@ -46,6 +49,17 @@ def finish(home, store, run_id, steps=(10, 20)):
     attempt = start(home, store, run_id)
     for step in steps:
         save(home, store, attempt, step)
+    store.attempts.close(attempt, Outcome.FINISHED, None, 0)
+    store.runs.transition(run_id, Trigger.SUCCEED, None)
+    return run_id
+
+
+def finish_with_its_data(home, store, run_id):
+    """Its files are pinned as the service pins them, so a later change to one is found."""
+    preparation = Preparation(home, store, cache_of(home, store))
+    eventually(lambda: preparation.advance() or store.runs.state(run_id) == "queued", 30, 0.01)
+    attempt = store.attempts.start(run_id, "worker", [Slot("node", 1)], "here")
+    save(home, store, attempt, 20)
     store.attempts.close(attempt, Outcome.FINISHED, None, 0)
     store.runs.transition(run_id, Trigger.SUCCEED, None)
     return run_id

@@ -42,6 +42,11 @@ from raytrain_cli.views import sweeps as sweep_views
 
 commands = typer.Typer()
 _FILE_KEYS = {"vary": dict, "seeds": int, "budget": int, "halving": bool, "search_seed": int, "metric": str}
+Vary = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=VALUES", help="Make it a sweep, as in --vary optimizer.lr=1e-3,3e-3."),
+]
+Seeds = Annotated[int, typer.Option(min=1, help="Make it a sweep, with this many seeds for each setting.")]
 
 
 class _EndsWithACommand(TyperCommand):
@@ -156,12 +161,19 @@ def sweep(
         labels = {"name": name, "project": project, "tags": tags}
         vary |= {key: [value] for key, value in labels.items() if value is not None}
         service, queued = _sweep_spec(Path(spec), vary, wanted | {"halving": halving, "owner": user}, approve)
-    if queued and wait:
+    if queued:
+        _announce_sweep(service, queued, wait, as_json)
+    elif as_json:
+        print_json({"cost": costs[0]})
+
+
+def _announce_sweep(service: Client, queued: Sweep, wait: bool, as_json: bool) -> None:
+    if wait:
         tell(f"Submitted sweep {queued.id} ({one_line(queued.name)}). Ctrl-C leaves it running.")
         sweep_views.wait_for(service, queued, as_json)
     elif as_json:
-        print_json(queued or {"cost": costs[0]})
-    elif queued:
+        print_json(queued)
+    else:
         say(f"Submitted {queued.id} ({one_line(queued.name)}). Follow it with: raytrain wait {queued.id}")
 
 
@@ -224,6 +236,8 @@ def fork(
     at: Annotated[
         str | None, typer.Option(metavar="STEP", help='A step, or "best". Default: the newest.')
     ] = None,
+    vary: Vary = None,
+    seeds: Seeds = 1,
     wait: Wait = False,
     user: Owner = None,
     as_json: Json = False,
@@ -235,8 +249,13 @@ def fork(
     service = started_client()
     for change in service.changes(run):
         _tell_of(change)
+    step: Any = int(at) if at and at != "best" else at
+    if vary or seeds > 1:
+        _sweep_from(
+            service, run, vary, overrides, wait, as_json, start_as="fork", at=step, seeds=seeds, owner=user
+        )
+        return
     with upload_progress() as progress:
-        step: Any = int(at) if at and at != "best" else at
         forked = service.fork(run, overrides or (), at=step, owner=user, progress=progress)
     announce(service, forked, wait, as_json)
 
@@ -248,6 +267,11 @@ def rerun(
     allow_changed_data: Annotated[
         bool, typer.Option("--allow-changed-data", help="Go on, although its files are not as they were.")
     ] = False,
+    from_start: Annotated[
+        bool, typer.Option("--from-start", help="Train a fork from step 0, and not from its parent's step.")
+    ] = False,
+    vary: Vary = None,
+    seeds: Seeds = 1,
     wait: Wait = False,
     user: Owner = None,
     as_json: Json = False,
@@ -255,16 +279,46 @@ def rerun(
     """Submit a run again. It says what has changed since, and afterwards whether the weights are the same."""
     client().show(run)
     service = started_client()
+    if vary or seeds > 1:
+        for change in service.changes(run):
+            _tell_of(change)
+        options = {"seeds": seeds, "allow_changed_data": allow_changed_data, "owner": user}
+        _sweep_from(
+            service,
+            run,
+            vary,
+            overrides,
+            wait,
+            as_json,
+            start_as="copy" if from_start else "rerun",
+            **options,
+        )
+        return
     with upload_progress() as progress:
         again = service.rerun(
             run,
             overrides or (),
             allow_changed_data=allow_changed_data,
+            from_start=from_start,
             owner=user,
             progress=progress,
             tell=_tell_of,
         )
     announce(service, again, wait, as_json)
+
+
+def _sweep_from(
+    service: Client,
+    run: str,
+    vary: list[str] | None,
+    overrides: list[str] | None,
+    wait: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    with upload_progress() as progress:
+        queued = service.sweep_from(run, vary or (), overrides or (), progress=progress, **options)
+    _announce_sweep(service, queued, wait, as_json)
 
 
 def _tell_of(change: Change) -> None:

@@ -97,6 +97,6 @@ def _moment_of(run: RunDetail) -> Moment:
     phase = text.split(":")[1]
     if run.place:
         text += f" (place {run.place:,}" + (
-            f", starts {fmt.from_now(run.expected_start)})" if run.expected_start else ")"
+            f", starts {run_views.start_of(run)})" if run.expected_start else ")"
         )
     return Moment(phase, text, done)

@@ -38,6 +38,15 @@ def who(run: Run) -> list[str]:
     return [run.id, fmt.shortened(run.name, NAME_WIDTH), fmt.shortened(run.owner, OWNER_WIDTH)]
 
 
+def start_of(run: Run) -> str:
+    return fmt.from_now(run.expected_start, is_limit=run.expected_start_is_limit)
+
+
+def time_left_of(run: Run) -> str:
+    left = fmt.duration(run.seconds_left)
+    return f"at most {left}" if run.seconds_left_is_limit else left
+
+
 def steps(run: Run) -> str:
     if run.kind in KEPT and not run.last_step:
         return f"{run.step:,}" if run.step else "-"
@@ -208,7 +217,7 @@ def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
             ("state", f"{run.state}: {run.reason}" if run.reason else run.state),
             ("next", run.what_next if run.request and run.what_next != run.reason else None),
             ("place", f"{run.place:,} in the queue" if run.place else None),
-            ("expected start", fmt.from_now(run.expected_start) if run.expected_start else None),
+            ("expected start", start_of(run) if run.expected_start else None),
             ("user", f"{run.owner}, at {run.priority} priority"),
             *labels_of(run),
             ("sweep", run.sweep),
@@ -220,7 +229,7 @@ def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
             ("test loss", None if run.test_loss is None else fmt.loss(run.test_loss)),
             ("checkpoints", _listed(checkpoints)),
             *_speed_fields(run),
-            ("time left", None if run.seconds_left is None else fmt.duration(run.seconds_left)),
+            ("time left", None if run.seconds_left is None else time_left_of(run)),
             ("peak memory", fmt.size(run.peak_bytes) if run.peak_bytes else None),
             ("hub", hub_line(run.hub_link, run) if run.hub_link else None),
             *(("also at", hub_line(other, run)) for other in run.hub_others),

@@ -7,7 +7,7 @@ from raytrain.types.runs import Run
 from raytrain.types.status import CacheEntry, Status, Storage, Totals, WorkerStatus
 from raytrain.utils import formatting as fmt
 from raytrain_cli.output import print_table, say
-from raytrain_cli.views.runs import WHO, print_runs, steps, who
+from raytrain_cli.views.runs import WHO, print_runs, start_of, steps, time_left_of, who
 from raytrain_cli.views.sweeps import print_sweeps
 
 MAX_WAITING, MAX_ENTRIES = 20, 8
@@ -39,9 +39,7 @@ def print_status(status: Status) -> None:
         rows = [[*who(run), steps(run), fmt.loss(run.loss), pace_of(run)] for run in status.running]
         print_table([*WHO, ">step", ">loss", "~pace"], rows, "Running")
     if waiting := [*status.queued, *status.paused]:
-        rows = [
-            [str(run.place or "-"), *who(run), fmt.from_now(run.expected_start), _why(run)] for run in waiting
-        ]
+        rows = [[str(run.place or "-"), *who(run), start_of(run), _why(run)] for run in waiting]
         print_table([">#", *WHO, "starts", "~why"], rows, "Waiting")
         _print_more(totals.waiting + totals.paused - len(waiting), "raytrain ls")
     if status.recent:
@@ -100,7 +98,7 @@ def _print_others(workers: Sequence[WorkerStatus]) -> None:
 def pace_of(run: Run) -> str:
     if run.until and not run.reason:
         devices = ", ".join(worker.device for worker in run.workers)
-        left = f", {fmt.duration(run.seconds_left)} left" if run.last_step else ""
+        left = f", {time_left_of(run)} left" if run.last_step else ""
         return f"{run.kind} on {devices} until {fmt.moment(run.until)[5:16]}{left}"
     if run.reason or not run.tokens_per_second:
         return run.reason or ""

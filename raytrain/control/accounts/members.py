@@ -13,6 +13,7 @@ from typing import Any
 
 from raytrain.errors import BadInput, Forbidden, NotFound
 from raytrain.store import Store
+from raytrain.store.accounts.credentials import token_from
 from raytrain.types.runs import Priority
 from raytrain.types.users import Provider, Role, Token, User, UserPolicy
 
@@ -20,7 +21,13 @@ _INVALID_INVITATION = "this invitation has expired, or was used up or taken back
 
 
 def add(
-    store: Store, name: str, role: Role, policy: UserPolicy | None = None, *, has_joined: bool = False
+    store: Store,
+    name: str,
+    role: Role,
+    policy: UserPolicy | None = None,
+    *,
+    has_joined: bool = False,
+    token: Token | None = None,
 ) -> Token:
     """Makes an account and its first token. A member's priority is limited to normal by default."""
     with store.transaction():
@@ -34,7 +41,7 @@ def add(
         if role is Role.MEMBER and policy.max_priority is None:
             policy = replace(policy, max_priority=Priority.NORMAL)
         store.users.set_policy(name, policy)
-        return store.credentials.issue(name)
+        return store.credentials.issue(name, token)
 
 
 def _refuse_lookalike(store: Store, name: str) -> None:
@@ -77,14 +84,27 @@ def reserve(store: Store, name: str) -> None:
             store.users.reserve(name)
 
 
-def join(store: Store, code: str, name: str) -> Token:
+def require_open(store: Store, code: str) -> None:
+    if not store.invitations.is_open(code):
+        raise Forbidden(_INVALID_INVITATION)
+
+
+def join(store: Store, code: str, name: str, secret: str | None = None) -> tuple[str, Token]:
+    """Returns the account's name and its token.
+
+    The token follows from the newcomer's `secret`, so one whose answer was lost can ask again for the same.
+    """
+    token = token_from(f"{code}:{secret}") if secret else None
     with store.transaction():
+        holder = store.credentials.holder_of(str(token.value)) if token else None
+        if token and holder:
+            return holder.name, token
         policy = store.invitations.use(code)
         if not policy:
             raise Forbidden(_INVALID_INVITATION)
         if _folded(name) in _taken_names(store):
             raise BadInput(f"the name {name} is taken")
-        return add(store, name, Role.MEMBER, policy, has_joined=True)
+        return name, add(store, name, Role.MEMBER, policy, has_joined=True, token=token)
 
 
 def sign_in(store: Store, provider: Provider, claims: Mapping[str, Any], invitation: str) -> str:
@@ -124,7 +144,9 @@ def _admit_newcomer(
 def _admits(rule: str, claims: Mapping[str, Any]) -> bool:
     kind, _, wanted = rule.lower().partition(":")
     if kind == "email":
-        return claims.get("email_verified") is True and fnmatchcase(str(claims.get("email")).lower(), wanted)
+        # Amazon Cognito gives this flag as text.
+        is_verified = claims.get("email_verified") is True or claims.get("email_verified") == "true"
+        return is_verified and fnmatchcase(str(claims.get("email")).lower(), wanted)
     if kind == "org":  # The claim has the form that Hugging Face gives it.
         orgs = [each for each in claims.get("orgs") or () if isinstance(each, dict)]
         return any(str(each.get("preferred_username", "")).lower() == wanted for each in orgs)

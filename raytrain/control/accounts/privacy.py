@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
-from raytrain.errors import DIVERGED, Forbidden
+from raytrain.errors import DIVERGED, LOSS_DIVERGED, Forbidden
 from raytrain.experiments.command_lines import SEED
 from raytrain.experiments.runs import OWN_SETTING, ComparedRun, PinnedData
 from raytrain.home import Home
@@ -38,7 +38,8 @@ _SHARED_FIELDS = frozenset(
     """id name owner state priority kind tags project note sweep parent parent_step after request what_next
     parameters step total_steps last_step tokens total_tokens planned_tokens loss val_loss test_loss
     score values tokens_per_second seconds seconds_left place expected_start until attempts workers exit_code
-    created_at queued_at started_at finished_at peak_bytes flops_per_step time""".split()  # noqa: SIM905
+    created_at queued_at started_at finished_at peak_bytes flops_per_step time
+    has_diverged expected_start_is_limit seconds_left_is_limit""".split()  # noqa: SIM905
 )
 _SHARED_OF_A_COMMAND = ("priority", "host", "gpus", "cpus", "memory", "time", "preemptible")
 
@@ -357,7 +358,7 @@ def _aliased(key: str, aliases: Mapping[str, str]) -> str:
 
 def _shared_reason(run: Run) -> str | None:
     """Others see the scheduler's reasons, which are about the queue. Any other may quote data or output."""
-    if not run.reason or run.place or run.reason == run.what_next:
+    if not run.reason or run.place or run.reason in (run.what_next, LOSS_DIVERGED):
         return run.reason
     if run.reason.startswith(DIVERGED):
         return DIVERGED

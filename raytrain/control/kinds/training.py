@@ -9,14 +9,18 @@ from raytrain.control.fitting.resources import admitted_machines, host_room, ref
 from raytrain.control.kinds.base import Kind
 from raytrain.control.models.evaluations import ProgressCallback, pin_tasks
 from raytrain.control.specs import spec_of, submitted_spec_of
-from raytrain.errors import SpecError
+from raytrain.diagnose.curve_rules import loss_trend
+from raytrain.diagnose.native_runs import trail_of
+from raytrain.errors import LOSS_DIVERGED, SpecError
 from raytrain.home import Home
+from raytrain.metrics import CURVE_POINTS
 from raytrain.spec import Spec, cost
 from raytrain.spec.step_plans import automatic_paths, shape_of
 from raytrain.spec.values import MAX_SIZE
 from raytrain.store import Store
 from raytrain.store.tokens import PrepareRequest
 from raytrain.types.fast_paths import ProofTerms
+from raytrain.types.findings import Severity
 from raytrain.types.runs import Outcome, Slot
 from raytrain.types.users import Caller
 from raytrain.utils.formatting import gibibytes, plural
@@ -78,7 +82,7 @@ class Training(Kind):
     def finished(self, store: Store, run_id: str) -> Ending:
         spec = spec_of(store, run_id)
         if spec.last_step == spec.planned_steps:
-            return Ending(Outcome.FINISHED)
+            return Ending(Outcome.FINISHED, LOSS_DIVERGED if _has_diverged(store, run_id) else None)
         if spec.last_step == spec.stop.steps:
             limit = plural(spec.last_step, "step")
         else:
@@ -110,6 +114,14 @@ class Training(Kind):
 
     def after_a_step_fault(self, store: Store, run_id: str, ending: Ending) -> Ending:
         return fast_paths.step_down(store, run_id, ending)
+
+
+def _has_diverged(store: Store, run_id: str) -> bool:
+    """By the rule of the diagnosis, so that a list of runs says what the run's own view does."""
+    trail = trail_of(store.views.detail(run_id), *store.curves.thinned(run_id, CURVE_POINTS))
+    return any(
+        finding.code == "loss_rising" and finding.severity is Severity.ERROR for finding in loss_trend(trail)
+    )
 
 
 def require_trust(store: Store, spec: Spec, caller: Caller) -> None:

@@ -204,9 +204,12 @@ class RunActions:
                     self._runs.set_failures(run_id, 0)
                 self._runs.transition(run_id, Trigger.STOP, reason)
 
-    def cancel(self, run_id: str) -> None:
+    def cancel(self, run_id: str, *, unless_running: bool = False) -> None:
         """A run that is already over stays as it is."""
-        self._runs.transition(run_id, Trigger.CANCEL, "cancelled on request")
+        with self._store.transaction():
+            if unless_running and self._runs.state(run_id) is State.RUNNING:
+                raise WrongState(f"run {run_id} has started meanwhile, so it was not cancelled")
+            self._runs.transition(run_id, Trigger.CANCEL, "cancelled on request")
 
     def pause(self, run_id: str) -> None:
         with self._store.transaction():
@@ -284,7 +287,9 @@ class RunActions:
     def _retry(self, run_id: str, caller: Caller, keeper: Keeper | None) -> None:
         # These read the disk, so they come before the transaction.
         admission = self._measured_admission(self._owner_of(run_id), caller)
-        is_damaged = self._runs.state(run_id) is State.SUCCEEDED and self._is_model_damaged(run_id)
+        run = self._store.views.get(run_id)
+        is_at_its_limit = run.kind == TRAINING and run.state is State.STOPPED and run.step == run.last_step
+        is_damaged = (run.state is State.SUCCEEDED or is_at_its_limit) and self._is_model_damaged(run_id)
         kill_switch = self._existing_kill_switch(run_id)
 
         with self._store.transaction():
@@ -292,6 +297,11 @@ class RunActions:
             if not state.is_final or (state is State.SUCCEEDED and not is_damaged):
                 raise WrongState(
                     f"run {run_id} is {state}; only a failed, cancelled or stopped run can be retried"
+                )
+            if is_at_its_limit and not is_damaged:
+                raise WrongState(
+                    f"run {run_id} has taken its last step, {run.step:,}. To train on, fork it with a higher "
+                    f"limit: `raytrain fork {run_id} stop.steps=N`, or stop.tokens"
                 )
             if kill_switch:
                 raise WrongState(f"run {run_id} would stop at once: remove its kill switch, {kill_switch}")

@@ -11,6 +11,7 @@ from raytrain.store import Store
 from raytrain.store.accounts.users import Account
 from raytrain.store.attempts import OpenAttempt
 from raytrain.store.queue import Scheduled
+from raytrain.types.runs import KEPT
 
 
 def snapshot_of(
@@ -43,6 +44,8 @@ def _running(attempt: OpenAttempt, timing: Timing, policy: Policy) -> Running:
         borrowed_from=attempt.borrowed_from,
         was_overdue=attempt.was_overdue,
         is_preemptible=run.is_preemptible,
+        has_only_a_limit=run.kind in KEPT and run.reported_seconds_left is None,
+        measured_seconds_left=run.reported_seconds_left if run.kind in KEPT else None,
     )
 
 
@@ -57,6 +60,7 @@ def _waiting(run: Scheduled, timing: Timing) -> Waiting:
         not_before=run.not_before,
         avoid=tuple(json.loads(run.full_nodes)) if run.full_nodes else (),
         is_preemptible=run.is_preemptible,
+        has_only_a_limit=run.kind in KEPT,
     )
 
 

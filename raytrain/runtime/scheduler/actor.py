@@ -169,7 +169,10 @@ class Scheduler:
             return
         suffix = "; the autoscaler is adding a node" if self._autoscaler.pending_nodes else ""
         self._store.queue.set_waits(
-            [(wait.run, wait.place, wait.reason + suffix, wait.expected_start) for wait in waits]
+            [
+                (wait.run, wait.place, wait.reason + suffix, wait.expected_start, wait.is_limit)
+                for wait in waits
+            ]
         )
         self._store_may_have_waits = bool(waits)
 

@@ -14,7 +14,9 @@ from raytrain.store import Store
 from raytrain.types.request_sizes import excess_of
 from raytrain.types.users import NOBODY, Caller
 
-JOINING_PATHS = {f"/api/v1/session/{way}" for way in ("invitation", "provider", "provider/answer")}
+JOINING_PATHS = {
+    f"/api/v1/session/{way}" for way in ("invitation", "invitation/check", "provider", "provider/answer")
+}
 OPEN_PATHS = {"/api/v1/health", "/api/v1/openapi.json", "/api/v1/session", *JOINING_PATHS, *PUBLIC_PATHS}
 QUEUE_PATHS = {"/api/v1/status", "/api/v1/runs"}
 REQUESTS_PER_SECOND, BURST = 100, 2000  # of each member, and of all who are nobody together

@@ -7,18 +7,21 @@ answer counts only in that browser, and the service keeps nothing that strangers
 import hmac
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from json import JSONDecodeError
 from typing import Any
+from urllib.parse import urlsplit
 
 from raytrain.errors import Forbidden, RaytrainError
 from raytrain.home import Home
 from raytrain.types.users import Provider
 from raytrain.utils.formatting import first_words
-from raytrain.utils.networks import is_plain_http
+from raytrain.utils.networks import is_plain_http, unanswered
 
 SECONDS = 900  # from the start to the answer
 TIMEOUT_SECONDS = 10
+MEMBERSHIPS_SCOPE = "read-memberships"  # Hugging Face's, for a user's organisations
 
 
 class OpenId:
@@ -37,11 +40,10 @@ class OpenId:
         """Where the browser goes, and its secret."""
         secret = f"{int(time.time())}.{secrets.token_urlsafe(32)}"
         derived = {name: self._derive(secret, name) for name in ("state", "nonce", "code_verifier")}
-        wants_email = any(rule.startswith("email:") for rule in provider.admitted)
         with _asking(provider):
-            answer = self._own_client(provider).create_authorization_url(
-                provider.public_url, scope="openid profile" + " email" * wants_email, **derived
-            )
+            client = self._own_client(provider)
+            scope = _scope_for(provider, client.server_metadata.get("scopes_supported") or ())
+            answer = client.create_authorization_url(provider.public_url, scope=scope, **derived)
         return answer["url"], secret
 
     def finish(self, provider: Provider, secret: str, state: str, code: str) -> dict[str, Any]:
@@ -92,6 +94,18 @@ class OpenId:
         return client
 
 
+def _scope_for(provider: Provider, supported: Collection[str]) -> str:
+    """Asks only for what the rules need. A provider may refuse a scope that it does not know."""
+    kinds = {rule.partition(":")[0] for rule in provider.admitted}
+    scopes = ["openid", "profile"]
+    if "email" in kinds:
+        scopes.append("email")
+    is_hugging_face = urlsplit(provider.issuer).hostname == "huggingface.co"
+    if "org" in kinds and (is_hugging_face or MEMBERSHIPS_SCOPE in supported):
+        scopes.append(MEMBERSHIPS_SCOPE)
+    return " ".join(scopes)
+
+
 def _require_https(metadata: dict[str, Any]) -> None:
     """The client secret and members' tokens go to the endpoints that the provider names."""
     for name in ("authorization_endpoint", "token_endpoint", "userinfo_endpoint", "jwks_uri"):
@@ -104,5 +118,14 @@ def _asking(provider: Provider) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Authlib, its JOSE library and requests each have their own
-        cause = first_words(error, 300)
+        cause = first_words(_cause_of(error), 300)
         raise RaytrainError(f"signing in through {provider.issuer} failed: {cause}") from None
+
+
+def _cause_of(error: Exception) -> str:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status:
+        return f"it answered with the status {status}"
+    if isinstance(error, JSONDecodeError):
+        return "its answer is not that of an OpenID provider"
+    return unanswered(error) or str(error)

@@ -14,6 +14,7 @@ import {
   me,
   SESSION_ENDED,
 } from "./lib/session.js";
+import { JOIN_PLACE, savedInvitation } from "./views/account/invitation.js";
 import { followSignInLink } from "./views/account/sign-in-links.js";
 import { JoinForm, PlainHttpForm, SignInForm } from "./views/account/sign-in.js";
 import { AuthorView } from "./views/author.js";
@@ -69,6 +70,7 @@ async function navigate() {
   }
   adoptSession();
   const link = await followSignInLink();
+  const invitation = savedInvitation();
 
   const navigation = Symbol();
   pendingNavigation = navigation;
@@ -81,8 +83,8 @@ async function navigate() {
 
   if (link.needsConsent) {
     showForm(html`<${PlainHttpForm} onDone=${navigate} />`);
-  } else if (link.invitation !== undefined) {
-    showForm(html`<${JoinForm} invitation=${link.invitation} onDone=${navigate} />`);
+  } else if (location.hash === JOIN_PLACE && invitation) {
+    showForm(html`<${JoinForm} reason=${link.error} />`);
   } else if (link.error && !me.role) {
     askToSignIn(link.error);
   } else {

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Query
 
 from raytrain.control.accounts.privacy import Viewer
 from raytrain.control.experiments.comparisons import differences_of, trials_of
+from raytrain.control.experiments.zooming import Axis, zoomed_curve
 from raytrain.control.runs.overview import summary_of
 from raytrain.errors import BadInput, NotFound
 from raytrain.experiments.comparing import compare
@@ -24,6 +25,7 @@ References = Annotated[list[str], Query(description=f"Runs or sweeps, with {MAX_
 Metrics = Annotated[
     list[Name] | None, Query(max_length=MAX_METRICS, description="A column for each. The first ranks.")
 ]
+Place = Annotated[float | None, Query(allow_inf_nan=False)]
 Flops = Annotated[float | None, Query(ge=1e6, le=1e30, allow_inf_nan=False)]
 
 
@@ -37,9 +39,21 @@ def compare_routes(store: Store) -> APIRouter:
         return seen.trials(trials_of(store, ids))
 
     @router.get("/comparison", **MEMBER)
-    def comparison(run: References, caller: Who, seen: Seen, metric: Metrics = None) -> Comparison:
-        """The settings that differ, the scores, the curves and a verdict. A sweep has its own `metric`."""
+    def comparison(
+        run: References,
+        caller: Who,
+        seen: Seen,
+        metric: Metrics = None,
+        x: Axis = "tokens",
+        x_from: Place = None,
+        x_to: Place = None,
+    ) -> Comparison:
+        """The settings that differ, the scores, the curves and a verdict. A sweep has its own `metric`.
+
+        The curves have finer points from `x_from` to `x_to`, along `x`.
+        """
         found = trials(run, seen)
+        by_id = {each.id: each for each in found}
         summary = None
         if len(run) == 1:
             with suppress(NotFound):
@@ -47,7 +61,7 @@ def compare_routes(store: Store) -> APIRouter:
         sweeps_metric = [summary.metric] if summary and summary.metric else []
         compared = compare(
             found,
-            lambda run_id: seen.curve(run_id, store.curves.thinned(run_id, POINTS).records),
+            lambda run_id: seen.curve(run_id, zoomed_curve(store, by_id[run_id], POINTS, x, x_from, x_to)),
             is_one_sweep=len(run) == 1,
             metrics=metric or sweeps_metric,
             winner_id=final_winner(found, summary.metric) if summary and summary.halving else None,

@@ -11,8 +11,10 @@ from raytrain.server.auth.access import MEMBER, RunId, Seen, Who
 from raytrain.server.routes.commands import After
 from raytrain.server.schemas import Owned
 from raytrain.store import Store
-from raytrain.types.runs import RunDetail
+from raytrain.types.runs import Run, RunDetail
 from raytrain.types.scores import Scores
+
+MAX_LISTED = 20
 
 
 class NewEvaluation(Owned):
@@ -37,5 +39,10 @@ def evaluation_routes(store: Store, control: RunActions) -> APIRouter:
         """An evaluation's results so far, or every score of a run's own steps."""
         with store.snapshot():
             return seen.scores(run_id, scores_of(store, run_id))
+
+    @router.get("/runs/{run}/evaluations", **MEMBER)
+    def evaluations(run_id: RunId, seen: Seen) -> list[Run]:
+        """The newest 20 evaluations that score this run's model."""
+        return seen.runs(store.views.evaluations_of(run_id, MAX_LISTED))
 
     return router

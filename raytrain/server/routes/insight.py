@@ -18,9 +18,9 @@ from raytrain.diagnose.report import diagnose
 from raytrain.diagnose.trail import MAX_STAGES
 from raytrain.errors import BadInput
 from raytrain.home import Home
-from raytrain.metrics import CURVE_POINTS
+from raytrain.metrics import CURVE_POINTS, Record
 from raytrain.server.auth.access import MEMBER, RunId, Seen, Who
-from raytrain.server.schemas import Body, json_answer
+from raytrain.server.schemas import Body, Position, json_answer
 from raytrain.spec import cost, parse_spec
 from raytrain.spec.budgets import cut_before_its_decay
 from raytrain.spec.loading import parse_submitted_spec, without_preparation_key
@@ -69,6 +69,15 @@ def insight_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
     def insight(run_id: RunId, seen: Seen) -> Response:
         """The run, its curve thinned to about 1,000 records, its diagnosis and its samples."""
         return json_answer(look_at(run_id, seen))
+
+    @router.get("/runs/{run}/curve", response_model=list[Record], **MEMBER)
+    def curve(
+        run_id: RunId, seen: Seen, first: Position, last: Position, stage: Position | None = None
+    ) -> Response:
+        """The records from one step to another, thinned to about 1,000. `stage` is one of a command's."""
+        earlier_stage = None if stage == store.stages.current(run_id) else stage
+        records = store.curves.between(run_id, first, last, CURVE_POINTS, earlier_stage)
+        return json_answer(seen.curve(run_id, records))
 
     @router.get("/runs/{run}/diagnosis", **MEMBER)
     def diagnosis(run_id: RunId, seen: Seen) -> Diagnosis:

@@ -12,11 +12,10 @@ from raytrain.control.models import provenance
 from raytrain.control.runs.code import as_tar, code_of, files_of
 from raytrain.control.runs.searches import condition_of, key_of, keys_in
 from raytrain.errors import BadInput
-from raytrain.experiments.members import drafted
 from raytrain.home import Home
 from raytrain.server.auth.access import MEMBER, OWNER, RunId, Seen, Who
 from raytrain.server.schemas import Body, Position, json_answer
-from raytrain.spec.loading import MAX_SPEC_BYTES
+from raytrain.spec.loading import BLANK_LABEL
 from raytrain.spec.values import MAX_NAME_LENGTH, MAX_TAGS, Name, Tags, Text
 from raytrain.store import Store
 from raytrain.store.searching import Condition, Search
@@ -24,26 +23,28 @@ from raytrain.types.lifecycle import State
 from raytrain.types.provenance import Change, Code, Diff, Provenance
 from raytrain.types.runs import Run
 from raytrain.types.searches import Found, Keys
-from raytrain.utils.formatting import storable
 
 Several = Annotated[list[Text] | None, Query(max_length=30)]
 Moment = Annotated[float | None, Query(allow_inf_nan=False)]
 
 
+def _visible(label: str) -> str:
+    if label.isspace():
+        raise ValueError(BLANK_LABEL)
+    return label
+
+
+Label = Annotated[Name, AfterValidator(_visible)]
+
+
 class Labels(Body):
     """What is left out stays, and null removes a note or a project."""
 
-    name: Name | None = None
+    name: Label | None = None
     note: Text | None = None
-    project: Name | None = None
-    add_tags: Tags = Field(default_factory=list)
+    project: Label | None = None
+    add_tags: Annotated[list[Label], Field(max_length=MAX_TAGS)] = Field(default_factory=list)
     remove_tags: Tags = Field(default_factory=list)
-
-
-class SpecText(Body):
-    text: Annotated[str, Field(max_length=MAX_SPEC_BYTES), AfterValidator(storable)]
-    vary: Annotated[list[Text], Field(max_length=100)] = Field(default_factory=list)
-    seeds: Annotated[int, Field(ge=1, le=1000)] = 1
 
 
 def notebook_routes(home: Home, store: Store) -> APIRouter:
@@ -134,10 +135,5 @@ def notebook_routes(home: Home, store: Store) -> APIRouter:
     def recipe(run_id: RunId, seen: Seen) -> dict[str, Any]:
         """A spec that makes the run again: as it was written, with its paths and its revisions on the Hub."""
         return seen.recipe(run_id, reruns.rerun_spec(store, run_id))
-
-    @router.post("/specs", **MEMBER)
-    def read_spec(body: SpecText) -> list[dict[str, Any]]:
-        """YAML as the `members` of a sweep: one, unless something is varied. Nothing is queued."""
-        return drafted(body.text, body.vary, body.seeds)
 
     return router

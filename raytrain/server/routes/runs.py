@@ -114,8 +114,9 @@ def run_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
         return store.history.lines(run_id, after, MAX_LOG_LINES)
 
     @router.post("/{run}/cancel", **OWNER)
-    def cancel(run_id: RunId) -> Run:
-        control.cancel(run_id)
+    def cancel(run_id: RunId, unless_running: bool = False) -> Run:
+        """`unless_running` spares a run that has started since its user saw it wait."""
+        control.cancel(run_id, unless_running=unless_running)
         return views.get(run_id)
 
     @router.post("/{run}/stop", **OWNER)

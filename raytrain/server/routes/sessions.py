@@ -3,9 +3,11 @@
 import secrets
 import socket
 from dataclasses import dataclass
+from typing import Annotated
 from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Request, Response
+from pydantic import Field
 
 from raytrain.control.accounts import members
 from raytrain.errors import NotFound, NotSignedIn
@@ -25,9 +27,14 @@ class SignIn(Body):
     code: str = ""  # or a pass for /session
 
 
-class Acceptance(Body):
+class InvitationCode(Body):
     code: str
+
+
+class Acceptance(InvitationCode):
     name: AccountName
+    # A random text of the caller's. A repeat with the same one gets the same account and token.
+    secret: Annotated[str, Field(min_length=32, max_length=200)] | None = None
 
 
 class ProviderAnswer(Body):
@@ -85,7 +92,13 @@ def session_routes(
         if caller is NOBODY:
             return Identity(None, None, provider=through, public_queue=settings.public_queue)
         return Identity(
-            caller.name, caller.role, socket.gethostname(), settings.allowed, through, settings.public_queue
+            caller.name,
+            caller.role,
+            socket.gethostname(),
+            settings.allowed,
+            through,
+            settings.public_queue,
+            caller.token if caller.name else None,
         )
 
     @router.post("/session", **ANYONE)
@@ -100,8 +113,14 @@ def session_routes(
     @router.post("/session/invitation", status_code=201, **ANYONE)
     def join(body: Acceptance, request: Request, response: Response) -> Joined:
         """Makes an account with an invitation's code, and signs the browser in."""
-        token = members.join(store, body.code, body.name)
-        return Joined(open_session(token.id, request, response), body.name, str(token.value))
+        name, token = members.join(store, body.code, body.name, body.secret)
+        return Joined(open_session(token.id, request, response), name, str(token.value))
+
+    @router.post("/session/invitation/check", **ANYONE)
+    def check_invitation(body: InvitationCode) -> bool:
+        """Refuses an invitation that can no longer be used, and uses none up."""
+        members.require_open(store, body.code)
+        return True
 
     @router.post("/session/provider", **ANYONE)
     def go_to_the_provider() -> Redirection:

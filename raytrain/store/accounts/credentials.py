@@ -1,5 +1,6 @@
 """Users' tokens and browsers' sessions. Each is 256 random bits, so a plain hash of it is safe to keep."""
 
+import base64
 import hashlib
 import secrets
 import time
@@ -22,14 +23,26 @@ def hashed(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
+def token_from(seed: str) -> Token:
+    """Its value begins with its id, so that a user can tell which row of their tokens it is."""
+    digest = hashlib.sha512(seed.encode(errors="replace")).digest()
+    token_id = digest[:4].hex()
+    secret = base64.urlsafe_b64encode(digest[32:]).decode().rstrip("=")
+    return Token(token_id, time.time(), f"rt_{token_id}_{secret}")
+
+
 class Credentials:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def issue(self, user: str) -> Token:
-        token = Token(secrets.token_hex(4), time.time(), value := f"rt_{secrets.token_urlsafe(32)}")
+    def issue(self, user: str, token: Token | None = None) -> Token:
+        token = token or token_from(secrets.token_hex(32))
         self._db.write(
-            "INSERT INTO tokens VALUES (?, ?, ?, ?)", token.id, user, hashed(value), token.created_at
+            "INSERT INTO tokens VALUES (?, ?, ?, ?)",
+            token.id,
+            user,
+            hashed(str(token.value)),
+            token.created_at,
         )
         return token
 

@@ -43,6 +43,10 @@ class Invitations(_OfAccounts):
     def revoke(self, invitation_id: str) -> None:
         self._change("DELETE FROM invitations WHERE id = ?", invitation_id)
 
+    def is_open(self, code: str) -> bool:
+        sql = f"SELECT 1 FROM invitations WHERE hash = ? AND {_IS_OPEN}"
+        return bool(self._db.value(sql, hashed(code), time.time()))
+
     def use(self, code: str) -> UserPolicy | None:
         """Call it in the transaction that makes the account."""
         sql = f"UPDATE invitations SET uses_left = uses_left - 1 WHERE hash = ? AND {_IS_OPEN}"

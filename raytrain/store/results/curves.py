@@ -166,6 +166,25 @@ class Curves:
         in_order = sorted(from_json(f"[{records or ''}]"), key=itemgetter("step"))
         return Curve(in_order, count, len(validated))
 
+    def between(
+        self, run_id: str, first: int, last: int, points: int, stage: int | None = None
+    ) -> list[Record]:
+        """About that many even records of those steps, and as many validations, or an earlier stage's."""
+        rows = (
+            "metrics WHERE run_id = ?1"
+            if stage is None
+            else f"stage_metrics WHERE run_id = ?1 AND stage = {stage:d}"
+        )
+        is_validated = "validated" if stage is None else "instr(record, '\"val_loss\"') > 0"
+        with self._db.snapshot():
+            last = min(last, self._db.value(f"SELECT coalesce(max(step), 0) FROM {rows}", run_id))
+            width = 2 ** (max(0, last - first) // points).bit_length()
+            steps = (
+                f"SELECT min(step) FROM {rows} AND step BETWEEN ?2 AND ?3 GROUP BY step / ?4, {is_validated}"
+            )
+            sql = f"SELECT record FROM {rows} AND step IN ({steps}) ORDER BY step"
+            return [from_json(row[0]) for row in self._db.rows(sql, run_id, first, last, width)]
+
     def _telling_steps(self, run_id: str, points: int) -> tuple[set[int], int]:
         sql = f"SELECT json_group_array(step) FROM (SELECT step {_IN_PART} LIMIT ?)"
         few = from_json(self._db.value(sql, run_id, 0, 2**63 - 1, points + 1))

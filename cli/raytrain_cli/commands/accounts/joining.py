@@ -8,7 +8,7 @@ import typer
 from raytrain.errors import BadInput
 from raytrain.types.users import Invitation, UserPolicy
 from raytrain.utils import formatting as fmt
-from raytrain_cli.commands.accounts.users import limits_text
+from raytrain_cli.commands.accounts.users import weight_and_limits_text
 from raytrain_cli.connect import client
 from raytrain_cli.options import Json, byte_count
 from raytrain_cli.output import print_fields, print_json, print_table, say, tell
@@ -56,7 +56,8 @@ def invite(
         return
     service.own_name()  # so that no newcomer takes it
     made, provider = service.invite(uses, expires, **_limits(limits)), service.settings().provider
-    link = f"{(url or (provider.public_url if provider else service.url)).rstrip('/')}/#invite={made.code}"
+    page = url or (provider.public_url if provider else service.url)
+    link = f"{page.partition('#')[0].rstrip('/')}/#invite={made.code}"
     if as_json:
         print_json(vars(made) | {"url": link})
     else:
@@ -66,7 +67,7 @@ def invite(
 
 def _print(invitations: list[Invitation]) -> None:
     rows = [
-        [each.id, f"{each.uses_left:,}", fmt.moment(each.expires_at), limits_text(each.policy)]
+        [each.id, f"{each.uses_left:,}", fmt.moment(each.expires_at), weight_and_limits_text(each.policy)]
         for each in invitations
     ]
     if rows:
@@ -117,7 +118,7 @@ def provider(
                 ("client id", chosen.client_id),
                 ("redirect URL", chosen.public_url),
                 ("admitted", ", ".join(chosen.admitted) or "only with an invitation"),
-                ("limits", limits_text(chosen.policy)),
+                ("limits", weight_and_limits_text(chosen.policy)),
             ]
         )
     else:

@@ -53,6 +53,15 @@ def usage(as_json: Json = False) -> None:
     )
 
 
+def weight_and_limits_text(policy: UserPolicy) -> str:
+    """For a view that has no place of its own for the weight."""
+    limits = limits_text(policy)
+    if policy.weight == UserPolicy.weight:
+        return limits
+    weight = f"weight {policy.weight:g}"
+    return weight if limits == "none" else f"{weight}, {limits}"
+
+
 def limits_text(policy: UserPolicy) -> str:
     limits = (
         (policy.max_gpus, fmt.plural(policy.max_gpus or 0, "GPU")),

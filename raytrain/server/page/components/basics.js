@@ -33,6 +33,11 @@ export function Badge({ state }) {
   return html`<span class="badge ${state}">${state}</span>`;
 }
 
+// A run that took all its steps has succeeded, but nobody should take one that diverged for a good one.
+export function RunBadge({ run }) {
+  return html`<${Badge} state=${run.has_diverged && run.state === "succeeded" ? "diverged" : run.state} />`;
+}
+
 // `values` maps each tile's name to its value.
 export function Tiles({ values }) {
   const tiles = Object.entries(values).map(

@@ -53,6 +53,12 @@ export async function request(method, path, body, headers = {}) {
   return answer;
 }
 
+// crypto.randomUUID() does not exist on a page that is served over plain HTTP.
+export function randomKey() {
+  const bytes = crypto.getRandomValues(new Uint8Array(32));
+  return Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
 export function get(path, query) {
   return request("GET", query ? `${path}?${new URLSearchParams(query)}` : path);
 }

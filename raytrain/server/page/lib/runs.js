@@ -1,5 +1,6 @@
 // What several views ask and say about a run.
 
+import { post } from "./api.js";
 import * as format from "./format.js";
 
 export function isTraining(run) {
@@ -34,4 +35,19 @@ export function describe(run) {
 
 export function checkpointLabel(step, checkpoints) {
   return format.integer(step) + (step === checkpoints.best ? " (best)" : "");
+}
+
+export function startOf(run) {
+  const start = format.fromNow(run.expected_start);
+  return run.expected_start_is_limit && start !== "now" ? `${start} at the latest` : start;
+}
+
+export function timeLeftOf(run) {
+  const left = format.duration(run.seconds_left);
+  return run.seconds_left_is_limit ? `at most ${left}` : left;
+}
+
+// The run may start between the user's look and the request, and is then spared.
+export function cancelAsSeen(run) {
+  return post(`/runs/${run.id}/cancel?unless_running=${run.state !== "running"}`);
 }

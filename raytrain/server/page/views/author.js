@@ -54,6 +54,11 @@ export function AuthorView({ name }) {
   if (!author) {
     return null;
   }
+  // A member is told of every account, so a name with neither usage nor runs is nobody's.
+  if (!author.usage && author.runs.length === 0 && name !== me.name) {
+    const text = me.role ? `Nobody here has the name ${name}.` : `The queue shows no run by ${name}.`;
+    return html`<${Empty}>${text}<//>`;
+  }
   return html`
     <h1><span class="name">${name}</span></h1>
     ${author.usage && html`<${Usage} usage=${author.usage} storedBytes=${author.storedBytes} />`}

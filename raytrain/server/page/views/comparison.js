@@ -30,10 +30,17 @@ const VERDICTS = {
 // A score's name has no line break, but it may have a comma or a space.
 const METRIC_SEPARATOR = "\n";
 
-function loadComparison(references, metrics) {
+function loadComparison(references, metrics, zoom) {
   const query = references.map((reference) => ["run", reference]);
   query.push(...metrics.map((metric) => ["metric", metric]));
-  return get("/comparison", query);
+  return get("/comparison", [...query, ...zoom]);
+}
+
+// The service thins the curves, and gives finer points for the range that is zoomed in on.
+function zoomOf({ x, from, to }) {
+  const ends = Object.entries({ x_from: Number.parseFloat(from), x_to: Number.parseFloat(to) });
+  const given = ends.filter(([, value]) => Number.isFinite(value));
+  return given.length > 0 && Object.hasOwn(X_AXES, x) ? [["x", x], ...given] : given;
 }
 
 export function ComparisonView({ references }) {
@@ -45,7 +52,11 @@ export function ComparisonView({ references }) {
   const rankBy = (value) => changeQuery({ rank_by: value, columns: value && query.columns });
   const showColumns = (names) =>
     changeQuery({ rank_by: metric || comparison.measure, columns: names.join(METRIC_SEPARATOR) });
-  const [comparison] = usePolling(() => loadComparison(references, metrics), metrics.join(METRIC_SEPARATOR));
+  const zoom = zoomOf(query);
+  const [comparison] = usePolling(
+    () => loadComparison(references, metrics, zoom),
+    JSON.stringify([metrics, zoom]),
+  );
   useTitle(comparison?.sweep?.name ?? "Comparison");
   if (!comparison) {
     return null;

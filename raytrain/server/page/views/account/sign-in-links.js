@@ -2,9 +2,10 @@
 
 import { post, signIn } from "../../lib/api.js";
 import { maySendSecrets } from "../../lib/session.js";
+import { forgetInvitation, JOIN_PLACE, saveInvitation } from "./invitation.js";
 
 // Signs in with what the address carries, and takes the secret out of it. The result says what must come
-// next, if anything: `needsConsent` to plain HTTP, an `invitation` to accept, or an `error` to show.
+// next, if anything: `needsConsent` to plain HTTP, or an `error` to show.
 export async function followSignInLink() {
   const link = new URLSearchParams(location.hash.slice(1));
   const providerAnswer = new URLSearchParams(location.search);
@@ -15,8 +16,9 @@ export async function followSignInLink() {
     return { needsConsent: true };
   }
   if (link.has("invite")) {
-    replaceAddress("#/");
-    return { invitation: link.get("invite") };
+    saveInvitation(link.get("invite"));
+    replaceAddress(JOIN_PLACE);
+    return {};
   }
   try {
     if (link.has("pass")) {
@@ -59,9 +61,15 @@ async function returnFromProvider(answer) {
   sessionStorage.removeItem("signIn");
   replaceAddress(place);
   if (answer.has("error")) {
-    throw new Error(`the provider did not sign you in: ${answer.get("error").slice(0, 60)}`);
+    const error = answer.get("error");
+    const cause = error === "access_denied" ? "it was cancelled or refused there" : error.slice(0, 60);
+    throw new Error(`the provider did not sign you in: ${cause}`);
   }
   const state = answer.get("state");
   const code = answer.get("code") ?? "";
   await signIn("/session/provider/answer", { secret, invitation, state, code });
+  if (invitation) {
+    forgetInvitation();
+    replaceAddress("#/");
+  }
 }

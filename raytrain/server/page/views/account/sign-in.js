@@ -5,8 +5,9 @@ import { Form, Input } from "../../components/fields.js";
 import { signIn } from "../../lib/api.js";
 import * as format from "../../lib/format.js";
 import { useAction } from "../../lib/hooks.js";
-import { html, useState } from "../../lib/preact.js";
+import { html, useEffect, useState } from "../../lib/preact.js";
 import { allowPlainHttp, maySendSecrets, me } from "../../lib/session.js";
+import { checkInvitation, forgetInvitation, join, savedInvitation } from "./invitation.js";
 import { leaveForProvider } from "./sign-in-links.js";
 import { NewToken } from "./tokens.js";
 
@@ -43,26 +44,68 @@ export function SignInForm({ reason, onDone }) {
   `;
 }
 
-export function JoinForm({ invitation, onDone }) {
-  const [name, setName] = useState("");
-  const [token, setToken] = useState(null);
+export function JoinForm({ reason }) {
+  const [invitation] = useState(savedInvitation);
+  const [name, setName] = useState(invitation.name ?? "");
+  // At first it is empty. Then it has the new `account`, the `refusal` of the invitation, or `isOpen`.
+  const [stage, setStage] = useState({});
 
   async function submit() {
-    const answer = await signIn("/session/invitation", { code: invitation, name: name.trim() });
-    setToken(answer.token);
+    setStage({ account: await join(name.trim()) });
   }
 
-  if (token) {
+  async function begin() {
+    try {
+      // After a reload, the answer to an earlier Join is asked for again.
+      if (invitation.name) {
+        await submit();
+      } else {
+        await checkInvitation();
+        setStage({ isOpen: true, error: reason });
+      }
+    } catch (error) {
+      setStage(error.status === 403 ? { refusal: error.message } : { isOpen: true, error: error.message });
+    }
+  }
+
+  useEffect(() => {
+    begin();
+  }, []);
+
+  function leave() {
+    forgetInvitation();
+    location.replace("#/");
+  }
+
+  if (stage.account) {
     return html`
       <div class="card narrow">
-        <h1>Welcome</h1>
-        <${NewToken} value=${token} />
-        <button class="primary" onClick=${onDone}>I have kept it</button>
+        <h1>Welcome, <span class="name">${stage.account.name}</span></h1>
+        <${NewToken} value=${stage.account.token} />
+        <button class="primary" onClick=${leave}>I have kept it</button>
       </div>
     `;
   }
+  if (stage.refusal) {
+    return html`
+      <div class="card narrow">
+        <h1>This invitation cannot be used</h1>
+        <${Problem} message=${format.sentence(stage.refusal)} />
+        <button onClick=${leave}>${me.role ? "Go to the queue" : "I have an account"}</button>
+      </div>
+    `;
+  }
+  if (!stage.isOpen) {
+    return null;
+  }
   return html`
-    <${AccountForm} title="You are invited" submitLabel="Join" invitation=${invitation} onSubmit=${submit}>
+    <${AccountForm}
+      title="You are invited"
+      submitLabel="Join"
+      reason=${stage.error}
+      invitation=${invitation.code}
+      onSubmit=${submit}
+    >
       <p>${me.provider ? "Or choose" : "Choose"} the name that your runs will show.</p>
       <${Input}
         label="Name"

@@ -1,13 +1,20 @@
-// What the form for a new run holds, and the specs that follow from it.
+// What the form for a new run holds, and the request that follows from it.
 
-import { get, post } from "../../lib/api.js";
-import * as format from "../../lib/format.js";
 import { useValues } from "../../lib/hooks.js";
 import { useLayoutEffect } from "../../lib/preact.js";
 import { DRAFT_PREFIX, me } from "../../lib/session.js";
 
+// The choices of "Start as". The service decides what each `startAs` means.
+export const STARTS = {
+  copy: { startAs: "copy", label: "A copy: the same spec, from the start" },
+  rerun: { startAs: "rerun", label: "A rerun: again from the checkpoint that it was forked at" },
+  fork: { startAs: "fork", label: "A fork: on from a checkpoint" },
+  sweep: { startAs: "copy", label: "A sweep of copies", isSweep: true },
+  forks: { startAs: "fork", label: "A sweep of forks", isSweep: true },
+};
+
 const EMPTY_DRAFT = {
-  mode: "form", // or "spec"
+  mode: "form", // or "spec", or "run" for one that starts from a run
 
   // The few fields.
   name: "",
@@ -15,36 +22,42 @@ const EMPTY_DRAFT = {
   dataKind: "builtin",
   location: "",
   column: "",
+  dataFile: "",
 
   // The spec.
   specText: "",
-  vary: "",
-  seeds: "1",
-  startAs: "copy",
   // The text that the page last put into the spec. Any other text has edits of the user's.
   generatedText: "",
   // What the fields amounted to when the user went from the spec to them.
   fieldsTextAtSwitch: "",
 
-  // Each uploaded file's path on the service, by its name.
+  // From a run.
+  start: "copy",
+  at: "", // a step, or else the newest checkpoint
+  changes: "",
+
+  vary: "",
+  seeds: "1",
+
+  // For each path as the spec writes it: the `name` of the file that was chosen, and its `path` on the service.
   uploads: {},
-  lastUpload: null,
 };
 
-// Returns the draft, and a function that changes some of its values. The draft outlasts Back and a reload.
+// Returns the draft, a function that changes some of its values, and one that discards it.
+// The draft outlasts Back and a reload.
 export function useDraft(parent, presets) {
-  const storageKey = DRAFT_PREFIX + (parent?.id ?? "");
+  const storageKey = DRAFT_PREFIX + (parent?.run.id ?? "");
 
   function initialDraft() {
     const draft = {
       ...EMPTY_DRAFT,
       preset: Object.keys(presets)[0],
       owner: me.name ?? localStorage.user ?? "",
+      ...JSON.parse(sessionStorage.getItem(storageKey) ?? "{}"),
     };
     if (parent) {
-      Object.assign(draft, withGeneratedSpec(parent.copyText));
+      draft.mode = "run";
     }
-    Object.assign(draft, JSON.parse(sessionStorage.getItem(storageKey) ?? "{}"));
     if (me.role === "member") {
       draft.owner = me.name;
     }
@@ -53,7 +66,7 @@ export function useDraft(parent, presets) {
 
   const [draft, change] = useValues(initialDraft);
   useLayoutEffect(() => sessionStorage.setItem(storageKey, JSON.stringify(draft)), [draft]);
-  return [draft, change];
+  return [draft, change, () => sessionStorage.removeItem(storageKey)];
 }
 
 export function withGeneratedSpec(text) {
@@ -64,18 +77,25 @@ export function isSpecEdited(draft) {
   return draft.specText.trim() !== "" && draft.specText !== draft.generatedText;
 }
 
-export function takesUploads(draft) {
-  return draft.mode === "spec" || draft.dataKind === "upload";
+export function isFork(draft) {
+  return draft.mode === "run" && STARTS[draft.start].startAs === "fork";
 }
 
-export function lacksData(draft) {
+export function showsVary(draft) {
+  return draft.mode === "spec" || (draft.mode === "run" && Boolean(STARTS[draft.start].isSweep));
+}
+
+// Says what the user must fill in before the draft means anything, if there is such a thing.
+export function whatIsLacking(draft) {
+  if (draft.mode === "run") {
+    const isVaried = draft.vary.trim() || Number(draft.seeds) > 1;
+    return showsVary(draft) && !isVaried ? "Give a key to vary, or several seeds" : null;
+  }
   if (draft.mode === "spec") {
-    return !draft.specText.trim();
+    return draft.specText.trim() ? null : "Give a spec";
   }
-  if (draft.dataKind === "upload") {
-    return !draft.lastUpload;
-  }
-  return draft.dataKind !== "builtin" && !draft.location.trim();
+  const source = draft.dataKind === "upload" ? draft.dataFile : draft.location.trim();
+  return draft.dataKind === "builtin" || source ? null : "Name the data";
 }
 
 export function specFromFields(draft) {
@@ -92,7 +112,7 @@ function sourceFromFields(draft) {
   const column = draft.column.trim() || undefined;
   switch (draft.dataKind) {
     case "upload":
-      return { path: draft.lastUpload ?? undefined, column };
+      return { path: draft.dataFile || undefined, column };
     case "path":
       return { path: draft.location.trim(), column };
     case "hub":
@@ -102,50 +122,32 @@ function sourceFromFields(draft) {
   }
 }
 
-export async function loadParent(id) {
-  const path = `/runs/${encodeURIComponent(id)}`;
-  const [recipe, checkpoints] = await Promise.all([get(`${path}/recipe`), get(`${path}/checkpoints`)]);
-  return { id, copyText: inheritedText(recipe), canFork: checkpoints.steps.length > 0 };
-}
-
-export async function loadForkText(id) {
-  const path = `/runs/${encodeURIComponent(id)}`;
-  const [spec, checkpoints] = await Promise.all([get(`${path}/spec`), get(`${path}/checkpoints`)]);
-  const checkpoint = { ...spec.checkpoint, from: `run:${id}@${checkpoints.steps.at(-1)}` };
-  return inheritedText({ ...spec, name: `${spec.name}-fork`, checkpoint });
-}
-
-// A new run must not publish over its parent's model, nor carry the note about it.
-function inheritedText(spec) {
-  const inherited = { ...spec };
-  delete inherited.publish;
-  delete inherited.note;
-  return format.yaml(inherited);
-}
-
-// The runs that the draft would submit: one, or the members of a sweep.
-export async function membersOf(draft) {
-  let members = [{ overrides: {}, spec: specFromFields(draft) }];
-  if (draft.mode === "spec") {
-    const vary = draft.vary.split("\n").filter((line) => line.trim());
-    members = await post("/specs", { text: draft.specText, vary, seeds: Number(draft.seeds) || 1 });
+// The cost and the submit both go by this request. It has nothing but the fields that are on the screen.
+export function requestOf(draft, parent) {
+  const request = draft.mode === "run" ? startOf(draft, parent) : { text: textOf(draft) };
+  if (showsVary(draft)) {
+    request.vary = linesOf(draft.vary);
+    request.seeds = Number(draft.seeds) || 1;
   }
-  return members.map((member) => ({ ...member, spec: withUploadedPaths(member.spec, draft.uploads) }));
+  const takesUploads = draft.mode !== "form" || draft.dataKind === "upload";
+  const uploads = takesUploads ? Object.entries(draft.uploads) : [];
+  request.paths = uploads.map(([given, { path }]) => ({ given, path }));
+  return request;
 }
 
-// A spec names an uploaded file as it is named on this device, and the service needs the path of its copy.
-function withUploadedPaths(spec, uploads) {
-  return JSON.parse(JSON.stringify(spec), (key, value) => {
-    const isRelativePath = key === "path" && typeof value === "string" && !/^\/|:\/\//.test(value);
-    if (!isRelativePath) {
-      return value;
-    }
-    const name = value.split("/").at(-1);
-    if (!Object.hasOwn(uploads, name)) {
-      throw new Error(
-        `The service does not have ${value}: choose it as the file, or give its whole path there.`,
-      );
-    }
-    return uploads[name];
-  });
+function textOf(draft) {
+  return draft.mode === "spec" ? draft.specText : JSON.stringify(specFromFields(draft));
+}
+
+function startOf(draft, { run, checkpoints }) {
+  const start = { run: run.id, start_as: STARTS[draft.start].startAs, changes: linesOf(draft.changes) };
+  if (isFork(draft)) {
+    start.at = draft.at ? Number(draft.at) : checkpoints.steps.at(-1);
+  }
+  return start;
+}
+
+function linesOf(text) {
+  const lines = text.split("\n").map((line) => line.trim());
+  return lines.filter(Boolean);
 }

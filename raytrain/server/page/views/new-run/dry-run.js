@@ -1,26 +1,29 @@
-// Asks the service what a draft would cost and what its model would see, while the user types.
+// Asks the service what a draft stands for, what it would cost and what its model would see, while the user types.
 
 import { post } from "../../lib/api.js";
 import { useLayoutEffect, useRef, useState } from "../../lib/preact.js";
-import { lacksData, membersOf, specFromFields } from "./draft.js";
+import { requestOf, whatIsLacking } from "./draft.js";
 
 const TYPING_PAUSE_MS = 300;
 
 // In the returned object:
-// - `result` has what is known so far: a `status` to show, the `cost` and `runCount`, the `preview` or a
-//   `previewStatus`, or an `error`.
+// - `result` has what is known so far: a `status` to show, the `cost`, the first run's `spec` and the
+//   `runCount`, the `preview` or a `previewStatus`, or an `error`.
+// - `files` are the paths in the spec that need an upload.
 // - `check(draft)` does the dry run now, unless it is done already. It resolves to the error, or to null.
 // - `forget()` makes the next check ask the service again.
-export function useDryRun(draft) {
+export function useDryRun(draft, parent) {
   const [result, setResult] = useState({});
+  const [files, setFiles] = useState([]);
   const latest = useRef(null);
 
   function check(checkedDraft) {
-    const inputs = inputsOf(checkedDraft);
+    const inputs = inputsOf(checkedDraft, parent);
     if (latest.current?.inputs !== inputs) {
       const attempt = { inputs };
       latest.current = attempt;
-      attempt.outcome = dryRun(checkedDraft, setResult, () => latest.current === attempt);
+      const isLatest = () => latest.current === attempt;
+      attempt.outcome = dryRun(checkedDraft, parent, { isLatest, setResult, setFiles });
     }
     return latest.current.outcome;
   }
@@ -32,41 +35,49 @@ export function useDryRun(draft) {
   useLayoutEffect(() => {
     const timer = setTimeout(() => check(draft), TYPING_PAUSE_MS);
     return () => clearTimeout(timer);
-  }, [draft]);
+  }, [draft, inputsOf(draft, parent)]);
 
-  return { result, check, forget };
+  return { result, files, check, forget };
 }
 
-// All that the result depends on. Typing a name, for one, needs no new dry run.
-function inputsOf(draft) {
-  if (draft.mode === "spec") {
-    return JSON.stringify([draft.specText, draft.vary, draft.seeds, draft.uploads]);
-  }
-  return JSON.stringify([{ ...specFromFields(draft), name: "" }, draft.uploads]);
+// All that the result depends on. Typing a name needs no new dry run.
+function inputsOf(draft, parent) {
+  return JSON.stringify([whatIsLacking(draft), requestOf({ ...draft, name: "" }, parent)]);
 }
 
-async function dryRun(draft, setResult, isLatest) {
+async function dryRun(draft, parent, { isLatest, setResult, setFiles }) {
   function report(result) {
     if (isLatest()) {
       setResult(result);
     }
   }
 
-  if (lacksData(draft)) {
-    report({ status: `${draft.mode === "spec" ? "Give a spec" : "Name the data"} to see the cost.` });
-    return null;
+  const lacking = whatIsLacking(draft);
+  if (lacking) {
+    report({ status: `${lacking} to see the cost.` });
+    return new Error(`${lacking}.`);
   }
   report({ status: "Working out the cost…" });
   try {
-    const members = await membersOf(draft);
-    const { spec } = members[0];
-    const cost = await post("/plan", { spec });
-    if (!isLatest()) {
-      return null; // Reading the data is slow, and nobody would see this preview.
+    const request = requestOf(draft, parent);
+    const { runs, files } = await post("/plan/draft", request);
+    if (isLatest()) {
+      setFiles(files);
     }
-    const planned = { cost, runCount: members.length };
-    report({ ...planned, previewStatus: "Reading the data…" });
-    report({ ...planned, ...(await loadPreview(spec)) });
+    const missing = files.filter((file) => !request.paths.some(({ given }) => given === file));
+    if (missing.length > 0) {
+      const remedy =
+        draft.mode === "form" ? "give its whole path" : "choose its file, or give its whole path";
+      throw new Error(`The service does not have ${missing[0]}: ${remedy} there.`);
+    }
+    const { spec } = runs[0];
+    const cost = await post("/plan", { spec });
+    const planned = { cost, spec, runCount: runs.length };
+    // Reading the data is slow, so it is done only for a preview that somebody will see.
+    if (isLatest()) {
+      report({ ...planned, previewStatus: "Reading the data…" });
+      report({ ...planned, ...(await loadPreview(spec)) });
+    }
     return null;
   } catch (error) {
     report({ error });

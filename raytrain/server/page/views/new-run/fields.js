@@ -1,8 +1,9 @@
 // The two ways to describe a new run: a few fields, or a spec.
 
+import { Problem } from "../../components/basics.js";
 import { binder, FileInput, Input, Select, TextArea, VERBATIM } from "../../components/fields.js";
 import * as format from "../../lib/format.js";
-import { html, useLayoutEffect, useRef } from "../../lib/preact.js";
+import { html } from "../../lib/preact.js";
 import { isSpecEdited } from "./draft.js";
 
 const DATA_KINDS = [
@@ -42,19 +43,10 @@ export function SimpleFields({ draft, presets, onChange }) {
   `;
 }
 
-export function SpecFields({ draft, parent, specInput, onChange, onStartAs, onSpecFile }) {
+export function SpecFields({ draft, specInput, onChange, onSpecFile }) {
   const bind = binder(draft, onChange);
-  const isSweep = draft.startAs === "sweep";
-  const varyInput = useRef();
-  useLayoutEffect(() => {
-    if (isSweep && !draft.vary) {
-      varyInput.current.focus();
-    }
-  }, [isSweep]);
-
   return html`
     <div class="stack">
-      ${parent && html`<${StartAs} parent=${parent} value=${draft.startAs} onValue=${onStartAs} />`}
       <${TextArea}
         label="Spec"
         class="code"
@@ -66,43 +58,37 @@ export function SpecFields({ draft, parent, specInput, onChange, onStartAs, onSp
         ...${bind("specText")}
       />
       <${FileInput} label="Or open a spec" onFile=${onSpecFile} />
-      <div class="pair">
-        <${TextArea}
-          label="Vary, a key on each line"
-          class="code"
-          rows="2"
-          required=${isSweep}
-          placeholder="optimizer.lr=1e-3,3e-3"
-          inputRef=${varyInput}
-          ...${VERBATIM}
-          ...${bind("vary")}
-        />
-        <${Input} label="Seeds" type="number" min="1" max="1000" ...${bind("seeds")} />
-      </div>
+      <${VaryFields} draft=${draft} onChange=${onChange} />
     </div>
   `;
 }
 
-function StartAs({ parent, value, onValue }) {
-  const options = [
-    { value: "copy", label: "A copy: the same spec, from the start" },
-    { value: "fork", label: "A fork: on from its newest checkpoint", disabled: !parent.canFork },
-    { value: "sweep", label: "A sweep over its spec" },
-  ];
-  return html`<${Select} label="Start as" options=${options} value=${value} onValue=${onValue} />`;
+export function VaryFields({ draft, onChange }) {
+  const bind = binder(draft, onChange);
+  return html`
+    <div class="pair">
+      <${TextArea}
+        label="Vary, a key on each line"
+        class="code"
+        rows="2"
+        placeholder="optimizer.lr=1e-3,3e-3"
+        ...${VERBATIM}
+        ...${bind("vary")}
+      />
+      <${Input} label="Seeds" type="number" min="1" max="1000" ...${bind("seeds")} />
+    </div>
+  `;
 }
 
-export function DataFile({ draft, onFile }) {
-  const isSpec = draft.mode === "spec";
-  let note = isSpec ? "For data that the spec names." : "";
-  if (draft.lastUpload) {
-    const names = isSpec ? Object.keys(draft.uploads) : [draft.lastUpload];
-    note = `The service has ${names.join(", ")}.`;
-  }
+// `uploaded` is the file that the service has, and `transfer` one that has not arrived.
+export function DataFile({ label, uploaded, transfer, onFile }) {
+  const isOnItsWay = transfer && !transfer.error;
   return html`
-    <div>
-      <${FileInput} label="File" required=${!isSpec && !draft.lastUpload} onFile=${onFile} />
-      <p class="quiet">${note}</p>
+    <div class="data-file">
+      <${FileInput} label=${label} required=${!uploaded && !transfer} onFile=${onFile} />
+      ${isOnItsWay && html`<p class="quiet">Uploading ${format.bytes(transfer.file.size)}…</p><progress />`}
+      ${transfer?.error && html`<${Problem} message=${transfer.error} />`}
+      ${uploaded && html`<p class="quiet">The service has ${uploaded.name}.</p>`}
     </div>
   `;
 }

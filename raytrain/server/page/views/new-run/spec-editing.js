@@ -1,11 +1,11 @@
 // The actions that replace the text of the spec. A switch asks first if it would drop the edits of the user.
 
 import * as format from "../../lib/format.js";
-import { isSpecEdited, loadForkText, specFromFields, withGeneratedSpec } from "./draft.js";
+import { isSpecEdited, specFromFields, withGeneratedSpec } from "./draft.js";
 
 const MAX_SPEC_BYTES = 256 * 1024;
 
-export function specEditing(draft, parent, change, confirm) {
+export function specEditing(draft, change, confirm) {
   const fieldsText = format.yaml(specFromFields(draft));
 
   async function mayReplaceSpec(replacement) {
@@ -36,23 +36,6 @@ export function specEditing(draft, parent, change, confirm) {
     }
   }
 
-  async function switchStartAs(startAs) {
-    const changes = { startAs };
-    // Or what is now called a copy or a fork would still be submitted as a sweep.
-    if (draft.startAs === "sweep") {
-      Object.assign(changes, { vary: "", seeds: "1" });
-    }
-    // A copy and a sweep start from the same spec, so only a fork needs another text.
-    if (startAs === "fork" || draft.startAs === "fork") {
-      if (!(await mayReplaceSpec(`that of a ${startAs}`))) {
-        return;
-      }
-      const text = startAs === "fork" ? await loadForkText(parent.id) : parent.copyText;
-      Object.assign(changes, withGeneratedSpec(text));
-    }
-    change(changes);
-  }
-
   async function openSpecFile(file) {
     if (!file) {
       return;
@@ -60,8 +43,11 @@ export function specEditing(draft, parent, change, confirm) {
     if (file.size > MAX_SPEC_BYTES) {
       throw new Error("A spec is 256 KiB at most.");
     }
-    change({ specText: await file.text() });
+    const text = await file.text();
+    if (await mayReplaceSpec(file.name)) {
+      change(withGeneratedSpec(text));
+    }
   }
 
-  return { writeFieldsAsSpec, switchMode, switchStartAs, openSpecFile };
+  return { writeFieldsAsSpec, switchMode, openSpecFile };
 }

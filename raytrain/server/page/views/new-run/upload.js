@@ -1,43 +1,50 @@
-// Sends a file of data to the service.
+// Sends files of data to the service. Each stands for one path of the spec, whatever its own name is.
 
 import { upload } from "../../lib/api.js";
 import { useRef, useState } from "../../lib/preact.js";
 
 // In the returned object:
-// - `send(file)` uploads the file, and resolves to the changes that this made to the draft, or to null.
-// - `pendingFile` is the file that is on its way.
-// - `failure` has the `file` that did not arrive, and the `error`.
-export function useUpload(draft, changeDraft) {
-  const [state, setState] = useState({});
-  const chosenFile = useRef(null);
-  const uploads = useRef(draft.uploads);
+// - `send(given, file)` uploads the file for that path.
+// - `sendFailedAgain(paths)` resolves to the draft's uploads once all have arrived, or else to null.
+// - `transfers` has, by path, each `file` that has not arrived, with its `error` if it never will.
+export function useUploads(draft, changeDraft) {
+  const [transfers, setTransfers] = useState(new Map());
+  const latest = useRef({ transfers, uploads: draft.uploads });
 
-  async function send(file) {
-    chosenFile.current = file;
-    changeDraft({ lastUpload: null });
-    setState({ pendingFile: file });
-    if (!file) {
-      return null;
-    }
-
-    let failure = null;
-    try {
-      const path = await upload(file);
-      uploads.current = { ...uploads.current, [file.name]: path };
-    } catch (error) {
-      const message = `${file.name} was not uploaded. ${error.message} Submit sends it again.`;
-      failure = { file, error: new Error(message) };
-    }
-
-    const changes = { uploads: uploads.current };
-    // The user may have chosen another file meanwhile.
-    if (file === chosenFile.current) {
-      changes.lastUpload = failure ? null : file.name;
-      setState({ failure });
-    }
-    changeDraft(changes);
-    return failure ? null : changes;
+  function record(given, { transfer, uploaded }) {
+    const others = (entries) => [...entries].filter(([path]) => path !== given);
+    const uploads = others(Object.entries(latest.current.uploads));
+    latest.current = {
+      transfers: new Map([...others(latest.current.transfers), ...(transfer ? [[given, transfer]] : [])]),
+      uploads: Object.fromEntries(uploaded ? [...uploads, [given, uploaded]] : uploads),
+    };
+    setTransfers(latest.current.transfers);
+    changeDraft({ uploads: latest.current.uploads });
   }
 
-  return { send, pendingFile: state.pendingFile, failure: state.failure };
+  async function send(given, file) {
+    record(given, { transfer: file && { file } });
+    if (!file) {
+      return;
+    }
+    let outcome;
+    try {
+      outcome = { uploaded: { name: file.name, path: await upload(file) } };
+    } catch (error) {
+      const message = `${file.name} was not uploaded. ${error.message} Submit sends it again.`;
+      outcome = { transfer: { file, error: message } };
+    }
+    // The user may have chosen another file meanwhile.
+    if (latest.current.transfers.get(given)?.file === file) {
+      record(given, outcome);
+    }
+  }
+
+  async function sendFailedAgain(paths) {
+    const failed = paths.filter((given) => transfers.get(given)?.error);
+    await Promise.all(failed.map((given) => send(given, transfers.get(given).file)));
+    return paths.some((given) => latest.current.transfers.has(given)) ? null : latest.current.uploads;
+  }
+
+  return { send, sendFailedAgain, transfers };
 }

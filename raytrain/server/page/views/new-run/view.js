@@ -1,20 +1,21 @@
-// A new run or sweep, from a few fields or from a spec. Its cost is shown before it is submitted.
+// A new run or sweep, from a few fields, a spec or an earlier run. Its cost is shown before it is submitted.
 
-import { Problem } from "../../components/basics.js";
+import { Folded, Problem } from "../../components/basics.js";
 import { useConfirmation } from "../../components/confirmation.js";
 import { Form, Input, Select } from "../../components/fields.js";
-import { get, post } from "../../lib/api.js";
+import { get, post, randomKey } from "../../lib/api.js";
 import * as format from "../../lib/format.js";
 import { useTitle } from "../../lib/hooks.js";
 import { usePolling } from "../../lib/polling.js";
 import { html, useRef, useState } from "../../lib/preact.js";
 import { me } from "../../lib/session.js";
-import { loadParent, membersOf, takesUploads, useDraft } from "./draft.js";
+import { requestOf, useDraft } from "./draft.js";
 import { useDryRun } from "./dry-run.js";
 import { DataFile, SimpleFields, SpecFields } from "./fields.js";
 import { Cost, Preview } from "./outlook.js";
+import { changedData, ChangesSince, loadParent, ParentFields } from "./parent.js";
 import { specEditing } from "./spec-editing.js";
-import { useUpload } from "./upload.js";
+import { useUploads } from "./upload.js";
 
 const MODES = [
   { value: "form", label: "A few fields" },
@@ -22,49 +23,61 @@ const MODES = [
 ];
 const NAMES_A_SPEC_KEY = /\b(train|data|model)\.[a-z_]+|`[a-z_]+(: \w+)?`/;
 
-async function loadChoices(parentId) {
-  const [presets, parent] = await Promise.all([
-    get("/presets", { recipe: "tuned" }),
-    parentId ? loadParent(parentId) : null,
-  ]);
-  return { presets, parent };
-}
-
 export function NewRunView({ parentId }) {
-  // The choices are loaded once. Polling tries again until that works.
-  const [choices] = usePolling((previous) => previous ?? loadChoices(parentId));
+  const knownChanges = useRef(null);
+
+  // A parent that still trains gets new checkpoints, so it is loaded again and again.
+  async function load(previous) {
+    const [presets, parent] = await Promise.all([
+      previous?.presets ?? get("/presets", { recipe: "tuned" }),
+      parentId ? loadParent(parentId, knownChanges.current) : null,
+    ]);
+    knownChanges.current = parent?.changes;
+    return { presets, parent };
+  }
+
+  const [choices, refresh] = usePolling(load);
   useTitle("New run");
-  return choices && html`<${NewRunForm} presets=${choices.presets} parent=${choices.parent} />`;
+
+  function lookForChanges() {
+    knownChanges.current = null;
+    return refresh();
+  }
+
+  return choices && html`<${NewRunForm} ...${choices} onRefused=${lookForChanges} />`;
 }
 
-// crypto.randomUUID() does not exist on a page that is served over plain HTTP.
-function newIdempotencyKey() {
-  return crypto.getRandomValues(new Uint32Array(4)).join("-");
-}
-
-function NewRunForm({ presets, parent }) {
-  const [draft, changeDraft] = useDraft(parent, presets);
-  const upload = useUpload(draft, changeDraft);
-  const dryRun = useDryRun(draft);
+function NewRunForm({ presets, parent, onRefused }) {
+  const [draft, changeDraft, discardDraft] = useDraft(parent, presets);
+  const uploads = useUploads(draft, changeDraft);
+  const dryRun = useDryRun(draft, parent);
   const [dialog, confirm] = useConfirmation();
   const [actionError, setActionError] = useState(null);
   const [isSubmitting, setSubmitting] = useState(false);
+  const [acceptedData, setAcceptedData] = useState("");
   // The key changes with each edit, so a second click on the same draft makes no second run.
-  const idempotencyKey = useRef(newIdempotencyKey());
+  const idempotencyKey = useRef(randomKey());
   const specInput = useRef();
 
   function edit(changes) {
-    idempotencyKey.current = newIdempotencyKey();
+    idempotencyKey.current = randomKey();
     setActionError(null);
     changeDraft(changes);
   }
 
-  const editing = specEditing(draft, parent, edit, confirm);
-  const uploadFailure = takesUploads(draft) ? upload.failure : null;
+  const editing = specEditing(draft, edit, confirm);
+  const fieldsFile = draft.dataKind === "upload" ? [draft.dataFile] : [];
+  const paths = draft.mode === "form" ? fieldsFile : dryRun.files;
+  const transfers = paths.map((given) => uploads.transfers.get(given)).filter(Boolean);
 
-  function chooseFile(file) {
-    edit({});
-    upload.send(file);
+  function chooseFile(given, file) {
+    if (draft.mode === "form") {
+      edit({ dataFile: file?.name ?? "" });
+      uploads.send(file?.name ?? given, file);
+    } else {
+      edit({});
+      uploads.send(given, file);
+    }
   }
 
   async function continueInSpec() {
@@ -78,35 +91,75 @@ function NewRunForm({ presets, parent }) {
     setActionError(null);
     setSubmitting(true);
     try {
-      const resent = uploadFailure ? await upload.send(uploadFailure.file) : {};
-      if (resent) {
-        await checkAndSubmit({ ...draft, ...resent }, dryRun.check, key);
+      const arrived = await uploads.sendFailedAgain(paths);
+      if (arrived) {
+        await checkAndSubmit({ ...draft, uploads: arrived }, key);
       }
     } catch (error) {
       dryRun.forget();
       setActionError(error);
+      await onRefused();
     }
     setSubmitting(false);
   }
 
-  const simpleFields = html`<${SimpleFields} draft=${draft} presets=${presets} onChange=${edit} />`;
-  const specFields = html`
-    <${SpecFields}
-      draft=${draft}
-      parent=${parent}
-      specInput=${specInput}
-      onChange=${edit}
-      onStartAs=${(startAs) => editing.switchStartAs(startAs).catch(setActionError)}
-      onSpecFile=${(file) => editing.openSpecFile(file).catch(setActionError)}
-    />
+  async function checkAndSubmit(submitted, key) {
+    const error = await dryRun.check(submitted);
+    if (error) {
+      throw error;
+    }
+    const owner = submitted.owner.trim();
+    const isAccepted = acceptedData !== "" && acceptedData === changedData(submitted, parent);
+    const body = { ...requestOf(submitted, parent), owner, allow_changed_data: isAccepted };
+    const { run, sweep } = await post("/drafts", body, { "Idempotency-Key": key });
+    // The next start from that run must not inherit this one's choices.
+    if (parent) {
+      discardDraft();
+    }
+    // The admin's token has no name, so the browser remembers the one that was given.
+    if (!me.name) {
+      localStorage.user = owner;
+    }
+    location.hash = run ? `#/runs/${run.id}` : `#/compare/${sweep.id}`;
+  }
+
+  const fieldsByMode = {
+    form: html`<${SimpleFields} draft=${draft} presets=${presets} onChange=${edit} />`,
+    run: html`<${ParentFields} draft=${draft} parent=${parent} onChange=${edit} />`,
+    spec: html`
+      <${SpecFields}
+        draft=${draft}
+        specInput=${specInput}
+        onChange=${edit}
+        onSpecFile=${(file) => editing.openSpecFile(file).catch(setActionError)}
+      />
+    `,
+  };
+  const fileFields = paths.map(
+    (given) => html`
+      <${DataFile}
+        key=${draft.mode === "form" ? "" : given}
+        label=${draft.mode === "form" ? "File" : `File for ${given}`}
+        uploaded=${Object.hasOwn(draft.uploads, given) && draft.uploads[given]}
+        transfer=${uploads.transfers.get(given)}
+        onFile=${(file) => chooseFile(given, file)}
+      />
+    `,
+  );
+  const changesSince = html`
+    <${ChangesSince} draft=${draft} parent=${parent} acceptedData=${acceptedData} onAccept=${setAcceptedData} />
   `;
-  const error = actionError ?? uploadFailure?.error;
-  const result = error ? { error } : dryRun.result;
+  // Until its files have arrived, nothing is known of a draft but what stands beside them.
+  let result = actionError ? { error: actionError } : dryRun.result;
+  if (transfers.length > 0) {
+    result = {};
+  }
+  const isUploading = transfers.some((transfer) => !transfer.error);
   return html`
     <${Form} class="card narrow" onSubmit=${submit}>
       <h1>New run</h1>
       <div class="pair">
-        <${Select} label="From" options=${MODES} value=${draft.mode} onValue=${editing.switchMode} />
+        ${!parent && html`<${Select} label="From" options=${MODES} value=${draft.mode} onValue=${editing.switchMode} />`}
         <${Input}
           label="Author"
           required
@@ -116,17 +169,14 @@ function NewRunForm({ presets, parent }) {
           onValue=${(owner) => edit({ owner })}
         />
       </div>
-      ${draft.mode === "spec" ? specFields : simpleFields}
-      ${takesUploads(draft) && html`<${DataFile} draft=${draft} onFile=${chooseFile} />`}
+      ${fieldsByMode[draft.mode]}
+      ${fileFields}
+      ${parent && changesSince}
       <div class="cost" aria-live="polite">
-        <${Outcome}
-          result=${result}
-          draft=${draft}
-          pendingFile=${upload.pendingFile}
-          onSpec=${continueInSpec}
-        />
+        <${Outcome} result=${result} draft=${draft} onSpec=${continueInSpec} />
       </div>
-      <button class="primary" disabled=${isSubmitting || Boolean(upload.pendingFile)}>Submit</button>
+      <button class="primary" disabled=${isSubmitting || isUploading}>Submit</button>
+      ${parent && html`<${ResultingSpec} result=${result} />`}
       <div class="preview">
         ${result.previewStatus && html`<p class="quiet">${result.previewStatus}</p>`}
         ${result.preview && html`<${Preview} preview=${result.preview} />`}
@@ -136,32 +186,12 @@ function NewRunForm({ presets, parent }) {
   `;
 }
 
-async function checkAndSubmit(draft, check, idempotencyKey) {
-  const error = await check(draft);
-  if (error) {
-    throw error;
-  }
-  const members = await membersOf(draft);
-  const { spec, written } = members[0];
-  const owner = draft.owner.trim();
-  const headers = { "Idempotency-Key": idempotencyKey };
-  if (members.length > 1) {
-    const sweep = await post("/sweeps", { name: written.name, members, owner }, headers);
-    location.hash = `#/compare/${sweep.id}`;
-  } else {
-    const run = await post("/runs", { spec, written, owner }, headers);
-    location.hash = `#/runs/${run.id}`;
-  }
-  // The admin's token has no name, so the browser remembers the one that was given.
-  if (!me.name) {
-    localStorage.user = owner;
-  }
+function ResultingSpec({ result }) {
+  const title = result.runCount > 1 ? "The spec of its first run" : "Its spec";
+  return html`<${Folded} title=${title}><pre>${result.spec && format.yaml(result.spec)}</pre><//>`;
 }
 
-function Outcome({ result, draft, pendingFile, onSpec }) {
-  if (pendingFile) {
-    return html`<p class="quiet">Uploading ${format.bytes(pendingFile.size)}…</p><progress />`;
-  }
+function Outcome({ result, draft, onSpec }) {
   if (result.error) {
     return html`<${DraftProblem} error=${result.error} draft=${draft} onSpec=${onSpec} />`;
   }
@@ -172,10 +202,13 @@ function Outcome({ result, draft, pendingFile, onSpec }) {
 }
 
 function DraftProblem({ error, draft, onSpec }) {
-  // The user knows an uploaded file by its own name, and not by the path of the service's copy.
-  let { message } = error;
-  for (const [name, path] of Object.entries(draft.uploads)) {
-    message = message.replaceAll(path, () => name);
+  // The service words its errors for the command line, and for the paths of its own copies.
+  let message = error.message.replace("--allow-changed-data goes on", "Tick the box above to go on.");
+  for (const [given, { path }] of Object.entries(draft.uploads)) {
+    message = message.replaceAll(path, () => given);
+  }
+  if (draft.mode === "form") {
+    message = message.replaceAll(/^line:1: /gm, "");
   }
   const needsSpec = draft.mode === "form" && NAMES_A_SPEC_KEY.test(message);
   return html`

@@ -7,7 +7,7 @@ import { get } from "../../lib/api.js";
 import * as format from "../../lib/format.js";
 import { usePolling } from "../../lib/polling.js";
 import { html } from "../../lib/preact.js";
-import { isTraining } from "../../lib/runs.js";
+import { isTraining, startOf } from "../../lib/runs.js";
 import { Storage, TokenCache } from "./storage.js";
 import { Workers } from "./workers.js";
 
@@ -20,7 +20,7 @@ const WAITING_COLUMNS = [
   numberColumn("Tokens", (run) => format.count(run.planned_tokens || null)),
   numberColumn("Waited", (run) => format.since(run.queued_at)),
   textColumn("Reason", (run) => run.reason),
-  textColumn("Expected start", (run) => format.fromNow(run.expected_start)),
+  textColumn("Expected start", startOf),
 ];
 const RECENT_COLUMNS = [
   NAME,

@@ -4,7 +4,7 @@ import { Badge, Empty, RunProgress } from "../../components/basics.js";
 import { RunLink } from "../../components/links.js";
 import * as format from "../../lib/format.js";
 import { html } from "../../lib/preact.js";
-import { describe, isCommand, stepsOf } from "../../lib/runs.js";
+import { describe, isCommand, stepsOf, timeLeftOf } from "../../lib/runs.js";
 
 export function Workers({ status }) {
   if (status.workers.length === 0 && status.coming.length === 0) {
@@ -67,7 +67,7 @@ function RunOnWorker({ run }) {
 function describePace(run) {
   if (run.until) {
     const withoutYear = format.dateAndMinute(run.until).slice("yyyy-".length);
-    return `until ${withoutYear}`;
+    return run.seconds_left_is_limit ? `until ${withoutYear} at the latest` : `${timeLeftOf(run)} left`;
   }
   if (run.tokens_per_second) {
     return `${format.count(run.tokens_per_second)} tokens/s · ${format.duration(run.seconds_left)} left`;

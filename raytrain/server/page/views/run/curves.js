@@ -6,6 +6,7 @@ import { Select } from "../../components/fields.js";
 import { useQuery } from "../../lib/address.js";
 import * as format from "../../lib/format.js";
 import { html } from "../../lib/preact.js";
+import { useZoomedCurve } from "./zoom.js";
 
 // A chart's `lines` map each metric to its name in the legend.
 const LOSS_CHART = { title: "Loss", lines: { loss: "training", val_loss: "validation" } };
@@ -25,13 +26,12 @@ export function Curves({ insight }) {
   // Each stage of a script counts its own steps, so the charts show one at a time.
   const stages = [...insight.earlier_stages, { number: diagnosis.stage, curve: insight.curve }];
   const stage = stages.find((each) => String(each.number) === query.stage) ?? stages.at(-1);
-  const { curve } = stage;
+  const converters = stepConverters(run, stage.curve);
+  const settings = chartSettings(query, changeQuery, Object.keys(converters), "step");
+  const curve = useZoomedCurve(run, stage, converters[settings.axis], settings);
   if (curve.length === 0) {
     return null;
   }
-
-  const converters = stepConverters(run, curve);
-  const settings = chartSettings(query, changeQuery, Object.keys(converters), "step");
 
   function renderChart(chart, height) {
     const toX = converters[settings.axis];
@@ -90,24 +90,25 @@ function stepConverters(run, curve) {
   if (run.flops_per_step) {
     converters.flops = (step) => step * run.flops_per_step;
   }
-  const seconds = secondsByStep(curve);
-  if (seconds.get(curve.at(-1).step)) {
-    converters.seconds = (step) => seconds.get(step);
+  const times = timesOf(curve);
+  if (times.at(-1)?.seconds) {
+    converters.seconds = (step) => secondsAt(times, step);
   }
   return converters;
 }
 
 // Each record tells the time per step since the record before it.
-function secondsByStep(curve) {
-  const seconds = new Map();
-  let total = 0;
-  let previousStep = 0;
-  let stepMs = 0;
-  for (const record of curve) {
-    stepMs = record.step_ms ?? stepMs;
-    total += ((record.step - previousStep) * stepMs) / 1000;
-    previousStep = record.step;
-    seconds.set(record.step, total);
-  }
-  return seconds;
+function timesOf(curve) {
+  let time = { step: 0, seconds: 0, stepMs: 0 };
+  return curve.map((record) => {
+    const stepMs = record.step_ms ?? time.stepMs;
+    time = { step: record.step, seconds: time.seconds + ((record.step - time.step) * stepMs) / 1000, stepMs };
+    return time;
+  });
+}
+
+// The finer records of a zoom lie between those of the whole curve.
+function secondsAt(times, step) {
+  const next = times.find((time) => time.step >= step) ?? times.at(-1);
+  return next.seconds - ((next.step - step) * next.stepMs) / 1000;
 }

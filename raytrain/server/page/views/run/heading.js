@@ -1,13 +1,13 @@
 // A run's name, state and origin, and the buttons that act on it.
 
-import { Badge, Button, Problem, RunProgress } from "../../components/basics.js";
+import { Button, Problem, RunBadge, RunProgress } from "../../components/basics.js";
 import { useConfirmation } from "../../components/confirmation.js";
 import { AuthorLink } from "../../components/links.js";
 import { post } from "../../lib/api.js";
 import * as format from "../../lib/format.js";
 import { useAction } from "../../lib/hooks.js";
 import { html } from "../../lib/preact.js";
-import { describe, isCommand, isTraining, isUnfinished } from "../../lib/runs.js";
+import { cancelAsSeen, describe, isCommand, isTraining, isUnfinished, startOf } from "../../lib/runs.js";
 import { mayChange } from "../../lib/session.js";
 import { HubStatus } from "./publish.js";
 
@@ -36,7 +36,8 @@ function canStop(run) {
 }
 
 function canRetry(run) {
-  return run.kind !== "lease" && ["failed", "cancelled", "stopped"].includes(run.state);
+  const isAtItsLimit = isTraining(run) && run.state === "stopped" && run.step === run.last_step;
+  return run.kind !== "lease" && !isAtItsLimit && ["failed", "cancelled", "stopped"].includes(run.state);
 }
 
 function canDownload(run, checkpoints) {
@@ -72,8 +73,11 @@ export function Heading({ run, checkpoints, onToggleForm, onChanged }) {
       }
     }
     await action.run(async () => {
-      await post(`/runs/${run.id}/${route}`);
-      await onChanged();
+      try {
+        await (route === "cancel" ? cancelAsSeen(run) : post(`/runs/${run.id}/${route}`));
+      } finally {
+        await onChanged();
+      }
     });
   }
 
@@ -82,7 +86,7 @@ export function Heading({ run, checkpoints, onToggleForm, onChanged }) {
   );
   return html`
     <div class="heading">
-      <h1><span class="name">${run.name}</span><${Badge} state=${run.state} /></h1>
+      <h1><span class="name">${run.name}</span><${RunBadge} run=${run} /></h1>
       <div class="actions">
         ${buttons}
         ${canStartFrom(run) && html`<a class="button" href="#/new?from=${run.id}">Start from it</a>`}
@@ -107,7 +111,7 @@ function Byline({ run }) {
   }
   // The reason for a failure stands among the findings.
   if (run.reason && run.state !== "failed") {
-    const place = run.place ? ` (place ${run.place}, starts ${format.fromNow(run.expected_start)})` : "";
+    const place = run.place ? ` (place ${run.place}, starts ${startOf(run)})` : "";
     parts.push(run.reason + place);
   }
   if (run.request && run.what_next !== run.reason) {
@@ -118,11 +122,11 @@ function Byline({ run }) {
 
 function costOfCancelling(run, checkpoints) {
   if (!isTraining(run)) {
-    return "What it is doing now is ended.";
+    return `${run.name} is running, and what it is doing now is ended.`;
   }
   const savedStep = checkpoints.steps.at(-1);
   const lost = savedStep
     ? `since its checkpoint of step ${format.integer(savedStep)}`
     : "so far, since it has no checkpoint";
-  return `It is at step ${format.integer(run.step)}, and loses the steps ${lost}. Stop would save them.`;
+  return `${run.name} is running at step ${format.integer(run.step)}, and loses the steps ${lost}. Stop would save them.`;
 }

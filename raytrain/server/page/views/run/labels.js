@@ -16,30 +16,48 @@ export function Labels({ run }) {
   `;
 }
 
+function valuesOf(run) {
+  return { name: run.name, project: run.project ?? "", tags: run.tags.join("\n"), note: run.note ?? "" };
+}
+
+function tagsIn(text) {
+  const lines = text.split("\n").map((line) => line.trim());
+  return lines.filter(Boolean);
+}
+
+// Only what the user has changed, so that saving undoes nothing that was changed elsewhere meanwhile.
+function changesBetween(before, after) {
+  const changes = {};
+  if (after.name !== before.name) {
+    changes.name = after.name.trim();
+  }
+  for (const field of ["project", "note"]) {
+    if (after[field] !== before[field]) {
+      changes[field] = after[field].trim() || null;
+    }
+  }
+  if (after.tags !== before.tags) {
+    const oldTags = tagsIn(before.tags);
+    const newTags = tagsIn(after.tags);
+    changes.add_tags = newTags.filter((tag) => !oldTags.includes(tag));
+    changes.remove_tags = before.tags.split("\n").filter((tag) => tag && !newTags.includes(tag.trim()));
+  }
+  return changes;
+}
+
 export function LabelForm({ run, onDone }) {
-  // A tag that somebody adds while the form is open must not be removed by saving it.
-  const [originalTags] = useState(run.tags);
-  const [values, change] = useValues({
-    name: run.name,
-    project: run.project ?? "",
-    tags: run.tags.join("\n"),
-    note: run.note ?? "",
-  });
+  const [original] = useState(valuesOf(run));
+  const [values, change] = useValues(original);
   const bind = binder(values, change);
   const action = useAction();
   const nameInput = useRef();
   useLayoutEffect(() => nameInput.current.focus(), []);
 
   async function save() {
-    const lines = values.tags.split("\n");
-    const tags = lines.map((line) => line.trim()).filter(Boolean);
-    await request("PATCH", `/runs/${run.id}`, {
-      name: values.name,
-      project: values.project.trim() || null,
-      note: values.note.trim() || null,
-      add_tags: tags,
-      remove_tags: originalTags.filter((tag) => !tags.includes(tag)),
-    });
+    if (!values.name.trim()) {
+      throw new Error("A name needs more than spaces.");
+    }
+    await request("PATCH", `/runs/${run.id}`, changesBetween(original, values));
     await onDone();
   }
 

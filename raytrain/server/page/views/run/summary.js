@@ -3,14 +3,14 @@
 import { Badge, Empty, Tiles } from "../../components/basics.js";
 import * as format from "../../lib/format.js";
 import { html } from "../../lib/preact.js";
-import { isCommand, isUnfinished, stepsOf } from "../../lib/runs.js";
+import { isCommand, isUnfinished, stepsOf, timeLeftOf } from "../../lib/runs.js";
 
 export function KeyFigures({ run, diagnosis }) {
   const tiles = run.kind === "evaluation" ? { Scores: stepsOf(run) } : trainingTiles(run, diagnosis);
   if (run.started_at && run.finished_at) {
     tiles["Took"] = format.duration(run.seconds);
   } else {
-    tiles["Time left"] = format.duration(run.seconds_left);
+    tiles["Time left"] = timeLeftOf(run);
   }
   return html`<${Tiles} values=${tiles} />`;
 }

@@ -1,6 +1,7 @@
 // One run: how it is doing, and what can be done with it.
 
-import { Folded, Section } from "../../components/basics.js";
+import { Badge, Folded, Section } from "../../components/basics.js";
+import { RunLink } from "../../components/links.js";
 import { ScoreTables } from "../../components/scores.js";
 import { get } from "../../lib/api.js";
 import * as format from "../../lib/format.js";
@@ -24,14 +25,15 @@ const FORMS = { edit: LabelForm, publish: PublishForm, download: DownloadForm };
 
 async function loadRun(path, previous) {
   // A long curve is the slowest to come, so at first the rest is fetched beside it.
-  const [insight, scores, checkpoints, firstDetails] = await Promise.all([
+  const [insight, scores, evaluations, checkpoints, firstDetails] = await Promise.all([
     get(`${path}/insight`),
     get(`${path}/scores`),
+    get(`${path}/evaluations`),
     get(`${path}/checkpoints`),
     previous ? null : get(path).then((run) => loadDetails(path, run)),
   ]);
   const details = firstDetails ?? (await loadDetails(path, insight.run, previous));
-  return { insight, scores, checkpoints, ...details };
+  return { insight, scores, evaluations, checkpoints, ...details };
 }
 
 async function loadDetails(path, run, previous) {
@@ -57,7 +59,7 @@ export function RunView({ reference }) {
   if (!data) {
     return null;
   }
-  const { insight, scores, checkpoints, log, provenance } = data;
+  const { insight, scores, evaluations, checkpoints, log, provenance } = data;
   const { run, diagnosis } = insight;
 
   function closeForm(name) {
@@ -88,7 +90,7 @@ export function RunView({ reference }) {
     <${Findings} insight=${insight} />
     ${forms}
     <${Curves} insight=${insight} />
-    <${Scores} scores=${scores} run=${run} />
+    <${Scores} scores=${scores} evaluations=${evaluations} run=${run} />
     ${canPrompt && html`<${PromptBox} run=${run} checkpoints=${checkpoints} />`}
     <${Output} run=${run} samples=${insight.samples} />
     <${Section} title="Attempts"><${Attempts} attempts=${run.history} /><//>
@@ -101,11 +103,18 @@ export function RunView({ reference }) {
   `;
 }
 
-function Scores({ scores, run }) {
-  if (scores.results.length === 0) {
+function Scores({ scores, evaluations, run }) {
+  if (scores.results.length === 0 && evaluations.length === 0) {
     return null;
   }
+  const links = evaluations.map(
+    (evaluation) =>
+      html`<p>Evaluation <${RunLink} run=${evaluation} /> <${Badge} state=${evaluation.state} /></p>`,
+  );
   return html`
-    <${Section} title="Scores"><${ScoreTables} scores=${scores} newestOnly=${isTraining(run)} /><//>
+    <${Section} title="Scores">
+      <${ScoreTables} scores=${scores} newestOnly=${isTraining(run)} />
+      ${links}
+    <//>
   `;
 }

@@ -1,6 +1,6 @@
 // The table of the runs that a search found.
 
-import { Badge, Empty } from "../../components/basics.js";
+import { Empty, RunBadge } from "../../components/basics.js";
 import { AuthorLink, RunLink, TagLinks } from "../../components/links.js";
 import { Table } from "../../components/table.js";
 import * as format from "../../lib/format.js";
@@ -75,7 +75,7 @@ function valueCell(run, key) {
     case "owner":
       return html`<${AuthorLink} name=${value} />`;
     case "state":
-      return html`<${Badge} state=${value} />`;
+      return html`<${RunBadge} run=${run} />`;
     case "tags":
       return html`<${TagLinks} tags=${value} />`;
     case "step":
