@@ -4,12 +4,16 @@ import math
 
 import pytest
 import torch
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
+from raytrain.data.tokenizers.store import train_bpe
 from raytrain.spec.families import FAMILIES
 from raytrain.training.building import build_learner
 from raytrain.training.checkpoints import load_state
+from raytrain.training.models.exported import load_tokenizer
 from raytrain.training.process_group import ProcessGroup
+from tests.support.models import write_model
 from tests.support.samples import tiny_spec
 
 CPU = torch.device("cpu")
@@ -65,3 +69,11 @@ def test_gpt_neox_takes_a_rotary_share_and_a_sequential_residual():
     ).model
     assert model.base_model.layers[0].attention.rotary_ndims == 8 and not model.config.use_parallel_residual
     assert model.get_output_embeddings().weight is not model.get_input_embeddings().weight
+
+
+@pytest.mark.parametrize("family", ["qwen2", "llama"])
+def test_scores_and_answers_use_the_ids_of_training_whatever_the_family(family, tmp_path):
+    trained = train_bpe(["In 2024 the cafe\u0301 sold 1234 नमस्ते."] * 9, 400)
+    folder = write_model(tmp_path, family, trained)
+    text = "the cafe\u0301 sold 1234 नमस्ते"
+    assert load_tokenizer(folder).encode(text) == Tokenizer.from_str(trained.definition).encode(text).ids

@@ -4,14 +4,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 from raytrain.errors import BadInput
 from raytrain.training.inference.detokenizer import Detokenizer
 from raytrain.training.inference.generation import next_ids, prompt_ids
 from raytrain.training.models.building import WEIGHTS_ONLY
-from raytrain.training.models.exported import load_exported, try_the_cache
+from raytrain.training.models.exported import load_exported, load_tokenizer, try_the_cache
 from raytrain.training.models.standalone import RECIPE_FILE
 
 
@@ -23,7 +23,7 @@ def sample(
     logging.set_verbosity_error()
     if not (folder / "tokenizer.json").exists():
         raise BadInput("this run has no tokenizer, so its ids cannot be turned into text")
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer = load_tokenizer(folder)
     model: Any
     if (folder / RECIPE_FILE).exists():
         model = load_exported(folder, with_its_code=True)

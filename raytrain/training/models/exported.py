@@ -12,7 +12,14 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DynamicCache,
+    GenerationConfig,
+    PreTrainedConfig,
+)
 from transformers.utils import logging
 
 from raytrain.errors import BadInput
@@ -39,7 +46,8 @@ def load_tokenizer(folder: Path) -> Any:
     if not (folder / "tokenizer.json").exists():
         raise BadInput("this run has no tokenizer, so it knows no text")
     logging.set_verbosity_error()
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # Given the model's config, transformers would put its family's own split in place of the trained one.
+    return AutoTokenizer.from_pretrained(folder, config=PreTrainedConfig(), trust_remote_code=False)
 
 
 @contextmanager
