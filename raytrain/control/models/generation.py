@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import msgspec
 import psutil
@@ -45,6 +45,7 @@ class InferenceProcess:
         self._unread = b""
         self._loaded: dict[str, int] = {}  # each model's parameters by its digest, least recently used first
         self._own_model: str | None = None  # the digest of a model with code that the process has run
+        self._folders = ExitStack()
         self._idle_timer: threading.Timer | None = None
 
     def model(self, name: str, caller: Caller) -> PinnedModel:
@@ -94,6 +95,7 @@ class InferenceProcess:
         self._process = None
         self._unread = b""
         self._loaded = {}
+        self._folders.close()
 
     def _acquire_lock(self) -> None:
         if self._waiting_places.acquire(blocking=False):
@@ -124,8 +126,11 @@ class InferenceProcess:
         if self._process and (self._process.poll() is not None or own_model != self._own_model):
             self.end()
         self._own_model = own_model
-        with scratch_folder(self._home.scratch) as folder:
+        with ExitStack() as stack:
             needs_loading = self._loaded.pop(model.digest, None) is None
+            # Own code may import a module at any time, so its folder lasts as long as the process.
+            owner = self._folders if model.code and needs_loading else stack
+            folder = owner.enter_context(scratch_folder(self._home.scratch))
             if needs_loading:
                 self._make_room(model.parameters)
                 folders.link_run(self._home, self._store, model.name, model.step or 0, folder)

@@ -1,11 +1,8 @@
 """A model and its tokenizer from a folder, to be scored or talked to."""
 
 import json
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -90,17 +87,11 @@ def _recipe_in(folder: Path) -> dict[str, Any]:
     return recipe
 
 
-@cache
-def _code_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="raytrain-code-")
-
-
 def _load_own_model(folder: Path) -> CustomModel:
-    """This runs its code."""
+    """This runs its code, which may import more later on. So the folder must stay while the model is used."""
     recipe = _recipe_in(folder)
     steps = [ModelStep(**step) for step in recipe["steps"]]
-    # The code may import a module only once it runs, and the folder may be gone by then.
-    import_from(Path(shutil.copy(folder / CODE_FILE, tempfile.mkdtemp(dir=_code_folder().name))))
+    import_from(folder / CODE_FILE)
     inner = build_by_steps(recipe["family"], recipe["config"], steps)
     with blaming_own_code():
         load_weights(inner, load_file(folder / WEIGHTS_FILE))
