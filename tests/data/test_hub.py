@@ -107,7 +107,7 @@ def test_a_hub_that_never_answers_is_given_up_on(hub, cache, tmp_path, monkeypat
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
         with pytest.raises(DataError, match="timed out"):
             cache.pin(tiny_spec({"hub": REPO}))
-        with pytest.raises(RaytrainError, match="timed out"):
+        with pytest.raises(RaytrainError, match="does not answer in time"):
             publishing.upload(tmp_path, "me/model", "hf_token", private=True)
     close_session()
 

@@ -10,6 +10,7 @@ import json
 import sys
 import zipfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,8 +26,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.modeling_outputs import CausalLMOutputWithPast
-from transformers.utils.hub import cached_file
+from transformers.utils import ModelOutput, cached_file
 
 RECIPE_FILE = "factory.json"
 CODE_FILE = "code.zip"
@@ -117,6 +117,12 @@ class OwnCodeConfig(PreTrainedConfig):
     model_type = "raytrain_own_code"
 
 
+@dataclass
+class OwnCodeOutput(ModelOutput):
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+
+
 class OwnCodeForCausalLM(PreTrainedModel, GenerationMixin):
     """It generates without a KV cache, since the code may mix positions in ways that a cache would miss."""
 
@@ -166,7 +172,7 @@ class OwnCodeForCausalLM(PreTrainedModel, GenerationMixin):
         loss: Any = None
         if labels is not None:
             loss = nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())
-        return CausalLMOutputWithPast(loss=loss, logits=logits)
+        return OwnCodeOutput(loss=loss, logits=logits)
 
     def _logits(self, ids: Tensor) -> Tensor:
         output = self.inner(ids)
