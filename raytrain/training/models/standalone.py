@@ -26,7 +26,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.utils import ModelOutput, cached_file
+from transformers.utils import ModelOutput, cached_file  # type: ignore[attr-defined]
 
 RECIPE_FILE = "factory.json"
 CODE_FILE = "code.zip"
