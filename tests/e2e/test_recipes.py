@@ -48,7 +48,9 @@ def test_the_neox_recipe_trains_on_two_workers(service, tmp_path):
         service, tmp_path / "neox.yaml", "neox/pause-run-1B-pause.yml", "neox/pause-run-local_setup.yml"
     )
     source = f"data.sources.0.path={megatron_file(tmp_path / 'tokens')}"
-    run = service.json("submit", spec, *SMALL, *TWO_WORKERS, source, "train.steps=40", "--wait")
+    # In the recipe's own warm-up, 40 steps would learn nothing.
+    short = "train.steps=40", "schedule.warmup=5"
+    run = service.json("submit", spec, *SMALL, *TWO_WORKERS, source, *short, "--wait")
     assert len(run["workers"]) == 2
     assert run["spec"]["train"]["precision"] == "fp16"
     assert run["val_loss"] < service.client.metrics(run["id"])[0]["loss"]

@@ -119,7 +119,7 @@ def test_halving_and_compare_rank_by_a_score(service, quiz):
     assert [row.score for row in compared.rows] == [best["score"], worst["score"]]
     assert compared.differences[0].low > 0
     assert (
-        "has: val_loss, quiz/acc"
+        "have: val_loss, quiz/acc"
         in service.cli("compare", sweep["id"], "--metric", "piqa/acc", code=2).stderr
     )
     assert "eval.tasks" in service.cli("sweep", service.spec, *changes, "--metric", "piqa/acc", code=2).stderr

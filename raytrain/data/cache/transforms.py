@@ -123,7 +123,7 @@ def _function_of(transform: Transform) -> Iterator[Callable[..., Any]]:
         finally:
             sys.path.remove(str(folder))
             for module_name, module in list(sys.modules.items()):
-                if str(vars(module).get("__file__")).startswith(str(folder)):
+                if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(folder)):
                     del sys.modules[module_name]
 
 
