@@ -379,6 +379,10 @@ class Spec(Section):
         return any([model.dropout, model.lora and model.lora.dropout, *configured])
 
     @property
+    def data_seed(self) -> int:
+        return self.train.seed if self.data.seed is None else self.data.seed
+
+    @property
     def tokens_per_step(self) -> int:
         return self.train.batch_size * self.train.seq_len
 

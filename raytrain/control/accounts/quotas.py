@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 
 from raytrain.data.sources.access_policy import AccessPolicy
-from raytrain.errors import BadInput
+from raytrain.errors import BadInput, Forbidden
 from raytrain.home import Home
 from raytrain.store import Store
 from raytrain.store.runs import JobSize
@@ -128,3 +128,15 @@ class Quotas:
                 f"{what} would add {fmt.size(more)} to {fmt.size(used)}. `raytrain rm` and `gc` free some"
             )
             raise OverLimit(self._owner, "max-storage", fmt.size(limit), excess)
+
+
+def may_run_code(store: Store, caller: Caller) -> bool:
+    return caller.is_admin or store.users.account(caller.name or "").policy.may_run_code
+
+
+def require_trust_for_own_model(store: Store, caller: Caller) -> None:
+    """For scoring such a model, or talking to it."""
+    if not may_run_code(store, caller):
+        raise Forbidden(
+            "a model of its own code runs only for those whom the admin trusts: `user set --may-run-code`"
+        )

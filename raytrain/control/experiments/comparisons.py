@@ -101,7 +101,7 @@ def _training_run(store: Store, run_id: str, reader: PinnedDataReader) -> Compar
         state=run.state,
         settings={key: value for key, value in submitted if key not in _SEEDS},
         resolved=dict(_settings_that_matter(spec)) | _preset_of(spec),
-        seed=(spec.train.seed, spec.train.seed if spec.data.seed is None else spec.data.seed),
+        seed=(spec.train.seed, spec.data_seed),
         overrides=store.sweeps.overrides_of(run_id),
         is_complete=is_complete,
         time_in_steps=_time_on_its_hardware(store, run_id, spec) if has_had_its_time else None,

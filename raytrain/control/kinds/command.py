@@ -5,6 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
+from raytrain.control.accounts.quotas import may_run_code
 from raytrain.control.kinds.base import Kind
 from raytrain.errors import BadInput, Forbidden
 from raytrain.spec.cost import MIN_GPU_SHARE
@@ -81,7 +82,7 @@ class Command(Kind):
 
 
 def require_trust(store: Store, spec: CommandSpec, caller: Caller) -> None:
-    if spec.snapshot and not (caller.is_admin or store.users.account(caller.name or "").policy.may_run_code):
+    if spec.snapshot and not may_run_code(store, caller):
         raise Forbidden(
             "--anywhere runs it as the service, which is only for those whom the admin trusts: "
             "`user set --may-run-code`"

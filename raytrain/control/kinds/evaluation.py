@@ -6,6 +6,7 @@ from functools import partial
 
 import msgspec
 
+from raytrain.control.accounts.quotas import require_trust_for_own_model
 from raytrain.control.assignments import Ending, Launch
 from raytrain.control.kinds.base import Kind
 from raytrain.control.models import evaluations
@@ -101,9 +102,7 @@ def _check_may_score(store: Store, run_ids: Sequence[str], caller: Caller) -> No
         spec = spec_of(store, run_id)
         if spec.model.is_own:
             codes.add(spec.code)
-    if codes and not (caller.is_admin or store.users.account(caller.name or "").policy.may_run_code):
-        raise Forbidden(
-            "a model of its own code runs only for those whom the admin trusts: `user set --may-run-code`"
-        )
+    if codes:
+        require_trust_for_own_model(store, caller)
     if len(codes) > 1:
         raise BadInput("these runs have models of different code, so each takes an evaluation of its own")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from raytrain.control.accounts.quotas import access_policy_of
+from raytrain.control.accounts.quotas import access_policy_of, may_run_code
 from raytrain.control.assignments import Ending, Launch
 from raytrain.control.fitting import fast_paths
 from raytrain.control.fitting.resources import admitted_machines, host_room, refitted
@@ -125,9 +125,7 @@ def _has_diverged(store: Store, run_id: str) -> bool:
 
 
 def require_trust(store: Store, spec: Spec, caller: Caller) -> None:
-    if not spec.own_functions or caller.is_admin:
-        return
-    if not store.users.account(caller.name or "").policy.may_run_code:
+    if spec.own_functions and not may_run_code(store, caller):
         key = ("model", "from") if spec.model.inherited else next(iter(spec.own_functions))
         raise SpecError.at(key, "code runs only for those whom the admin trusts: `user set --may-run-code`")
 

@@ -14,6 +14,7 @@ from contextlib import ExitStack, suppress
 import msgspec
 import psutil
 
+from raytrain.control.accounts.quotas import require_trust_for_own_model
 from raytrain.control.models import folders
 from raytrain.control.models.evaluations import steps_of
 from raytrain.errors import BadInput, Forbidden, RaytrainError, ServiceUnreachable
@@ -56,12 +57,8 @@ class InferenceProcess:
             raise Forbidden(f"run {run.id} belongs to {run.owner}: only they and admins may use its model")
         (step,) = steps_of(self._home, self._store, run.id, wanted)
         model = folders.identity_of(self._home, self._store, run.id, step)
-        if model.code and not (
-            caller.is_admin or self._store.users.account(caller.name or "").policy.may_run_code
-        ):
-            raise Forbidden(
-                "a model of its own code runs only for those whom the admin trusts: `user set --may-run-code`"
-            )
+        if model.code:
+            require_trust_for_own_model(self._store, caller)
         if model.parameters > MAX_PARAMETERS:
             raise BadInput(f"the service talks with models of up to {fmt.count(MAX_PARAMETERS)} parameters")
         return model

@@ -273,10 +273,9 @@ def _with_transform(entry: CacheEntrySpec, spec: Spec, code: Mapping[str, bytes]
         form = "chats or examples" if corpus.examples else "tokens"
         raise DataError(f"data.transform is for documents of text, and {corpus.location} holds {form}")
     data = spec.data
-    seed = spec.train.seed if data.seed is None else data.seed
     function = str(data.transform).rpartition("/")[2]
     options = dict(sorted((data.options or {}).items()))
-    return replace(entry, transform=Transform(function, options, seed, dict(code)))
+    return replace(entry, transform=Transform(function, options, spec.data_seed, dict(code)))
 
 
 def _scored_part(spec: Spec, selection: Selection | None, covered: coverage.Coverage) -> str:

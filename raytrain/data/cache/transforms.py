@@ -4,7 +4,6 @@ import importlib
 import random
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +20,7 @@ from raytrain.errors import DataError
 from raytrain.types.token_flags import NOT_A_TARGET
 from raytrain.utils.formatting import first_words
 from raytrain.utils.scratch import scratch_folder
+from raytrain.utils.tracebacks import place_under
 
 MAX_GROWTH = 100  # times a document's tokens, which bounds a shard's size
 _importing = threading.Lock()
@@ -116,7 +116,7 @@ def _function_of(transform: Transform) -> Iterator[Callable[..., Any]]:
         except DataError:
             raise
         except (Exception, SystemExit) as error:
-            place = _place_of(error, folder) or transform.function
+            place = place_under(folder, error) or transform.function
             raise DataError(
                 f"data.transform: {place}: {type(error).__name__}: {first_words(error, 400)}"
             ) from None
@@ -125,11 +125,3 @@ def _function_of(transform: Transform) -> Iterator[Callable[..., Any]]:
             for module_name, module in list(sys.modules.items()):
                 if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(folder)):
                     del sys.modules[module_name]
-
-
-def _place_of(error: BaseException, folder: Path) -> str | None:
-    frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
-    if isinstance(error, SyntaxError):
-        frames.append((error.filename or "", error.lineno))
-    own = [(Path(file), line) for file, line in frames if Path(file).is_relative_to(folder)]
-    return f"{own[-1][0].relative_to(folder)}:{own[-1][1]}" if own else None

@@ -65,9 +65,8 @@ def mixture_of(spec: Spec) -> Mixture:
 
 
 def orders_of(spec: Spec, plan: DataPlan) -> list[SourceOrder]:
-    seed = spec.train.seed if spec.data.seed is None else spec.data.seed
     return [
-        SourceOrder(seed, index, spec.train.seq_len, source.window_tokens)
+        SourceOrder(spec.data_seed, index, spec.train.seq_len, source.window_tokens)
         for index, source in enumerate(plan.sources)
     ]
 

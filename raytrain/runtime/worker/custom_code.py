@@ -2,11 +2,9 @@
 
 import shutil
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
-from pathlib import Path
 from typing import Any, TextIO
 
 from raytrain.artifacts.code import CODE_FILE
@@ -23,19 +21,6 @@ def runtime_env_of(home: Home, code: str) -> dict[str, Any]:
         folder = scratch / "code"
         shutil.unpack_archive(home.code / code / CODE_FILE, folder)
         return upload_working_dir(folder, scratch)
-
-
-def place_in_custom_code(error: BaseException) -> str | None:
-    """The innermost line of it that the error passed. In its worker, the working folder is the code's."""
-    frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
-    if isinstance(error, SyntaxError):
-        frames.append((error.filename or "", error.lineno))
-    root = Path.cwd().resolve()
-    for filename, line in reversed(frames):
-        path = Path(filename).resolve()
-        if filename.startswith("/") and path.is_relative_to(root):
-            return f"{path.relative_to(root)}:{line}"
-    return None
 
 
 class _Tee:

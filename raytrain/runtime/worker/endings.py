@@ -1,6 +1,7 @@
 """What an error on a worker means for its attempt."""
 
 import socket
+from pathlib import Path
 
 from ray.exceptions import RayError
 
@@ -9,7 +10,6 @@ from raytrain.data.cache.shards import DamagedShard
 from raytrain.errors import Damage, Outage, RaytrainError
 from raytrain.runtime import actors
 from raytrain.runtime.service.environment import node_folder
-from raytrain.runtime.worker.custom_code import place_in_custom_code
 from raytrain.runtime.worker.reporting import NeedsOwnProcess
 from raytrain.store.attempts import StaleAttempt
 from raytrain.training import cuda_errors
@@ -18,6 +18,7 @@ from raytrain.training.preparing import CaptureFailed
 from raytrain.types.runs import Outcome, Slot
 from raytrain.utils.files import is_disk_full
 from raytrain.utils.formatting import first_words
+from raytrain.utils.tracebacks import place_under
 
 _MACHINE_SIGNS = ("nccl", "gloo", "connection", "busy or unavailable", "database is locked", "disk i/o")
 
@@ -30,7 +31,7 @@ def ending_after(assignment: Assignment, slot: Slot, error: Exception) -> Ending
         return Ending(Outcome.LOST, cause, unusable_gpu=(slot.node, slot.device))
     ending = ending_of(error)
     if assignment.launch.code and ending.outcome in (Outcome.FAILED, Outcome.LOST):
-        place = place_in_custom_code(error)
+        place = place_under(Path.cwd(), error)  # In its worker, the working folder is the code's.
         if place:  # An error in the spec's own code would come again on any machine.
             return Ending(Outcome.FAILED, f"{place}: {ending.detail}")
     return ending

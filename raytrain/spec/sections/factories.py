@@ -19,10 +19,6 @@ class OwnFunction(NamedTuple):
     reference: str
     options: dict[str, JsonValue] | None
 
-    @property
-    def file(self) -> str:
-        return self.reference.rpartition(":")[0]
-
 
 class Buildable(Section):
     factory: Annotated[Reference | None, Names.CODE, Affects.WEIGHTS] = None
