@@ -61,23 +61,30 @@ def bundles_of(home: Home, store: Store, run_id: str) -> list[Bundle]:
 
 
 def stored_inputs(home: Home, store: Store, run_id: str) -> Iterator[Path]:
-    """The folders of its code, its tokenizer, its tasks and the model that it starts from."""
+    """The folders of its code, its tokenizer, its tasks and the models that it starts or learns from."""
     if not (spec := _spec_of(store, run_id)):
         return
     if text := store.runs.data_plan(run_id):
         plan = DataPlan.from_json(text)
-        tokenizer, base = plan.tokenizer, plan.base_model
+        tokenizer = plan.tokenizer
+        base = plan.base_model
+        teacher = plan.teacher
     else:
         base = kept_as(spec.model.base)
+        teacher = kept_as(spec.distill.teacher) if spec.distill else None
         tokenizer = kept_as(spec.data.tokenizer) or (base and BaseModels(home.base_models).tokenizer_of(base))
+    if teacher:
+        yield home.base_models / teacher
+        teachers_tokenizer = BaseModels(home.base_models).tokenizer_of(teacher)
+        if teachers_tokenizer and teachers_tokenizer != tokenizer:
+            yield home.tokenizers / teachers_tokenizer
     if scoring := store.scores.scoring_of(run_id):
         yield from (home.tasks / task.digest for task in scoring.tasks)
     if spec.code:
         yield home.code / spec.code
     if tokenizer:
         yield home.tokenizers / tokenizer
-    # An adapter and a patch go on top of the base, so a fork needs that too.
-    if base and (store.runs.state(run_id) is not State.SUCCEEDED or spec.model.lora or spec.model.is_own):
+    if base and (store.runs.state(run_id) is not State.SUCCEEDED or spec.always_needs_its_base):
         yield home.base_models / base
 
 

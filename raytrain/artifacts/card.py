@@ -4,6 +4,7 @@ import html
 import re
 from collections.abc import Sequence
 from typing import Any
+from urllib.parse import quote
 
 from raytrain.spec.yaml_text import write_yaml
 from raytrain.types.provenance import Provenance
@@ -37,6 +38,8 @@ def model_card(
             **model
         ),
         **({"Fine-tuned from": spec["model"]["from"]} if base else {}),
+        **({"Distilled from": spec["distill"]["teacher"]} if spec.get("distill") else {}),
+        **({"Objective": "DPO, whose loss is not a cross-entropy"} if spec.get("dpo") else {}),
         "Data": ", ".join(sources[:20]) + (f" and {len(sources) - 20} more" if len(sources) > 20 else ""),
         "Trained on": f"{tokens:,} tokens, in {fmt.plural(step, 'step')}",
         **{name: fmt.loss(loss) for name, loss in losses.items() if loss is not None and step == run.step},
@@ -47,7 +50,7 @@ def model_card(
     return (
         f"---\n{write_yaml(facts)}---\n\n# {_as_text(run.name)}\n\nTrained with raytrain.\n\n"
         f"| | |\n|---|---|\n{table}\n![The loss at each step]({CURVE_FILE})\n\n"
-        f"{_scores(scores)}{_provenance(made_by) if made_by else ''}"
+        f"{_scores(scores)}{_lineage(made_by) + _provenance(made_by) if made_by else ''}"
         "## Training it again\n\nSave this as `spec.yaml`, with any local files beside it, and run "
         f"`raytrain submit spec.yaml`.\n\n{fence}yaml\n{recipe}{fence}\n"
     )
@@ -73,6 +76,16 @@ def _remarks(score: Score) -> list[str]:
     return [seen, *score.notes] if score.seen_in_training else score.notes
 
 
+def _lineage(made_by: Provenance) -> str:
+    lines = []
+    for each in made_by.lineage:
+        name = f"[{_as_text(each.name)}]({quote(each.url, safe=':/')})" if each.url else _as_text(each.name)
+        lines.append(
+            f"- {_as_text(each.relation if each.of else f'It {each.relation}')} {name}{each.place}.\n"
+        )
+    return f"## Lineage\n\n{''.join(lines)}\n" if lines else ""
+
+
 def _provenance(made_by: Provenance) -> str:
     rows = "".join(f"| {_as_text(name)} | {_as_text(value)} |\n" for name, value in made_by.facts())
     return f"## Provenance\n\n| | |\n|---|---|\n{rows}\n" if rows else ""
@@ -86,7 +99,9 @@ def shareable(spec: dict[str, Any]) -> dict[str, Any]:
             return {name: bare(inner, name) for name, inner in value.items()}
         if isinstance(value, list):
             return [bare(inner) for inner in value]
-        is_place = key in ("path", "tokenizer", "from", "lm_eval") and str(value).startswith(("/", "s3://"))
+        is_place = key in ("path", "tokenizer", "from", "teacher", "lm_eval") and str(value).startswith(
+            ("/", "s3://")
+        )
         return (
             "./" + re.sub(r"^[^*?]*/(?=[^/*?]+(/[^/]*[*?].*)?$)", "", value.rstrip("/"))
             if is_place
@@ -100,6 +115,7 @@ def shareable(spec: dict[str, Any]) -> dict[str, Any]:
     }
     shared: dict[str, Any] = bare(kept)
     shared["stop"].pop("file", None)
+    shared.get("distill", {}).pop("size", None)
     return shared
 
 

@@ -15,6 +15,7 @@ from raytrain.utils import hub
 
 if TYPE_CHECKING:
     from raytrain.client.uploads import Progress
+    from raytrain.experiments.pipelines import LoadedStage
     from raytrain.spec import SpecFile
 
 SpecSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | SpecFile"
@@ -75,7 +76,7 @@ class Base:
         }
 
     def _reachable(
-        self, loaded: "SpecFile", progress: "Progress", sent: dict[Any, str] | None = None
+        self, loaded: "SpecFile | LoadedStage", progress: "Progress", sent: dict[Any, str] | None = None
     ) -> dict[str, Any]:
         """A remote service is sent the local files that the spec names."""
         if self._connection.is_own:

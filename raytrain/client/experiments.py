@@ -1,15 +1,17 @@
 """Sweeps over a spec, and how two runs and their code differ."""
 
+import logging
 import os
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from raytrain.client.base import Base, SpecSource, loaded_spec
+from raytrain.client.base import SpecSource, loaded_spec
 from raytrain.client.origins import origin_of
+from raytrain.client.pipelines import PipelineMethods
 from raytrain.errors import BadInput, NotFound
 from raytrain.types.provenance import Code, Diff
 from raytrain.types.sweeps import Sweep, SweepCost, SweepSummary
@@ -17,15 +19,25 @@ from raytrain.utils.backoff import pauses
 
 if TYPE_CHECKING:
     from raytrain.client.uploads import Progress
+    from raytrain.experiments.pipelines import LoadedStage, PipelineSource
     from raytrain.spec import SpecFile
+
+log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
 
 
-class ExperimentMethods(Base):
+class Members(NamedTuple):
+    name: str  # of the sweep
+    members: list[tuple[dict[str, Any], "SpecFile"]]  # each with what tells it from the others
+    earlier: list["LoadedStage"]  # the stages that they share
+    left_out: list[str]  # the file's other stages
+
+
+class ExperimentMethods(PipelineMethods):
     def sweep(
         self,
-        spec: SpecSource,
+        spec: "SpecSource | PipelineSource",
         vary: Mapping[str, Any] | Sequence[str] = (),
         *,
         seeds: int = 1,
@@ -40,8 +52,17 @@ class ExperimentMethods(Base):
         """`vary` has a list, a range such as "log:1e-4:1e-2" or one value for each key.
 
         `approve` is given the cost once every member is checked. Nothing is queued unless it returns True.
+        In a file with several stages, the keys are those of one, whose members share the stages before it.
         """
-        name, members = members_of(self._with_tables(spec), vary, seeds, budget, search_seed)
+        from raytrain.experiments.pipelines import tracing
+
+        given: Any = spec
+        given = self._stages_with_tables(given) if isinstance(given, list) else self._with_tables(given)
+        name, members, earlier, left_out = members_of(given, vary, seeds, budget, search_seed)
+        if left_out:
+            log.warning(
+                "note: the sweep does not need these stages, so it leaves them out: %s", ", ".join(left_out)
+            )
         sent: dict[Any, str] = {}
         body = {
             "name": name,
@@ -49,6 +70,7 @@ class ExperimentMethods(Base):
             "halving": halving,
             "origin": origin_of(members[0][1], varied=True),
             **({"metric": metric} if metric else {}),
+            **({"stages": self._reachable_stages(earlier, progress, sent)} if earlier else {}),
             "members": [
                 {
                     "overrides": point,
@@ -58,7 +80,7 @@ class ExperimentMethods(Base):
                 for point, loaded in members
             ],
         }
-        with members[0][1].origins.tracing():
+        with members[0][1].origins.tracing(), tracing(earlier):
             if not approve(self._call(SweepCost, "POST", "/sweeps/plan", body)):
                 return None
             return self._call(Sweep, "POST", "/sweeps", body, {"Idempotency-Key": secrets.token_hex(16)})
@@ -112,20 +134,27 @@ class ExperimentMethods(Base):
 
 
 def members_of(
-    spec: SpecSource,
+    spec: Any,
     vary: Mapping[str, Any] | Sequence[str],
     seeds: int,
     budget: int | None,
     search_seed: int,
-) -> tuple[str, list[tuple[dict[str, Any], "SpecFile"]]]:
-    """The sweep's name, and each member with what tells it from the others. It needs no service."""
+) -> Members:
+    """It needs no service."""
     from raytrain.experiments.members import make_member, variations
+    from raytrain.experiments.pipelines import SweptStage, is_a_pipeline
+    from raytrain.experiments.searching import axes_of
 
-    load = partial(loaded_spec, spec)
+    load: Callable[[list[str]], SpecFile] = partial(loaded_spec, spec)
+    swept = None
+    if is_a_pipeline(spec):
+        swept = SweptStage(spec, vary if isinstance(vary, Mapping) else axes_of(vary))
+        load = swept.load
+        vary = swept.axes
     members = []
     name = ""
     for point, overrides, offset in variations(load, vary, seeds, budget, search_seed):
         loaded = load(overrides)
         name = loaded.spec.name
         members.append((make_member(loaded.spec, point, offset, seeds), loaded))
-    return name, members
+    return Members(name, members, swept.earlier if swept else [], swept.left_out if swept else [])

@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 Progress = Callable[[str, int, int], None]  # what is being done, and the bytes done of those in all
 BLOCK_BYTES = 2**20
-S = TypeVar("S", Spec, Evaluation)
+S = TypeVar("S", bound=Spec | Evaluation)
 # The names under which transformers looks for a tokenizer's parts.
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -54,7 +55,8 @@ def with_uploads(
     is_local: Callable[[Setting], bool] = lambda _: True,
 ) -> S:
     """A path that is not here is left for the service to find. `sent` remembers what was sent."""
-    spec, me = spec.model_copy(deep=True), connection.identity
+    spec = deepcopy(spec)
+    me = connection.identity
     shared = [Path(each) for each in me.allowed if each.startswith("/") and me.host == socket.gethostname()]
     sender = SpecUploader(connection, progress, sent)
 

@@ -4,21 +4,25 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from raytrain.data.tokenizers.store import STORED_PREFIX
 from raytrain.errors import DataError
+from raytrain.spec.sections.references import run_and_step
 from raytrain.utils.checksums import sha256_of, write_checksums
 from raytrain.utils.files import link_or_copy, sync
 from raytrain.utils.formatting import first_words
 from raytrain.utils.scratch import scratch_folder
 
-RUN_PREFIX = "run:"
 CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _TOKENIZER_ID = "tokenizer.id"  # beside the weights of a run
+_OPTIONAL_FILES = ("generation_config.json", "tokenizer.json")
 MAX_CONFIG_BYTES = 16 * 2**20
 
 
@@ -72,7 +76,18 @@ def _require_as_downloaded(path: Path) -> None:
 
 def kept_as(name: object) -> str | None:
     """The id in a spec's `model.from` or `data.tokenizer`, if it names something that the service keeps."""
-    return stored_id(name) if isinstance(name, str) and name.startswith((RUN_PREFIX, STORED_PREFIX)) else None
+    if isinstance(name, str) and (name.startswith(STORED_PREFIX) or run_and_step(name)):
+        return stored_id(name)
+    return None
+
+
+@contextmanager
+def blaming_the_teacher() -> Iterator[None]:
+    """A teacher is read and kept as the model of `model.from` is, whose key the errors name."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"distill.teacher: {str(error).removeprefix('model.from: ')}") from None
 
 
 def stored_id(reference: str) -> str:
@@ -105,6 +120,16 @@ class ModelOrigin:
     def config(self) -> dict[str, Any]:
         return read_object(self.file(CONFIG))
 
+    def vocabulary(self) -> dict[str, int] | None:
+        """None if it has no tokenizer.json, which alone can be read without transformers."""
+        path = self._find("tokenizer.json")
+        if path is None:
+            return None
+        try:
+            return Tokenizer.from_str(path.read_text(encoding="utf-8-sig")).get_vocab()
+        except Exception as error:  # The tokenizers library raises plain Exception.
+            raise DataError(f"model.from: its tokenizer.json is damaged: {first_words(error, 200)}") from None
+
     def files(self) -> dict[str, Path]:
         names = [CONFIG, *(["generation_config.json"] if self._find("generation_config.json") else [])]
         if self._find(WEIGHTS) or not (index := self._find(WEIGHTS_INDEX)):
@@ -126,7 +151,7 @@ class ModelOrigin:
             return Path(hf_hub_download(repo, name, revision=revision or None))
         except Exception as error:  # the client has a type for each way to fail
             is_absent = isinstance(error, RemoteEntryNotFoundError)
-            if is_absent or (isinstance(error, LocalEntryNotFoundError) and name == "generation_config.json"):
+            if is_absent or (isinstance(error, LocalEntryNotFoundError) and name in _OPTIONAL_FILES):
                 return None
             cause = first_words(error, 400)
             raise DataError(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain.data.base_models import ModelOrigin
+from raytrain.data.base_models import ModelOrigin, blaming_the_teacher
 from raytrain.data.cache.readiness import MAX_QUIET_EPOCHS, repeat_warning
 from raytrain.data.loading.plans import mixture_of
 from raytrain.data.sources.files import compression_of
@@ -21,7 +21,8 @@ from raytrain.data.tokenizers.text import encoder_of
 from raytrain.errors import DataError
 from raytrain.spec import Source, Spec, cost
 from raytrain.spec.budgets import with_samples
-from raytrain.spec.configs import adopt
+from raytrain.spec.configs import adopt, adopt_teacher
+from raytrain.spec.sections.references import RUN_PREFIX
 from raytrain.spec.sections.sources import BYTES_PER_TOKEN, PLACEHOLDER, TrainTokenizer
 
 MAX_MISSING = 3  # sources that get a warning each
@@ -56,9 +57,12 @@ def estimate(spec: Spec) -> DataEstimate:
     spec, warnings = spec.model_copy(deep=True), list[str]()
     if (base := spec.model.base) and not spec.model.is_known:
         spec = adopt(spec, ModelOrigin(base).config())
+    if spec.distill and not spec.distill.size and not spec.distill.teacher.startswith(RUN_PREFIX):
+        with blaming_the_teacher():
+            spec = adopt_teacher(spec, ModelOrigin(spec.distill.teacher).config())
     sources = spec.data.sources
     held_out = HeldOutFiles(spec)
-    looks = [_look_at(source, held_out, len(sources), warnings) for source in sources]
+    looks = [_look_at(spec, source, held_out, len(sources), warnings) for source in sources]
     if len(warnings) > MAX_MISSING:
         warnings[MAX_MISSING:] = [f"{len(warnings) - MAX_MISSING:,} more sources cannot be read either"]
     tokenizer = _tokenizer(spec, looks, warnings)
@@ -87,7 +91,7 @@ def estimate(spec: Spec) -> DataEstimate:
     return DataEstimate(spec, estimates, warnings)
 
 
-def _look_at(source: Source, held_out: HeldOutFiles, sharing: int, warnings: list[str]) -> _Look:
+def _look_at(spec: Spec, source: Source, held_out: HeldOutFiles, sharing: int, warnings: list[str]) -> _Look:
     if source.hub:
         return _Look()
     try:
@@ -101,7 +105,9 @@ def _look_at(source: Source, held_out: HeldOutFiles, sharing: int, warnings: lis
         return _Look(sum(file.size for file in listing.files), tokens)
     files = tuple(PinnedFile(file.path, file.size, file.stamp, file.format, "") for file in listing.files)
     corpus = Corpus.of(source, files)
-    if source.examples is not False and first_example(corpus, required=bool(source.examples)):
+    if spec.dpo:
+        corpus = corpus.as_preferences(skips_ties=spec.dpo.skip_ties)
+    elif source.examples is not False and first_example(corpus, required=bool(source.examples)):
         corpus = replace(corpus, examples=True)
     size, sample = 0, []
     for piece in chain.from_iterable(part.pieces() for part in parts_of(corpus)):

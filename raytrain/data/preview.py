@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from raytrain.data.base_models import CONFIG, BaseModels, kept_as
+from raytrain.data.base_models import CONFIG, BaseModels, stored_id
 from raytrain.data.cache.cutting import Cut, cut_shards
-from raytrain.data.cache.documents import document_of
+from raytrain.data.cache.documents import document_of, sides_of
 from raytrain.data.cache.encoding import task_for
 from raytrain.data.cache.entries import CacheEntrySpec
 from raytrain.data.cache.index import CacheIndex
@@ -29,11 +29,12 @@ from raytrain.data.selection.contamination import TaskReader
 from raytrain.data.sources.access_policy import AccessPolicy
 from raytrain.data.sources.notes import columns_in
 from raytrain.data.sources.pieces import Piece
-from raytrain.data.tokenizers.store import StoredTokenizer, TokenizerStore
+from raytrain.data.tokenizers.store import STORED_PREFIX, StoredTokenizer, TokenizerStore
 from raytrain.data.tokenizers.text import encoder_of
 from raytrain.errors import DataError
 from raytrain.spec import Spec
 from raytrain.spec.configs import config_of
+from raytrain.spec.sections.references import RUN_PREFIX
 from raytrain.types.previews import Document, Preview, SourcePreview
 from raytrain.types.token_flags import NOT_A_TARGET
 from raytrain.utils.scratch import scratch_folder
@@ -52,19 +53,52 @@ def preview(
     inherited: StoredTokenizer | None = None,
     transform_code: Mapping[str, bytes] | None = None,
 ) -> Preview:
-    """Raises what would fail the run. `inherited` is the tokenizer of the run that the spec starts from."""
-    run = spec.checkpoint.start or (kept_as(spec.model.base) and spec.model.base)
+    """Raises what would fail the run. `inherited` is the tokenizer that the spec takes from another run."""
+    return preview_with_its_tokenizer(spec, read_task, count, seconds, access, inherited, transform_code)[0]
+
+
+def run_with_its_tokenizer(spec: Spec) -> str | None:
+    """The reference to the run whose tokenizer a resolved spec takes, if it takes one's."""
+    teacher = spec.distill.teacher if spec.distill and not spec.data.tokenizer else ""
+    name = spec.checkpoint.start or spec.model.base or teacher
+    return name if spec.checkpoint.start or name.startswith(RUN_PREFIX) else None
+
+
+def _without_other_weights(spec: Spec, inherited: StoredTokenizer | None) -> Spec:
+    """A preview reads no weights. Of a teacher it needs only the tokenizer, and of a base only the shape."""
+    run = run_with_its_tokenizer(spec)
     if run and not (inherited or spec.data.tokenizer == "none" or (spec.model.base and spec.model.is_known)):
-        raise DataError(f"the spec starts from {run}, and no service has that run")
+        raise DataError(f"the spec starts from {run}, and no service has that run, or its tokenizer yet")
+    spec = spec.model_copy(deep=True)
+    if inherited and (spec.checkpoint.start or not spec.model.base):
+        spec.data.tokenizer = f"{STORED_PREFIX}{inherited.id}"
+    if spec.distill and not spec.model.base:
+        spec.data.tokenizer = spec.data.tokenizer or spec.distill.teacher
+    spec.distill = None
+    if run:
+        spec.model.keep_layers = None
+    return spec
+
+
+def preview_with_its_tokenizer(
+    spec: Spec,
+    read_task: TaskReader,
+    count: int,
+    seconds: float = SECONDS,
+    access: AccessPolicy | None = None,
+    inherited: StoredTokenizer | None = None,
+    transform_code: Mapping[str, bytes] | None = None,
+) -> tuple[Preview, StoredTokenizer | None]:
+    spec = _without_other_weights(spec, inherited)
     with scratch_folder() as folder:
         tokenizers, bases = TokenizerStore(folder / "tokenizers"), BaseModels(folder / "models")
         if inherited:
             tokenizers.add(inherited)
-        if base := kept_as(spec.model.base):
+        if spec.model.base and spec.model.base.startswith((RUN_PREFIX, STORED_PREFIX)):
             config = config_of(spec, None) | {"model_type": spec.model.family}
             (folder / CONFIG).write_text(json.dumps(config))
             own = inherited.id if inherited else None
-            bases.add(base, {CONFIG: folder / CONFIG}, immutable=False, tokenizer=own)
+            bases.add(stored_id(spec.model.base), {CONFIG: folder / CONFIG}, immutable=False, tokenizer=own)
         pinner = Pinner(
             CacheIndex(folder / "cache"),
             tokenizers,
@@ -88,7 +122,7 @@ def preview(
             SourcePreview(source.name, section, reading, column, documents, layout.complete, layout.counts)
         )
     warnings = pinned.warnings + check_trainable(layouts.__getitem__, pinned.spec, plan)
-    return Preview(sources, warnings, pinned.notes)
+    return Preview(sources, warnings, pinned.notes), tokenizer
 
 
 def _at_once(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
@@ -134,9 +168,14 @@ def _documents(cut: Cut, recipe: CacheEntrySpec, tokenizer: StoredTokenizer | No
                 yield replace(document_of(ids, decode), is_partial=not is_whole)
         return
     for pieces in _by_document(cut.pieces):
-        if not all(piece.held_out for piece in pieces):
-            document = document_of(_flagged(pieces, recipe, tokenizer), decode)
-            yield replace(document, is_partial=not pieces[-1].ends_document)
+        if all(piece.held_out for piece in pieces):
+            continue
+        ids = _flagged(pieces, recipe, tokenizer)
+        if not recipe.corpus.preferences:
+            yield replace(document_of(ids, decode), is_partial=not pieces[-1].ends_document)
+        elif (ids < NOT_A_TARGET).any():  # Otherwise the pair is left out.
+            chosen, rejected = sides_of(ids)
+            yield replace(document_of(chosen, decode), rejected=document_of(rejected, decode))
 
 
 def _by_document(pieces: Sequence[Piece]) -> Iterator[Sequence[Piece]]:

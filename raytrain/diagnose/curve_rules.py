@@ -12,6 +12,7 @@ ERROR, WARNING, INFO = Severity
 MIN_RECORDS = 5  # fewer show no trend
 WORSE_THAN_CHANCE = 12.0  # as a loss, with any usual vocabulary
 GAP_FACTOR, GAP_NATS = 1.25, 0.5
+NEAR_CHANCE = 0.55  # as a reward accuracy
 MIN_STEPS_TO_LEARN = 100  # a flat loss means little before, in the warm-up
 
 
@@ -98,7 +99,7 @@ def loss_trend(trail: Trail) -> Iterator[Finding]:
     elif last < first * math.exp(-max(0.01, margin / 2)) or last < losses[0] * math.exp(-max(0.1, 4 * noise)):
         fact = f"The loss fell from {max(first, losses[0]):.4g} to {last:.4g}."
         yield Finding("loss_falling", INFO, f"{fact} The model is learning.")
-    else:
+    elif trail.objective_of_its_spec != "preference":  # Its rewards tell whether that learns.
         span = (records[-1].get("step") or 0) - (records[0].get("step") or 0)
         is_early = 0 < span < MIN_STEPS_TO_LEARN and trail.train_records < 30
         advice = "The model is not learning: check the learning rate, the labels and which weights train."
@@ -168,7 +169,7 @@ def validation_gap(trail: Trail) -> Iterator[Finding]:
 
 def flat_accuracy(trail: Trail) -> Iterator[Finding]:
     values = [value for _, value in trail.finite("accuracy")]
-    if len(values) >= MIN_RECORDS and trail.objective == "cross-entropy":
+    if len(values) >= MIN_RECORDS and trail.objective in ("cross-entropy", "distillation"):
         first, last, _ = _ends(values)
         if last < 0.95 and last - min(first, values[0]) < 0.005:
             fact = f"Token accuracy stays near {last:.1%}."
@@ -198,7 +199,13 @@ def gradients(trail: Trail) -> Iterator[Finding]:
 
 
 def other_objectives(trail: Trail) -> Iterator[Finding]:
-    if trail.objective == "cross-entropy":
+    if trail.objective == "cross-entropy" or trail.objective_of_its_spec == "preference":
+        return
+    if trail.objective == "distillation":
+        fact = "Its training loss includes the distance from its teacher, so it is no cross-entropy."
+        yield Finding(
+            "not_cross_entropy", INFO, f"{fact} Judge the run by its validation loss, which is one."
+        )
         return
     if trail.objective == "preference":
         name, fact = "rewards/accuracies", "This is a preference loss, such as DPO's, which starts near 0.693"
@@ -210,6 +217,24 @@ def other_objectives(trail: Trail) -> Iterator[Finding]:
     yield Finding("not_cross_entropy", INFO, message)
 
 
+def preferences(trail: Trail) -> Iterator[Finding]:
+    """Of raytrain's own DPO runs. Held-out pairs decide, and without any, the last steps' pairs do."""
+    prefix = "val_" if trail.finite("val_reward_accuracy") else ""
+    accuracies = [value for _, value in trail.finite(f"{prefix}reward_accuracy")]
+    margins = [value for _, value in trail.finite(f"{prefix}reward_margin")]
+    if trail.objective_of_its_spec != "preference" or not (accuracies and margins):
+        return
+    accuracy = accuracies[-1] if prefix else _ends(accuracies)[1]
+    margin = margins[-1] if prefix else _ends(margins)[1]
+    pairs = "held-out pairs" if prefix else "pairs in its last steps"
+    fact = f"The chosen answer wins in {accuracy:.1%} of the {pairs}, with a reward margin of {margin:.3g}."
+    if accuracy > NEAR_CHANCE and margin > 0:
+        yield Finding("preferences_learnt", INFO, f"{fact} The model is learning the preferences.")
+    elif trail.end == "finished" or (trail.step or 0) >= MIN_STEPS_TO_LEARN:
+        advice = "That is little better than chance: check the pairs, train for longer or raise optimizer.lr."
+        yield Finding("preferences_not_learnt", WARNING, f"{fact} {advice}")
+
+
 RULES = (
     not_finite,
     loss_trend,
@@ -219,4 +244,5 @@ RULES = (
     flat_accuracy,
     gradients,
     other_objectives,
+    preferences,
 )

@@ -43,6 +43,8 @@ def trail_of(
         trail.earlier_stages = [_trail_of_stage(run, stage) for stage in earlier_stages]
         trail.stage = earlier_stages[-1].number + 1 if earlier_stages else 1
         return trail
+    if run.spec.get("dpo") or run.spec.get("distill"):
+        trail.objective_of_its_spec = "preference" if run.spec.get("dpo") else "distillation"
     faults = [attempt for attempt in run.history if attempt.outcome in _FAULTS]
     if run.state is State.FAILED:
         trail.failure = _failure(run.reason or "")

@@ -23,6 +23,8 @@ MAIN = (
     "best_loss",
     "val_loss",
     "accuracy",
+    "val_reward_accuracy",
+    "val_reward_margin",
     "grad_norm",
     "lr",
     "epoch",
@@ -130,7 +132,10 @@ def _readings(trail: Trail) -> list[Reading]:
     readings = []
     for name in in_catalogue_order(set(values)):
         metric = METRICS.get(name.partition("/")[0] if trail.format == RAYTRAIN else name)
-        unit = metric.unit if metric and (is_entropy or not name.endswith("loss")) else ""
+        is_of_held_out_text = trail.objective == "distillation" and name.startswith(("val_", "test_"))
+        unit = (
+            metric.unit if metric and (is_entropy or is_of_held_out_text or not name.endswith("loss")) else ""
+        )
         origin = metric.origin if metric and trail.format == RAYTRAIN else "log"
         is_own = trail.format in (RAYTRAIN, *KEPT) and is_custom(name) and not name.endswith(_TIMINGS)
         own = "code" if is_own else "eval" if is_score(name) else None

@@ -11,6 +11,7 @@ MAX_EVEN, TAIL = 2000, 5
 MAX_NAMES = 200
 MAX_STAGES = 20  # So many earlier stages are judged and drawn.
 NEAR_ZERO = 0.01
+Objective = Literal["cross-entropy", "distillation", "preference", "reinforcement"]
 _POLICY_METRICS = {
     "reward_std",
     "frac_reward_zero_std",
@@ -108,11 +109,12 @@ class Trail:
     service_warnings: list[str] = field(default_factory=list)
     packs_without_flash: bool = False
     throttle_percent: int | None = None
+    objective_of_its_spec: Objective = "cross-entropy"
 
     @property
-    def objective(self) -> Literal["cross-entropy", "preference", "reinforcement"]:
+    def objective(self) -> Objective:
         if self.format == "raytrain":  # whatever its own code calls its metrics
-            return "cross-entropy"
+            return self.objective_of_its_spec
         if any(
             name.startswith(("rewards/chosen", "rewards/margins", "logps/chosen")) for name in self.latest
         ):

@@ -14,6 +14,7 @@ from raytrain.types.scores import CURVE_PREFIX
 Scores = Mapping[tuple[int, int], float]  # by seed
 Group = Sequence[ComparedRun]  # runs that differ only in their seeds
 _VALIDATION_MEASURES = ("val_loss", "val_bpb")
+_PREFERENCE_MEASURE = "val_reward_accuracy"
 
 
 class Incomparable(BadInput):
@@ -34,9 +35,14 @@ def require_direction(measure: Measure) -> None:
 
 
 def named_measure(trials: Sequence[ComparedRun], wanted: str | None) -> Measure:
-    """By default, bits per byte where the tokenizers differ, since a loss is for each token."""
+    """By default, bits per byte where the tokenizers differ, since a loss is for each token.
+
+    Runs of DPO go by their reward accuracy, since their loss depends on their beta.
+    """
     if wanted is None:
         scored = _validated(trials)
+        if scored and all(_PREFERENCE_MEASURE in each.others for each in scored):
+            return _PREFERENCE_MEASURE
         tokenizers_differ = len({each.tokenizer for each in scored}) > 1
         have_bits = all(each.val_bpb is not None for each in scored)
         return "val_bpb" if tokenizers_differ and have_bits else "val_loss"
@@ -76,6 +82,7 @@ def is_named(wanted: str, measure: Measure) -> bool:
 
 def require_comparable(trials: Sequence[ComparedRun], measure: Measure) -> None:
     measure = metric_of(measure)
+    _require_one_objective(trials, measure)
     if measure in _VALIDATION_MEASURES:
         _require_one_validation(_validated(trials), measure)
         return
@@ -83,6 +90,22 @@ def require_comparable(trials: Sequence[ComparedRun], measure: Measure) -> None:
     for other in rest:
         if other.others[measure].data != first.others[measure].data:
             raise Incomparable(_why_values_differ(first, other, measure))
+
+
+def _require_one_objective(trials: Sequence[ComparedRun], measure: Measure) -> None:
+    name = measure.partition("/")[0]
+    measured = [each for each in trials if each.was_measured(measure) and not each.is_command]
+    betas = {each.settings.get("dpo.beta") for each in measured}
+    if len(betas) > 1 and name in METRICS and name.endswith(("loss", "margin", "chosen", "rejected")):
+        if None in betas:
+            raise Incomparable(
+                "only some are runs of DPO, whose loss is no cross-entropy: take a task's score"
+            )
+        raise Incomparable(f"their dpo.beta differs, and {name} goes by that: take {_PREFERENCE_MEASURE}")
+    of_distillation = ("distill.teacher", "distill.weight", "distill.temperature")
+    teachings = {repr([each.settings.get(key) for key in of_distillation]) for each in measured}
+    if len(teachings) > 1 and name in ("loss", "best_loss"):
+        raise Incomparable("a distilled run's training loss includes its teacher's part: take val_loss")
 
 
 def _validated(trials: Sequence[ComparedRun]) -> list[ComparedRun]:

@@ -149,6 +149,11 @@ class Recorder:
         with self._lock_of(model_id):
             return self._listed(self._weights.base_model(attempt.run, model_id))
 
+    def teacher(self, attempt: AttemptId) -> Listed:
+        model_id = self._plan(attempt).teacher or "none"
+        with self._lock_of(model_id):
+            return self._listed(self._weights.base_model(attempt.run, model_id, is_teacher=True))
+
     def scored_model(self, attempt: AttemptId, number: int) -> Listed:
         with self._lock_of(attempt.run):
             return self._listed(evaluations.checked_model(self._home, self._store, attempt.run, number))

@@ -35,6 +35,7 @@ from raytrain.server.routes.joining import joining_routes
 from raytrain.server.routes.models import model_routes
 from raytrain.server.routes.notebook import notebook_routes
 from raytrain.server.routes.page import file_routes
+from raytrain.server.routes.pipelines import pipeline_routes
 from raytrain.server.routes.runs import run_routes
 from raytrain.server.routes.sessions import session_routes
 from raytrain.server.routes.sweeps import sweep_routes
@@ -83,6 +84,7 @@ def create_app(home: Home) -> FastAPI:
         talking := talking_routes(store, talker),
         insight_routes(home, store, control),
         sweep_routes(store, sweeping, CommandSweepActions(home, store)),
+        pipeline_routes(sweeping.pipelines),
         draft_routes(home, store, control, sweeping),
         compare_routes(store),
         upload_routes(home, store),

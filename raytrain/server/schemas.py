@@ -1,7 +1,7 @@
 """What the API's requests share, and what it answers with: large records, and errors of one form."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -56,6 +56,15 @@ class ClientProvenance(Body):
     @property
     def origin(self) -> Origin:
         return Origin(**self.model_dump())
+
+
+class NewStage(Body):
+    spec: dict[str, Any]  # of a training run, or of an evaluation
+    written: dict[str, Any] | None = None
+
+    @property
+    def given(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return self.spec, self.written or self.spec
 
 
 class Owned(Body):

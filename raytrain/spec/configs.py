@@ -5,15 +5,18 @@ from copy import deepcopy
 from typing import Any
 
 import raytrain.spec.rope as rope
-from raytrain.errors import SpecError
+import raytrain.spec.weights as weights
+from raytrain.errors import Problem, SpecError
 from raytrain.spec.cost import lora_targets
 from raytrain.spec.families import FAMILIES, Family
 from raytrain.spec.loading import parse_spec, refuse_rising_decay
 from raytrain.spec.schema import MAX_SEQ_LEN, Spec
 from raytrain.spec.sections.model import Model
+from raytrain.spec.sections.objectives import TEACHER_KEY, TeacherSize
 from raytrain.spec.values import describe
 
 _KEY = ("model", "from")
+_PER_LAYER = ("layer_types", "no_rope_layers")
 # They would change the numbers, and raytrain's attention and loss know nothing of them.
 _UNSUPPORTED = (
     "quantization_config",
@@ -51,6 +54,8 @@ def adopt(spec: Spec, config: Mapping[str, Any]) -> Spec:
     for field in _UNSUPPORTED:
         if config.get(field):
             raise SpecError.at(_KEY, f"its config sets {field}, which raytrain does not support")
+    if spec.model.keep_layers and not spec.checkpoint.start:  # A fork's parent has only those already.
+        config = _with_only_layers(config, family, spec.model.keep_layers)
     model = values["model"]
     for key, value in ({"family": name} | _shape(family, config)).items():
         if (given := model.setdefault(key, value)) != value and not (key == "vocab" and given > value):
@@ -73,10 +78,61 @@ def adopt(spec: Spec, config: Mapping[str, Any]) -> Spec:
     return adopted
 
 
+def _with_only_layers(config: Mapping[str, Any], family: Family, kept: list[int]) -> dict[str, Any]:
+    key = ("model", "keep_layers")
+    layers = _shape(family, config)["layers"]
+    if kept[-1] >= layers:
+        raise SpecError.at(key, f"the blocks of model.from are 0 to {layers - 1}")
+    if config.get("scale_attn_by_inverse_layer_idx"):
+        raise SpecError.at(key, "the blocks of model.from compute otherwise in another place")
+    pruned = {**config, family.shape["layers"]: len(kept)}
+    for field in family.fields.keys() & _PER_LAYER:
+        of_each_layer = config.get(field)
+        if not isinstance(of_each_layer, list) or len(of_each_layer) < layers:
+            raise SpecError.at(key, f"the config of model.from must list {field} for each block")
+        pruned[field] = [of_each_layer[index] for index in kept]
+    return pruned
+
+
+def spec_of_a_model(config: Mapping[str, Any]) -> Spec:
+    """A spec whose model is that of this config, unchanged. Its other sections mean nothing."""
+    values = {"model": {"from": "model"}, "data": {"sources": ["none"]}, "train": {"steps": 1, "seq_len": 1}}
+    return adopt(parse_spec(values), config)
+
+
+def adopt_teacher(spec: Spec, config: Mapping[str, Any]) -> Spec:
+    """A new student that takes its teacher's tokenizer also takes the size of its vocabulary."""
+    try:
+        teacher = spec_of_a_model(config).model
+    except SpecError as error:
+        causes = (problem.message.partition(": ")[2] for problem in error.problems)
+        raise SpecError([Problem(TEACHER_KEY, f"distill.teacher: {cause}") for cause in causes]) from None
+    positions = teacher.config.get(teacher.kind.context_field)
+    if not isinstance(positions, int):
+        raise SpecError.at(TEACHER_KEY, f"its config.json does not give {teacher.kind.context_field}")
+    values = spec.to_json()
+    values["distill"]["size"] = TeacherSize(
+        parameters=weights.in_all(teacher, teacher.rows, positions),
+        multiplied=weights.in_blocks(teacher) + teacher.rows * teacher.hidden,
+        attention_width=teacher.layers * teacher.heads * teacher.head_dim,
+        hidden=teacher.hidden,
+        ffn=teacher.ffn,
+        vocab=teacher.rows,
+        positions=positions,
+    ).model_dump()
+    if not (spec.model.base or spec.data.tokenizer or spec.checkpoint.start):
+        values["model"].setdefault("vocab", teacher.rows)
+    return parse_spec(values)
+
+
 def longest_default_sequence(spec: Spec) -> int:
-    """A default never takes an adopted model past the positions that it has."""
+    """A default never takes an adopted model, or its teacher, past the positions that it has."""
     positions = spec.model.config.get(spec.model.kind.context_field)
-    return max(spec.train.seq_len, min(positions, MAX_SEQ_LEN) if isinstance(positions, int) else 0)
+    if not isinstance(positions, int):
+        return spec.train.seq_len
+    if spec.dpo and not spec.model.kind.learns_positions:
+        positions *= 2  # A sequence holds both answers of a pair, and each counts its positions from 0.
+    return max(spec.train.seq_len, min(positions, spec.teacher_positions or MAX_SEQ_LEN, MAX_SEQ_LEN))
 
 
 def with_seq_len(spec: Spec, seq_len: int, batch_size: int | None = None) -> Spec:

@@ -9,6 +9,7 @@ from raytrain.errors import SpecError
 from raytrain.spec.intervals import MANY_POINTS, validation_interval
 from raytrain.spec.schema import Spec
 from raytrain.spec.sections.model import Model
+from raytrain.spec.sections.objectives import TeacherSize
 from raytrain.spec.sections.optimizer import Algorithm
 
 GIB = 2**30
@@ -84,7 +85,29 @@ def flops_per_step(spec: Spec) -> float:
     multiplied = non_embedding_parameters(spec) + vocabulary(spec) * model.hidden
     attention = 12 * model.layers * model.heads * model.head_dim * spec.train.seq_len
     passes = 4 if model.lora else 6  # frozen weights get no gradient
-    return float(passes * multiplied + attention) * spec.tokens_per_step
+    of_a_token = passes * multiplied + attention
+    if spec.dpo:  # The reference's forward pass, which later epochs are spared.
+        of_a_token += 2 * multiplied + attention // 3
+    teacher = _teacher_size(spec)
+    if teacher:
+        of_a_token += 2 * teacher.multiplied + 4 * teacher.attention_width * spec.train.seq_len
+    return float(of_a_token) * spec.tokens_per_step
+
+
+def _teacher_size(spec: Spec) -> TeacherSize | None:
+    return spec.distill.size if spec.distill else None
+
+
+def _frozen_model_bytes(spec: Spec) -> int:
+    """A teacher, or the first values of the weights that DPO trains, which are its reference."""
+    teacher = _teacher_size(spec)
+    if teacher:
+        return 4 * teacher.parameters
+    return 4 * trained_parameters(spec) if spec.dpo else 0
+
+
+def _chunks_logits(spec: Spec) -> bool:
+    return spec.train.fused_loss is True or bool((spec.distill or spec.dpo) and not spec.model.is_own)
 
 
 def _weights_by_algorithm(spec: Spec) -> Iterator[tuple[Algorithm, int]]:
@@ -104,9 +127,10 @@ def _moment_bytes(spec: Spec) -> int:
 
 
 def state_bytes(spec: Spec) -> int:
-    """On each worker: fp32 weights and a 16-bit copy, gradients, and the optimizer's moments."""
+    """On each worker: fp32 weights and a 16-bit copy, gradients, moments, and any frozen model."""
     sharing = spec.resources.workers if spec.optimizer.shard else 1
-    return 6 * parameters(spec) + 4 * trained_parameters(spec) + _moment_bytes(spec) // sharing
+    own = 6 * parameters(spec) + 4 * trained_parameters(spec) + _moment_bytes(spec) // sharing
+    return own + _frozen_model_bytes(spec)
 
 
 def checkpoint_bytes(spec: Spec) -> int:
@@ -132,7 +156,8 @@ def kept_bytes(spec: Spec) -> int:
 
 def _bytes_per_logit(spec: Spec) -> int:
     """A CUDA graph keeps the step's memory to itself, so the warm-up of a validation needs its own."""
-    return BYTES_PER_LOGIT + (VALIDATION_BYTES_PER_LOGIT if spec.train.cuda_graph is True else 0)
+    of_a_step = BYTES_PER_LOGIT * (2 if spec.distill else 1)
+    return of_a_step + (VALIDATION_BYTES_PER_LOGIT if spec.train.cuda_graph is True else 0)
 
 
 def sequence_bytes(spec: Spec) -> int:
@@ -144,14 +169,17 @@ def sequence_bytes(spec: Spec) -> int:
     block = 8 * normed + width * (9 * model.hidden + (4 if model.kind.is_gated else 3) * model.ffn)
     recomputed = spec.train.activation_checkpointing
     blocks = block + 4 * model.hidden * model.layers if recomputed else block * model.layers
-    logits = 0 if spec.train.fused_loss is True else vocabulary(spec)
+    teacher = _teacher_size(spec)
+    if teacher:  # Its pass comes first, holds one block at a time, and leaves only its last states.
+        blocks = max(blocks, width * (9 * teacher.hidden + 4 * teacher.ffn)) + 4 * teacher.hidden
+    logits = 0 if _chunks_logits(spec) else vocabulary(spec)
     return max(1, spec.train.seq_len * (blocks + _bytes_per_logit(spec) * logits))
 
 
 def _fixed_gpu_bytes(spec: Spec) -> int:
     """Whatever the micro-batch."""
     chunk = min(GPU_CHUNK_LOGITS, spec.tokens_per_step * vocabulary(spec))
-    needed = state_bytes(spec) + (_bytes_per_logit(spec) * chunk if spec.train.fused_loss is True else 0)
+    needed = state_bytes(spec) + (_bytes_per_logit(spec) * chunk if _chunks_logits(spec) else 0)
     if spec.resources.workers > 1:  # DDP's buckets
         needed += 4 * trained_parameters(spec)
     if spec.model.lora and spec.train.precision != "fp32":  # the frozen blocks have only their 16-bit copy
@@ -193,10 +221,13 @@ def host_bytes(spec: Spec) -> int:
     """The host memory of one worker, for a spec whose `resources.gpu` is a number."""
     if spec.resources.gpu:  # the model is built on the host, and a checkpoint passes through it
         needed = CUDA_HOST_BYTES + checkpoint_bytes(spec) + (4 * parameters(spec) if spec.model.lora else 0)
+        needed += _frozen_model_bytes(spec) if spec.distill else 0
     else:
         spec = as_on_the_cpu(spec)
-        chunk = max(CPU_CHUNK_LOGITS, 256 * vocabulary(spec)) if spec.train.fused_loss else 0
-        logits = BYTES_PER_LOGIT * min(chunk, spec.tokens_per_step * vocabulary(spec))
+        chunk = max(CPU_CHUNK_LOGITS, 256 * vocabulary(spec)) if _chunks_logits(spec) else 0
+        logits = (
+            BYTES_PER_LOGIT * (2 if spec.distill else 1) * min(chunk, spec.tokens_per_step * vocabulary(spec))
+        )
         activations = micro_batch_size(spec, CPU_ACTIVATION_BYTES) * sequence_bytes(spec)
         scratch = 4 * max(algorithm.scratch * count for algorithm, count in _weights_by_algorithm(spec))
         needed = state_bytes(spec) + scratch + int(1.2 * (activations + logits))

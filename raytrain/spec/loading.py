@@ -20,7 +20,7 @@ from raytrain.spec.sections.evaluation import BENCHMARK_NAME, Evaluation
 from raytrain.spec.sections.sources import BUILT_IN_TOKENIZERS
 from raytrain.spec.traits import Names, settings_of
 from raytrain.spec.values import MAX_NAME_LENGTH
-from raytrain.spec.yaml_text import MAX_DEPTH, YamlError, read_yaml
+from raytrain.spec.yaml_text import MAX_DEPTH, YamlError, read_documents
 
 MAX_SPEC_BYTES = 256 * 1024
 BLANK_LABEL = "it has only white space, so nobody could see it"
@@ -33,6 +33,7 @@ class Origins:
     file: str
     lines: dict[Key, int] = field(default_factory=dict)
     overrides: dict[Key, str] = field(default_factory=dict)
+    first_line: int = 1  # of its document
 
     def place(self, key: Key) -> str:
         prefixes = [key[:length] for length in range(len(key), 0, -1)]
@@ -43,7 +44,7 @@ class Origins:
             for changed, text in self.overrides.items():
                 if changed[: len(key)] == key:
                     return f'override "{text}"'
-        line = next((self.lines[prefix] for prefix in prefixes if prefix in self.lines), 1)
+        line = next((self.lines[prefix] for prefix in prefixes if prefix in self.lines), self.first_line)
         return f"{self.file}:{line}" if self.file else ""
 
     @contextmanager
@@ -190,29 +191,49 @@ def overridden(values: dict[str, Any], overrides: Sequence[str], origins: Origin
 
 
 def read_mapping(path: Path, needs: str) -> tuple[dict[str, Any], Origins]:
+    return mapping_in(_text_of(path), str(path), needs)
+
+
+def read_mappings(path: Path) -> list[tuple[dict[str, Any], Origins]]:
+    """One for each YAML document."""
+    return _mappings_in(_text_of(path), str(path))
+
+
+def _text_of(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_SPEC_BYTES + 1)
+            return file.read(MAX_SPEC_BYTES + 1)
     except OSError as error:
         raise _refusal(f"cannot read the spec: {error.strerror}", str(path), None) from None
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise _refusal("not UTF-8 text: save the file as UTF-8", str(path), line) from None
-    return mapping_in(text, str(path), needs)
 
 
 def mapping_in(text: str, file: str, needs: str) -> tuple[dict[str, Any], Origins]:
+    mappings = _mappings_in(text, file)
+    if not mappings:
+        raise _refusal(f"the file is empty: it needs {needs}", file)
+    if len(mappings) > 1:
+        message = "a second stage begins here, and this takes one. `raytrain submit` takes several"
+        raise _refusal(message, file, mappings[1][1].first_line)
+    return mappings[0]
+
+
+def _mappings_in(text: str, file: str) -> list[tuple[dict[str, Any], Origins]]:
     if len(text) > MAX_SPEC_BYTES:
         raise _refusal(f"a spec is {MAX_SPEC_BYTES // 1024} KiB at most", file)
     try:
-        values, lines = read_yaml(text)
+        documents = read_documents(text)
     except YamlError as error:
         raise _refusal(str(error), file, error.line) from None
-    if values is None:
-        raise _refusal(f"the file is empty: it needs {needs}", file)
-    if not isinstance(values, dict):
-        raise _refusal("expected keys and values, such as `train: {steps: 100}`", file)
-    return values, Origins(file, lines)
+    mappings = []
+    for values, lines in documents:
+        first_line = lines.pop(()) if len(documents) > 1 else 1
+        if not isinstance(values, dict):
+            raise _refusal("expected keys and values, such as `train: {steps: 100}`", file, first_line)
+        mappings.append((values, Origins(file, lines, first_line=first_line)))
+    return mappings
 
 
 def _refusal(message: str, file: str, line: int | None = 1) -> SpecError:

@@ -4,6 +4,7 @@ from typing import Any
 
 from raytrain.errors import Key, Problem, SpecError, dotted
 from raytrain.spec.own_code import KEYS as OWN_CODE_KEYS
+from raytrain.spec.sections.objectives import TEACHER_KEY
 from raytrain.spec.sections.train import BUDGETS
 from raytrain.spec.yaml_text import MAX_DEPTH, YamlError, read_yaml
 
@@ -26,6 +27,7 @@ TEXT_KEYS = (
     "revision",
     "column",
     "from",
+    "teacher",
     "chat_template",
 )
 
@@ -42,7 +44,7 @@ def parse_override(override: str) -> tuple[Key, Any]:
             [Problem((), f"nested deeper than {MAX_DEPTH} levels", f'override "{override[:60]}"')]
         )
     key = tuple(int(part) if part.isdecimal() and len(part) < 10 else part for part in parts)
-    if key[-1] in TEXT_KEYS and text:
+    if key[-1] in TEXT_KEYS and text and (key, text) != (TEACHER_KEY, "null"):
         return key, text
     try:
         return key, read_yaml(text)[0]
@@ -73,6 +75,8 @@ def with_override(values: Any, key: Key, value: Any, depth: int = 0) -> Any:
         changed = {name: inner for name, inner in changed.items() if name not in _ALTERNATIVES[key]}
     if depth == len(key) - 1 and key in OWN_CODE_KEYS and value is None and is_set:
         changed.pop("options", None)  # So a sweep can hold a function with options against none.
+    if depth == 0 and key == TEACHER_KEY and value is None:
+        changed["distill"] = None  # So a sweep can hold a teacher against none.
     keeps_the_pace = depth > 0 or part in _KEEP_THE_PACE or key[:2] == ("train", "pace")
     if not keeps_the_pace and isinstance(changed.get("train"), dict):
         changed["train"] = {name: inner for name, inner in changed["train"].items() if name != "pace"}

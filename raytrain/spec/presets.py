@@ -30,7 +30,12 @@ PRESETS = {
     "large": Preset(22, 2048, 16, 5632, vocab=32000, seq_len=2048, batch_size=256, lr=3e-4),
 }
 FINE_TUNING = Defaults(vocab=32000, seq_len=512, batch_size=16, lr=5e-5)
-LORA_TUNING = replace(FINE_TUNING, lr=3e-4)
+LORA_LR = 3e-4
+# Those two rates are for models with this many weights in their blocks, or more. Smaller ones take more.
+LARGE_MODEL_WEIGHTS = 100e6
+RATE_EXPONENT = 0.8
+MAX_FINE_TUNING_LR, MAX_LORA_LR = 3e-3, 1e-2
+PREFERENCE_SHARE = 0.1  # of the rate of a fine-tune
 CONTINUED_SHARE = 1 / 3  # of the rate for new weights
 
 
@@ -40,6 +45,21 @@ def nearest_preset(layers: int, hidden: int) -> Preset:
     nearest = min(PRESETS.values(), key=lambda p: max(r := p.layers * p.hidden**2 / size, 1 / r))
     # Muon is a default only for a shape on which it was measured.
     return nearest if (nearest.layers, nearest.hidden) == (layers, hidden) else replace(nearest, muon_lr=None)
+
+
+def fine_tuning(layers: int, hidden: int, *, has_lora: bool) -> Defaults:
+    """docs/performance.md has the measurements."""
+    weights = 12 * layers * hidden**2
+    smallness = max(1.0, LARGE_MODEL_WEIGHTS / weights) ** RATE_EXPONENT
+    if has_lora:
+        lr = min(MAX_LORA_LR, LORA_LR * smallness)
+    else:
+        lr = min(MAX_FINE_TUNING_LR, FINE_TUNING.lr * smallness)
+    return replace(FINE_TUNING, lr=float(f"{lr:.2g}"))
+
+
+def preference_rate(fine_tuning_lr: float) -> float:
+    return float(f"{PREFERENCE_SHARE * fine_tuning_lr:.2g}")
 
 
 def continued_pretraining(layers: int, hidden: int) -> Defaults:

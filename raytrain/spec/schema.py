@@ -10,9 +10,11 @@ import raytrain.spec.shapes as shapes
 import raytrain.spec.tuned as tuned
 import raytrain.spec.weights as weights
 from raytrain.errors import Key
+from raytrain.spec.presets import preference_rate
 from raytrain.spec.sections.evaluation import Eval
 from raytrain.spec.sections.factories import Loss, ModelStep, ObjectiveSection, OwnFunction
 from raytrain.spec.sections.model import Model
+from raytrain.spec.sections.objectives import Distill, Dpo
 from raytrain.spec.sections.optimizer import Optimizer, Schedule, in_steps
 from raytrain.spec.sections.outputs import Checkpoint, Logging, Publish, Stop
 from raytrain.spec.sections.sources import BYTES_VOCAB, Data, TrainTokenizer
@@ -54,6 +56,8 @@ class Spec(Section):
     train: Train = Field(default_factory=Train)
     optimizer: Optimizer = Field(default_factory=Optimizer)
     loss: Annotated[Loss | None, Affects.RESULT] = None
+    distill: Annotated[Distill | None, Affects.RESULT] = None
+    dpo: Annotated[Dpo | None, Affects.RESULT] = None
     schedule: Annotated[Schedule, Affects.COURSE] = Field(default_factory=Schedule)
     eval: Annotated[Eval | None, Affects.EXECUTION] = None
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
@@ -79,6 +83,8 @@ class Spec(Section):
                 raise Conflict(("model", *error.key), str(error)) from None
         if self.train.time or (self.train.epochs and not self.train.samples):
             self._leave_budget_open()
+        if self.dpo:
+            self._resolve_dpo()
         self._resolve_seq_len()
         if self.train.precision == "fp16":
             self.train.default(loss_scale=LossScale())
@@ -109,9 +115,18 @@ class Spec(Section):
         seq_len = self.model.defaults.seq_len
         if self.model.base and "seq_len" not in train.model_fields_set:
             self._leave_length_open()
-            positions = self.model.config.get("n_positions")
-            seq_len = min(seq_len, positions) if isinstance(positions, int) and positions > 0 else seq_len
+            for positions in (self.model.config.get("n_positions"), self.teacher_positions):
+                if isinstance(positions, int) and positions > 0:
+                    seq_len = min(seq_len, positions)
         train.default(seq_len=seq_len)
+
+    def _resolve_dpo(self) -> None:
+        if not self.model.base:
+            raise Conflict("dpo", "it tunes a model, which is also its reference: set model.from")
+        if self.train.mask_end_tokens:
+            raise Conflict(("train", "mask_end_tokens"), "it is for documents, and dpo trains on answers")
+        # Dropout would make the model differ from its reference before it has learnt anything.
+        self.model.default(dropout=0.0)
 
     def _leave_length_open(self) -> None:
         """The spec resolves with the usual length, and its JSON keeps what another length would change."""
@@ -165,7 +180,7 @@ class Spec(Section):
         """None if it goes by the model's shape."""
         if isinstance(tokenizer := self.data.tokenizer, TrainTokenizer):
             return tokenizer.train
-        if tokenizer not in (None, "bytes"):
+        if tokenizer not in (None, "bytes") or (self.distill and not tokenizer):
             raise Conflict(
                 "parameters", "it counts the embedding, so with this tokenizer it needs model.vocab"
             )
@@ -174,8 +189,11 @@ class Spec(Section):
     def _resolve_optimizer(self) -> None:
         optimizer, model, preset = self.optimizer, self.model, self.model.defaults
         optimizer.default(name="muon" if preset.muon_lr and not optimizer.factory else "adamw")
-        if model.is_known or not model.continued:
-            optimizer.default(lr=(optimizer.name == "muon" and preset.muon_lr) or preset.lr)
+        if not model.is_known:  # The default rate of a fine-tune goes by the model's size.
+            return
+        if self.dpo:
+            optimizer.default(lr=preference_rate(preset.lr))
+        optimizer.default(lr=(optimizer.name == "muon" and preset.muon_lr) or preset.lr)
 
     def _check_head(self) -> None:
         optimizer, is_tied = self.optimizer, self.model.is_known and self.model.tied
@@ -253,11 +271,13 @@ class Spec(Section):
         positions = self.model.config.get("n_positions")
         if isinstance(positions, int) and positions < self.train.seq_len:
             raise Conflict(("train", "seq_len"), f"the model has only {positions:,} positions")
+        if self.teacher_positions and self.teacher_positions < self.train.seq_len:
+            raise Conflict(("train", "seq_len"), f"the teacher has only {self.teacher_positions:,} positions")
 
     def _resolve_vocabulary(self) -> None:
         data, model = self.data, self.model
         added = len(data.special_tokens or ())
-        if data.tokenizer is None and (model.base or self.checkpoint.start):
+        if data.tokenizer is None and (model.base or self.checkpoint.start or self.distill):
             return
         if data.tokenizer is None:
             size = min(model.vocab - added if model.vocab else model.defaults.vocab, 2**20)
@@ -347,6 +367,16 @@ class Spec(Section):
     def objectives(self) -> dict[str, ObjectiveSection]:
         """The sections that choose one. Without any, the run minimises the next token's cross-entropy."""
         return {name: part for name, part in self if isinstance(part, ObjectiveSection) and part.is_active}
+
+    @property
+    def always_needs_its_base(self) -> bool:
+        """Even beside a checkpoint: an adapter and a patch go on top of it, and it is DPO's reference."""
+        return bool(self.model.lora or self.model.is_own or self.dpo)
+
+    @property
+    def teacher_positions(self) -> int | None:
+        """Past them, its predictions are of no use. It is None until the teacher's config has been read."""
+        return self.distill.size.positions if self.distill and self.distill.size else None
 
     @property
     def may_fuse_loss(self) -> bool:

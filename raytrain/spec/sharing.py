@@ -17,7 +17,7 @@ from raytrain.spec.traits import Names, traits_of
 _SHARED_TEXT = re.compile(
     r"name|project|tags|note|resources\.gpu_type|model\.(config|lora)(\..*)?|(eval\.)?tasks\.name"
     r"|data\.(sources|validation|test)\.(name|column|encoding|subset|split|revision)"
-    r"|(data\.tokenizer|model\.from)\.content"
+    r"|(data\.tokenizer|model\.from|distill\.teacher)\.content"
 )
 _REFERENCES = (Names.DATA, Names.DATASET, Names.TOKENIZER, Names.MODEL, Names.BENCHMARK, Names.RUN)
 # They change no number of a run, so others lose nothing if they are left out as a whole.

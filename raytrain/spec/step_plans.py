@@ -56,6 +56,7 @@ def shape_of(spec: Spec, *more: object) -> str:
         "own code": [spec.code, own_steps] if own_steps else None,
         "lora": model.lora.model_dump(include={"rank", "targets", "embeddings"}) if model.lora else None,
         "objective": list(spec.objectives),
+        "teacher": spec.distill.model_dump(exclude={"teacher"}) if spec.distill else None,
         "optimizer": [[each.target for each in spec.optimizer.algorithms], spec.optimizer.shard],
         "batch": [spec.train.seq_len, spec.train.batch_size, spec.resources.workers],
         "deterministic": spec.train.deterministic,

@@ -28,15 +28,27 @@ _JsonConstructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.
 
 
 def read_yaml(text: str) -> tuple[Any, dict[Key, int]]:
+    documents = read_documents(text)
+    if len(documents) > 1:
+        raise YamlError(documents[1][1][()], "expected one YAML document, and a second begins here")
+    return documents[0] if documents else (None, {})
+
+
+def read_documents(text: str) -> list[tuple[Any, dict[Key, int]]]:
+    """Those that are not empty. The line of the empty key is a document's first."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _JsonConstructor
-    lines: dict[Key, int] = {}
+    documents: list[tuple[Any, dict[Key, int]]] = []
+    values_left = MAX_VALUES
     try:
-        root = yaml.compose(text)
-        if root is None:
-            return None, lines
-        _record_lines(root, (), lines)
-        return yaml.constructor.construct_document(root), lines
+        for root in list(yaml.compose_all(text)):
+            lines: dict[Key, int] = {(): root.start_mark.line + 1}
+            _record_lines(root, (), lines)
+            values_left -= len(lines) - 1
+            if values_left < 0:
+                raise YamlError(lines[()], f"more than {MAX_VALUES:,} values once aliases are expanded")
+            documents.append((yaml.constructor.construct_document(root), lines))
+        return [document for document in documents if document[0] is not None]
     except MarkedYAMLError as error:
         raise _syntax_error(error, text) from None
     except RecursionError:

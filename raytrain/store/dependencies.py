@@ -38,6 +38,27 @@ class Dependencies:
         )
         return [row[0] for row in rows]
 
+    def held_up_by(self, run_id: str) -> list[str]:
+        """Those that failed, or will, because it did not end well, and those behind them. Oldest first."""
+        sql = """
+            WITH RECURSIVE held (id, number) AS (
+                VALUES (?, NULL) UNION
+                SELECT runs.id, runs.number FROM held, runs INDEXED BY blocked_runs
+                WHERE is_blocked AND state IN ('failed', 'preparing', 'paused')
+                    AND instr(follows, json_quote(held.id))
+            )
+            SELECT id FROM held WHERE number NOT NULL ORDER BY number
+        """
+        return [row[0] for row in self._db.rows(sql, run_id)]
+
+    def about_to_take(self, run_id: str) -> list[str]:
+        """The runs that have waited for their parents, and have yet to take this one's model."""
+        sql = (
+            "SELECT id FROM runs WHERE state IN ('preparing', 'paused') AND follows NOT NULL "
+            "AND data IS NULL AND attempts = 0 AND instr(submitted, '\"run:' || ?)"
+        )
+        return [row[0] for row in self._db.rows(sql, run_id)]
+
     def blocked(self, run_id: str | None = None) -> dict[str, list[Awaited]]:
         """Of all that are preparing, or of that one."""
         rows = self._db.rows(

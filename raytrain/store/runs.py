@@ -79,12 +79,14 @@ class Runs:
         request: RequestKey | None,
         kind: str = TRAINING,
         written: dict[str, Any] | None = None,
+        run_id: str | None = None,
     ) -> str:
         """Of the spec, the store reads only `name`, `priority`, `tags`, `note` and `project`."""
         with self._db.transaction():
             if earlier := self.made_by(request):
                 return earlier
-            run_id, now = self._new_id(), time.time()
+            run_id = run_id or self.new_id()
+            now = time.time()
             row = size.columns | {
                 "id": run_id,
                 "kind": kind,
@@ -121,7 +123,7 @@ class Runs:
             return str(row["id"])
         return None
 
-    def _new_id(self) -> str:
+    def new_id(self) -> str:
         # A leading letter keeps spreadsheets and YAML from reading an id such as 1234e567 as a number.
         while self.exists(run_id := secrets.choice("abcdef") + secrets.token_hex(4)[1:]):
             pass
@@ -219,6 +221,18 @@ class Runs:
     def set_spec(self, run_id: str, spec: dict[str, Any]) -> None:
         self._db.write("UPDATE runs SET spec = ? WHERE id = ?", to_json(spec), run_id)
 
+    def set_submitted_spec(self, run_id: str, spec: dict[str, Any]) -> None:
+        """Only for a run that waited for its parents, and so could not be resolved at its submit."""
+        self._db.write("UPDATE runs SET submitted = ? WHERE id = ?", to_json(spec), run_id)
+
+    def of_a_stage(self, owner: str, name: str, stage_key: str) -> list[str]:
+        """Newest first."""
+        sql = (
+            "SELECT id FROM runs WHERE name = ? AND owner = ? AND json_extract(origin, '$.stage_key') = ? "
+            "ORDER BY number DESC"
+        )
+        return [row[0] for row in self._db.rows(sql, name, owner, stage_key)]
+
     def set_steps(self, run_id: str, total_steps: int | None, last_step: int) -> None:
         self._db.write(
             "UPDATE runs SET total_steps = ?, last_step = ? WHERE id = ?", total_steps, last_step, run_id
@@ -228,9 +242,10 @@ class Runs:
         self._db.write("UPDATE runs SET confined = 1 WHERE id = ?", run_id)
 
     def base_models(self) -> list[tuple[str | None, str | None]]:
-        """Of each run: the id that its data plan has, and what its spec names."""
+        """Of each run's base and teacher: the id that its data plan has, and what its spec names."""
         sql = (
-            "SELECT DISTINCT json_extract(data, '$.base_model'), json_extract(spec, '$.model.from') FROM runs"
+            "SELECT json_extract(data, '$.base_model'), json_extract(spec, '$.model.from') FROM runs UNION "
+            "SELECT json_extract(data, '$.teacher'), json_extract(spec, '$.distill.teacher') FROM runs"
         )
         return [tuple(row) for row in self._db.rows(sql)]
 

@@ -44,7 +44,9 @@ class TokenOrders:
     def is_open(self, order: PrepareRequest) -> bool:
         """False also if the run has left `preparing` and come back, perhaps changed, since."""
         if order.is_run:
-            sql = "SELECT 1 FROM runs WHERE id = ? AND state = 'preparing' AND queued_at = ?"
+            sql = (
+                "SELECT 1 FROM runs WHERE id = ? AND state = 'preparing' AND NOT is_blocked AND queued_at = ?"
+            )
             return bool(self._db.value(sql, order.id, order.since))
         return bool(
             self._db.value("SELECT 1 FROM cache_builds WHERE id = ? AND state = 'building'", order.id)
@@ -64,7 +66,8 @@ class TokenOrders:
     ) -> None:
         # A fine-tune's length is settled now. Its other keys may have changed since its spec was read.
         train = {key: spec["train"].get(key) for key in ("seq_len", "batch_size", "steps", "tokens")}
-        length = {"train": train, "schedule": {"warmup": spec["schedule"].get("warmup")}}
+        settled: dict[str, Any] = {"train": train, "schedule": {"warmup": spec["schedule"].get("warmup")}}
+        settled["distill"] = spec.get("distill")
         with self._db.transaction():
             self._db.write(
                 f"UPDATE {_table(order)} SET data = ?, "
@@ -72,7 +75,7 @@ class TokenOrders:
                 to_json(plan),
                 to_json(spec["data"]),
                 to_json(spec["model"]),
-                to_json(length),
+                to_json(settled),
                 order.id,
             )
             self._db.write_many(

@@ -7,6 +7,7 @@ from typing import Any
 
 from raytrain.errors import DIVERGED, LOSS_DIVERGED, NotFound
 from raytrain.store.columns import SECONDS, STEPS_LEFT, TIME_LEFT, from_json, to_json
+from raytrain.store.dependencies import Dependencies
 from raytrain.store.results.history import History
 from raytrain.store.results.time_spent import time_spent
 from raytrain.types.fast_paths import FastPath
@@ -141,7 +142,7 @@ class RunViews:
 
     def detail(self, run_id: str) -> RunDetail:
         with self._db.snapshot():
-            self.get(run_id)
+            has_ended_badly = self.get(run_id).state in (State.FAILED, State.CANCELLED)
             history = [
                 Attempt(
                     number=row["number"],
@@ -164,6 +165,7 @@ class RunViews:
                 fast_paths=from_json(more["fast_paths"], type=list[FastPath]),
                 peak_bytes=more["peak_bytes"],
                 flops_per_step=more["flops_per_step"],
+                holds_up=Dependencies(self._db).held_up_by(run_id) if has_ended_badly else [],
                 time=time_spent(self._db, run_id),
                 history=history,
                 events=self._history.events(run_id),

@@ -13,6 +13,7 @@ from raytrain.types.fast_paths import Precision
 # A run's arithmetic for each core, at about which the gain passes the cost of a first compile.
 COMPILE_ABOVE_CORE_FLOPS = {"bf16": 1e13, "fp16": 1e13, "fp32": 3e13}
 USUAL_CORE_FLOPS = 3e10  # in a second
+_OTHER_OBJECTIVE = "the run has another objective than the plain loss"
 
 
 def resolve_auto(spec: Spec, device: torch.device, ruled_out: Collection[str] = ()) -> Spec:
@@ -54,7 +55,8 @@ def why_not_automatic(name: str, spec: Spec, device: torch.device, packed: bool)
     if name == "compile":
         return _why_not_compile(spec, device)
     if name == "fused_loss" and not spec.may_fuse_loss:
-        return "the run has another objective than the plain loss"
+        takes_chunks = spec.distill or spec.dpo
+        return "its objective always takes the logits in chunks" if takes_chunks else _OTHER_OBJECTIVE
     if name == "fused_loss" and device.type == "cpu" and spec.train.precision == "fp16":
         return "in fp16 it is for GPUs"
     return why_impossible(name, spec, device, packed)

@@ -15,7 +15,7 @@ from raytrain.spec.sections.optimizer import SCALES
 from raytrain.spec.sections.train import LossScale
 from raytrain.spec.step_plans import plan_of
 from raytrain.training import compat
-from raytrain.training.devices import exclusively, tf32
+from raytrain.training.devices import DTYPES, exclusively, tf32
 from raytrain.training.models.building import build_model, load_model, name_stop_tokens
 from raytrain.training.models.custom_code import (
     CustomModel,
@@ -34,7 +34,7 @@ from raytrain.training.optim.custom import CustomOptimizer
 from raytrain.training.optim.loss_scaling import LossScaleConfig
 from raytrain.training.optim.optimizer import ModelOptimizer, OptimizerConfig, OptimizerPart, RateScales
 from raytrain.training.process_group import ProcessGroup
-from raytrain.training.step import DTYPES, Learner, StepConfig
+from raytrain.training.step import Learner, StepConfig
 from raytrain.types.fast_paths import StepPlan
 
 # Where LoRA's frozen weights are held in 16 bits. The host keeps them in fp32 anyway, for the export.
@@ -50,8 +50,9 @@ def build_learner(
     packed: bool = False,
     stop_ids: Sequence[int] = (),
     plan: StepPlan | None = None,
+    teacher: Path | None = None,
 ) -> Learner:
-    """`weights` is the folder of a model to start from. The plan is by default that of the spec's keys."""
+    """`weights` and `teacher` are folders of models. The plan is by default that of the spec's keys."""
     plan = plan or plan_of(spec)
     with exclusively():
         model = _build_model(spec, plan, eos_id, weights)
@@ -67,6 +68,8 @@ def build_learner(
             rotary.forward = tf32(False)(rotary.forward)
     optimizer = _build_optimizer(spec, plan, model, process_group)
     objective = _objective_class(spec, plan).from_spec(spec, model, plan, packed, eos_id)
+    if teacher:
+        objective.load_teacher(teacher)
     name_stop_tokens(model, stop_ids if eos_id is None else [eos_id, *stop_ids])
     return Learner(objective, optimizer, plan, config, process_group)
 
@@ -113,7 +116,7 @@ def build_own_model(spec: Spec, eos_id: int | None, weights: Path | None) -> Cus
 def _stock_model(spec: Spec, config: dict[str, Any], weights: Path | None) -> Any:
     settings = spec.model
     if weights:
-        return load_model(settings.family, config, weights)
+        return load_model(settings.family, config, weights, settings.keep_layers)
     return build_model(
         settings.family,
         config,

@@ -20,6 +20,8 @@ STEP_LOCK = threading.RLock()
 # Validation, samples and scores hold this one instead, so that they keep no neighbour from its steps.
 INFERENCE_LOCK = threading.RLock()
 
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
 # Dense bf16 with fp32 sums, in TFLOP/s. The first name that fits counts.
 PEAK_TFLOPS = {
     "H100 PCIe": 756,
@@ -126,6 +128,13 @@ def capability(device: torch.device) -> float:
 def peak_tflops(gpu_name: str) -> int | None:
     words = f" {gpu_name.replace('-', ' ')} "
     return next((peak for name, peak in PEAK_TFLOPS.items() if f" {name} " in words), None)
+
+
+def autocast_of(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    is_mixed = precision != "fp32"
+    dtype = DTYPES[precision] if is_mixed else None
+    # Casts that were cached before a capture would be stale in every replay.
+    return torch.autocast(device.type, dtype, enabled=is_mixed, cache_enabled=False)
 
 
 @contextmanager

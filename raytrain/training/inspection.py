@@ -18,13 +18,13 @@ from raytrain.spec.step_plans import plan_of
 from raytrain.training import cuda_errors
 from raytrain.training.auto import resolve_auto
 from raytrain.training.building import build_own_model
+from raytrain.training.devices import autocast_of
 from raytrain.training.interfaces import Batches, Reporter
 from raytrain.training.models.custom_code import CustomModel, import_functions
 from raytrain.training.models.patching import libraries_restored
 from raytrain.training.objectives.causality import MAX_ROWS, find_leak, leaving_no_trace
 from raytrain.training.objectives.next_token import inputs_of
 from raytrain.training.process_group import ProcessGroup
-from raytrain.training.step import autocast_of
 from raytrain.types.fast_paths import FAST_PATHS
 from raytrain.utils.formatting import some_of
 

@@ -79,5 +79,8 @@ class CheckpointStorage(Protocol):
     def base_model(self) -> Path:
         """The folder of the model that the run is fine-tuned from."""
 
+    def teacher(self) -> Path:
+        """The folder of the model that the run is distilled from."""
+
     def save(self, step: int, write: Callable[[Path], None], best_step: int | None) -> None:
         """`write` fills an empty folder. The checkpoint counts once this returns, and not before."""

@@ -24,6 +24,7 @@ def choose_plan(
     proofs: ProofStore | None,
     base_model: Callable[[], Path],
     own_obstacles: Mapping[str, str] = MappingProxyType({}),
+    teacher: Path | None = None,
 ) -> StepPlan:
     """Reports the plan with its reasons, so that the run's later attempts keep it.
 
@@ -47,6 +48,7 @@ def choose_plan(
             eos_id=batches.eos_id,
             packed=batches.has_examples,
             weights=base_model() if spec.model.base else None,
+            teacher=teacher,
             gpu=None if on_the_cpu else device.index,
             threads=torch.get_num_threads(),
             room_bytes=proofs.room_bytes,

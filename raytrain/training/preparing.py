@@ -48,6 +48,7 @@ def prepare(
     proofs: ProofStore | None,
 ) -> StartingPoint:
     base_model = cache(checkpoints.base_model)  # On another node, each call would copy it.
+    teacher = checkpoints.teacher() if spec.distill else None
     inspection = Inspection()
     if spec.model.is_own:
         reporter.doing("checking the model")
@@ -55,7 +56,9 @@ def prepare(
         inspection = inspect_own_model(spec, batches, device, reporter, process_group, base)
     own_plan = None
     if process_group.is_leader:
-        own_plan = choose_plan(spec, batches, device, reporter, proofs, base_model, inspection.obstacles)
+        own_plan = choose_plan(
+            spec, batches, device, reporter, proofs, base_model, inspection.obstacles, teacher
+        )
     plan = process_group.gather(own_plan)[0]
     assert plan
     if plan.uses("cuda_graph"):
@@ -64,10 +67,17 @@ def prepare(
     checkpoint = checkpoints.newest()
     weights = None
     if spec.model.base:
-        # An adapter and a patch go on top of the base, and a checkpoint's weights have them already.
-        weights = checkpoint if checkpoint and not (spec.model.lora or spec.model.is_own) else base_model()
+        weights = checkpoint if checkpoint and not spec.always_needs_its_base else base_model()
     learner = build_learner(
-        spec, batches.eos_id, device, process_group, weights, batches.has_examples, batches.stop_ids, plan
+        spec,
+        batches.eos_id,
+        device,
+        process_group,
+        weights,
+        batches.has_examples,
+        batches.stop_ids,
+        plan,
+        teacher,
     )
     if inspection.unpacks:
         learner.model.takes_packed_rows = False

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from raytrain.training import compat
-from raytrain.training.devices import STEP_LOCK, Marker, exclusively, sent_to, tf32
+from raytrain.training.devices import STEP_LOCK, Marker, autocast_of, exclusively, sent_to, tf32
 from raytrain.training.fast import compiling
 from raytrain.training.fast.graphs import GraphedCall
 from raytrain.training.objectives.base import Objective
@@ -26,15 +26,6 @@ from raytrain.training.optim.optimizer import ModelOptimizer
 from raytrain.training.process_group import ProcessGroup
 from raytrain.training.validation import Validator
 from raytrain.types.fast_paths import StepPlan
-
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-
-
-def autocast_of(precision: str, device: torch.device) -> AbstractContextManager[Any]:
-    is_mixed = precision != "fp32"
-    dtype = DTYPES[precision] if is_mixed else None
-    # Casts that were cached before a capture would be stale in every replay.
-    return torch.autocast(device.type, dtype, enabled=is_mixed, cache_enabled=False)
 
 
 @dataclass(frozen=True)
@@ -85,6 +76,7 @@ class Learner:
     ) -> None:
         self.objective = objective.train()
         self.objective.has_sparse_attention = plan.uses("sparse_attention")
+        self.objective.process_group = process_group
         self.model = objective.model
         self.optimizer = optimizer
         self.plan = plan
@@ -212,6 +204,7 @@ class Learner:
 
     def compile(self, batch: NDArray[Any]) -> None:
         """Compiles now rather than in the first step, so that a failure leaves the weights untouched."""
+        batch = self.objective.completed(batch)
 
         def warm_up() -> None:
             micro_batches = torch.from_numpy(batch).to(self.device).split(self.plan.micro_batch_size)
@@ -253,7 +246,8 @@ class Learner:
             self._loss = self._process_group.wrap(self._loss)
             # DDP lays its buckets out anew after the first pass, which changes the order of its sums.
             # A pass before any step gives a resumed run the layout of an uninterrupted one.
-            self._warmup_pass(torch.from_numpy(batch[: self.plan.micro_batch_size]).to(self.device))
+            rows = self.objective.completed(batch[: self.plan.micro_batch_size])
+            self._warmup_pass(torch.from_numpy(rows).to(self.device))
 
     def validate_compiled(self, batch: NDArray[Any]) -> None:
         """For compiled steps that no graph replays."""
@@ -270,7 +264,8 @@ class Learner:
             before = [counter.clone() for counter in counters]
             self._skips_update.fill_(1)
             self._has_graph = True
-            graph = GraphedCall(self._update, torch.tensor(batch, device=self.device))
+            rows = torch.tensor(self.objective.completed(batch), device=self.device)
+            graph = GraphedCall(self._update, rows)
             self._graph = graph
             self._numbers_graph = GraphedCall(lambda: self._stack_numbers(graph.result), beside=graph)
             self.validator.capture(batch, beside=graph)

@@ -45,7 +45,7 @@ class Validator:
         self._runs_compiled_code = True
 
     def capture(self, batch: NDArray[Any], beside: GraphedCall) -> None:
-        rows = self._objective.padded(batch[:1], self._pass_size)
+        rows = self._objective.completed(self._objective.padded(batch[:1], self._pass_size))
         with self._mode():
             self._graph = GraphedCall(self._sums_of, torch.tensor(rows, device=self._device), beside=beside)
 
@@ -66,6 +66,7 @@ class Validator:
         has_a_fixed_shape = self._graph or self._runs_compiled_code
         if has_a_fixed_shape and len(rows) < self._pass_size:
             rows = self._objective.padded(rows, self._pass_size)
+        rows = self._objective.completed(rows)
         if self._graph:
             return self._graph(torch.from_numpy(rows))
         return self._sums_of(sent_to(self._device, torch.from_numpy(rows)))

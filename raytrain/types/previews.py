@@ -19,6 +19,7 @@ class Document:
     trained: str  # the text that has a loss
     stretches: list[Stretch]
     is_partial: bool = False  # only its beginning is shown
+    rejected: "Document | None" = None  # For DPO, this is the chosen side of a pair, and that is the other.
 
     @property
     def marked(self) -> str:

@@ -23,6 +23,7 @@ class Origin:
     parent_scoring: list[str] = field(
         default_factory=list
     )  # what a fork's parent was validated and tested on
+    stage_key: str | None = None  # A later submit of its pipeline finds it by this.
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,33 @@ class Reproduction:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Ancestor:
+    role: Literal["weights", "fork", "teacher"]
+    name: str  # of a run, a folder, or a model on the Hub
+    of: str | None  # the name of the ancestor whose parent it is. None for the run's own parents
+    at: str | None = None  # for a run: a step, or `end` or `best` while that is awaited
+    run: str | None = None
+    url: str | None = None  # where anybody can get it
+
+    @property
+    def relation(self) -> str:
+        verb = {"weights": "starts from", "fork": "goes on from", "teacher": "learns from"}[self.role]
+        return f"{self.of} {verb}" if self.of else verb
+
+    @property
+    def place(self) -> str:
+        """It follows the name."""
+        if self.at is None:
+            return ""
+        return {"end": ", at its end", "best": ", at its best step"}.get(
+            self.at
+        ) or f", at step {int(self.at):,}"
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.run}){self.place}" if self.run else self.name + self.place
+
+
+@dataclass(frozen=True, kw_only=True)
 class Provenance:
     """A run of an earlier release has only its data, its tokenizer, its base model and its code."""
 
@@ -84,6 +112,7 @@ class Provenance:
     code: str | None = None
     environments: list[Environment] = field(default_factory=list)  # of each attempt's workers
     reproduction: Reproduction | None = None
+    lineage: list[Ancestor] = field(default_factory=list)
     libraries: dict[str, str] = field(default_factory=dict)  # all that a command's Python had installed
 
     def facts(self) -> list[tuple[str, str]]:

@@ -272,6 +272,7 @@ class RunDetail(Run):
     fast_paths: list[FastPath] = field(default_factory=list)  # empty until a worker has chosen
     peak_bytes: int | None = None  # the most that a worker held: of its GPU, or else of its host
     flops_per_step: float = 0.0
+    holds_up: list[str] = field(default_factory=list)  # the runs that cannot start because it ended badly
     time: TimeSpent | None = None  # of a training run that 0.3.0 or a later release took in
 
     @property

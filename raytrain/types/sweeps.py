@@ -100,6 +100,12 @@ class DraftPlan:
 
 
 @dataclass(frozen=True)
+class StageRun:
+    run: RunDetail
+    is_reused: bool  # An earlier submit made it, from the same inputs.
+
+
+@dataclass(frozen=True)
 class Submitted:
     run: RunDetail | None = None
     sweep: Sweep | None = None

@@ -102,3 +102,8 @@ class Caller:
 
 
 NOBODY = Caller()
+
+
+def submitter_of(member: str | None) -> Caller:
+    """For checks that come long after a submit. `member` is None if an admin made it."""
+    return Caller(member, Role.MEMBER) if member else Caller(role=Role.ADMIN)

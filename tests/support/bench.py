@@ -74,6 +74,9 @@ class Bench:
     def base_model(self):
         return self.cache.base_models / self.pinned.plan.base_model
 
+    def teacher(self):
+        return self.cache.base_models / self.pinned.plan.teacher
+
     def wants_a_sample(self):
         return self.step in self.sample_at
 

@@ -1,5 +1,7 @@
 """`plan`. It needs no service, and asks one that is there for its machines and its runs."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -7,6 +9,7 @@ import typer
 from raytrain.types.status import Outlook
 from raytrain.utils import formatting as fmt
 from raytrain_cli.commands.specs import check_files, may_name_a_run
+from raytrain_cli.commands.stages import each_training_stage, has_stages
 from raytrain_cli.connect import client, is_remote, is_service_down
 from raytrain_cli.options import Json, Overrides, SpecPath, byte_count
 from raytrain_cli.output import print_fields, print_json, print_table, say, tell
@@ -31,28 +34,63 @@ def plan(
     """Show what a spec would cost, whether it fits, and all of its defaults."""
     from raytrain.data.estimate import estimate
     from raytrain.spec import load_spec
-    from raytrain.spec.own_code import what_cannot_apply
-    from raytrain.spec.yaml_text import write_yaml
 
+    if has_stages(spec):
+        _plan_stages(spec, overrides or (), gpu_memory, as_json)
+        return
     loaded = load_spec(spec, overrides or ())
     if not (_sizes_its_vocabulary(loaded) or is_remote()):
         check_files(loaded)
     with loaded.origins.tracing():
         data = estimate(_with_other_runs(loaded.spec))
     ahead = _outlook(data.spec, gpu_memory)
-    numbers = _numbers(data.spec, ahead)
-    warnings = data.warnings + ahead.troubles + _about_its_end(data.spec, ahead)
     if as_json:
-        numbers |= {"worker_bytes": ahead.worker_bytes, "seconds": ahead.seconds, "fits": not ahead.troubles}
-        print_json(numbers | {"sources": data.sources, "warnings": warnings, "spec": data.spec.to_json()})
+        print_json(_described(data, ahead))
+    else:
+        _print_plan(data, ahead)
+
+
+def _plan_stages(path: Path, overrides: Sequence[str], gpu_memory: str | None, as_json: bool) -> None:
+    from raytrain.data.estimate import estimate
+
+    def look_at(_: object, spec: "Spec") -> tuple["Spec", tuple["DataEstimate", Outlook]]:
+        data = estimate(spec)
+        return data.spec, (data, _outlook(data.spec, gpu_memory))
+
+    plans = dict(each_training_stage(path, overrides, look_at))
+    if as_json:
+        print_json({name: _described(*planned) for name, planned in plans.items()})
         return
+    for planned in plans.values():
+        say("---")
+        _print_plan(*planned)
+
+
+def _warnings(data: "DataEstimate", ahead: Outlook) -> list[str]:
+    return data.warnings + ahead.troubles + _about_its_end(data.spec, ahead)
+
+
+def _described(data: "DataEstimate", ahead: Outlook) -> dict[str, Any]:
+    numbers = _numbers(data.spec, ahead)
+    numbers |= {"worker_bytes": ahead.worker_bytes, "seconds": ahead.seconds, "fits": not ahead.troubles}
+    return numbers | {
+        "sources": data.sources,
+        "warnings": _warnings(data, ahead),
+        "spec": data.spec.to_json(),
+    }
+
+
+def _print_plan(data: "DataEstimate", ahead: Outlook) -> None:
+    from raytrain.spec.own_code import what_cannot_apply
+    from raytrain.spec.yaml_text import write_yaml
+
     say(write_yaml(data.spec.to_json()))
-    print_fields(_fields(data.spec, numbers, ahead))
+    print_fields(_fields(data.spec, _numbers(data.spec, ahead), ahead))
     say()
     _print_sources(data)
     for note in what_cannot_apply(data.spec):
         tell(f"note: {note}")
-    for warning in warnings:
+    for warning in _warnings(data, ahead):
         tell(f"warning: {warning}")
 
 
@@ -109,11 +147,13 @@ def _fields(spec: "Spec", numbers: dict[str, Any], ahead: Outlook) -> list[tuple
     parameters, steps, tokens = numbers["parameters"], numbers["steps"], numbers["tokens"]
     place = f"on a GPU of {ahead.gpu_bytes / 2**30:,.3g} GiB" if ahead.gpu_bytes else "on the CPU"
     basis = "going by earlier runs" if ahead.is_measured else "at an assumed speed"
+    teacher = spec.distill.size if spec.distill else None
     about = "about " if spec.train.time or spec.train.epochs else ""
     return [
         ("recipe", _about_the_recipe(spec)),
         ("parameters", f"{parameters:,} ({numbers['non_embedding_parameters']:,} without the embeddings)"),
         ("trained", f"{numbers['trained_parameters']:,} of LoRA" if spec.model.lora else None),
+        ("teacher", f"{teacher.parameters:,} parameters, counted below" if teacher else None),
         ("steps", _about_the_steps(spec, steps)),
         ("tokens", tokens and f"{about}{tokens:,} ({tokens / parameters:,.2f} for each parameter)"),
         ("arithmetic", tokens and f"{numbers['flops']:.2e} FLOPs"),

@@ -10,7 +10,7 @@ import typer
 from raytrain.client import Client
 from raytrain.errors import BadInput, ServiceUnreachable
 from raytrain.metrics import in_catalogue_order
-from raytrain.types.findings import Diagnosis, Severity
+from raytrain.types.findings import Diagnosis
 from raytrain.types.lifecycle import FINISHED_WELL
 from raytrain.types.provenance import Provenance
 from raytrain.types.runs import TRAINING, Checkpoints, RunDetail
@@ -18,6 +18,7 @@ from raytrain.types.scores import Scores
 from raytrain.utils import formatting as fmt
 from raytrain.utils.backoff import pauses
 from raytrain_cli.commands.specs import checked_spec
+from raytrain_cli.commands.stages import has_stages, submit_stages
 from raytrain_cli.connect import client, is_service_down, started_client, upload_progress
 from raytrain_cli.options import (
     After,
@@ -31,7 +32,7 @@ from raytrain_cli.options import (
 from raytrain_cli.output import INTERRUPTED, one_line, print_fields, print_json, say, spreadsheet_text, tell
 from raytrain_cli.views import runs as run_views
 from raytrain_cli.views import sweeps as sweep_views
-from raytrain_cli.views.diagnosis import print_findings
+from raytrain_cli.views.diagnosis import print_findings, print_warnings
 from raytrain_cli.views.scores import print_scores
 from raytrain_cli.views.status import totals_line
 
@@ -51,7 +52,12 @@ def submit(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Queue a run. The service is started if none runs."""
+    """Queue a run, or the stages of a file with several. The service is started if none runs."""
+    if has_stages(spec):
+        if request_key:
+            raise BadInput("stages need no --request-key: a second submit reuses those that are unchanged")
+        submit_stages(spec, overrides or (), user, after or (), wait, as_json)
+        return
     loaded = checked_spec(spec, overrides, has_files=not after)
     service = started_client()
     with upload_progress() as progress:
@@ -137,9 +143,7 @@ def _wait_for(service: Client, run: RunDetail, as_json: bool) -> None:
         print_json(_described(run, diagnosis, service.checkpoints(run.id), scores, made_by))
     elif run.state in FINISHED_WELL:
         say(run_views.outcome(run))
-        for finding in diagnosis.findings:
-            if finding.severity is not Severity.INFO:
-                tell(f"{finding.severity}: {finding.message}")
+        print_warnings(diagnosis.findings)
         if made_by.reproduction:
             say(f"{made_by.reproduction.message[0].upper()}{made_by.reproduction.message[1:]}.")
         print_scores(scores, is_one_run=run.kind == TRAINING)
@@ -164,6 +168,9 @@ def show(run: RunName, as_json: Json = False) -> None:
         print_json(_described(found, diagnosis, checkpoints, scores, made_by))
     else:
         run_views.print_run(found, checkpoints)
+        if made_by.lineage:
+            say("\nLineage")
+            print_fields((one_line(each.relation), str(each)) for each in made_by.lineage)
         if facts := made_by.facts():
             say("\nProvenance")
             print_fields(facts)

@@ -53,7 +53,8 @@ def check_files(loaded: "SpecFile") -> None:
 
 def may_name_a_run(spec: "Spec") -> bool:
     has_runs = is_remote() or Home.default().store_file.exists()
-    return has_runs and bool(spec.checkpoint.start or "/" not in (spec.model.base or "/"))
+    models = filter(None, (spec.model.base, spec.distill and spec.distill.teacher))
+    return has_runs and bool(spec.checkpoint.start or any("/" not in name for name in models))
 
 
 def checked_spec(path: Path, overrides: list[str] | None, *, has_files: bool = True) -> "SpecFile":

@@ -183,7 +183,9 @@ def _sweep_spec(
     from raytrain.client.experiments import members_of
 
     if is_service_down():  # a bad sweep is refused before a service is started for it
-        for _, member in members_of(spec, vary, wanted["seeds"], wanted["budget"], wanted["search_seed"])[1]:
+        for _, member in members_of(
+            spec, vary, wanted["seeds"], wanted["budget"], wanted["search_seed"]
+        ).members:
             check_files(member)
     service = started_client()
     with upload_progress() as progress:

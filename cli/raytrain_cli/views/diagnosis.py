@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from raytrain.types.findings import Diagnosis, Finding, Severity
 from raytrain.utils import formatting as fmt
-from raytrain_cli.output import one_line, print_table, say
+from raytrain_cli.output import one_line, print_table, say, tell
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -48,3 +48,9 @@ def print_diagnosis(diagnosis: Diagnosis, everything: bool) -> None:
         rows = [[each.metric, fmt.number(each.value), each.unit, each.origin] for each in shown]
         print_table(["metric", ">value", "unit", "origin"], rows)
     print_findings(diagnosis.findings)
+
+
+def print_warnings(findings: Sequence[Finding]) -> None:
+    for finding in findings:
+        if finding.severity is not Severity.INFO:
+            tell(f"{finding.severity}: {finding.message}")

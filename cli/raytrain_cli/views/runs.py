@@ -65,6 +65,11 @@ def grant_of(run: RunDetail) -> str:
 
 
 def outcome(run: Run) -> str:
+    held_up = run.holds_up if isinstance(run, RunDetail) else []
+    return _outcome(run) + (f"\nIt holds up {fmt.some_of(held_up)}." if held_up else "")
+
+
+def _outcome(run: Run) -> str:
     title = f"{'Lease' if run.kind == LEASE else 'Run'} {run.id} ({one_line(run.name)})"
     if run.kind in KEPT and run.state is State.SUCCEEDED:
         took = fmt.duration(run.seconds)
@@ -223,6 +228,7 @@ def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
             ("sweep", run.sweep),
             ("parent", run.parent and f"{run.parent}, at step {run.parent_step:,}"),
             ("after", ", ".join(run.after)),
+            ("holds up", fmt.some_of(run.holds_up)),
             *_FIELDS.get(run.kind, _training_fields)(run),
             ("loss", None if run.loss is None else fmt.loss(run.loss)),
             ("val loss", None if run.val_loss is None else fmt.loss(run.val_loss)),

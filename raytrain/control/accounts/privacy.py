@@ -38,7 +38,7 @@ _SHARED_FIELDS = frozenset(
     """id name owner state priority kind tags project note sweep parent parent_step after request what_next
     parameters step total_steps last_step tokens total_tokens planned_tokens loss val_loss test_loss
     score values tokens_per_second seconds seconds_left place expected_start until attempts workers exit_code
-    created_at queued_at started_at finished_at peak_bytes flops_per_step time
+    created_at queued_at started_at finished_at peak_bytes flops_per_step time holds_up
     has_diverged expected_start_is_limit seconds_left_is_limit""".split()  # noqa: SIM905
 )
 _SHARED_OF_A_COMMAND = ("priority", "host", "gpus", "cpus", "memory", "time", "preemptible")

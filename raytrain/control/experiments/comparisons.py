@@ -29,7 +29,14 @@ from raytrain.utils import formatting as fmt
 
 _SEEDS = ("train.seed", "data.seed")
 _NOT_AMONG_OTHERS = ("val_loss", "val_bpb")
-_OF_THE_VALIDATION_TEXT = ("val_loss", "val_bpb", "val_accuracy", "val_entropy")
+_OF_THE_VALIDATION_TEXT = (
+    "val_loss",
+    "val_bpb",
+    "val_accuracy",
+    "val_entropy",
+    "val_reward_accuracy",
+    "val_reward_margin",
+)
 _PER_TOKEN = ("loss", "best_loss", "accuracy", "entropy")
 MAX_COMPARED = 20  # rows that are compared with the first
 
@@ -157,6 +164,8 @@ def _contents(spec: Spec, plan: DataPlan) -> dict[str, str]:
     hashes = {}
     if plan.base_model:
         hashes["model.from"] = plan.base_model
+    if plan.teacher:
+        hashes["distill.teacher"] = plan.teacher
     names_a_tokenizer = (
         isinstance(spec.data.tokenizer, str) and spec.data.tokenizer not in BUILT_IN_TOKENIZERS
     )

@@ -7,9 +7,8 @@ from typing import Any
 from raytrain.artifacts.checkpoints import NoCheckpoint
 from raytrain.control.accounts.privacy import Viewer
 from raytrain.control.experiments.reruns import changes_since, rerun_spec
-from raytrain.control.models.weights import Weights, run_and_step
+from raytrain.control.models.weights import Weights
 from raytrain.control.specs import submitted_spec_of
-from raytrain.data.base_models import RUN_PREFIX
 from raytrain.errors import BadInput, Key, SpecError, dotted
 from raytrain.experiments.members import make_member, variations
 from raytrain.home import Home
@@ -22,6 +21,7 @@ from raytrain.spec.loading import (
     parse_submitted_spec,
     without_preparation_key,
 )
+from raytrain.spec.sections.references import RUN_PREFIX, run_and_step
 from raytrain.spec.traits import Names, Setting, settings_of
 from raytrain.store import Store
 from raytrain.types.sweeps import DraftedRun, DraftPlan, PlacedPath, StartAs
@@ -76,6 +76,8 @@ def _start_from_the_beginning(store: Store, seen: Viewer, values: dict[str, Any]
             values["data"]["tokenizer"] = first["data"].get("tokenizer")
             if "from" in values["model"]:
                 values["model"]["from"] = first["model"]["from"]
+            if values.get("distill", {}).get("teacher", "").startswith("stored:") and "distill" in first:
+                values["distill"]["teacher"] = first["distill"]["teacher"]
 
 
 def _fork_template(home: Home, store: Store, caller: Caller, run_id: str, at: int | str | None) -> Template:

@@ -9,7 +9,6 @@ from typing import Any
 from raytrain.control.accounts.quotas import access_policy_for
 from raytrain.control.models.forks import keep_preparations, preparations_of
 from raytrain.control.models.provenance import corpora_of
-from raytrain.control.models.weights import run_and_step
 from raytrain.control.specs import spec_of, submitted_spec_of
 from raytrain.data.base_models import ModelOrigin
 from raytrain.data.loading.plans import DataPlan
@@ -21,6 +20,7 @@ from raytrain.errors import BadInput
 from raytrain.home import Home
 from raytrain.spec import Source, Spec, parse_spec
 from raytrain.spec.loading import without_preparation_key
+from raytrain.spec.sections.references import run_and_step
 from raytrain.spec.sections.sources import OLD_PREPARATIONS
 from raytrain.store import Store
 from raytrain.types.provenance import Change
@@ -36,6 +36,7 @@ _KEYS_WITH_PATHS = {
     "optimizer": ("factory",),
     "loss": ("factory",),
     "checkpoint": ("from",),
+    "distill": ("teacher",),
 }
 
 
@@ -51,6 +52,8 @@ def rerun_spec(store: Store, run_id: str) -> dict[str, Any]:
     _pin_hub_revisions(store, run_id, values["data"])
     if "from" in submitted["model"]:
         values["model"]["from"] = resolved.model.base
+    if resolved.distill:
+        values["distill"]["teacher"] = resolved.distill.teacher
     if resolved.train.pace:
         values["train"]["pace"] = resolved.to_json()["train"]["pace"]
     run = store.views.get(run_id)
@@ -92,9 +95,10 @@ def changes_since(home: Home, store: Store, run_id: str, caller: Caller) -> list
     stored_plan = store.runs.data_plan(run_id)
     if stored_plan:
         plan = DataPlan.from_json(stored_plan)
-        base = spec.model.base or ""
-        if base.startswith("/") and _digest_of_model(base, access) != plan.base_model:
-            changes.append(Change("data", f"the model in {base} has changed, or cannot be read"))
+        teacher = spec.distill.teacher if spec.distill else ""
+        for folder, digest in ((spec.model.base or "", plan.base_model), (teacher, plan.teacher)):
+            if folder.startswith("/") and _digest_of_model(folder, access) != digest:
+                changes.append(Change("data", f"the model in {folder} has changed, or cannot be read"))
         changes += _changed_preparation(store, spec, plan)
     return changes + _changed_libraries(store, run_id)
 

@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from raytrain.control.experiments.comparisons import trials_of
+from raytrain.control.experiments.pipelines import PipelineActions, PlannedPipeline, PlannedStage
 from raytrain.control.fitting.estimates import Timing, outlook
-from raytrain.control.fitting.resources import job_size
 from raytrain.control.runs.actions import RunActions
 from raytrain.control.runs.admission import Admission
 from raytrain.control.runs.overview import summary_of
@@ -35,6 +35,7 @@ from raytrain.home import Home
 from raytrain.metrics import ALIASES, METRICS
 from raytrain.spec import Spec, cost
 from raytrain.spec.loading import parse_submitted_spec
+from raytrain.spec.sections.references import awaited_run
 from raytrain.spec.sections.sources import CLEANING_KEYS
 from raytrain.store import Store
 from raytrain.store.runs import JobSize, RequestKey
@@ -68,6 +69,7 @@ class SweepActions:
         self._home = home
         self._store = store
         self._runs = runs
+        self.pipelines = PipelineActions(home, store, runs)
 
     def plan_members(
         self,
@@ -76,22 +78,26 @@ class SweepActions:
         owner: str,
         caller: Caller,
         metric: str | None = None,
+        earlier: PlannedPipeline | None = None,
     ) -> list[PlannedMember]:
         """Checks every member, against the owner's quotas too, and plans which steps they share.
 
-        Each member is given as its overrides, its spec, and its spec as it was written.
+        Each member is given as its overrides, its spec, and its spec as it was written. `earlier` has
+        the stages that the members share.
         """
-        machines = self._runs.machines()
+        earlier = earlier or PlannedPipeline()
         check_direction(metric)
         if metric:
             metric = ALIASES.get(metric_of(metric), metric_of(metric))
         planned = []
         for overrides, values, written in members:
             try:
-                spec = self._runs.admitted(parse_submitted_spec(values), caller)
+                given = parse_submitted_spec(values)
+                earlier.name_by_id(given)
+                spec = self._runs.admitted(given, caller, planned=earlier.new_specs)
                 _check_member(spec, halving, metric)
                 self._runs.lineage.verify_parent_checkpoint(spec)
-                size = job_size(spec, machines, resolve=False)
+                size = self._runs.size_of(spec, earlier.new_specs)
             except SpecError as error:
                 raise _for_member(error, overrides) from None
             planned.append(PlannedMember(overrides, written, spec, size))
@@ -141,7 +147,13 @@ class SweepActions:
         request: RequestKey | None,
         metric: str | None = None,
         origin: Origin | None = None,
+        earlier: PlannedPipeline | None = None,
     ) -> str:
+        earlier = earlier or PlannedPipeline()
+        new: list[PlannedStage | PlannedMember] = [
+            *(stage for stage in earlier.stages if stage.size),
+            *members,
+        ]
         sweeps = self._store.sweeps
         admission = Admission(self._home, self._store, owner, caller)
         admission.measure()
@@ -150,8 +162,9 @@ class SweepActions:
             if existing:
                 return existing
             admission.check_new(
-                [member.size for member in members], [member.spec.priority for member in members]
+                [each.size for each in new if each.size], [each.spec.priority for each in new]
             )
+            self.pipelines.create(earlier, owner, caller, origin or Origin())
             sweep_id = sweeps.create(name, owner, halving, request, metric)
             run_ids = [self._create_run(member, owner, caller, origin) for member in members]
             for run_id, member in zip(run_ids, members, strict=True):
@@ -270,6 +283,8 @@ def _check_member(spec: Spec, halving: bool, metric: str | None) -> None:
         )
     if halving and (spec.train.time or spec.train.epochs):
         raise SpecError.at(("train",), "halving goes by steps: give train.steps or train.tokens")
+    if halving and awaited_run(spec.checkpoint.start):
+        raise SpecError.at(("checkpoint", "from"), "halving goes by steps, so that run must be over first")
     if spec.publish:
         raise SpecError.at(("publish",), "a sweep publishes nothing: publish its best run afterwards")
     if halving and metric in _BY_VALIDATION and not spec.data.validation:

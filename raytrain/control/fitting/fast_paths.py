@@ -32,7 +32,9 @@ def size_for_an_early_proof(store: Store, run_id: str) -> JobSize | None:
     spec = spec_of(store, run_id)
     stored_plan = store.runs.data_plan(run_id)
     has_examples = stored_plan and any(source.examples for source in DataPlan.from_json(stored_plan).sources)
-    is_known = spec.model.vocab and not (spec.model.base or has_examples or spec.is_budget_open)
+    is_known = spec.model.vocab and not (
+        spec.model.base or spec.distill or has_examples or spec.is_budget_open
+    )
     if not is_known or not automatic_paths(spec) or spec.trains_with_own_code or spec.resources.workers > 1:
         return None
     with suppress(RaytrainError):  # Its preparation will meet the same refusal, and report it.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import msgspec
 
@@ -10,24 +9,30 @@ from raytrain.control.accounts.quotas import require_trust_for_own_model
 from raytrain.control.assignments import Ending, Launch
 from raytrain.control.kinds.base import Kind
 from raytrain.control.models import evaluations
+from raytrain.control.models.lineage import NOTHING_PLANNED, Planned
 from raytrain.control.specs import spec_of
-from raytrain.data.base_models import RUN_PREFIX
 from raytrain.errors import BadInput, Forbidden, NotFound
 from raytrain.home import Home
 from raytrain.spec.loading import parse_evaluation
 from raytrain.spec.sections.evaluation import Evaluation
+from raytrain.spec.sections.references import RUN_PREFIX
 from raytrain.store import Store
 from raytrain.store.tokens import PrepareRequest
 from raytrain.types.lifecycle import Trigger, WrongState
 from raytrain.types.runs import Outcome, Slot
-from raytrain.types.users import Caller
+from raytrain.types.users import Caller, submitter_of
 
 
 class EvaluationKind(Kind):
     def pinning(
         self, home: Home, store: Store, request: PrepareRequest
     ) -> Callable[[evaluations.ProgressCallback], None] | None:
-        return partial(evaluations.prepare, home, store, request)
+        def pin(doing: evaluations.ProgressCallback) -> None:
+            if not store.scores.scoring_of(request.id):  # A run that it waited for may have inherited code.
+                self.check_trust(store, request.id, submitter_of(request.member))
+            evaluations.prepare(home, store, request, doing)
+
+        return pin
 
     def launch(self, store: Store, run_id: str, slots: Sequence[Slot]) -> Launch:
         scoring = store.scores.scoring_of(run_id)
@@ -44,9 +49,7 @@ class EvaluationKind(Kind):
             )
 
     def check_trust(self, store: Store, run_id: str, caller: Caller) -> None:
-        names = [model.name for model in parse_evaluation(store.runs.spec(run_id)).models]
-        run_ids = [name.removeprefix(RUN_PREFIX) for name in names if name.startswith(RUN_PREFIX)]
-        _check_may_score(store, run_ids, caller)
+        _check_may_score(store, runs_in(parse_evaluation(store.runs.spec(run_id))), caller)
 
     def after_out_of_memory(self, store: Store, run_id: str, ending: Ending) -> Ending:
         """An evaluation on a share of a GPU tries again with twice the share. Any other fails."""
@@ -61,15 +64,24 @@ class EvaluationKind(Kind):
 
 
 def with_run_ids(
-    home: Home, store: Store, spec: Evaluation, caller: Caller, *, check_steps: bool
+    home: Home,
+    store: Store,
+    spec: Evaluation,
+    caller: Caller,
+    *,
+    check_steps: bool,
+    planned: Planned = NOTHING_PLANNED,
 ) -> Evaluation:
     """Returns the spec with each run named by its id, and with each sweep replaced by its members."""
     names: list[str] = []
     for model in spec.models:
+        if model.name.removeprefix(RUN_PREFIX) in planned:
+            names.append(model.name)
+            continue
         run_ids = _run_ids_of(store, model.name, caller)
         _check_may_score(store, run_ids, caller)
-        if check_steps:
-            for run_id in run_ids:
+        for run_id in run_ids:
+            if check_steps and not _is_awaited(store, run_id, spec):
                 evaluations.steps_of(home, store, run_id, spec.steps)
         if run_ids:
             names += [f"{RUN_PREFIX}{run_id}" for run_id in run_ids]
@@ -79,6 +91,20 @@ def with_run_ids(
         raise BadInput("steps are for runs, and none of these models is one")
     models = [{"name": name} for name in dict.fromkeys(names)]
     return parse_evaluation(spec.to_json() | {"models": models})
+
+
+def runs_awaited_by(store: Store, spec: Evaluation) -> list[str]:
+    return [run_id for run_id in runs_in(spec) if _is_awaited(store, run_id, spec)]
+
+
+def _is_awaited(store: Store, run_id: str, spec: Evaluation) -> bool:
+    """A run that is not over is scored at once only at listed steps, which it has passed."""
+    run = store.views.get(run_id)
+    return not run.state.is_final and (not isinstance(spec.steps, list) or max(spec.steps) > run.step)
+
+
+def runs_in(spec: Evaluation) -> list[str]:
+    return [each.name.removeprefix(RUN_PREFIX) for each in spec.models if each.name.startswith(RUN_PREFIX)]
 
 
 def _run_ids_of(store: Store, name: str, caller: Caller) -> list[str]:

@@ -15,7 +15,6 @@ from raytrain.control.models import folders
 from raytrain.control.models.scores import still_to_score
 from raytrain.control.models.training_overlap import OverlapCounter
 from raytrain.control.models.weights import Weights
-from raytrain.data.base_models import RUN_PREFIX
 from raytrain.data.selection.contamination import ItemText
 from raytrain.data.sources.access_policy import AccessPolicy
 from raytrain.data.sources.recipes import digest_of
@@ -26,6 +25,7 @@ from raytrain.home import Home
 from raytrain.spec import cost
 from raytrain.spec.loading import parse_evaluation
 from raytrain.spec.sections.evaluation import MAX_MODELS, Evaluation, Scored
+from raytrain.spec.sections.references import RUN_PREFIX
 from raytrain.spec.sections.sources import BYTES_PER_TOKEN
 from raytrain.store import Store
 from raytrain.store.runs import JobSize

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrain.control.specs import scoring_keys
-from raytrain.data.base_models import RUN_PREFIX
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.tokenizers.store import STORED_PREFIX
 from raytrain.errors import Key, SpecError
 from raytrain.spec import Data, Source, Spec, parse_spec
 from raytrain.spec.configs import adopt, config_of, with_seq_len
+from raytrain.spec.sections.objectives import TEACHER_KEY
+from raytrain.spec.sections.references import RUN_PREFIX, RunReference, awaited_run
 from raytrain.spec.sections.sources import OLD_PREPARATIONS, Stage
 from raytrain.spec.traits import Affects, settings_of
 from raytrain.store import Store
@@ -24,6 +25,7 @@ class Parent:
     run: str
     step: int
     spec: Spec
+    submitted: Spec  # A fork may repeat a value in that form, or resolved.
     plan: DataPlan
 
     def __str__(self) -> str:
@@ -35,12 +37,15 @@ class Parent:
         return config_of(self.spec, self.plan.eos_id) | {"model_type": self.spec.model.family}
 
 
-def resolve_fork(spec: Spec, parent: Parent, submitted: Spec) -> Spec:
-    """Resolves a fork's spec, and refuses any change that its parent's checkpoint cannot take.
-
-    `submitted` is the parent's spec as it was submitted. A fork may repeat a value in that form or resolved.
-    """
+def resolve_fork(spec: Spec, parent: Parent) -> Spec:
+    """Resolves a fork's spec, and refuses any change that its parent's checkpoint cannot take."""
     resolved = parent.spec
+    submitted = parent.submitted
+    if bool(spec.dpo) != bool(resolved.dpo):
+        raise SpecError.at(
+            ("dpo",), "a fork keeps the reference of its parent, or its lack of one: use model.from instead"
+        )
+    _inherit_teacher(spec, parent)
     if spec.is_length_open:
         spec = with_seq_len(spec, resolved.train.seq_len, resolved.train.batch_size)
     spec = _with_its_own_budget(spec, parent)
@@ -49,9 +54,11 @@ def resolve_fork(spec: Spec, parent: Parent, submitted: Spec) -> Spec:
     tokenizer = f"{STORED_PREFIX}{parent.plan.tokenizer}" if parent.plan.tokenizer else "none"
     if spec.data.tokenizer not in (None, tokenizer, submitted.data.tokenizer, resolved.data.tokenizer):
         raise SpecError.at(("data", "tokenizer"), "the checkpoint has another; leave this out to take it")
-    if spec.model.base not in (submitted.model.base, resolved.model.base):
+    if not any(_is_the_same(spec.model.base, each.model.base) for each in (submitted, resolved)):
         raise SpecError.at(MODEL_KEY, f"the checkpoint was made from {resolved.model.base or 'new weights'}")
 
+    if not resolved.model.is_known:  # It is a parent that is only expected, and whose base is on the Hub.
+        return spec
     if spec.model.base:
         spec = _inherit_base_model(spec, parent, submitted)
     if spec.model.vocab in (None, submitted.model.vocab):
@@ -66,6 +73,29 @@ def resolve_fork(spec: Spec, parent: Parent, submitted: Spec) -> Spec:
     keep_preparations(spec.data, resolved.data, parent.plan)
     _change_mixture_from_now_on(spec.data, resolved.data, parent.step)
     return parse_spec(spec.to_json())
+
+
+def _is_the_same(given: str | None, theirs: str | None) -> bool:
+    """A spec that waited for a run names it without the step, which its parent's has by now."""
+    awaited = awaited_run(given)
+    return given == theirs or bool(awaited and theirs and awaited == RunReference.parse(theirs).name)
+
+
+def keeps_the_teacher(spec: Spec, parent: Parent) -> bool:
+    theirs = [each.distill.teacher for each in (parent.submitted, parent.spec) if each.distill]
+    return bool(spec.distill and spec.distill.teacher in theirs and parent.plan.teacher)
+
+
+def _inherit_teacher(spec: Spec, parent: Parent) -> None:
+    """It takes the service's copy, since the teacher may have been changed or removed."""
+    if not spec.distill:
+        return
+    stored = f"{STORED_PREFIX}{parent.plan.teacher}"
+    if parent.spec.distill and (keeps_the_teacher(spec, parent) or spec.distill.teacher == stored):
+        spec.distill.teacher = stored
+        spec.distill.size = parent.spec.distill.size
+    elif spec.distill.teacher.startswith(STORED_PREFIX):
+        raise SpecError.at(TEACHER_KEY, "that is not the teacher of the checkpoint")
 
 
 def _with_its_own_budget(spec: Spec, parent: Parent) -> Spec:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from raytrain.control.models.provenance import entries_of
-from raytrain.control.models.weights import run_and_step
 from raytrain.data.cache.entries import CacheEntrySpec
 from raytrain.data.cache.pinning import Pinned
 from raytrain.errors import DataError
+from raytrain.spec.sections.references import run_and_step
 from raytrain.store import Store
 
 

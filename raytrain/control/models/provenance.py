@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import PurePosixPath
 
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, manifest_of
+from raytrain.control.models.ancestry import lineage_of
 from raytrain.control.specs import spec_of
 from raytrain.data.cache.entries import CacheEntrySpec
 from raytrain.data.loading.plans import DataPlan, PlannedSource
@@ -45,7 +46,13 @@ def shareable(provenance: Provenance) -> Provenance:
         sources.append(replace(source, location=_without_folder(source.location), files=files))
     environments = [replace(environment, host="") for environment in provenance.environments]
     return replace(
-        provenance, command=[], overrides=[], sources=sources, environments=environments, reproduction=None
+        provenance,
+        command=[],
+        overrides=[],
+        sources=sources,
+        environments=environments,
+        reproduction=None,
+        lineage=[replace(each, name=_without_folder(each.name)) for each in provenance.lineage],
     )
 
 
@@ -86,6 +93,7 @@ def _recorded(store: Store, run_id: str) -> Provenance:
         tokenizer=plan.tokenizer if plan else None,
         base_model=plan.base_model if plan else None,
         code=store.runs.spec(run_id).get("code"),
+        lineage=lineage_of(store, run_id),
         environments=store.attempts.environments(run_id),
     )
 
@@ -166,6 +174,7 @@ def _determinants(store: Store, run_id: str, provenance: Provenance) -> dict[str
         "the rules that read the data": {corpus.preparation for _, _, corpus in corpora_of(store, run_id)},
         "tokenizer": provenance.tokenizer,
         "base model": provenance.base_model,
+        "teacher": DataPlan.from_json(store.runs.data_plan(run_id)).teacher,
         "own code": provenance.code,
         "device": {environment.device for environment in provenance.environments},
         "libraries": {repr(environment.versions) for environment in provenance.environments},

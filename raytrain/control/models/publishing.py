@@ -12,6 +12,7 @@ from raytrain.control.models.exports import open_publication, published_code
 from raytrain.control.upkeep.health import seconds_to_send
 from raytrain.errors import BadInput, RaytrainError
 from raytrain.home import Home
+from raytrain.spec import Spec
 from raytrain.store import Store
 from raytrain.store.publications import Publication
 from raytrain.types.runs import HubRepo, HubRequest, Quantization
@@ -42,6 +43,14 @@ def request_publication(
     replaced = store.publications.add(run_id, request)
     if replaced is not None:
         home.hub_token(run_id, replaced).unlink(missing_ok=True)
+
+
+def publish_as_specified(home: Home, store: Store, run_id: str, spec: Spec, token: str) -> None:
+    wanted = spec.publish
+    if wanted:
+        request_publication(
+            home, store, run_id, wanted.repo, wanted.private, token, wanted.gguf, wanted.include
+        )
 
 
 def note_request(home: Home, store: Store, run_id: str, request: HubRequest) -> None:

@@ -14,22 +14,15 @@ from raytrain.artifacts.checkpoints import CheckpointFolder, NoCheckpoint, manif
 from raytrain.artifacts.export import MODEL_FILES
 from raytrain.artifacts.uploads import lay_out
 from raytrain.control.specs import spec_of
-from raytrain.data.base_models import RUN_PREFIX, ModelOrigin
+from raytrain.data.base_models import ModelOrigin
 from raytrain.errors import Damage, DataError
 from raytrain.home import Home
+from raytrain.spec.sections.references import run_and_step
 from raytrain.store import Store
 from raytrain.types.runs import TRAINING
 from raytrain.utils.checksums import CHECKSUMS, checksum_of, read_checksums, verify_folder, write_checksums
 from raytrain.utils.files import sync
 from raytrain.utils.scratch import scratch_folder
-
-
-def run_and_step(reference: str | None) -> tuple[str, int] | None:
-    """Parses `run:ID@STEP`, which is how a resolved spec names a checkpoint. Anything else gives None."""
-    if not reference or not reference.startswith(RUN_PREFIX):
-        return None
-    run_id, _, step = reference.removeprefix(RUN_PREFIX).partition("@")
-    return run_id, int(step)
 
 
 class Weights:
@@ -117,10 +110,12 @@ class Weights:
             self._store.archiving.distrust(name)
         return self._home.set_aside(folder)
 
-    def base_model(self, run_id: str, model_id: str) -> Path:
-        """Verifies and repairs the model that the run is fine-tuned from, and returns its folder."""
+    def base_model(self, run_id: str, model_id: str, *, is_teacher: bool = False) -> Path:
+        """Verifies and repairs the model that the run starts or learns from, and returns its folder."""
         folder = self._home.base_models / model_id
-        name = spec_of(self._store, run_id).model.base or model_id
+        spec = spec_of(self._store, run_id)
+        key = "distill.teacher" if is_teacher else "model.from"
+        name = (spec.distill.teacher if is_teacher and spec.distill else spec.model.base) or model_id
         try:
             with suppress(Damage):
                 self._fetcher.make_sound(run_id, folder)
@@ -132,7 +127,7 @@ class Weights:
             verify_folder(folder)
         except Damage as damage:
             raise DataError(
-                f"model.from: the service's copy of {name} is damaged, and no sound one is left: {damage}"
+                f"{key}: the service's copy of {name} is damaged, and no sound one is left: {damage}"
             ) from None
         return folder
 

@@ -1,18 +1,22 @@
 """What users do to runs. Each change is one transaction; the actors follow the store."""
 
+import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from raytrain.control.accounts.quotas import Quotas, access_policy_for
 from raytrain.control.fitting.estimates import Timing, refuse_too_short_a_time
 from raytrain.control.fitting.resources import job_size
 from raytrain.control.kinds import kind_of
-from raytrain.control.kinds.evaluation import with_run_ids
+from raytrain.control.kinds.evaluation import runs_awaited_by, with_run_ids
+from raytrain.control.kinds.training import require_trust
 from raytrain.control.models import evaluations
-from raytrain.control.models.lineage import Lineage
-from raytrain.control.models.publishing import request_publication
+from raytrain.control.models.lineage import NOTHING_PLANNED, Lineage, Planned, awaited_runs
+from raytrain.control.models.publishing import publish_as_specified
+from raytrain.control.models.teachers import Teachers
 from raytrain.control.models.weights import Weights
 from raytrain.control.runs import dependencies
 from raytrain.control.runs.admission import Admission
@@ -20,19 +24,22 @@ from raytrain.control.runs.own_code import inherit_code, snapshot_code
 from raytrain.control.specs import spec_of, submitted_spec_of
 from raytrain.data.sources.held_out_files import check_something_is_left
 from raytrain.data.sources.listing import check_local_files
-from raytrain.errors import BadInput, Damage, ServiceUnreachable, SpecError
+from raytrain.data.sources.pair_checks import check_preferences
+from raytrain.errors import BadInput, Damage, RaytrainError, ServiceUnreachable, SpecError
 from raytrain.handover import KeeperProcess, saved_handover
 from raytrain.home import Home
 from raytrain.spec import Spec, parse_spec
 from raytrain.spec.budgets import without_samples
 from raytrain.spec.loading import as_unicode, parse_evaluation, parse_submitted_spec, refuse_preparation_key
 from raytrain.spec.own_code import what_cannot_apply
+from raytrain.spec.sections.evaluation import Evaluation
+from raytrain.spec.sections.references import RUN_PREFIX
 from raytrain.store import Store
 from raytrain.store.runs import JobSize, RequestKey, preparing_reason
 from raytrain.types.commands import Keeper
 from raytrain.types.lifecycle import Phase, State, Trigger, WrongState
 from raytrain.types.provenance import Origin
-from raytrain.types.runs import EVALUATION, TRAINING, Priority, YieldCause
+from raytrain.types.runs import EVALUATION, KEPT, TRAINING, Priority, YieldCause
 from raytrain.types.scores import Scoring
 from raytrain.types.status import MachineType
 from raytrain.types.users import Caller
@@ -57,7 +64,9 @@ class RunActions:
 
     # Making runs
 
-    def admitted(self, spec: Spec, caller: Caller, *, has_files: bool = True) -> Spec:
+    def admitted(
+        self, spec: Spec, caller: Caller, *, has_files: bool = True, planned: Planned = NOTHING_PLANNED
+    ) -> Spec:
         """Resolves the spec, and checks that all it names exists and is open to the caller.
 
         `has_files` is false if an earlier run makes the files. They are then checked when they are pinned.
@@ -65,14 +74,36 @@ class RunActions:
         access = access_policy_for(self._home, self._store, caller)
         given = without_samples(spec)
         snapshot_code(self._home, self._store, given, caller, access)
-        spec = self.lineage.resolved(given, caller)
+        spec = self.lineage.resolved(given, caller, planned)
         inherit_code(self._home, self._store, given, spec, self.lineage.code_of_the_parent(spec), caller)
+        expected = self.lineage.expected(spec, planned)
+        require_trust(self._store, expected, caller)
         if spec.train.time:
-            refuse_too_short_a_time(spec, self.machines(), Timing(self._store).speeds)
+            refuse_too_short_a_time(expected, self.machines(), Timing(self._store).speeds)
         if has_files:
             check_local_files(spec, access)
             check_something_is_left(spec, access)
+            check_preferences(spec, access)
+            spec = Teachers(self._home, self._store, planned).checked(spec)
         return spec
+
+    def admitted_evaluation(
+        self, spec: Evaluation, caller: Caller, *, has_files: bool = True, planned: Planned = NOTHING_PLANNED
+    ) -> Evaluation:
+        spec = with_run_ids(self._home, self._store, spec, caller, check_steps=has_files, planned=planned)
+        access = access_policy_for(self._home, self._store, caller)
+        if has_files:
+            check_local_files(spec, access)
+        elif access:
+            access.check(spec)
+        return spec
+
+    def size_of(self, spec: Spec | Evaluation, planned: Planned = NOTHING_PLANNED) -> JobSize:
+        """Of an admitted spec. One that waits for its parents is sized by what they are expected to be."""
+        if isinstance(spec, Evaluation):
+            return evaluations.size_of(spec, Scoring([]), self.machines())
+        size = job_size(self.lineage.expected(spec, planned), self.machines(), resolve=False)
+        return replace(size, spec=spec.to_json())
 
     def submit(
         self,
@@ -97,7 +128,7 @@ class RunActions:
         earlier_runs = dependencies.resolve(self._store, after, caller)
         spec = self.admitted(spec, caller, has_files=not after)
         self.lineage.verify_parent_checkpoint(spec)
-        size = job_size(spec, self.machines(), resolve=False)
+        size = self.size_of(spec)
         admission = self._measured_admission(owner, caller)
 
         with self._store.transaction():
@@ -105,44 +136,45 @@ class RunActions:
             if existing:
                 return existing
             admission.check_new([size], [spec.priority])
-            run_id = self.create(spec, written or values, size, owner, caller, request, origin)
-            dependencies.line_up(self._store, run_id, earlier_runs)
-            if spec.publish and hub_token:
-                request_publication(
-                    self._home,
-                    self._store,
-                    run_id,
-                    repo=spec.publish.repo,
-                    private=spec.publish.private,
-                    token=hub_token,
-                    gguf=spec.publish.gguf,
-                    include=spec.publish.include,
-                )
+            run_id = self.create(spec, written or values, size, owner, caller, request, origin, earlier_runs)
+            if hub_token:
+                publish_as_specified(self._home, self._store, run_id, spec, hub_token)
         return run_id
 
     def create(
         self,
-        spec: Spec,
-        written: dict[str, Any],
+        spec: Spec | Evaluation,
+        written: dict[str, Any] | None,
         size: JobSize,
         owner: str,
         caller: Caller,
         request: RequestKey | None,
         origin: Origin | None = None,
+        after: Sequence[str] = (),
+        run_id: str | None = None,
     ) -> str:
-        """Stores a run whose spec has been admitted. Call it in a transaction."""
-        run_id = self._runs.create(spec.to_json(), size, owner, request, written=as_unicode(written))
+        """Stores a run or an evaluation whose spec has been admitted. Call it in a transaction."""
+        kind = TRAINING if isinstance(spec, Spec) else EVALUATION
+        run_id = self._runs.create(spec.to_json(), size, owner, request, kind, as_unicode(written), run_id)
         self._runs.set_machines(run_id, self.machines())
         if not caller.is_admin:
             self._runs.confine(run_id)
         if origin:
             self._runs.set_origin(run_id, origin)
-        self.lineage.inherit(run_id, spec)
+        if isinstance(spec, Evaluation):
+            awaited = runs_awaited_by(self._store, spec)
+        else:
+            awaited = awaited_runs(spec)
+            self.lineage.inherit(run_id, spec)
+            self._note_surprises(run_id, spec)
+        dependencies.line_up(self._store, run_id, list(dict.fromkeys([*after, *awaited])))
+        return run_id
+
+    def _note_surprises(self, run_id: str, spec: Spec) -> None:
         for note in what_cannot_apply(spec):
             self._store.history.add_event(run_id, "note", note)
         if spec.train.pace:
             self._store.history.add_event(run_id, "note", "it repeats the steps in train.pace, with no clock")
-        return run_id
 
     def enqueue(self, kind: str, size: JobSize, owner: str, caller: Caller) -> str:
         """Submits a job of any kind but training. Its spec needs a `name` and a `priority`."""
@@ -159,14 +191,8 @@ class RunActions:
         spec = parse_evaluation(values)
         request = RequestKey.of(f"{owner}/{request_key}", spec.to_json()) if request_key else None
         earlier_runs = dependencies.resolve(self._store, after, caller)
-        spec = with_run_ids(self._home, self._store, spec, caller, check_steps=not after)
-        access = access_policy_for(self._home, self._store, caller)
-        if not after:
-            check_local_files(spec, access)
-        elif access:
-            access.check(spec)
-        machines = self.machines()
-        size = evaluations.size_of(spec, Scoring([]), machines)
+        spec = self.admitted_evaluation(spec, caller, has_files=not after)
+        size = self.size_of(spec)
         admission = self._measured_admission(owner, caller)
 
         with self._store.transaction():
@@ -174,12 +200,7 @@ class RunActions:
             if existing:
                 return existing
             admission.check_new([size], [spec.priority])
-            run_id = self._runs.create(size.spec, size, owner, request, kind=EVALUATION)
-            self._runs.set_machines(run_id, machines)
-            if not caller.is_admin:
-                self._runs.confine(run_id)
-            dependencies.line_up(self._store, run_id, earlier_runs)
-        return run_id
+            return self.create(spec, None, size, owner, caller, request, after=earlier_runs)
 
     # Changing runs
 
@@ -242,7 +263,9 @@ class RunActions:
         if needs_keeper:
             self._retry_with_a_new_keeper(run_id, caller)
         else:
+            held_up = self._store.dependencies.held_up_by(run_id)
             self._retry(run_id, caller, keeper)
+            self._retry_later_stages(run_id, held_up, caller)
 
     def restart(self, run_id: str, caller: Caller) -> None:
         """Restarts a run from its newest checkpoint. A running run repeats the steps that it took since."""
@@ -272,6 +295,20 @@ class RunActions:
         with self._store.transaction():
             self._require_unfinished(run_id, "given another priority")
             self._runs.set_priority(run_id, priority)
+
+    def _retry_later_stages(self, run_id: str, held_up: Sequence[str], caller: Caller) -> None:
+        """The runs that failed only because they waited for its model wait for it again."""
+        retried = {run_id}
+        for later in held_up:
+            run = self._store.views.get(later)
+            submitted = json.dumps(self._runs.submitted_spec(later))
+            takes_a_model = run.kind not in KEPT and any(
+                f'"{RUN_PREFIX}{each}' in submitted for each in retried
+            )
+            if run.state is State.FAILED and takes_a_model and caller.owns(run.owner):
+                with suppress(RaytrainError):  # It stays failed, as it may if its owner's queue is full.
+                    self._retry(later, caller, keeper=None)
+                    retried.add(later)
 
     def _retry_with_a_new_keeper(self, run_id: str, caller: Caller) -> None:
         handover = saved_handover(run_id)

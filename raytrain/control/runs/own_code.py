@@ -81,6 +81,16 @@ def stored_sources(home: Home, store: Store, digest: str) -> dict[str, bytes]:
     return unzipped(path)
 
 
+def imported_code(spec: Spec) -> dict[str, bytes]:
+    """Of a spec as it was given: the modules that its functions need, and not the rest of their folder."""
+    new = [setting for setting in naming(spec, Names.CODE) if _file_of(setting).is_absolute()]
+    if not new:
+        return {}
+    sources = sources_in(_file_of(new[0]).parent)
+    functions = [setting.value.rpartition("/")[2] for setting in new]
+    return {name: sources[name] for name in sorted(modules_of(spec, sources, functions).imported)}
+
+
 def transform_code(home: Home, store: Store, spec: Spec) -> dict[str, bytes]:
     """Of an admitted spec. It is empty without `data.transform`."""
     return transform_modules(spec, stored_sources(home, store, str(spec.code))) if spec.data.transform else {}

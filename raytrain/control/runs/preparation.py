@@ -22,6 +22,7 @@ from raytrain.control.models.forks import reset_inherited_validation
 from raytrain.control.models.inherited_data import check_held_out_data
 from raytrain.control.models.weights import Weights
 from raytrain.control.runs.own_code import transform_code
+from raytrain.control.runs.parents import take_from_parents
 from raytrain.control.specs import spec_of
 from raytrain.control.upkeep.ballast import drop_ballast
 from raytrain.data.cache.pinning import Pinned
@@ -157,6 +158,7 @@ class Preparation:
         """Fetches all that a run starts from but its tokens. It waits while the archive is unreachable."""
         while self._store.tokens.is_open(request):
             try:
+                take_from_parents(self._home, self._store, request)
                 Weights(self._home, self._store).prepare(request.id)
                 break
             except Outage as outage:

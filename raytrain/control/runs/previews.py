@@ -12,11 +12,13 @@ from raytrain.control.accounts.quotas import access_policy_for
 from raytrain.control.models.lineage import Lineage
 from raytrain.control.runs.own_code import snapshot_code, transform_code
 from raytrain.data.loading.plans import DataPlan
+from raytrain.data.preview import preview, run_with_its_tokenizer
 from raytrain.data.sources.listing import check_local_files
 from raytrain.data.tokenizers.store import StoredTokenizer, TokenizerStore
 from raytrain.errors import DataError, RaytrainError, ServiceUnreachable
 from raytrain.home import Home
 from raytrain.spec import Spec, parse_spec
+from raytrain.spec.sections.references import RunReference
 from raytrain.store import Store
 from raytrain.types.previews import Preview
 from raytrain.types.users import Caller
@@ -36,8 +38,9 @@ def preview_for(home: Home, store: Store, spec: Spec, count: int, caller: Caller
     code = transform_code(home, store, spec)
     spec = lineage.resolved(spec, caller)
     check_local_files(spec, access)
-    parent = lineage.parent_of(spec)
-    parent_tokenizer = _tokenizer_of(home, store, parent) if parent else None
+    spec = lineage.expected(spec)
+    parent = run_with_its_tokenizer(spec)
+    parent_tokenizer = _tokenizer_of(home, store, RunReference.parse(parent).name) if parent else None
     request = pickle.dumps((spec.to_json(), count, READING_SECONDS, access, parent_tokenizer, code))
     output = _run_subprocess(request)
     answer = msgspec.json.decode(output.splitlines()[-1], type=Preview | str)
@@ -64,6 +67,8 @@ def _run_subprocess(request: bytes) -> bytes:
 
 
 def _tokenizer_of(home: Home, store: Store, run_id: str) -> StoredTokenizer | None:
+    if not store.runs.data_plan(run_id):
+        raise DataError(f"its tokenizer comes from run {run_id}, which has none yet")
     Fetcher(home, store).under(run_id, home.tokenizers)
     tokenizer = DataPlan.from_json(store.runs.data_plan(run_id)).tokenizer
     return TokenizerStore(home.tokenizers).get(tokenizer) if tokenizer else None
@@ -71,7 +76,6 @@ def _tokenizer_of(home: Home, store: Store, run_id: str) -> StoredTokenizer | No
 
 def _main() -> None:
     """The subprocess. Its last line of output is the preview, or an error message, as JSON."""
-    from raytrain.data.preview import preview
     from raytrain.evaluation.reading import item_texts
 
     values, *arguments = pickle.load(sys.stdin.buffer)

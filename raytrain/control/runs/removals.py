@@ -85,6 +85,9 @@ def _require_over(store: Store, run_id: str) -> None:
     state = store.runs.state(run_id)
     if not state.is_final:
         raise RaytrainError(f"run {run_id} is {state}: cancel it first")
+    waiting = store.dependencies.about_to_take(run_id)
+    if waiting:
+        raise RaytrainError(f"run {waiting[0]} waits to take the model of {run_id}: cancel that first")
     if store.attempts.open(run_id):
         raise RaytrainError(f"run {run_id} is {state}: its worker is letting go; try again in a moment")
 

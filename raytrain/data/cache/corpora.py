@@ -10,7 +10,7 @@ from raytrain.data.sources.listing import ListedFile, companions_of, find, list_
 from raytrain.data.sources.readers import all_pieces, first_example, tokenized
 from raytrain.data.sources.recipes import Corpus, PinnedFile
 from raytrain.errors import DataError
-from raytrain.spec import Source
+from raytrain.spec import Source, Spec
 
 
 class Corpora:
@@ -20,18 +20,21 @@ class Corpora:
 
     def pin(
         self,
+        spec: Spec,
         source: Source,
         notes: list[str],
         access: AccessPolicy | None,
         held_out: HeldOutFiles | None,
-        *,
-        is_tuning: bool,
     ) -> Corpus:
         """A stream's first record costs a download, so it is looked at only where examples are likely."""
         corpus = self._content(source, notes, access, held_out)
+        if spec.dpo:
+            corpus = corpus.as_preferences(skips_ties=spec.dpo.skip_ties)
+            self._kind_of(corpus, required=True)  # This refuses a file that has no records.
+            return corpus
         if source.prompt:
             return replace(corpus, examples=True)
-        if source.examples is None and (is_tuning or not source.hub):
+        if source.examples is None and (spec.model.base or spec.distill or not source.hub):
             return replace(corpus, examples=self._kind_of(corpus, required=False) != "text")
         return replace(corpus, examples=bool(source.examples and self._kind_of(corpus, required=True)))
 

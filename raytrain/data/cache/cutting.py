@@ -152,7 +152,7 @@ def _held_out_text(sources: Iterable[HeldOutSource]) -> HeldOutText | None:
     text = None
     for section in _sections_in(sources):
         text = text or HeldOutText(finds_passages=True)
-        text.add(section.content, has_lines=section.is_plain_text)
+        text.add(section.content, has_lines=section.is_plain_text, identity=section.identity)
     return text
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from raytrain.data.cache.shards import Ids
 from raytrain.types.previews import Document, Stretch
-from raytrain.types.token_flags import ID_BITS, NOT_A_TARGET
+from raytrain.types.token_flags import ID_BITS, NOT_A_TARGET, STARTS_EXAMPLE
 
 _LEAD_TOKENS = 8
 
@@ -23,3 +23,8 @@ def document_of(flagged: Ids, decode: Callable[[Iterable[int]], str]) -> Documen
         stretches.append(Stretch(text, bool(has_loss[start])))
     trained = "".join(each.text for each in stretches if each.has_loss)
     return Document(decode(ids), ids, trained, stretches)
+
+
+def sides_of(flagged: Ids) -> list[Ids]:
+    """An example alone, or the chosen and the rejected side of a pair."""
+    return np.split(flagged, np.flatnonzero(flagged & STARTS_EXAMPLE)[1:])

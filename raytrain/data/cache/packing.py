@@ -10,7 +10,7 @@ from tokenizers import Encoding, Tokenizer
 
 from raytrain.data.cache.shards import Ids
 from raytrain.data.sources.notes import Note
-from raytrain.data.sources.pieces import Piece, Side
+from raytrain.data.sources.pieces import Example, Piece, Side
 from raytrain.data.tokenizers.answers import finder_of
 from raytrain.data.tokenizers.chat import Span
 from raytrain.data.tokenizers.store import StoredTokenizer
@@ -25,6 +25,8 @@ _JOINED = Note(
     "answer",
 )
 _UNPROMPTED = Note("an example has no prompt, so its first token has no loss", "example")
+_LONG_PAIR = Note("the two sides of a pair do not fit train.seq_len together, so it is left out", "pair")
+_SAME_TOKENS = Note("the two answers of a pair come to the same tokens, so it is left out", "pair")
 
 
 class Marked(NamedTuple):
@@ -43,11 +45,23 @@ def mark_examples(
             _mark(backend.encode(text, add_special_tokens=False), text, spans, seq_len)
             for text, spans in map(render, examples)
         ]
-    finder, encoder, marked, texts = finder_of(tokenizer), encoder_of(tokenizer), [], []
+    marked = _mark_sides(tokenizer, [side for each in examples for side in each.sides], seq_len, notes)
+    if examples and examples[0].rejected:
+        return [_pair(*sides, seq_len, notes) for sides in zip(marked[::2], marked[1::2], strict=True)]
+    return marked
+
+
+def _mark_sides(
+    tokenizer: StoredTokenizer, examples: Sequence[Example], seq_len: int, notes: Counter[Note]
+) -> list[Marked]:
+    finder = finder_of(tokenizer)
+    encoder = encoder_of(tokenizer)
+    marked = []
+    texts = []
     for example in examples:
         text, spans = finder.find(example, notes)
         encoding = encoder.backend.encode(text, add_special_tokens=False)
-        leading = [] if tokenizer.chat_template else encoder.leading_ids  # a template writes its own
+        leading = _leading_ids(tokenizer, example)
         leading = [] if leading and encoding.ids[: len(leading)] == leading else leading
         notes[_UNPROMPTED] += not leading and spans[0][0] == 0
         notes[_JOINED] += sum(_is_inside_a_token(encoding, start) for start, _ in spans)
@@ -57,15 +71,35 @@ def mark_examples(
     return marked
 
 
+def _leading_ids(tokenizer: StoredTokenizer, example: Example) -> list[int]:
+    """A template writes its own."""
+    return [] if tokenizer.chat_template and not example.is_verbatim else encoder_of(tokenizer).leading_ids
+
+
+def _pair(chosen: Marked, rejected: Marked, seq_len: int, notes: Counter[Note]) -> Marked:
+    """The two sides lie next to each other in one row. They are never cut, since their ends may decide."""
+    ids = np.concatenate([chosen.ids, rejected.ids])
+    if len(ids) > seq_len:
+        notes[_LONG_PAIR] += 1
+    elif np.array_equal(chosen.ids, rejected.ids):
+        notes[_SAME_TOKENS] += 1
+    else:
+        return Marked(ids, chosen.answer_bytes + rejected.answer_bytes, is_cut=False)
+    return Marked(ids | np.uint32(NOT_A_TARGET), 0, is_cut=False)  # A row takes nothing without a target.
+
+
 def longest_example(tokenizer: StoredTokenizer, pieces: Sequence[Piece], known: int) -> int:
-    """Its tokens, or `known` if none has more."""
+    """Its tokens, or `known` if none has more. Those of a preference are those of both its sides."""
     finder = finder_of(tokenizer)
     encoder = encoder_of(tokenizer)
-    leading = 0 if tokenizer.chat_template else len(encoder.leading_ids)
-    texts = [finder.find(piece.example, Counter())[0] for piece in pieces if piece.example]
-    # A token has at least one byte, but for a space that a tokenizer puts at the start.
-    long_texts = [text for text in texts if leading + len(text.encode()) >= known // 2]
-    return max([known, *(leading + len(ids) for ids in encoder.plain_ids(long_texts))])
+    longest = known
+    for example in (piece.example for piece in pieces if piece.example):
+        texts = [finder.find(side, Counter())[0] for side in example.sides]
+        leading = len(texts) * len(_leading_ids(tokenizer, example))
+        # A token has at least one byte, but for a space that a tokenizer puts at the start.
+        if leading + sum(len(text.encode()) for text in texts) >= longest // 2:
+            longest = max(longest, leading + sum(map(len, encoder.plain_ids(texts))))
+    return longest
 
 
 def _is_inside_a_token(encoding: Encoding, place: int) -> bool:

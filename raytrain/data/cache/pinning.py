@@ -2,11 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
-from raytrain.data.base_models import CONFIG, RUN_PREFIX, BaseModels, ModelOrigin, read_object, stored_id
+from raytrain.data.base_models import (
+    CONFIG,
+    BaseModels,
+    ModelOrigin,
+    blaming_the_teacher,
+    read_object,
+    stored_id,
+)
 from raytrain.data.cache import coverage
 from raytrain.data.cache.corpora import Corpora
 from raytrain.data.cache.entries import CacheEntrySpec, Transform
@@ -22,11 +29,13 @@ from raytrain.data.selection.survey import exceptions_for
 from raytrain.data.sources.access_policy import AccessPolicy
 from raytrain.data.sources.held_out_files import HeldOutFiles
 from raytrain.data.sources.recipes import Corpus, digest_of
-from raytrain.data.tokenizers.choice import TokenizerChooser
+from raytrain.data.tokenizers.chat import TURNS_TEMPLATE
+from raytrain.data.tokenizers.choice import TokenizerChooser, require_teachers_ids
 from raytrain.data.tokenizers.store import STORED_PREFIX, TokenizerStore
 from raytrain.errors import DataError
 from raytrain.spec import Source, Spec
-from raytrain.spec.configs import adopt
+from raytrain.spec.configs import adopt, adopt_teacher
+from raytrain.spec.sections.references import RUN_PREFIX
 from raytrain.spec.sections.sources import TrainTokenizer
 from raytrain.spec.values import Conflict
 
@@ -87,6 +96,11 @@ class Pinner:
         if spec.model.base:
             doing("fetching the model that it starts from")
             spec, base = self._base_model(spec, spec.model.base)
+        teacher = None
+        if spec.distill:
+            doing("fetching its teacher")
+            with blaming_the_teacher():
+                spec, teacher = self._teacher(spec, spec.distill.teacher)
 
         doing("reading its sources")
         validation = self._scored(spec, spec.data.validation_sources, notes, access)
@@ -108,7 +122,9 @@ class Pinner:
         if chosen and tokenizer and base and not spec.checkpoint.start:
             self._fit_base(spec, base, chosen, tokenizer, notes, warnings)
         if tokenizer:
-            tokenizer = self._settle_tokenizer(spec, tokenizer, [entry.corpus for entry in entries])
+            tokenizer = self._settle_tokenizer(spec, tokenizer, [entry.corpus for entry in entries], notes)
+        if teacher:
+            self._check_teacher(spec, teacher, tokenizer, warnings)
         if spec.is_length_open:
             doing("measuring its examples")
             spec = self._lengths.fitted(spec, entries, tokenizer, notes)
@@ -125,6 +141,7 @@ class Pinner:
             validation=tuple(next(planned) for _ in validation),
             test=tuple(next(planned) for _ in test),
             base_model=base,
+            teacher=teacher,
             stop_ids=self._chooser.stop_ids(tokenizer) if tokenizer else (),
         )
         return Pinned(spec, plan, recipes, notes, warnings)
@@ -134,7 +151,7 @@ class Pinner:
     ) -> list[_Chosen]:
         chosen = []
         for source in sources:
-            corpus = self._corpora.pin(source, notes, access, None, is_tuning=bool(spec.model.base))
+            corpus = self._corpora.pin(spec, source, notes, access, None)
             covered = coverage.of_scored(corpus, validation_bytes_each(spec, len(sources)), len(sources))
             selection = Selection(covered.blocks) if corpus.preparation > 2 else None
             chosen.append(_Chosen(source.name, CacheEntrySpec(corpus, None, 0.0, None, selection), covered))
@@ -145,10 +162,7 @@ class Pinner:
     ) -> list[_Chosen]:
         data = spec.data
         held_out_files = HeldOutFiles(spec, access)
-        corpora = [
-            self._corpora.pin(source, notes, access, held_out_files, is_tuning=bool(spec.model.base))
-            for source in data.sources
-        ]
+        corpora = [self._corpora.pin(spec, source, notes, access, held_out_files) for source in data.sources]
         held_out_sources = tuple(
             HeldOutSource(each.entry.corpus, each.coverage.blocks, each.coverage.scored_shards)
             for each in scored
@@ -177,10 +191,18 @@ class Pinner:
         text = self._memos.once(name, lambda: msgspec.json.encode(exceptions_for(corpora, shares)).decode())
         return msgspec.json.decode(text, type=list[Exceptions])
 
-    def _settle_tokenizer(self, spec: Spec, tokenizer: str, corpora: Sequence[Corpus]) -> str:
+    def _settle_tokenizer(
+        self, spec: Spec, tokenizer: str, corpora: Sequence[Corpus], notes: list[str]
+    ) -> str:
         """Gives it the chat template that the data needs, and the model a row for each of its ids."""
         chats = list(filter(self._corpora.has_chats, corpora))
+        had_a_template = self._tokenizers.has_template(tokenizer)
         tokenizer = self._chooser.with_template(tokenizer, spec.data.chat_template, chats)
+        lora = spec.model.lora
+        is_first_chat = not had_a_template and self._tokenizers.get(tokenizer).chat_template == TURNS_TEMPLATE
+        if is_first_chat and lora and lora.embeddings is None and not spec.checkpoint.start:
+            lora.embeddings = True
+            notes.append("LoRA trains the embeddings too, since the tokens for turns have yet to be learnt")
         try:
             spec.fit_vocabulary(self._tokenizers.facts(tokenizer)[0])
         except Conflict as conflict:
@@ -237,26 +259,66 @@ class Pinner:
             elif not model.lora.embeddings:
                 warnings.append("model.lora.embeddings is false, so the added tokens cannot be learnt")
 
+    def _check_teacher(self, spec: Spec, teacher: str, tokenizer: str | None, warnings: list[str]) -> None:
+        assert spec.distill and spec.distill.size
+        own = self._chooser.own_of(teacher, spec.distill.teacher)
+        if own and tokenizer:
+            require_teachers_ids(self._chooser.vocabulary(tokenizer), self._chooser.vocabulary(own))
+        else:
+            warnings.append(
+                "one of the two has no tokenizer, so nothing shows that the teacher has these ids"
+            )
+        size = self._tokenizers.facts(tokenizer)[0] if tokenizer else spec.model.rows
+        if size > spec.distill.size.vocab:
+            raise DataError(f"distill.teacher: it has {spec.distill.size.vocab:,} ids, and the data {size:,}")
+
     def _base_model(self, spec: Spec, name: str) -> tuple[Spec, str]:
         """The weights of a run were put among the base models when this one was submitted."""
         if name.startswith((RUN_PREFIX, STORED_PREFIX)):
-            if not (config := self._bases.folder(stored_id(name)) / CONFIG).exists():
-                raise DataError(f"model.from: this service no longer has {name}")
+            config = self._stored_config(name)
             # A fork's model is its parent's, and that of own code has no stock config. Both are resolved.
             if spec.checkpoint.start or spec.model.inherited:
                 return spec, stored_id(name)
-            return adopt(spec, read_object(config)), stored_id(name)
+            return adopt(spec, config), stored_id(name)
         origin = ModelOrigin.pinned(name)
         spec.model.base = origin.name
         spec.data.tokenizer = spec.data.tokenizer or origin.name
-        spec = adopt(spec, origin.config())
+        return adopt(spec, origin.config()), self._copy_of(origin)
+
+    def _teacher(self, spec: Spec, name: str) -> tuple[Spec, str]:
+        """A new student takes its teacher's tokenizer, unless the spec names one."""
+        assert spec.distill
+        if name.startswith((RUN_PREFIX, STORED_PREFIX)):
+            model_id = stored_id(name)
+            config = self._stored_config(name)
+            stored = self._bases.tokenizer_of(model_id)
+            tokenizer = f"{STORED_PREFIX}{stored}" if stored else "none"
+        else:
+            origin = ModelOrigin.pinned(name)
+            spec.distill.teacher = origin.name
+            model_id = self._copy_of(origin)
+            config = origin.config()
+            tokenizer = origin.name
+        spec = adopt_teacher(spec, config)
+        if not (spec.data.tokenizer or spec.model.base):
+            spec.data.tokenizer = tokenizer
+        return spec, model_id
+
+    def _stored_config(self, name: str) -> dict[str, Any]:
+        path = self._bases.folder(stored_id(name)) / CONFIG
+        if not path.exists():
+            raise DataError(f"model.from: this service no longer has {name}")
+        return read_object(path)
+
+    def _copy_of(self, origin: ModelOrigin) -> str:
+        """Returns its id among the base models."""
         if self._is_preview:
-            return spec, digest_of(sorted(origin.files()) if origin.is_local else origin.name)
+            return digest_of(sorted(origin.files()) if origin.is_local else origin.name)
         files = origin.files()
         model_id = digest_of(self._memos.digests(files.values()) if origin.is_local else origin.name)
         with self._memos.lock_of(model_id):
             self._bases.add(model_id, files, immutable=not origin.is_local)
-        return spec, model_id
+        return model_id
 
 
 def _with_tokens(entry: CacheEntrySpec, spec: Spec, tokenizer: str | None) -> CacheEntrySpec:

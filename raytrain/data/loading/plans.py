@@ -39,6 +39,7 @@ class DataPlan:
     base_model: str | None = None  # its id among the base models
     order_version: int = ORDER_VERSION
     stop_ids: tuple[int, ...] = ()  # that end a turn of a chat
+    teacher: str | None = None  # its id among the base models
 
     @classmethod
     def from_json(cls, text: str | None) -> "DataPlan":

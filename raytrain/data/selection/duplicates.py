@@ -55,7 +55,7 @@ class DuplicateFinder:
             return self._signer.bands(words)
         example = section.pieces[0].example
         if example:
-            content = repr([example.messages, example.first_answer, example.tools])
+            content = "".join(repr([side.messages, side.first_answer, side.tools]) for side in example.sides)
         return [_key_of(content.encode())]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from raytrain.data.selection.rules import TO_THE_END, Exceptions, Shares, Span
-from raytrain.data.selection.sections import Section, fingerprint
+from raytrain.data.selection.sections import Section
 from raytrain.data.sources.pieces import Content, Side, cut_near
 
 # Lengths are in characters, or in ids for tokenized data.
@@ -24,7 +24,7 @@ class Holdout:
     def spans(self, section: Section) -> tuple[Span, ...]:
         if not self._shares.total:
             return ()
-        identity = fingerprint(section.content)
+        identity = section.identity
         if identity in self._exceptions:
             return self._exceptions[identity]
         if is_held_out_whole(section):

@@ -30,8 +30,9 @@ class HeldOutText:
         self._lines: dict[int, int] = {}
         self._line_counts: dict[int, set[int]] = {}  # of the documents that begin with a line
 
-    def add(self, content: Content, *, has_lines: bool) -> None:
-        identity = fingerprint(content)
+    def add(self, content: Content, *, has_lines: bool, identity: int | None = None) -> None:
+        """`identity` is that of a whole section."""
+        identity = fingerprint(content) if identity is None else identity
         if identity in self._documents:
             return
         self._documents.add(identity)
@@ -44,7 +45,7 @@ class HeldOutText:
             self._line_counts.setdefault(lines[0].fingerprint, set()).add(len(lines))
 
     def spans_in(self, section: Section) -> list[Span]:
-        if fingerprint(section.content) in self._documents:
+        if section.identity in self._documents:
             return [Span(0, TO_THE_END, Side.LEFT_OUT)]
         return self.spans_inside(section)
 

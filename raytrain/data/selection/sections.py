@@ -24,6 +24,15 @@ class Section(NamedTuple):
         return self.pieces[0].starts_document and self.pieces[-1].ends_document
 
     @property
+    def identity(self) -> int:
+        """Sections that share it fall on one side. Preferences go by their prompt, which many may have."""
+        example = self.pieces[0].example
+        if example and example.rejected:
+            prompt = example._replace(messages=example.messages[: example.first_answer], rejected=None)
+            return fingerprint(_text_of(prompt))
+        return fingerprint(self.content)
+
+    @property
     def is_plain_text(self) -> bool:
         """Only that has lines which can be taken out of it."""
         return isinstance(self.content, str) and not self.pieces[0].example
@@ -63,7 +72,9 @@ def _joined(pieces: list[Piece]) -> Section:
 
 def _text_of(example: Example) -> str:
     """Without roles and weights, so that a chat is a copy of the prompt and completion that it spells."""
-    return "\n".join(f"{each['content']}{each.get('tool_calls', '')}" for each in example.messages)
+    rejected = example.rejected.messages[example.first_answer :] if example.rejected else []
+    messages = [*example.messages, *rejected]
+    return "\n".join(f"{each['content']}{each.get('tool_calls', '')}" for each in messages)
 
 
 def folded(text: str) -> bytes:

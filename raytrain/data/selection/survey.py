@@ -68,7 +68,7 @@ class _Survey:
         self._sections: dict[int, Section] = {}
         self.copies: list[Counter[int]] = []  # of each section, in each source
         for sections in sources:
-            keys = [fingerprint(section.content) for section in sections]
+            keys = [section.identity for section in sections]
             self.copies.append(Counter(keys))
             self._sections |= zip(keys, sections, strict=True)
         self._spans: defaultdict[int, list[Span]] = defaultdict(list)

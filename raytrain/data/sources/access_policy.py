@@ -9,6 +9,7 @@ from pathlib import Path
 from raytrain.errors import BadInput, DataError, Problem, SpecError, dotted
 from raytrain.spec import Spec
 from raytrain.spec.sections.evaluation import BENCHMARK_NAME, Evaluation
+from raytrain.spec.sections.objectives import TEACHER_KEY
 from raytrain.spec.sections.sources import BUILT_IN_TOKENIZERS
 from raytrain.spec.traits import Names, Setting, naming, settings_of
 
@@ -90,20 +91,7 @@ class AccessPolicy:
                 name += f"@{setting.section.revision}" if setting.section.revision else ""
                 return None if self._may_download(name) else str(name)
             case Names.TOKENIZER | Names.MODEL:
-                is_own = (
-                    name in BUILT_IN_TOKENIZERS
-                    if setting.names is Names.TOKENIZER
-                    else name.startswith("run:")
-                )
-                if is_own or (
-                    isinstance(spec, Spec) and spec.checkpoint.start
-                ):  # a fork has those of its parent
-                    return None
-                return (
-                    None
-                    if (self.may_read if name.startswith("/") else self._may_download)(name)
-                    else str(name)
-                )
+                return None if self._may_load(spec, setting) else str(name)
             case Names.BENCHMARK if not BENCHMARK_NAME.fullmatch(name):
                 return "a task file of lm-eval, which can run code,"
             case Names.BENCHMARK:
@@ -113,6 +101,17 @@ class AccessPolicy:
             case Names.OUTPUT:
                 return "a folder (`true` takes the run's own)"
         return "this key"
+
+    def _may_load(self, spec: Spec | Evaluation, setting: Setting) -> bool:
+        """Of a model or a tokenizer."""
+        name = setting.value
+        if name in BUILT_IN_TOKENIZERS if setting.names is Names.TOKENIZER else name.startswith("run:"):
+            return True
+        # A fork has the model and the tokenizer of its parent, and may have its stored teacher.
+        is_fork = isinstance(spec, Spec) and spec.checkpoint.start
+        if is_fork and (setting.key != TEACHER_KEY or name.startswith("stored:")):
+            return True
+        return self.may_read(name) if name.startswith("/") else self._may_download(name)
 
     def _may_download(self, name: str) -> bool:
         """A revision must be allowed as such, since anybody can open a pull request on the Hub."""

@@ -36,6 +36,13 @@ class Example(NamedTuple):
     is_pair: bool  # it came as two texts, a prompt and a completion
     tools: list[Any] | None = None
     place: str = ""
+    rejected: "Example | None" = None  # the same prompt with a worse answer, if this is a preference
+    is_verbatim: bool = False  # Its two texts hold their own marks of turns, so no template applies.
+
+    @property
+    def sides(self) -> list["Example"]:
+        """Itself, or the chosen and the rejected side of a preference."""
+        return [self._replace(rejected=None), self.rejected] if self.rejected else [self]
 
     @property
     def answers(self) -> list[int]:
@@ -45,7 +52,8 @@ class Example(NamedTuple):
 
     @property
     def words(self) -> str:
-        values = (value for message in self.messages for key, value in message.items() if key != "role")
+        messages = [*self.messages, *(self.rejected.messages[self.first_answer :] if self.rejected else ())]
+        values = (value for message in messages for key, value in message.items() if key != "role")
         return "\n".join(map(str, [*values, *(self.tools or [])]))
 
 

@@ -57,6 +57,8 @@ class Corpus:
     records: str | None = None
     roles: dict[str, str] | None = None
     preparation: int = PREPARATION
+    preferences: bool = False  # Each of its examples has a chosen and a rejected answer.
+    skips_ties: bool = False
 
     @classmethod
     def of(cls, source: Readable, files: tuple[PinnedFile, ...] = (), hub: PinnedHub | None = None) -> Self:
@@ -64,6 +66,11 @@ class Corpus:
         keys = {"column", "documents", "separator", "template", "prompt", "completion"}
         keys |= {"encoding", "header", "quoting", "records", "roles", "preparation"}
         return cls(source.location, files, hub, **source.model_dump(include=keys, exclude_none=True))
+
+    def as_preferences(self, *, skips_ties: bool) -> Self:
+        if self.column or self.template or self.prompt:
+            raise DataError(f"{self.location}: dpo reads `chosen` and `rejected`, so name no other column")
+        return replace(self, examples=True, preferences=True, skips_ties=skips_ties)
 
     @property
     def tokenized(self) -> bool:
@@ -85,6 +92,8 @@ class Corpus:
     def reading(self) -> str:
         formats = " and ".join(dict.fromkeys(file.format for file in self.files))
         origin = "a Hub stream" if self.hub else f"{plural(len(self.files), 'file')} of {formats}"
+        if self.preferences:
+            return f"{origin}, as chosen and rejected answers"
         if self.tokenized or self.examples:
             return f"{origin}, as {'ids' if self.tokenized else 'examples'}"
         if self.hub or any(file.format != "text" for file in self.files):
@@ -105,7 +114,8 @@ class Corpus:
         if self.preparation == 2:
             return digest_of(*second)
         indexes = [file.index_digest for file in self.files]
-        return digest_of(*second, self.records, sorted((self.roles or {}).items()), indexes)
+        third = digest_of(*second, self.records, sorted((self.roles or {}).items()), indexes)
+        return digest_of(third, "preferences", self.skips_ties) if self.preferences else third
 
     @property
     def content_key(self) -> str:

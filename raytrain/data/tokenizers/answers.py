@@ -34,7 +34,9 @@ class AnswerFinder:
         answers = [example.messages[index] for index in example.answers]
         notes[_EMPTY] += sum(not (each["content"].strip() or "tool_calls" in each) for each in answers)
         try:
-            return self._in_chat(example, notes) if self._has_template else self._in_pair(example)
+            if self._has_template and not example.is_verbatim:
+                return self._in_chat(example, notes)
+            return self._in_pair(example)
         except DataError as error:
             raise DataError(f"{example.place}: {error}" if example.place else str(error)) from None
 

@@ -12,7 +12,7 @@ from typing import Any
 from raytrain.data.sources.notes import quoted
 from raytrain.data.sources.pieces import Message
 from raytrain.data.tokenizers.compat import render_chat
-from raytrain.data.tokenizers.store import StoredTokenizer
+from raytrain.data.tokenizers.store import TURN_END, TURN_START, StoredTokenizer, has_reserved_tokens
 from raytrain.data.tokenizers.text import encoder_of
 from raytrain.errors import DataError
 
@@ -22,6 +22,12 @@ DEFAULT_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
+# ChatML, for a tokenizer that raytrain trained.
+TURNS_TEMPLATE = (
+    f"{{% for message in messages %}}{TURN_START}{{{{ message.role }}}}\n"
+    f"{{{{ message.content }}}}{TURN_END}\n{{% endfor %}}"
+    f"{{% if add_generation_prompt %}}{TURN_START}assistant\n{{% endif %}}"
+)
 MAX_TEMPLATE_SECONDS, MAX_RENDERED_CHARS = 5, 5_000_000  # for one chat
 Span = tuple[int, int]
 
@@ -29,6 +35,8 @@ Span = tuple[int, int]
 def default_template(tokenizer: StoredTokenizer) -> str:
     """It begins with the tokens that the tokenizer puts before any text."""
     encoder = encoder_of(tokenizer)
+    if has_reserved_tokens(encoder.backend):
+        return TURNS_TEMPLATE
     leading = "".join(map(encoder.token, encoder.leading_ids))
     return f"{{{{ {json.dumps(leading)} }}}}{DEFAULT_TEMPLATE}" if leading else DEFAULT_TEMPLATE
 

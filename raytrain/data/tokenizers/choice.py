@@ -1,7 +1,7 @@
 """From what a spec says of its tokenizer to the id of a stored one."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,9 +25,22 @@ from raytrain.data.tokenizers.store import (
     load_pretrained,
     train_bpe,
 )
-from raytrain.errors import DataError
+from raytrain.errors import DataError, SpecError
 from raytrain.spec import Spec
+from raytrain.spec.sections.objectives import TEACHER_KEY
 from raytrain.spec.sections.sources import TrainTokenizer
+
+
+def require_teachers_ids(student: Mapping[str, int], teacher: Mapping[str, int]) -> None:
+    """Each id must stand for the same token in both models, or their predictions cannot be compared."""
+    for token, number in sorted((*student.items(), *teacher.items()), key=lambda pair: pair[1]):
+        if student.get(token) != teacher.get(token):
+            whose = "student's" if student.get(token) == number else "teacher's"
+            raise SpecError.at(
+                TEACHER_KEY,
+                f"its tokenizer is not the student's: only the {whose} has {quoted(token)} as the id "
+                f"{number:,}. A new student takes the teacher's if data.tokenizer is left out",
+            )
 
 
 class TokenizerChooser:
@@ -93,6 +106,9 @@ class TokenizerChooser:
                     f"data.tokenizer is not the tokenizer of model.from, where {quoted(token)} has the id "
                     f"{number:,}. Leave it out to take the model's, or give a copy of that with tokens added"
                 )
+
+    def vocabulary(self, tokenizer_id: str) -> dict[str, int]:
+        return self._tokenizers.get(tokenizer_id).vocabulary
 
     def stop_ids(self, tokenizer_id: str) -> tuple[int, ...]:
         """Those that end a turn in its chat template."""

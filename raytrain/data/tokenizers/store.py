@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
@@ -51,6 +52,8 @@ def _is_harmless(key: str, value: Any) -> bool:
 
 
 END_OF_TEXT = "<|endoftext|>"
+TURN_START, TURN_END, PAD = "<|im_start|>", "<|im_end|>", "<|pad|>"
+RESERVED_TOKENS = (END_OF_TEXT, TURN_START, TURN_END, PAD)  # the first ids of a trained tokenizer
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>", "[SEP]")
 _FACTS, _TEMPLATE = "raytrain.json", "chat_template.jinja"
 _FORMAT_VERSION = 1
@@ -66,6 +69,10 @@ class StoredTokenizer:
     @property
     def definition(self) -> str:
         return self.files["tokenizer.json"]
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return Tokenizer.from_str(self.definition).get_vocab()
 
     @property
     def chat_template(self) -> str | None:
@@ -190,14 +197,22 @@ def train_bpe(texts: Sequence[str], size: int) -> StoredTokenizer:
     split = pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated")
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
+    has_room = size >= 256 + len(RESERVED_TOKENS)
+    reserved = list(RESERVED_TOKENS) if has_room else [END_OF_TEXT]
     trainer = trainers.BpeTrainer(
         vocab_size=size,
-        special_tokens=[END_OF_TEXT],
+        special_tokens=reserved,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator((part for text in texts for part in text.split(END_OF_TEXT)), trainer)
+    any_reserved = re.compile("|".join(map(re.escape, reserved)))
+    tokenizer.train_from_iterator((part for text in texts for part in any_reserved.split(text)), trainer)
     return _from_backend(tokenizer)
+
+
+def has_reserved_tokens(tokenizer: Tokenizer) -> bool:
+    """Whether raytrain trained it, with tokens for the turns of a chat."""
+    return tuple(map(tokenizer.id_to_token, range(len(RESERVED_TOKENS)))) == RESERVED_TOKENS
 
 
 def load_pretrained(name: str) -> StoredTokenizer:
@@ -237,7 +252,7 @@ def _from_backend(tokenizer: Tokenizer) -> StoredTokenizer:
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": end,
         "bos_token": begin,
-        "pad_token": end,
+        "pad_token": PAD if has_reserved_tokens(tokenizer) else end,
     }
     return _stored(tokenizer, end, {"tokenizer_config.json": json.dumps(config, indent=2)})
 

@@ -26,6 +26,9 @@ class InPlaceCheckpoints:
     def base_model(self) -> Path:
         return self._reach(*self._recorder.base_model(self._attempt))
 
+    def teacher(self) -> Path:
+        return self._reach(*self._recorder.teacher(self._attempt))
+
     def scored_model(self, number: int) -> Path:
         return self._reach(*self._recorder.scored_model(self._attempt, number))
 

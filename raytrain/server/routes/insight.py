@@ -100,7 +100,7 @@ def insight_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
     @router.post("/plan", **MEMBER)
     def plan(body: Draft, caller: Who) -> Cost:
         """What the spec would cost on this cluster. Nothing is queued."""
-        spec = control.admitted(parse_submitted_spec(body.spec), caller)
+        spec = control.lineage.expected(control.admitted(parse_submitted_spec(body.spec), caller))
         data = estimate(spec)
         speeds = Timing(store).speeds
         size = job_size(
@@ -137,7 +137,7 @@ def insight_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
     @router.post("/plan/spec", **MEMBER)
     def plan_spec(body: Draft, caller: Who) -> dict[str, Any]:
         """The spec with what follows from the runs that it names."""
-        spec = control.lineage.resolved(parse_submitted_spec(body.spec), caller)
+        spec = control.lineage.expected(control.lineage.resolved(parse_submitted_spec(body.spec), caller))
         return without_preparation_key(spec.to_json())
 
     return router

@@ -6,14 +6,16 @@ from fastapi import APIRouter, Header
 from pydantic import AfterValidator, Field, StrictFloat, StrictInt
 
 from raytrain.control.experiments.command_sweeps import CommandMember, CommandSweep, CommandSweepActions
+from raytrain.control.experiments.pipelines import PlannedPipeline
 from raytrain.control.experiments.sweeps import PlannedMember, SweepActions
 from raytrain.control.kinds.command import CommandSpec
 from raytrain.control.runs.overview import summary_of
 from raytrain.experiments.command_lines import MAX_COMMANDS
+from raytrain.experiments.pipelines import MAX_STAGES
 from raytrain.experiments.searching import MAX_MEMBERS
 from raytrain.server.auth.access import MEMBER, Seen, Who
 from raytrain.server.routes.commands import After, converted
-from raytrain.server.schemas import Body, ClientProvenance, Owned, Position
+from raytrain.server.schemas import Body, ClientProvenance, NewStage, Owned, Position
 from raytrain.spec.loading import as_unicode
 from raytrain.spec.values import Name
 from raytrain.store import Store
@@ -36,6 +38,9 @@ class NewMember(Body):
 class NewSweep(Owned):
     name: Name
     members: Annotated[list[NewMember], Field(min_length=1, max_length=MAX_MEMBERS)]
+    stages: Annotated[list[NewStage], Field(max_length=MAX_STAGES)] = Field(
+        default_factory=list
+    )  # they share
     halving: bool = False
     metric: Name | None = None
     origin: ClientProvenance = Field(default_factory=ClientProvenance)
@@ -71,14 +76,17 @@ class NewCommandSweep(Owned):
 def sweep_routes(store: Store, sweeping: SweepActions, of_commands: CommandSweepActions) -> APIRouter:
     router = APIRouter(prefix="/sweeps", tags=["experiments"])
 
-    def checked(body: NewSweep, caller: Who) -> list[PlannedMember]:
+    def checked(body: NewSweep, caller: Who) -> tuple[list[PlannedMember], PlannedPipeline]:
+        owner = body.owner_for(caller)
+        earlier = sweeping.pipelines.plan([stage.given for stage in body.stages], owner, caller)
         members = [(each.overrides, each.spec, each.written or each.spec) for each in body.members]
-        return sweeping.plan_members(members, body.halving, body.owner_for(caller), caller, body.metric)
+        return sweeping.plan_members(members, body.halving, owner, caller, body.metric, earlier), earlier
 
     @router.post("/plan", **MEMBER)
     def plan_sweep(body: NewSweep, caller: Who) -> SweepCost:
         """Checks every member, and queues nothing."""
-        return sweeping.cost_of(checked(body, caller), body.halving)
+        members, _ = checked(body, caller)
+        return sweeping.cost_of(members, body.halving)
 
     @router.post("", status_code=201, **MEMBER)
     def submit_sweep(
@@ -91,16 +99,14 @@ def sweep_routes(store: Store, sweeping: SweepActions, of_commands: CommandSweep
             if idempotency_key
             else None
         )
-        sweep_id = store.sweeps.made_by(request) or sweeping.submit(
-            body.name,
-            checked(body, caller),
-            body.halving,
-            owner,
-            caller,
-            request,
-            body.metric,
-            body.origin.origin,
-        )
+        sweep_id = store.sweeps.made_by(request)
+        if not sweep_id:
+            with sweeping.pipelines.lock_of(owner):
+                members, earlier = checked(body, caller)
+                origin = body.origin.origin
+                sweep_id = sweeping.submit(
+                    body.name, members, body.halving, owner, caller, request, body.metric, origin, earlier
+                )
         return sweeping.describe(sweep_id)
 
     @router.post("/commands/plan", **MEMBER)

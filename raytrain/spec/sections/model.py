@@ -10,10 +10,10 @@ from pydantic.json_schema import SkipJsonSchema
 from raytrain.spec.families import FAMILIES, Family, FamilyName
 from raytrain.spec.presets import (
     FINE_TUNING,
-    LORA_TUNING,
     PRESETS,
     Defaults,
     continued_pretraining,
+    fine_tuning,
     nearest_preset,
 )
 from raytrain.spec.sections.factories import Buildable, ModelStep, Reference
@@ -28,6 +28,7 @@ from raytrain.spec.values import (
     Section,
     Share,
     Text,
+    Whole,
     derived,
     describe,
     expect,
@@ -74,6 +75,10 @@ class Model(Buildable):
     """A model to fine-tune: a Hub id, a folder, or another run as `RUN`, `RUN@STEP` or `RUN@best`."""
     continued: bool | None = None
     """The pretraining of `from` goes on, so the default rate is a pretraining rate for its size."""
+    keep_layers: Annotated[
+        Annotated[list[Whole], Field(min_length=1, max_length=1000)] | None, Affects.WEIGHTS
+    ] = None
+    """Start from only these blocks of `from`, counted from 0, as a student may from its teacher."""
     preset: Annotated[Literal["nano", "micro", "mini", "small", "medium", "large"], AnyCase] | None = None
     """A named size. The keys below change parts of it. Default: `nano`."""
     parameters: Count | None = Field(default=None, exclude=True)
@@ -125,8 +130,12 @@ class Model(Buildable):
             for key in ("preset", "parameters", *INITS, "vocab_multiple"):
                 if getattr(self, key) is not None:
                     raise Conflict(key, "model.from brings its own shape and weights")
+            if self.keep_layers:
+                self._check_kept_layers(self.keep_layers)
             if self.is_known:
                 self.check()
+        elif self.keep_layers:
+            raise Conflict("keep_layers", "needs a model to take them from: set model.from")
         elif self.inherited:
             raise Conflict("inherited", "needs a model to go on from: set model.from")
         elif self.lora:
@@ -137,6 +146,14 @@ class Model(Buildable):
             for key in filter(lambda key: getattr(self, key), ("preset", *SHAPE)):
                 raise Conflict("parameters", f"it decides the shape, which model.{key} gives already")
         return self
+
+    def _check_kept_layers(self, kept: list[int]) -> None:
+        if kept != sorted(set(kept)):
+            raise Conflict("keep_layers", "give each block once, in rising order")
+        if self.lora:
+            raise Conflict("keep_layers", "an adapter needs the whole model: leave model.lora out")
+        if self.inherited:
+            raise Conflict("keep_layers", "own code built that model, so its blocks are not known")
 
     def check(self) -> None:
         """Once its shape is complete."""
@@ -243,8 +260,10 @@ class Model(Buildable):
 
     @property
     def defaults(self) -> Defaults:
-        if self.continued and self.is_known:
+        if self.base and not self.is_known:
+            return FINE_TUNING
+        if self.continued:
             return continued_pretraining(self.layers, self.hidden)
         if self.base:
-            return LORA_TUNING if self.lora else FINE_TUNING
+            return fine_tuning(self.layers, self.hidden, has_lora=bool(self.lora))
         return PRESETS[self.preset] if self.preset else nearest_preset(self.layers, self.hidden)

@@ -59,6 +59,7 @@ class TrialInput:
     gpu: int | None = None
     threads: int = 1
     room_bytes: int = 0
+    teacher: Path | None = None
 
 
 class _StepResult(NamedTuple):
@@ -130,7 +131,14 @@ class TrialRunner:
     def _learner(self, spec: Spec, plan: StepPlan) -> Learner:
         given = self._input
         learner = build_learner(
-            spec, given.eos_id, self._device, ProcessGroup(), given.weights, given.packed, plan=plan
+            spec,
+            given.eos_id,
+            self._device,
+            ProcessGroup(),
+            given.weights,
+            given.packed,
+            plan=plan,
+            teacher=given.teacher,
         )
         for layer in learner.model.modules():
             if isinstance(layer, torch.nn.Dropout):  # A patch may have added it.

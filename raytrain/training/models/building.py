@@ -1,6 +1,7 @@
 """Models come from `transformers`, so that an export needs no code of ours."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,12 +12,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 from transformers.utils import logging
 
 from raytrain.errors import BadInput
+from raytrain.spec.configs import config_of, spec_of_a_model
+from raytrain.spec.families import FAMILIES
 from raytrain.spec.rope import in_older_spelling
 from raytrain.training.fast.attention import CAUSAL
 
 OUTPUT_PROJECTIONS = ("o_proj", "down_proj", "dense", "dense_4h_to_h", "c_proj")
 # transformers would otherwise load pickles, and fetch kernels from the Hub that no proof has tried.
 WEIGHTS_ONLY: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False, "use_kernels": False}
+_BLOCK_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")  # in a weight's name
 _AS_TRAINED: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": CAUSAL}
 
 
@@ -50,10 +54,15 @@ def build_model(
     return model
 
 
-def load_model(family: str, config: dict[str, Any], folder: Path) -> PreTrainedModel:
+def load_model(
+    family: str, config: dict[str, Any], folder: Path, keep_layers: Sequence[int] | None = None
+) -> PreTrainedModel:
     """The config is the spec's, not the folder's."""
     logging.disable_progress_bar()
-    rows = json.loads((folder / "config.json").read_bytes())["vocab_size"]
+    saved = json.loads((folder / "config.json").read_bytes())
+    rows = saved["vocab_size"]
+    if keep_layers and saved[FAMILIES[family].shape["layers"]] > len(keep_layers):
+        return _load_some_layers(family, config, folder, keep_layers)
     with _blaming_the_spec("load the weights of model.from"):
         answer: Any = AutoModelForCausalLM.from_pretrained(
             folder,
@@ -79,6 +88,29 @@ def load_model(family: str, config: dict[str, Any], folder: Path) -> PreTrainedM
     model.config.name_or_path = ""
     loaded: PreTrainedModel = model
     return loaded
+
+
+def load_unchanged(folder: Path) -> PreTrainedModel:
+    """With the folder's own config, of which only the family's known fields are read."""
+    spec = spec_of_a_model(json.loads((folder / "config.json").read_bytes()))
+    return load_model(spec.model.family, config_of(spec, eos_id=None), folder)
+
+
+def _load_some_layers(
+    family: str, config: dict[str, Any], folder: Path, kept: Sequence[int]
+) -> PreTrainedModel:
+    whole = load_unchanged(folder)
+    if config["vocab_size"] > whole.config.vocab_size:
+        _grow_embeddings(whole, whole.config.vocab_size, config["vocab_size"])
+    weights = whole.state_dict()
+    model = build_model(family, config, seed=0)
+    model.generation_config = whole.generation_config
+
+    def name_in_the_whole(name: str) -> str:
+        return _BLOCK_NUMBER.sub(lambda number: str(kept[int(number[0])]), name, count=1)
+
+    model.load_state_dict({name: weights[name_in_the_whole(name)] for name in model.state_dict()})
+    return model
 
 
 @torch.no_grad()

@@ -86,6 +86,13 @@ def inner_of(model: Any) -> Any:
     return model.inner if isinstance(model, CustomModel) else model
 
 
+def has_a_plain_head(model: Any) -> bool:
+    """Whether its logits are its last hidden states times its output layer, and it has no other loss."""
+    return not isinstance(model, CustomModel) or (
+        model.has_a_stock_head and model.takes_packed_rows and not model.has_a_factory
+    )
+
+
 def heads_of(model: nn.Module, vocab: int) -> list[Tensor]:
     """The weights of its output layers: those outside its blocks that give a value for each token."""
     blocks = [each for each in model.modules() if isinstance(each, compat.GradientCheckpointingLayer)]

@@ -1,12 +1,14 @@
 """What the loop and the step know of a loss."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from raytrain.metrics import Record
+from raytrain.training.process_group import ProcessGroup
 from raytrain.types.fast_paths import StepPlan
 
 if TYPE_CHECKING:  # The speed benchmark runs objectives where only torch and transformers are installed.
@@ -29,11 +31,16 @@ class Objective(nn.Module):
         super().__init__()
         self.model = model
         self.has_sparse_attention = False
+        self.process_group = ProcessGroup()  # The learner sets it.
         self.wants_metrics = False  # The step sets it before a pass whose metrics will be read.
 
     @classmethod
     def from_spec(cls, spec: "Spec", model: Any, plan: StepPlan, packed: bool, eos_id: int | None) -> Self:
         """With `packed`, a row may hold several examples, and tokens that are no targets."""
+        raise NotImplementedError
+
+    def load_teacher(self, folder: Path) -> None:
+        """It is called once, if the spec names a teacher."""
         raise NotImplementedError
 
     @property
@@ -47,6 +54,10 @@ class Objective(nn.Module):
         None stands for all of the step's tokens, and spares the workers an all-reduce.
         """
         return batch, None
+
+    def completed(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """On the host: the rows with all else that a pass reads. Unlike `prepare`, it is no collective."""
+        return rows
 
     def forward(self, rows: Tensor) -> Tensor:
         """A micro-batch's summed loss. It must not wait for the device, or no CUDA graph can replay it."""

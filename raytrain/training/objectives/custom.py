@@ -57,11 +57,15 @@ class CustomLoss(NextToken):
             if shape != targets[has_loss].shape:
                 raise BadInput(f"the loss has the shape {shape}, and needs one value for each token")
             total = losses.sum()
-        aux_loss = getattr(output, "aux_loss", None)
-        if aux_loss is None:
-            return total
-        # The auxiliary loss is a mean, and the step will divide the total by its number of targets.
-        return total + torch.as_tensor(aux_loss).float().sum() * has_loss.sum()
+        return total + auxiliary_loss(output, has_loss.sum())
+
+
+def auxiliary_loss(output: Any, targets: Tensor) -> Tensor:
+    """A model's own is a mean, and the step will divide the total by its number of `targets`."""
+    aux_loss = getattr(output, "aux_loss", None)
+    if aux_loss is None:
+        return torch.zeros((), device=targets.device)
+    return torch.as_tensor(aux_loss).float().sum() * targets
 
 
 def _extras_of(criterion: Callable[..., Tensor]) -> list[str]:

@@ -1,7 +1,7 @@
 """The next token's cross-entropy, fused with the output layer: it holds one chunk's logits at a time."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,12 @@ class FusedLoss(NextToken):
         self.chunk_loss = ChunkLoss(vocab=len(head), trains_head=head.requires_grad)
 
     def forward(self, rows: Tensor) -> Tensor:
+        return self.fused_loss(rows)
+
+    def fused_loss(
+        self, rows: Tensor, per_token: Sequence[Tensor] = (), shared: Sequence[Tensor] = ()
+    ) -> Tensor:
+        """The chunk's loss also gets its part of each of `per_token`, and all of each of `shared`."""
         hidden = self._last_hidden_states(rows)
         targets = targets_of(rows)
         head = self.model.get_output_embeddings().weight
@@ -31,7 +37,10 @@ class FusedLoss(NextToken):
         with torch.autocast(rows.device.type, enabled=False):
             cast_head = head.detach().to(dtype)
             self.keep_for_metrics(hidden, targets, cast_head)
-            return _chunked_loss(hidden, head, _padded(cast_head), targets, self.chunk_loss)
+            shared = [each.to(dtype) for each in shared]
+            return _chunked_loss(
+                hidden, head, padded_head(cast_head), self.chunk_loss, [targets, *per_token], shared
+            )
 
     def validation_sums(self, rows: Tensor) -> Tensor:
         hidden = self._last_hidden_states(rows).detach()
@@ -42,8 +51,8 @@ class FusedLoss(NextToken):
         loss = torch.zeros((), device=rows.device)
         parts = []
         with torch.autocast(rows.device.type, enabled=False):
-            cast_head = _padded(head.detach().to(dtype))
-            for chunk, chunk_targets in _chunks(hidden, targets, vocab, dtype):
+            cast_head = padded_head(head.detach().to(dtype))
+            for chunk, chunk_targets in _copied_chunks(vocab, dtype, hidden, targets):
                 log_probs = _log_probs(chunk, cast_head, vocab)
                 loss += _summed_loss(log_probs, chunk_targets)
                 parts += [
@@ -66,18 +75,21 @@ class ChunkLoss(nn.Module):
         self.vocab = vocab
         self.trains_head = trains_head
 
-    def forward(self, hidden: Tensor, head: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
-        """The loss, its gradient for `hidden`, and that for `head` unless the head is frozen."""
-        has_loss = (targets >= 0)[:, None]
+    def loss_and_gradient(self, log_probs: Tensor, targets: Tensor, *more: Tensor) -> tuple[Tensor, Tensor]:
+        """The summed loss, and its gradient for the logits, which takes the memory of `log_probs`."""
         columns = targets.clamp(min=0)[:, None]
-        log_probs = _log_probs(hidden, head, self.vocab)
         loss = _summed_loss(log_probs, targets)
         # The logits' gradient is the softmax, less 1 at the target.
         grad_logits = log_probs.exp_()
         if torch.compiler.is_compiling():  # A comparison fuses with its neighbours, and a scatter does not.
-            grad_logits = grad_logits - (torch.arange(len(head), device=head.device) == columns).float()
-        else:
-            grad_logits.scatter_(1, columns, grad_logits.gather(1, columns) - 1)
+            ids = torch.arange(grad_logits.shape[1], device=grad_logits.device)
+            return loss, grad_logits - (ids == columns).float()
+        return loss, grad_logits.scatter_(1, columns, grad_logits.gather(1, columns) - 1)
+
+    def forward(self, hidden: Tensor, head: Tensor, targets: Tensor, *more: Tensor) -> tuple[Tensor, ...]:
+        """The loss, its gradient for `hidden`, and that for `head` unless the head is frozen."""
+        has_loss = (targets >= 0)[:, None]
+        loss, grad_logits = self.loss_and_gradient(_log_probs(hidden, head, self.vocab), targets, *more)
         grad_logits = grad_logits.to(hidden.dtype)
         hidden_grad = (grad_logits @ head) * has_loss
         if not self.trains_head:
@@ -94,13 +106,19 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, cast_head: Tensor, targets: Tensor, chunk_loss: ChunkLoss
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        cast_head: Tensor,
+        chunk_loss: ChunkLoss,
+        per_token: Sequence[Tensor],
+        shared: Sequence[Tensor],
     ) -> Tensor:
         total = torch.zeros((), device=hidden.device)
         hidden_grads = []
         head_grad = torch.zeros_like(head) if chunk_loss.trains_head else None
-        for chunk, chunk_targets in _chunks(hidden.detach(), targets, len(head), cast_head.dtype):
-            loss, *gradients = chunk_loss(chunk, cast_head, chunk_targets)
+        for chunk, *of_its_tokens in _copied_chunks(len(head), cast_head.dtype, hidden.detach(), *per_token):
+            loss, *gradients = chunk_loss(chunk, cast_head, *of_its_tokens, *shared)
             total += loss
             hidden_grads.append(gradients[0])
             if head_grad is not None:
@@ -113,7 +131,7 @@ class _ChunkedLoss(torch.autograd.Function):
         hidden_grad, head_grad = ctx.saved_tensors
         if head_grad is not None:
             head_grad = head_grad * factor
-        return hidden_grad * factor, head_grad, None, None, None
+        return hidden_grad * factor, head_grad, None, None, None, None
 
 
 _chunked_loss: Callable[..., Tensor] = _ChunkedLoss.apply
@@ -123,19 +141,23 @@ def _autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
-def _padded(head: Tensor) -> Tensor:
+def padded_head(head: Tensor) -> Tensor:
     missing_rows = -len(head) % VOCAB_MULTIPLE[head.device.type]
     return functional.pad(head, (0, 0, 0, missing_rows)) if missing_rows else head
 
 
-def _chunks(
-    hidden: Tensor, targets: Tensor, vocab: int, dtype: torch.dtype
-) -> Iterator[tuple[Tensor, Tensor]]:
-    most_tokens = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS[hidden.device.type] // vocab)
-    count = math.ceil(len(hidden) / most_tokens)
-    for chunk, chunk_targets in zip(hidden.chunk(count), targets.chunk(count), strict=True):
-        # They are copied because compiled code tells views apart by their offsets, and would recompile.
-        yield chunk.to(dtype, copy=True), chunk_targets.clone()
+def chunks_of(vocab: int, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Cuts each tensor alike, into as few tokens at a time as keep their logits small."""
+    first = per_token[0]
+    most_tokens = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS[first.device.type] // vocab)
+    count = max(1, math.ceil(len(first) / most_tokens))
+    return zip(*(each.chunk(count) for each in per_token), strict=True)
+
+
+def _copied_chunks(vocab: int, dtype: torch.dtype, *per_token: Tensor) -> Iterator[list[Tensor]]:
+    """Compiled code tells views apart by their offsets, and would recompile for each."""
+    for chunk in chunks_of(vocab, *per_token):
+        yield [each.to(dtype if each.is_floating_point() else each.dtype, copy=True) for each in chunk]
 
 
 def _log_probs(hidden: Tensor, head: Tensor, vocab: int) -> Tensor:

@@ -17,6 +17,7 @@ from raytrain.data.sources.pieces import Example, Piece, record_pieces, text_pie
 from raytrain.data.sources.readers import columnar, extents, json_files, streams, tables, tokenized, version1
 from raytrain.data.sources.readers.columns import TextPicker
 from raytrain.data.sources.readers.examples import ExamplePicker
+from raytrain.data.sources.readers.preferences import PreferencePicker
 from raytrain.data.sources.readers.records import (
     HEAD_CHARS,
     HEAD_RECORDS,
@@ -122,6 +123,8 @@ def rows_of(file: PinnedFile, pick: Picker, corpus: Corpus) -> Rows:
 def _picker(corpus: Corpus) -> Picker:
     if corpus.preparation == 1:
         return (version1.RecordExample if corpus.examples else version1.RecordText)(corpus.column)
+    if corpus.preferences:
+        return PreferencePicker(corpus)
     return (ExamplePicker if corpus.examples else TextPicker)(corpus)
 
 

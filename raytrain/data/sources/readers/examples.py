@@ -86,7 +86,7 @@ def advice_on_examples(columns: dict[str, list[Any]]) -> str | None:
         is_whole = any(is_chat(value) and len(as_list(value)) > 1 for value in columns[chosen])
         keys = f'prompt: "{{{prompt}}}", completion: "{{{chosen}}}"'
         keys = keys if prompt and not is_whole else f"column: {chosen}"
-        return f"raytrain does not train on preferences. To learn the chosen answers, set `{keys}`"
+        return f"It holds preferences: add a `dpo` section. To learn only the chosen answers, set `{keys}`"
     chats = [name for name in names if holds_messages(columns[name])]
     return f"Set `column: {chats[0]}` on the source" if chats else None
 
@@ -129,6 +129,10 @@ class ExamplePicker:
             yield from doubts_about(example.messages, self._corpus)
             yield from _unused(record, used, example, self._is_chosen)
             yield example if example.answers else Note("no answer has a weight, so it is left out", "example")
+
+    def example_in(self, record: dict[str, Any], place: str) -> Example:
+        """For one record that stands alone."""
+        return _checked(self._example(record, self._form([record], place), False, place), record)
 
     def _form(self, sample: list[Any], place: str) -> _Form:
         if self._prompt and self._completion:
@@ -219,7 +223,7 @@ def _checked(example: Example, record: dict[str, Any]) -> Example:
         roles = listed(list(dict.fromkeys(message["role"] for message in messages)))
         raise DataError(
             f"{place}: the chat has no message from the assistant, so there is nothing to learn. "
-            f"Its roles are: {roles}{'. raytrain does not train on preferences' * ('rejected' in record)}"
+            f"Its roles are: {roles}{'. For preferences, add a `dpo` section' * ('rejected' in record)}"
         )
     if example.tools or any(len(message) > 2 for message in messages):
         require_text(json.dumps([messages, example.tools], ensure_ascii=False, default=str), place)

@@ -33,8 +33,12 @@ export function Preview({ preview }) {
   const [source] = preview.sources;
   // The cost has already said how often the data is repeated.
   const warnings = preview.warnings.filter((warning) => !warning.includes(" is repeated "));
-  const documents = source.documents.map(
-    ({ stretches }) => html`<pre class="card">${stretches.slice(0, MAX_STRETCHES).map(markedText)}</pre>`,
+  const card = ({ stretches }) =>
+    html`<pre class="card">${stretches.slice(0, MAX_STRETCHES).map(markedText)}</pre>`;
+  const documents = source.documents.map((document) =>
+    document.rejected
+      ? html`<p class="quiet">Chosen</p>${card(document)}<p class="quiet">Rejected</p>${card(document.rejected)}`
+      : card(document),
   );
   return html`
     <h2>What the model sees</h2>

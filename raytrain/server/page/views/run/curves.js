@@ -12,6 +12,8 @@ import { useZoomedCurve } from "./zoom.js";
 const LOSS_CHART = { title: "Loss", lines: { loss: "training", val_loss: "validation" } };
 const USUAL_CHARTS = [
   { title: "Token accuracy", lines: { accuracy: "training", val_accuracy: "validation" } },
+  { title: "Reward accuracy", lines: { reward_accuracy: "training", val_reward_accuracy: "validation" } },
+  { title: "Reward margin", lines: { reward_margin: "training", val_reward_margin: "validation" } },
   { title: "Gradient norm", lines: { grad_norm: "" } },
   { title: "Learning rate", lines: { lr: "" } },
   { title: "Tokens/s", lines: { tokens_per_second: "" } },

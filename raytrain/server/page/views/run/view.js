@@ -15,6 +15,7 @@ import { Attempts, FastPaths, Output, Provenance, Readings, TimeSpent } from "./
 import { DownloadForm } from "./download.js";
 import { Heading } from "./heading.js";
 import { LabelForm, Labels } from "./labels.js";
+import { Lineage } from "./lineage.js";
 import { Log } from "./log.js";
 import { PromptBox } from "./prompt.js";
 import { PublishForm } from "./publish.js";
@@ -85,6 +86,7 @@ export function RunView({ reference }) {
   return html`
     <${Heading} run=${run} checkpoints=${checkpoints} onToggleForm=${toggleForm} onChanged=${refresh} />
     <${Labels} run=${run} />
+    <${Lineage} lineage=${provenance.lineage} heldUp=${run.holds_up} />
     ${provenance.reproduction && html`<p>${format.sentence(provenance.reproduction.message)}</p>`}
     <${KeyFigures} run=${run} diagnosis=${diagnosis} />
     <${Findings} insight=${insight} />
