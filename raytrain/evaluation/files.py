@@ -11,8 +11,9 @@ from raytrain.data.sources.readers.records import Records, Rows, field, named
 from raytrain.data.sources.recipes import Corpus
 from raytrain.errors import DataError
 from raytrain.evaluation.forms import ADVICE, Fields, UnclearTask, fields_of, refuse_dropped_fields
-from raytrain.evaluation.questions import Question, read_questions
+from raytrain.evaluation.questions import Question, draw_shots, read_questions
 from raytrain.evaluation.tasks import Item, ReadTask, loaded, require_small
+from raytrain.evaluation.written import read_written
 from raytrain.spec.sections.evaluation import Scored, Task
 from raytrain.utils.formatting import plural
 
@@ -41,9 +42,11 @@ def fields_in(task: Task, corpus: Corpus) -> Fields | None:
 def read_files(task: Task, corpus: Corpus, settings: Scored) -> ReadTask:
     fields = fields_in(task, corpus)
     if settings.shots and (fields is None or fields.form == "pairs"):
-        raise DataError(f"{corpus.location}: shots are for choices and last words, and this has neither")
+        raise DataError(f"{corpus.location}: shots are for items with a right answer, and these have none")
     if fields is None:
         return _read_corpus(task, corpus, settings)
+    if fields.form == "written":
+        return read_written(task, fields, records_of(corpus), corpus, settings)
     limit = None if settings.shots else settings.limit  # Shots are drawn from the whole file.
     pool = read_questions(task, fields, records_of(corpus), limit, corpus.location)
     questions = pool[: settings.limit]
@@ -73,17 +76,9 @@ def _small(items: Iterator[Item], name: str) -> list[Item]:
 def _with_shots(
     questions: list[Question], pool: list[Question], settings: Scored, name: str
 ) -> Iterator[Item]:
-    """They come by the draws of lm-eval. None is the item, nor a copy of it with other wrong choices."""
-    shots = settings.shots or 0
     rng = random.Random(settings.seed)
     for question in questions:
-        drawn = rng.sample(pool, min(len(pool), shots + 1))
-        drawn = [each for each in drawn if each.solved != question.solved][:shots]
-        if len(drawn) < shots:
-            others = [each for each in pool if each.solved != question.solved]
-            if len(others) < shots:
-                raise DataError(f"{name}: {shots} shots take {shots + 1} different items")
-            drawn = rng.sample(others, shots)
+        drawn = draw_shots(question, pool, settings.shots or 0, rng, name)
         solved = "".join("".join(each.solved) + "\n\n" for each in drawn)
         requests = [(solved + context, answer) for context, answer in question.requests]
         yield Item(requests, question.gold, question.lengths)
@@ -99,7 +94,7 @@ def _read_corpus(task: Task, corpus: Corpus, settings: Scored) -> ReadTask:
 
 def _require_only_text(task: Task, corpus: Corpus, first_place: str, limit: int | None) -> None:
     if first_example(corpus, required=False):
-        raise UnclearTask(f"{first_place}: chats and prompts are scored as a spec's data.test")
+        raise UnclearTask(f"{first_place}: chats are scored as a spec's data.test")
     try:
         opening = next(next(parts_of(corpus)).pieces(), None)
     except DataError as error:

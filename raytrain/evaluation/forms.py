@@ -12,18 +12,21 @@ from raytrain.data.sources.readers.examples import METADATA
 from raytrain.data.sources.readers.records import columns_of, listed, named
 from raytrain.errors import DataError
 from raytrain.evaluation.tasks import Form
-from raytrain.spec.sections.evaluation import QUESTION_KEYS, Task
+from raytrain.spec.sections.evaluation import QUESTION_KEYS, WRITING_KEYS, Task
 
 SCORES = "target_scores"  # BIG-bench's choices, each with whether it is right
 _QUERIES = ("query", "question", "input", "prompt", "context", "ctx", "goal", "sentence", "premise", "text")
 _CHOICES = ("choices", "options", "endings", "candidates", SCORES)
 _GOLDS = ("gold", "label", "answer", "answerkey", "answer_index", "answer_idx", "correct", "target")
+_PROMPTS = ("prompt", "question", "query", "problem", "instruction", "input", "messages")
+_ANSWERS = ("answer", "answers", "target", "completion", "response", "output")
 _PAIR = ("sentence_good", "sentence_bad")
 _NUMBERED_CHOICE = re.compile(r"(choice|option|sol|ending|answer)_?(\d{1,3}|[a-z])", re.IGNORECASE)
 _PROSE = re.compile(rf"\S\s+\S+\s+\S|[{UNSPACED}]{{4}}")
 ADVICE = (
-    "A task's records have query + choices + gold, or context + continuation, or context_options + "
-    "continuation + gold, or sentence_good + sentence_bad, or a text. The task's keys name other fields, "
+    "A task's records have query + choices + gold, or prompt + answer, or context + continuation, or "
+    "context_options + continuation + gold, or sentence_good + sentence_bad, or a text. The task's keys "
+    "name other fields, "
     "as in `--on '{path: FILE, query: a, choices: [b, c], gold: d}'`, and `column` makes it a corpus"
 )
 
@@ -40,11 +43,12 @@ class Fields:
     contexts: str | Sequence[str] | None = None
     continuation: str | None = None
     gold: str | None = None
+    answer: str | None = None
 
     @property
     def names(self) -> list[str]:
         names = []
-        for given in (self.query, self.choices, self.contexts, self.continuation, self.gold):
+        for given in (self.query, self.choices, self.contexts, self.continuation, self.gold, self.answer):
             if isinstance(given, str):
                 names += columns_of(given) or [given]
             else:
@@ -58,7 +62,8 @@ def fields_of(task: Task, record: Any, place: str) -> Fields | None:
     names = (
         [name for name in record if name.strip().lower() not in ignored] if isinstance(record, dict) else []
     )
-    has_keys = any(getattr(task, key) for key in QUESTION_KEYS if key != "delimiter")
+    asks_for_writing = any(getattr(task, key) is not None for key in WRITING_KEYS)
+    has_keys = asks_for_writing or any(getattr(task, key) for key in QUESTION_KEYS if key != "delimiter")
     pair = [name for name in (named(wanted, names) for wanted in _PAIR) if name]
     if len(pair) == 2 and not has_keys:
         return Fields("pairs", choices=pair)
@@ -68,6 +73,15 @@ def fields_of(task: Task, record: Any, place: str) -> Fields | None:
     continuation = task.continuation or named("continuation", names)
     contexts = task.contexts or named("context_options", names)
     choices = task.choices or _first(_CHOICES, names) or _columns_of_choices(names)
+    prompt = task.query or _first(_PROMPTS, names) or (query if asks_for_writing else None)
+    answer = task.answer or _first(_ANSWERS, names)
+    if prompt and answer and (asks_for_writing or not (choices or contexts or continuation or task.gold)):
+        return Fields("written", prompt, answer=answer)
+    if asks_for_writing:
+        raise UnclearTask(
+            f"{place}: a record with {listed(names)} has no prompt and answer. "
+            "The task's `query` and `answer` name their fields"
+        )
     if contexts and continuation and gold and not task.choices:
         return Fields("choices", contexts=contexts, continuation=continuation, gold=gold)
     if isinstance(choices, str) and choices.lower() == SCORES and not task.gold:

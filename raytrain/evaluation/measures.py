@@ -11,7 +11,16 @@ import numpy as np
 from raytrain.evaluation.encoding import Array, Encoded, first_requests
 from raytrain.evaluation.tasks import LoadedTask
 from raytrain.types.comparisons import CONFIDENCE
-from raytrain.types.scores import HIGHER_IS_BETTER, Difference, Measured, PinnedMean, PinnedTask, Score
+from raytrain.types.scores import (
+    EXACT_MATCH,
+    Difference,
+    Measured,
+    PinnedMean,
+    PinnedTask,
+    Score,
+    is_higher_better,
+    is_share,
+)
 
 _QUANTILE = (1 + CONFIDENCE) / 2
 _MAX_LOG = 700  # whose exponential is still a float
@@ -55,9 +64,11 @@ def measure(
     else:
         samples, chance = _answers(task, firsts, by_request, missed, tokens, vocab)
     means = {name: sample.mean for name, sample in samples.items()}
-    found = {name: _interval(name, sample) for name, sample in samples.items()}
+    found = {name: interval_of(name, sample) for name, sample in samples.items()}
     is_one_document = task.form == "corpus" and len(task.items) == 1  # its windows then stand for documents
-    if is_one_document and (windows := _interval("loss", ItemValues(-logs / encoded.tokens, encoded.tokens))):
+    if is_one_document and (
+        windows := interval_of("loss", ItemValues(-logs / encoded.tokens, encoded.tokens))
+    ):
         factor = tokens.sum() / sizes.sum() / math.log(2)
         found = {"loss": windows, "bits_per_byte": (windows[0] * factor, windows[1] * factor)}
     intervals = {name: _possible(name, each) for name, each in found.items() if each}
@@ -74,7 +85,7 @@ def measure(
         intervals=intervals if is_finite else {},
         chance={name: float(value) for name, value in chance.items()},
     )
-    return Measured(score, _packed(samples if is_finite else {}))
+    return Measured(score, packed(samples if is_finite else {}))
 
 
 def _possible(name: str, interval: tuple[float, float]) -> tuple[float, float]:
@@ -116,8 +127,8 @@ def mean_of(parts: Sequence[Measured], pinned: PinnedMean) -> Measured:
             values, np.concatenate([each.weights / each.weights.sum() for each in of_parts])
         )
         interval = (
-            _interval(name, samples[name])
-            if name.startswith("acc")
+            interval_of(name, samples[name])
+            if is_share(name)
             else _interval_of_mean(scores, name, means[name])
         )
         if interval:
@@ -137,7 +148,7 @@ def mean_of(parts: Sequence[Measured], pinned: PinnedMean) -> Measured:
         mean_of=[score.label for score in scores],
         seen_in_training=sum(seen) if len(seen) == len(scores) else None,
     )
-    return Measured(score, _packed(samples))
+    return Measured(score, packed(samples))
 
 
 def _interval_of_mean(scores: Sequence[Score], name: str, mean: float) -> tuple[float, float] | None:
@@ -171,15 +182,15 @@ def _answers(
     return {name: ItemValues(each, weights) for name, each in values.items()}, chance
 
 
-def _interval(name: str, sample: ItemValues) -> tuple[float, float] | None:
+def interval_of(name: str, sample: ItemValues) -> tuple[float, float] | None:
     """Wilson's for a share, which holds near 0 too, and Student's for any other mean."""
     mean = sample.mean
-    if not name.startswith("acc"):
+    if not is_share(name):
         margin = _margin(sample.deviations)
         return None if margin is None else (mean - margin, mean + margin)
     spread = NormalDist().inv_cdf(_QUANTILE) ** 2 * (sample.weights**2).sum() / sample.weights.sum() ** 2
     margin = math.sqrt(spread * max(0.0, mean * (1 - mean)) + spread**2 / 4)
-    low, high = ((mean + spread / 2 + sign * margin) / (1 + spread) for sign in (-1, 1))
+    low, high = (float((mean + spread / 2 + sign * margin) / (1 + spread)) for sign in (-1, 1))
     return max(0.0, min(low, mean)), min(1.0, max(high, mean))
 
 
@@ -191,14 +202,15 @@ def _margin(deviations: Array) -> float | None:
     return float(stdtrit(count - 1, _QUANTILE)) * math.sqrt((deviations**2).sum() * count / (count - 1))
 
 
-def _packed(samples: Mapping[str, ItemValues]) -> bytes:
+def packed(samples: Mapping[str, ItemValues], **others: Array) -> bytes:
     file = io.BytesIO()
-    np.savez_compressed(file, **{name: np.array(each, np.float32) for name, each in samples.items()})  # type: ignore[arg-type]
+    arrays = {name: np.array(each, np.float32) for name, each in samples.items()}
+    np.savez_compressed(file, **arrays, **others)  # type: ignore[arg-type]
     return file.getvalue()
 
 
 def main_metric(score: Score) -> str:
-    return "acc" if "acc" in score.metrics else "bits_per_byte"
+    return next((name for name in ("acc", EXACT_MATCH) if name in score.metrics), "bits_per_byte")
 
 
 def difference(first: Measured, second: Measured, metric: str, names: tuple[str, str]) -> Difference | None:
@@ -211,10 +223,10 @@ def difference(first: Measured, second: Measured, metric: str, names: tuple[str,
     a, b = (ItemValues(*each[metric].astype(float)) for each in (ours, theirs))
     if (margin := _margin(a.deviations - b.deviations)) is None:
         return None
-    if metric.startswith("acc") and a.mean != b.mean and np.ptp(a.values - b.values) == 0:
+    if is_share(metric) and a.mean != b.mean and np.ptp(a.values - b.values) == 0:
         # One model wins every item, so they show no spread. This is the exact bound on the share it may lose.
         margin = 2 * (1 - (1 - _QUANTILE) ** (1 / len(a.values)))
-    sign = 1 if metric in HIGHER_IS_BETTER else -1
+    sign = 1 if is_higher_better(metric) else -1
     lead, leads = sign * (a.mean - b.mean), sign * (a.values - b.values)
     return Difference(
         first=names[0],

@@ -1,11 +1,12 @@
 """A task's records as questions, each with its answers and the right one."""
 
 import ast
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from string import ascii_uppercase
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from raytrain.data.sources.notes import quoted
 from raytrain.data.sources.readers.json_files import SPELLING_DECODER
@@ -64,6 +65,26 @@ def read_questions(task: Task, fields: Fields, rows: Rows, limit: int | None, na
     return [read.question._replace(gold=read.golds[way]) for read in taken]
 
 
+class _Solved(Protocol):
+    @property
+    def solved(self) -> tuple[str, str]: ...
+
+
+Solved = TypeVar("Solved", bound=_Solved)
+
+
+def draw_shots(item: Solved, pool: list[Solved], shots: int, rng: random.Random, name: str) -> list[Solved]:
+    """They come by the draws of lm-eval. None is the item, nor a copy of it with other wrong choices."""
+    drawn = rng.sample(pool, min(len(pool), shots + 1))
+    drawn = [each for each in drawn if each.solved != item.solved][:shots]
+    if len(drawn) == shots:
+        return drawn
+    others = [each for each in pool if each.solved != item.solved]
+    if len(others) < shots:
+        raise DataError(f"{name}: {shots} shots take {shots + 1} different items")
+    return rng.sample(others, shots)
+
+
 def _only_way(reader: "_Reader", taken: list[_Read], later: Iterator[_Read], name: str) -> str:
     """Records past the limit are read too while there is a doubt, so that a limit changes no answer."""
     readings = {way: tuple(read.golds[way] for read in taken) for way in reader.ways}
@@ -82,7 +103,7 @@ class _Reader:
 
     def read(self, record: Any, place: str) -> _Read:
         fields = self._fields
-        context = self._query(record, place)
+        context = query_in(record, fields.query, place) if fields.query else ""
         choices: _Choices | None
         if fields.choices:
             choices = _choices_in(
@@ -91,7 +112,7 @@ class _Reader:
             contexts, answers = self._around(context, choices.texts)
         else:
             assert fields.continuation
-            answer = _text(_value(record, fields.continuation, place), fields.continuation, place)
+            answer = text_in(value_in(record, fields.continuation, place), fields.continuation, place)
             choices = _choices_in(record, fields.contexts, "context", place) if fields.contexts else None
             contexts = choices.texts if choices else [context]
             answers = [answer] * len(contexts)
@@ -100,19 +121,9 @@ class _Reader:
         scored = "\n".join([context, *("".join(request) for request in question.requests)])
         refuse_dropped_fields(self._task, fields, record, scored, place)
         if choices and fields.gold:
-            return _Read(question, self._golds(_value(record, fields.gold, place), choices, place))
+            return _Read(question, self._golds(value_in(record, fields.gold, place), choices, place))
         gold = _best_scored(record, fields.choices, place) if isinstance(fields.choices, str) else 0
         return _Read(question, dict.fromkeys(_WAYS, gold))
-
-    def _query(self, record: Any, place: str) -> str:
-        query = self._fields.query
-        if query is None:
-            return ""
-        for name in columns_of(query):
-            _value(record, name, place)
-        if columns_of(query):
-            return filled(query, record, place)
-        return require_text(_spelled(_value(record, query, place)), place)
 
     def _around(self, context: str, choices: list[str]) -> tuple[list[str], list[str]]:
         """Winogrande's choices fill a blank, and what follows that is scored."""
@@ -164,7 +175,16 @@ class _Reader:
         return number is not None and not isinstance(self._fields.choices or self._fields.contexts, str)
 
 
-def _value(record: Any, name: str, place: str) -> Any:
+def query_in(record: Any, query: str, place: str) -> str:
+    """`query` is a field, or a template."""
+    for name in columns_of(query):
+        value_in(record, name, place)
+    if columns_of(query):
+        return filled(query, record, place)
+    return require_text(_spelled(value_in(record, query, place)), place)
+
+
+def value_in(record: Any, name: str, place: str) -> Any:
     value = field(record, name)
     if value is None:
         raise DataError(f'{place}: no "{name}", which the task needs')
@@ -176,7 +196,7 @@ def _spelled(value: Any) -> Any:
     return str(value) if is_number else value
 
 
-def _text(value: Any, what: str, place: str) -> str:
+def text_in(value: Any, what: str, place: str) -> str:
     text = require_text(_spelled(value), f"{place}, {what}")
     if not text.strip():
         raise DataError(f"{place}: {what} is empty")
@@ -193,7 +213,7 @@ def _whole_number(value: Any) -> int | None:
     return None
 
 
-def _from_a_cell(value: Any) -> Any:
+def from_a_cell(value: Any) -> Any:
     """A table holds a list as JSON, or as pandas writes one of texts."""
     if not isinstance(value, str):
         return value
@@ -213,11 +233,11 @@ def _choices_in(record: Any, names: str | Sequence[str], what: str, place: str) 
         values = [field(record, name) for name in names]
         while len(values) > 2 and values[-1] in (None, ""):  # A table has columns for its longest item.
             values.pop()
-        values = [_value(record, name, place) for name in names[: len(values)]]
+        values = [value_in(record, name, place) for name in names[: len(values)]]
         if names[0].strip().endswith("0"):
             labels = [str(number) for number in range(len(values))]
     else:
-        values = _from_a_cell(_value(record, names, place))
+        values = from_a_cell(value_in(record, names, place))
         if isinstance(values, dict) and isinstance(values.get("text"), list):  # as in ARC
             labels = list(map(str, values.get("label") or labels))
             values = values["text"]
@@ -228,7 +248,9 @@ def _choices_in(record: Any, names: str | Sequence[str], what: str, place: str) 
             values = list(values.values())
     if not isinstance(values, list) or not 2 <= len(values) <= MAX_CHOICES:
         raise DataError(f"{place}: {names} is a list of 2 to {MAX_CHOICES:,} texts")
-    return _Choices([_text(value, f"{what} {number}", place) for number, value in enumerate(values)], labels)
+    return _Choices(
+        [text_in(value, f"{what} {number}", place) for number, value in enumerate(values)], labels
+    )
 
 
 def _are_scores(choices: dict[str, Any]) -> bool:
@@ -238,7 +260,7 @@ def _are_scores(choices: dict[str, Any]) -> bool:
 
 
 def _best_scored(record: Any, name: str, place: str) -> int:
-    choices = _from_a_cell(_value(record, name, place))
+    choices = from_a_cell(value_in(record, name, place))
     scores = list(choices.values()) if isinstance(choices, dict) else []
     if scores.count(1) != 1 or scores.count(0) != len(scores) - 1:
         raise DataError(f"{place}: {name} must give 1 to one choice, and 0 to each of the others")

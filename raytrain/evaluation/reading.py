@@ -37,6 +37,11 @@ def read_task(task: Task, settings: Scored, access: AccessPolicy | None = None) 
             f"{task.location}: some of its files are questions and some a corpus, so they have no mean. "
             "Name them apart, or leave some out with `exclude`"
         )
+    if len({read.task.form == "written" for read in parts.values()}) > 1:
+        raise UnclearTask(
+            f"{task.location}: only some of its files have answers to be written, so they have no mean. "
+            "Name them apart, or leave some out with `exclude`"
+        )
     return parts
 
 

@@ -1,11 +1,11 @@
-"""A task, brought to one form: texts whose likelihood is asked for. It is kept under its hash."""
+"""A task, brought to one form: texts whose likelihood is asked for, or prompts. It is kept under its hash."""
 
 import hashlib
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from raytrain.errors import Damage, DataError, NewerFormat
 from raytrain.utils.files import sync, write_atomically
@@ -15,7 +15,7 @@ TASK_VERSION = 2  # of the rules too: it is part of the hash, so a new one reuse
 TASK_FILE = "task.json"
 MAX_CHARS, MAX_ITEMS = 64 * 2**20, 500_000
 MAX_NAMED_CHARS = 4 * MAX_CHARS  # for a task of lm-eval: MMLU repeats its shots for each of four choices
-Form = Literal["corpus", "choices", "pairs", "last_word"]
+Form = Literal["corpus", "choices", "pairs", "last_word", "written"]
 
 
 class Item(Struct, array_like=True):
@@ -31,11 +31,64 @@ class Item(Struct, array_like=True):
         return sum(len(context) + len(continuation) for context, continuation in self.requests)
 
 
+class Filter(Struct, omit_defaults=True):
+    """One step from what a model wrote to what is compared."""
+
+    kind: Literal["regex", "strip", "lower", "upper"]
+    pattern: str = ""
+    which: int = 0  # of its matches
+    fallback: str | None = None  # for a text without one
+
+
+class Check(Struct, omit_defaults=True):
+    """How a written answer is held against the right ones."""
+
+    filters: list[Filter]
+    by_number: bool = False  # The last number in each is compared, by its value.
+    strips_the_answer: bool = False
+    ignored_patterns: list[str] = []
+    ignores_case: bool = False
+    ignores_punctuation: bool = False
+    ignores_digits: bool = False
+
+    @property
+    def takes_the_whole_text(self) -> bool:
+        return not self.by_number and all(step.kind != "regex" for step in self.filters)
+
+
+class Rules(Struct):
+    checks: dict[str, Check]  # by their metrics
+    plain_stops: list[str]  # the texts that end an answer
+    chat_stops: list[str]
+    max_tokens: int | None
+
+
+class Prompt(Struct, array_like=True):
+    question: str  # without shots
+    answers: list[str]  # Any of them is right.
+    chat: list[dict[str, Any]] | None  # with shots. Its item has the same as plain text.
+    rules: int = 0  # Each task of a group has its own.
+
+
+class Writing(Struct):
+    """What a task of written answers has beside its items."""
+
+    prompts: list[Prompt]  # one for each item
+    rules: list[Rules]
+    as_chat: bool | None  # None leaves it to the model.
+
+
 class LoadedTask(Struct):
     form: Form
     items: list[Item]
     context: int  # the most tokens that a model sees
     version: int = TASK_VERSION
+    writing: Writing | UnsetType = UNSET  # It is left out when unset, so other tasks keep their hashes.
+
+
+def writing_of(task: LoadedTask) -> Writing:
+    assert isinstance(task.writing, Writing)
+    return task.writing
 
 
 class ReadTask(Struct, array_like=True):

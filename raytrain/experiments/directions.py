@@ -3,7 +3,7 @@
 import re
 
 from raytrain.metrics import METRICS, is_score
-from raytrain.types.scores import HIGHER_IS_BETTER
+from raytrain.types.scores import is_higher_better
 
 MAX, MIN = "max:", "min:"
 _HIGHER = re.compile(
@@ -24,8 +24,10 @@ def direction_of(measure: str) -> str | None:
     """Returns MAX, MIN, or None if the name does not tell."""
     if measure.startswith((MAX, MIN)):
         return measure[: len(MAX)]
-    if is_score(measure) and measure.rpartition("/")[2] in (*HIGHER_IS_BETTER, "bits_per_byte"):
-        return MIN if measure.endswith("bits_per_byte") else MAX
+    if is_score(measure) and is_higher_better(measure.rpartition("/")[2]):
+        return MAX
+    if is_score(measure) and measure.endswith("/bits_per_byte"):
+        return MIN
     if measure.partition("/")[0] in METRICS:  # The rest names a source, as in `val_loss/books`.
         measure = measure.partition("/")[0]
     words = [word for word in re.findall(r"[a-z0-9]+", measure.lower()) if not _QUALIFIER.fullmatch(word)]

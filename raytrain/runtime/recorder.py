@@ -161,9 +161,9 @@ class Recorder:
     def listing(self, folder: Path) -> Listed:
         return self._listed(self._home.root / folder)
 
-    def own_scoring(self, attempt: AttemptId) -> tuple[Scoring | None, str | None]:
-        """What a training run scores itself on, and its tokenizer."""
-        return self._store.scores.scoring_of(attempt.run), self._plan(attempt).tokenizer
+    def own_scoring(self, attempt: AttemptId) -> tuple[Scoring | None, DataPlan]:
+        """What a training run scores itself on, and the plan that names its tokenizer."""
+        return self._store.scores.scoring_of(attempt.run), self._plan(attempt)
 
     def note_own_score(
         self, attempt: AttemptId, step: int, task: PinnedTask, measured: Measured

@@ -242,3 +242,8 @@ def as_on_the_cpu(spec: Spec) -> Spec:
     if train.precision == "auto":
         train.precision = "fp32"
     return spec.model_copy(update={"train": train})
+
+
+def kv_cache_budget(parameters: int) -> int:
+    """The bytes for a batch of written answers. Past the weights' own size, a larger batch gains little."""
+    return max(2**27, 4 * parameters)

@@ -1,13 +1,25 @@
 """A model's scores on a task, and what a run has pinned in order to make them."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-HIGHER_IS_BETTER = ("acc", "acc_norm", "log_likelihood")
-SCORE_METRICS = (*HIGHER_IS_BETTER, "perplexity", "loss", "bits_per_byte")
+EXACT_MATCH = "exact_match"  # A task of lm-eval with further filters also has `exact_match_FILTER`.
 CURVE_PREFIX = "eval/"
+
+
+def is_share(metric: str) -> bool:
+    """Whether it is the share of a task's items that are right."""
+    return metric in ("acc", "acc_norm", EXACT_MATCH) or metric.startswith(f"{EXACT_MATCH}_")
+
+
+def is_score_metric(metric: str) -> bool:
+    return is_share(metric) or metric in ("log_likelihood", "perplexity", "loss", "bits_per_byte")
+
+
+def is_higher_better(metric: str) -> bool:
+    return is_share(metric) or metric == "log_likelihood"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +40,8 @@ class Score:
     mean_of: list[str] = field(default_factory=list)  # the labels of a folder's files, if it is their mean
     seen_in_training: int | None = None  # items that occur in a run's training text; None if not searched
     joined_in_a_token: int = 0  # items in which a token holds both the context's end and the answer's start
+    asked_as: Literal["chat", "text"] | None = None  # if the model wrote its answers
+    cut_off: int = 0  # written answers that reached the limit on their tokens
     notes: list[str] = field(default_factory=list)  # such as where it departs from lm-eval
 
     @property
@@ -64,6 +78,17 @@ class Scores:
     differences: list[Difference] = field(default_factory=list)  # between an evaluation's models
 
 
+@dataclass(frozen=True)
+class WrittenAnswer:
+    item: int  # from 1
+    prompt: str  # without shots
+    expected: list[str]  # Any of them is right.
+    written: str
+    taken: str | None  # the part of it that was compared; None if the pattern or a number was not found
+    is_right: bool
+    is_cut_off: bool
+
+
 class Measured(NamedTuple):
     score: Score
     items: bytes  # each item's own values, for holding two models against each other
@@ -75,6 +100,7 @@ class PinnedTask(Struct, frozen=True):
     digest: str  # of its items and settings, and the name of its folder
     chars: int
     departures: tuple[str, ...] = ()  # from lm-eval's rules, in words
+    is_written: bool = False
 
 
 class PinnedMean(Struct, frozen=True):
@@ -104,3 +130,4 @@ class Scoring(Struct, frozen=True):
     models: list[PinnedModel] = []  # none for a run that scores itself
     means: list[PinnedMean] = []
     overlaps: dict[str, TrainingOverlap] = {}  # by the id of each run among the models
+    text_only: list[str] = []  # those of the runs that have not learnt their chat template

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from raytrain.data.tokenizers.store import train_bpe
 from raytrain.evaluation.reading import read_task
 from raytrain.spec.loading import parse_evaluation
-from raytrain.training.inference.likelihoods import Scorer
+from raytrain.training.inference.scorer import Scorer
 from raytrain.training.models.exported import load_exported
 from raytrain.types.scores import PinnedTask
 from tests.support.samples import documents

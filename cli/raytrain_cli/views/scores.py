@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from raytrain.types.scores import Score, Scores
+from raytrain.types.scores import Score, Scores, is_share
 from raytrain.utils import formatting as fmt
 from raytrain_cli.output import one_line, print_table, say
 
@@ -31,7 +31,7 @@ def _print_task(scores: Sequence[Score]) -> None:
     ]
     if all(each.chance == first.chance for each in scores):
         rows.append(["chance", "", *(_number(first.chance[name]) for name in names)])
-    elif shares := {name: value for name, value in first.chance.items() if name.startswith("acc")}:
+    elif shares := {name: value for name, value in first.chance.items() if is_share(name)}:
         rows.append(["chance", "", *(_number(shares[name]) if name in shares else "" for name in names)])
     title = f"{one_line(first.label)}: {fmt.plural(first.count, 'item')}"
     if first.mean_of:

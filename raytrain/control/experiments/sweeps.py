@@ -42,7 +42,7 @@ from raytrain.store.runs import JobSize, RequestKey
 from raytrain.types.comparisons import name_of
 from raytrain.types.provenance import Origin
 from raytrain.types.runs import TRAINING
-from raytrain.types.scores import CURVE_PREFIX, SCORE_METRICS
+from raytrain.types.scores import CURVE_PREFIX, is_score_metric
 from raytrain.types.sweeps import Best, Member, Sweep, SweepCost
 from raytrain.types.users import Caller
 
@@ -294,7 +294,8 @@ def _check_member(spec: Spec, halving: bool, metric: str | None) -> None:
             raise SpecError.at(("data", "test"), f"the sweep ranks by {metric}, so it needs test data")
     elif metric and metric not in _BY_VALIDATION and not _may_log(spec, metric):
         labels = [spec.eval.label_of(task.name) for task in spec.eval.tasks] if spec.eval else []
-        score_names = [f"{CURVE_PREFIX}{label}/{name}" for label in labels for name in SCORE_METRICS]
+        last_part = metric.rpartition("/")[2]
+        score_names = [f"{CURVE_PREFIX}{label}/{last_part}" for label in labels if is_score_metric(last_part)]
         if not any(is_named(metric, name) for name in score_names):
             raise SpecError.at(
                 ("eval",),
@@ -310,7 +311,7 @@ def _may_log(spec: Spec, metric: str) -> bool:
 
 def check_direction(metric: str | None) -> None:
     """A sweep that could not be ranked is refused before it trains."""
-    if metric and not direction_of(metric) and metric.rpartition("/")[2] not in SCORE_METRICS:
+    if metric and not direction_of(metric) and not is_score_metric(metric.rpartition("/")[2]):
         raise BadInput(why_undirected(metric))
 
 

@@ -15,6 +15,7 @@ from raytrain.control.models import folders
 from raytrain.control.models.scores import still_to_score
 from raytrain.control.models.training_overlap import OverlapCounter
 from raytrain.control.models.weights import Weights
+from raytrain.data.loading.plans import DataPlan
 from raytrain.data.selection.contamination import ItemText
 from raytrain.data.sources.access_policy import AccessPolicy
 from raytrain.data.sources.recipes import digest_of
@@ -53,11 +54,12 @@ def size_of(spec: Evaluation, scoring: Scoring, machines: Sequence[MachineType])
     parameters = max((model.parameters for model in scoring.models), default=0)
     chars = sum(task.chars for task in scoring.tasks)
     host_bytes = cost.WORKER_BYTES + 4 * parameters + BYTES_PER_CHARACTER * chars
+    cache_bytes = cost.kv_cache_budget(parameters) if any(task.is_written for task in scoring.tasks) else 0
     gpu_sizes = [machine.gpu_bytes or ASSUMED_GPU_BYTES for machine in machines if machine.gpus]
     if gpu_sizes and not spec.cpu:
-        demand = _gpu_demand(parameters, host_bytes, gpu_sizes)
+        demand = _gpu_demand(parameters, host_bytes, cache_bytes, gpu_sizes)
     else:
-        demand = _cpu_demand(parameters, host_bytes, machines)
+        demand = _cpu_demand(parameters, host_bytes + cache_bytes, machines)
     most_memory = max(machine.memory_bytes or math.inf for machine in machines)
     if demand.memory_bytes > most_memory:
         limit = f"the cluster can give a worker {fmt.gibibytes(most_memory)} at most"
@@ -76,8 +78,8 @@ def size_of(spec: Evaluation, scoring: Scoring, machines: Sequence[MachineType])
     )
 
 
-def _gpu_demand(parameters: int, host_bytes: int, gpu_sizes: Sequence[int]) -> Demand:
-    needed = cost.CUDA_CONTEXT_BYTES + WORKING_BYTES["gpu"] + 5 * parameters
+def _gpu_demand(parameters: int, host_bytes: int, cache_bytes: int, gpu_sizes: Sequence[int]) -> Demand:
+    needed = cost.CUDA_CONTEXT_BYTES + WORKING_BYTES["gpu"] + 5 * parameters + cache_bytes
     large_enough = [size for size in gpu_sizes if needed <= size * USABLE_GPU_MEMORY]
     if not large_enough:
         raise BadInput(f"it needs {fmt.gibibytes(needed)} of a GPU, and none has that: --cpu takes cores")
@@ -109,7 +111,9 @@ def pin_tasks(
                 name = _free_name(name, source.name, names)
             digest = keep_task(home.tasks, each.task)
             chars = sum(item.chars for item in each.task.items)
-            parts.append(PinnedTask(name, settings.label_of(name), digest, chars, tuple(each.departures)))
+            is_written = each.task.form == "written"
+            label = settings.label_of(name)
+            parts.append(PinnedTask(name, label, digest, chars, tuple(each.departures), is_written))
             texts[digest] = each.texts
         tasks += parts
         if len(parts) > 1:
@@ -168,10 +172,13 @@ def _pin(
     models = list(_pin_models(home, store, request, spec, scoring.tasks, doing))
     counter = OverlapCounter(home, store, texts)
     overlaps = {}
+    text_only = []
     for run_id in dict.fromkeys(model.name for model in models if model.step is not None):
         doing(f"looking for the items in the training text of {run_id}")
         overlaps[run_id] = counter.of(run_id)
-    return Scoring(scoring.tasks, models, scoring.means, overlaps)
+        if not DataPlan.from_json(store.runs.data_plan(run_id)).knows_chats:
+            text_only.append(run_id)
+    return Scoring(scoring.tasks, models, scoring.means, overlaps, text_only)
 
 
 def _are_tasks_sound(home: Home, scoring: Scoring) -> bool:

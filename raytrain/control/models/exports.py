@@ -89,7 +89,7 @@ def as_gguf(
     """A subprocess converts the model, so that the API neither stalls nor grows in memory."""
     with _conversion_slots, scratch_folder(home.scratch) as folder:
         put_into(folder, export)
-        if not _knows_chats(store, run.id):
+        if not DataPlan.from_json(store.runs.data_plan(run.id)).knows_chats:
             (folder / "chat_template.jinja").unlink(missing_ok=True)
         target = folder / gguf_name(quantization)
         arguments = [str(folder), str(target), str(quantization), run.name.replace("\0", "")]
@@ -100,12 +100,6 @@ def as_gguf(
             error_type = BadInput if result.returncode == 2 else RaytrainError
             raise error_type(f"run {run.id} cannot be a GGUF file: {cause}")
         return {target.name: target.open("rb")}
-
-
-def _knows_chats(store: Store, run_id: str) -> bool:
-    """New weights that have seen only plain text may have a template, which came with their tokenizer."""
-    plan = DataPlan.from_json(store.runs.data_plan(run_id))
-    return bool(plan.base_model) or any(source.examples for source in plan.sources)
 
 
 def published_code(home: Home, store: Store, run_id: str, include: Sequence[str] = ()) -> PublishedCode:

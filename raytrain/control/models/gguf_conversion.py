@@ -6,12 +6,10 @@ from pathlib import Path
 
 from raytrain.artifacts.gguf_file import write_gguf
 from raytrain.data.sources.pieces import Message
-from raytrain.data.tokenizers.chat import ChatTemplate
-from raytrain.data.tokenizers.store import StoredTokenizer
+from raytrain.data.tokenizers.chat import template_in
 from raytrain.errors import BadInput, DataError
 
 REFUSED = 2  # the program's exit code
-_TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json")
 _SYSTEM: Message = {"role": "system", "content": "Be brief."}
 _TURNS: list[Message] = [
     {"role": "user", "content": "Who is there?"},
@@ -26,10 +24,9 @@ def convert(folder: Path, target: Path, quantization: str, name: str) -> None:
 
 def _sample_chats(folder: Path) -> list[str]:
     """Renders a few chats as training does. llama.cpp must give them the same ids."""
-    if not (folder / _TEMPLATE_FILES[0]).exists():
+    template = template_in(folder)
+    if not template:
         return []
-    files = {name: (folder / name).read_text(encoding="utf-8") for name in _TEMPLATE_FILES}
-    template = ChatTemplate(StoredTokenizer(files, size=0, eos_id=0))
     chats = [template.render(turns, invites_answer=True) for turns in (_TURNS[:1], _TURNS)]
     with suppress(DataError):  # Some templates take no system message.
         chats.append(template.render([_SYSTEM, *_TURNS], invites_answer=True))

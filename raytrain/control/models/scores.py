@@ -19,6 +19,7 @@ from raytrain.types.scores import (
     Scores,
     Scoring,
     TrainingOverlap,
+    is_higher_better,
 )
 from raytrain.utils.formatting import plural
 
@@ -92,6 +93,11 @@ def _filed(measured: Measured, task: PinnedTask, overlap: TrainingOverlap | None
             f"In {plural(measured.score.joined_in_a_token, 'item')}, a token holds both the context's end "
             "and the answer's start. It is scored with the answer, and lm-eval would lose its letters."
         )
+    if measured.score.asked_as:
+        way = "through the chat template" if measured.score.asked_as == "chat" else "as plain text"
+        notes.append(f"The prompts were given {way}.")
+    if measured.score.cut_off:
+        notes.append(f"The limit on tokens cut off {plural(measured.score.cut_off, 'answer')}.")
     if overlap and overlap.note:
         notes.append(overlap.note)
     seen = overlap.items.get(task.digest) if overlap else None
@@ -137,7 +143,7 @@ def _differences_from_the_best(store: Store, job: str, stored: Sequence[StoredSc
     if len(ranking) < 2:
         return []
     metric = main_metric(ranking[0].score)
-    ranking.sort(key=lambda each: each.score.metrics[metric] or 0, reverse=metric == "acc")
+    ranking.sort(key=lambda each: each.score.metrics[metric] or 0, reverse=is_higher_better(metric))
     best, *others = (
         store.scores.get(job, each.number, each.task, each.score.label)
         for each in ranking[: 1 + MAX_COMPARED]

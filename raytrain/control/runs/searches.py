@@ -13,7 +13,7 @@ from raytrain.spec.traits import keys_of
 from raytrain.spec.values import as_count
 from raytrain.store import Store
 from raytrain.store.searching import COLUMNS, OPERATORS, Condition, Key
-from raytrain.types.scores import CURVE_PREFIX, SCORE_METRICS
+from raytrain.types.scores import CURVE_PREFIX, is_score_metric
 from raytrain.types.searches import Keys
 
 _CONDITION = re.compile(rf"([^!<>=]+)({'|'.join(OPERATORS)})=?(.*)", re.DOTALL)
@@ -47,7 +47,7 @@ def key_of(store: Store, name: str) -> Key:
     if name in COLUMNS:
         return Key("column", (name,))
     label, _, metric = name.removeprefix(CURVE_PREFIX).rpartition("/")
-    if label and metric in SCORE_METRICS:
+    if label and is_score_metric(metric):
         return Key("score", (name, f"$.metrics.{metric}", label))
     if name in METRICS or is_of_a_source(name):
         return Key("metric", (name,))

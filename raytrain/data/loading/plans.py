@@ -41,6 +41,11 @@ class DataPlan:
     stop_ids: tuple[int, ...] = ()  # that end a turn of a chat
     teacher: str | None = None  # its id among the base models
 
+    @property
+    def knows_chats(self) -> bool:
+        """New weights that have seen only plain text may have a template, which came with their tokenizer."""
+        return bool(self.base_model) or any(source.examples for source in self.sources)
+
     @classmethod
     def from_json(cls, text: str | None) -> "DataPlan":
         return msgspec.json.decode(text or "", type=cls)

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -73,6 +74,15 @@ class ChatTemplate:
         except Exception as error:  # a template can raise anything
             start = quoted(messages[0]["content"] if messages else "")
             raise DataError(f"the chat template fails on the chat that begins {start}: {error}") from None
+
+
+def template_in(folder: Path) -> ChatTemplate | None:
+    """That of an export, if it has one."""
+    names = ("chat_template.jinja", "tokenizer_config.json")
+    if not (folder / names[0]).exists():
+        return None
+    files = {name: (folder / name).read_text(encoding="utf-8") for name in names}
+    return ChatTemplate(StoredTokenizer(files, size=0, eos_id=0))
 
 
 @contextmanager

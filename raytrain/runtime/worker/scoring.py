@@ -21,7 +21,7 @@ from raytrain.runtime.worker.reporting import LeaderReporter, RankReporter
 from raytrain.spec import cost
 from raytrain.store.attempts import StaleAttempt
 from raytrain.training import devices
-from raytrain.training.inference.likelihoods import Scorer
+from raytrain.training.inference.scorer import Scorer
 from raytrain.training.models.exported import exported_for_a_while
 from raytrain.training.process_group import ProcessGroup
 from raytrain.types.runs import Outcome, Slot
@@ -75,7 +75,7 @@ class _Evaluation:
         else:
             self._files = CopiedCheckpoints(assignment, recorder, reporter, scratch)
         self._tasks: dict[str, LoadedTask] = {}
-        self._scorers: dict[bytes, Scorer] = {}
+        self._scorers: dict[tuple[bytes, bool], Scorer] = {}
 
     def run(self) -> None:
         slot = self._slot
@@ -97,7 +97,7 @@ class _Evaluation:
 
     def _score(self, number: int, pinned: PinnedModel, tasks: list[PinnedTask], device: Any) -> None:
         folder = self._files.scored_model(number)
-        scorer = self._scorer_for(folder)
+        scorer = self._scorer_for(folder, knows_chats=pinned.name not in self._scoring.text_only)
         with exported_for_a_while(folder, with_its_code=bool(pinned.code)) as model:
             model.to(device)
             for task in tasks:
@@ -109,10 +109,13 @@ class _Evaluation:
         if not self._is_on_the_home_node:
             shutil.rmtree(folder)
 
-    def _scorer_for(self, folder: Path) -> Scorer:
+    def _scorer_for(self, folder: Path, *, knows_chats: bool) -> Scorer:
         """Models that follow each other with one tokenizer, as a run's checkpoints do, share a scorer."""
-        key = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*token*")))).digest()
-        self._scorers = {key: self._scorers.get(key) or Scorer(folder, self._heartbeat)}
+        files = sorted([*folder.glob("*token*"), *folder.glob("*.jinja")])
+        key = (hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest(), knows_chats)
+        self._scorers = {
+            key: self._scorers.get(key) or Scorer(folder, self._heartbeat, knows_chats=knows_chats)
+        }
         return self._scorers[key]
 
     def _heartbeat(self) -> None:
@@ -136,12 +139,14 @@ class OwnScores:
         self._recorder = recorder
         self._reporter = reporter
         self._group = process_group
-        scoring, tokenizer = recorder.own_scoring(self._attempt)
-        if not tokenizer:
+        scoring, plan = recorder.own_scoring(self._attempt)
+        if not plan.tokenizer:
             raise BadInput("eval: tasks are text, and this run has no tokenizer")
         assert scoring
         home = assignment.home
-        self._scorer = Scorer(files.folder(home.tokenizers / tokenizer), reporter.heartbeat)
+        self._scorer = Scorer(
+            files.folder(home.tokenizers / plan.tokenizer), reporter.heartbeat, knows_chats=plan.knows_chats
+        )
         self._tasks = {task: load_task(files.folder(home.tasks / task.digest)) for task in scoring.tasks}
 
     def __call__(self, model: Any, step: int) -> Record:

@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from raytrain.spec.sections.reading import Readable, Texts
 from raytrain.spec.traits import Names
@@ -14,11 +14,33 @@ MAX_TASKS, MAX_MODELS, MAX_SHOTS = 100, 1000, 100
 DEFAULT_SEED, DEFAULT_CONTEXT = 1234, 4096  # the seed is lm-eval's
 MAX_CHOICES = 1000
 QUESTION_KEYS = ("query", "choices", "gold", "gold_is", "continuation", "contexts", "delimiter")
+WRITING_KEYS = ("answer", "match", "pattern", "until", "max_tokens", "chat")
+_LIKELIHOOD_KEYS = ("choices", "gold", "gold_is", "continuation", "contexts")
 BENCHMARK_NAME = re.compile(r"[\w-]+", re.ASCII)
 
 
 FieldNames = Annotated[list[PlainText], Field(min_length=2, max_length=MAX_CHOICES)]
 _OneOrSeveral = Annotated[PlainText | FieldNames, expect("a field's name, or a list of two or more")]
+_Stop = Annotated[Annotated[str, Field(min_length=1, max_length=100)], Names.NOTHING]
+
+
+def _compiling(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"it is no regular expression: {error}") from None
+    return pattern
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+_Pattern = Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(_compiling)]
+_Stops = Annotated[
+    Annotated[list[_Stop], Field(min_length=1, max_length=20)],
+    BeforeValidator(_as_list, json_schema_input_type=list[str] | str),
+]
 
 
 class Task(Readable):
@@ -38,6 +60,18 @@ class Task(Readable):
     """The field that holds the contexts to choose among, or one field for each."""
     delimiter: Annotated[Annotated[str, Field(max_length=100)] | None, Names.NOTHING] = None
     """What stands between a context and its answer. Default: a space, where the text needs one."""
+    answer: PlainText | None = None
+    """The field that holds the answer that the model is to write, or a list of right ones."""
+    match: Annotated[Literal["exact", "number"], AnyCase] | None = None
+    """What is compared: the `exact` text, or the last `number` in it. Default: `exact`."""
+    pattern: Annotated[_Pattern | None, Names.NOTHING] = None
+    """A regular expression. Only its first match in what the model wrote counts, or that match's group."""
+    until: _Stops | None = None
+    """The texts that end a written answer. Default: [by the answers](scores.md#written-answers)."""
+    max_tokens: Annotated[Count, Field(le=2**15)] | None = None
+    """The most tokens in a written answer. Default: [by the answers](scores.md#written-answers)."""
+    chat: bool | None = None
+    """Whether prompts go through the chat template. Default: a file's do, if the model has learnt one."""
     ignore: Texts | None = None
     """Fields that are not to be scored."""
 
@@ -45,13 +79,17 @@ class Task(Readable):
     def _check_kind(self) -> Self:
         if bool(self.path) == bool(self.lm_eval):
             raise Conflict((), "a task needs either a path or lm_eval")
-        for key in QUESTION_KEYS:
+        for key in (*QUESTION_KEYS, *WRITING_KEYS):
             if getattr(self, key) is None:
                 continue
-            if self.lm_eval:
+            if self.lm_eval and key not in ("chat", "max_tokens"):
                 raise Conflict(key, "lm-eval's own task says how its records are read")
             if self.column or self.template:
                 raise Conflict(key, "it is for questions, and column and template make a corpus")
+        for_writing = [key for key in WRITING_KEYS if getattr(self, key) is not None]
+        for_likelihoods = [key for key in _LIKELIHOOD_KEYS if getattr(self, key)]
+        if for_writing and for_likelihoods:
+            raise Conflict(for_writing[0], f"it is for written answers, and {for_likelihoods[0]} is not")
         if self.choices and (self.contexts or self.continuation):
             raise Conflict("choices", "give choices or a continuation, not both")
         self.name = task_name(self.name or _stem_of(self.path or self.lm_eval or ""))

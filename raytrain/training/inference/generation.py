@@ -1,7 +1,6 @@
 """Tokens from a model, one at a time. It draws from a generator of its own, never from the training's."""
 
 from collections.abc import Callable, Iterator, Sequence
-from inspect import signature
 from typing import Any
 
 import torch
@@ -11,9 +10,9 @@ from transformers import DynamicCache
 from raytrain.data.tokenizers.store import leading_ids
 from raytrain.training.devices import INFERENCE_LOCK
 from raytrain.training.models.building import as_ids
+from raytrain.training.models.exported import cache_argument_of, positions_of
 
 TOP_K = 50
-_CACHE_ARGUMENTS = ("cache", "past_key_values")
 
 
 def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
@@ -21,6 +20,12 @@ def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
     leading = leading_ids(tokenizer)
     ids = list(tokenizer.encode(prompt, add_special_tokens=False).ids)
     return ids if ids[: len(leading)] == leading else leading + ids
+
+
+def end_ids_of(model: Any, eos_id: int) -> set[int]:
+    """The tokens that end a text or a turn."""
+    in_the_config = getattr(model.config, "eos_token_id", None)
+    return {eos_id, *as_ids(in_the_config), *as_ids(model.generation_config.eos_token_id)}
 
 
 def next_ids(
@@ -37,8 +42,7 @@ def next_ids(
 
     `on_logits` gets the model's own logits before each draw.
     """
-    end_ids = {eos_id, *as_ids(model.config.eos_token_id), *as_ids(model.generation_config.eos_token_id)}
-    stops = [each for each in end_ids if 0 <= each < vocab]
+    stops = [each for each in end_ids_of(model, eos_id) if 0 <= each < vocab]
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else seed)
     ids = list(prompt) or [eos_id]
@@ -62,10 +66,8 @@ class _Predictor:
 
     def __init__(self, model: Any) -> None:
         self._model = model.inner if getattr(model, "decodes_with_a_cache", False) else model
-        self._context = model.config.max_position_embeddings
-        # The KV cache's argument differs among versions of transformers, and a spec's own model has none.
-        arguments = signature(self._model.forward).parameters
-        self._cache_argument = next((name for name in arguments if name in _CACHE_ARGUMENTS), None)
+        self._context = positions_of(model)
+        self._cache_argument = cache_argument_of(self._model)
         self._cache: DynamicCache | None = None
 
     @torch.no_grad()

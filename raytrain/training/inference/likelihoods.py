@@ -1,90 +1,38 @@
-"""Scores a model on tasks. It draws no random number, and changes nothing in the model."""
+"""The likelihoods of a task's continuations, in batches."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from raytrain.evaluation.encoding import Array, Encoded, Tree, encode
-from raytrain.evaluation.measures import measure
-from raytrain.evaluation.tasks import LoadedTask
+from raytrain.evaluation.encoding import Array, Tree
 from raytrain.training.devices import INFERENCE_LOCK, sent_to
-from raytrain.training.models.exported import has_plain_head, load_tokenizer, positions_of
-from raytrain.training.process_group import ProcessGroup
-from raytrain.types.scores import Measured, PinnedTask
+from raytrain.training.models.exported import autocast_for, has_plain_head
 
 BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
+BATCH_TOKENS_WITH_LOGITS = 512  # for a model that gives those of every position
 MAX_LOGITS = {"cpu": 2**22, "cuda": 2**26}  # at once
-MAX_TREE = 2048  # tokens in a row whose choices share their context. Its mask takes their square.
 
 
-class Scorer:
-    """For models with one tokenizer. It tokenizes each task once for all of them."""
-
-    def __init__(self, tokenizer_folder: Path, heartbeat: Callable[[], None]) -> None:
-        tokenizer = load_tokenizer(tokenizer_folder)
-        self._heartbeat = heartbeat
-        self._tokenizer = tokenizer.backend_tokenizer
-        self._first_id = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-        self._encoded: dict[tuple[str, int, int], Encoded] = {}
-
-    def score(
-        self, model: Any, pinned: PinnedTask, task: LoadedTask, group: ProcessGroup | None = None
-    ) -> Measured | None:
-        """The ranks share the work. With a group, it is None if one of them ran out of memory."""
-        encoded = self._encode(model, pinned, task)
-        ranks = group or ProcessGroup()
-        own_trees = encoded.trees[ranks.rank :: ranks.size]
-        was_training = model.training
-        try:
-            totals: Array | None = self._totals(model.eval(), own_trees, len(encoded.requests))
-        except torch.OutOfMemoryError:
-            if not group:
-                raise
-            totals = None
-        finally:
-            model.train(was_training)
-        parts = [part for part in ranks.gather(totals) if part is not None]
-        if len(parts) < ranks.size:
-            return None
-        log_likelihoods, misses = np.sum(parts, 0)
-        return measure(task, pinned, encoded, log_likelihoods, misses, self._tokenizer.get_vocab_size())
-
-    def _encode(self, model: Any, pinned: PinnedTask, task: LoadedTask) -> Encoded:
-        # A sliding window goes by the place in the row, which in a tree is not the position.
-        window = getattr(model.config, "sliding_window", None) or MAX_TREE
-        positions = positions_of(model)
-        tree_size = min(MAX_TREE, window) if has_plain_head(model) else 0
-        key = (pinned.digest, positions, tree_size)
-        if key not in self._encoded:
-            self._encoded[key] = encode(task, self._tokenizer, self._first_id, positions, tree_size)
-        return self._encoded[key]
-
-    @torch.no_grad()
-    def _totals(self, model: Any, trees: Sequence[Tree], spans: int) -> Array:
-        """For each span: its log-likelihood, and how many of its tokens were not the likeliest."""
-        totals = np.zeros((2, spans))
-        device = model.device
-        # LoRA's frozen weights may be held in 16 bits, and then need autocast.
-        narrow_dtype = next(
-            (weight.dtype for weight in model.parameters() if weight.element_size() < 4), None
-        )
-        chunks: list[Tensor] = []
-        for batch in _batches(trees, BATCH_TOKENS[device.type] if has_plain_head(model) else 512):
-            self._heartbeat()
-            with INFERENCE_LOCK, torch.autocast(device.type, narrow_dtype) if narrow_dtype else nullcontext():
-                chunks += _predictions(model, batch)
-        if not chunks:
-            return totals
-        predictions = torch.cat(chunks, 1).cpu().numpy()  # This is the only read from the device.
-        span_of_each_target = np.concatenate([tree.spans for tree in trees])
-        for total, values in zip(totals, predictions, strict=True):
-            np.add.at(total, span_of_each_target, values.astype(float))
+@torch.no_grad()
+def totals_of(model: Any, trees: Sequence[Tree], spans: int, heartbeat: Callable[[], None]) -> Array:
+    """For each span: its log-likelihood, and how many of its tokens were not the likeliest."""
+    totals = np.zeros((2, spans))
+    tokens = BATCH_TOKENS[model.device.type] if has_plain_head(model) else BATCH_TOKENS_WITH_LOGITS
+    chunks: list[Tensor] = []
+    for batch in _batches(trees, tokens):
+        heartbeat()
+        with INFERENCE_LOCK, autocast_for(model):
+            chunks += _predictions(model, batch)
+    if not chunks:
         return totals
+    predictions = torch.cat(chunks, 1).cpu().numpy()  # This is the only read from the device.
+    span_of_each_target = np.concatenate([tree.spans for tree in trees])
+    for total, values in zip(totals, predictions, strict=True):
+        np.add.at(total, span_of_each_target, values.astype(float))
+    return totals
 
 
 def _batches(trees: Sequence[Tree], tokens: int) -> Iterator[Sequence[Tree]]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -99,26 +99,35 @@ def _load_own_model(folder: Path) -> CustomModel:
     return CustomModel(recipe["family"], recipe["config"], steps, inner, generation_config).eval()
 
 
-@torch.no_grad()
 def try_the_cache(model: Any) -> None:
-    """Lets a spec's own model generate with a KV cache, if that gives its logits.
+    """Lets a spec's own model generate with a KV cache, if that gives its logits."""
+    if isinstance(model, CustomModel):
+        model.decodes_with_a_cache = is_right_with_a_cache(model)
 
-    It does not where a patch mixes positions outside attention, as a convolution does.
-    """
-    if not (isinstance(model, CustomModel) and model.has_a_stock_head):
-        return
+
+def cache_argument_of(model: Any) -> str | None:
+    """Its name differs among versions of transformers, and a spec's own model may have none."""
+    arguments = signature(model.forward).parameters
+    return next((name for name in arguments if name in ("cache", "past_key_values")), None)
+
+
+@torch.no_grad()
+def is_right_with_a_cache(model: CustomModel) -> bool:
+    """It is not where a patch mixes positions outside attention, as a convolution does."""
+    argument = cache_argument_of(model.inner)
+    if not (model.has_a_stock_head and argument):
+        return False
     length = min(CACHE_TRIAL_TOKENS, positions_of(model))
     ids = torch.randint(model.config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
+    ids = ids.to(model.device)
     wanted = model(ids).logits[0, -1]
-    # The argument's name differs among versions of transformers.
-    argument = "cache" if "cache" in signature(model.inner.forward).parameters else "past_key_values"
     with_a_cache = {argument: DynamicCache()}
     try:
         for part in (ids[:, :-2], ids[:, -2:-1], ids[:, -1:]):
             logits = model.inner(part, **with_a_cache).logits[0, -1]
     except Exception:  # Code that was never meant for a cache fails in any way.
-        return
-    model.decodes_with_a_cache = bool((logits - wanted).norm() <= 1e-4 * wanted.norm())
+        return False
+    return bool((logits - wanted).norm() <= 1e-4 * wanted.norm())
 
 
 def _is_known(config: Any) -> bool:
@@ -128,6 +137,12 @@ def _is_known(config: Any) -> bool:
 def has_plain_head(model: Any) -> bool:
     """Whether its logits are one linear layer on its last hidden states, and it takes any attention mask."""
     return not isinstance(model, CustomModel) and _is_known(model.config)
+
+
+def autocast_for(model: Any) -> AbstractContextManager[Any]:
+    """LoRA's frozen weights may be held in 16 bits, and then need autocast."""
+    narrow_dtype = next((weight.dtype for weight in model.parameters() if weight.element_size() < 4), None)
+    return torch.autocast(model.device.type, narrow_dtype) if narrow_dtype else nullcontext()
 
 
 def positions_of(model: Any) -> int:

@@ -1,0 +1,132 @@
+"""Written answers: against transformers' own `generate`, and how they are read and judged."""
+
+import math
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from raytrain.data.tokenizers.chat import DEFAULT_TEMPLATE
+from raytrain.errors import BadInput, DataError
+from raytrain.evaluation.answers import answers_in
+from raytrain.evaluation.judging import judge
+from raytrain.evaluation.tasks import Item, keep_task, loaded
+from raytrain.spec.families import FAMILIES
+from raytrain.training.models.exported import load_exported
+from tests.support.models import measured, task_in, write_model
+from tests.support.samples import questions, write_records
+
+RECORDS = [{"prompt": each["query"], "answer": each["choices"][each["gold"]]} for each in questions(9)]
+
+
+def task_of(tmp_path, records=RECORDS, keys=(), **more):
+    return task_in(write_records(tmp_path / "task.jsonl", records), keys, **more)
+
+
+def generated(model, tokenizer, prompt, tokens, stop):
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    new_ids = model.generate(ids, max_new_tokens=tokens, do_sample=False)[0, ids.shape[1] :]
+    return tokenizer.decode(new_ids, skip_special_tokens=True).partition(stop)[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [*((family, {}) for family in FAMILIES), ("mistral", {"sliding_window": 6}), ("gemma2", {})],
+)
+def test_a_batch_writes_what_each_prompt_gives_alone(tmp_path, family, changes):
+    folder = write_model(tmp_path / "model", family, **changes)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(write_model(tmp_path / "plain"))
+    prompts = [f"By the sea. {each['prompt']}" for each in RECORDS]
+    wanted = [generated(model, tokenizer, prompt, 8, "e ") for prompt in prompts]
+    records = [{"prompt": prompt, "answer": "no"} for prompt in prompts]
+    result = measured(folder, task_of(tmp_path, records, {"until": "e ", "max_tokens": 8}))
+    assert [each.written for each in answers_in(result)] == wanted
+    assert result.score.asked_as == "text"
+
+
+def test_the_template_is_used_and_exact_match_counts_the_right_answers(tmp_path):
+    folder = write_model(tmp_path / "model", max_position_embeddings=96)
+    (folder / "chat_template.jinja").write_text(DEFAULT_TEMPLATE)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    records = [dict(each) for each in RECORDS]
+    for record in records[:3]:
+        record["answer"] = [
+            "no",
+            generated(model, tokenizer, f"User:\n{record['prompt']}\n\nAssistant:\n", 5, "\0"),
+        ]
+    result = measured(folder, task_of(tmp_path, records, {"max_tokens": 5}))
+    assert result.score.metrics == {"exact_match": pytest.approx(3 / 9)}
+    assert [each.is_right for each in answers_in(result)] == [True] * 3 + [False] * 6
+    assert (result.score.asked_as, result.score.cut_off) == ("chat", 9)
+    plain = measured(folder, task_of(tmp_path, records, {"max_tokens": 5, "chat": False})).score
+    assert (plain.asked_as, plain.metrics["exact_match"]) == ("text", 0)
+    (folder / "chat_template.jinja").unlink()
+    with pytest.raises(BadInput, match="has no chat template"):
+        measured(folder, task_of(tmp_path, records, {"chat": True}))
+
+
+def test_a_long_prompt_leaves_room_for_its_answer_and_nans_score_nothing(tmp_path):
+    model = load_exported(folder := write_model(tmp_path / "model"))
+    task = task_of(tmp_path, [{"prompt": "The miller counts " * 40, "answer": "two maps"}, RECORDS[0]])
+    assert measured(folder, task, model).score.truncated == 1
+    with torch.no_grad():
+        model.lm_head.weight.fill_(math.nan)
+    assert measured(folder, task, model).score.metrics == {"exact_match": None}
+
+
+@pytest.mark.parametrize(
+    ("keys", "answer", "written", "taken", "is_right"),
+    [
+        ({}, "Paris", " Paris\n", "Paris", True),
+        ({}, "Paris", "paris", "paris", False),
+        ({}, 12, "12", "12", True),
+        ({"match": "number"}, "3 + 4\n#### 1200", "First 3, so $1,200.00.", "1200.00", True),
+        ({"match": "number"}, -5, "It is -5.", "-5", True),
+        ({"match": "number"}, -5, "pages 3-5", "5", False),
+        ({"match": "number"}, 0.5, "about .5", ".5", True),
+        ({"match": "number"}, 12, "either 1,2", "2", False),
+        ({"match": "number"}, 1, "none", None, False),
+        ({"pattern": r"is \((\w)\)"}, "B", "It is (B), not is (C)", "B", True),
+        ({"pattern": r"is \((\w)\)"}, "B", "B", None, False),
+        ({"pattern": "= (.*);", "match": "number"}, 7, "x = 7.0; step 2", "7.0", True),
+    ],
+)
+def test_what_is_taken_from_a_text(tmp_path, keys, answer, written, taken, is_right):
+    writing = task_of(tmp_path, [{"question": "What?", "answer": answer}], keys).writing
+    check = writing.rules[0].checks["exact_match"]
+    assert judge(check, written, writing.prompts[0].answers) == (taken, is_right)
+
+
+def test_shots_are_turns_after_the_system_prompt(tmp_path):
+    system = {"role": "system", "content": "Be brief."}
+    records = [{"prompt": [system, {"role": "user", "content": text}], "answer": text * 2} for text in "ab"]
+    task = task_of(tmp_path, records, shots=1)
+    assert [turn["content"] for turn in task.writing.prompts[0].chat] == ["Be brief.", "b", "bb", "a"]
+    assert task.items[0].requests == [("Be brief.\n\nb bb\n\nBe brief.\n\na", " aa")]
+
+
+@pytest.mark.parametrize(
+    ("record", "keys", "refusal"),
+    [
+        ({"prompt": "a", "answer": " "}, {}, ":1: answer is empty"),
+        ({"prompt": "", "answer": "b"}, {}, ":1: prompt is empty"),
+        ({"prompt": "a", "answer": []}, {}, ":1: answer is empty"),
+        ({"prompt": "a", "answer": "b"}, {"match": "number"}, "needs a number in it"),
+        ({"prompt": "a", "answer": "b", "passage": "Some more words."}, {}, '"passage" would not be scored'),
+        ({"prompt": [{"role": "assistant", "content": "a"}], "answer": "b"}, {}, "ends with the assistant"),
+        ({"text": "a"}, {"match": "number"}, "has no prompt and answer"),
+        ({"prompt": "a", "answer": "b"}, {"pattern": "("}, "no regular expression"),
+        ({"prompt": "a", "answer": "b"}, {"until": "x", "gold": "answer"}, "it is for written answers"),
+    ],
+)
+def test_bad_tasks_are_refused_by_name(tmp_path, record, keys, refusal):
+    with pytest.raises((BadInput, DataError), match=refusal):
+        task_of(tmp_path, [record], keys)
+
+
+def test_a_task_of_likelihoods_is_stored_as_the_first_version_stored_it(tmp_path):
+    digest = keep_task(tmp_path, loaded("last_word", [Item([("a", " b")])], 48))
+    stored = '{"form":"last_word","items":[[[["a"," b"]],0,[],1.0]],"context":48,"version":1}'
+    assert (tmp_path / digest / "task.json").read_text() == stored
