@@ -5,8 +5,8 @@ import random
 from pathlib import Path
 
 ANIMALS = """ant badger bat bear beaver crab crow deer duck eel falcon ferret fox frog goat goose hare heron
-lizard lynx mole moose moth mouse newt otter owl pike rat raven robin seal snail stork swan toad trout wasp wolf
-wren""".split()  # noqa: SIM905
+lizard lynx mole moose moth mouse newt otter owl pike rat raven robin seal snail stork swan toad trout wasp
+wolf wren""".split()  # noqa: SIM905
 VALUES = {
     "home": ["barn", "mill", "tower", "marsh", "cellar", "orchard", "harbour", "chapel"],
     "food": ["bread", "plums", "cheese", "rice", "beans", "honey", "nuts", "soup"],
