@@ -8,7 +8,7 @@ data:
   sources: [{path: assistant/facts.txt, documents: blank_line}]
   tokenizer: {train: 512}
   validation: 0.05
-train: {epochs: 30, seq_len: 64, batch_size: 8}
+train: {epochs: 10, seq_len: 64, batch_size: 8}
 ---
 name: chat
 model: {from: pretrain}

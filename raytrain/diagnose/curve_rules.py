@@ -13,6 +13,7 @@ MIN_RECORDS = 5  # fewer show no trend
 WORSE_THAN_CHANCE = 12.0  # as a loss, with any usual vocabulary
 GAP_FACTOR, GAP_NATS = 1.25, 0.5
 NEAR_CHANCE = 0.55  # as a reward accuracy
+SATURATED_MARGIN = 5.0  # DPO's loss is below 0.01 from here on.
 MIN_STEPS_TO_LEARN = 100  # a flat loss means little before, in the warm-up
 
 
@@ -228,7 +229,13 @@ def preferences(trail: Trail) -> Iterator[Finding]:
     margin = margins[-1] if prefix else _ends(margins)[1]
     pairs = "held-out pairs" if prefix else "pairs in its last steps"
     fact = f"The chosen answer wins in {accuracy:.1%} of the {pairs}, with a reward margin of {margin:.3g}."
-    if accuracy > NEAR_CHANCE and margin > 0:
+    chosen = [value for _, value in trail.finite("reward_chosen")]
+    if margin > SATURATED_MARGIN and chosen and _ends(chosen)[1] < 0:
+        cause = "The chosen answers have become less likely too, so the model may no longer write well"
+        yield Finding(
+            "preferences_overdone", WARNING, f"{fact} {cause}: lower optimizer.lr, or raise dpo.beta."
+        )
+    elif accuracy > NEAR_CHANCE and margin > 0:
         yield Finding("preferences_learnt", INFO, f"{fact} The model is learning the preferences.")
     elif trail.end == "finished" or (trail.step or 0) >= MIN_STEPS_TO_LEARN:
         advice = "That is little better than chance: check the pairs, train for longer or raise optimizer.lr."

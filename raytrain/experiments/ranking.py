@@ -14,7 +14,7 @@ from raytrain.types.scores import CURVE_PREFIX
 Scores = Mapping[tuple[int, int], float]  # by seed
 Group = Sequence[ComparedRun]  # runs that differ only in their seeds
 _VALIDATION_MEASURES = ("val_loss", "val_bpb")
-_PREFERENCE_MEASURE = "val_reward_accuracy"
+PREFERENCE_MEASURE = "val_reward_accuracy"
 
 
 class Incomparable(BadInput):
@@ -41,8 +41,8 @@ def named_measure(trials: Sequence[ComparedRun], wanted: str | None) -> Measure:
     """
     if wanted is None:
         scored = _validated(trials)
-        if scored and all(_PREFERENCE_MEASURE in each.others for each in scored):
-            return _PREFERENCE_MEASURE
+        if scored and all(PREFERENCE_MEASURE in each.others for each in scored):
+            return PREFERENCE_MEASURE
         tokenizers_differ = len({each.tokenizer for each in scored}) > 1
         have_bits = all(each.val_bpb is not None for each in scored)
         return "val_bpb" if tokenizers_differ and have_bits else "val_loss"
@@ -101,7 +101,7 @@ def _require_one_objective(trials: Sequence[ComparedRun], measure: Measure) -> N
             raise Incomparable(
                 "only some are runs of DPO, whose loss is no cross-entropy: take a task's score"
             )
-        raise Incomparable(f"their dpo.beta differs, and {name} goes by that: take {_PREFERENCE_MEASURE}")
+        raise Incomparable(f"their dpo.beta differs, and {name} goes by that: take {PREFERENCE_MEASURE}")
     of_distillation = ("distill.teacher", "distill.weight", "distill.temperature")
     teachings = {repr([each.settings.get(key) for key in of_distillation]) for each in measured}
     if len(teachings) > 1 and name in ("loss", "best_loss"):

@@ -32,10 +32,9 @@ PRESETS = {
 FINE_TUNING = Defaults(vocab=32000, seq_len=512, batch_size=16, lr=5e-5)
 LORA_LR = 3e-4
 # Those two rates are for models with this many weights in their blocks, or more. Smaller ones take more.
-LARGE_MODEL_WEIGHTS = 100e6
-RATE_EXPONENT = 0.8
+LARGE_MODEL_WEIGHTS = 40e6
 MAX_FINE_TUNING_LR, MAX_LORA_LR = 3e-3, 1e-2
-PREFERENCE_SHARE = 0.1  # of the rate of a fine-tune
+PREFERENCE_SHARE = 0.02  # of the rate of a fine-tune
 CONTINUED_SHARE = 1 / 3  # of the rate for new weights
 
 
@@ -50,7 +49,7 @@ def nearest_preset(layers: int, hidden: int) -> Preset:
 def fine_tuning(layers: int, hidden: int, *, has_lora: bool) -> Defaults:
     """docs/performance.md has the measurements."""
     weights = 12 * layers * hidden**2
-    smallness = max(1.0, LARGE_MODEL_WEIGHTS / weights) ** RATE_EXPONENT
+    smallness = max(1.0, LARGE_MODEL_WEIGHTS / weights)
     if has_lora:
         lr = min(MAX_LORA_LR, LORA_LR * smallness)
     else:

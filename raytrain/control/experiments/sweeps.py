@@ -19,6 +19,7 @@ from raytrain.experiments.directions import direction_of, metric_of, why_undirec
 from raytrain.experiments.halving import next_rung, share_trained
 from raytrain.experiments.lengths import are_equally_long, length_of
 from raytrain.experiments.ranking import (
+    PREFERENCE_MEASURE,
     Incomparable,
     counted,
     is_contender,
@@ -62,6 +63,7 @@ class _Ranking(NamedTuple):
     scores: dict[str, float]
     best: Best | None
     note: str | None  # why there is no best
+    measure: str | None = None
 
 
 class SweepActions:
@@ -197,6 +199,8 @@ class SweepActions:
             ranking = _Ranking(
                 [trials], scores={}, best=None, note=f"the members cannot be ranked: {refusal}"
             )
+        if ranking.measure == PREFERENCE_MEASURE:  # Its views take no metric for the validation loss.
+            summary = replace(summary, metric=ranking.measure)
         members = [
             Member(**vars(runs[trial.id]), overrides=trial.overrides, score=ranking.scores.get(trial.id))
             for group in ranking.groups
@@ -230,7 +234,7 @@ def _rank(trials: list[ComparedRun], metric: str | None) -> _Ranking:
     best = _best(ordered, groups[0], scores)
     if not best:
         return _Ranking(groups, scores, None, note=f"no setting has a {name_of(measure)}")
-    return _Ranking(groups, scores, replace(best, caution=_caution(groups, measure)), note=None)
+    return _Ranking(groups, scores, replace(best, caution=_caution(groups, measure)), None, measure)
 
 
 def _caution(groups: list[list[ComparedRun]], measure: str) -> str | None:
