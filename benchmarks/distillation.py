@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from statistics import fmean
 
-from temporary_service import temporary_service
+from benchmarks.temporary_service import temporary_service
 
 SEEDS = (0, 1, 2)
 TRAIN = {"seq_len": 128, "compile": False, "eval_every": 10**9, "sample_tokens": 0}

@@ -6,7 +6,7 @@ import random
 import re
 from pathlib import Path
 
-from temporary_service import temporary_service
+from benchmarks.temporary_service import temporary_service
 
 QUIET = {"compile": False, "eval_every": 10**9, "sample_tokens": 0, "seq_len": 128}
 ONE_CORE = {"cpus": 1}

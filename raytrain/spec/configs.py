@@ -130,8 +130,6 @@ def longest_default_sequence(spec: Spec) -> int:
     positions = spec.model.config.get(spec.model.kind.context_field)
     if not isinstance(positions, int):
         return spec.train.seq_len
-    if spec.dpo and not spec.model.kind.learns_positions:
-        positions *= 2  # A sequence holds both answers of a pair, and each counts its positions from 0.
     return max(spec.train.seq_len, min(positions, spec.teacher_positions or MAX_SEQ_LEN, MAX_SEQ_LEN))
 
 

@@ -124,12 +124,12 @@ def test_a_stored_spec_with_the_key_loads_and_is_published_without_it(old_home, 
 
 def parent_with(spec, *versions):
     planned = [PlannedSource("old", "key", "recipe", None, 0, False, preparation=each) for each in versions]
-    return Parent("run", 10, spec, DataPlan("tokenizer", 256, tuple(planned[:1]), tuple(planned[1:])))
+    return Parent("run", 10, spec, spec, DataPlan("tokenizer", 256, tuple(planned[:1]), tuple(planned[1:])))
 
 
 def test_sources_of_one_name_in_two_sections_each_keep_their_own_rules():
     spec = tiny_spec("old", overrides=["data.validation=[other/old]"])
-    fork = resolve_fork(spec.model_copy(deep=True), parent_with(spec, 1, 2), spec)
+    fork = resolve_fork(spec.model_copy(deep=True), parent_with(spec, 1, 2))
     assert fork.data.sources[0].preparation == 1
     assert fork.data.validation[0].preparation == 2
 
@@ -137,4 +137,4 @@ def test_sources_of_one_name_in_two_sections_each_keep_their_own_rules():
 def test_a_fork_is_told_how_to_use_a_key_that_the_old_rules_lack():
     spec = tiny_spec("old")
     with pytest.raises(SpecError, match="Give the source another name"):
-        resolve_fork(tiny_spec({"path": "old", "encoding": "utf-16"}), parent_with(spec, 1), spec)
+        resolve_fork(tiny_spec({"path": "old", "encoding": "utf-16"}), parent_with(spec, 1))

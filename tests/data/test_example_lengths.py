@@ -79,6 +79,6 @@ def test_a_fork_takes_its_parents_length(cache, tuning):
     submitted = tuning(2000)
     pinned = cache.pin(submitted)
     fork = resolve_fork(
-        tuning(2000, LLAMA, "train.steps=9"), Parent("run", 2, pinned.spec, pinned.plan), submitted
+        tuning(2000, LLAMA, "train.steps=9"), Parent("run", 2, pinned.spec, submitted, pinned.plan)
     )
     assert (fork.train.seq_len, fork.train.batch_size, fork.is_length_open) == (2048, 4, False)

@@ -1,13 +1,20 @@
 """The training loop with no Ray."""
 
 import math
+import shutil
 from dataclasses import replace
 
+import torch
+
 from raytrain.data.cache.readiness import samples_of_sources, validation_tokens
+from raytrain.spec import parse_spec
 from raytrain.spec.budgets import with_samples
 from raytrain.spec.intervals import resolve_intervals
+from raytrain.spec.loading import Origins, overridden
 from raytrain.spec.step_plans import with_plan
 from raytrain.training import loop
+from raytrain.training.building import build_learner
+from raytrain.training.process_group import ProcessGroup
 from raytrain.utils.timesheet import TimeSheet
 from tests.support.samples import tiny_spec, without_clock
 
@@ -97,3 +104,43 @@ class Bench:
 
     def result(self):
         return without_clock(self.records), (self.newest() / "model.safetensors").read_bytes()
+
+    def exported(self):
+        """The newest checkpoint's folder, which gets the tokenizer too."""
+        for path in self.cache.tokenizers.files(self.pinned.plan.tokenizer):
+            shutil.copy(path, self.newest())
+        return self.newest()
+
+    def learner(self, *overrides):
+        """At its first step, with its first batch."""
+        spec = parse_spec(overridden(self.pinned.spec.to_json(), overrides, Origins("")))
+        loader = self.cache.loader(self.pinned)
+        learner = build_learner(
+            spec,
+            loader.eos_id,
+            torch.device("cpu"),
+            ProcessGroup(),
+            self.base_model() if spec.model.base else None,
+            loader.has_examples,
+            teacher=self.teacher() if spec.distill else None,
+        )
+        return learner, loader.batch(1)
+
+
+def loss_and_gradients(learner, batch):
+    """Of one step that changes nothing, with the gradients by name and unclipped."""
+    gradients = {}
+    learner.config = replace(learner.config, clip=0)
+    learner.optimizer.parts[0].register_step_pre_hook(
+        lambda *_: gradients.update(
+            {name: each.grad.clone() for name, each in learner.optimizer.trained.items()}
+        )
+    )
+    return float(learner.step(1, batch, 0.0)[0]), gradients
+
+
+def assert_same_gradients(ours, model, tolerance=1e-4):
+    theirs = {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
+    assert ours.keys() == theirs.keys()
+    for name, gradient in theirs.items():
+        assert (ours[name] - gradient).norm() <= tolerance * gradient.norm() + 1e-8, name

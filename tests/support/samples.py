@@ -122,3 +122,13 @@ def essays(count, words=120, seed=0):
     """Texts that share no long run of words."""
     rng = random.Random(seed)
     return [" ".join(f"w{rng.randrange(5000)}" for _ in range(words)) for _ in range(count)]
+
+
+def preferences(count, seed=0):
+    """In TRL's conversational form. The chosen answer is that of `chats`, and the rejected one says no."""
+    records = []
+    for chat in chats(count, seed):
+        *prompt, chosen = chat["messages"]
+        rejected = chosen | {"content": "No" + ", no" * (len(records) % 4) + "."}
+        records.append({"prompt": prompt, "chosen": [chosen], "rejected": [rejected]})
+    return records
