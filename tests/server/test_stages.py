@@ -1,4 +1,4 @@
-"""Runs that wait for other runs' models, and files of several stages. Weights are made up, and data is real."""
+"""Runs that wait for other runs' models, and files of several stages. Only the weights are made up."""
 
 import json
 

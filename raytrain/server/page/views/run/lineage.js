@@ -10,7 +10,8 @@ const MAX_HELD_UP = 20;
 
 export function Lineage({ lineage, heldUp }) {
   const ancestors = lineage.map(
-    (each) => html`${each.of ?? "It"} ${VERBS[each.role]} <${Name} ancestor=${each} />${place(each.at)}.${" "}`,
+    (each) =>
+      html`${each.of ?? "It"} ${VERBS[each.role]} <${Name} ancestor=${each} />${place(each.at)}.${" "}`,
   );
   const links = heldUp
     .slice(0, MAX_HELD_UP)

@@ -1,0 +1,36 @@
+"""examples/assistant.yaml, with fewer steps."""
+
+from pathlib import Path
+
+import psutil
+
+from tests.support.service import held
+
+EXAMPLE = Path(__file__).parents[2] / "examples/assistant.yaml"
+SHORT = ("*:train.steps=80", "*:checkpoint.every=20", "*:resources.cpus=1", "score:limit=20")
+
+
+def test_after_a_kill_in_each_stage_it_ends_on_the_same_weights_and_only_a_changed_stage_runs_again(service):
+    def submit(owner, *changes):
+        stages = service.client.submit_stages(EXAMPLE, [*SHORT, *changes], owner=owner)
+        return [stage.run.id for stage in stages]
+
+    *undisturbed, score = submit("bob")
+    expected = [service.result(run) for run in undisturbed]
+    assert [each.count for each in service.client.scores(service.finish(score).id).results] == [20, 20]
+
+    with held():
+        *killed, _ = submit("alice")
+        for run in killed:
+            psutil.Process(service.reach_checkpoint(run).workers[0].pid).kill()
+            service.until(run, lambda current: current.attempts == 2)
+            service.finish(run)
+    assert [service.result(run) for run in killed] == expected
+
+    printed = service.cli("submit", EXAMPLE, *SHORT, "dpo.beta=0.3", "--wait").stdout
+    runs = {line.split()[0]: line.split()[2] for line in printed.splitlines()[1:5]}
+    assert runs == {"pretrain": "reused", "chat": "reused", "preferences": "new", "score": "new"}
+    assert "exact_match" in printed
+    assert (
+        f"chat starts from  pretrain ({killed[0]}), at step 80" in service.cli("show", "preferences").stdout
+    )
