@@ -21,10 +21,14 @@ def test_after_a_kill_in_each_stage_it_ends_on_the_same_weights_and_only_a_chang
 
     with held():
         *killed, _ = submit("alice")
-        for run in killed:
+        for run in killed:  # Otherwise a stage might end before it is held.
+            service.client.pause(run)
+        service.until(killed[0], lambda current: current.state == "paused")
+    for run in killed:
+        with held():
+            service.client.resume(run)
             psutil.Process(service.reach_checkpoint(run).workers[0].pid).kill()
-            service.until(run, lambda current: current.attempts == 2)
-            service.finish(run)
+        assert "lost" in [attempt.outcome for attempt in service.finish(run).history]
     assert [service.result(run) for run in killed] == expected
 
     printed = service.cli("submit", EXAMPLE, *SHORT, "dpo.beta=0.3", "--wait").stdout

@@ -8,10 +8,12 @@ from raytrain import BadInput, Client, SpecError
 from raytrain.artifacts.card import model_card
 from raytrain.artifacts.checkpoints import seal
 from raytrain.control.models import checkpointing, provenance
+from raytrain.control.models.training_overlap import OverlapCounter
 from raytrain.control.runs import dependencies
 from raytrain.control.runs.preparation import Preparation
 from raytrain.control.specs import spec_of
 from raytrain.data.loading.plans import DataPlan
+from raytrain.data.selection.contamination import ItemText
 from raytrain.data.tokenizers.store import train_bpe
 from raytrain.errors import RaytrainError
 from raytrain.spec.configs import config_of
@@ -219,6 +221,27 @@ def test_a_fork_and_a_student_wait_too_and_a_students_fork_needs_no_teacher(
     assert weights_given_to(home, store, fork, "teacher") == f"{runs['longer']} at 30"
 
 
+def test_a_student_is_warned_of_held_out_text_that_its_teacher_has_seen(client, stages, submit, train):
+    base = stages[0]
+    data = base["data"] | {"validation": 0.3}
+    runs = submit(given=[base, base | {"name": "student", "data": data, "distill": {"teacher": "base"}}])
+    for run in runs.values():
+        train(run)
+    warnings = [each.message for each in client.show(runs["student"]).events if each.kind == "warning"]
+    assert any(each.startswith(f"{runs['base']} held out another part") for each in warnings)
+
+
+def test_items_are_looked_for_in_the_text_of_earlier_stages_too(home, store, submit, train):
+    runs = submit()
+    for name in ("base", "chat", "tuned"):
+        train(runs[name])
+    quoted = max(documents(50), key=len)
+    texts = {
+        "quiz": [ItemText(quoted), ItemText("Nothing of the kind stands in any of the three files. " * 2)]
+    }
+    assert OverlapCounter(home, store, texts).of(runs["tuned"]).items == {"quiz": 1}
+
+
 def test_a_sweep_of_a_later_stage_shares_the_earlier_ones(store, client, stages, file_of, submit, caplog):
     assert client.sweep(file_of(stages), {"dpo.beta": [0.1, 0.3]}, approve=lambda _: False) is None
     assert not store.views.search()
@@ -313,6 +336,9 @@ def test_a_member_reaches_only_their_own_runs(api, as_user, values, upload):
         for start in ({}, {"checkpoint": {"from": own}, "train": values["train"] | {"steps": 40}}):
             answer = eve.post("/runs", json={"spec": values | start | {"distill": {"teacher": teacher}}})
             assert "distill.teacher" in answer.json()["error"]
+    for change in ({"model": {"from": "org/model"}}, {"stop": {"file": "/etc/passwd"}}):
+        answer = eve.post("/runs", json={"spec": values | change, "after": [own]})
+        assert "is not allowed" in answer.json()["error"]
     assert len(api.get("/runs").json()) == 2
 
 

@@ -1,4 +1,4 @@
-"""A run that starts from another's weights has also seen what that one was trained on."""
+"""A run that starts from another's weights, or learns from them, has seen what that one was trained on."""
 
 from collections.abc import Iterable
 
@@ -14,9 +14,16 @@ def check_held_out_data(store: Store, pinned: Pinned) -> list[str]:
     """Refuses a fork that turns a file of its parent's training into held-out data. Returns warnings."""
     spec = pinned.spec
     start = run_and_step(spec.checkpoint.start or spec.model.base)
-    if not start or not store.runs.exists(start[0]):
-        return []
-    parent = start[0]
+    teacher = run_and_step(spec.distill.teacher) if spec.distill else None
+    warnings = []
+    if start and store.runs.exists(start[0]):
+        warnings += _seen_by(store, start[0], pinned, is_forked=bool(spec.checkpoint.start))
+    if teacher and store.runs.exists(teacher[0]):
+        warnings += _seen_by(store, teacher[0], pinned, is_forked=False)
+    return list(dict.fromkeys(warnings))
+
+
+def _seen_by(store: Store, parent: str, pinned: Pinned, *, is_forked: bool) -> list[str]:
     entries = [(use, entry) for use, _, _, entry in entries_of(store, parent)]
     trained = [entry for use, entry in entries if use == "training"]
     trained_files = _digests_of(trained)
@@ -27,7 +34,7 @@ def check_held_out_data(store: Store, pinned: Pinned) -> list[str]:
     for entry in pinned.recipes[count:]:
         seen = [file for file in entry.corpus.files if file.size and file.digest in trained_files]
         # A fine-tune may mean to measure what it forgets, and the fork of an old run has to go on as it was.
-        if spec.checkpoint.start and any(file.digest not in scored_files for file in seen):
+        if is_forked and any(file.digest not in scored_files for file in seen):
             raise DataError(
                 f"{seen[0].path} cannot be held out, since the parent run {parent} was trained on it"
             )

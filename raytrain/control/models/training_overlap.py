@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 
+from raytrain.control.models.ancestry import lineage_of
 from raytrain.control.models.provenance import entries_of
 from raytrain.control.specs import spec_of
 from raytrain.data.cache.cutting import Cut, cut_shards
@@ -47,26 +48,47 @@ class OverlapCounter:
         return ItemIndex(self._items)
 
     def of(self, run_id: str) -> TrainingOverlap:
-        """Each source is searched as far as the shuffle windows that the run has drawn from."""
-        spec = spec_of(self._store, run_id)
-        plan = DataPlan.from_json(self._store.runs.data_plan(run_id))
-        draws = mixture_of(spec).counts(self._store.views.get(run_id).step * spec.train.batch_size)
-        entries = [entry for use, _, _, entry in entries_of(self._store, run_id) if use == "training"]
+        """A model has also seen the text of the runs that it starts from or learns from."""
+        lineage = lineage_of(self._store, run_id)
+        steps = {each.run: int(each.at) for each in lineage if each.run and each.at and each.at.isdecimal()}
+        steps[run_id] = self._store.views.get(run_id).step
         found: set[int] = set()
-        note = ""
-        for entry, order, drawn in zip(entries, orders_of(spec, plan), draws, strict=False):
-            tokens = order.tokens_needed(drawn)
+        notes = []
+        for each, step in steps.items():
             try:
-                numbers, is_whole = self._found_in(entry, tokens, plan.tokenizer)
+                numbers, is_whole = self._found_in_a_run(each, step)
             except _Unreadable:
-                return TrainingOverlap({}, "Its training text is gone or changed, so it was not searched.")
-            found.update(numbers)
+                if each == run_id:
+                    return TrainingOverlap(
+                        {}, "Its training text is gone or changed, so it was not searched."
+                    )
+                notes.append(f"The training text of {each} is gone or changed, so it was not searched.")
+                continue
+            found |= numbers
             if not is_whole:
-                note = f"Only {MAX_SEARCHED_TOKENS:,} tokens of each source were searched for the items."
+                notes.append(
+                    f"Only {MAX_SEARCHED_TOKENS:,} tokens of each source were searched for the items."
+                )
+        if any(not each.run for each in lineage):
+            notes.append("It comes from a model whose own training text is not known, and was not searched.")
         counts = dict.fromkeys(self._digests, 0)
         for number in found:
             counts[self._digests[number]] += 1
-        return TrainingOverlap(counts, note)
+        return TrainingOverlap(counts, " ".join(dict.fromkeys(notes)))
+
+    def _found_in_a_run(self, run_id: str, step: int) -> tuple[set[int], bool]:
+        """Each source is searched as far as the shuffle windows that the run has drawn from by that step."""
+        spec = spec_of(self._store, run_id)
+        plan = DataPlan.from_json(self._store.runs.data_plan(run_id))
+        draws = mixture_of(spec).counts(step * spec.train.batch_size)
+        entries = [entry for use, _, _, entry in entries_of(self._store, run_id) if use == "training"]
+        found: set[int] = set()
+        are_all_whole = True
+        for entry, order, drawn in zip(entries, orders_of(spec, plan), draws, strict=False):
+            numbers, is_whole = self._found_in(entry, order.tokens_needed(drawn), plan.tokenizer)
+            found.update(numbers)
+            are_all_whole &= is_whole
+        return found, are_all_whole
 
     def _found_in(self, entry: CacheEntrySpec, tokens: int, tokenizer: str | None) -> tuple[list[int], bool]:
         """The numbers of the items, and whether all of those tokens were searched."""

@@ -85,6 +85,8 @@ class RunActions:
             check_something_is_left(spec, access)
             check_preferences(spec, access)
             spec = Teachers(self._home, self._store, planned).checked(spec)
+        elif access:
+            access.check(spec)
         return spec
 
     def admitted_evaluation(
