@@ -145,7 +145,7 @@ def test_the_archive_loses_no_file_that_this_home_did_not_write(api, run, send, 
 def test_rm_takes_no_start_of_an_id_that_could_be_a_word(api, home, store, submit, cli, monkeypatch):
     runs = []
     for run_id in ("e35df64c", "decade12"):
-        monkeypatch.setattr(type(store.runs), "_new_id", lambda _, run_id=run_id: run_id)
+        monkeypatch.setattr(type(store.runs), "new_id", lambda _, run_id=run_id: run_id)
         runs.append(finish(home, store, submit(name=f"run {run_id}")))
     for word in ("e3", "e35df", "decade"):
         assert "at least 6 characters with a digit" in cli("rm", word, code=2).err

@@ -13,7 +13,6 @@ from raytrain.control.runs import dependencies
 from raytrain.control.runs.preparation import Preparation
 from raytrain.control.specs import spec_of
 from raytrain.data.loading.plans import DataPlan
-from raytrain.data.selection.contamination import ItemText
 from raytrain.data.tokenizers.store import train_bpe
 from raytrain.errors import RaytrainError
 from raytrain.spec.configs import config_of
@@ -237,7 +236,7 @@ def test_items_are_looked_for_in_the_text_of_earlier_stages_too(home, store, sub
         train(runs[name])
     quoted = max(documents(50), key=len)
     texts = {
-        "quiz": [ItemText(quoted), ItemText("Nothing of the kind stands in any of the three files. " * 2)]
+        "quiz": [(quoted, ""), ("Nothing of the kind stands in any of the three files. " * 2, "")]
     }
     assert OverlapCounter(home, store, texts).of(runs["tuned"]).items == {"quiz": 1}
 
