@@ -17,7 +17,7 @@ from raytrain.utils.versions import node_versions
 
 log = logging.getLogger(__name__)
 
-READING_SECONDS = 5.0  # This is for a remote node. The service's own is read in every cycle.
+READING_SECONDS = 5.0  # While a run waits, the service's own node is read in every cycle instead.
 IDLE_READING_SECONDS = 300.0  # This is for a permanent node, while no run waits.
 # raytrain and Ray keep this much memory for themselves.
 SERVICE_RESERVED_BYTES = 2**30
@@ -98,7 +98,7 @@ class NodeHost:
     def _poll(self, pids: list[int], is_wanted: bool) -> HostReading | None:
         """Returns a new reading if there is one. It never waits for a remote node."""
         if self._is_local:
-            return read_host(pids)
+            return self._read_here(pids, is_wanted)
         if self._reading_ref is None:
             if self._is_reading_due(is_wanted):
                 self._reading_ref = actors.start_task(self._node, read_host, pids)
@@ -110,6 +110,14 @@ class NodeHost:
         self._reading_ref = None
         reading: HostReading = ray.get(ready[0])
         return reading
+
+    def _read_here(self, pids: list[int], is_wanted: bool) -> HostReading | None:
+        """The kernel walks every page of each worker for a reading, which takes several milliseconds."""
+        now = time.monotonic()
+        if not is_wanted and now < self._requested_at + READING_SECONDS:
+            return None
+        self._requested_at = now
+        return read_host(pids)
 
     def _is_reading_due(self, is_wanted: bool) -> bool:
         """Any task keeps the autoscaler from removing its node, so a remote node is read only when needed."""
