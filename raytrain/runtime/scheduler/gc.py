@@ -82,7 +82,7 @@ class TempFileCleaner:
         clear_abandoned(home.root, home.scratch, home.tokenizers, home.base_models, home.bundles)
         clean_this_node()
         for node in set(nodes) - self._clean_nodes - {self._home_node}:
-            actors.start_task(node, clean_this_node, alone=True)
+            actors.start_task(node, clean_this_node)
         # A worker that was just killed may still be alive, so its node is left for the next call.
         self._clean_nodes = set(nodes) - self._nodes_with_killed_worker
         self._nodes_with_killed_worker = set()
