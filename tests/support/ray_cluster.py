@@ -30,11 +30,13 @@ _QUICK_HEALTH_CHECKS = {
     "health_check_period_ms": 1000,
     "health_check_timeout_ms": 10000,
     "health_check_failure_threshold": 3,
+    "gcs_rpc_server_reconnect_timeout_s": 10,  # A driver that has lost its head occupies a core this long.
 }
 # Idle workers and timers would take the cores from the runs.
 _QUIET = {
     "prestart_worker_first_driver": False,
     "enable_worker_prestart": False,
+    "idle_worker_killing_time_threshold_ms": 60_000,  # Or a node without cores starts a process for each task.
     "enable_metrics_collection": False,
     "enable_timeline": False,
     "event_stats": False,
