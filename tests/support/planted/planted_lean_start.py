@@ -14,6 +14,8 @@ _LEFT_OUT = (
     "chardet",
     # Without it, a node's agent is that of Ray's minimal install, which collects no statistics.
     "ray.dashboard.optional_deps",
+    # It sends Ray's events to the dashboard.
+    "ray.dashboard.modules.aggregator.aggregator_agent",
 )
 
 
@@ -45,6 +47,11 @@ def _shorten_the_import_of_transformers(import_utils):
     import_utils.define_import_structure = scan_once_for_all_processes
 
 
+def _read_no_docstrings(fields):
+    """pydantic parses the source of each section of the spec, for words that only an editor shows."""
+    fields.extract_docstrings_from_cls = lambda *_, **__: {}
+
+
 def _warm_no_worker_before_a_run(actor):
     """Many of the tests' services only run commands, or are stopped at once."""
     should_prewarm = actor.Scheduler._should_prewarm
@@ -64,5 +71,6 @@ def plants():
     return {
         "ray._private.node": _start_no_helpers,
         "transformers.utils.import_utils": _shorten_the_import_of_transformers,
+        "pydantic._internal._fields": _read_no_docstrings,
         "raytrain.runtime.scheduler.actor": _warm_no_worker_before_a_run,
     }
