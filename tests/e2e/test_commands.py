@@ -246,7 +246,7 @@ def test_a_script_is_swept_through_no_shell_and_its_code_is_recorded(service):
 
 
 def test_endless_and_binary_output_is_capped_and_its_end_is_kept(service):
-    run = ended(service, sh(service, "head -c 40M /dev/urandom; yes | head -c 400M; echo; echo the end")).id
+    run = ended(service, sh(service, "head -c 12M /dev/urandom; yes | head -c 400M; echo; echo the end")).id
     lines = output(service, run)
     assert lines[-1] == "the end"
     assert sum(map(len, lines)) < 10 * 2**20
@@ -294,8 +294,9 @@ def test_a_lease_ends_when_it_idles_or_its_terminal_closes_and_ctrl_c_is_its_com
     waiting.type("\x03")
     assert waiting.exit_code() == 130
     assert service.client.show("second").state == "cancelled"
-    shell.type("sh -c 'echo $((6 * 7)); exec sleep 100'\n")
-    shell.shows("42")
+    # One process prints and sleeps, since a shell may lose a Ctrl-C that comes as it starts a program.
+    shell.type(f"{sys.executable} -c 'import time; print(6 * 7, 6 * 7); time.sleep(100)'\n")
+    shell.shows("42 42")
     shell.type("\x03")
     shell.shows("^C")
     shell.type(f"{DAEMON.format('lease')}\n")

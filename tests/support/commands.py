@@ -2,7 +2,7 @@
 
 from tests.support.service import eventually
 
-UNTIL_TOLD = "until [ -e {0}.go ]; do sleep 0.05; done"
+UNTIL_TOLD = "until [ -e {0}.go ]; do sleep 0.1; done"
 
 
 def sh(service, script, *options):
