@@ -33,7 +33,7 @@ available_node_types:
 file_mounts:
   ~/raytrain: .
   ~/.ray/auth_token: ~/.ray/auth_token
-rsync_exclude: [.venv, .tools, .git, .env]
+rsync_exclude: [.venv, .python, .tools, .git, .env]
 rsync_filter: [.gitignore]
 setup_commands:
   - bash ~/raytrain/cluster/install-node.sh boto3
