@@ -36,7 +36,7 @@ _QUICK_HEALTH_CHECKS = {
 _QUIET = {
     "prestart_worker_first_driver": False,
     "enable_worker_prestart": False,
-    "idle_worker_killing_time_threshold_ms": 60_000,  # Or a node without cores starts a process for each task.
+    "idle_worker_killing_time_threshold_ms": 60_000,  # Or each task may need a new process.
     "enable_metrics_collection": False,
     "enable_timeline": False,
     "event_stats": False,
