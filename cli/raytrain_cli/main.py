@@ -25,7 +25,7 @@ MODULES = {
     "run": "run lease extend",
     "control": "cancel pause stop resume retry priority",
     "models": "export sample publish files",
-    "evaluate": "eval",
+    "evaluate": "eval answers",
     "chat": "chat",
     "sweeps": "sweep sweeps fork rerun",
     "compare": "compare fit",

@@ -10,6 +10,7 @@ from raytrain.types.lifecycle import State
 from raytrain.types.runs import Priority
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A run, a model's folder or a Hub id.")]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="An id, the start of one, or a name.")]
 SpecPath = Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML spec.")]
 Overrides = Annotated[

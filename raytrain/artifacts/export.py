@@ -1,5 +1,7 @@
 """A run's weights and its tokenizer, as a folder that stock `transformers` loads."""
 
+import io
+import json
 import os
 import tarfile
 import time
@@ -16,6 +18,9 @@ MODEL_FILES = ("config.json", "generation_config.json", "model.safetensors")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 CUSTOM_MODEL_FILES = {"factory.json", "modeling_raytrain.py"}
 BLOCK_BYTES = 2**20
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+# For these families, `AutoTokenizer` takes this class whichever one the tokenizer's config names.
+_FORCED_TOKENIZERS = {"qwen2": "Qwen2Tokenizer"}
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,27 @@ class Export:
     def close(self) -> None:
         for file in self.files.values():
             file.close()
+
+
+def with_its_own_tokenizer(export: Export, family: str) -> Export:
+    """A family's class keeps only the vocabulary of tokenizer.json, and brings its own split and decoder.
+
+    With `trust_remote_code` in the tokenizer's config, it takes the whole file. There the key does nothing
+    else: it is not the caller's argument of that name, and no code is named.
+    """
+    file = export.files.get(_TOKENIZER_CONFIG)
+    if not file or family not in _FORCED_TOKENIZERS:
+        return export
+    with file:
+        file.seek(0)
+        content = file.read()
+    config = json.loads(content)
+    if str(config.get("tokenizer_class")).removesuffix("Fast") != _FORCED_TOKENIZERS[family]:
+        # The class would also add its usual tokens for these two, past the model's vocabulary.
+        config = {"unk_token": None, "pad_token": None} | config
+        config |= {"tokenizer_class": "PreTrainedTokenizerFast", "trust_remote_code": True}
+        content = json.dumps(config, indent=2).encode()
+    return Export(export.step, export.files | {_TOKENIZER_CONFIG: io.BytesIO(content)})
 
 
 def as_tar(files: dict[str, BinaryIO]) -> Iterator[bytes]:

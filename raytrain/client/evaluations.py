@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from raytrain.client.base import Base
 from raytrain.types.runs import RunDetail
-from raytrain.types.scores import Scores
+from raytrain.types.scores import Scores, WrittenAnswers
 from raytrain.utils.formatting import shortened
 
 if TYPE_CHECKING:
@@ -45,6 +45,22 @@ class EvaluationMethods(Base):
     def scores(self, run: str) -> Scores:
         """An evaluation's results so far, or every score of a run's own steps."""
         return self._call(Scores, "GET", self._path(run, "scores"))
+
+    def answers(
+        self,
+        run: str,
+        task: str | None = None,
+        *,
+        model: str | None = None,
+        step: int | None = None,
+        wrong: bool = False,
+        limit: int | None = None,
+    ) -> WrittenAnswers:
+        """What a model wrote for each item of a task. Name the task or the model where there are several."""
+        path = self._path(run, "answers")
+        return self._call(
+            WrittenAnswers, "GET", path, task=task, model=model, step=step, wrong=wrong, limit=limit
+        )
 
 
 def evaluation_of(

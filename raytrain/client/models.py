@@ -3,21 +3,23 @@
 import logging
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from raytrain.client.answers import Answer
 from raytrain.client.base import Base
 from raytrain.client.downloads import unpack_into
 from raytrain.client.transport import Connection
-from raytrain.errors import RaytrainError
+from raytrain.errors import BadInput, NotFound, RaytrainError, ServiceUnreachable
 from raytrain.types.runs import COMMAND, Checkpoints, HubRequest, PublishedCode, Quantization, Run
 from raytrain.utils import hub
 from raytrain.utils.formatting import some_of
 from raytrain.utils.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
+R = TypeVar("R", bound=Run)
 
 
 class ModelMethods(Base):
@@ -35,6 +37,10 @@ class ModelMethods(Base):
         gguf: Quantization | None = None,
     ) -> int:
         """Write a checkpoint, by default the newest, for `transformers` or as GGUF. It returns the step."""
+        if not gguf and Path(folder).suffix.lower() == ".gguf":
+            raise BadInput(
+                f'{folder} would be a folder for transformers: for GGUF, give gguf="f16" and a folder'
+            )
         path = self._path(run, "model")
         with self._connection.open("GET", path, step=step, adapter=adapter, gguf=gguf) as response:
             unpack_into(response, Path(folder), overwrite=overwrite)
@@ -50,8 +56,8 @@ class ModelMethods(Base):
         temperature: float = 0.8,
         seed: int | None = None,
     ) -> str:
-        """The text with which the run's model goes on from the prompt. The service generates it."""
-        body = {"model": self.show(run).id + ("" if step is None else f"@{step}"), "prompt": prompt}
+        """The text with which a run's, a folder's or a Hub id's model goes on. The service generates it."""
+        body = {"model": self._model_named(run, step), "prompt": prompt}
         settings = {"max_tokens": tokens, "temperature": temperature, "seed": seed, "stream": True}
         return "".join(Answer(self._connection.open("POST", "/completions", body | settings)))
 
@@ -66,10 +72,34 @@ class ModelMethods(Base):
         seed: int | None = None,
     ) -> Answer:
         """The service's answer to messages, each with a `role` and a `content`."""
-        body = {"model": self.show(run).id + ("" if step is None else f"@{step}"), "messages": messages}
+        body = {"model": self._model_named(run, step), "messages": messages}
         settings = {"max_tokens": tokens, "temperature": temperature, "seed": seed}
         streamed = {"stream": True, "stream_options": {"include_usage": True}}
         return Answer(self._connection.open("POST", "/chat/completions", body | settings | streamed))
+
+    def _model_named(self, name: str, step: int | Literal["best"] | None) -> str:
+        """As the API takes it. A remote service is sent a folder of this machine, once until that changes."""
+        found = run_or_origin(name, self.show, has_a_step=step is not None)
+        if isinstance(found, Run):
+            return found.id + ("" if step is None else f"@{step}")
+        if self._connection.is_own or not Path(found).is_dir():
+            return found
+        from raytrain.client.uploads import with_uploads
+        from raytrain.spec.sections.evaluation import subject_of
+
+        state = (
+            found,
+            *(path.stat().st_ctime_ns for path in sorted(Path(found).iterdir()) if path.is_file()),
+        )
+        if state not in self._sent_models:
+            self._sent_models[state] = with_uploads(
+                self._connection, subject_of(found), lambda *_: None, {}
+            ).name
+        return self._sent_models[state]
+
+    @cached_property
+    def _sent_models(self) -> dict[tuple[object, ...], str]:
+        return {}
 
     def fetch_files(self, run: str, folder: str | os.PathLike[str]) -> list[Path]:
         """Its TensorBoard events and profiler traces, or what a command that ran `anywhere` wrote."""
@@ -114,6 +144,21 @@ class ModelMethods(Base):
         if not tracker.is_wanted():
             raise RaytrainError(f"{repo} got the files, but a later request has taken the place of this one")
         return published
+
+
+def run_or_origin(name: str, show: Callable[[str], R], *, has_a_step: bool) -> R | str:
+    """The run of that name, or else a folder's absolute path, or else a Hub id."""
+    name = os.fspath(name)
+    is_a_path = name.startswith(("/", "./", "../")) or name in (".", "..")
+    try:
+        if not is_a_path:
+            return show(name)
+    except (NotFound, ServiceUnreachable):
+        if "/" not in name and not Path(name, "config.json").exists():
+            raise
+    if has_a_step:
+        raise BadInput(f"a step is for a run, and {name} is none")
+    return str(Path(name).resolve()) if is_a_path or Path(name).exists() else name
 
 
 class _ServiceTracker(hub.Tracker):

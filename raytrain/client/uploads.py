@@ -16,7 +16,7 @@ from raytrain.data.base_models import CONFIG, ModelOrigin, read_object
 from raytrain.data.sources.listing import TOKENIZER_SUFFIXES, companions_of, list_files
 from raytrain.errors import DataError, RaytrainError
 from raytrain.spec import Spec
-from raytrain.spec.sections.evaluation import Evaluation
+from raytrain.spec.sections.evaluation import Evaluation, Subject
 from raytrain.spec.traits import Names, Setting, naming
 from raytrain.types.request_sizes import MAX_UPLOAD_BYTES
 from raytrain.utils.formatting import some_of
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 Progress = Callable[[str, int, int], None]  # what is being done, and the bytes done of those in all
 BLOCK_BYTES = 2**20
-S = TypeVar("S", bound=Spec | Evaluation)
+S = TypeVar("S", bound=Spec | Evaluation | Subject)
 # The names under which transformers looks for a tokenizer's parts.
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -81,7 +81,7 @@ class _Choice(NamedTuple):
     rule: str = ""  # what is sent, and how to add to it
 
 
-def _choose(spec: Spec | Evaluation, setting: Setting, path: Path) -> _Choice:
+def _choose(spec: Spec | Evaluation | Subject, setting: Setting, path: Path) -> _Choice:
     if setting.names is Names.DATA:
         return _Choice(_data_files(setting, path))
     if setting.names is Names.TOKENIZER and path.exists():

@@ -1,5 +1,6 @@
 """A task as lm-eval defines it. That makes the texts, in a process of its own, and raytrain scores them."""
 
+import json
 import random
 import subprocess
 import sys
@@ -15,7 +16,18 @@ import msgspec
 import numpy as np
 
 from raytrain.errors import DataError, RaytrainError
-from raytrain.evaluation.tasks import MAX_NAMED_CHARS, Form, Item, ReadTask, loaded, require_small
+from raytrain.evaluation.harness_rules import answers_of, rules_of, scores_by_itself
+from raytrain.evaluation.tasks import (
+    MAX_NAMED_CHARS,
+    Form,
+    Item,
+    LoadedTask,
+    Prompt,
+    ReadTask,
+    Writing,
+    loaded,
+    require_small,
+)
 from raytrain.spec.sections.evaluation import Scored
 from raytrain.utils.formatting import plural
 
@@ -26,11 +38,14 @@ _FORMS: dict[str, Form] = {
     "multiple_choice": "choices",
     "loglikelihood": "last_word",
     "loglikelihood_rolling": "corpus",
+    "generate_until": "written",
 }
 _one_at_a_time = threading.Lock()  # so that the members of a sweep ask once
 
 
-def harness_task(name: str, settings: Scored) -> ReadTask:
+def harness_task(
+    name: str, settings: Scored, chat: bool | None = None, max_tokens: int | None = None
+) -> ReadTask:
     """`name` may be the path of a task's YAML file, which is read anew each time."""
     if not find_spec("lm_eval"):
         raise DataError(
@@ -39,7 +54,7 @@ def harness_task(name: str, settings: Scored) -> ReadTask:
         )
     with _one_at_a_time:
         ask = _asked.__wrapped__ if name.startswith("/") else _asked
-        return ask(name, settings.limit, settings.shots, settings.seed, settings.context)
+        return ask(name, settings.limit, settings.shots, settings.seed, settings.context, chat, max_tokens)
 
 
 @lru_cache(8)
@@ -55,7 +70,15 @@ def _asked(name: str, *settings: int | None) -> ReadTask:
     return msgspec.json.decode(done.stdout.splitlines()[-1], type=ReadTask)
 
 
-def _build(name: str, limit: int | None, shots: int | None, seed: int, context: int) -> ReadTask:
+def _build(
+    name: str,
+    limit: int | None,
+    shots: int | None,
+    seed: int,
+    context: int,
+    chat: bool | None = None,
+    max_tokens: int | None = None,
+) -> ReadTask:
     from lm_eval.tasks import TaskManager
 
     # Some tasks shuffle their choices or draw their items while they load.
@@ -75,18 +98,29 @@ def _build(name: str, limit: int | None, shots: int | None, seed: int, context: 
         or (len(tasks) > 1 and not means)
         or (len(groups) > 1 and False in means)
     ):
-        raise DataError(
-            f"its tasks have no common mean, so name each: {', '.join(list(found['tasks'])[:10])}"
-        )
+        raise _no_common_mean(tasks)
+    form = forms.pop()
+    if form != "written" and (chat or max_tokens):
+        raise DataError("`chat` and `max_tokens` are for written answers, and it is scored by likelihoods")
+    writing = Writing([], [rules_of(task, max_tokens) for task in tasks if form == "written"], bool(chat))
+    if len({tuple(rules.checks) for rules in writing.rules}) > 1:
+        raise _no_common_mean(tasks)
     items: list[Item] = []
     texts: list[tuple[str, str]] = []
     spared = 0
-    for task in tasks:
+    for number, task in enumerate(tasks):
         sampler = _SparingSampler(task)
         own = _items_of(task, limit, shots, seed)
+        drawn = task.config.num_fewshot
         spared += sampler.spared
         plain = _items_of(task, limit, 0, seed) if sampler.has_drawn or task.config.description else own
-        texts += [_own_text(item, task.config.description) for item in plain]
+        own_texts = [_own_text(item, task.config.description) for item in plain]
+        texts += own_texts
+        if form == "written":
+            questions = [question for question, _ in own_texts]
+            answers = [answers_of(task, instance.doc) for instance in task.instances]
+            chats = _chats_of(task, limit, drawn, seed) if chat else [None] * len(own)
+            writing.prompts += [Prompt(*each, number) for each in zip(questions, answers, chats, strict=True)]
         for item in own if means == {False} else ():
             item.weight = 1 / len(own)
         items += own
@@ -98,7 +132,30 @@ def _build(name: str, limit: int | None, shots: int | None, seed: int, context: 
         departures.append(
             f"lm-eval would show {plural(spared, 'item')} their own answer as a shot. None is here."
         )
-    return ReadTask(loaded(forms.pop(), items, context), texts, departures)
+    if form == "written":
+        return ReadTask(LoadedTask(form, items, context, writing=writing), texts, departures)
+    return ReadTask(loaded(form, items, context), texts, departures)
+
+
+def _no_common_mean(tasks: list[Any]) -> DataError:
+    names = ", ".join(task.task_name for task in tasks[:10])
+    return DataError(f"its tasks have no common mean, so name each: {names}")
+
+
+def _chats_of(task: Any, limit: int | None, shots: int, seed: int) -> list[Any]:
+    """The messages that lm-eval's `--apply_chat_template` would give a model's template."""
+
+    def as_json(messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        if not add_generation_prompt:
+            raise DataError(f"{task.config.task} begins the model's answer for it, so it takes no `chat`")
+        return json.dumps(messages)
+
+    task.set_config(key="num_fewshot", value=shots)
+    task.set_fewshot_seed(seed=seed)
+    task.build_all_requests(
+        limit=limit, apply_chat_template=True, fewshot_as_multiturn=True, chat_template=as_json
+    )
+    return [json.loads(instance.args[0]) for instance in task.instances]
 
 
 def _own_text(item: Item, description: str | None) -> tuple[str, str]:
@@ -151,17 +208,13 @@ class _SparingSampler:
 
 def _form_of(task: Any) -> Form:
     config = task.config
-    if config.output_type not in _FORMS:
-        raise DataError(f"{config.task} has the model generate text, and raytrain scores likelihoods")
+    if config.output_type == "generate_until":
+        return "written"
     metrics = {each["metric"] for each in config.metric_list or ()}
     has_own_scoring = config.process_results and config.output_type != "loglikelihood_rolling"
     if has_own_scoring or task.multiple_target or "acc_mutual_info" in metrics:
-        raise _scores_by_itself(task)
+        raise scores_by_itself(task)
     return _FORMS[config.output_type]
-
-
-def _scores_by_itself(task: Any) -> DataError:
-    return DataError(f"{task.config.task} has its own way to score, so run lm-eval on an export")
 
 
 def _bytes_of(task: Any, record: Any) -> int:
@@ -170,7 +223,7 @@ def _bytes_of(task: Any, record: Any) -> int:
     match task.process_results(record, [log_likelihood]).get("bits_per_byte"):
         case (passed_on, int(size)) if passed_on == log_likelihood:
             return size
-    raise _scores_by_itself(task)
+    raise scores_by_itself(task)
 
 
 def _items_of(task: Any, limit: int | None, shots: int | None, seed: int) -> list[Item]:
@@ -179,6 +232,8 @@ def _items_of(task: Any, limit: int | None, shots: int | None, seed: int) -> lis
     task.set_config(key="num_fewshot", value=(task.config.num_fewshot or 0) if shots is None else shots)
     task.set_fewshot_seed(seed=seed)
     task.build_all_requests(limit=limit)
+    if task.config.output_type == "generate_until":
+        return [Item([(each.args[0], f" {answers_of(task, each.doc)[0]}")]) for each in task.instances]
     by_document: dict[int, list[Any]] = {}
     for instance in task.instances:
         by_document.setdefault(instance.doc_id, []).append(instance)

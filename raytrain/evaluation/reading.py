@@ -23,7 +23,7 @@ MAX_FILES = 1000  # that are each scored by themselves
 def read_task(task: Task, settings: Scored, access: AccessPolicy | None = None) -> dict[str, ReadTask]:
     """By their names. If there are several, the task's own name is for their mean."""
     if task.lm_eval:
-        return {task.name: harness_task(task.lm_eval, settings)}
+        return {task.name: harness_task(task.lm_eval, settings, task.chat, task.max_tokens)}
     parts = {}
     items = 0
     chars = 0

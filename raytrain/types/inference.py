@@ -19,12 +19,22 @@ class Question(Struct, frozen=True):
     logprobs: int | None = None  # Each token gets its log-probability, and so many alternatives.
 
 
+class Origin(Struct, frozen=True):
+    """A model that is no run's. The process copies it before it loads it."""
+
+    name: str
+    source: str  # its folder, or its snapshot in the Hub's cache
+    parameters: int
+    any_family: bool
+
+
 class InferenceRequest(Struct, frozen=True):
     model: str  # its digest
     folder: str | None  # if it is not loaded yet
     keep: list[str]  # the other models that stay loaded
     question: Question
     has_code: bool = False  # which is run
+    origin: Origin | None = None  # that is to be copied into the folder
 
 
 class AnswerEnd(Struct, frozen=True):

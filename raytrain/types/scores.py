@@ -89,6 +89,13 @@ class WrittenAnswer:
     is_cut_off: bool
 
 
+@dataclass(frozen=True)
+class WrittenAnswers:
+    score: Score
+    total: int  # of the answers that were asked for, of which these may be a part
+    answers: list[WrittenAnswer]
+
+
 class Measured(NamedTuple):
     score: Score
     items: bytes  # each item's own values, for holding two models against each other

@@ -11,6 +11,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from raytrain import BadInput, Client, Forbidden
+from raytrain.training.inference.sampling import sample
 from tests.support.llama_cpp import assert_the_same, llama_server
 from tests.support.models import measured, task_in, write_model
 from tests.support.samples import documents, essays, minimal_pairs, questions, write_records, write_texts
@@ -154,6 +155,16 @@ def test_a_member_scores_and_talks_to_only_what_is_theirs(service, trained, quiz
             member._call(
                 dict, "POST", "/evaluations", {"spec": {"models": [{"name": name}], "tasks": [task]}}
             )
+    for name in ("/etc", str(folder), "some/model"):
+        with pytest.raises(BadInput, match="is not allowed"):
+            member._call(dict, "POST", "/completions", {"model": name, "prompt": "The"})
+    alone = sample(folder, "The miller", tokens=6, temperature=0, seed=None)
+    assert member.sample(folder, "The miller", tokens=6, temperature=0) == alone
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    question = [{"role": "user", "content": "The miller"}]
+    assert "".join(member.chat(folder, question, tokens=6, temperature=0)) == alone
+    with pytest.raises(BadInput, match="must be of one of these families"):
+        member.sample(write_model(tmp_path / "other", "gemma2"))
     (result,) = member.scores(member.wait(member.evaluate(folder, quiz).id).id).results
     assert result.metrics == pytest.approx(measured(folder, task_in(quiz)).score.metrics)
 
@@ -234,6 +245,18 @@ def test_lm_evals_requests_give_the_likelihoods_of_an_evaluation(service, traine
     assert sum(theirs) / len(theirs) == pytest.approx(ours, rel=1e-4)
 
 
+def test_a_run_is_asked_as_it_has_learnt_and_its_answers_can_be_read(service, chatty, tmp_path):
+    base, tuned = chatty
+    records = [{"prompt": "Who counts?", "answer": answer} for answer in ("The miller.", "A heron.")]
+    task = write_records(tmp_path / "who.jsonl", records)
+    job = service.client.wait(service.client.evaluate([base, tuned], task).id).id
+    scores = service.client.scores(job).results
+    assert [(each.asked_as, each.metrics["exact_match"]) for each in scores] == [("text", 0), ("chat", 0.5)]
+    assert scores[1].seen_in_training == 1
+    (wrong,) = service.client.answers(tuned, wrong=True).answers
+    assert (wrong.item, wrong.expected, wrong.written) == (2, ["A heron."], "The miller.")
+
+
 def test_the_openai_client_and_the_command_stream_a_chat(service, chatty, tmp_path):
     base, tuned = chatty
     client = openai.OpenAI(base_url=f"{service.client.url}/v1", api_key=service.client.token, max_retries=0)
@@ -300,9 +323,7 @@ def test_llama_cpp_gives_the_ids_and_the_greedy_text_of_a_model_and_its_fine_tun
 
 @needs("llama-server")
 def test_the_command_that_an_export_prints_suits_its_model(service, chatty, tmp_path):
-    outputs = [
-        service.cli("export", run, tmp_path / f"{run}.gguf", "--format", "gguf").stdout for run in chatty
-    ]
+    outputs = [service.cli("export", run, tmp_path / f"{run}.gguf").stdout for run in chatty]
     base, tuned = (shlex.split(output.partition("Run it with: ")[2]) for output in outputs)
     assert tuned[:2] == ["llama-cli", "-m"]
     base[-1] = "The miller"  # It has never seen the printed prompt's words.

@@ -5,13 +5,17 @@ import io
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
 import pytest
 
+from raytrain.data.tokenizers.chat import DEFAULT_TEMPLATE
 from raytrain.errors import DataError
 from raytrain.evaluation import harness
+from raytrain.evaluation.answers import answers_in
+from raytrain.evaluation.judging import judge
 from raytrain.evaluation.tasks import Item
 from raytrain.spec.yaml_text import write_yaml
 from tests.support.models import DISTILGPT2, measured, needs_model, settings_for, task_in, write_model
@@ -125,8 +129,8 @@ def test_a_named_task_is_as_lm_eval_defines_it(model, tmp_path, monkeypatch):
     write_dataset("allenai/ai2_arc", "ARC-Easy", ("train", "validation", "test"), records)
     task = harness.harness_task("arc_easy", settings_for("arc_easy", shots=1, limit=15)).task
     assert task.items[0].requests[0][0].endswith(f"Question: {records[0]['question']}\nAnswer:")
-    folders = [str(Path(inspect.getfile(TaskManager)).with_name(name)) for name in ("arc", "gsm8k")]
-    manager = TaskManager(include_path=folders, include_defaults=False)  # Reading all of them is slow.
+    folder = str(Path(inspect.getfile(TaskManager)).with_name("arc"))
+    manager = TaskManager(include_path=folder, include_defaults=False)  # Reading all of them is slow.
     assert_agree(
         measured(model, task), of_lm_eval(model, "arc_easy", manager, num_fewshot=1, limit=15), "arc_easy"
     )
@@ -134,9 +138,59 @@ def test_a_named_task_is_as_lm_eval_defines_it(model, tmp_path, monkeypatch):
     monkeypatch.setattr("lm_eval.tasks.TaskManager", lambda **_: manager)
     with pytest.raises(DataError, match="no such task"):
         harness._build("arc_esy", None, None, 0, 48)
-    write_dataset("openai/gsm8k", "main", ("train", "test"), [{"question": "1 + 1?", "answer": "#### 2"}] * 9)
-    with pytest.raises(DataError, match="has the model generate text"):
-        harness._build("gsm8k", None, None, 0, 48)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_gsm8k_gets_lm_evals_answers_and_verdicts(tmp_path, monkeypatch, chat):
+    from lm_eval.tasks import TaskManager
+
+    monkeypatch.chdir(tmp_path)
+    folder = write_model(tmp_path / "model", max_position_embeddings=128)
+    (folder / "chat_template.jinja").write_text(DEFAULT_TEMPLATE)
+    records = [
+        {"question": each["query"], "answer": f"So.\n#### {n}"} for n, each in enumerate(questions(12))
+    ]
+    write_dataset("openai/gsm8k", "main", ("train", "test"), records)
+    gsm8k = Path(inspect.getfile(TaskManager)).with_name("gsm8k")
+    manager = TaskManager(include_path=str(gsm8k), include_defaults=False)
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", lambda **_: manager)
+    task = harness._build("gsm8k", 4, 1, 1234, 128, chat, 24).task
+    options = {"num_fewshot": 1, "limit": 4, "gen_kwargs": {"max_gen_toks": 24}, "apply_chat_template": chat}
+    samples = of_lm_eval(folder, "gsm8k", manager, **options)["samples"]["gsm8k"]
+    ours = measured(folder, task)
+    assert [each.written for each in answers_in(ours)] == [each["resps"][0][0] for each in samples[:4]]
+    assert list(ours.score.metrics) == ["exact_match", "exact_match_flexible_extract"]
+
+    # A model of random weights is never right, so lm-eval's own scoring is also given texts that may be.
+    theirs = manager.load(["gsm8k"])["tasks"]["gsm8k"]
+    texts = ["#### 1,200.", "It is $1200", "#### 12\nor 1200", "#### 1200 or 3", "", "-1200"]
+    record = {"question": "?", "answer": "So.\n#### 1,200"}
+    for pipeline, check in zip(theirs._filters, task.writing.rules[0].checks.values(), strict=True):
+        instances = [SimpleNamespace(resps=[text], doc=record, filtered_resps={}) for text in texts]
+        pipeline.apply(instances)
+        taken = [each.filtered_resps[pipeline.name] for each in instances]
+        verdicts = [bool(theirs.process_results(record, [each])["exact_match"]) for each in taken]
+        assert [judge(check, text, [record["answer"]]) for text in texts] == list(
+            zip(taken, verdicts, strict=True)
+        )
+        assert any(verdicts)
+
+
+@pytest.mark.parametrize(
+    ("changes", "refusal"),
+    [
+        ({"unsafe_code": True}, "executes what the model writes"),
+        ({"generation_kwargs": {"do_sample": True, "temperature": 1}}, "at random"),
+        ({"generation_kwargs": {"num_beams": 4}}, "generates with num_beams"),
+        ({"metric_list": [{"metric": "bleu"}]}, "its own way to score"),
+        ({"filter_list": [{"name": "a", "filter": [{"function": "majority_vote"}]}]}, "its own way to score"),
+    ],
+)
+def test_a_task_that_does_more_than_match_a_greedy_answer_is_refused(tmp_path, changes, refusal):
+    config = config_for(write_records(tmp_path.parent / "words.jsonl", last_words(3)), "last_word")
+    (tmp_path / "own.yaml").write_text(json.dumps(config | {"output_type": "generate_until"} | changes))
+    with pytest.raises(DataError, match=refusal):
+        harness._build(str(tmp_path / "own.yaml"), None, None, 0, 48)
 
 
 @pytest.mark.parametrize("splits", [{}, {"fewshot_split": "train"}])

@@ -12,7 +12,10 @@ from raytrain.evaluation.answers import answers_in
 from raytrain.evaluation.judging import judge
 from raytrain.evaluation.tasks import Item, keep_task, loaded
 from raytrain.spec.families import FAMILIES
-from raytrain.training.models.exported import load_exported
+from raytrain.spec.sections.factories import ModelStep
+from raytrain.training.fast.attention import CAUSAL
+from raytrain.training.models.custom_code import CustomModel
+from raytrain.training.models.exported import is_right_with_a_cache, load_exported
 from tests.support.models import measured, task_in, write_model
 from tests.support.samples import questions, write_records
 
@@ -43,6 +46,35 @@ def test_a_batch_writes_what_each_prompt_gives_alone(tmp_path, family, changes):
     result = measured(folder, task_of(tmp_path, records, {"until": "e ", "max_tokens": 8}))
     assert [each.written for each in answers_in(result)] == wanted
     assert result.score.asked_as == "text"
+
+
+class Shifted(torch.nn.Module):
+    """It mixes each position with the one before, outside attention, so a KV cache would be wrong."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, states):
+        return self.inner(states + torch.nn.functional.pad(states, (0, 0, 1, -1)))
+
+
+@pytest.mark.parametrize("has_a_cache", [True, False])
+def test_a_patched_model_uses_a_cache_only_if_that_is_right(tmp_path, has_a_cache):
+    inner = load_exported(folder := write_model(tmp_path / "model"))
+    if not has_a_cache:
+        inner.model.layers[0].mlp = Shifted(inner.model.layers[0].mlp)
+    config = {"vocab_size": inner.config.vocab_size, "max_position_embeddings": 48, "eos_token_id": 0}
+    steps = [ModelStep(function="patch.py:patch", options={}, seed=0, is_factory=False)]
+    model = CustomModel("llama", config, steps, inner).eval()
+    assert is_right_with_a_cache(model) == has_a_cache
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    inner.generation_config.use_cache = False
+    inner.set_attn_implementation("sdpa")
+    wanted = [generated(inner, tokenizer, each["prompt"], 5, "\n") for each in RECORDS]
+    inner.set_attn_implementation(CAUSAL)
+    result = measured(folder, task_of(tmp_path, keys={"max_tokens": 5}), model)
+    assert [each.written for each in answers_in(result)] == wanted
 
 
 def test_the_template_is_used_and_exact_match_counts_the_right_answers(tmp_path):

@@ -12,7 +12,7 @@ from raytrain.store.attempts import Report
 from raytrain.types.lifecycle import Trigger
 from raytrain.types.runs import Outcome
 from tests.e2e.conftest import browser  # noqa: F401
-from tests.support.homes import finish, start
+from tests.support.homes import finish, start, write_answers
 from tests.support.pages import chart, context, opened, pixel_at, series_of, url, x_labels_of  # noqa: F401
 from tests.support.samples import tiny_values, write_corpus
 from tests.support.service import eventually
@@ -377,3 +377,22 @@ def test_a_failed_run_promises_no_curve_and_each_line_has_its_own_place(page, ur
     runs = [trained(steps=steps) for steps in (10, 20)]
     page.goto(f"{url}/#/compare/{','.join(runs)}")
     expect(page.locator("figcaption").first).to_contain_text(re.compile("at 2.56k tokens.*at 1.28k tokens"))
+
+
+def test_written_answers_are_read_in_parts_and_stay_in_the_address(page, url, home, store, submit):
+    run = finish(home, store, submit())
+    write_answers(store, run, [SCRIPT, *(f"It is {n + n}." for n in range(2, 25)), "0"])
+    page.goto(f"{url}/#/runs/{run}?log=1")
+    page.get_by_role("button", name="Read").click()
+    rows = page.locator(".written tbody tr")
+    expect(rows).to_have_count(20)
+    expect(rows.first).to_contain_text(SCRIPT)
+    page.screenshot(path="/tmp/ans/page.png", full_page=True)
+    page.get_by_role("button", name="Later").click()
+    expect(page.get_by_text("21 to 25 of 25")).to_be_visible()
+    page.get_by_label("Only the wrong ones").check()
+    expect(page).to_have_url(re.compile(r"log=1.*wrong=1"))
+    page.reload()
+    expect(rows).to_contain_text(["1 + 1?", "25 + 25?"])
+    page.set_viewport_size(PHONE)
+    page.locator(".scores").screenshot(path="/tmp/ans/phone.png")

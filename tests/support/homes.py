@@ -7,14 +7,19 @@ from pathlib import Path
 
 from raytrain.artifacts.checkpoints import seal
 from raytrain.control.models import checkpointing
+from raytrain.control.models.scores import keep_own_result
 from raytrain.control.runs.preparation import Preparation
 from raytrain.data.base_models import kept_as
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.tokenizers.store import TokenizerStore, bytes_tokenizer
+from raytrain.evaluation.answers import measure_answers
+from raytrain.evaluation.prompts import Requests, Written
+from raytrain.evaluation.tasks import Check, Item, LoadedTask, Prompt, Rules, Writing
 from raytrain.store.attempts import Report
 from raytrain.store.tokens import PrepareRequest
 from raytrain.types.lifecycle import Trigger
 from raytrain.types.runs import Outcome, Slot
+from raytrain.types.scores import PinnedTask, Scoring
 from tests.support.local_cache import cache_of
 from tests.support.service import eventually
 
@@ -98,3 +103,15 @@ def model_of(api, run, **query):
     assert answer.status_code == 200, answer.text
     with tarfile.open(fileobj=io.BytesIO(answer.content)) as archive:
         return {member.name: archive.extractfile(member).read() for member in archive}
+
+
+def write_answers(store, run_id, texts, step=20, name="sums"):
+    """As if the run had scored itself. Item n asks for n + n, and the model has written the texts."""
+    prompts = [Prompt(f"{n} + {n}?", [str(n + n)], None) for n in range(1, len(texts) + 1)]
+    rules = Rules({"exact_match": Check([], by_number=True)}, [], [], None)
+    task = LoadedTask("written", [Item([]) for _ in prompts], 48, writing=Writing(prompts, [rules], None))
+    pinned = PinnedTask(name, name, f"digest-of-{name}", 0)
+    written = [Written(text, is_cut_off=False, is_finite=True) for text in texts]
+    measured = measure_answers(task, pinned, Requests([], 0, as_chat=True), written)
+    store.scores.set_scoring(run_id, Scoring([pinned]))
+    keep_own_result(store, run_id, step, pinned, measured)

@@ -1,4 +1,4 @@
-"""`eval`."""
+"""`eval`, and `answers`."""
 
 from os.path import lexists
 from typing import Annotated, Any
@@ -9,10 +9,13 @@ from raytrain.client.evaluations import evaluation_of
 from raytrain.errors import BadInput
 from raytrain.types.runs import Priority
 from raytrain_cli.commands.runs import announce
-from raytrain_cli.connect import started_client, upload_progress
-from raytrain_cli.options import After, Json, Level, Owner, Wait
+from raytrain_cli.connect import client, started_client, upload_progress
+from raytrain_cli.options import After, Json, Level, Owner, RunName, Wait
+from raytrain_cli.output import print_json
+from raytrain_cli.views.scores import print_answers
 
 commands = typer.Typer()
+SHOWN_ANSWERS = 20
 
 
 @commands.command("eval")
@@ -58,6 +61,25 @@ def evaluate(
             models, described, owner=user, after=after or (), progress=progress, **settings
         )
     announce(service, queued, wait, as_json)
+
+
+@commands.command()
+def answers(
+    run: RunName,
+    task: Annotated[str | None, typer.Option("--on", metavar="TASK", help="Where it has several.")] = None,
+    model: Annotated[str | None, typer.Option(help="Where an evaluation has several.")] = None,
+    step: Annotated[int | None, typer.Option(min=0, help="Default: the last that was scored.")] = None,
+    wrong: Annotated[bool, typer.Option("--wrong", help="Only the items that it missed.")] = False,
+    limit: Annotated[int | None, typer.Option(min=1, help="Default: 20, and with --json all.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Read what a model wrote for each item of a task, from its run or from the evaluation."""
+    limit = limit or (None if as_json else SHOWN_ANSWERS)
+    found = client().answers(run, task, model=model, step=step, wrong=wrong, limit=limit)
+    if as_json:
+        print_json(found)
+    else:
+        print_answers(found)
 
 
 def _task(text: str) -> str | dict[str, Any]:

@@ -9,12 +9,13 @@ from typing import Annotated, Literal
 
 import typer
 
+from raytrain.client.models import run_or_origin
 from raytrain.errors import BadInput
-from raytrain.types.runs import Quantization, Run, gguf_name
+from raytrain.types.runs import Quantization, Run, RunDetail, gguf_name
 from raytrain.utils.formatting import storable
 from raytrain.utils.scratch import scratch_folder
 from raytrain_cli.connect import client
-from raytrain_cli.options import Best, Json, RunName, Step, checkpoint_of
+from raytrain_cli.options import Best, Json, ModelName, RunName, Step, checkpoint_of
 from raytrain_cli.output import print_json, say, tell
 from raytrain_cli.views.runs import hub_line
 
@@ -31,13 +32,18 @@ def export(
     run: RunName,
     folder: Annotated[
         Path,
-        typer.Argument(metavar="DIR", help="It is made if it is not there. For GGUF, it may be FILE.gguf."),
+        typer.Argument(metavar="DIR", help="It is made if it is not there. FILE.gguf is a GGUF file."),
     ],
     step: Step = None,
     best: Best = False,
     form: Annotated[
-        Format, typer.Option("--format", help="gguf writes one file, for llama.cpp.", case_sensitive=False)
-    ] = "transformers",
+        Format | None,
+        typer.Option(
+            "--format",
+            help="gguf writes one file, for llama.cpp. Default: by DIR's name.",
+            case_sensitive=False,
+        ),
+    ] = None,
     quant: Quant = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Only LoRA's adapter, for peft.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is in DIR.")] = False,
@@ -46,8 +52,12 @@ def export(
     """Write a run's model as a folder that transformers loads, or as a GGUF file."""
     service = client()
     found = service.show(run)
-    at, gguf = checkpoint_of(step, best), _gguf(form, quant)
-    if gguf and folder.suffix == ".gguf" and not folder.is_dir():
+    at = checkpoint_of(step, best)
+    is_named_gguf = folder.suffix.lower() == ".gguf"
+    if is_named_gguf and form == "transformers":
+        raise BadInput(f"{folder} is the name of a GGUF file, and --format transformers writes a folder")
+    gguf = _gguf("gguf" if is_named_gguf else form, quant)
+    if gguf and is_named_gguf and not folder.is_dir():
         if folder.exists() and not overwrite:
             raise BadInput(f"{folder} exists: choose another name, or --overwrite")
         with scratch_folder(folder.resolve().parent) as scratch:
@@ -67,7 +77,7 @@ def export(
 
 @commands.command()
 def sample(
-    run: RunName,
+    run: ModelName,
     prompt: Annotated[str, typer.Argument(metavar="[PROMPT]", help="The text to go on from.")] = "",
     tokens: Annotated[int, typer.Option(min=1, max=100_000, help="The most to add.")] = 100,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
@@ -77,15 +87,14 @@ def sample(
     best: Best = False,
     as_json: Json = False,
 ) -> None:
-    """Go on from a prompt with a run's model, on this machine's CPU."""
+    """Go on from a prompt with a model, on this machine's CPU."""
     if math.isnan(temperature):
         raise BadInput("--temperature must be a number")
-    service, prompt = client(), storable(prompt)
-    found = service.show(run)
+    prompt = storable(prompt)
+    at = checkpoint_of(step, best)
+    found = run_or_origin(run, lambda name: client().show(name), has_a_step=at is not None)
     with scratch_folder() as folder:
-        step = service.export(found.id, folder, step=(at := checkpoint_of(step, best)))
-        if found.spec["model"].keys() & {"factory", "patch", "inherited"}:
-            tell(f"note: this runs the model's own code, which {found.owner} submitted")
+        step = _put_model(found, at, folder)
         from raytrain.training.inference import sampling
 
         with redirect_stdout(sys.stderr):  # what the model's own code prints is not its text
@@ -93,11 +102,10 @@ def sample(
                 folder, prompt, tokens=tokens, temperature=temperature, seed=seed, chat=chat
             )
     text = completion if chat else prompt + completion
-    _note_if_unfinished(step, found, at)
     if as_json:
         print_json(
             {
-                "id": found.id,
+                "id": found if isinstance(found, str) else found.id,
                 "step": step,
                 "prompt": prompt,
                 "completion": completion,
@@ -154,6 +162,23 @@ def files(
         say("\n".join(paths))
 
 
+def _put_model(found: RunDetail | str, at: int | Literal["best"] | None, folder: Path) -> int | None:
+    """Returns its step, if it is a run's. No other model's code is taken."""
+    if isinstance(found, str):
+        from raytrain.data.base_models import ModelOrigin
+        from raytrain.evaluation.model_folders import copy_model, outside_a_spec
+
+        with outside_a_spec():
+            origin = ModelOrigin.pinned(found)
+        copy_model(found, origin, folder, any_family=True, may_link=True)
+        return None
+    step = client().export(found.id, folder, step=at)
+    if found.spec["model"].keys() & {"factory", "patch", "inherited"}:
+        tell(f"note: this runs the model's own code, which {found.owner} submitted")
+    _note_if_unfinished(step, found, at)
+    return step
+
+
 def _llama_cpp_command(file: Path) -> list[str]:
     """llama-cli always chats, and would wrap a base model's prompt in a template that it has never seen."""
     with file.open("rb") as opened:
@@ -163,7 +188,7 @@ def _llama_cpp_command(file: Path) -> list[str]:
     return ["llama-completion", "-m", str(file), "-n", "100", "-p", "Once upon a time"]
 
 
-def _gguf(form: str, quant: Quantization | None) -> Quantization | None:
+def _gguf(form: str | None, quant: Quantization | None) -> Quantization | None:
     if quant and form != "gguf":
         raise BadInput("--quant is for --format gguf")
     return quant or ("f16" if form == "gguf" else None)

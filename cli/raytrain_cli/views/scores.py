@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from raytrain.types.scores import Score, Scores, is_share
+from raytrain.types.scores import Score, Scores, WrittenAnswer, WrittenAnswers, is_share
 from raytrain.utils import formatting as fmt
-from raytrain_cli.output import one_line, print_table, say
+from raytrain_cli.output import one_line, print_table, say, tell
 
 MAX_MODEL_WIDTH = 40
 
@@ -17,6 +17,28 @@ def print_scores(scores: Scores, *, is_one_run: bool = False) -> None:
     if scores.differences:
         say("\nItem by item, with 95% intervals:")
         say("\n".join(one_line(f"  {each}") for each in scores.differences))
+
+
+def print_answers(found: WrittenAnswers) -> None:
+    _print_task([found.score])
+    for answer in found.answers:
+        say(f"\nItem {answer.item:,} is {'right' if answer.is_right else 'wrong'}.")
+        for name, text in _parts_of(answer):
+            say(f"  {name:<9}{_indented(text)}")
+    if len(found.answers) < found.total:
+        tell(f"note: these are {len(found.answers):,} of {found.total:,}; --limit shows more")
+
+
+def _parts_of(answer: WrittenAnswer) -> list[tuple[str, str]]:
+    parts = [("prompt", answer.prompt), *(("expected", each) for each in answer.expected)]
+    parts.append(("cut off" if answer.is_cut_off else "written", answer.written))
+    if answer.taken not in (answer.written, answer.written.strip()):
+        parts.append(("taken", "(nothing)" if answer.taken is None else answer.taken))
+    return parts
+
+
+def _indented(text: str) -> str:
+    return f"\n{' ' * 11}".join(map(one_line, text.strip().split("\n")))
 
 
 def _print_task(scores: Sequence[Score]) -> None:

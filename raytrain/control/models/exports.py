@@ -16,7 +16,14 @@ import msgspec
 from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder, NoCheckpoint
 from raytrain.artifacts.code import CODE_FILE, imported_by, unzipped, zipped
-from raytrain.artifacts.export import ADAPTER_FILES, CUSTOM_MODEL_FILES, MODEL_FILES, Export, open_export
+from raytrain.artifacts.export import (
+    ADAPTER_FILES,
+    CUSTOM_MODEL_FILES,
+    MODEL_FILES,
+    Export,
+    open_export,
+    with_its_own_tokenizer,
+)
 from raytrain.control.models import provenance
 from raytrain.control.models.weights import Weights
 from raytrain.control.specs import spec_of
@@ -56,7 +63,8 @@ def open_model(home: Home, store: Store, run_id: str, at: str | None = None, ada
     return open_export(checkpoints, extra_files, at, adapter)
 
 
-def with_provenance(home: Home, store: Store, run_id: str, export: Export) -> Export:
+def as_download(home: Home, store: Store, run_id: str, export: Export) -> Export:
+    """The export as others get it: with its provenance, and with a tokenizer that stays as it was trained."""
     from raytrain.artifacts import card
 
     spec = card.shareable(without_preparation_key(store.runs.spec(run_id)))
@@ -68,6 +76,7 @@ def with_provenance(home: Home, store: Store, run_id: str, export: Export) -> Ex
             for name in ("cleaning", "counts", "is_counted_whole"):
                 del source[name]
     content = msgspec.json.encode(values)
+    export = with_its_own_tokenizer(export, spec_of(store, run_id).model.family)
     return Export(export.step, export.files | {PROVENANCE_FILE: io.BytesIO(msgspec.json.format(content))})
 
 
@@ -142,7 +151,7 @@ def open_publication(
     files: dict[str, BinaryIO] = {name: io.BytesIO(content) for name, content in contents.items()}
     if gguf:
         files |= as_gguf(home, store, run, export, gguf)
-    return with_provenance(home, store, run_id, Export(export.step, export.files | files))
+    return as_download(home, store, run_id, Export(export.step, export.files | files))
 
 
 def _card_and_curves(home: Home, store: Store, run: RunDetail, step: int) -> dict[str, bytes]:

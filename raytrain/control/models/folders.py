@@ -1,32 +1,26 @@
 """Puts a model's files in a folder of their own, where neither rotation nor their owner can change them."""
 
 import hashlib
-import json
 import math
-import re
-import shutil
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from raytrain.artifacts.checkpoints import CheckpointFolder, manifest_of
 from raytrain.control.models.exports import open_model, put_into
 from raytrain.control.specs import spec_of
-from raytrain.data.base_models import CONFIG, ModelOrigin, read_object
+from raytrain.data.base_models import CONFIG, ModelOrigin
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.sources.recipes import digest_of
-from raytrain.data.tokenizers.store import load_pretrained
+from raytrain.data.tokenizers.store import stage_tokenizer
 from raytrain.errors import BadInput, DataError
+from raytrain.evaluation.model_folders import copy_model, outside_a_spec
 from raytrain.home import Home
-from raytrain.spec.families import FAMILIES
 from raytrain.store import Store
 from raytrain.types.scores import PinnedModel
-from raytrain.utils.files import link_or_copy
-
-# With these keys in a config, transformers would download a kernel or a class and run it.
-_KEYS_THAT_LOAD_CODE = re.compile("^_|_implementation$|^auto_map$")
+from raytrain.utils.formatting import first_words
+from raytrain.utils.scratch import scratch_folder
 
 
 def tokenizer_of(store: Store, run_id: str) -> str:
@@ -54,39 +48,41 @@ def link_run(home: Home, store: Store, run_id: str, step: int, folder: Path) -> 
 
 
 def copy_origin(name: str, folder: Path, *, is_trusted: bool) -> PinnedModel:
-    """Copies a model from a folder or the Hub: only its configs, its safetensors and its tokenizer."""
+    """Copies a model from a folder or the Hub. Only the Hub's weights are linked, since they never change."""
     folder.mkdir(parents=True)
-    try:
+    with outside_a_spec():
         origin = ModelOrigin.pinned(name)
-        _copy_files(origin, folder)
-        config = read_object(folder / CONFIG)
-    except DataError as error:
-        raise DataError(str(error).removeprefix("model.from: ")) from None
-    _check_config(name, config, any_family=is_trusted or not origin.is_local)
-    safe_config = {key: value for key, value in config.items() if not _KEYS_THAT_LOAD_CODE.search(key)}
-    (folder / CONFIG).write_text(json.dumps(safe_config))
-    for file, text in load_pretrained(origin.name).files.items():
-        (folder / file).write_text(text, encoding="utf-8")
+    copy_model(
+        name, origin, folder, any_family=is_trusted or not origin.is_local, may_link=not origin.is_local
+    )
     return _identity_of_folder(name, folder)
 
 
-def _copy_files(origin: ModelOrigin, folder: Path) -> None:
-    """Only the Hub's weights may be linked. A local file can change, and a config is rewritten here."""
-    for file, path in origin.files().items():
-        if origin.is_local or path.suffix == ".json":
-            shutil.copyfile(path.resolve(), folder / file)
-        else:
-            link_or_copy(path.resolve(), folder / file)
+def fetch_origin(name: str) -> tuple[PinnedModel, Path]:
+    """Returns a folder's or a Hub id's model, and where its files are on this machine.
+
+    This is asked for each prompt, so the digest is of the files' sizes and times, not of their content.
+    """
+    with outside_a_spec():
+        origin = ModelOrigin.pinned(name)
+        files = origin.files()
+    if not origin.is_local:
+        _fetch_tokenizer(origin)
+    source = files[CONFIG].parent
+    states = {path.name: path.stat() for path in sorted(source.iterdir()) if path.is_file()}
+    stamps = [(file, state.st_size, state.st_ctime_ns) for file, state in states.items()]
+    weights = [path for path in files.values() if path.suffix == ".safetensors"]
+    parameters = sum(_count_parameters(name, path) for path in weights)
+    return PinnedModel(name, None, digest_of(str(source), stamps), parameters), source
 
 
-def _check_config(name: str, config: dict[str, Any], *, any_family: bool) -> None:
-    unsupported = sorted(config.keys() & {"quantization_config", "transformers_weights"})
-    if unsupported:
-        raise DataError(f"{name}: its config has {unsupported[0]}, and only plain safetensors are scored")
-    if not any_family and str(config.get("model_type")) not in FAMILIES:
-        raise DataError(
-            f"{name}: a member's own model must be of one of these families: {', '.join(FAMILIES)}"
-        )
+def _fetch_tokenizer(origin: ModelOrigin) -> None:
+    repo, _, commit = origin.name.partition("@")
+    try:
+        with scratch_folder() as unused:
+            stage_tokenizer(repo, commit, unused)
+    except Exception as error:  # The Hub's client has a type for each way to fail.
+        raise DataError(f"the Hub does not give the tokenizer of {repo}: {first_words(error, 400)}") from None
 
 
 def _identity_of_folder(name: str, folder: Path) -> PinnedModel:

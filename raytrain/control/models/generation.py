@@ -1,4 +1,4 @@
-"""Generates text from a run's model for the API, in an inference process that ends once it is idle.
+"""Generates text from a model for the API, in an inference process that ends once it is idle.
 
 Requests and replies are lines of JSON on the process's pipes. An empty line stops the current answer.
 """
@@ -10,17 +10,20 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
 import msgspec
 import psutil
 
-from raytrain.control.accounts.quotas import require_trust_for_own_model
+from raytrain.control.accounts.quotas import access_policy_for, require_trust_for_own_model
 from raytrain.control.models import folders
 from raytrain.control.models.evaluations import steps_of
-from raytrain.errors import BadInput, Forbidden, RaytrainError, ServiceUnreachable
+from raytrain.data.sources.listing import check_local_files
+from raytrain.errors import BadInput, Forbidden, NotFound, RaytrainError, ServiceUnreachable
 from raytrain.home import Home
+from raytrain.spec.sections.evaluation import subject_of
 from raytrain.store import Store
-from raytrain.types.inference import MAX_SECONDS, InferenceRequest, Question, Reply
+from raytrain.types.inference import MAX_SECONDS, InferenceRequest, Origin, Question, Reply
 from raytrain.types.scores import PinnedModel
 from raytrain.types.users import Caller
 from raytrain.utils import formatting as fmt
@@ -36,6 +39,15 @@ TURN_SECONDS = 100.0  # that a request waits for the ones before it
 SPARE_SECONDS = 15.0  # A process that overruns its own time limit by this much is killed.
 
 
+class ChosenModel(NamedTuple):
+    pinned: PinnedModel
+    origin: Origin | None = None  # unless it is a run's
+
+    @property
+    def title(self) -> str:
+        return self.pinned.name if self.origin else f"{self.pinned.name}@{self.pinned.step}"
+
+
 class InferenceProcess:
     def __init__(self, home: Home, store: Store) -> None:
         self._home = home
@@ -49,21 +61,44 @@ class InferenceProcess:
         self._folders = ExitStack()
         self._idle_timer: threading.Timer | None = None
 
-    def model(self, name: str, caller: Caller) -> PinnedModel:
-        """Resolves `RUN`, `RUN@STEP` or `RUN@best` to a model that the caller may use."""
+    def model(self, name: str, caller: Caller) -> ChosenModel:
+        """Resolves `RUN`, `RUN@STEP`, `RUN@best`, a folder or a Hub id to a model that the caller may use."""
         reference, wanted = _parse_model_name(name)
-        run = self._store.views.get(self._store.runs.resolve(reference, caller.name))
+        run_id = self._run_named(reference, caller)
+        chosen = self._of_a_run(run_id, wanted, caller) if run_id else self._of_an_origin(name, caller)
+        if chosen.pinned.parameters > MAX_PARAMETERS:
+            raise BadInput(f"the service talks with models of up to {fmt.count(MAX_PARAMETERS)} parameters")
+        return chosen
+
+    def _run_named(self, reference: str, caller: Caller) -> str | None:
+        """None for a folder or a Hub id."""
+        try:
+            return self._store.runs.resolve(reference, caller.name)
+        except NotFound:
+            if "/" not in reference:
+                raise
+            return None
+
+    def _of_an_origin(self, name: str, caller: Caller) -> ChosenModel:
+        """By the rules of an evaluation."""
+        check_local_files(subject_of(name), access_policy_for(self._home, self._store, caller))
+        pinned, source = folders.fetch_origin(name)
+        any_family = caller.is_admin or not name.startswith("/")
+        # A member is not to be answered by what only an admin may load.
+        pinned = msgspec.structs.replace(pinned, digest=f"{pinned.digest}-{any_family}")
+        return ChosenModel(pinned, Origin(name, str(source), pinned.parameters, any_family))
+
+    def _of_a_run(self, run_id: str, wanted: str | list[int], caller: Caller) -> ChosenModel:
+        run = self._store.views.get(run_id)
         if not caller.owns(run.owner):
             raise Forbidden(f"run {run.id} belongs to {run.owner}: only they and admins may use its model")
         (step,) = steps_of(self._home, self._store, run.id, wanted)
         model = folders.identity_of(self._home, self._store, run.id, step)
         if model.code:
             require_trust_for_own_model(self._store, caller)
-        if model.parameters > MAX_PARAMETERS:
-            raise BadInput(f"the service talks with models of up to {fmt.count(MAX_PARAMETERS)} parameters")
-        return model
+        return ChosenModel(model)
 
-    def ask(self, model: PinnedModel, question: Question, on_reply: Callable[[Reply], bool]) -> None:
+    def ask(self, model: ChosenModel, question: Question, on_reply: Callable[[Reply], bool]) -> None:
         """`on_reply` gets each part of the answer, and returns False to stop it. It must not block."""
         self._acquire_lock()
         try:
@@ -102,13 +137,13 @@ class InferenceProcess:
                 return
         raise ServiceUnreachable("the service is busy with other prompts; try again in a moment")
 
-    def _replies(self, model: PinnedModel, question: Question) -> Iterator[Reply]:
+    def _replies(self, model: ChosenModel, question: Question) -> Iterator[Reply]:
         """Yields the parts of the answer. The last one has an ending or a refusal."""
         acknowledgement = self._send_request(model, question)
         if acknowledgement.refusal:
             yield acknowledgement
             return
-        self._loaded[model.digest] = model.parameters
+        self._loaded[model.pinned.digest] = model.pinned.parameters
         deadline = time.monotonic() + MAX_SECONDS + SPARE_SECONDS
         while True:
             reply = self._read(deadline)
@@ -116,8 +151,9 @@ class InferenceProcess:
             if reply.ending or reply.refusal:
                 return
 
-    def _send_request(self, model: PinnedModel, question: Question) -> Reply:
+    def _send_request(self, chosen: ChosenModel, question: Question) -> Reply:
         """Returns the process's first reply, which comes once it has loaded the model."""
+        model = chosen.pinned
         # Own code can change its whole process, so its model shares that with no other.
         own_model = model.digest if model.code else None
         if self._process and (self._process.poll() is not None or own_model != self._own_model):
@@ -130,6 +166,7 @@ class InferenceProcess:
             folder = owner.enter_context(scratch_folder(self._home.scratch))
             if needs_loading:
                 self._make_room(model.parameters)
+            if needs_loading and not chosen.origin:
                 folders.link_run(self._home, self._store, model.name, model.step or 0, folder)
             request = InferenceRequest(
                 model=model.digest,
@@ -137,6 +174,7 @@ class InferenceProcess:
                 keep=list(self._loaded),
                 question=question,
                 has_code=bool(model.code),
+                origin=chosen.origin,
             )
             self._send(msgspec.json.encode(request))
             return self._read(time.monotonic() + LOAD_SECONDS)

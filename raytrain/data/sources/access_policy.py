@@ -8,7 +8,7 @@ from pathlib import Path
 
 from raytrain.errors import BadInput, DataError, Problem, SpecError, dotted
 from raytrain.spec import Spec
-from raytrain.spec.sections.evaluation import BENCHMARK_NAME, Evaluation
+from raytrain.spec.sections.evaluation import BENCHMARK_NAME, Evaluation, Subject
 from raytrain.spec.sections.objectives import TEACHER_KEY
 from raytrain.spec.sections.sources import BUILT_IN_TOKENIZERS
 from raytrain.spec.traits import Names, Setting, naming, settings_of
@@ -59,7 +59,7 @@ class AccessPolicy:
         if not self.may_read(path):
             raise DataError(f"{place} is or leads outside what you may read. {_HINT}")
 
-    def require_folders(self, spec: Spec | Evaluation) -> None:
+    def require_folders(self, spec: Spec | Evaluation | Subject) -> None:
         """Those of its tokenizer and its model, whose files lie side by side."""
         for name in (each.value for each in naming(spec, Names.TOKENIZER, Names.MODEL)):
             if not name.startswith("/"):
@@ -69,7 +69,7 @@ class AccessPolicy:
             for path in folder.iterdir() if folder.is_dir() else ():
                 self.require(str(path), name)
 
-    def check(self, spec: Spec | Evaluation) -> None:
+    def check(self, spec: Spec | Evaluation | Subject) -> None:
         """By names alone, so that a refusal tells nothing of what exists. Listing checks each file."""
         refused = [(each.key, what) for each in settings_of(spec) if (what := self._refusal(spec, each))]
         if isinstance(spec, Spec) and spec.logging.wandb and WANDB not in self.allowed:
@@ -79,7 +79,7 @@ class AccessPolicy:
                 [Problem(key, f"{dotted(key)}: {what} is not allowed. {_HINT}") for key, what in refused[:20]]
             )
 
-    def _refusal(self, spec: Spec | Evaluation, setting: Setting) -> str | None:
+    def _refusal(self, spec: Spec | Evaluation | Subject, setting: Setting) -> str | None:
         """What is not allowed. Text that does not declare what it names may be a path, so it is refused."""
         name = setting.value
         match setting.names:

@@ -22,7 +22,7 @@ from raytrain.data.sources.files import (
 )
 from raytrain.errors import DataError, Problem, SpecError, dotted
 from raytrain.spec import Spec
-from raytrain.spec.sections.evaluation import Evaluation
+from raytrain.spec.sections.evaluation import Evaluation, Subject
 from raytrain.spec.sections.reading import Format, Readable
 from raytrain.spec.sections.sources import PLACEHOLDER, Source
 from raytrain.spec.traits import Names, naming
@@ -100,7 +100,7 @@ def list_files(source: Readable, access: AccessPolicy | None = None) -> Listing:
     return listing
 
 
-def check_local_files(spec: Spec | Evaluation, access: AccessPolicy | None = None) -> None:
+def check_local_files(spec: Spec | Evaluation | Subject, access: AccessPolicy | None = None) -> None:
     """Refuse a spec whose files are missing. Remote ones are left to the cache, which may wait."""
     if access:
         access.check(spec)

@@ -258,11 +258,13 @@ def _from_backend(tokenizer: Tokenizer) -> StoredTokenizer:
 
 
 def _from_transformers(name: str, revision: str) -> StoredTokenizer:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedConfig
 
     with scratch_folder() as folder:
         stage_tokenizer(name, revision, Path(folder))
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # Given the model's config, transformers may put its family's split in place of the file's own.
+        config = PreTrainedConfig() if _is_of_no_family(Path(folder)) else None
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise ValueError("it has no vocabulary")
     if tokenizer.eos_token is None:
@@ -272,6 +274,12 @@ def _from_transformers(name: str, revision: str) -> StoredTokenizer:
         wanted = (path for path in Path(folder).iterdir() if path.suffix in (".json", ".jinja"))
         files = {path.name: path.read_text(encoding="utf-8") for path in wanted}
     return _stored(tokenizer.backend_tokenizer, tokenizer.eos_token, files)
+
+
+def _is_of_no_family(folder: Path) -> bool:
+    path = folder / "tokenizer_config.json"
+    named = json.loads(path.read_bytes()).get("tokenizer_class") if path.exists() else None
+    return named in ("PreTrainedTokenizerFast", "TokenizersBackend")
 
 
 def _stored(tokenizer: Tokenizer, end: str, files: dict[str, str]) -> StoredTokenizer:

@@ -1,4 +1,4 @@
-"""Text from a run's model, in the form of OpenAI's API."""
+"""Text from a model, in the form of OpenAI's API."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
-from raytrain.control.models.generation import InferenceProcess
+from raytrain.control.models.generation import ChosenModel, InferenceProcess
 from raytrain.server.auth.access import MEMBER, Who
 from raytrain.server.openai_api.answers import AnswerWriter, Part
 from raytrain.server.openai_api.requests import Chat, Completion
@@ -17,7 +17,6 @@ from raytrain.server.schemas import json_answer
 from raytrain.store import Store
 from raytrain.types.inference import Question, Reply
 from raytrain.types.runs import TRAINING, Run
-from raytrain.types.scores import PinnedModel
 from raytrain.utils.threads import in_thread
 
 MAX_LISTED = 1000
@@ -35,8 +34,11 @@ def talking_routes(store: Store, talker: InferenceProcess) -> APIRouter:
 
     @router.get("/models/{model:path}", **MEMBER)
     def show_model(model: str, caller: Who) -> dict[str, Any]:
-        """`model` is `RUN`, `RUN@STEP` or `RUN@best`."""
-        return _entry(store.views.get(talker.model(model, caller).name), model)
+        """`model` is `RUN`, `RUN@STEP`, `RUN@best`, a folder or a Hub id."""
+        chosen = talker.model(model, caller)
+        if chosen.origin:
+            return {"id": model, "object": "model", "created": 0, "owned_by": "", "name": model}
+        return _entry(store.views.get(chosen.pinned.name), model)
 
     @router.post("/completions", response_model=dict[str, Any], **MEMBER)
     async def complete(body: Completion, caller: Who, request: Request) -> Response:
@@ -61,9 +63,7 @@ def talking_routes(store: Store, talker: InferenceProcess) -> APIRouter:
                         yield Part(index, reply)
 
         has_logprobs = questions[0].logprobs is not None
-        writer = AnswerWriter(
-            f"{model.name}@{model.step}", is_chat=isinstance(body, Chat), has_logprobs=has_logprobs
-        )
+        writer = AnswerWriter(model.title, is_chat=isinstance(body, Chat), has_logprobs=has_logprobs)
         parts = all_parts()
         first = await anext(parts)  # so that a refusal still has its status
         if body.stream:
@@ -82,7 +82,7 @@ def _entry(run: Run, model_id: str) -> dict[str, Any]:
     return {"id": model_id, "object": "model", "created": created, "owned_by": run.owner, "name": run.name}
 
 
-async def _replies(talker: InferenceProcess, model: PinnedModel, question: Question) -> AsyncGenerator[Reply]:
+async def _replies(talker: InferenceProcess, model: ChosenModel, question: Question) -> AsyncGenerator[Reply]:
     """The process stops once nobody takes these any more."""
     loop = asyncio.get_running_loop()
     queue = asyncio.Queue[Reply | None]()

@@ -2,17 +2,19 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header
+from fastapi import APIRouter, Header, Query
 from pydantic import Field
 
 from raytrain.control.models.scores import scores_of
+from raytrain.control.models.written_answers import answers_of, chosen_score
 from raytrain.control.runs.actions import RunActions
-from raytrain.server.auth.access import MEMBER, RunId, Seen, Who
+from raytrain.evaluation.tasks import MAX_ITEMS
+from raytrain.server.auth.access import MEMBER, OWNER, RunId, Seen, Who
 from raytrain.server.routes.commands import After
 from raytrain.server.schemas import Owned
 from raytrain.store import Store
 from raytrain.types.runs import Run, RunDetail
-from raytrain.types.scores import Scores
+from raytrain.types.scores import Scores, WrittenAnswers
 
 MAX_LISTED = 20
 
@@ -39,6 +41,23 @@ def evaluation_routes(store: Store, control: RunActions) -> APIRouter:
         """An evaluation's results so far, or every score of a run's own steps."""
         with store.snapshot():
             return seen.scores(run_id, scores_of(store, run_id))
+
+    @router.get("/runs/{run}/answers", **OWNER)
+    def answers(
+        run_id: RunId,
+        caller: Who,
+        task: str | None = None,
+        model: str | None = None,
+        step: int | None = None,
+        wrong: bool = False,
+        offset: Annotated[int, Query(ge=0, le=MAX_ITEMS)] = 0,
+        limit: Annotated[int, Query(ge=1, le=MAX_ITEMS)] = MAX_ITEMS,
+    ) -> WrittenAnswers:
+        """What the model wrote for each item of one score. With `wrong`, only for those that it missed."""
+        with store.snapshot():
+            chosen = chosen_score(store, run_id, task, model, step)
+            part = slice(offset, offset + limit)
+            return answers_of(store, run_id, chosen, caller, only_wrong=wrong, part=part)
 
     @router.get("/runs/{run}/evaluations", **MEMBER)
     def evaluations(run_id: RunId, seen: Seen) -> list[Run]:

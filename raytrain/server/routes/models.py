@@ -13,11 +13,11 @@ from raytrain.archive.fetching import Fetcher
 from raytrain.artifacts.checkpoints import CheckpointFolder
 from raytrain.artifacts.export import BLOCK_BYTES, Export, as_tar
 from raytrain.control.models.exports import (
+    as_download,
     as_gguf,
     open_model,
     open_publication,
     published_code,
-    with_provenance,
 )
 from raytrain.control.models.publishing import note_request, request_publication
 from raytrain.errors import BadInput
@@ -79,7 +79,7 @@ def model_routes(home: Home, store: Store) -> APIRouter:
         if gguf:
             with closing(export):
                 export = Export(export.step, as_gguf(home, store, store.views.get(run_id), export, gguf))
-        return _download_model(run_id, export if gguf else with_provenance(home, store, run_id, export))
+        return _download_model(run_id, export if gguf else as_download(home, store, run_id, export))
 
     @router.get("/gguf", response_class=StreamingResponse, **OWNER)
     def gguf_file(

@@ -4,8 +4,9 @@ import re
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
+from raytrain.errors import BadInput
 from raytrain.spec.sections.reading import Readable, Texts
 from raytrain.spec.traits import Names
 from raytrain.spec.values import AnyCase, Conflict, Count, Name, PlainText, Section, Text, Whole, expect
@@ -159,6 +160,13 @@ class Eval(Scored):
 class Subject(Section):
     name: Annotated[Text, Names.MODEL]
     """A folder, a Hub id, or `run:ID`."""
+
+
+def subject_of(name: str) -> Subject:
+    try:
+        return Subject(name=name)
+    except ValidationError as error:
+        raise BadInput(f"model: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
 
 
 class Evaluation(Scored):

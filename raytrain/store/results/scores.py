@@ -33,6 +33,14 @@ class ScoreStore:
         )
         return {row[0] for row in self._db.rows(sql)}
 
+    def has_given(self, owner: str, task: str) -> bool:
+        """Whether a run or an evaluation of theirs has pinned the task."""
+        sql = (
+            "SELECT 1 FROM runs, json_each(scoring, '$.tasks') "
+            "WHERE owner = ? AND scoring IS NOT NULL AND json_extract(value, '$.digest') = ? LIMIT 1"
+        )
+        return bool(self._db.value(sql, owner, task))
+
     def of(self, run_id: str) -> list[StoredScore]:
         rows = self._db.rows(
             "SELECT number, task, score FROM scores WHERE run_id = ? ORDER BY number, rowid", run_id

@@ -15,7 +15,9 @@ import psutil
 import torch
 from tokenizers import Tokenizer
 
-from raytrain.errors import BadInput
+from raytrain.data.base_models import ModelOrigin
+from raytrain.errors import BadInput, DataError
+from raytrain.evaluation.model_folders import copy_model
 from raytrain.training.inference.detokenizer import Detokenizer
 from raytrain.training.inference.generation import next_ids, prompt_ids
 from raytrain.training.inference.logprobs import TokenScorer
@@ -34,6 +36,7 @@ from raytrain.utils.formatting import storable
 
 MAX_THREADS = 4
 WORKING_BYTES = 2**31  # besides the weights
+LOADING_BYTES_PER_PARAMETER = 12  # in fp32, beside the mapped file and one copy in passing
 
 
 def answer(model: Any, tokenizer: Any, question: Question) -> Iterator[Reply]:
@@ -141,6 +144,22 @@ def _limit_memory(more_bytes: int | None) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
+def _load(folder: Path, request: InferenceRequest) -> tuple[Any, Any]:
+    origin = request.origin
+    # A folder's config may ask for a far larger model than its weights are.
+    _limit_memory(LOADING_BYTES_PER_PARAMETER * origin.parameters + WORKING_BYTES if origin else None)
+    try:
+        if origin:
+            is_from_the_hub = not origin.name.startswith("/")
+            source = ModelOrigin(origin.source)
+            copy_model(origin.name, source, folder, any_family=origin.any_family, may_link=is_from_the_hub)
+        model = load_exported(folder, with_its_code=request.has_code)
+        try_the_cache(model)
+        return model, load_tokenizer(folder)
+    finally:
+        _limit_memory(WORKING_BYTES)
+
+
 def main() -> None:
     """Requests come on stdin and replies go to stdout, as JSON lines. A line during an answer ends it."""
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
@@ -153,12 +172,7 @@ def main() -> None:
         loaded = {name: each for name, each in loaded.items() if name in (request.model, *request.keep)}
         try:
             if request.folder:
-                folder = Path(request.folder)
-                _limit_memory(None)
-                model = load_exported(folder, with_its_code=request.has_code)
-                try_the_cache(model)
-                loaded[request.model] = (model, load_tokenizer(folder))
-                _limit_memory(WORKING_BYTES)
+                loaded[request.model] = _load(Path(request.folder), request)
             replies.write(b"{}\n")  # An empty reply says that the model is loaded.
             for reply in answer(*loaded[request.model], request.question):
                 has_input = wait_until_readable(sys.stdin, 0)
@@ -166,7 +180,9 @@ def main() -> None:
                     raise BadInput("nobody waits for the answer")
                 replies.write(msgspec.json.encode(reply) + b"\n")
         except Exception as error:
-            cause = str(error) if isinstance(error, BadInput) else f"the model failed: {error!r:.300}"
+            cause = (
+                str(error) if isinstance(error, BadInput | DataError) else f"the model failed: {error!r:.300}"
+            )
             replies.write(msgspec.json.encode(Reply(refusal=storable(cause))) + b"\n")
 
 

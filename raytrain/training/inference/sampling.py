@@ -2,15 +2,12 @@
 
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 from raytrain.errors import BadInput
 from raytrain.training.inference.detokenizer import Detokenizer
 from raytrain.training.inference.generation import next_ids, prompt_ids
-from raytrain.training.models.building import WEIGHTS_ONLY
 from raytrain.training.models.exported import load_exported, load_tokenizer, try_the_cache
 from raytrain.training.models.standalone import RECIPE_FILE
 
@@ -24,15 +21,11 @@ def sample(
     if not (folder / "tokenizer.json").exists():
         raise BadInput("this run has no tokenizer, so its ids cannot be turned into text")
     tokenizer = load_tokenizer(folder)
-    model: Any
-    if (folder / RECIPE_FILE).exists():
-        model = load_exported(folder, with_its_code=True)
-        try_the_cache(model)
-    else:
-        model = AutoModelForCausalLM.from_pretrained(folder, **WEIGHTS_ONLY)
+    model = load_exported(folder, with_its_code=(folder / RECIPE_FILE).exists())
+    try_the_cache(model)
     if chat:
         if not tokenizer.chat_template:
-            raise BadInput("this run's tokenizer has no chat template")
+            raise BadInput("this model has no chat template")
         question = [{"role": "user", "content": prompt}]
         text = str(tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False))
         ids = tokenizer.encode(text, add_special_tokens=False)

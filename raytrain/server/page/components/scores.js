@@ -2,18 +2,21 @@
 
 import * as format from "../lib/format.js";
 import { html } from "../lib/preact.js";
+import { Button } from "./basics.js";
 import { numberColumn, Table, textColumn } from "./table.js";
+import { useOpenAnswers, WrittenAnswers } from "./written-answers.js";
 
-export function ScoreTables({ scores, newestOnly }) {
+export function ScoreTables({ run, scores, newestOnly }) {
+  const [view, show] = useOpenAnswers(scores.results);
   const labels = new Set(scores.results.map((result) => result.label));
   const tables = [...labels].map((label) => {
     const results = scores.results.filter((result) => result.label === label);
-    return html`<${TaskTable} results=${newestOnly ? results.slice(-1) : results} />`;
+    return html`<${TaskTable} run=${run} results=${newestOnly ? results.slice(-1) : results} view=${view} onShow=${show} />`;
   });
   return html`${tables}<${Differences} differences=${scores.differences} />`;
 }
 
-function TaskTable({ results }) {
+function TaskTable({ run, results, view, onShow }) {
   const { label, count, metrics, mean_of: files } = results[0];
   const mean = files.length ? `, as the mean of ${format.plural(files.length, "file")}` : "";
   const notes = new Set(results.flatMap((result) => result.notes));
@@ -31,6 +34,16 @@ function TaskTable({ results }) {
       numberColumn("Items in its training text", (result) => format.integer(result.seen_in_training)),
     );
   }
+  if (results[0].asked_as && !run.is_redacted) {
+    columns.push(
+      textColumn("Answers", (result) => {
+        const isOpen = result === view.result;
+        return html`<${Button} aria-expanded=${isOpen} onClick=${() => onShow(isOpen ? {} : { result })}>${isOpen ? "Close" : "Read"}<//>`;
+      }),
+    );
+  }
+  // A run that trains may have a newer score by now, and the open answers stay those of their own step.
+  const hasAnswers = view.result?.label === label;
   return html`
     <section class="scores">
       <p>
@@ -39,6 +52,7 @@ function TaskTable({ results }) {
       </p>
       <${Table} columns=${columns} rows=${results} />
       ${[...notes].map((note) => html`<p class="quiet">${note}</p>`)}
+      ${hasAnswers && html`<${WrittenAnswers} runId=${run.id} view=${view} onShow=${onShow} />`}
     </section>
   `;
 }

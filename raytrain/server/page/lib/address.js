@@ -12,16 +12,21 @@ export function readAddress() {
 export function useQuery() {
   const [opened] = useState(readAddress);
   const [query, setQuery] = useState(opened.query);
+  const [ownKeys] = useState(() => new Set());
 
   useLayoutEffect(() => {
     // A view stays on the screen for a moment after the address has moved on to the next one.
     if (query !== opened.query && readAddress().place === opened.place) {
-      const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
+      // Another part of the view may keep other keys in the address.
+      const own = Object.fromEntries([...ownKeys].map((key) => [key, query[key]]));
+      const entries = Object.entries({ ...readAddress().query, ...own });
+      const given = new URLSearchParams(entries.filter(([, value]) => value));
       replaceEntry(history.state, given.size > 0 ? `${opened.place}?${given}` : opened.place);
     }
   }, [query]);
 
   function changeQuery(changes) {
+    Object.keys(changes).forEach((key) => ownKeys.add(key));
     setQuery((current) => ({ ...current, ...changes }));
   }
 

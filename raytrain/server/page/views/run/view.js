@@ -115,7 +115,7 @@ function Scores({ scores, evaluations, run }) {
   );
   return html`
     <${Section} title="Scores">
-      <${ScoreTables} scores=${scores} newestOnly=${isTraining(run)} />
+      <${ScoreTables} run=${run} scores=${scores} newestOnly=${isTraining(run)} />
       ${links}
     <//>
   `;
