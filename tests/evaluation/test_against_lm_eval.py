@@ -148,9 +148,9 @@ def test_gsm8k_gets_lm_evals_answers_and_verdicts(tmp_path, monkeypatch, chat):
     folder = write_model(tmp_path / "model", max_position_embeddings=128)
     (folder / "chat_template.jinja").write_text(DEFAULT_TEMPLATE)
     records = [
-        {"question": each["query"], "answer": f"So.\n#### {n}"} for n, each in enumerate(questions(12))
+        {"question": each["query"], "answer": f"So.\n#### {n}"} for n, each in enumerate(questions(99))
     ]
-    write_dataset("openai/gsm8k", "main", ("train", "test"), records)
+    write_dataset("openai/gsm8k", "main", ("test", "train"), records)
     gsm8k = Path(inspect.getfile(TaskManager)).with_name("gsm8k")
     manager = TaskManager(include_path=str(gsm8k), include_defaults=False)
     monkeypatch.setattr("lm_eval.tasks.TaskManager", lambda **_: manager)

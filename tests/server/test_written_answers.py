@@ -4,6 +4,7 @@ import json
 
 from raytrain.training.inference.sampling import sample
 from raytrain.types.scores import Scoring
+from raytrain_cli.output import harmless
 from tests.support.homes import finish, write_answers
 from tests.support.models import write_model
 
@@ -46,8 +47,8 @@ def test_sample_takes_a_folder_with_no_service_and_runs_none_of_its_code(tmp_pat
     monkeypatch.chdir(tmp_path)
     folder = write_model(tmp_path / "model")
     wanted = sample(folder, "The miller", tokens=5, temperature=0, seed=None)
-    assert (
-        cli("sample", "model", "The miller", "--tokens", 5, "--temperature", 0).out == f"The miller{wanted}\n"
+    assert cli("sample", "model", "The miller", "--tokens", 5, "--temperature", 0).out == harmless(
+        f"The miller{wanted}\n"
     )
     assert "a step is for a run" in cli("sample", "./model", "--step", 3, code=2).err
     config = json.loads((folder / "config.json").read_text())

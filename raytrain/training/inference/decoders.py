@@ -12,6 +12,7 @@ from transformers import DynamicCache
 
 from raytrain.evaluation.prompts import Request
 from raytrain.spec.cost import kv_cache_budget
+from raytrain.training.inference.kv_cache import in_place_cache
 from raytrain.training.inference.likelihoods import BATCH_TOKENS, BATCH_TOKENS_WITH_LOGITS
 from raytrain.training.models.custom_code import CustomModel, inner_of
 from raytrain.training.models.exported import cache_argument_of, has_plain_head, is_right_with_a_cache
@@ -151,7 +152,7 @@ class _KnownFamily(_WithACache):
         prompts = [request.ids for request in batch]
         # A sliding window goes by the column, so there no padding may lie between two tokens.
         shared = 0 if getattr(self._model.config, "sliding_window", None) else _shared_length(prompts)
-        self._cache = DynamicCache()
+        self._cache = in_place_cache()
         self._is_token = torch.ones(1 if shared else len(batch), 0, dtype=torch.bool, device=self._device)
         if shared:
             self._read([prompts[0][:shared]])

@@ -54,7 +54,7 @@ class GreedyWriter:
                 )
                 if answer:
                     answers[number] = answer
-            kept = [row for row, number in enumerate(active) if number not in answers]
+            kept = _without_gaps([row for row, number in enumerate(active) if number not in answers])
             active = [active[row] for row in kept]
         return [answers[number] for number in range(len(batch))]
 
@@ -78,6 +78,13 @@ class GreedyWriter:
             return False
         newest = self._tokenizer.decode(ids[-1 - max(len(stop.encode()) for stop in stops) :])
         return any(stop in newest for stop in stops)
+
+
+def _without_gaps(rows: list[int]) -> list[int]:
+    """The last rows take the places of those that have left, so that no other row has to move."""
+    staying = set(rows)
+    last = (row for row in rows if row >= len(rows))
+    return [row if row in staying else next(last) for row in range(len(rows))]
 
 
 def _batches(requests: Sequence[Request], decoder: Decoder) -> Iterator[list[int]]:

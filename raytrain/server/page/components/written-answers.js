@@ -6,6 +6,7 @@ import * as format from "../lib/format.js";
 import { useAction } from "../lib/hooks.js";
 import { html, useEffect, useState } from "../lib/preact.js";
 import { Button, Problem } from "./basics.js";
+import { Checkbox } from "./fields.js";
 import { numberColumn, Table, textColumn } from "./table.js";
 
 const PAGE_SIZE = 20;
@@ -21,8 +22,12 @@ const COLUMNS = [
 export function useOpenAnswers(results) {
   const [query, changeQuery] = useQuery();
   const keyOf = (result) => `${result.label}/${result.model}@${result.step}`;
-  const result = results.find((each) => keyOf(each) === query.answers);
-  const view = { result, onlyWrong: Boolean(query.wrong), offset: Math.max(0, parseInt(query.from) || 0) };
+  const opened = results.find((result) => keyOf(result) === query.answers);
+  const view = {
+    result: opened,
+    onlyWrong: Boolean(query.wrong),
+    offset: Math.max(0, parseInt(query.from) || 0),
+  };
 
   function show({ result, onlyWrong, offset }) {
     changeQuery({ answers: result && keyOf(result), wrong: onlyWrong && "1", from: offset });
@@ -54,17 +59,10 @@ export function WrittenAnswers({ runId, view, onShow }) {
   const end = offset + (page?.answers.length ?? 0);
   const range = end > offset ? `${format.integer(offset + 1)} to ${format.integer(end)}` : "None";
   return html`
-    <div class="written card">
+    <section class="written">
       <p class="name">${result.name ?? model}${step === null ? "" : `, at step ${format.integer(step)}`}</p>
       <p class="actions">
-        <label>
-          <input
-            type="checkbox"
-            checked=${onlyWrong}
-            onChange=${(event) => onShow({ result, onlyWrong: event.target.checked })}
-          />
-          Only the wrong ones
-        </label>
+        <${Checkbox} label="Only the wrong ones" value=${onlyWrong} onValue=${(value) => onShow({ result, onlyWrong: value })} />
         <${Button}
           disabled=${offset === 0}
           onClick=${() => onShow({ ...view, offset: Math.max(0, offset - PAGE_SIZE) })}
@@ -78,7 +76,7 @@ export function WrittenAnswers({ runId, view, onShow }) {
       </p>
       <${Problem} message=${error} />
       ${end > offset && html`<${Table} columns=${COLUMNS} rows=${page.answers} />`}
-    </div>
+    </section>
   `;
 }
 
