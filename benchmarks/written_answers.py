@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.speed.service import Service
 from raytrain.home import Home
@@ -53,30 +53,37 @@ def for_lm_eval(task: Path, max_tokens: int) -> dict[str, Any]:
     }
 
 
-def with_raytrain(model: str, task: Path, max_tokens: int) -> tuple[float, list[tuple[str, bool]]]:
-    """The seconds that the command takes on a service that is up, and each answer with its verdict."""
-    service = Service(Home(task.with_name("home")))
-    keys = json.dumps({"path": str(task), "pattern": PATTERN, "max_tokens": max_tokens, "chat": True})
-    with service.running():
-        began = time.monotonic()
-        job = json.loads(service.command("eval", model, "--on", keys, "--wait", "--json"))
-        seconds = time.monotonic() - began
-        return seconds, [(each.written, each.is_right) for each in service.client.answers(job["id"]).answers]
+class Timed(NamedTuple):
+    seconds: float
+    answers: list[tuple[str, bool]]  # each with its verdict
 
 
-def with_lm_eval(model: str, task: Path, max_tokens: int, batch: int) -> tuple[float, list[tuple[str, bool]]]:
+def with_raytrain(service: Service, task: Path, options: argparse.Namespace, items: int) -> Timed:
+    keys = json.dumps({"path": str(task), "pattern": PATTERN, "max_tokens": options.max_tokens, "chat": True})
+    began = time.monotonic()
+    printed = service.command("eval", options.model, "--on", keys, "--limit", str(items), "--wait", "--json")
+    seconds = time.monotonic() - began
+    answers = service.client.answers(json.loads(printed)["id"]).answers
+    return Timed(seconds, [(each.written, each.is_right) for each in answers])
+
+
+def with_lm_eval(task: Path, options: argparse.Namespace, items: int) -> Timed:
     config = task.with_suffix(".yaml")
-    config.write_text(json.dumps(for_lm_eval(task, max_tokens)))
-    output = task.with_name("output")
-    command = [sys.executable, "-m", "lm_eval", "--model_args", f"pretrained={model},dtype=float32"]
-    command += ["--tasks", str(config), "--apply_chat_template", "--device", "cpu"]
-    command += ["--batch_size", str(batch), "--log_samples", "--output_path", str(output)]
+    config.write_text(json.dumps(for_lm_eval(task, options.max_tokens)))
+    output = task.with_name(f"output-{items}")
+    command = [sys.executable, "-m", "lm_eval", "--model_args", f"pretrained={options.model},dtype=float32"]
+    command += ["--tasks", str(config), "--apply_chat_template", "--device", "cpu", "--limit", str(items)]
+    command += ["--batch_size", str(options.batch_size), "--log_samples", "--output_path", str(output)]
     began = time.monotonic()
     subprocess.run(command, check=True, capture_output=True)
     seconds = time.monotonic() - began
     (path,) = output.glob("**/samples_*.jsonl")
     samples = sorted(map(json.loads, path.read_text().splitlines()), key=lambda each: each["doc_id"])
-    return seconds, [(each["resps"][0][0], bool(each["exact_match"])) for each in samples]
+    return Timed(seconds, [(each["resps"][0][0], bool(each["exact_match"])) for each in samples])
+
+
+def report(what: str, ours: float, theirs: float) -> None:
+    print(f"{what}: raytrain {ours:.1f} s, lm-eval {theirs:.1f} s, {theirs / ours:.2f} times as long")
 
 
 def main() -> None:
@@ -90,13 +97,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="raytrain-benchmark-") as folder:
         task = Path(folder, "problems.jsonl")
         write_task(task, options.items)
-        our_seconds, ours = with_raytrain(options.model, task, options.max_tokens)
-        their_seconds, theirs = with_lm_eval(options.model, task, options.max_tokens, options.batch_size)
-    same = sum(mine == other for mine, other in zip(ours, theirs, strict=True))
-    right = sum(is_right for _, is_right in ours)
-    ratio = their_seconds / our_seconds
-    print(f"raytrain {our_seconds:.1f} s, lm-eval {their_seconds:.1f} s: {ratio:.1f} times sooner")
-    print(f"{same} of {len(ours)} answers and verdicts are the same, and {right} are right")
+        service = Service(Home(Path(folder, "home")))
+        # One item shows what a command costs before it writes. The first of all also warms the worker.
+        with service.running():
+            with_raytrain(service, task, options, 2)
+            our_one, ours = (with_raytrain(service, task, options, items) for items in (1, options.items))
+        their_one, theirs = (with_lm_eval(task, options, items) for items in (1, options.items))
+    report("the whole command", ours.seconds, theirs.seconds)
+    report("less that for one item", ours.seconds - our_one.seconds, theirs.seconds - their_one.seconds)
+    same = sum(mine == other for mine, other in zip(ours.answers, theirs.answers, strict=True))
+    right = sum(is_right for _, is_right in ours.answers)
+    print(f"{same} of {options.items} answers and verdicts are the same, and {right} are right")
 
 
 if __name__ == "__main__":

@@ -117,7 +117,9 @@ def test_a_member_signs_in_where_they_were_going_starts_a_run_and_publishes_it(b
         page.get_by_label("Repository").fill("cleo/first")
         page.get_by_label("Your Hub token").fill("hf_mistyped")
         page.get_by_role("button", name="Upload to the Hub").click()
-        expect(page.get_by_role("alert").filter(has_text="The model is not on the Hub")).to_be_visible()
+        expect(page.get_by_role("alert").filter(has_text="The model is not on the Hub")).to_contain_text(
+            "it does not know this token"
+        )
         page.get_by_role("button", name="Publish").click()
         page.get_by_label("Your Hub token").fill(TOKEN)
         page.get_by_role("button", name="Upload to the Hub").click()

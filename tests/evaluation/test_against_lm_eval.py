@@ -4,6 +4,7 @@ import inspect
 import io
 import json
 import shutil
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -107,8 +108,10 @@ def test_a_pretrained_model_on_a_slice(tmp_path, name, own):
 def write_dataset(name, config, splits, records):
     """`datasets` takes a folder with a data set's name for that data set."""
     Path(name).mkdir(parents=True, exist_ok=True)
-    write_records(Path(name, "data.jsonl"), records)
-    files = [{"split": split, "path": "data.jsonl"} for split in splits]
+    # Its cache goes by the files' names, so other records need another name.
+    file = f"{zlib.crc32(json.dumps(records).encode())}.jsonl"
+    write_records(Path(name, file), records)
+    files = [{"split": split, "path": file} for split in splits]
     Path(name, "README.md").write_text(
         f"---\n{json.dumps({'configs': [{'config_name': config, 'data_files': files}]})}\n---\n"
     )

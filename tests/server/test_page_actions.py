@@ -270,3 +270,21 @@ def test_a_diverged_run_an_evaluation_a_stranger_and_a_run_at_its_limit(
     )
     expect(page.get_by_role("button", name="Retry")).to_be_hidden()
     assert f"raytrain fork {limited} stop.steps=N" in api.post(f"/runs/{limited}/retry").json()["error"]
+
+
+def test_a_forks_draft_takes_the_checkpoint_that_is_the_newest_when_it_is_sent(
+    page, url, client, home, store, values
+):
+    parent = client.submit(values, ["train.steps=40"]).id
+    attempt = start(home, store, parent)
+    save(home, store, attempt, 10)
+    skip_previews(page)
+    page.goto(f"{url}/#/new?from={parent}")
+    page.get_by_label("Start as").select_option("fork")
+    expect(page.get_by_label("From step").locator(":checked")).to_have_text("The newest, 10")
+    save(home, store, attempt, 20)
+    page.reload()
+    expect(page.get_by_label("Start as")).to_have_value("fork")
+    submit_form(page)
+    expect(page.locator("h1 .name")).to_have_text("tiny-fork")
+    assert client.show("tiny-fork").parent_step == 20

@@ -1,5 +1,6 @@
 """The next token's logits for a batch of growing rows, by the fastest way that is right for the model."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from inspect import signature
@@ -18,6 +19,7 @@ from raytrain.training.models.custom_code import CustomModel, inner_of
 from raytrain.training.models.exported import cache_argument_of, has_plain_head, is_right_with_a_cache
 
 MAX_ROWS = 256
+PARTS_OF_A_PROMPT = 6  # More would compute less padding, but each reads all the weights.
 
 
 class Decoder(ABC):
@@ -33,7 +35,7 @@ class Decoder(ABC):
 
     @abstractmethod
     def start(self, batch: Sequence[Request]) -> Tensor:
-        """The logits after each prompt."""
+        """The logits after each prompt. They come longest first."""
 
     @abstractmethod
     def step(self, kept: list[int], tokens: list[int]) -> Tensor:
@@ -104,7 +106,7 @@ class _WithACache(Decoder):
 
     def _extend(self, ids: Tensor, is_token: Tensor) -> Tensor:
         self._is_token = torch.cat([self._is_token, is_token], 1)
-        positions = (self._is_token.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
+        positions = (self._is_token.cumsum(1)[: len(ids), -ids.shape[1] :] - 1).clamp(min=0)
         return self._forward(ids, positions)
 
     @abstractmethod
@@ -152,25 +154,31 @@ class _KnownFamily(_WithACache):
         prompts = [request.ids for request in batch]
         # A sliding window goes by the column, so there no padding may lie between two tokens.
         shared = 0 if getattr(self._model.config, "sliding_window", None) else _shared_length(prompts)
-        self._cache = in_place_cache()
-        self._is_token = torch.ones(1 if shared else len(batch), 0, dtype=torch.bool, device=self._device)
+        rows = 1 if shared else len(batch)
+        self._cache = in_place_cache(self._model.config.num_hidden_layers, rows)
+        self._is_token = torch.ones(rows, 0, dtype=torch.bool, device=self._device)
         if shared:
             self._read([prompts[0][:shared]])
             self._select(self._tensor([0] * len(batch)))
         return self._read([prompt[shared:] for prompt in prompts])
 
     def _read(self, prompts: Sequence[list[int]]) -> Tensor:
+        """They come longest first, so some columns at a time are computed only for the rows that have begun."""
         ids, is_token = self._padded(prompts)
-        columns = max(1, BATCH_TOKENS[self._device.type] // len(prompts))
-        for part in zip(ids.split(columns, 1), is_token.split(columns, 1), strict=True):
-            logits = self._extend(*part)
+        width = ids.shape[1]
+        parts = PARTS_OF_A_PROMPT if len(prompts[-1]) < 0.9 * width else 1
+        columns = max(1, min(BATCH_TOKENS[self._device.type] // len(prompts), math.ceil(width / parts)))
+        for start in range(0, width, columns):
+            end = start + columns
+            begun = sum(width - len(prompt) < end for prompt in prompts)
+            logits = self._extend(ids[:begun, start:end], is_token[:, start:end])
         return logits
 
     def _forward(self, ids: Tensor, positions: Tensor) -> Tensor:
         keys = torch.arange(self._is_token.shape[1], device=self._device)
         queries = keys[-ids.shape[1] :, None]
         # A token of padding attends to itself, since a row of the mask may not be empty.
-        mask = (self._is_token[:, None, :] & (keys < queries)) | (keys == queries)
+        mask = (self._is_token[: len(ids), None, :] & (keys < queries)) | (keys == queries)
         options: dict[Any, Any] = {self._cache_argument: self._cache, "use_cache": True, "logits_to_keep": 1}
         logits: Tensor = self._model(
             ids, attention_mask=mask[:, None], position_ids=positions, **options
