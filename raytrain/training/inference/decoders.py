@@ -163,7 +163,7 @@ class _KnownFamily(_WithACache):
         return self._read([prompt[shared:] for prompt in prompts])
 
     def _read(self, prompts: Sequence[list[int]]) -> Tensor:
-        """They come longest first, so some columns at a time are computed only for the rows that have begun."""
+        """They come longest first, so each few columns are computed only for the rows that have begun."""
         ids, is_token = self._padded(prompts)
         width = ids.shape[1]
         parts = PARTS_OF_A_PROMPT if len(prompts[-1]) < 0.9 * width else 1
