@@ -13,7 +13,7 @@ _SIMPLE_FILTERS: dict[str, Literal["strip", "lower", "upper"]] = {
     "lowercase": "lower",
     "uppercase": "upper",
 }
-_NO_FILTERS = [{"name": "none", "filter": [{"function": "take_first"}]}]
+_NO_FILTERS: list[dict[str, Any]] = [{"name": "none", "filter": [{"function": "take_first"}]}]
 _HARMLESS_SETTINGS = {"until", "max_gen_toks", "do_sample", "temperature", "top_p", "top_k", "min_p"}
 
 

@@ -11,7 +11,7 @@ from raytrain.data.sources.readers.messages import is_chat, messages_of
 from raytrain.data.sources.readers.records import Rows, field
 from raytrain.data.sources.recipes import Corpus
 from raytrain.errors import DataError
-from raytrain.evaluation.forms import Fields, refuse_dropped_fields
+from raytrain.evaluation.forms import Fields, UnclearTask, refuse_dropped_fields
 from raytrain.evaluation.joins import joined
 from raytrain.evaluation.judging import last_number
 from raytrain.evaluation.questions import draw_shots, from_a_cell, query_in, text_in, value_in
@@ -74,8 +74,11 @@ def _records(task: Task, fields: Fields, rows: Rows, corpus: Corpus) -> Iterator
     assert fields.answer
     chars = 0
     for count, (record, place) in enumerate(rows, start=1):
-        turns = _turns_in(record, fields.query, place, corpus)
-        answers = _answers_in(record, fields.answer, place, are_numbers=task.match == "number")
+        try:
+            turns = _turns_in(record, fields.query, place, corpus)
+            answers = _answers_in(record, fields.answer, place, are_numbers=task.match == "number")
+        except DataError as error:  # The record is sound, so `decontaminate` can still look for its text.
+            raise UnclearTask(str(error)) from None
         prompt = "\n\n".join(turn["content"] for turn in turns)
         scored = "\n".join([prompt, *answers])
         refuse_dropped_fields(task, fields, record, scored, place)

@@ -10,13 +10,14 @@ from raytrain.data.tokenizers.chat import DEFAULT_TEMPLATE
 from raytrain.errors import BadInput, DataError
 from raytrain.evaluation.answers import answers_in
 from raytrain.evaluation.judging import judge
+from raytrain.evaluation.reading import item_texts
 from raytrain.evaluation.tasks import Item, keep_task, loaded
 from raytrain.spec.families import FAMILIES
 from raytrain.spec.sections.factories import ModelStep
 from raytrain.training.fast.attention import CAUSAL
 from raytrain.training.models.custom_code import CustomModel
 from raytrain.training.models.exported import is_right_with_a_cache, load_exported
-from tests.support.models import measured, task_in, write_model
+from tests.support.models import measured, settings_for, task_in, write_model
 from tests.support.samples import questions, write_records
 
 RECORDS = [{"prompt": each["query"], "answer": each["choices"][each["gold"]]} for each in questions(9)]
@@ -156,6 +157,11 @@ def test_shots_are_turns_after_the_system_prompt(tmp_path):
 def test_bad_tasks_are_refused_by_name(tmp_path, record, keys, refusal):
     with pytest.raises((BadInput, DataError), match=refusal):
         task_of(tmp_path, [record], keys)
+
+
+def test_decontamination_still_finds_records_whose_answers_cannot_be_scored(tmp_path):
+    path = write_records(tmp_path / "task.jsonl", [{"question": "Is the river wide?", "answer": True}])
+    assert item_texts(settings_for({"path": str(path)}).tasks[0], None) == [("Is the river wide?", "")]
 
 
 def test_a_task_of_likelihoods_is_stored_as_the_first_version_stored_it(tmp_path):

@@ -58,7 +58,7 @@ def answers_of(
     store: Store, run_id: str, chosen: StoredScore, caller: Caller, *, only_wrong: bool, part: slice
 ) -> WrittenAnswers:
     # An admin may score a member's run on items that the member is not to see.
-    if not (caller.is_admin or store.scores.has_given(caller.name, chosen.task)):
+    if not (caller.is_admin or store.scores.has_given(str(caller.name), chosen.task)):
         raise Forbidden(
             f"no run or evaluation of yours has the task {chosen.score.task}, so only admins read its items"
         )

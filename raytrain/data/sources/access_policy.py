@@ -102,7 +102,7 @@ class AccessPolicy:
                 return "a folder (`true` takes the run's own)"
         return "this key"
 
-    def _may_load(self, spec: Spec | Evaluation, setting: Setting) -> bool:
+    def _may_load(self, spec: Spec | Evaluation | Subject, setting: Setting) -> bool:
         """Of a model or a tokenizer."""
         name = setting.value
         if name in BUILT_IN_TOKENIZERS if setting.names is Names.TOKENIZER else name.startswith("run:"):
