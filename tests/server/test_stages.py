@@ -235,9 +235,7 @@ def test_items_are_looked_for_in_the_text_of_earlier_stages_too(home, store, sub
     for name in ("base", "chat", "tuned"):
         train(runs[name])
     quoted = max(documents(50), key=len)
-    texts = {
-        "quiz": [(quoted, ""), ("Nothing of the kind stands in any of the three files. " * 2, "")]
-    }
+    texts = {"quiz": [(quoted, ""), ("Nothing of the kind stands in any of the three files. " * 2, "")]}
     assert OverlapCounter(home, store, texts).of(runs["tuned"]).items == {"quiz": 1}
 
 
