@@ -393,3 +393,16 @@ def test_written_answers_are_read_in_parts_and_stay_in_the_address(page, url, ho
     expect(page).to_have_url(re.compile(r"log=1.*wrong=1"))
     page.reload()
     expect(rows).to_contain_text(["1 + 1?", "25 + 25?"])
+
+
+def test_a_run_links_to_its_lineage_and_a_failed_one_to_what_it_holds_up(page, url, client, store, values):
+    first = client.submit(values | {"name": SCRIPT}).id
+    second = client.submit(values | {"name": "second", "model": {"from": first}}).id
+    third = client.submit(values | {"model": {"from": f"{second}@best"}}).id
+    store.runs.transition(first, Trigger.FAIL, "a fault")
+    page.goto(f"{url}/#/runs/{third}")
+    expect(page.locator(".lineage")).to_have_text(
+        f"It starts from second, at its best step. second starts from {SCRIPT}, at its end."
+    )
+    page.get_by_role("link", name=SCRIPT).click()
+    expect(page.locator(".lineage")).to_have_text(f"It holds up {second}, {third}.")

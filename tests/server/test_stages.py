@@ -95,13 +95,15 @@ def prepare(home, store):
 def train(home, store, prepare):
     """Its best step is 10, and its last is that of its spec."""
 
-    def to_its_end(run):
+    def to_its_end(run, **metrics):
         prepare(run)
         attempt = store.attempts.start(run, "worker", [Slot("node", 1)], "here")
         spec = spec_of(store, run)
         config = config_of(spec, 256) | {"model_type": spec.model.family}
         for step in (10, spec.last_step):
-            store.attempts.report(attempt, Report(step, step, step, [{"step": step, "loss": 1.0}], []))
+            store.attempts.report(
+                attempt, Report(step, step, step, [{"step": step, "loss": 1.0, **metrics}], [])
+            )
             staged = checkpointing.staged(home, attempt, step)
             staged.mkdir(parents=True)
             for name in ("model.safetensors", "optimizer.safetensors", "generation_config.json"):
@@ -342,3 +344,46 @@ def test_a_member_reaches_only_their_own_runs(api, as_user, values, upload):
 def test_an_evaluation_of_a_run_that_is_not_over_waits_for_it(client, submit, tmp_path):
     base = submit()["base"]
     assert client.evaluate(base, tmp_path / "quiz.jsonl", steps="best").after == [base]
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "margin", "chosen", "code"),
+    [
+        (0.9, 1, 0.1, "preferences_learnt"),
+        (0.5, 0, 0, "preferences_not_learnt"),
+        (1, 12, -3, "preferences_overdone"),
+    ],
+)
+def test_dpo_is_judged_by_its_rewards(client, submit, train, accuracy, margin, chosen, code):
+    runs = submit()
+    for name in ("base", "chat"):
+        train(runs[name])
+    train(
+        runs["tuned"],
+        val_loss=3,
+        val_reward_accuracy=accuracy,
+        val_reward_margin=margin,
+        reward_chosen=chosen,
+    )
+    diagnosis = client.diagnosis(runs["tuned"])
+    assert {finding.code for finding in diagnosis.findings} - {"too_short"} == {code}
+    assert "perplexity" not in [reading.metric for reading in diagnosis.readings]
+
+
+def test_a_sweep_of_beta_ranks_by_reward_accuracy_and_never_by_the_loss(
+    client, stages, file_of, submit, train
+):
+    runs = submit()
+    for name in ("base", "chat"):
+        train(runs[name])
+    sweep = client.sweep(file_of(stages), {"dpo.beta": [0.1, 0.5]})
+    for member in sweep.runs:
+        is_low = member.overrides["dpo.beta"] == 0.1
+        train(member.id, val_loss=0.6 if is_low else 0.3, val_reward_accuracy=0.9 if is_low else 0.7)
+    sweep = client.show_sweep(sweep.id)
+    assert (sweep.metric, sweep.best.overrides, sweep.best.score) == (
+        "val_reward_accuracy",
+        {"dpo.beta": 0.1},
+        0.9,
+    )
+    assert "their dpo.beta differs" in client.compare(sweep.id, metric="val_loss").verdict.message

@@ -177,3 +177,25 @@ def test_no_model_is_loaded_with_kernels_from_the_hub(bench, monkeypatch):
     load_exported(base)
     sample(base, "a", tokens=1, temperature=0, seed=0)
     assert asked == [False] * 3
+
+
+@pytest.mark.parametrize("lora", ["model.lora=", "model.lora={rank: 4}"])
+def test_a_new_model_learns_to_chat_with_its_reserved_tokens_and_the_default_rate(bench, tmp_path, lora):
+    records = [
+        {"messages": [chat["messages"][0], {"role": "assistant", "content": "Yes."}]} for chat in chats(100)
+    ]
+    chat_data = [f"data.sources=[{write_records(tmp_path / 'chats.jsonl', records)}]"]
+    base = bench("data.tokenizer={train: 400}", "train.seq_len=128", "train.steps=5").train().exported()
+    assert AutoTokenizer.from_pretrained(base).chat_template is None
+    run = bench(
+        f"model={{from: {base}}}", "data.tokenizer=", *chat_data, "train.seq_len=128", lora, "train.steps=60"
+    )
+    tokenizer = AutoTokenizer.from_pretrained(run.train().exported())
+    assert tokenizer.pad_token == "<|pad|>"
+    assert len(tokenizer) <= 400
+    question = [{"role": "user", "content": "A heron paints two maps at dawn?"}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
+    assert prompt["input_ids"][0, 0] == tokenizer.convert_tokens_to_ids("<|im_start|>") == 1
+    written = AutoModelForCausalLM.from_pretrained(run.newest()).generate(**prompt, max_new_tokens=30)
+    answer = tokenizer.decode(written[0, prompt["input_ids"].shape[1] :])
+    assert answer == "Yes.<|im_end|>"
