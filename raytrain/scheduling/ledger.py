@@ -9,6 +9,7 @@ from raytrain.scheduling.snapshot import Device, Node
 from raytrain.types.runs import Demand, Slot
 
 WHOLE = 10_000  # shares are counted in these parts of a device, so that sums are exact
+IN_USE_BYTES = 5 * 2**29  # Other programs that hold more of a GPU than a desktop does are computing on it.
 
 
 def parts(share: float) -> int:
@@ -27,6 +28,10 @@ class Ledger:
             (node.id, device) for node in open_nodes for device in node.devices if not device.drained
         ]
         self._positions = {(node, device.index): i for i, (node, device) in enumerate(self._devices)}
+        self._positions_by_node = {
+            node.id: [self._positions[node.id, each.index] for each in node.devices if not each.drained]
+            for node in open_nodes
+        }
         self._has_gpus = {node.id: bool(node.devices) for node in open_nodes}
         self._hosts = {node.id: node.host for node in open_nodes}
         self._cpus = {node.id: node.cpus for node in open_nodes}
@@ -99,6 +104,37 @@ class Ledger:
         """Slots for all of the workers or None. They must be free in the other ledgers too."""
         ledgers = (self, *also_in)
         return self._find_gpus(demand, ledgers) if demand.gpu else self._find_cpus(demand, ledgers)
+
+    def idle_gpus(
+        self, node: str, kind: str, demand: Demand, extra_processes: int, also_in: Sequence["Ledger"]
+    ) -> list[Slot]:
+        """Slots on the node's whole GPUs that nobody uses, for as many workers as its host can take.
+
+        `extra_processes` are those of such workers that must fit in the host's memory besides.
+        """
+        ledgers = (self, *also_in)
+        slots: list[Slot] = []
+        for i in self._positions_by_node.get(node, ()):
+            if self._parts[i] < WHOLE:
+                continue
+            device = self._devices[i][1]
+            workers = len(slots) + 1
+            free_bytes = min(ledger._bytes[i] for ledger in ledgers)
+            is_idle = device.foreign_bytes <= IN_USE_BYTES and all(each._parts[i] == WHOLE for each in ledgers)
+            is_too_small = device.memory_bytes and free_bytes < demand.gpu_bytes
+            if device.kind != kind or not is_idle or is_too_small:
+                continue
+            has_room = all(
+                ledger._cpus[node] >= workers * demand.cpus
+                and ledger._memory[node] >= (workers + extra_processes) * demand.memory_bytes
+                and (ledger._feeders[node] >= workers or not device.memory_bytes)
+                for ledger in ledgers
+            )
+            if not has_room:
+                break
+            granted = free_bytes if device.memory_bytes else 0
+            slots.append(Slot(node, demand.cpus, device.index, 1.0, granted, demand.memory_bytes))
+        return slots
 
     def _find_cpus(self, demand: Demand, ledgers: Sequence["Ledger"]) -> tuple[Slot, ...] | None:
         free = {

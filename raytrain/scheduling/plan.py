@@ -1,5 +1,9 @@
-"""One scheduling cycle: go down the queue in order, and start, preempt for or reserve for each run."""
+"""One scheduling cycle: go down the queue in order, and start, preempt for or reserve for each run.
 
+What the queue leaves idle is then lent to the elastic runs.
+"""
+
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +13,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from raytrain.scheduling.forecast import Forecast, Moment, Release, latest_release_of, release_of
+from raytrain.scheduling.growth import Growth
 from raytrain.scheduling.ledger import Ledger
+from raytrain.scheduling.loans import Loans, is_drained
 from raytrain.scheduling.ordering import Turn, fair_order
 from raytrain.scheduling.preemption import Entitlements, choose_victims, grounds
 from raytrain.scheduling.scaling import demand_for
@@ -26,6 +32,7 @@ def plan(snapshot: Snapshot, now: float) -> Plan:
     cycle.move_runs_off_drained_places()
     for turn in fair_order(snapshot, now):
         cycle.consider(turn)
+    cycle.resize_elastic_runs()
     return cycle.result()
 
 
@@ -85,16 +92,22 @@ class _Cycle:
         self.snapshot, self.policy, self.now = snapshot, snapshot.policy, now
         self.empty = Ledger(snapshot.nodes)
         self.free = self.empty.copy()
-        self.soon = self.empty.copy()  # free once the runs that are stopping or ending have gone
+        self.soon = self.empty.copy()  # free once the runs that are leaving have gone, if nothing is lent
         self.staying: dict[str, Running] = {}
-        self.gpus_held: defaultdict[str, float] = defaultdict(float)
+        self.gpus_held: defaultdict[str, float] = defaultdict(float)  # without what is lent
+        self.gpus_lent = Counter[str]()  # as the cycle began
         self.runs_held = Counter(run.user for run in snapshot.running)
         for run in snapshot.running:
             self.free.take(run.slots)
+            if run.elastic:
+                self.free.take(run.lent_slots)
+                self.gpus_lent[run.user] += len(run.lent_slots)
             self.gpus_held[run.user] += sum(slot.share for slot in run.slots)
             if not run.stopping and run.seconds_left > self.policy.leaving_seconds:
                 self.soon.take(run.slots)
                 self.staying[run.id] = run
+        self.loans = Loans(self.staying.values(), snapshot.nodes, self.soon)
+        self.size_reasons: dict[str, str] = {}
         self.started: list[Release] = []  # by this cycle
         self.shares = Entitlements(snapshot)
         self.demands: dict[Demand, _DemandState] = {}
@@ -115,15 +128,14 @@ class _Cycle:
             (node.id, None) for node in self.snapshot.nodes if node.drained
         }
         drained |= {(n.id, d.index) for n in self.snapshot.nodes for d in n.devices if d.drained}
-        for run in (
-            [run for run in self.snapshot.running if run.is_preemptible and not run.stopping]
-            if drained
-            else ()
-        ):
-            if any((slot.node, None) in drained or (slot.node, slot.device) in drained for slot in run.slots):
+        if not drained:
+            return
+        for run in self.snapshot.running:
+            if run.is_preemptible and not run.stopping and any(is_drained(slot, drained) for slot in run.slots):
                 if run.id in self.staying:
                     self.soon.give_back(run.slots)
                 self._preempt(run, "moved, because the place where it ran is drained")
+        self.loans.leave_drained(drained)
 
     def consider(self, turn: Turn) -> None:
         run = turn.run
@@ -136,6 +148,8 @@ class _Cycle:
             self.blocked.append(_Blocked(run, known.impossible, is_predictable=False))
         elif known.hopeless:
             self.blocked.append(_Blocked(run, known.hopeless))
+        elif run.user in self.limited and self._loans_fill_the_limit(run):
+            self.blocked.append(self._make_room(turn, known) or self._wait_in_line(run, known))
         elif place := self._place_now(run, known):
             self._start(turn, place)
         else:
@@ -162,6 +176,16 @@ class _Cycle:
         if gpus and user.max_gpus is not None and self.gpus_held[run.user] + gpus > user.max_gpus + 1e-6:
             return f"its owner's limit on GPUs at once is {user.max_gpus:g}"
         return None
+
+    def _loans_fill_the_limit(self, run: Waiting) -> bool:
+        """Its owner's runs must then give some GPUs back before it starts, even if others are free."""
+        room = self._room_under_the_limit(run.user) - self.gpus_lent[run.user]
+        return run.demand.gpus > max(0.0, room) + 1e-6
+
+    def _room_under_the_limit(self, name: str) -> float:
+        """For the GPUs that the user's runs borrow."""
+        limit = self.snapshot.user(name).max_gpus
+        return math.inf if limit is None else limit - self.gpus_held[name]
 
     def _in_the_way_of(self, run: Waiting) -> tuple[_Reservation, ...]:
         """The reservations that could want this run's space."""
@@ -200,7 +224,7 @@ class _Cycle:
         return None
 
     def _hold(self, run: Waiting, place: _Place) -> None:
-        for ledger in {self.soon, *(reservation.left_over for reservation in place.outlasts)}:
+        for ledger in {self.soon, self.loans.beside, *(reservation.left_over for reservation in place.outlasts)}:
             ledger.take(place.slots)
         self.runs_held[run.user] += 1
         self.gpus_held[run.user] += sum(slot.share for slot in place.slots)
@@ -215,12 +239,13 @@ class _Cycle:
         self.starts.append(Start(turn.run.id, place.slots, place.borrowed_from, turn.is_overdue))
 
     def _preempt(self, victim: Running, reason: str) -> None:
-        self.staying.pop(victim.id, None)
+        if self.staying.pop(victim.id, None):
+            self.loans.note_leaving(victim)
         self.shares.held[victim.user] -= rate_of(victim.slots)
         self.preemptions.append(Preemption(victim.id, reason))
 
     def _make_room(self, turn: Turn, known: _DemandState) -> _Blocked | None:
-        """Claim the space that is about to be free, preempting for it where the run may."""
+        """Claim the space that is about to be free or is only lent, preempting for it where the run may."""
         run = turn.run
         place = None if known.nobody_is_leaving else self._place(run, self.soon)
         if not place:
@@ -228,6 +253,9 @@ class _Cycle:
             if not self._preempt_for(turn):
                 return None
             place = self._place(run, self.soon)
+        if self.loans.by_run:
+            self.loans.make_room(run.id, lambda ledger: self._place(run, ledger))
+            place = self._place(run, self.loans.beside)
         assert place
         self._hold(run, place)
         # One entry guards every claim, because all of them are taken out of `soon`.
@@ -236,16 +264,18 @@ class _Cycle:
         )
         if run.demand.workers * run.demand.cards > 1:
             self.reserved_gangs.add(run.id)
-        return _Blocked(run, f"about to start: another run {self._how_it_is_freed(place)}", lacks_room=False)
+        return _Blocked(run, f"about to start: another run {self._how_it_is_freed(run, place)}", lacks_room=False)
 
-    def _how_it_is_freed(self, place: _Place) -> str:
+    def _how_it_is_freed(self, waiting: Waiting, place: _Place) -> str:
         devices = {(slot.node, slot.device) for slot in place.slots}
         preempted = {preemption.run for preemption in self.preemptions}
         for run in self.snapshot.running:
             is_stopped_early = run.stopping or run.id in preempted
             if is_stopped_early and any((slot.node, slot.device) in devices for slot in run.slots):
                 return "is making room"
-        return "is about to end"
+            if run.elastic and any((slot.node, slot.device) in devices for slot in run.lent_slots):
+                return "is giving back what it borrowed"
+        return "is giving back what it borrowed" if self.gpus_lent[waiting.user] else "is about to end"
 
     def _preempt_for(self, turn: Turn) -> bool:
         run = turn.run
@@ -311,9 +341,32 @@ class _Cycle:
         ledger.take(slots or ())
         return moment, ledger
 
+    def resize_elastic_runs(self) -> None:
+        loans = self.loans
+        if not loans.by_run:
+            return
+        for name in self.limited:
+            loans.keep_within(name, self._room_under_the_limit(name))
+        loans.drop_the_useless()
+        # A GPU that is given back is held until its run has shrunk, and counts towards its owner's limit.
+        returning = {name: self.gpus_lent[name] - loans.gpus_of(name) for name in self.limited}
+
+        def headroom(name: str) -> float:
+            if name not in self.limited:
+                return math.inf
+            return self._room_under_the_limit(name) - returning[name] - loans.gpus_of(name)
+
+        left_over = [each.left_over for each in self.reservations.values() if each.left_over is not self.soon]
+        ledgers = [self.free.copy(), loans.beside, *left_over]
+        growth = Growth(self.snapshot, self.now, loans, ledgers, headroom)
+        growth.lend()
+        self.size_reasons = {run: growth.reason_for_its_size(loan) for run, loan in loans.by_run.items()}
+
     def result(self) -> Plan:
         forecasts: dict[tuple[bool, str | None], Forecast] = {}
         releases = [*(release_of(run, self.now) for run in self.snapshot.running), *self.started]
+        unlent = self.free.copy()
+        unlent.give_back(slot for run in self.snapshot.running for slot in run.lent_slots)
         waits = []
         for place, blocked in enumerate(self.blocked, start=1):
             run = blocked.run
@@ -322,7 +375,7 @@ class _Cycle:
                 continue
             pool = (run.demand.gpu > 0, run.demand.gpu_type)
             if pool not in forecasts:
-                forecasts[pool] = Forecast(self.free, releases, self.now)
+                forecasts[pool] = Forecast(unlent, releases, self.now)
             if blocked.lacks_room:
                 forecasts[pool].wait_for_room(blocked.earliest)
             start = forecasts[pool].next_start(run)
@@ -330,4 +383,12 @@ class _Cycle:
         taken = (slot for release in releases for slot in release.slots)
         unplaced = [blocked.run.demand for blocked in self.blocked if blocked.lacks_room]
         demand_now = demand_for(self.snapshot.nodes, taken, unplaced)
-        return Plan(self.starts, self.preemptions, waits, demand_now, frozenset(self.reserved_gangs))
+        return Plan(
+            starts=self.starts,
+            preemptions=self.preemptions,
+            waits=waits,
+            demand=demand_now,
+            reserved=frozenset(self.reserved_gangs),
+            resizes=self.loans.resizes(),
+            size_reasons=self.size_reasons,
+        )

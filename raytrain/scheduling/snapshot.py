@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from raytrain.types.runs import Demand, Priority, Slot
+from raytrain.types.runs import Demand, Place, Priority, Slot
 from raytrain.types.status import GpuProcess
 
 RANKS = {Priority.LOW: 0, Priority.NORMAL: 1, Priority.HIGH: 2}
@@ -52,10 +52,26 @@ class Waiting:
 
 
 @dataclass(frozen=True, slots=True)
+class Elastic:
+    """Of a running run that can use more workers than the least, with which it started."""
+
+    demand: Demand  # at its least size
+    sizes: tuple[int, ...]  # that it can have, from the least
+    batch_size: int
+    sized_at: float  # when it got the size that it has
+    has_shrunk: bool = False  # to get there
+    is_measured: bool = False  # at that size, and at its least
+    borrowed: tuple[Slot, ...] = ()  # the slots that it holds beyond its least
+    next_borrowed: tuple[Slot, ...] | None = None  # the same after the resize that is under way
+    step_seconds: Mapping[Place, Mapping[int, float]] = field(default_factory=dict)  # by size
+    failed_sizes: Mapping[Place, int] = field(default_factory=dict)  # the smallest
+
+
+@dataclass(frozen=True, slots=True)
 class Running:
     id: str
     user: str
-    slots: tuple[Slot, ...]
+    slots: tuple[Slot, ...]  # without any that it has borrowed as an elastic run
     started_at: float
     seconds_left: float
     priority: Priority = Priority.NORMAL
@@ -67,6 +83,14 @@ class Running:
     has_only_a_limit: bool = False
     # Of a command. Only the forecast uses it: reservations go by its limit, which is certain.
     measured_seconds_left: float | None = None
+    elastic: Elastic | None = None
+
+    @property
+    def lent_slots(self) -> tuple[Slot, ...]:
+        """Those that it has borrowed, and those on which its new ranks are starting."""
+        if not self.elastic:
+            return ()
+        return tuple(dict.fromkeys((*self.elastic.borrowed, *(self.elastic.next_borrowed or ()))))
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +154,14 @@ class Preemption(NamedTuple):
     reason: str
 
 
+class Resize(NamedTuple):
+    """It replaces any resize of that run which is under way."""
+
+    run: str
+    slots: tuple[Slot, ...]  # all that it is to have
+    reason: str
+
+
 # A cycle makes one of these for each waiting run. Structs are quick to make, and cost the collector nothing.
 class Wait(Struct, frozen=True, gc=False):
     run: str
@@ -155,3 +187,5 @@ class Plan:
     waits: list[Wait]
     demand: list[ResourceBundle]  # all that the cluster should hold; empty when nothing waits for room
     reserved: frozenset[str]  # gangs that keep their reservation until they start
+    resizes: list[Resize] = field(default_factory=list)
+    size_reasons: Mapping[str, str] = field(default_factory=dict)  # why each elastic run has no more workers

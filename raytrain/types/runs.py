@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -90,6 +90,13 @@ class Slot:
     share: float = 0.0
     gpu_bytes: int = 0
     memory_bytes: int = 0
+
+
+class Place(NamedTuple):
+    """Where a gang's speed was measured. Unlike a node's id, a host's name outlasts a restart."""
+
+    gpu_kind: str
+    hosts: tuple[str, ...]  # one for each node, sorted
 
 
 @dataclass(frozen=True)
@@ -215,6 +222,9 @@ class Run:
     exit_code: int | None = None  # of a command that is over; 128 and the signal's number if one ended it
     until: float | None = None  # when the time of a running command or lease is up
     after: list[str] = field(default_factory=list)  # the runs that must end well before it starts
+    start_at: float | None = None  # It does not start before this.
+    borrowed_gpus: int = 0  # that a running run has beyond the least of its `resources.workers`
+    workers_reason: str | None = None  # why a running run with a range of workers has no more of them
     seconds: float = 0.0  # on workers, so without its waits and pauses
     tags: list[str] = field(default_factory=list)
     note: str | None = None

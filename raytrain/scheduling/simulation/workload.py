@@ -18,6 +18,7 @@ class SimulatedRun:
     arrives_at: float = 0.0
     priority: Priority = Priority.NORMAL
     estimate_error: float = 1.0  # the estimate over the truth, until the run has been measured
+    most_workers: int = 0  # With more than its demand has, it is elastic.
 
 
 def seeded_mix(seed: int, users: int = 10, runs_each: int = 100, hours: float = 24) -> list[SimulatedRun]:
@@ -37,6 +38,34 @@ def seeded_mix(seed: int, users: int = 10, runs_each: int = 100, hours: float = 
                     estimate_error=rng.lognormvariate(0, 0.3),
                 )
             )
+    return sorted(runs, key=lambda run: run.arrives_at)
+
+
+def half_loaded_lab(seed: int, gpus: int = 8, users: int = 6, runs_each: int = 120) -> list[SimulatedRun]:
+    """Runs arrive one by one, at a rate that would keep half of the GPUs busy at one worker each.
+
+    Every user submits the same: three short runs on a part of a GPU for each long one on a whole GPU.
+    """
+    rng = random.Random(seed)
+    wanted = []
+    for index in range(runs_each):
+        if index % 4:
+            demand = Demand(gpu=rng.choice([0.125, 0.25, 0.5]))
+            wanted.append(SimulatedRun("", "", demand, rng.uniform(MINUTE, 10 * MINUTE)))
+        else:
+            wanted.append(SimulatedRun("", "", Demand(gpu=1), HOUR * 16 ** rng.random()))
+    period = users * sum(run.demand.gpus * run.seconds for run in wanted) / (gpus / 2)
+    runs = [
+        replace(
+            run,
+            id=f"{user}-{index}",
+            user=f"user-{user}",
+            arrives_at=rng.uniform(0, period),
+            estimate_error=rng.lognormvariate(0, 0.3),
+        )
+        for user in range(users)
+        for index, run in enumerate(wanted)
+    ]
     return sorted(runs, key=lambda run: run.arrives_at)
 
 
