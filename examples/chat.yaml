@@ -13,3 +13,5 @@ train:
   batch_size: 8
   eval_every: 50
 schedule: {warmup: 5%}
+resources:
+  workers: auto

@@ -11,3 +11,5 @@ data:
   validation: 0.005
 train:
   tokens: 2.5B
+resources:
+  workers: auto

@@ -11,3 +11,5 @@ data:
     - {tokens: 80M, weights: {web: 80, code: 20}}
 train:
   tokens: 100M
+resources:
+  workers: auto

@@ -22,4 +22,4 @@ checkpoint:
   every: 1000
   at: [0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 512]
 logging: {tensorboard: true}
-resources: {workers: 8, gpu: 1}
+resources: {workers: 8..32, gpu: 1}

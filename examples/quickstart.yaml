@@ -12,3 +12,5 @@ train:
   steps: 330
   seq_len: 128
   batch_size: 8
+resources:
+  workers: auto

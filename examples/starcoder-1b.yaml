@@ -21,4 +21,4 @@ train:
 optimizer: {name: adamw, lr: 3e-4, shard: true}
 schedule: {kind: wsd, warmup: 2000, decay_steps: 15%, min_lr: 0}
 stop: {file: STOP, time: 14d} # `touch STOP` beside this file ends the run with its model
-resources: {workers: 4, gpu: 1}
+resources: {workers: 4..16, gpu: 1}

@@ -11,3 +11,5 @@ train:
   seq_len: 512
   batch_size: 256
   sample_prompt: Once upon a time
+resources:
+  workers: auto

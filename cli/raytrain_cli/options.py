@@ -8,6 +8,7 @@ import typer
 from raytrain.errors import BadInput
 from raytrain.types.lifecycle import State
 from raytrain.types.runs import Priority
+from raytrain.utils.start_times import start_time
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A run, a model's folder or a Hub id.")]
@@ -21,6 +22,23 @@ Wait = Annotated[bool, typer.Option("--wait", "-w", help="Show its progress unti
 After = Annotated[
     list[str] | None,
     typer.Option("--after", help="Start only once this run or sweep has ended well. May be repeated."),
+]
+
+
+def _checked_start_time(given: str | None) -> str | None:
+    """A bad one is refused before a service is started for it."""
+    start_time(given)
+    return given
+
+
+At = Annotated[
+    str | None,
+    typer.Option(
+        "--at",
+        metavar="TIME",
+        callback=_checked_start_time,
+        help='Start no earlier than this: 22:00, "2031-05-17 22:00" or +2h.',
+    ),
 ]
 Owner = Annotated[
     str | None, typer.Option("--user", help="Its owner. Default: your account, RAYTRAIN_USER or your login.")

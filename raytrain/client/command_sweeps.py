@@ -13,6 +13,7 @@ from raytrain.types.commands import Keeper
 from raytrain.types.sweeps import Sweep, SweepCost
 from raytrain.utils.formatting import shortened, storable
 from raytrain.utils.processes import identify, own_pid_space
+from raytrain.utils.start_times import start_time
 
 Members = list[tuple[dict[str, Any], CommandRequest]]  # each with what tells it from the others
 
@@ -40,6 +41,8 @@ class CommandSweepMethods(CommandMethods):
             "metric": metric,
             "after": request.after,
         }
+        if request.at is not None:
+            body["at"] = start_time(request.at)
         place = {"host": socket.gethostname()}
         stand_in: Keeper | None = None
         if request.anywhere:

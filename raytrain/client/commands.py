@@ -17,6 +17,7 @@ from raytrain.home import Home
 from raytrain.types.commands import CodeRecord, Keeper
 from raytrain.types.runs import COMMAND, Priority, Run, RunDetail
 from raytrain.utils.formatting import shortened, storable
+from raytrain.utils.start_times import StartTime, start_time
 
 if TYPE_CHECKING:
     from raytrain.handover import Handover
@@ -41,12 +42,14 @@ class CommandRequest:
     tags: Sequence[str] = ()
     project: str | None = None
     record_code: bool = True
+    at: StartTime | None = None
 
     def check(self) -> None:
         """What can be refused before any service is asked."""
         if isinstance(self.command, str) or not self.command:
             raise BadInput("give a program and its arguments, as in: raytrain run -- python train.py")
         current_folder()
+        start_time(self.at)
         if isinstance(self.include, str):
             raise BadInput("`include` is a list of paths")
         if isinstance(self.tags, str):
@@ -113,6 +116,7 @@ class CommandMethods(Base):
         tags: Sequence[str] = (),
         project: str | None = None,
         record_code: bool = True,
+        at: StartTime | None = None,
     ) -> RunDetail:
         """It starts in this account, folder and environment; with `anywhere`, as the service, in a copy.
 
@@ -137,6 +141,7 @@ class CommandMethods(Base):
             tags,
             project,
             record_code,
+            at,
         )
         request.check()
         if anywhere:
@@ -196,6 +201,8 @@ class CommandMethods(Base):
         }
         if code:
             body["code"] = code
+        if request.at is not None:
+            body["at"] = start_time(request.at)
         return self._call(RunDetail, "POST", "/commands", body, {"Idempotency-Key": secrets.token_hex(16)})
 
     def retry(self, run: str) -> Run:

@@ -16,6 +16,7 @@ from raytrain.errors import BadInput, NotFound
 from raytrain.types.provenance import Code, Diff
 from raytrain.types.sweeps import Sweep, SweepCost, SweepSummary
 from raytrain.utils.backoff import pauses
+from raytrain.utils.start_times import StartTime, start_time
 
 if TYPE_CHECKING:
     from raytrain.client.uploads import Progress
@@ -46,6 +47,7 @@ class ExperimentMethods(PipelineMethods):
         search_seed: int = 0,
         metric: str | None = None,
         owner: str | None = None,
+        at: StartTime | None = None,
         approve: Callable[[SweepCost], bool] = lambda _: True,
         progress: "Progress" = lambda *_: None,
     ) -> Sweep | None:
@@ -56,6 +58,7 @@ class ExperimentMethods(PipelineMethods):
         """
         from raytrain.experiments.pipelines import tracing
 
+        start_at = start_time(at)
         given: Any = spec
         given = self._stages_with_tables(given) if isinstance(given, list) else self._with_tables(given)
         name, members, earlier, left_out = members_of(given, vary, seeds, budget, search_seed)
@@ -71,6 +74,7 @@ class ExperimentMethods(PipelineMethods):
             "origin": origin_of(members[0][1], varied=True),
             **({"metric": metric} if metric else {}),
             **({"stages": self._reachable_stages(earlier, progress, sent)} if earlier else {}),
+            **({"at": start_at} if start_at else {}),
             "members": [
                 {
                     "overrides": point,

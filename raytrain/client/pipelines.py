@@ -9,6 +9,7 @@ from raytrain.client.base import Base
 from raytrain.client.origins import origin_here
 from raytrain.types.sweeps import StageRun
 from raytrain.utils import hub
+from raytrain.utils.start_times import StartTime, start_time
 
 if TYPE_CHECKING:
     from raytrain.client.uploads import Progress
@@ -26,6 +27,7 @@ class PipelineMethods(Base):
         owner: str | None = None,
         progress: "Progress" = lambda *_: None,
         after: Sequence[str] = (),
+        at: StartTime | None = None,
     ) -> list[StageRun]:
         """Queues a file with several specs, or a list of them. An override is as in "chat:train.steps=50".
 
@@ -33,6 +35,7 @@ class PipelineMethods(Base):
         """
         from raytrain.experiments.pipelines import load_stages, tracing
 
+        start_at = start_time(at)
         loaded = load_stages(self._stages_with_tables(stages), overrides)
         publishes = any(getattr(stage.spec, "publish", None) for stage in loaded)
         with tracing(loaded):
@@ -41,6 +44,7 @@ class PipelineMethods(Base):
                 "owner": owner or self.own_name(),
                 "hub_token": hub.own_token() if publishes else None,
                 "after": after,
+                "at": start_at,
                 "origin": origin_here(Path(loaded[0].origins.file), list(overrides)),
             }
             return self._call(list[StageRun], "POST", "/pipelines", body)

@@ -16,6 +16,7 @@ from raytrain.types.runs import LogLine, Priority, Run, RunDetail, RunList
 from raytrain.types.searches import Found
 from raytrain.types.status import Outlook, Removal
 from raytrain.utils.backoff import pauses
+from raytrain.utils.start_times import StartTime, start_time
 
 if TYPE_CHECKING:
     from raytrain.client.uploads import Progress
@@ -33,12 +34,18 @@ class RunMethods(Base):
         request_key: str | None = None,
         progress: "Progress" = lambda *_: None,
         after: Sequence[str] = (),
+        at: StartTime | None = None,
     ) -> RunDetail:
-        """Submits with the same `request_key` make one run. The client's own retries always do."""
+        """Submits with the same `request_key` make one run. The client's own retries always do.
+
+        It does not start before `at`, which is a datetime, or text such as "22:00" or "+2h".
+        """
+        start_at = start_time(at)
         loaded = loaded_spec(self._with_tables(spec), overrides)
         headers = {"Idempotency-Key": quote(request_key or secrets.token_hex(16))}
         with loaded.origins.tracing():
             body = self._submission(loaded, owner, progress) | ({"after": after} if after else {})
+            body |= {"at": start_at} if start_at else {}
             return self._call(RunDetail, "POST", "/runs", body, headers)
 
     def runs(

@@ -8,6 +8,8 @@ from raytrain.store.attempts import AttemptId
 from raytrain.types.fast_paths import ProofTerms
 from raytrain.types.runs import Outcome, Slot
 
+CLEAN_OUTCOMES = (Outcome.FINISHED, Outcome.STOPPED, Outcome.YIELDED)
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -36,6 +38,18 @@ class Assignment:
 
 
 @dataclass(frozen=True)
+class Part:
+    """What one rank of a gang is to do."""
+
+    assignment: Assignment
+    rank: int
+    rendezvous: (
+        str | None
+    )  # where the ranks meet. None: it only rehearses, while the attempt trains elsewhere
+    shares_its_gpu: bool = False  # in a rehearsal, with a rank of that attempt
+
+
+@dataclass(frozen=True)
 class EarlyProof:
     """For an idle worker: the proof that a run will need once its data is ready."""
 
@@ -53,3 +67,4 @@ class Ending(NamedTuple):
     # The step itself went wrong. A fast path may be at fault, and the worker's process may be spoilt.
     is_step_fault: bool = False
     unusable_gpu: tuple[str, int] | None = None  # a node and a device
+    has_hung: bool = False

@@ -69,6 +69,9 @@ class Recorder:
     def set_workers(self, attempt: AttemptId, workers: list[Worker], environments: list[Environment]) -> None:
         self._attempts.set_workers(attempt, workers, environments)
 
+    def set_helpers(self, attempt: AttemptId, helpers: list[Worker]) -> None:
+        self._attempts.set_helpers(attempt, helpers)
+
     def set_doing(self, attempt: AttemptId, doing: str | None) -> None:
         self._attempts.set_doing(attempt, doing)
 

@@ -6,7 +6,8 @@ Ray Train's controller process imports this module and needs no torch, so torch 
 import signal
 from typing import Any
 
-from ray.train.v2._internal.execution.callback import ControllerCallback
+import ray
+from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.config import ScalingConfig
 
@@ -42,6 +43,27 @@ class ControllerExitCallback(ControllerCallback):
         signal.alarm(CONTROLLER_EXIT_SECONDS)
 
 
+class EarlyExitCallback(WorkerGroupCallback):
+    """Ends the process of a rank that has returned while others go on, so that it holds no GPU memory.
+
+    Ray Train would keep that process until the last rank returns, and take its death for a failure.
+    """
+
+    def after_worker_group_start(self, worker_group: Any) -> None:
+        self._actors = [worker.actor for worker in worker_group.get_workers()]
+        self._last_statuses: dict[int, Any] = {}  # of the ranks that were ended
+
+    def after_worker_group_poll_status(self, worker_group_status: Any) -> None:
+        statuses = worker_group_status.worker_statuses
+        statuses.update(self._last_statuses)
+        if worker_group_status.finished:
+            return
+        for rank, status in statuses.items():
+            if not (status.running or status.error or rank in self._last_statuses):
+                self._last_statuses[rank] = status
+                ray.kill(self._actors[rank])
+
+
 def torch_trainer() -> Any:
     """Returns a subclass of `TorchTrainer` that leaves no actor behind."""
     from ray.train.torch import TorchTrainer
@@ -53,7 +75,7 @@ def torch_trainer() -> Any:
 
         def _initialize_and_run_controller(self, **arguments: Any) -> Any:
             arguments["scaling_policy"] = NoAutoscalingPolicy(self.scaling_config)  # type: ignore[arg-type]
-            arguments["callbacks"].append(ControllerExitCallback())
+            arguments["callbacks"] += [ControllerExitCallback(), EarlyExitCallback()]
             return super()._initialize_and_run_controller(**arguments)  # type: ignore[misc]
 
     return Trainer

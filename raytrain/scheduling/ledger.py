@@ -120,7 +120,9 @@ class Ledger:
             device = self._devices[i][1]
             workers = len(slots) + 1
             free_bytes = min(ledger._bytes[i] for ledger in ledgers)
-            is_idle = device.foreign_bytes <= IN_USE_BYTES and all(each._parts[i] == WHOLE for each in ledgers)
+            is_idle = device.foreign_bytes <= IN_USE_BYTES and all(
+                each._parts[i] == WHOLE for each in ledgers
+            )
             is_too_small = device.memory_bytes and free_bytes < demand.gpu_bytes
             if device.kind != kind or not is_idle or is_too_small:
                 continue

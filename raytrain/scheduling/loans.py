@@ -112,7 +112,8 @@ class Loans:
         if fits(self.beside):
             return
         returned: list[tuple[Loan, Slot]] = []
-        for loan, slot in [(loan, slot) for loan in self._lenders() for slot in reversed(loan.borrowed)]:
+        lent = ((loan, slot) for loan in self._lenders() for slot in reversed(loan.borrowed))
+        for loan, slot in lent:
             self.beside.give_back([slot])
             returned.append((loan, slot))
             if fits(self.beside):
@@ -141,6 +142,9 @@ class Loans:
         """Rounds each loan that was cut down to a good size, and ends those that were measured not to pay."""
         for loan in self.by_run.values():
             if loan.is_changed:
+                held = loan.elastic.borrowed
+                if not set(held) <= set(loan.borrowed):  # A run that must give way waits for no new rank.
+                    self._take_back(loan, [slot for slot in loan.borrowed if slot not in held], loan.cause)
                 self.cut(loan, loan.worth_keeping(), loan.cause)
             elif loan.borrowed and not loan.is_resizing and loan.elastic.is_measured:
                 self.cut(loan, loan.worth_keeping(), f"it is no faster on {loan.size} workers")

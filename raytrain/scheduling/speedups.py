@@ -45,9 +45,6 @@ class Speedups:
         at_home = elastic.step_seconds.get(own_place, {})
         self._unit = self._least * at_home[self._least] if self._least in at_home else None
 
-    def is_measured(self, place: Place, size: int) -> bool:
-        return self._unit is not None and size in self._elastic.step_seconds.get(place, {})
-
     def of(self, place: Place, size: int) -> float | None:
         """None for a size that is not to be tried there."""
         if size == self._least:

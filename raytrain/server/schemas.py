@@ -1,5 +1,6 @@
 """What the API's requests share, and what it answers with: large records, and errors of one form."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -26,6 +27,7 @@ from raytrain.types.provenance import Origin
 from raytrain.types.users import Caller
 from raytrain.utils.files import is_disk_full
 from raytrain.utils.formatting import storable
+from raytrain.utils.start_times import MAX_DAYS_AHEAD
 
 OPENAI_PREFIX = "/v1"
 UserName = Name
@@ -65,6 +67,15 @@ class NewStage(Body):
     @property
     def given(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return self.spec, self.written or self.spec
+
+
+def _is_within_reach(at: float) -> float:
+    if at > time.time() + (MAX_DAYS_AHEAD + 1) * 86400:  # The day more allows for the client's clock.
+        raise ValueError(f"it is more than {MAX_DAYS_AHEAD} days ahead: give seconds since 1970")
+    return at
+
+
+StartAt = Annotated[float, Field(ge=0, allow_inf_nan=False), AfterValidator(_is_within_reach)]
 
 
 class Owned(Body):

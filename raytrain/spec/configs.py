@@ -139,7 +139,7 @@ def with_seq_len(spec: Spec, seq_len: int, batch_size: int | None = None) -> Spe
     train = values["train"]
     train["seq_len"] = seq_len
     if train.get("batch_size") == "auto":
-        train["batch_size"] = batch_size or max(spec.resources.workers, spec.tokens_per_step // seq_len)
+        train["batch_size"] = batch_size or max(1, spec.tokens_per_step // seq_len)
     return parse_spec(values)
 
 

@@ -128,7 +128,7 @@ def _moment_bytes(spec: Spec) -> int:
 
 def state_bytes(spec: Spec) -> int:
     """On each worker: fp32 weights and a 16-bit copy, gradients, moments, and any frozen model."""
-    sharing = spec.resources.workers if spec.optimizer.shard else 1
+    sharing = spec.resources.least_workers if spec.optimizer.shard else 1
     own = 6 * parameters(spec) + 4 * trained_parameters(spec) + _moment_bytes(spec) // sharing
     return own + _frozen_model_bytes(spec)
 
@@ -180,7 +180,7 @@ def _fixed_gpu_bytes(spec: Spec) -> int:
     """Whatever the micro-batch."""
     chunk = min(GPU_CHUNK_LOGITS, spec.tokens_per_step * vocabulary(spec))
     needed = state_bytes(spec) + (_bytes_per_logit(spec) * chunk if _chunks_logits(spec) else 0)
-    if spec.resources.workers > 1:  # DDP's buckets
+    if spec.resources.least_workers > 1:  # DDP's buckets
         needed += 4 * trained_parameters(spec)
     if spec.model.lora and spec.train.precision != "fp32":  # the frozen blocks have only their 16-bit copy
         needed -= 4 * non_embedding_parameters(spec)
@@ -188,7 +188,7 @@ def _fixed_gpu_bytes(spec: Spec) -> int:
 
 
 def worker_batch_size(spec: Spec) -> int:
-    return math.ceil(spec.train.batch_size / spec.resources.workers)
+    return math.ceil(spec.train.batch_size / spec.resources.least_workers)
 
 
 def micro_batch_size(spec: Spec, activation_bytes: float) -> int:
@@ -209,12 +209,14 @@ def gpu_load(spec: Spec) -> float:
     """The share of a GPU's time that one worker can use."""
     if spec.train.time:  # A neighbour on its GPU would take some of its steps.
         return 1.0
-    return min(1.0, max(MIN_GPU_SHARE, flops_per_step(spec) / spec.resources.workers / SATURATING_STEP_FLOPS))
+    return min(
+        1.0, max(MIN_GPU_SHARE, flops_per_step(spec) / spec.resources.least_workers / SATURATING_STEP_FLOPS)
+    )
 
 
 def repays_a_proof(spec: Spec, steps: int) -> bool:
     """Whether so many plain steps on a GPU would take longer than proving a faster path."""
-    return steps * (0.01 + flops_per_step(spec) / spec.resources.workers / 5e13) > PROOF_SECONDS
+    return steps * (0.01 + flops_per_step(spec) / spec.resources.least_workers / 5e13) > PROOF_SECONDS
 
 
 def host_bytes(spec: Spec) -> int:

@@ -103,10 +103,12 @@ class Spec(Section):
         if self.eval and self.data.tokenizer == "none":
             raise Conflict("eval", "tasks are text, so data.tokenizer cannot be none")
         self._resolve_decontamination()
-        if self.resources.workers > self.train.batch_size:
+        is_batch_open = "train" in self._open_budget  # It is checked again once it is settled.
+        if self.resources.least_workers > self.train.batch_size and not is_batch_open:
             raise Conflict(
                 ("resources", "workers"),
-                f"{self.resources.workers} workers cannot share a batch of {self.train.batch_size}",
+                f"{self.resources.least_workers} workers cannot share a batch of {self.train.batch_size}: "
+                "ask for fewer or for auto, or raise train.batch_size",
             )
         return self
 
@@ -214,7 +216,7 @@ class Spec(Section):
         budget = optimal if train.tokens == "auto" else train.tokens
         if self.is_tuned:
             tokens = budget or (train.samples or 0) * train.seq_len or optimal
-            train.default(batch_size=max(self.resources.workers, tuned.batch_size(tokens, train.seq_len)))
+            train.default(batch_size=tuned.batch_size(tokens, train.seq_len))
         train.default(batch_size=model.defaults.batch_size)
         if not any(getattr(train, key) for key in BUDGETS) and self.schedule.kind != "constant":
             budgets = "train.steps, train.tokens, train.epochs or train.time"

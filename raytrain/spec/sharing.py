@@ -15,7 +15,7 @@ from raytrain.spec.traits import Names, traits_of
 
 # Free text that labels a run, or says in which form its data is. All other free text is private.
 _SHARED_TEXT = re.compile(
-    r"name|project|tags|note|resources\.gpu_type|model\.(config|lora)(\..*)?|(eval\.)?tasks\.name"
+    r"name|project|tags|note|resources\.(gpu_type|workers)|model\.(config|lora)(\..*)?|(eval\.)?tasks\.name"
     r"|data\.(sources|validation|test)\.(name|column|encoding|subset|split|revision)"
     r"|(data\.tokenizer|model\.from|distill\.teacher)\.content"
 )

@@ -26,4 +26,6 @@ train:
 # optimizer: {lr: 1.2e-2, weight_decay: 0.1, clip: 1.0}
 # schedule: {warmup: 20, decay_start: 30%}
 # checkpoint: {every: 200, keep: 2}
-# resources: {workers: 1, gpu: auto}
+
+resources:
+  workers: auto               # it grows into idle GPUs where that pays; or a number, or a range such as 2..8

@@ -58,7 +58,7 @@ def shape_of(spec: Spec, *more: object) -> str:
         "objective": list(spec.objectives),
         "teacher": spec.distill.model_dump(exclude={"teacher"}) if spec.distill else None,
         "optimizer": [[each.target for each in spec.optimizer.algorithms], spec.optimizer.shard],
-        "batch": [spec.train.seq_len, spec.train.batch_size, spec.resources.workers],
+        "batch": [spec.train.seq_len, spec.train.batch_size, spec.resources.least_workers],
         "deterministic": spec.train.deterministic,
         "more": more,
     }

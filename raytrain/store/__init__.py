@@ -17,6 +17,7 @@ from raytrain.store.commands.keepers import Keepers
 from raytrain.store.counters import Counters
 from raytrain.store.dependencies import Dependencies
 from raytrain.store.extracts import Extracts
+from raytrain.store.gangs import Gangs
 from raytrain.store.migrations import MIGRATIONS
 from raytrain.store.notices import Notices
 from raytrain.store.proofs import Proofs
@@ -61,6 +62,7 @@ class Store:
         self.invitations, self.identities = Invitations(db, self.archiving), Identities(db, self.archiving)
         self.publications = Publications(db, self.history)
         self.cluster, self.proofs = Cluster(db), Proofs(db)
+        self.gangs = Gangs(db)
 
     def run_ids_of(self, references: Sequence[str], asker: str | None) -> list[str]:
         """A sweep stands for its members."""

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from raytrain.metrics import Record, latest
-from raytrain.store.columns import from_json, to_json
+from raytrain.store.columns import DUE_AT, from_json, to_json
 from raytrain.store.counters import Counters
 from raytrain.store.results.curves import Curves
 from raytrain.store.results.history import History
 from raytrain.store.runs import Runs
 from raytrain.types.commands import Holding
 from raytrain.types.lifecycle import Phase, Request, State, Trigger
-from raytrain.types.provenance import Environment
+from raytrain.types.provenance import Environment, SizeSpan
 from raytrain.types.runs import KEPT, Outcome, Sample, Slot, Worker, YieldCause
+from raytrain.utils.formatting import plural
 from raytrain.utils.sqlite import Database
 
 
@@ -64,6 +65,12 @@ class OpenAttempt:
     yield_reason: str | None
     has_begun: bool
     holding: Holding | None = None  # if a keeper has it, and no worker
+    next_slots: tuple[Slot, ...] | None = None  # that the resize which is under way gives its run
+    resized_from: int | None = None  # the workers of the attempt that it took over from
+    held_since: float | None = None  # when its run last left the queue, if it took over
+    borrowed_gpus: int = 0  # Its last slots are those.
+    workers_reason: str | None = None
+    helpers: Sequence[Worker] = ()  # its gang's leader, and the ranks that its run grows into
 
     @property
     def is_current(self) -> bool:
@@ -72,6 +79,12 @@ class OpenAttempt:
     @property
     def is_yielding(self) -> bool:
         return self.yield_reason is not None or self.phase is Phase.PAUSING
+
+    @property
+    def is_leaving(self) -> bool:
+        """It gives up all of its slots. One that yields to be resized keeps some."""
+        yields_for_good = self.yield_reason is not None and self.next_slots is None
+        return yields_for_good or self.phase is Phase.PAUSING or not self.is_current
 
 
 class Attempts:
@@ -100,6 +113,7 @@ class Attempts:
                 now,
                 run_id,
             )
+            self._scale_speed(run_id, len(slots))
             number = self._db.value("SELECT attempts FROM runs WHERE id = ?", run_id)
             self._db.write(
                 "INSERT INTO attempts (run_id, number, actor, slots, borrowed_from, was_overdue, "
@@ -115,12 +129,41 @@ class Attempts:
             )
             if number == 1:
                 self._counters.add("starts")
-                queued_at = self._db.value("SELECT queued_at FROM runs WHERE id = ?", run_id)
+                queued_at = self._db.value(f"SELECT {DUE_AT} FROM runs WHERE id = ?", run_id)
                 self._counters.add("waited_seconds", max(0, now - queued_at))
             self._runs.transition(
                 run_id, Trigger.START, "starting its worker", f"attempt {number} on {where}"
             )
             return AttemptId(run_id, number)
+
+    def _scale_speed(self, run_id: str, workers: int) -> None:
+        """The speed on another number of workers stands in for the new one, until a record tells."""
+        self._db.write(
+            "UPDATE runs SET tokens_per_second = tokens_per_second * ?1 / coalesce(speed_workers, ?1), "
+            "speed_workers = ?1 WHERE id = ?2",
+            workers,
+            run_id,
+        )
+
+    def start_resized(self, ended: OpenAttempt, actor: str) -> AttemptId | None:
+        """The run goes straight on, with the slots of its resize. None if that was called off meanwhile."""
+        run_id = ended.id.run
+        with self._db.transaction():
+            stored = self._get(ended.id, "next_slots")
+            if not isinstance(stored, str):
+                return None
+            slots = from_json(stored, type=list[Slot])
+            where = plural(len(slots), "worker")
+            attempt = self.start(run_id, actor, slots, where, ended.borrowed_from, ended.was_overdue)
+            if attempt:
+                self._set(
+                    attempt,
+                    "resized_from = ?, held_since = ?, borrowed_gpus = ?",
+                    len(ended.slots),
+                    ended.held_since or ended.started_at,
+                    len(slots) - len(ended.slots) + ended.borrowed_gpus,
+                )
+            return attempt
 
     def open(self, run_id: str | None = None) -> list[OpenAttempt]:
         rows = self._db.rows(
@@ -146,6 +189,12 @@ class Attempts:
                 yield_reason=row["stop_reason"],
                 has_begun=row["first_step"] is not None,
                 holding=from_json(row["holding"], type=Holding) if row["holding"] else None,
+                next_slots=from_json(row["next_slots"] or "null", type=tuple[Slot, ...] | None),
+                resized_from=row["resized_from"],
+                held_since=row["held_since"],
+                borrowed_gpus=row["borrowed_gpus"],
+                workers_reason=row["workers_reason"],
+                helpers=from_json(row["helpers"] or "[]", type=list[Worker]),
             )
             for row in rows
         ]
@@ -176,6 +225,43 @@ class Attempts:
     ) -> None:
         with self.fenced(attempt, durable=False):
             self._set(attempt, "workers = ?, environments = ?", to_json(workers), to_json(environments))
+
+    def set_helpers(self, attempt: AttemptId, helpers: Sequence[Worker]) -> None:
+        with self.fenced(attempt, durable=False):
+            self._set(attempt, "helpers = ?", to_json(helpers))
+
+    def set_workers_reason(self, attempt: OpenAttempt, reason: str) -> None:
+        if reason != attempt.workers_reason:
+            with self._db.transaction(durable=False):
+                self._set(attempt.id, "workers_reason = ?", reason)
+
+    def newest_step_seconds(self, attempt: AttemptId, count: int) -> list[tuple[int, float]]:
+        """The step of each of its newest records, newest first, and how long its steps took there."""
+        rows = self._db.rows(
+            "SELECT metrics.step, tokens_per_step / json_extract(record, '$.tokens_per_second') AS seconds "
+            "FROM attempts JOIN runs ON runs.id = attempts.run_id CROSS JOIN metrics "
+            "WHERE attempts.run_id = ?1 AND attempts.number = ?2 AND metrics.run_id = ?1 "
+            "AND metrics.step > first_step AND seconds > 0 ORDER BY metrics.step DESC LIMIT ?3",
+            *attempt,
+            count,
+        )
+        return [(row[0], row[1]) for row in rows]
+
+    def sizes(self, run_id: str) -> list[SizeSpan]:
+        """On how many workers it took the steps that stand. Those that a fault lost were taken again."""
+        spans: list[SizeSpan] = []
+        last_step = self._db.value("SELECT step FROM runs WHERE id = ?", run_id)
+        for first_step, workers in self._db.rows(
+            "SELECT first_step, json_array_length(slots) FROM attempts "
+            "WHERE run_id = ? AND first_step IS NOT NULL ORDER BY number DESC",
+            run_id,
+        ):
+            if first_step < last_step:
+                if spans and spans[-1].workers == workers:
+                    last_step = spans.pop().last_step
+                spans.append(SizeSpan(workers, first_step + 1, last_step))
+                last_step = first_step
+        return spans[::-1]
 
     def environments(self, run_id: str) -> list[Environment]:
         rows = self._db.rows("SELECT environments FROM attempts WHERE run_id = ? ORDER BY number", run_id)
@@ -263,16 +349,46 @@ class Attempts:
         self._db.write("UPDATE attempts SET wants_sample = 1 WHERE run_id = ? AND ended_at IS NULL", run_id)
 
     def ask_to_yield(self, run_id: str, cause: YieldCause, reason: str) -> None:
+        """The run then queues again, also if it was about to be resized."""
         with self._db.transaction():
             if self._db.write(
-                "UPDATE attempts SET stop = ?, stop_reason = ? "
-                "WHERE run_id = ? AND ended_at IS NULL AND stop IS NULL",
+                "UPDATE attempts SET stop = ?, stop_reason = ?, next_slots = NULL "
+                "WHERE run_id = ? AND ended_at IS NULL AND (stop IS NULL OR next_slots IS NOT NULL)",
                 cause,
                 reason,
                 run_id,
             ):
                 doing = "ending" if self._runs.kind(run_id) in KEPT else "writing a checkpoint"
                 self._runs.set_reason(run_id, State.RUNNING, f"{doing}: {reason}")
+
+    def resize(self, run_id: str, slots: Sequence[Slot], reason: str) -> None:
+        """A run that needs no new slot yields at once. Any other trains on until its new ranks are ready."""
+        with self._db.transaction():
+            for attempt in self.open(run_id):
+                if attempt.is_leaving:
+                    continue
+                if tuple(slots) == attempt.slots and not attempt.is_yielding:
+                    self.call_off_resize(attempt.id)
+                    self._history.add_event(run_id, "workers", f"it stays on {len(slots)}, because {reason}")
+                    continue
+                change = f"from {len(attempt.slots)} to {plural(len(slots), 'worker')}, because {reason}"
+                self._set(
+                    attempt.id, "next_slots = ?, resize_reason = ?", to_json(slots), f"resized {change}"
+                )
+                self._history.add_event(run_id, "workers", f"it goes {change}")
+                if attempt.is_yielding or set(slots) <= set(attempt.slots):
+                    self.yield_to_resize(attempt.id)
+
+    def yield_to_resize(self, attempt: AttemptId) -> None:
+        self._db.write(
+            "UPDATE attempts SET stop = ?, stop_reason = resize_reason "
+            "WHERE run_id = ? AND number = ? AND next_slots IS NOT NULL",
+            YieldCause.RESIZE,
+            *attempt,
+        )
+
+    def call_off_resize(self, attempt: AttemptId) -> None:
+        self._set(attempt, "next_slots = NULL")
 
     def seconds_since_last_end(self, run_id: str, now: float) -> float:
         """On workers. A run that was stopped and retried has its time anew."""

@@ -9,6 +9,9 @@ from raytrain.types.runs import KEPT
 
 UNFINISHED_STATES = f"({', '.join(repr(state.value) for state in UNFINISHED)})"
 
+# From when a run counts as waiting.
+DUE_AT = "max(queued_at, coalesce(start_at, 0))"
+
 # How far a run goes before it next leaves its worker by itself: in steps, and in seconds. NULL is no limit.
 STEPS_LEFT = """max(0, iif(
     request = 'stop', min(request_step, coalesce(rung, last_step, request_step)), coalesce(rung, last_step)

@@ -540,6 +540,28 @@ _VERSION_3 = """
         packed BLOB  -- its files and its uncommitted diff
     );
 
+    ALTER TABLE runs ADD COLUMN start_at REAL;  -- It does not start before this.
+    ALTER TABLE runs ADD COLUMN speed_workers INTEGER;  -- that its speed stands for, if not its demand's
+    ALTER TABLE attempts ADD COLUMN next_slots TEXT;  -- that the resize which is under way gives its run
+    ALTER TABLE attempts ADD COLUMN resize_reason TEXT;
+    ALTER TABLE attempts ADD COLUMN resized_from INTEGER;  -- the size of the attempt that it took over from
+    ALTER TABLE attempts ADD COLUMN held_since REAL;  -- when its run last left the queue, if it took over
+    ALTER TABLE attempts ADD COLUMN borrowed_gpus INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE attempts ADD COLUMN workers_reason TEXT;
+    ALTER TABLE attempts ADD COLUMN helpers TEXT;  -- its gang's leader, and the ranks that its run grows into
+    CREATE TABLE gang_speeds (
+        shape TEXT NOT NULL,
+        place TEXT NOT NULL,
+        workers INTEGER NOT NULL,
+        step_seconds REAL NOT NULL,
+        at REAL NOT NULL,
+        PRIMARY KEY (shape, place, workers)
+    );
+    CREATE TABLE gang_faults (shape TEXT, place TEXT NOT NULL, workers INTEGER NOT NULL, at REAL NOT NULL);
+    CREATE TRIGGER wake_for_resizes AFTER UPDATE OF next_slots ON attempts BEGIN
+        UPDATE revision SET number = number + 1;
+    END;
+
     CREATE TABLE reserved_names (name TEXT PRIMARY KEY);  -- that the home's own token submits under
     CREATE TRIGGER archive_reserved_names AFTER INSERT ON reserved_names BEGIN
         INSERT INTO unarchived (entry) VALUES ('accounts')

@@ -1,16 +1,18 @@
 """The runs as the scheduler reads them, and its answers about those that wait."""
 
+import time
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from raytrain.store.columns import STEPS_LEFT, TIME_LEFT, from_json
+from raytrain.store.columns import DUE_AT, STEPS_LEFT, TIME_LEFT, from_json
 from raytrain.types.lifecycle import State
 from raytrain.types.runs import TRAINING, Demand, Priority
 from raytrain.utils.sqlite import Database
 
 ENDLESS_STEPS = 10**8  # what is taken to be left of a run without an end
 _WAITS_FOR_ITS_DATA = "state = ? AND kind = ? AND awaits IS NULL AND NOT is_blocked"
+_IS_DUE = "state = 'queued' AND coalesce(start_at, 0) <= ?"
 
 
 class Scheduled(NamedTuple):
@@ -29,6 +31,7 @@ class Scheduled(NamedTuple):
     is_preemptible: bool = True
     kind: str = TRAINING
     reported_seconds_left: float | None = None  # by the steps that a command's output tells of
+    speed_workers: int | None = None  # on which `step_seconds` was measured; None: those of its demand
 
 
 @lru_cache(maxsize=4096)
@@ -46,18 +49,19 @@ class Queue:
     def _select(self, condition: str, *values: object) -> list[Scheduled]:
         rows = self._db.rows(
             f"SELECT id, owner, priority, demand, coalesce({STEPS_LEFT}, {ENDLESS_STEPS}), {TIME_LEFT}, "
-            "flops_per_step, tokens_per_step / tokens_per_second, parameters, queued_at, not_before, "
-            f"full_nodes, is_preemptible, kind, nullif({STEPS_LEFT} * step_seconds, 0) "
+            f"flops_per_step, tokens_per_step / tokens_per_second, parameters, {DUE_AT}, not_before, "
+            f"full_nodes, is_preemptible, kind, nullif({STEPS_LEFT} * step_seconds, 0), speed_workers "
             f"FROM runs WHERE {condition}",
             *values,
         )
         return [Scheduled(row[0], row[1], _PRIORITIES[row[2]], _demand(row[3]), *row[4:]) for row in rows]
 
     def waiting(self) -> list[Scheduled]:
+        """Without those whose start time has yet to come."""
         # A run that was cancelled and retried waits until its old worker has let go.
         return self._select(
-            "state = ? AND id NOT IN (SELECT run_id FROM attempts WHERE ended_at IS NULL) ORDER BY number",
-            State.QUEUED,
+            f"{_IS_DUE} AND id NOT IN (SELECT run_id FROM attempts WHERE ended_at IS NULL) ORDER BY number",
+            time.time(),
         )
 
     def on_workers(self) -> list[Scheduled]:
@@ -86,12 +90,12 @@ class Queue:
         return max(1, int(self._db.value(sql, run_id)))
 
     def oldest_wait(self) -> float | None:
-        since: float | None = self._db.value("SELECT min(queued_at) FROM runs WHERE state = 'queued'")
+        since: float | None = self._db.value(f"SELECT min({DUE_AT}) FROM runs WHERE {_IS_DUE}", time.time())
         return since
 
     def waiting_for_gpus(self) -> int:
-        sql = "SELECT count(*) FROM runs WHERE state = 'queued' AND json_extract(demand, '$.gpu') > 0"
-        return int(self._db.value(sql))
+        sql = f"SELECT count(*) FROM runs WHERE {_IS_DUE} AND json_extract(demand, '$.gpu') > 0"
+        return int(self._db.value(sql, time.time()))
 
     def is_anything_preparing(self) -> bool:
         sql = f"SELECT 1 FROM runs WHERE {_WAITS_FOR_ITS_DATA} LIMIT 1"

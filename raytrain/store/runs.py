@@ -238,6 +238,13 @@ class Runs:
             "UPDATE runs SET total_steps = ?, last_step = ? WHERE id = ?", total_steps, last_step, run_id
         )
 
+    def set_start_time(self, run_ids: Sequence[str], at: float | None) -> None:
+        """Call it in the transaction that creates the runs."""
+        if at is not None:
+            self._db.write_many(
+                "UPDATE runs SET start_at = ? WHERE id = ?", [(at, run_id) for run_id in run_ids]
+            )
+
     def confine(self, run_id: str) -> None:
         self._db.write("UPDATE runs SET confined = 1 WHERE id = ?", run_id)
 

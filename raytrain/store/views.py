@@ -1,6 +1,7 @@
 """Runs as users see them."""
 
 import sqlite3
+import time
 from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
@@ -11,7 +12,7 @@ from raytrain.store.dependencies import Dependencies
 from raytrain.store.results.history import History
 from raytrain.store.results.time_spent import time_spent
 from raytrain.types.fast_paths import FastPath
-from raytrain.types.lifecycle import WHAT_NEXT, Phase, State
+from raytrain.types.lifecycle import AWAITS_ITS_START_TIME, WHAT_NEXT, Phase, State
 from raytrain.types.runs import (
     EVALUATION,
     KEPT,
@@ -35,6 +36,7 @@ _SELECT = f"""
         {STEPS_LEFT} AS steps_left, {TIME_LEFT} AS time_left,
         place, waits.reason AS wait_reason, expected_start, workers, warning, exit_code, follows,
         is_limit, tags, note, project, hub_repos, hub_request, {SECONDS} AS seconds,
+        start_at, borrowed_gpus, workers_reason,
         step_seconds, iif(kind IN {KEPT} AND ended_at IS NULL, last.started_at + max_seconds, NULL) AS until
     FROM runs
     LEFT JOIN waits ON waits.run_id = id AND state = 'queued'
@@ -79,6 +81,13 @@ def _time_fields(row: sqlite3.Row, state: State) -> dict[str, Any]:
     }
 
 
+def _start_fields(row: sqlite3.Row, state: State) -> dict[str, Any]:
+    """The scheduler does not see a run before its start time, and so gives no reason for it."""
+    if state is State.QUEUED and (row["start_at"] or 0) > time.time():
+        return {"reason": AWAITS_ITS_START_TIME, "expected_start": row["start_at"]}
+    return {}
+
+
 def _hub_fields(row: sqlite3.Row) -> dict[str, Any]:
     repos = from_json(row["hub_repos"], type=list[HubRepo]) if row["hub_repos"] else []
     return {
@@ -115,6 +124,9 @@ def _fields(row: sqlite3.Row) -> dict[str, Any]:
         "planned_tokens": row["last_step"] and row["last_step"] * row["tokens_per_step"],
         "has_diverged": (row["reason"] or "").startswith((DIVERGED, LOSS_DIVERGED)),
         "workers": from_json(row["workers"], type=list[Worker]) if shows_workers else [],
+        "borrowed_gpus": row["borrowed_gpus"] if state is State.RUNNING else 0,
+        "workers_reason": row["workers_reason"] if state is State.RUNNING else None,
+        **_start_fields(row, state),
     }
 
 

@@ -37,7 +37,7 @@ def _precision(spec: Spec, device: torch.device) -> Precision:
 
 def why_impossible(name: str, spec: Spec, device: torch.device, packed: bool) -> str | None:
     """What rules a fast path out even where the spec asks for it."""
-    if name == "cuda_graph" and (device.type != "cuda" or spec.resources.workers > 1):
+    if name == "cuda_graph" and (device.type != "cuda" or spec.resources.least_workers > 1):
         return "it is for a single worker on a GPU"
     if name == "sparse_attention":
         if device.type != "cuda" or not packed:
@@ -63,7 +63,7 @@ def why_not_automatic(name: str, spec: Spec, device: torch.device, packed: bool)
 
 
 def _why_not_compile(spec: Spec, device: torch.device) -> str | None:
-    cores = spec.resources.workers * torch.get_num_threads()
+    cores = spec.resources.least_workers * torch.get_num_threads()
     flops_per_core = cost.flops_per_step(spec) * (spec.planned_steps or spec.last_step) / cores
     if spec.train.time:  # Its steps must not count, or its rerun could be compiled where it was not.
         flops_per_core = spec.train.time * USUAL_CORE_FLOPS

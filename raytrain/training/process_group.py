@@ -19,13 +19,17 @@ PATIENCE = timedelta(days=1)
 BUCKET_BYTES = 64 * 2**20  # that one broadcast carries
 
 
-def join_group(rendezvous: str, rank: int, size: int, interface: str | None, about_me: T) -> list[T]:
-    """Returns what each rank said about itself."""
+def join_group(rendezvous: str, rank: int, size: int, interface: str | None) -> None:
     if interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     distributed.init_process_group("gloo", rendezvous, timeout=PATIENCE, world_size=size, rank=rank)
-    return DistributedGroup(torch.device("cpu")).gather(about_me)
+
+
+def leave_group() -> None:
+    """The process can then join another. The barrier keeps it from closing a connection that is in use."""
+    distributed.all_reduce(torch.zeros(1))
+    distributed.destroy_process_group()
 
 
 class ProcessGroup:

@@ -153,6 +153,7 @@ TRANSITIONS: dict[Trigger, dict[Phase, Phase]] = {
     },
 }
 
+AWAITS_ITS_START_TIME = "waiting for its start time"
 WHAT_NEXT = {
     Phase.PREPARING: "it joins the queue once its inputs are ready",
     Phase.PREPARING_TO_STOP: "it waits for a worker, which scores and saves it; then it is stopped",

@@ -65,6 +65,18 @@ class Environment:
 
 
 @dataclass(frozen=True)
+class SizeSpan:
+    """Steps that a run took on one number of workers."""
+
+    workers: int
+    first_step: int
+    last_step: int
+
+    def __str__(self) -> str:
+        return f"{self.workers} for steps {self.first_step:,} to {self.last_step:,}"
+
+
+@dataclass(frozen=True)
 class Reproduction:
     of: str
     is_same: bool | None  # None until both have weights of one step
@@ -111,6 +123,7 @@ class Provenance:
     base_model: str | None = None
     code: str | None = None
     environments: list[Environment] = field(default_factory=list)  # of each attempt's workers
+    sizes: list[SizeSpan] = field(default_factory=list)  # in the order of their steps
     reproduction: Reproduction | None = None
     lineage: list[Ancestor] = field(default_factory=list)
     libraries: dict[str, str] = field(default_factory=dict)  # all that a command's Python had installed
@@ -130,6 +143,10 @@ class Provenance:
             ("base model", self.base_model),
             ("own code", self.code),
             *(("ran on", each) for each in machines),
+            (
+                "workers",
+                "; ".join(map(str, self.sizes)) if any(each.workers > 1 for each in self.sizes) else None,
+            ),
             ("rerun", self.reproduction and self.reproduction.message),
         ]
         return [(name, value) for name, value in facts if value]

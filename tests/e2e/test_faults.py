@@ -177,7 +177,7 @@ from raytrain.runtime.scheduler.gc import group_tag
 from ray.util import placement_group, placement_group_table, list_named_actors
 Idle = ray.remote(num_cpus=0)(type("Idle", (), dict()))
 leaked, other = (Idle.options(name=name).remote() for name in ("trainer-leaked", "other"))
-mark = group_tag(Home(pathlib.Path({str(service.home.root)!r})), ("gone", 1))
+mark = group_tag(Home(pathlib.Path({str(service.home.root)!r})), "trainer-gone")
 groups = [placement_group([dict(memory=size)]) for size in (mark, 2**21)]
 while "trainer-leaked" in list_named_actors() or placement_group_table(groups[0])["state"] != "REMOVED":
     time.sleep(0.2)

@@ -43,6 +43,7 @@ def test_those_of_ray():
     for ours in (
         train_compat.NoAutoscalingPolicy,
         train_compat.ControllerExitCallback,
+        train_compat.EarlyExitCallback,
         train_compat.torch_trainer(),
     ):
         overridden = [name for name, value in vars(ours).items() if inspect.isfunction(value)]

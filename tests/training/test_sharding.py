@@ -23,7 +23,7 @@ RECIPE = (
 
 
 def train_as_rank(folder, rank):
-    join_group(f"file://{folder}/rendezvous", rank, 2, "lo", None)
+    join_group(f"file://{folder}/rendezvous", rank, 2, "lo")
     process_group, cache = DistributedGroup(torch.device("cpu")), LocalCache(folder / f"cache-{rank}")
     torch.set_num_threads(1)
     for name, shard, resumes in (("whole", False, False), ("sharded", True, False), ("resumed", True, True)):

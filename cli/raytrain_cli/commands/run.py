@@ -22,6 +22,7 @@ from raytrain_cli.connect import client, started_client
 from raytrain_cli.options import (
     After,
     Anywhere,
+    At,
     Cpus,
     Gpus,
     Include,
@@ -57,6 +58,7 @@ def run(
     name: Name = None,
     priority: Level = Priority.NORMAL,
     after: After = None,
+    at: At = None,
     preemptible: Preemptible = False,
     anywhere: Anywhere = False,
     include: Include = None,
@@ -86,6 +88,7 @@ def run(
         tags or [],
         project,
         not no_code,
+        at,
     )
     request.check()
     queued = started_client().run(**vars(request))
@@ -133,7 +136,11 @@ def _follow(run: RunDetail, as_json: bool) -> RunDetail:
 def _notices(run: RunDetail) -> Iterator[str]:
     if run.warning:
         yield f"warning: {run.warning}"
-    if run.place or (run.state in (State.PREPARING, State.PAUSED) and time.time() > run.created_at + 1):
+    if (
+        run.expected_start
+        or run.place
+        or (run.state in (State.PREPARING, State.PAUSED) and time.time() > run.created_at + 1)
+    ):
         yield f"{run.state}: {run.reason}"
 
 

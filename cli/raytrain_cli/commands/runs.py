@@ -22,6 +22,7 @@ from raytrain_cli.commands.stages import has_stages, submit_stages
 from raytrain_cli.connect import client, is_service_down, started_client, upload_progress
 from raytrain_cli.options import (
     After,
+    At,
     Json,
     Overrides,
     Owner,
@@ -45,6 +46,7 @@ def submit(
     overrides: Overrides = None,
     wait: Wait = False,
     after: After = None,
+    at: At = None,
     user: Owner = None,
     request_key: Annotated[
         str | None,
@@ -56,13 +58,13 @@ def submit(
     if has_stages(spec):
         if request_key:
             raise BadInput("stages need no --request-key: a second submit reuses those that are unchanged")
-        submit_stages(spec, overrides or (), user, after or (), wait, as_json)
+        submit_stages(spec, overrides or (), user, after or (), at, wait, as_json)
         return
     loaded = checked_spec(spec, overrides, has_files=not after)
     service = started_client()
     with upload_progress() as progress:
         run = service.submit(
-            loaded, owner=user, request_key=request_key, progress=progress, after=after or ()
+            loaded, owner=user, request_key=request_key, progress=progress, after=after or (), at=at
         )
     announce(service, run, wait, as_json)
 

@@ -33,12 +33,18 @@ def has_stages(path: Path) -> bool:
 
 
 def submit_stages(
-    path: Path, overrides: Sequence[str], owner: str | None, after: Sequence[str], wait: bool, as_json: bool
+    path: Path,
+    overrides: Sequence[str],
+    owner: str | None,
+    after: Sequence[str],
+    at: str | None,
+    wait: bool,
+    as_json: bool,
 ) -> None:
     _check_before_a_service_starts(path, overrides, has_files=not after)
     service = started_client()
     with upload_progress() as progress:
-        stages = service.submit_stages(path, overrides, owner=owner, progress=progress, after=after)
+        stages = service.submit_stages(path, overrides, owner=owner, progress=progress, after=after, at=at)
     if not as_json:
         _print_stages(stages)
     if wait:

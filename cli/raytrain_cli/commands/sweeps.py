@@ -21,6 +21,7 @@ from raytrain_cli.connect import client, is_service_down, started_client, upload
 from raytrain_cli.options import (
     After,
     Anywhere,
+    At,
     Cpus,
     Gpus,
     Include,
@@ -100,6 +101,7 @@ def sweep(
     limit: Time = None,
     priority: Level = Priority.NORMAL,
     after: After = None,
+    at: At = None,
     preemptible: Preemptible = False,
     anywhere: Anywhere = False,
     include: Include = None,
@@ -151,7 +153,7 @@ def sweep(
     if command is not None:
         if halving:
             raise BadInput("--halving is for a spec: raytrain cannot pause a command at a rung")
-        request = replace(request, name=name, owner=user, tags=tags or (), project=project)
+        request = replace(request, name=name, owner=user, tags=tags or (), project=project, at=at)
         service, queued = _sweep_command(request, vary, wanted, approve)
     elif not spec or ("=" in spec and not Path(spec).exists()):
         raise BadInput("give a spec first, or end with a command: -- python train.py --lr {lr}")
@@ -160,7 +162,9 @@ def sweep(
     else:
         labels = {"name": name, "project": project, "tags": tags}
         vary |= {key: [value] for key, value in labels.items() if value is not None}
-        service, queued = _sweep_spec(Path(spec), vary, wanted | {"halving": halving, "owner": user}, approve)
+        service, queued = _sweep_spec(
+            Path(spec), vary, wanted | {"halving": halving, "owner": user, "at": at}, approve
+        )
     if queued:
         _announce_sweep(service, queued, wait, as_json)
     elif as_json:

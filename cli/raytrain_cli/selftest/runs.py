@@ -1,5 +1,6 @@
 """The checks that train, through a real service."""
 
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,12 +10,14 @@ from pathlib import Path
 import psutil
 
 from raytrain import Client
+from raytrain.control.fitting.sizes import LEAST_STEPS, MEASURING_SECONDS
 from raytrain.errors import RaytrainError
 from raytrain.home import Home
 from raytrain.runtime.service import launcher
 from raytrain.spec.cost import CUDA_CONTEXT_BYTES
 from raytrain.types.lifecycle import State
 from raytrain.types.runs import Outcome, RunDetail
+from raytrain.types.status import Settings
 from raytrain.utils import formatting as fmt
 from raytrain_cli.selftest.machine import NO_GPU
 from raytrain_cli.selftest.report import Skipped, require
@@ -24,6 +27,13 @@ TINY = (
     "model={layers: 2, hidden: 32, heads: 2, ffn: 64}",
     "train={steps: 20, seq_len: 32, batch_size: 4, compile: false, log_every: 1}",
     "resources.cpus=1",
+)
+# Its step takes even a large card long enough that a second one is worth trying.
+ELASTIC = (
+    "model.preset=small",
+    "train={steps: 1M, seq_len: 512, batch_size: 64, compile: false, log_every: 1}",
+    "optimizer.shard=true",
+    "resources.gpu=1",
 )
 FAULTS = "from raytrain.training.selftest import asserting_loss, greedy_loss\n"
 
@@ -189,6 +199,55 @@ class RunChecks:
         require(all(gap < 1e-2 for gap in gaps), f"their loss is up to {max(gaps):.3f} from one worker's")
         return f"with a sharded optimizer, their loss is within {max(gaps):.1e} of one worker's"
 
+    def resize(self) -> str:
+        self._need_gpus(2)
+        self.client.change_settings(devices=self._gpus[:2], min_run_seconds=0)
+        try:
+            return self._give_and_take_back()
+        finally:
+            self.client.change_settings(devices=self._gpus, min_run_seconds=Settings.min_run_seconds)
+
+    def _give_and_take_back(self) -> str:
+        run_id = self._submit(*ELASTIC, "resources.workers=auto")
+        self._until(run_id, lambda run: run.attempts > 1 or _failed_growth(run))
+        grown = self._until(run_id, lambda run: run.attempts > 2 or _failed_growth(run) or _has_settled(run))
+        require(not _failed_growth(grown), str(_failed_growth(grown)))
+        if grown.attempts > 2:  # The scheduler was right to give the second card up.
+            story = "it took a second card, and left it because it was no faster"
+        else:
+            self._finish(self._submit(*TINY, "resources.gpu=1"))
+            self._until(run_id, lambda run: run.attempts > 3 and _has_settled(run))
+            story = "it took a second card, gave it to a newcomer, and took it back"
+        run = self._until(run_id, _has_settled)
+        self.client.cancel(run_id)
+        troubles = [str(each.detail) for each in run.history if each.outcome not in (None, Outcome.YIELDED)]
+        require(not troubles, "\n".join(troubles))
+        steps = [record["step"] for record in self.client.metrics(run_id)]
+        require(steps == list(range(1, len(steps) + 1)), "its curve lacks a step")
+        return f"{story}. Its longest pause was {max(pauses_of(self.client, run)):.1f} s"
+
+
+def _failed_growth(run: RunDetail) -> str | None:
+    return next((event.message for event in run.events if "gang of" in event.message), None)
+
+
+def _has_settled(run: RunDetail) -> bool:
+    """Its newest attempt has taken enough steps for its speed to have been judged."""
+    last = run.history[-1]
+    is_judged = last.first_step is not None and run.step > last.first_step + 2 * LEAST_STEPS
+    return is_judged and time.time() > last.started_at + 3 * MEASURING_SECONDS
+
+
+def pauses_of(client: Client, run: RunDetail) -> list[float]:
+    """From each attempt's last step to the next one's first, for a run that logs every step."""
+    logged_at = {}
+    for line in client.logs(run.id):
+        step = re.match(r"step ([0-9,]+)", line.text)
+        if step:
+            logged_at[int(step[1].replace(",", ""))] = line.at
+    resumed_at = [attempt.first_step for attempt in run.history if attempt.first_step]
+    return [logged_at[step + 1] - logged_at[step] for step in resumed_at if step + 1 in logged_at]
+
 
 CHECKS: dict[str, Callable[[RunChecks], str]] = {
     "memory estimate": RunChecks.memory,
@@ -199,4 +258,5 @@ CHECKS: dict[str, Callable[[RunChecks], str]] = {
     **{f"{count} packed": partial(RunChecks.packed, count=count) for count in (1, 4, 16)},
     "two workers under gloo": RunChecks.two_cores,
     "two cards under NCCL": RunChecks.two_cards,
+    "resize": RunChecks.resize,
 }

@@ -47,6 +47,14 @@ def time_left_of(run: Run) -> str:
     return f"at most {left}" if run.seconds_left_is_limit else left
 
 
+def size_of(run: Run) -> str:
+    """How many workers a running run has, and why no more."""
+    size = fmt.plural(len(run.workers), "worker") if run.workers else "starting"
+    if run.borrowed_gpus:
+        size += f", with {fmt.plural(run.borrowed_gpus, 'GPU')} borrowed"
+    return f"{size}: {run.workers_reason}" if run.workers_reason else size
+
+
 def steps(run: Run) -> str:
     if run.kind in KEPT and not run.last_step:
         return f"{run.step:,}" if run.step else "-"
@@ -229,6 +237,7 @@ def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
             ("parent", run.parent and f"{run.parent}, at step {run.parent_step:,}"),
             ("after", ", ".join(run.after)),
             ("holds up", fmt.some_of(run.holds_up)),
+            ("start time", fmt.moment(run.start_at) if run.start_at else None),
             *_FIELDS.get(run.kind, _training_fields)(run),
             ("loss", None if run.loss is None else fmt.loss(run.loss)),
             ("val loss", None if run.val_loss is None else fmt.loss(run.val_loss)),
@@ -242,6 +251,7 @@ def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
             ("publishing", run.publishing),
             ("attempts", str(run.attempts)),
             ("workers", workers),
+            ("size", size_of(run) if run.workers_reason else None),
         ]
     )
     if run.time:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from raytrain.types.lifecycle import State
-from raytrain.types.runs import Run
+from raytrain.types.runs import TRAINING, Run
 from raytrain.types.status import CacheEntry, Status, Storage, Totals, WorkerStatus
 from raytrain.utils import formatting as fmt
 from raytrain_cli.output import print_table, say
-from raytrain_cli.views.runs import WHO, print_runs, start_of, steps, time_left_of, who
+from raytrain_cli.views.runs import WHO, print_runs, size_of, start_of, steps, time_left_of, who
 from raytrain_cli.views.sweeps import print_sweeps
 
 MAX_WAITING, MAX_ENTRIES = 20, 8
@@ -36,8 +36,7 @@ def print_status(status: Status) -> None:
     for coming in status.coming:
         say(f"Coming: {fmt.plural(coming.count, 'node')} of kind {coming.kind}")
     if status.running:
-        rows = [[*who(run), steps(run), fmt.loss(run.loss), pace_of(run)] for run in status.running]
-        print_table([*WHO, ">step", ">loss", "~pace"], rows, "Running")
+        _print_running(status.running)
     if waiting := [*status.queued, *status.paused]:
         rows = [[str(run.place or "-"), *who(run), start_of(run), _why(run)] for run in waiting]
         print_table([">#", *WHO, "starts", "~why"], rows, "Waiting")
@@ -55,6 +54,15 @@ def print_status(status: Status) -> None:
     )
     for line in (archive_line(storage), *archive_warnings(storage)):
         say(line)
+
+
+def _print_running(runs: Sequence[Run]) -> None:
+    rows = [[*who(run), steps(run), fmt.loss(run.loss), pace_of(run)] for run in runs]
+    print_table([*WHO, ">step", ">loss", "~pace"], rows, "Running")
+    for run in runs:
+        may_be_resized = run.workers_reason and any(worker.device != "cpu" for worker in run.workers)
+        if may_be_resized or (run.kind == TRAINING and len(run.workers) > 1):
+            say(f"{run.id} has {size_of(run)}")
 
 
 def archive_line(storage: Storage) -> str:

@@ -20,7 +20,7 @@ from raytrain.spec.loading import without_preparation_key
 from raytrain.spec.sharing import SpecView, holds_no_text, without_outputs
 from raytrain.store import Store
 from raytrain.store.searching import Veil
-from raytrain.types.lifecycle import State
+from raytrain.types.lifecycle import AWAITS_ITS_START_TIME, State
 from raytrain.types.provenance import Provenance
 from raytrain.types.runs import EVALUATION, KEPT, TRAINING, Run, RunDetail
 from raytrain.types.scores import Scores
@@ -39,6 +39,7 @@ _SHARED_FIELDS = frozenset(
     parameters step total_steps last_step tokens total_tokens planned_tokens loss val_loss test_loss
     score values tokens_per_second seconds seconds_left place expected_start until attempts workers exit_code
     created_at queued_at started_at finished_at peak_bytes flops_per_step time holds_up
+    start_at borrowed_gpus workers_reason
     has_diverged expected_start_is_limit seconds_left_is_limit""".split()  # noqa: SIM905
 )
 _SHARED_OF_A_COMMAND = ("priority", "host", "gpus", "cpus", "memory", "time", "preemptible")
@@ -105,7 +106,12 @@ class Viewer:
         if self.owns(run_id):
             return whole
         sources = [source for source in whole.sources if self._is_shared(source.location)]
-        return Provenance(sources=sources, environments=whole.environments, reproduction=whole.reproduction)
+        return Provenance(
+            sources=sources,
+            environments=whole.environments,
+            sizes=whole.sizes,
+            reproduction=whole.reproduction,
+        )
 
     def scores(self, run_id: str, whole: Scores) -> Scores:
         owner = self._store.views.get(run_id).owner
@@ -358,7 +364,7 @@ def _aliased(key: str, aliases: Mapping[str, str]) -> str:
 
 def _shared_reason(run: Run) -> str | None:
     """Others see the scheduler's reasons, which are about the queue. Any other may quote data or output."""
-    if not run.reason or run.place or run.reason in (run.what_next, LOSS_DIVERGED):
+    if not run.reason or run.place or run.reason in (run.what_next, LOSS_DIVERGED, AWAITS_ITS_START_TIME):
         return run.reason
     if run.reason.startswith(DIVERGED):
         return DIVERGED

@@ -33,6 +33,7 @@ class CommandSweep(NamedTuple):
     metric: str | None
     after: Sequence[str]
     code: CodeRecord | None  # of the folder that was sent, if the members run anywhere
+    at: float | None = None
 
 
 class CommandSweepActions:
@@ -67,6 +68,7 @@ class CommandSweepActions:
             for member, size in zip(sweep.members, sizes, strict=True):
                 written = size.spec | {"command": sweep.command}
                 run_id = store.runs.create(size.spec, size, sweep.owner, None, COMMAND, written)
+                store.runs.set_start_time([run_id], sweep.at)
                 store.sweeps.add_member(sweep_id, run_id, member.overrides)
                 self._commands.line_up(run_id, member.keeper, sweep.code, earlier_runs)
         return sweep_id

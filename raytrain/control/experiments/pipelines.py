@@ -70,6 +70,7 @@ class PipelineActions:
         hub_token: str | None,
         after: Sequence[str],
         origin: Origin,
+        at: float | None = None,
     ) -> list[PlannedStage]:
         earlier_runs = dependencies.resolve(self._store, after, caller)
         admission = Admission(self._home, self._store, owner, caller)
@@ -81,7 +82,7 @@ class PipelineActions:
                 if new:
                     sizes = [stage.size for stage in new if stage.size]
                     admission.check_new(sizes, [stage.spec.priority for stage in new])
-                self.create(pipeline, owner, caller, origin, earlier_runs)
+                self.create(pipeline, owner, caller, origin, earlier_runs, at)
                 for stage in pipeline.stages:
                     if isinstance(stage.spec, Spec) and hub_token and not self._is_published(stage):
                         publish_as_specified(self._home, self._store, stage.run_id, stage.spec, hub_token)
@@ -138,7 +139,13 @@ class PipelineActions:
         return PlannedStage(self._store.runs.new_id(), spec, written, key, self._runs.size_of(spec, planned))
 
     def create(
-        self, pipeline: PlannedPipeline, owner: str, caller: Caller, origin: Origin, after: Sequence[str] = ()
+        self,
+        pipeline: PlannedPipeline,
+        owner: str,
+        caller: Caller,
+        origin: Origin,
+        after: Sequence[str] = (),
+        at: float | None = None,
     ) -> None:
         """Call it in a transaction."""
         for stage in pipeline.stages:
@@ -155,6 +162,7 @@ class PipelineActions:
                     after,
                     stage.run_id,
                 )
+                self._store.runs.set_start_time([stage.run_id], at)
 
     def _is_published(self, stage: PlannedStage) -> bool:
         """A reused run may have been asked for the same already."""

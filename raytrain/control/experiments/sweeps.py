@@ -150,6 +150,7 @@ class SweepActions:
         metric: str | None = None,
         origin: Origin | None = None,
         earlier: PlannedPipeline | None = None,
+        at: float | None = None,
     ) -> str:
         earlier = earlier or PlannedPipeline()
         new: list[PlannedStage | PlannedMember] = [
@@ -166,9 +167,10 @@ class SweepActions:
             admission.check_new(
                 [each.size for each in new if each.size], [each.spec.priority for each in new]
             )
-            self.pipelines.create(earlier, owner, caller, origin or Origin())
+            self.pipelines.create(earlier, owner, caller, origin or Origin(), at=at)
             sweep_id = sweeps.create(name, owner, halving, request, metric)
             run_ids = [self._create_run(member, owner, caller, origin) for member in members]
+            self._store.runs.set_start_time(run_ids, at)
             for run_id, member in zip(run_ids, members, strict=True):
                 sweeps.add_member(sweep_id, run_id, member.overrides)
                 if member.trunk:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from raytrain.control.fitting.gpus import ASSUMED_GPU_BYTES, USABLE_GPU_MEMORY, with_remedies
 from raytrain.control.fitting.resources import job_size, steps_in_its_time
 from raytrain.errors import SpecError
@@ -12,7 +14,7 @@ from raytrain.spec.budgets import require_room_for_warmup, with_expected_tokens
 from raytrain.spec.overrides import parse_override, with_override
 from raytrain.store import Store
 from raytrain.store.queue import Scheduled
-from raytrain.types.runs import KEPT
+from raytrain.types.runs import KEPT, Demand
 from raytrain.types.status import MachineType, Outlook
 
 
@@ -21,19 +23,27 @@ class Timing:
         self.on_workers = {run.id: run for run in store.queue.on_workers()}
         measured = (*store.queue.recently_measured(), *self.on_workers.values())
         self.speeds = Speeds(
-            (Work.of(run.flops_per_step, run.demand), run.step_seconds)
+            (Work.of(run.flops_per_step, _demand_as_measured(run)), run.step_seconds)
             for run in measured
             if run.step_seconds
         )
 
     def step_seconds(self, run: Scheduled) -> float:
-        return run.step_seconds or self.speeds.step_seconds(Work.of(run.flops_per_step, run.demand))
+        if not run.step_seconds:
+            return self.speeds.step_seconds(Work.of(run.flops_per_step, run.demand))
+        if run.id in self.on_workers or not run.speed_workers:
+            return run.step_seconds
+        return run.step_seconds * run.speed_workers / run.demand.workers  # It starts again at its least size.
 
     def seconds_left(self, run: Scheduled) -> float:
         if run.kind in KEPT:  # Of a command or a lease, only the time limit is certain.
             return run.time_left or 0.0
         by_steps = run.steps_left * self.step_seconds(run)
         return by_steps if run.time_left is None else min(by_steps, run.time_left)
+
+
+def _demand_as_measured(run: Scheduled) -> Demand:
+    return structs.replace(run.demand, workers=run.speed_workers) if run.speed_workers else run.demand
 
 
 _MORE_WORKERS = (2, 4, 8, 16)
@@ -144,7 +154,7 @@ def _remedies(spec: Spec) -> Iterator[list[str]]:
     yield ["train.activation_checkpointing=true"]
     yield ["optimizer.shard=true"]
     for workers in _MORE_WORKERS:
-        if spec.resources.workers < workers <= spec.train.batch_size:
+        if spec.resources.least_workers < workers <= spec.train.batch_size:
             yield ["optimizer.shard=true", f"resources.workers={workers}"]
 
 

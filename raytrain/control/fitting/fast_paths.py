@@ -35,7 +35,12 @@ def size_for_an_early_proof(store: Store, run_id: str) -> JobSize | None:
     is_known = spec.model.vocab and not (
         spec.model.base or spec.distill or has_examples or spec.is_budget_open
     )
-    if not is_known or not automatic_paths(spec) or spec.trains_with_own_code or spec.resources.workers > 1:
+    if (
+        not is_known
+        or not automatic_paths(spec)
+        or spec.trains_with_own_code
+        or spec.resources.least_workers > 1
+    ):
         return None
     with suppress(RaytrainError):  # Its preparation will meet the same refusal, and report it.
         return refitted(store, run_id, spec)
@@ -53,6 +58,8 @@ def expects_a_graph(store: Store, run_id: str, spec: Spec, terms: ProofTerms | N
 
 def note_plan(store: Store, run_id: str, plan: StepPlan, choice: PathChoice) -> bool:
     """Call it in a transaction. Returns whether the proof brought a new measure of the shape's memory."""
+    if any(attempt.borrowed_gpus for attempt in store.attempts.open(run_id)):
+        return False  # A gang does without some fast paths, and the run takes them again when it shrinks.
     spec = with_plan(spec_of(store, run_id), plan)
     store.runs.set_spec(run_id, spec.to_json())
     store.proofs.set_paths(run_id, [*_unexplained_paths(store, run_id, plan), *choice.paths], choice.proof)

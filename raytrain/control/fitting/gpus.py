@@ -99,7 +99,7 @@ def fit_to_gpus(
     cores = resources.cpus
     if strict and cores:
         places = sum(need.card.count * min(need.card.gpus, need.card.cpus // cores) for need in needs)
-        if places < resources.workers:
+        if places < resources.least_workers:
             raise SpecError.at(
                 ("resources", "cpus"), f"the GPU nodes cannot give each worker {cores:,} cores"
             )
@@ -120,7 +120,7 @@ def _first_that_fits(
     for remedied in with_remedies(spec):
         needs = [_MemoryNeed.on(card, remedied, measures) for card in cards]
         fitting = [need for need in needs if need.may_fit]
-        if sum(need.card.count * need.card.gpus for need in fitting) >= spec.resources.workers:
+        if sum(need.card.count * need.card.gpus for need in fitting) >= spec.resources.least_workers:
             return remedied, fitting
     if strict:
         raise _too_large(spec, needs, fits_some=bool(fitting))
@@ -138,10 +138,10 @@ def _cards(spec: Spec, machines: Sequence[MachineType]) -> list[MachineType]:
         kinds = ", ".join(sorted({machine.gpu_type or "unnamed" for machine in machines if machine.gpus}))
         raise SpecError.at(("resources", "gpu_type"), f"the cluster has no such GPU; it has: {kinds}")
     gpus = sum(card.count * card.gpus for card in cards)
-    if gpus < resources.workers:
+    if gpus < resources.least_workers:
         raise SpecError.at(
             ("resources", "workers"),
-            f"asks for {resources.workers:,} GPUs at once, but the cluster can have {gpus:,} at most",
+            f"asks for {resources.least_workers:,} GPUs at once, but the cluster can have {gpus:,} at most",
         )
     return cards
 
@@ -152,7 +152,7 @@ def _too_large(spec: Spec, needs: Sequence[_MemoryNeed], fits_some: bool) -> Spe
     share = spec.resources.gpu
     needed = f"a worker needs about {fmt.gibibytes(need.least)}"
     if fits_some:
-        message = f"{needed}, and the cluster has fewer than {spec.resources.workers:,} such GPUs"
+        message = f"{needed}, and the cluster has fewer than {spec.resources.least_workers:,} such GPUs"
         return SpecError.at(("resources", "workers"), message)
     has = f"the largest GPU has {fmt.gibibytes(need.card_bytes)}, and it gets {fmt.gibibytes(need.room)}"
     if need.of(1) <= need.room:

@@ -52,7 +52,7 @@ def job_size(
         _fit_to_cores(resolved, machines)
     _fit_to_memory(resolved, machines)
     demand = Demand(
-        workers=resources.workers,
+        workers=resources.least_workers,
         cpus=int(resources.cpus),
         gpu=float(resources.gpu),
         gpu_bytes=gpu_bytes,
@@ -110,7 +110,9 @@ def refitted(
     """For an admitted run. A node that is away now neither fails it nor changes its numbers."""
     # A proof is made on one worker, so it does not measure the buffers that data parallelism adds.
     is_proved = (
-        store.cluster.settings().proof != "off" and spec.resources.workers == 1 and not spec.has_factories
+        store.cluster.settings().proof != "off"
+        and spec.resources.least_workers == 1
+        and not spec.has_factories
     )
     measures = store.proofs.measures(memory_key_of(store, run_id, spec)) if is_proved else []
     size_on = partial(job_size, spec, measures=measures, strict=strict, speeds=speeds)
@@ -133,9 +135,9 @@ def host_room(spec: Spec, machines: Sequence[MachineType]) -> float:
         if resources.gpu:
             places = min(places, machine.gpus)
         memory = math.inf if machine.memory_bytes is None else machine.memory_bytes
-        of_one_node = [memory / n for n in range(1, min(places, resources.workers) + 1)]
-        shares += of_one_node * min(machine.count, resources.workers)
-    return sorted(shares)[-resources.workers] if len(shares) >= resources.workers else 0
+        of_one_node = [memory / n for n in range(1, min(places, resources.least_workers) + 1)]
+        shares += of_one_node * min(machine.count, resources.least_workers)
+    return sorted(shares)[-resources.least_workers] if len(shares) >= resources.least_workers else 0
 
 
 def _fit_to_memory(spec: Spec, machines: Sequence[MachineType]) -> None:
@@ -167,7 +169,7 @@ def _fit_to_cores(spec: Spec, machines: Sequence[MachineType]) -> None:
         return sum(machine.count * (machine.cpus // cores) for machine in machines)
 
     if resources.cpus == "auto":
-        fitting = (n for n in range(MAX_AUTO_CORES, 0, -1) if workers_with(n) >= resources.workers)
+        fitting = (n for n in range(MAX_AUTO_CORES, 0, -1) if workers_with(n) >= resources.least_workers)
         resources.cpus = next(fitting, 1)
     if not resources.cpus:
         raise SpecError.at(("resources", "cpus"), "a run without a GPU needs at least 1 core")
@@ -177,8 +179,8 @@ def _fit_to_cores(spec: Spec, machines: Sequence[MachineType]) -> None:
         raise SpecError.at(
             ("resources", "cpus"), f"asks for {resources.cpus:,}, but the largest node has {largest:,} cores"
         )
-    if room < resources.workers:
+    if room < resources.least_workers:
         raise SpecError.at(
             ("resources", "workers"),
-            f"asks for {resources.workers:,}, but the cluster's cores can hold {room:,} at most",
+            f"asks for {resources.least_workers:,}, but the cluster's cores can hold {room:,} at most",
         )

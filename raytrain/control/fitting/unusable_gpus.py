@@ -43,6 +43,8 @@ def try_again(store: Store, place: str) -> None:
         for name, each in _gpus(store).items()
         if place in (each.host, each.node, name, f"{each.host}:{_index(each)}")
     }
+    for host in {each.host for name, each in _gpus(store).items() if name in named}:
+        store.gangs.forget(host)
     causes = store.cluster.unusable_gpus()
     store.cluster.set_unusable_gpus({name: cause for name, cause in causes.items() if name not in named})
 

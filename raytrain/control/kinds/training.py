@@ -62,11 +62,15 @@ class Training(Kind):
         )
         spec.checkpoint.at += store.sweeps.awaited_steps(run_id)
         spec.stop.steps = store.sweeps.rung_of(run_id) or spec.stop.steps
+        affinity = shape_of(spec, slots[0].cpus)
+        if len(slots) > spec.resources.least_workers:
+            spec.train.cuda_graph = False
+        spec.resources.workers = len(slots)
         return Launch(
             runner="raytrain.runtime.worker.rank:run_rank",
             spec=spec.to_json(),
             data_plan=store.runs.data_plan(run_id) or "",
-            affinity=shape_of(spec, slots[0].cpus),
+            affinity=affinity,
             code=spec.code if spec.trains_with_own_code else None,
             may_share_process=may_share,
             proof=terms,

@@ -95,6 +95,7 @@ def _recorded(store: Store, run_id: str) -> Provenance:
         code=store.runs.spec(run_id).get("code"),
         lineage=lineage_of(store, run_id),
         environments=store.attempts.environments(run_id),
+        sizes=store.attempts.sizes(run_id),
     )
 
 
@@ -179,4 +180,5 @@ def _determinants(store: Store, run_id: str, provenance: Provenance) -> dict[str
         "device": {environment.device for environment in provenance.environments},
         "libraries": {repr(environment.versions) for environment in provenance.environments},
         "workers or cores": (demand.workers, demand.cpus),
+        "the steps at which it was resized": provenance.sizes if len(provenance.sizes) > 1 else None,
     }

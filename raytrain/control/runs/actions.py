@@ -117,6 +117,7 @@ class RunActions:
         written: dict[str, Any] | None = None,
         after: Sequence[str] = (),
         origin: Origin | None = None,
+        at: float | None = None,
     ) -> str:
         """Submits a training run. `written` is the spec before a client filled in defaults and paths."""
         spec = parse_submitted_spec(values)
@@ -139,6 +140,7 @@ class RunActions:
                 return existing
             admission.check_new([size], [spec.priority])
             run_id = self.create(spec, written or values, size, owner, caller, request, origin, earlier_runs)
+            self._runs.set_start_time([run_id], at)
             if hub_token:
                 publish_as_specified(self._home, self._store, run_id, spec, hub_token)
         return run_id
@@ -244,7 +246,7 @@ class RunActions:
         with self._store.transaction():
             state = self._require_unfinished(run_id, "resumed")
             phase = self._runs.phase(run_id)
-            if workers and workers != self._runs.demand(run_id).workers:
+            if workers and workers != spec_of(self._store, run_id).resources.workers:
                 if state is not State.PAUSED and phase is not Phase.PAUSING:
                     raise WrongState(f"run {run_id} is {state}: pause it before changing its workers")
                 self._change_workers(run_id, workers)

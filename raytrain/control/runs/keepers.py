@@ -57,6 +57,7 @@ class CommandActions:
         caller: Caller,
         request_key: str | None = None,
         code: CodeRecord | None = None,
+        at: float | None = None,
     ) -> str:
         store = self._store
         request = RequestKey.of(f"{owner}/{request_key}", spec.model_dump()) if request_key else None
@@ -71,6 +72,7 @@ class CommandActions:
             admission.check_new([size], [spec.priority])
             earlier_runs = dependencies.resolve(store, after, caller)
             run_id = store.runs.create(size.spec, size, owner, request, kind)
+            store.runs.set_start_time([run_id], at)
             self.line_up(run_id, keeper, code, earlier_runs)
         return run_id
 

@@ -70,8 +70,12 @@ class ClusterMonitor:
         idle_workers: Sequence[PooledWorker],
         waiting: Sequence[Scheduled],
         unusable_gpus: Mapping[str, str],
+        elastic_nodes: Collection[str],
     ) -> list[Machine]:
-        """Refreshes the readings, and returns the live machines with the service's own first."""
+        """Refreshes the readings, and returns the live machines with the service's own first.
+
+        A run may grow on the `elastic_nodes`, so those are read even while no run waits.
+        """
         usage = OwnUsage(attempts, idle_workers)
         self._unusable_gpus = unusable_gpus
         self._gpu_bytes_past_grants = usage.gpu_bytes_past_grants()
@@ -79,8 +83,8 @@ class ClusterMonitor:
 
         self._ray_nodes = ray.nodes()
         alive = {ray_node["NodeID"]: ray_node for ray_node in self._ray_nodes if ray_node["Alive"]}
-        self._update_gpus(alive, usage, is_wanted=are_gpus_wanted)
-        self._update_hosts(alive, usage, is_wanted=bool(waiting))
+        self._update_gpus(alive, usage, alive if are_gpus_wanted else elastic_nodes)
+        self._update_hosts(alive, usage, alive if waiting else elastic_nodes)
 
         available = ray_compat.available_resources()
         leaving = ray_compat.draining_nodes()
@@ -133,7 +137,7 @@ class ClusterMonitor:
             return replace(status, state="unusable")
         return replace(status, state="drained" if machine.node.drained else "ok")
 
-    def _update_gpus(self, alive: Mapping[str, _RayNode], usage: OwnUsage, *, is_wanted: bool) -> None:
+    def _update_gpus(self, alive: Mapping[str, _RayNode], usage: OwnUsage, wanted: Collection[str]) -> None:
         current = {}
         for node, ray_node in alive.items():
             count = ray_node["Resources"].get("GPU")
@@ -142,9 +146,9 @@ class ClusterMonitor:
                 current[node] = self._gpus.get(node) or NodeGpus(node, int(count), is_local=is_local)
         self._gpus = current
         for node, gpus in self._gpus.items():
-            gpus.update(usage.pids(node), usage.gpu_limits(node), is_wanted=is_wanted)
+            gpus.update(usage.pids(node), usage.gpu_limits(node), is_wanted=node in wanted)
 
-    def _update_hosts(self, alive: Mapping[str, _RayNode], usage: OwnUsage, *, is_wanted: bool) -> None:
+    def _update_hosts(self, alive: Mapping[str, _RayNode], usage: OwnUsage, wanted: Collection[str]) -> None:
         current = {}
         for node, ray_node in alive.items():
             is_local = node == self._home_node
@@ -155,7 +159,7 @@ class ClusterMonitor:
         self._hosts = current
         for node, host in self._hosts.items():
             host.update(
-                usage.worker_memory_grants(node), usage.command_memory_bytes(node), is_wanted=is_wanted
+                usage.worker_memory_grants(node), usage.command_memory_bytes(node), is_wanted=node in wanted
             )
 
     def _machine(

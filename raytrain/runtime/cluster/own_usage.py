@@ -18,7 +18,8 @@ class OwnUsage:
         """Returns the pids of our workers and commands on the node."""
         pids = {worker.pid for worker in self._idle_workers if worker.node == node and worker.pid}
         for attempt in self._attempts:
-            pids.update(worker.pid for worker in attempt.workers if worker.node == node and worker.pid)
+            processes = (*attempt.workers, *attempt.helpers)
+            pids.update(worker.pid for worker in processes if worker.node == node and worker.pid)
             if attempt.holding and attempt.slots[0].node == node:
                 pids.update(pid for pid, _ in attempt.holding.use.processes)
         return pids
@@ -27,7 +28,7 @@ class OwnUsage:
         """Returns the most memory that our processes may hold on each of the node's GPUs."""
         limits = Counter[int]()
         for attempt in self._attempts:
-            for slot in attempt.slots:
+            for slot in {*attempt.slots, *(attempt.next_slots or ())}:
                 if slot.node == node and slot.device is not None:
                     limits[slot.device] += slot.gpu_bytes
         for worker in self._idle_workers:

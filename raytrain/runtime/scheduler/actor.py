@@ -11,6 +11,7 @@ from ray.exceptions import RayError
 
 from raytrain.control.experiments.sweep_progress import SweepProgress
 from raytrain.control.fitting.estimates import Timing
+from raytrain.control.fitting.sizes import Sizes
 from raytrain.control.isolation import Isolation
 from raytrain.control.runs import dependencies
 from raytrain.control.runs.snapshots import snapshot_of
@@ -49,7 +50,8 @@ class Scheduler:
         self._heartbeat = Heartbeat(home, SCHEDULER)
         self._isolation = Isolation(self._store, RayError)
 
-        self._workers = WorkerAttempts(home, self._store, self._home_node, self._isolation)
+        self._sizes = Sizes(self._store, self._isolation)
+        self._workers = WorkerAttempts(home, self._store, self._home_node, self._isolation, self._sizes)
         self._keepers = KeeperAttempts(home, self._store, self._home_node, self._isolation)
         self._early_proofs = EarlyProofs(self._store, self._workers.pool, self._isolation)
         self._cluster = ClusterMonitor(self._home_node)
@@ -59,6 +61,7 @@ class Scheduler:
         self._autoscaler = Autoscaler(service.options["autoscaling_config"] if service else None)
 
         self._reserved: frozenset[str] = frozenset()
+        self._elastic_nodes: set[str] = set()  # where a run may grow
         self._store_may_have_waits = True  # An earlier scheduler may have left some.
         self._started_at = time.monotonic()
         self._cleaned_up_at = -math.inf
@@ -112,16 +115,25 @@ class Scheduler:
             idle_workers=self._workers.pool.idle,
             waiting=waiting,
             unusable_gpus=store.cluster.unusable_gpus(),
+            elastic_nodes=self._elastic_nodes,
         )
         self._keepers.reconcile(machines)
         self._last_machines = machines
 
         now = time.time()
         nodes = [machine.node for machine in machines]
-        decision = plan(snapshot_of(store, waiting, nodes, self._reserved, now), now)
+        attempts = store.attempts.open()
+        elastic = self._sizes.follow(attempts, nodes)
+        self._elastic_nodes = {
+            slot.node for each in attempts if each.id.run in elastic for slot in each.slots
+        }
+        decision = plan(snapshot_of(store, waiting, nodes, self._reserved, now, elastic), now)
 
         self._carry_out(decision, waiting, machines)
         self._publish_waits(decision.waits)
+        for attempt in attempts:
+            if attempt.id.run in decision.size_reasons:
+                store.attempts.set_workers_reason(attempt, decision.size_reasons[attempt.id.run])
         self._publish_cluster_view(machines)
         self._do_housekeeping(settings, machines)
         if not waiting and settings.warm_seconds:
@@ -142,6 +154,8 @@ class Scheduler:
         self._reserved = decision.reserved
         for preemption in decision.preemptions:
             self._store.attempts.ask_to_yield(preemption.run, YieldCause.PREEMPT, preemption.reason)
+        for resize in decision.resizes:
+            self._store.attempts.resize(resize.run, resize.slots, resize.reason)
 
         pool = self._workers.pool
         if decision.starts:
@@ -149,7 +163,9 @@ class Scheduler:
         for start in decision.starts:
             self._heartbeat.beat()
             self._start(start, waiting, machines)
-        pool.evict_from_gpus([slot for start in decision.starts for slot in start.slots])
+        pool.evict_from_gpus(
+            [slot for grant in (*decision.starts, *decision.resizes) for slot in grant.slots]
+        )
         pool.evict_for_memory([machine.node for machine in machines], self._store.attempts.open())
         self._autoscaler.update(decision.demand, machines)
 

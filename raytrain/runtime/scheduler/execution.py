@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import ray
 
 from raytrain.control.assignments import Assignment, Ending, Launch
+from raytrain.control.fitting.sizes import Sizes
 from raytrain.control.isolation import Isolation
 from raytrain.control.kinds import kind_of
 from raytrain.control.runs.endings import end_attempt
@@ -16,6 +18,7 @@ from raytrain.runtime.actors import cause_of_death
 from raytrain.runtime.scheduler.gc import TempFileCleaner, group_tag, remove_leaks
 from raytrain.runtime.scheduler.pool import PooledWorker, WarmPool, real_gpu_of
 from raytrain.runtime.scheduler.post_mortem import PostMortem
+from raytrain.runtime.scheduler.standbys import Standbys
 from raytrain.runtime.worker.actor import MAX_SHARING
 from raytrain.runtime.worker.custom_code import runtime_env_of
 from raytrain.scheduling.snapshot import Start
@@ -25,6 +28,8 @@ from raytrain.types.runs import Outcome, Slot
 from raytrain.types.status import Settings
 
 GRACE_SECONDS = 2.0  # A worker that gives an attempt up within this time is not killed, and so stays warm.
+RESIZE_GRACE_SECONDS = 8.0  # the same for a gang that is to shrink, whose ranks are slow to start again
+BORROWED_HANG_SECONDS = 300.0  # A gang that only the scheduler asked for is given up sooner.
 HANG_STEPS = 20  # A run with slow steps hangs only after the time of this many has passed without progress.
 _OUTCOMES_THAT_KEEP_WORKER = (
     Outcome.FINISHED,
@@ -63,11 +68,13 @@ class _RunningAttempt:
 class WorkerAttempts:
     """The attempts that run on worker actors. `KeeperAttempts` has those of commands and leases."""
 
-    def __init__(self, home: Home, store: Store, home_node: str, isolation: Isolation) -> None:
+    def __init__(self, home: Home, store: Store, home_node: str, isolation: Isolation, sizes: Sizes) -> None:
         self._home = home
         self._store = store
         self._home_node = home_node
         self._isolation = isolation
+        self._sizes = sizes
+        self._standbys = Standbys(store, sizes)
         self.pool = WarmPool(home_node)
         self.temp_files = TempFileCleaner(home, home_node)
         self._running: dict[AttemptId, _RunningAttempt] = {}
@@ -107,6 +114,7 @@ class WorkerAttempts:
         attempts = [attempt for attempt in self._store.attempts.open() if not attempt.holding]
         for closed_id in self._running.keys() - {attempt.id for attempt in attempts}:
             ray.kill(self._running.pop(closed_id).worker.actor)
+        self._standbys.keep_only(self._running)
         for attempt in attempts:
             with self._isolation.of("following its worker", attempt.id.run):
                 if attempt.id in self._running:
@@ -117,11 +125,7 @@ class WorkerAttempts:
     def remove_leaks(self, attempts: Sequence[OpenAttempt]) -> None:
         busy_workers = {attempt.actor for attempt in attempts}
         idle_workers = {worker.name for worker in self.pool.idle}
-        remove_leaks(
-            self._home,
-            workers_in_use=busy_workers | idle_workers,
-            open_attempts=[attempt.id for attempt in attempts],
-        )
+        remove_leaks(self._home, workers_in_use=busy_workers | idle_workers)
 
     def _launch_of(self, run_id: str, slots: Sequence[Slot]) -> Launch:
         return kind_of(self._store, run_id).launch(self._store, run_id, slots)
@@ -163,21 +167,26 @@ class WorkerAttempts:
         if self._attempt_count(worker) == 0:
             self.pool.put_back(worker)
 
-    def _assign(self, attempt: OpenAttempt, worker: PooledWorker) -> None:
-        """A worker that has the attempt already does not start it again, so this is safe to repeat."""
-        launch = self._launch_of(attempt.id.run, attempt.slots)
-        assignment = Assignment(
-            attempt=attempt.id,
+    def _assignment(self, attempt: AttemptId, worker: PooledWorker, slots: tuple[Slot, ...]) -> Assignment:
+        launch = self._launch_of(attempt.run, slots)
+        return Assignment(
+            attempt=attempt,
             launch=launch,
-            slots=attempt.slots,
+            slots=slots,
             home=self._home,
             home_node=self._home_node,
             cache_budget_bytes=self._store.cluster.settings().cache_budget_bytes,
-            group_tag=group_tag(self._home, attempt.id),
+            group_tag=group_tag(self._home, worker.name),
             shares_process=self._may_share_process(launch),
         )
-        worker.has_run_custom_code = bool(launch.code)
-        worker.affinities.add(launch.affinity)
+
+    def _assign(self, attempt: OpenAttempt, worker: PooledWorker) -> None:
+        """A worker that has the attempt already does not start it again, so this is safe to repeat."""
+        assignment = self._assignment(attempt.id, worker, attempt.slots)
+        worker.has_run_custom_code = bool(assignment.launch.code)
+        worker.affinities.add(assignment.launch.affinity)
+        if len(attempt.slots) == 1:
+            worker.gpu = real_gpu_of(attempt.slots[0])
         result_ref = worker.actor.run.remote(assignment)
         self._running[attempt.id] = _RunningAttempt(worker, assignment, result_ref)
 
@@ -194,6 +203,8 @@ class WorkerAttempts:
             slot = attempt.slots[0]
             worker = PooledWorker(name=attempt.actor, actor=actor, node=slot.node, gpu=real_gpu_of(slot))
             self._assign(attempt, worker)
+            if not attempt.next_slots:  # Its growth may have been called off just before the restart.
+                actor.dismiss_standby.remote(attempt.id, None)
 
     def _follow(
         self, attempt: OpenAttempt, hang_seconds: float, step_seconds: Callable[[str], float]
@@ -207,6 +218,9 @@ class WorkerAttempts:
         )
         if ending:
             self._end(attempt, ending, keep_worker=False)
+            return
+        worker = self._running[attempt.id].worker
+        self._standbys.follow(attempt, worker.actor, partial(self._assignment, attempt.id, worker))
 
     def _poll_result(self, attempt: OpenAttempt) -> Ending | None:
         """Returns None while the attempt runs, and while the cause of its worker's death is looked for."""
@@ -236,7 +250,7 @@ class WorkerAttempts:
         now = time.monotonic()
         if running.unwanted_since is None:
             running.unwanted_since = now
-        if now - running.unwanted_since > GRACE_SECONDS:
+        if now - running.unwanted_since > (GRACE_SECONDS if attempt.is_leaving else RESIZE_GRACE_SECONDS):
             return Ending(Outcome.YIELDED)
         return None
 
@@ -250,6 +264,8 @@ class WorkerAttempts:
             running.advanced_at = now
         if not attempt.has_begun:  # Start-up is slow, so it gets at least the default time.
             hang_seconds = max(hang_seconds, Settings.hang_seconds)
+        if attempt.borrowed_gpus:
+            hang_seconds = min(hang_seconds, BORROWED_HANG_SECONDS)
 
         stalled_seconds = now - running.advanced_at
         if stalled_seconds > hang_seconds and stalled_seconds > HANG_STEPS * step_seconds(attempt.id.run):
@@ -257,6 +273,7 @@ class WorkerAttempts:
                 Outcome.LOST,
                 f"it hung: no progress for {stalled_seconds:,.0f} s",
                 is_step_fault=len(attempt.slots) == 1,  # A gang may hang on its network instead.
+                has_hung=True,
             )
         return None
 
@@ -270,6 +287,7 @@ class WorkerAttempts:
             if is_shared and _may_be_caused_by_neighbour(ending):
                 detail = f"it goes on in a process of its own, because {ending.detail}"
                 ending = Ending(Outcome.INTERRUPTED, detail)
+        ending = self._sizes.after_a_fault(attempt, ending)
 
         if not keep_worker:
             if running:
@@ -278,7 +296,24 @@ class WorkerAttempts:
         end_attempt(self._home, self._store, attempt.id, ending, time.time())
         self._running.pop(attempt.id, None)
 
-        if running and keep_worker:
-            if attempt.workers:
-                running.worker.pid = attempt.workers[0].pid
-            self._put_back_if_idle(running.worker)
+        worker = running.worker if running and keep_worker else None
+        if worker and len(attempt.workers) == 1:
+            worker.pid = attempt.workers[0].pid
+        elif worker and attempt.helpers:
+            worker.pid = attempt.helpers[0].pid
+        try:
+            if attempt.next_slots and attempt.yield_reason and ending.outcome is Outcome.YIELDED:
+                worker = worker or self._worker_for(
+                    self._launch_of(attempt.id.run, attempt.next_slots), attempt.next_slots
+                )
+                self._take_over(attempt, worker)
+        finally:
+            if worker and self._attempt_count(worker) == 0:
+                worker.actor.dismiss_gangs.remote(attempt.id)
+                self.pool.put_back(worker)
+
+    def _take_over(self, ended: OpenAttempt, worker: PooledWorker) -> None:
+        """A resized run keeps its worker, which has its compiled code and leads the ranks that are ready."""
+        attempt_id = self._store.attempts.start_resized(ended, worker.name)
+        if attempt_id:
+            self._assign(self._store.attempts.open(attempt_id.run)[0], worker)

@@ -12,20 +12,19 @@ from ray.util.placement_group import PlacementGroup
 from raytrain.home import Home
 from raytrain.runtime import actors
 from raytrain.runtime.service.environment import node_folder
-from raytrain.store.attempts import AttemptId
 from raytrain.utils.scratch import clear_abandoned
 
 TRAINER_PREFIX = "trainer-"
 _TAGS_PER_HOME = 1024
 
 
-def group_tag(home: Home, attempt: AttemptId) -> int:
-    """Returns the bytes of memory, a few MB, that the attempt's placement group is to reserve.
+def group_tag(home: Home, leader: str) -> int:
+    """Returns the bytes of memory, a few MB, that the placement groups of a worker's gangs are to reserve.
 
-    Ray Train cannot name its placement group, so this amount tells which home and attempt own the group.
+    Ray Train cannot name its placement group, so this amount tells which home and worker own the group.
     """
-    attempt_tag = zlib.crc32(repr(tuple(attempt)).encode()) % _TAGS_PER_HOME
-    return _home_tag(home) * _TAGS_PER_HOME + attempt_tag
+    leader_tag = zlib.crc32(leader.encode()) % _TAGS_PER_HOME
+    return _home_tag(home) * _TAGS_PER_HOME + leader_tag
 
 
 def _home_tag(home: Home) -> int:
@@ -33,12 +32,10 @@ def _home_tag(home: Home) -> int:
     return 1025 + 2 * (int(home.id, 16) % 8192)
 
 
-def remove_leaks(
-    home: Home, workers_in_use: Collection[str] = (), open_attempts: Collection[AttemptId] = ()
-) -> None:
+def remove_leaks(home: Home, workers_in_use: Collection[str] = ()) -> None:
     """Removes all of this home's workers and placement groups, except those that are given."""
     _kill_leaked_workers(workers_in_use)
-    _remove_leaked_placement_groups(home, open_attempts)
+    _remove_leaked_placement_groups(home, workers_in_use)
 
 
 def _kill_leaked_workers(workers_in_use: Collection[str]) -> None:
@@ -49,9 +46,9 @@ def _kill_leaked_workers(workers_in_use: Collection[str]) -> None:
                 ray.kill(ray.get_actor(name))
 
 
-def _remove_leaked_placement_groups(home: Home, open_attempts: Collection[AttemptId]) -> None:
+def _remove_leaked_placement_groups(home: Home, workers_in_use: Collection[str]) -> None:
     home_tag = _home_tag(home)
-    tags_in_use = {group_tag(home, attempt) for attempt in open_attempts}
+    tags_in_use = {group_tag(home, name) for name in workers_in_use}
     for group_id, group in ray.util.placement_group_table().items():
         first_bundle: dict[str, float] = next(iter(group["bundles"].values()), {})
         if group["state"] == "REMOVED" or first_bundle.keys() != {"memory"}:

@@ -5,13 +5,15 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from raytrain.control.assignments import Assignment, EarlyProof, Ending
+from raytrain.control.assignments import Assignment, EarlyProof, Ending, Part
 from raytrain.control.upkeep import health
 from raytrain.runtime import actors
+from raytrain.runtime.worker.gang import Gangs
 from raytrain.runtime.worker.process import load_torch, prepare_for_torch, run_part
 from raytrain.store.attempts import AttemptId
+from raytrain.types.runs import Slot
 
 if TYPE_CHECKING:  # Its libraries must not be loaded before `prepare_for_torch` has set the environment.
     from raytrain.runtime.recorder import Recorder
@@ -29,7 +31,7 @@ class Trainer:
         self._loaded = self._thread.submit(load_torch)
         self._lock = threading.Lock()
         self._endings: dict[AttemptId, Future[Ending]] = {}
-        self._rank_endings: dict[AttemptId, list[Ending]] = {}
+        self._gangs = Gangs()
         threading.Thread(target=_exit_with_the_service, daemon=True).start()
 
     def run(self, assignment: Assignment) -> Ending:
@@ -55,17 +57,34 @@ class Trainer:
     def pid(self) -> int:
         return os.getpid()
 
-    def note_rank_ending(self, attempt: AttemptId, ending: Ending) -> None:
-        self._rank_endings.get(attempt, []).append(ending)
+    def stand_by(self, assignment: Assignment, busy_slots: tuple[Slot, ...]) -> Ending:
+        self._loaded.result()
+        return self._gangs.stand_by(assignment, busy_slots)
+
+    def dismiss_standby(self, attempt: AttemptId, slots: tuple[Slot, ...] | None) -> None:
+        self._gangs.dismiss_standby(attempt, slots)
+
+    def dismiss_gangs(self, attempt: AttemptId) -> None:
+        """Once the attempt has ended, unless its run is resized."""
+        self._gangs.dismiss(lambda gang: gang.attempt == attempt)
+
+    # The ranks of its gangs call these three.
+
+    def join_gang(self, gang_id: str, actor: Any, node: str, pid: int) -> int:
+        return self._gangs.get(gang_id).join(actor, node, pid)
+
+    def next_part(self, gang_id: str, index: int) -> Part | bool:
+        return self._gangs.get(gang_id).next_part(index)
+
+    def note_rank_ending(self, gang_id: str, index: int, ending: Ending) -> None:
+        self._gangs.get(gang_id).note_ending(index, ending)
 
     def _forget_old_attempts(self) -> None:
         ended = [attempt for attempt, ending in self._endings.items() if ending.done()]
         for attempt in ended[:-MAX_SHARING]:
             del self._endings[attempt]
-            del self._rank_endings[attempt]
 
     def _start(self, assignment: Assignment) -> None:
-        self._rank_endings[assignment.attempt] = []
         threads = self._sharing_threads if assignment.shares_process else self._thread
         ending = threads.submit(self._train, assignment)
         self._endings[assignment.attempt] = ending
@@ -78,9 +97,8 @@ class Trainer:
         launch = assignment.launch
         early_prover.give_way(unless_of=launch.affinity if launch.has_paths_to_choose else None)
         if len(assignment.slots) > 1:
-            from raytrain.runtime.worker.gang import lead_gang  # Ray Train is slow to import.
-
-            return lead_gang(assignment, self._rank_endings[assignment.attempt])
+            return self._gangs.train(assignment)
+        self._gangs.dismiss(lambda gang: gang.attempt != assignment.attempt)
         return run_part(assignment, assignment.slots[0], 0)
 
 

@@ -2,12 +2,13 @@
 
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import psutil
 
-from raytrain.control.assignments import Assignment, Ending
+from raytrain.control.assignments import Assignment, Ending, Part
 from raytrain.control.upkeep import health
 from raytrain.data.loading.loader import DataLoader
 from raytrain.data.loading.plans import DataPlan
@@ -26,9 +27,10 @@ from raytrain.runtime.worker.meter import Meter
 from raytrain.runtime.worker.proofs import AttemptProofs, room_bytes_of
 from raytrain.runtime.worker.reporting import FollowerReporter, LeaderReporter, NeedsOwnProcess, RankReporter
 from raytrain.runtime.worker.scoring import OwnScores
-from raytrain.spec import parse_spec
+from raytrain.spec import cost, parse_spec
+from raytrain.spec.step_plans import plan_of
 from raytrain.store.attempts import StaleAttempt
-from raytrain.training import devices
+from raytrain.training import cuda_errors, devices
 from raytrain.training.cuda_errors import UnusableGpu
 from raytrain.training.loop import Result, train
 from raytrain.training.process_group import DistributedGroup, ProcessGroup
@@ -107,6 +109,63 @@ def _train(assignment: Assignment, slot: Slot, recorder: Recorder, reporter: Ran
             for line in loader.later_counts():
                 reporter.log(f"data: {line}")
         return result
+
+
+def rehearse(part: Part) -> Ending:
+    """Does alone what comes before the rank's first step, so that the run pauses only briefly for it later.
+
+    That imports the model's code, compiles its step and fetches its first shards. It reports nothing.
+    """
+    assignment = part.assignment
+    slot = assignment.slots[part.rank]
+    spec = parse_spec(assignment.launch.spec)
+    room_bytes = room_bytes_of(slot)
+    if part.shares_its_gpu and slot.gpu_bytes:
+        # The rank that trains there comes first, and its micro-batch may be that of the whole batch.
+        alone = spec.model_copy(update={"resources": spec.resources.model_copy(update={"workers": 1})})
+        room_bytes = cost.gpu_bytes(alone, plan_of(alone).micro_batch_size)
+        if 2 * room_bytes > slot.gpu_bytes:
+            return Ending(Outcome.YIELDED)
+    reporter = _RehearsalReporter()
+    try:
+        device = devices.claim_device(
+            slot.device if slot.gpu_bytes else None, slot.cpus, spec.train.deterministic
+        )
+        with (
+            devices.memory_cap(device, room_bytes),
+            _storage(assignment, slot, connect_to_recorder(), reporter) as (supply, checkpoints),
+        ):
+            data_plan = DataPlan.from_json(assignment.launch.data_plan)
+            loader = DataLoader(spec, data_plan, supply, part.rank, len(assignment.slots))
+            train(spec, loader, reporter, _WithoutCheckpoints(checkpoints), device)
+    except Exception as error:
+        if not (part.shares_its_gpu and cuda_errors.is_out_of_memory(error)):
+            return ending_after(assignment, slot, error)
+    return Ending(Outcome.YIELDED)
+
+
+class _RehearsalReporter(RankReporter):
+    def should_yield(self) -> bool:
+        return True
+
+
+class _WithoutCheckpoints:
+    """A rehearsal needs no trained weights, and the attempt that trains may be replacing its checkpoints."""
+
+    def __init__(self, storage: InPlaceCheckpoints) -> None:
+        self._storage = storage
+
+    def newest(self) -> None:
+        return None
+
+    def base_model(self) -> Path:
+        return self._storage.base_model()
+
+    def teacher(self) -> Path:
+        return self._storage.teacher()
+
+    def save(self, step: int, write: Callable[[Path], None], best_step: int | None) -> None:
+        raise AssertionError("a rehearsal yields before its first step")
 
 
 def _log_surprises(slot: Slot, reporter: RankReporter) -> None:

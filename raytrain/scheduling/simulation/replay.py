@@ -11,7 +11,17 @@ from msgspec import structs
 from raytrain.scheduling.estimates import START_SECONDS
 from raytrain.scheduling.ledger import Ledger
 from raytrain.scheduling.simulation.workload import SimulatedRun
-from raytrain.scheduling.snapshot import Elastic, Node, Plan, Resize, Running, Snapshot, Start, UserShare, Waiting
+from raytrain.scheduling.snapshot import (
+    Elastic,
+    Node,
+    Plan,
+    Resize,
+    Running,
+    Snapshot,
+    Start,
+    UserShare,
+    Waiting,
+)
 from raytrain.scheduling.speedups import place_of, useful_sizes
 from raytrain.scheduling.usage import accrued, decayed, rate_of
 from raytrain.types.runs import Place, Slot

@@ -7,7 +7,13 @@ from statistics import fmean
 from msgspec import structs
 
 from raytrain.scheduling.plan import plan
-from raytrain.scheduling.simulation.replay import Assumptions, Decide, ReplayResult, first_come_first_served, replay
+from raytrain.scheduling.simulation.replay import (
+    Assumptions,
+    Decide,
+    ReplayResult,
+    first_come_first_served,
+    replay,
+)
 from raytrain.scheduling.simulation.workload import HOUR, SimulatedRun
 from raytrain.scheduling.snapshot import Device, Node, Policy
 

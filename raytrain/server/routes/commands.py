@@ -17,7 +17,7 @@ from raytrain.control.runs.keepers import CommandActions
 from raytrain.errors import BadInput, Damage
 from raytrain.home import Home
 from raytrain.server.auth.access import MEMBER, OWNER, RunId, Who
-from raytrain.server.schemas import Body, Owned, Position, json_answer
+from raytrain.server.schemas import Body, Owned, Position, StartAt, json_answer
 from raytrain.spec.values import Duration, Name
 from raytrain.store import Store
 from raytrain.types.commands import CodeRecord, Keeper, KeeperOrders, StatusReport, Turns, WaitingKeepers
@@ -34,6 +34,7 @@ class NewCommand(Owned):
     kind: Literal["command", "lease"] = "command"
     keeper: dict[str, Any] | None = None
     after: After = Field(default_factory=list)
+    at: StartAt | None = None  # It does not start before this, in seconds since 1970.
     code: dict[str, Any] | None = None  # what the client recorded of the folder that it sent
 
 
@@ -61,7 +62,9 @@ def command_routes(home: Home, store: Store, keepers: CommandActions) -> APIRout
         code = None if body.code is None else converted(body.code, CodeRecord)
         owner = body.owner_for(caller)
         return store.views.detail(
-            keepers.submit(body.kind, body.spec, keeper, body.after, owner, caller, idempotency_key, code)
+            keepers.submit(
+                body.kind, body.spec, keeper, body.after, owner, caller, idempotency_key, code, body.at
+            )
         )
 
     @router.post("/runs/{run}/extend", **OWNER)

@@ -12,7 +12,7 @@ from raytrain.home import Home
 from raytrain.metrics import Record
 from raytrain.server.auth.access import MEMBER, OWNER, VIEWER, RunId, Seen, Who
 from raytrain.server.routes.commands import After, converted
-from raytrain.server.schemas import Body, ClientProvenance, HubToken, Owned, Position, json_answer
+from raytrain.server.schemas import Body, ClientProvenance, HubToken, Owned, Position, StartAt, json_answer
 from raytrain.spec.values import MAX_NAME_LENGTH, Count
 from raytrain.store import Store
 from raytrain.store.columns import from_json
@@ -30,6 +30,7 @@ class Submission(Owned):
     written: dict[str, Any] | None = None  # before the client filled it in. It is only kept
     hub_token: HubToken | None = None  # for the spec's `publish`
     after: After = Field(default_factory=list)  # runs or sweeps that must end well first
+    at: StartAt | None = None  # It does not start before this, in seconds since 1970.
     origin: ClientProvenance = Field(default_factory=ClientProvenance)
 
     @model_validator(mode="after")
@@ -75,6 +76,7 @@ def run_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
                 body.written,
                 body.after,
                 body.origin.origin,
+                body.at,
             )
         )
 

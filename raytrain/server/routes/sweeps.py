@@ -15,7 +15,7 @@ from raytrain.experiments.pipelines import MAX_STAGES
 from raytrain.experiments.searching import MAX_MEMBERS
 from raytrain.server.auth.access import MEMBER, Seen, Who
 from raytrain.server.routes.commands import After, converted
-from raytrain.server.schemas import Body, ClientProvenance, NewStage, Owned, Position
+from raytrain.server.schemas import Body, ClientProvenance, NewStage, Owned, Position, StartAt
 from raytrain.spec.loading import as_unicode
 from raytrain.spec.values import Name
 from raytrain.store import Store
@@ -42,6 +42,7 @@ class NewSweep(Owned):
         default_factory=list
     )  # they share
     halving: bool = False
+    at: StartAt | None = None  # It does not start before this, in seconds since 1970.
     metric: Name | None = None
     origin: ClientProvenance = Field(default_factory=ClientProvenance)
 
@@ -58,6 +59,7 @@ class NewCommandSweep(Owned):
     members: Annotated[list[NewCommandMember], Field(min_length=1, max_length=MAX_COMMANDS)]
     metric: Name | None = None
     after: After = Field(default_factory=list)
+    at: StartAt | None = None  # It does not start before this, in seconds since 1970.
     code: dict[str, Any] | None = None
 
     def for_caller(self, caller: Caller) -> CommandSweep:
@@ -69,7 +71,7 @@ class NewCommandSweep(Owned):
         ]
         code = None if self.code is None else converted(self.code, CodeRecord)
         return CommandSweep(
-            self.name, self.owner_for(caller), self.command, members, self.metric, self.after, code
+            self.name, self.owner_for(caller), self.command, members, self.metric, self.after, code, self.at
         )
 
 
@@ -95,7 +97,7 @@ def sweep_routes(store: Store, sweeping: SweepActions, of_commands: CommandSweep
         """All members are queued, or none."""
         owner = body.owner_for(caller)
         request = (
-            RequestKey.of(f"{owner}/{idempotency_key}", body.model_dump(exclude={"origin"}))
+            RequestKey.of(f"{owner}/{idempotency_key}", body.model_dump(exclude={"origin", "at"}))
             if idempotency_key
             else None
         )
@@ -105,7 +107,16 @@ def sweep_routes(store: Store, sweeping: SweepActions, of_commands: CommandSweep
                 members, earlier = checked(body, caller)
                 origin = body.origin.origin
                 sweep_id = sweeping.submit(
-                    body.name, members, body.halving, owner, caller, request, body.metric, origin, earlier
+                    body.name,
+                    members,
+                    body.halving,
+                    owner,
+                    caller,
+                    request,
+                    body.metric,
+                    origin,
+                    earlier,
+                    body.at,
                 )
         return sweeping.describe(sweep_id)
 
@@ -124,7 +135,7 @@ def sweep_routes(store: Store, sweeping: SweepActions, of_commands: CommandSweep
         sweep = body.for_caller(caller)
         request = None
         if idempotency_key:
-            request = RequestKey.of(f"{sweep.owner}/{idempotency_key}", body.model_dump())
+            request = RequestKey.of(f"{sweep.owner}/{idempotency_key}", body.model_dump(exclude={"at"}))
         return sweeping.describe(of_commands.submit(sweep, caller, request))
 
     @router.get("", **MEMBER)

@@ -29,6 +29,10 @@ MAX_SECONDS = 366 * 86400
 Pace = Annotated[list[tuple[Whole, Share, Count]], Field(min_length=1, max_length=1000)]
 Switch = Annotated[bool | Auto, expect('true, false or "auto"')]
 Budget = Annotated[Count | Auto, expect('a whole number above 0, such as 500 or 20M, or "auto"')]
+WorkerRange = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,5}\.\.[1-9][0-9]{0,5}$")]
+Workers = Annotated[
+    Count | Auto | WorkerRange, expect('a whole number above 0, a range such as 2..8, or "auto"')
+]
 
 
 class LossScale(Section):
@@ -118,8 +122,8 @@ class Train(Section):
 
 
 class Resources(Section):
-    workers: Count = 1
-    """Processes that train together, each on its slice of the batch."""
+    workers: Annotated[Workers, Names.NOTHING] = 1
+    """Processes that share the batch. With `auto`, or a range such as `2..8`, a run grows into idle GPUs."""
     gpu: Annotated[Number | Auto, expect('0, a share such as 0.25, 1 or "auto"')] = "auto"
     """Each worker's share of one GPU, from 0 to 1. `auto`: what the run needs, or 0 without GPUs."""
     gpu_type: PlainText | None = None
@@ -128,6 +132,28 @@ class Resources(Section):
     """Cores reserved for each worker. `auto`: up to 8 on the CPU, none beside a GPU."""
     memory: Size | None = None
     """Host memory reserved for each worker, such as `8GB`. Default: an estimate, which `plan` shows."""
+
+    @property
+    def is_elastic(self) -> bool:
+        return isinstance(self.workers, str)
+
+    @property
+    def least_workers(self) -> int:
+        """The run starts with these, and is fitted to the machines with them."""
+        return 1 if self.workers == "auto" else int(str(self.workers).partition("..")[0])
+
+    @property
+    def most_workers(self) -> int | None:
+        """None for `auto`, which only the batch bounds."""
+        return None if self.workers == "auto" else int(str(self.workers).rpartition("..")[2])
+
+    @model_validator(mode="after")
+    def _check_range(self) -> Self:
+        if self.most_workers and self.most_workers < self.least_workers:
+            raise Conflict(
+                "workers", f"the least comes first, as in {self.most_workers}..{self.least_workers}"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_gpu(self) -> Self:

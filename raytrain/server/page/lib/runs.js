@@ -51,3 +51,10 @@ export function timeLeftOf(run) {
 export function cancelAsSeen(run) {
   return post(`/runs/${run.id}/cancel?unless_running=${run.state !== "running"}`);
 }
+
+// How many workers a running run has, and why no more.
+export function sizeOf(run) {
+  const workers = run.workers.length > 0 ? format.plural(run.workers.length, "worker") : "Starting";
+  const borrowed = run.borrowed_gpus > 0 ? `, with ${format.plural(run.borrowed_gpus, "GPU")} borrowed` : "";
+  return `${workers}${borrowed}: ${run.workers_reason}.`;
+}

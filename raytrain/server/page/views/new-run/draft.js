@@ -105,6 +105,7 @@ export function specFromFields(draft) {
     model: { preset: draft.preset },
     data: { sources: [sourceFromFields(draft)] },
     train: { tokens: draft.tokens.trim() },
+    resources: { workers: "auto" },
   };
 }
 

@@ -131,7 +131,7 @@ export function Readings({ readings }) {
 }
 
 export function Provenance({ provenance }) {
-  const { commit, sources, environments } = provenance;
+  const { commit, sources, environments, sizes } = provenance;
   const facts = [
     ["Command", format.commandLine(provenance.command)],
     ["Overrides", format.commandLine(provenance.overrides)],
@@ -140,6 +140,7 @@ export function Provenance({ provenance }) {
     ["Tokenizer", provenance.tokenizer],
     ["Base model", provenance.base_model],
     ["Own code", provenance.code],
+    ["Workers", sizes.some((span) => span.workers > 1) && sizes.map(describeSize).join("; ")],
     ...environments.map((environment) => [
       `Attempt ${environment.attempt}`,
       describeEnvironment(environment),
@@ -155,6 +156,10 @@ function describeSource({ location, bytes, file_count, hash }) {
     return `${location}: at the commit ${hash}`;
   }
   return `${location}: ${format.plural(file_count, "file")}, ${format.bytes(bytes)}, hash ${hash}`;
+}
+
+function describeSize({ workers, first_step, last_step }) {
+  return `${workers} for steps ${format.integer(first_step)} to ${format.integer(last_step)}`;
 }
 
 function describeEnvironment(environment) {
