@@ -163,9 +163,8 @@ class Scheduler:
         for start in decision.starts:
             self._heartbeat.beat()
             self._start(start, waiting, machines)
-        pool.evict_from_gpus(
-            [slot for grant in (*decision.starts, *decision.resizes) for slot in grant.slots]
-        )
+        pool.evict_from_gpus([slot for start in decision.starts for slot in start.slots])
+        pool.evict_from_gpus([slot for resize in decision.resizes for slot in resize.slots])
         pool.evict_for_memory([machine.node for machine in machines], self._store.attempts.open())
         self._autoscaler.update(decision.demand, machines)
 
