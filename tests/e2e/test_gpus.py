@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 import psutil
 import pytest
 
-from tests.support.service import ENDLESS, LONG, NO_REAL_GPUS, Service, eventually, held
+from tests.support.service import ELASTIC, ENDLESS, LONG, NO_REAL_GPUS, Service, eventually, held
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +64,40 @@ def test_a_higher_priority_preempts_and_the_victim_is_unchanged(service, undistu
     assert first.outcome == "yielded"
     assert urgent in first.detail
     assert f"saved the checkpoint of step {second.first_step}\nqueued" in service.log(victim)
+
+
+def trains_on(service, run, workers):
+    def has_taken_a_step(current):
+        first_step = current.history[-1].first_step if current.history else None
+        return len(current.workers) == workers and first_step and current.step > first_step
+
+    return service.until(run, has_taken_a_step)
+
+
+def test_a_run_takes_an_idle_gpu_gives_it_to_a_newcomer_and_takes_it_back(service):
+    service.client.change_settings(min_run_seconds=0)
+    run = service.submit(*ELASTIC)
+    grown = trains_on(service, run, 2)
+    assert f"{run} has 2 workers, with 1 GPU borrowed: " in service.cli("status").stdout
+    newcomer = on_gpu(service, 1, ENDLESS)
+    shrunk = trains_on(service, run, 1)
+    assert placed(service) == {"gpu:0": {run}, "gpu:1": {newcomer}}
+    assert shrunk.workers[0].pid == grown.history[0].workers[0].pid
+    eventually(lambda: not any(psutil.pid_exists(rank.pid) for rank in grown.workers))
+    service.client.cancel(newcomer)
+    trains_on(service, run, 2)
+    service.client.stop(run)
+    ended = service.until(run, lambda current: current.state == "stopped")
+
+    assert [attempt.outcome for attempt in ended.history] == ["yielded"] * 3 + ["stopped"]
+    assert f"run {newcomer} needs a GPU that it borrowed" in ended.history[1].detail
+    sizes = service.client.provenance(run).sizes
+    assert [span.workers for span in sizes] == [1, 2, 1, 2]
+    assert [span.first_step for span in sizes] == [attempt.first_step + 1 for attempt in ended.history]
+    curve = service.client.metrics(run)
+    alone = service.result(service.submit(*ELASTIC, f"train.steps={ended.step}", "resources.workers=1"))[0]
+    assert [record["step"] for record in curve] == list(range(1, ended.step + 1))
+    assert [record["loss"] for record in curve] == pytest.approx([each["loss"] for each in alone], abs=1e-3)
 
 
 def test_a_drained_gpu_passes_its_run_on(service):

@@ -1,6 +1,7 @@
 """What must hold in every cycle of any workload."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -10,9 +11,9 @@ from raytrain.scheduling import plan
 from raytrain.scheduling.ledger import Ledger
 from raytrain.scheduling.retry import MAX_RETRIES, RetryDecision, decide_retry
 from raytrain.scheduling.simulation.replay import Assumptions, replay
-from raytrain.scheduling.simulation.report import ARMS, gpu_nodes, judge
-from raytrain.scheduling.simulation.workload import HOUR, SimulatedRun, seeded_mix
-from raytrain.scheduling.snapshot import Device, Node
+from raytrain.scheduling.simulation.report import ARMS, gpu_nodes, judge, judge_sizes
+from raytrain.scheduling.simulation.workload import HOUR, SimulatedRun, half_loaded_lab, seeded_mix
+from raytrain.scheduling.snapshot import Device, Node, UserShare
 from raytrain.types.lifecycle import Trigger
 from raytrain.types.runs import Demand, Outcome, Priority
 
@@ -59,7 +60,15 @@ def checked_plan(snapshot, now):
             slot.share > demand.gpu - 1e-3 and slot.gpu_bytes >= demand.gpu_bytes for slot in start.slots
         )
     used = Counter()
-    for slot in (slot for each in (*snapshot.running, *decided.starts) for slot in each.slots):
+    held = {run.id: {*run.slots, *run.lent_slots} if run.elastic else run.slots for run in snapshot.running}
+    for resize in decided.resizes:
+        held[resize.run] |= set(resize.slots)
+    held |= {start.run: start.slots for start in decided.starts}
+    owners = {run.id: run.user for run in (*snapshot.running, *snapshot.waiting)}
+    for name, user in snapshot.users.items():
+        gpus = sum(slot.share for run, slots in held.items() if owners[run] == name for slot in slots)
+        assert user.max_gpus is None or gpus <= user.max_gpus + 1e-6
+    for slot in (slot for slots in held.values() for slot in slots):
         used.update(
             {
                 slot.node: slot.cpus,
@@ -90,6 +99,77 @@ def test_no_device_is_overcommitted_no_gang_is_partial_and_every_run_finishes(cl
     ]
     outcome = replay(sorted(runs, key=lambda run: run.arrives_at), nodes, checked_plan)
     assert outcome.makespan >= max((run.arrives_at + run.seconds for run in runs), default=0)
+
+
+elastic_workloads = st.lists(
+    st.builds(
+        SimulatedRun,
+        id=st.just(""),
+        user=st.sampled_from("abc"),
+        demand=st.builds(
+            Demand,
+            workers=st.sampled_from([1, 1, 1, 2, 3]),
+            cpus=st.sampled_from([0, 0, 1]),
+            gpu=st.sampled_from([0.25, 1, 1, 1]),
+            gpu_bytes=st.just(1),
+            memory_bytes=st.sampled_from([1, 1, 3]),
+        ),
+        seconds=st.sampled_from([5, 300, 2000, 6000]),
+        arrives_at=st.integers(0, 150) | st.integers(0, 5000),
+        priority=st.sampled_from(Priority),
+        most_workers=st.sampled_from([0, 3, 8, 8]),
+    ),
+    min_size=3,
+    max_size=10,
+)
+scalings = st.builds(
+    Assumptions, efficiency=st.sampled_from([0.4, 0.6, 0.9, 1]), serial_share=st.sampled_from([0, 0.1, 0.4])
+)
+
+
+def without_loans(snapshot):
+    return replace(snapshot, running=[replace(run, elastic=None) for run in snapshot.running])
+
+
+@given(st.lists(st.integers(3, 8), min_size=1, max_size=2), elastic_workloads, scalings, st.booleans())
+def test_elastic_runs_overcommit_nothing_starve_nobody_and_come_to_rest(gpus, workload, assume, is_limited):
+    nodes = [
+        Node(str(n), 8, tuple(Device(i, "A", 16) for i in range(count)), memory_bytes=24)
+        for n, count in enumerate(gpus)
+    ]
+    runs = [replace(run, id=str(n)) for n, run in enumerate(workload)]
+    resizes_by_company = Counter()
+
+    def checked(snapshot, now):
+        if is_limited:
+            snapshot = replace(snapshot, users=snapshot.users | {"a": UserShare(max_gpus=3)})
+        decided = checked_plan(snapshot, now)
+        by_id = {run.id: run for run in snapshot.running}
+        for resize in decided.resizes:
+            run = by_id[resize.run]
+            assert resize.slots[: len(run.slots)] == run.slots
+            assert len(resize.slots) in run.elastic.sizes
+            assert len({slot.node for slot in resize.slots}) == len({slot.node for slot in run.slots})
+            # Between two arrivals or ends, a run tries each size once, and may come back from it once.
+            company = (frozenset(by_id), frozenset(each.id for each in snapshot.waiting))
+            resizes_by_company[run.id, company, len(resize.slots)] += 1
+            assert resizes_by_company[run.id, company, len(resize.slots)] <= 2
+        plain = plan(without_loans(snapshot), now)
+        if not plain.preemptions:
+            assert not decided.preemptions, "a run was preempted for what a loan holds"
+        if not plain.demand:
+            assert not decided.demand, "the autoscaler was asked for what a loan holds"
+        return decided
+
+    outcome = replay(sorted(runs, key=lambda run: run.arrives_at), nodes, checked, assume)
+    assert outcome.ended_at.keys() == {run.id for run in runs}
+
+
+def test_auto_halves_the_long_runs_of_a_half_loaded_lab_and_keeps_short_ones_from_waiting():
+    runs = half_loaded_lab(0, runs_each=16)
+    one, two, auto = (judge_sizes(runs, gpu_nodes(1, 8), workers, Assumptions()) for workers in (1, 2, None))
+    assert auto.long_turnaround < min(one.long_turnaround / 2, two.long_turnaround)
+    assert auto.short_wait <= max(one.short_wait, Assumptions.checkpoint_seconds)
 
 
 @pytest.mark.parametrize("demand", [Demand(gpu=1), Demand(workers=2, gpu=1)])
