@@ -30,8 +30,8 @@ def once_settled(check, *arguments):
     return found
 
 
-def wrong_runs(site, ledger):
-    stored = {run.id for run in site.admin.runs() if run.kind not in KEPT}
+def wrong_runs(site, ledger, judged_elsewhere):
+    stored = {run.id for run in site.admin.runs() if run.kind not in KEPT} - judged_elsewhere
     yield from (f"run {run} was accepted, and is gone" for run in ledger.entries.keys() - stored)
     yield from (f"run {run} was never submitted" for run in stored - ledger.entries.keys())
     for run_id in stored & ledger.entries.keys():

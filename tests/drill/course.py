@@ -1,6 +1,7 @@
 """One drill, from an empty folder to the list of what went wrong."""
 
 import random
+import re
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from tests.drill import audit
 from tests.drill.faults import Faults
 from tests.drill.jobs import Jobs
 from tests.drill.ledger import Ledger, patiently
+from tests.drill.resizes import Resizes
 from tests.drill.site import USERS, Site
 
 BACKLOG = 6  # users go on submitting, so that faults hit submits too
@@ -32,10 +34,12 @@ class Drill:
         self._ledger, self._findings = Ledger(site), Findings()
         self._faults = Faults(site, self._ledger, random.Random(self._rng.random()))
         self._jobs = Jobs(site, random.Random(seed))
+        self._resizes = Resizes(site, self._jobs, random.Random(seed))
+        self._faults.by_name |= self._resizes.by_name
         self._submits, self._submitter = [], ThreadPoolExecutor(1)
         self._progress, self._progressed_at = None, time.monotonic()
 
-    def run(self, runs, rounds, without):
+    def run(self, runs, rounds, without, only):
         """Each round has every fault once, in a drawn order. The runs are spread evenly among them."""
         self._ledger.train_references()
         self._site.admin.change_settings(hang_seconds=HANG_SECONDS)
@@ -46,7 +50,7 @@ class Drill:
         if not self._site.caps:
             self._say("no memory cap is passed: that needs a cgroup of its own")
             names.remove("pass a memory cap")
-        names = [name for name in names if name not in without]
+        names = [name for name in names if name not in without and re.search(only, name)]
         faults = [name for _ in range(rounds) for name in self._round(names)]
         for number, fault in enumerate(faults, 1):
             while len(self._submits) < runs * number / len(faults):
@@ -61,7 +65,7 @@ class Drill:
     def _round(self, names):
         """A gang is slow to start, so its faults come together, and one run can take them all."""
         order = self._rng.sample(names, len(names))
-        first = min(map(order.index, self._faults.for_a_gang))
+        first = min((order.index(name) for name in self._faults.for_a_gang if name in order), default=0)
         return sorted(order, key=lambda name: first if name in self._faults.for_a_gang else order.index(name))
 
     def _submit(self, recipe=None):
@@ -107,12 +111,17 @@ class Drill:
         return result
 
     def _wrong_runs(self):
-        return [*audit.wrong_runs(self._site, self._ledger), *self._jobs.wrong()]
+        resizes = self._resizes
+        return [
+            *audit.wrong_runs(self._site, self._ledger, resizes.runs),
+            *resizes.wrong(),
+            *self._jobs.wrong(),
+        ]
 
     def _audited(self):
         site, findings = self._site, self._findings
         for run in (site.admin.show(run.id) for run in site.admin.runs()):
-            if run.id in self._ledger.entries:
+            if run.id in self._ledger.entries or run.id in self._resizes.runs:
                 findings.states[str(run.state)] += 1
                 findings.outcomes.update(str(attempt.outcome) for attempt in run.history)
             else:
@@ -130,6 +139,6 @@ class Drill:
         return findings
 
 
-def drill(folder, seed, runs, rounds, say=print, without=()):
+def drill(folder, seed, runs, rounds, say=print, without=(), only=""):
     with Site(folder, DISK_BYTES + runs * DISK_BYTES_A_RUN) as site:
-        return Drill(site, seed, say).run(runs, rounds, without)
+        return Drill(site, seed, say).run(runs, rounds, without, only)

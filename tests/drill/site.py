@@ -15,7 +15,7 @@ from tests.support.s3_server import S3Server
 from tests.support.service import Service, eventually
 
 USERS = ("a", "b", "c")
-NODES = ("first", "second")  # besides the head, whose logical GPU is for commands and leases
+NODES = ("first", "second")  # besides the head, whose logical GPUs are for commands, leases and resized runs
 NODE_BYTES = 3e9
 
 
@@ -94,7 +94,7 @@ class Site(ExitStack):
         return self.folder / name
 
     def start_head(self):
-        self.cluster.start_head(0, "--num-gpus=1", env={"RAYTRAIN_NODE_CACHE": str(self.node_cache("head"))})
+        self.cluster.start_head(0, "--num-gpus=2", env={"RAYTRAIN_NODE_CACHE": str(self.node_cache("head"))})
 
     def start_node(self, name):
         """A node that comes back has a new id and its old disk."""

@@ -138,22 +138,25 @@ def test_elastic_runs_overcommit_nothing_starve_nobody_and_come_to_rest(gpus, wo
         for n, count in enumerate(gpus)
     ]
     runs = [replace(run, id=str(n)) for n, run in enumerate(workload)]
-    resizes_by_company = Counter()
+    companies, tried = [], Counter()
 
     def checked(snapshot, now):
         if is_limited:
             snapshot = replace(snapshot, users=snapshot.users | {"a": UserShare(max_gpus=3)})
         decided = checked_plan(snapshot, now)
         by_id = {run.id: run for run in snapshot.running}
+        company = (by_id.keys(), {run.id for run in snapshot.waiting})
+        if company not in companies[-1:]:
+            companies.append(company)
+            tried.clear()
         for resize in decided.resizes:
             run = by_id[resize.run]
             assert resize.slots[: len(run.slots)] == run.slots
             assert len(resize.slots) in run.elastic.sizes
             assert len({slot.node for slot in resize.slots}) == len({slot.node for slot in run.slots})
-            # Between two arrivals or ends, a run tries each size once, and may come back from it once.
-            company = (frozenset(by_id), frozenset(each.id for each in snapshot.waiting))
-            resizes_by_company[run.id, company, len(resize.slots)] += 1
-            assert resizes_by_company[run.id, company, len(resize.slots)] <= 2
+            # Until another run comes, starts or ends, it passes each size once and comes back to it once.
+            tried[run.id, len(resize.slots)] += 1
+            assert tried[run.id, len(resize.slots)] <= 2
         plain = plan(without_loans(snapshot), now)
         if not plain.preemptions:
             assert not decided.preemptions, "a run was preempted for what a loan holds"

@@ -162,3 +162,25 @@ def test_what_cannot_be_honoured_is_refused(changes, problem):
 )
 def test_a_narrow_model_has_fewer_heads(model, heads):
     assert spec_with(f"model={{{model}}}").model.heads == heads
+
+
+@pytest.mark.parametrize("workers", ["4", "auto", "2..64"])
+def test_the_number_of_workers_changes_no_setting(workers):
+    alone = spec_with().to_json()
+    shared = spec_with(f"resources.workers={workers}").to_json()
+    assert str(shared.pop("resources")["workers"]) == workers
+    assert shared == {key: value for key, value in alone.items() if key != "resources"}
+
+
+@pytest.mark.parametrize(
+    ("workers", "cause"),
+    [
+        ("64", "64 workers cannot share a batch of"),
+        ("64..128", "64 workers cannot share a batch of"),
+        ("8..2", "the least comes first, as in 2..8"),
+        *((text, "a range such as 2..8") for text in ("0..4", "2..", "2-8", "many", "0")),
+    ],
+)
+def test_workers_that_the_batch_cannot_feed_or_that_are_no_range_are_refused(workers, cause):
+    with pytest.raises(SpecError, match=cause):
+        spec_with(f"resources.workers={workers}")
