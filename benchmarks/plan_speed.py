@@ -5,8 +5,9 @@ import time
 from statistics import median
 
 from raytrain.scheduling import plan
-from raytrain.scheduling.snapshot import Device, Node, Running, Snapshot, UserShare, Waiting
-from raytrain.types.runs import Demand, Priority
+from raytrain.scheduling.snapshot import Device, Elastic, Node, Running, Snapshot, UserShare, Waiting
+from raytrain.scheduling.speedups import useful_sizes
+from raytrain.types.runs import Demand, Place, Priority, Slot
 
 NOW, GIB = 10**6, 2**30
 NODES = [Node(f"node-{n}", 64, tuple(Device(i, "A100", 80 * GIB) for i in range(8))) for n in range(32)]
@@ -42,6 +43,27 @@ def full_cluster() -> list[Running]:
     ]
 
 
+def lent_cluster() -> list[Running]:
+    """Two elastic runs on each node, each of which has borrowed three of its four GPUs."""
+    runs = []
+    for node in NODES:
+        speeds = {Place("A100", (node.id,)): {size: 1 / size**0.9 for size in (1, 2, 4)}}
+        for first in (0, 4):
+            own, *borrowed = (Slot(node.id, 0, index, 1.0, 80 * GIB) for index in range(first, first + 4))
+            elastic = Elastic(
+                demand=Demand(1, 0, 1.0, 60 * GIB),
+                sizes=useful_sizes(1, 64, 64),
+                batch_size=64,
+                sized_at=NOW - 3600,
+                is_measured=True,
+                borrowed=tuple(borrowed),
+                step_seconds=speeds,
+            )
+            user = f"user-{len(runs) % len(USERS)}"
+            runs.append(Running(f"{node.id}-{first}", user, (own,), NOW - 3600, 36_000, elastic=elastic))
+    return runs
+
+
 def milliseconds(snapshot: Snapshot) -> float:
     times = []
     for _ in range(7):
@@ -52,7 +74,7 @@ def milliseconds(snapshot: Snapshot) -> float:
 
 
 def main() -> None:
-    for name, running in (("full", full_cluster()), ("empty", [])):
+    for name, running in (("full", full_cluster()), ("empty", []), ("lent", lent_cluster())):
         short, long = (
             milliseconds(Snapshot(NODES, queue(count, 0), running, USERS)) for count in (10_000, 100_000)
         )

@@ -23,7 +23,7 @@ MOST_RECORDS = 25
 LEAST_RECORDS = 3
 LEAST_STEPS = 20
 MEASURING_SECONDS = 2.0  # between two readings of one attempt's speed
-SPEED_SECONDS = 7 * 86400  # Then a size is tried again, since the machine may have been busy.
+SPEED_SECONDS = 86400  # Then a size on one machine is tried again, since the machine may have been busy.
 SHUNNED_SECONDS = (3600, 86400, 7 * 86400)  # after a size's first fault, its second, and any later one
 _FAULTS = (Outcome.LOST, Outcome.FAILED, Outcome.OUT_OF_MEMORY)
 
@@ -166,9 +166,9 @@ class Sizes:
         now = time.time()
         step_seconds = defaultdict[Place, dict[int, float]](dict)
         for speed in self._store.gangs.speeds(training.shape):
-            if (
-                speed.workers == least or now < speed.at + SPEED_SECONDS
-            ):  # All others are held against the least.
+            # All others are held against the least size, and no run would cross machines to measure again.
+            is_kept = speed.workers == least or len(speed.place.hosts) > 1
+            if is_kept or now < speed.at + SPEED_SECONDS:
                 step_seconds[speed.place][speed.workers] = speed.step_seconds
         failed_sizes: dict[Place, int] = {}
         for failed in self._store.gangs.faults(training.shape):

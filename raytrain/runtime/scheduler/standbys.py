@@ -49,7 +49,7 @@ class Standbys:
         if ending and ending.outcome is Outcome.YIELDED:
             self._store.attempts.yield_to_resize(attempt.id)
             del self._starting[attempt.id]
-        elif ending:
+        elif ending and ending.outcome is not Outcome.CANCELLED:  # Then its attempt is about to end.
             self._sizes.after_a_failed_start(attempt, wanted, ending)
             self._dismiss(attempt, leader)
 

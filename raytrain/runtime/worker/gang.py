@@ -191,7 +191,8 @@ class Gangs:
             self.dismiss(lambda each: each is not gang)
             self._current = gang
             self._standby = None
-        _note_helpers(assignment.attempt, [])
+        with suppress(StaleAttempt):  # Its ranks find that out too, and end it.
+            _note_helpers(assignment.attempt, [])
         ending = gang.train(assignment)
         if ending.outcome is not Outcome.YIELDED:
             self.dismiss(lambda _: True)
@@ -207,7 +208,11 @@ class Gangs:
             self.dismiss(lambda each: each is self._standby)
             gang = self._start(assignment)
             self._standby = gang
-        _note_helpers(assignment.attempt, gang.wait_for_ranks())
+        try:
+            _note_helpers(assignment.attempt, gang.wait_for_ranks())
+        except StaleAttempt:  # Its GPUs may be another run's by now.
+            gang.dismiss()
+            return Ending(Outcome.CANCELLED)
         return gang.rehearse(assignment, busy_slots)
 
     def dismiss_standby(self, attempt: AttemptId, slots: Sequence[Slot] | None) -> None:
@@ -233,5 +238,4 @@ def _note_helpers(attempt: AttemptId, ranks: list[Worker]) -> None:
     """The GPU memory of these processes, and of this one, must not be taken for another program's."""
     from raytrain.runtime.recorder import connect_to_recorder
 
-    with suppress(StaleAttempt):
-        connect_to_recorder().set_helpers(attempt, [Worker(actors.this_node(), os.getpid(), "cpu"), *ranks])
+    connect_to_recorder().set_helpers(attempt, [Worker(actors.this_node(), os.getpid(), "cpu"), *ranks])
