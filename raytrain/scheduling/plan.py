@@ -131,11 +131,8 @@ class _Cycle:
         if not drained:
             return
         for run in self.snapshot.running:
-            if (
-                run.is_preemptible
-                and not run.stopping
-                and any(is_drained(slot, drained) for slot in run.slots)
-            ):
+            can_move = run.is_preemptible and not run.stopping
+            if can_move and any(is_drained(slot, drained) for slot in run.slots):
                 if run.id in self.staying:
                     self.soon.give_back(run.slots)
                 self._preempt(run, "moved, because the place where it ran is drained")
@@ -228,11 +225,8 @@ class _Cycle:
         return None
 
     def _hold(self, run: Waiting, place: _Place) -> None:
-        for ledger in {
-            self.soon,
-            self.loans.beside,
-            *(reservation.left_over for reservation in place.outlasts),
-        }:
+        left_over = (reservation.left_over for reservation in place.outlasts)
+        for ledger in {self.soon, self.loans.beside, *left_over}:
             ledger.take(place.slots)
         self.runs_held[run.user] += 1
         self.gpus_held[run.user] += sum(slot.share for slot in place.slots)
@@ -272,9 +266,8 @@ class _Cycle:
         )
         if run.demand.workers * run.demand.cards > 1:
             self.reserved_gangs.add(run.id)
-        return _Blocked(
-            run, f"about to start: another run {self._how_it_is_freed(run, place)}", lacks_room=False
-        )
+        reason = f"about to start: another run {self._how_it_is_freed(run, place)}"
+        return _Blocked(run, reason, lacks_room=False)
 
     def _how_it_is_freed(self, waiting: Waiting, place: _Place) -> str:
         devices = {(slot.node, slot.device) for slot in place.slots}

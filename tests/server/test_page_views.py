@@ -10,7 +10,8 @@ from raytrain.server.routes.page import FILES
 from raytrain.spec.yaml_text import write_yaml
 from raytrain.store.attempts import Report
 from raytrain.types.lifecycle import Trigger
-from raytrain.types.runs import Outcome
+from raytrain.types.runs import Outcome, Worker
+from tests.control.test_sizes import lab  # noqa: F401
 from tests.e2e.conftest import browser  # noqa: F401
 from tests.support.homes import finish, start, write_answers
 from tests.support.pages import chart, context, opened, pixel_at, series_of, url, x_labels_of  # noqa: F401
@@ -406,3 +407,14 @@ def test_a_run_links_to_its_lineage_and_a_failed_one_to_what_it_holds_up(page, u
     )
     page.get_by_role("link", name=SCRIPT).click()
     expect(page.locator(".lineage")).to_have_text(f"It holds up {second}, {third}.")
+
+
+def test_the_page_says_how_many_workers_a_run_has_and_why(page, lab, store):
+    run = lab.grown("resources.workers=1..2")
+    lab.train(run, 0.5)
+    store.attempts.set_workers(lab.attempt(run).id, [Worker("node", n, f"gpu:{n}", "box") for n in range(2)])
+    store.attempts.set_workers_reason(lab.attempt(run), lab.cycle().size_reasons[run])
+    page.goto(f"{page.url.partition('#')[0]}#/runs/{run}")
+    expect(page.get_by_text("2 workers, with 1 GPU borrowed: its range and its batch allow")).to_be_visible()
+    expect(page.get_by_text("1 for steps 1 to 30; 2 for steps 31 to 60")).to_be_visible()
+    page.screenshot(path="/tmp/el_run.png")

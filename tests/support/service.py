@@ -23,7 +23,7 @@ NO_REAL_GPUS = {"CUDA_VISIBLE_DEVICES": "98,99"}  # Ray refuses more GPUs than t
 PATIENCE = 300  # seconds for anything that waits on a run: a slow, busy machine takes ten times as long
 AS_INSTALLED = {"PLANTED_LEAN_START": "0"}  # Ray with all of its helpers, and every optional import
 ENDLESS = "train.steps=10M"  # under the tests, such a run takes ten steps a second at most
-# A run that grows. It reports a speed in proportion to its workers, and its curve does not depend on its length.
+# A run that grows. Its reported speed follows its workers, and its curve does not depend on its length.
 ELASTIC = (
     ENDLESS,
     "project=scales",

@@ -47,7 +47,7 @@ def time_left_of(run: Run) -> str:
     return f"at most {left}" if run.seconds_left_is_limit else left
 
 
-def size_of(run: Run) -> str:
+def workers_of(run: Run) -> str:
     """How many workers a running run has, and why no more."""
     size = fmt.plural(len(run.workers), "worker") if run.workers else "starting"
     if run.borrowed_gpus:
@@ -251,7 +251,7 @@ def print_run(run: RunDetail, checkpoints: Checkpoints) -> None:
             ("publishing", run.publishing),
             ("attempts", str(run.attempts)),
             ("workers", workers),
-            ("size", size_of(run) if run.workers_reason else None),
+            ("scale", workers_of(run) if run.workers_reason else None),
         ]
     )
     if run.time:

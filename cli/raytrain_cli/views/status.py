@@ -7,7 +7,7 @@ from raytrain.types.runs import TRAINING, Run
 from raytrain.types.status import CacheEntry, Status, Storage, Totals, WorkerStatus
 from raytrain.utils import formatting as fmt
 from raytrain_cli.output import print_table, say
-from raytrain_cli.views.runs import WHO, print_runs, size_of, start_of, steps, time_left_of, who
+from raytrain_cli.views.runs import WHO, print_runs, start_of, steps, time_left_of, who, workers_of
 from raytrain_cli.views.sweeps import print_sweeps
 
 MAX_WAITING, MAX_ENTRIES = 20, 8
@@ -62,7 +62,7 @@ def _print_running(runs: Sequence[Run]) -> None:
     for run in runs:
         may_be_resized = run.workers_reason and any(worker.device != "cpu" for worker in run.workers)
         if may_be_resized or (run.kind == TRAINING and len(run.workers) > 1):
-            say(f"{run.id} has {size_of(run)}")
+            say(f"{run.id} has {workers_of(run)}")
 
 
 def archive_line(storage: Storage) -> str:

@@ -301,11 +301,10 @@ class WorkerAttempts:
             worker.pid = attempt.workers[0].pid
         elif worker and attempt.helpers:
             worker.pid = attempt.helpers[0].pid
+        next_slots = attempt.next_slots if attempt.yield_reason else None
         try:
-            if attempt.next_slots and attempt.yield_reason and ending.outcome is Outcome.YIELDED:
-                worker = worker or self._worker_for(
-                    self._launch_of(attempt.id.run, attempt.next_slots), attempt.next_slots
-                )
+            if next_slots and ending.outcome is Outcome.YIELDED:
+                worker = worker or self._worker_for(self._launch_of(attempt.id.run, next_slots), next_slots)
                 self._take_over(attempt, worker)
         finally:
             if worker and self._attempt_count(worker) == 0:

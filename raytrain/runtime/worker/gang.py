@@ -88,7 +88,9 @@ class Gang:
             rank: Part(assignment, rank, rendezvous=None, shares_its_gpu=slot in busy_slots)
             for rank, slot in enumerate(self.slots)
         }
-        return self._perform(parts, needs_all=True)
+        ending = self._perform(parts, needs_all=True)
+        was_dismissed = len(self._dismissed) == len(self.slots)
+        return Ending(Outcome.CANCELLED) if was_dismissed else ending
 
     def train(self, assignment: Assignment) -> Ending:
         """The ranks that have no slot in the attempt leave the gang."""

@@ -53,7 +53,7 @@ export function cancelAsSeen(run) {
 }
 
 // How many workers a running run has, and why no more.
-export function sizeOf(run) {
+export function workersOf(run) {
   const workers = run.workers.length > 0 ? format.plural(run.workers.length, "worker") : "Starting";
   const borrowed = run.borrowed_gpus > 0 ? `, with ${format.plural(run.borrowed_gpus, "GPU")} borrowed` : "";
   return `${workers}${borrowed}: ${run.workers_reason}.`;

@@ -4,7 +4,7 @@ import { Badge, Empty, RunProgress } from "../../components/basics.js";
 import { RunLink } from "../../components/links.js";
 import * as format from "../../lib/format.js";
 import { html } from "../../lib/preact.js";
-import { describe, isCommand, sizeOf, stepsOf, timeLeftOf } from "../../lib/runs.js";
+import { describe, isCommand, stepsOf, timeLeftOf, workersOf } from "../../lib/runs.js";
 
 export function Workers({ status }) {
   if (status.workers.length === 0 && status.coming.length === 0) {
@@ -60,7 +60,7 @@ function RunOnWorker({ run }) {
         <span>${hasSteps && `${stepsOf(run)} · loss ${format.loss(run.loss)}`}</span>
         <span class="quiet">${run.reason ?? describePace(run)}</span>
       </p>
-      ${run.workers_reason && html`<p class="quiet">${sizeOf(run)}</p>`}
+      ${run.workers_reason && html`<p class="quiet">${workersOf(run)}</p>`}
     </div>
   `;
 }

@@ -3,7 +3,7 @@
 import { Badge, Empty, Tiles } from "../../components/basics.js";
 import * as format from "../../lib/format.js";
 import { html } from "../../lib/preact.js";
-import { isCommand, isUnfinished, sizeOf, stepsOf, timeLeftOf } from "../../lib/runs.js";
+import { isCommand, isUnfinished, stepsOf, timeLeftOf, workersOf } from "../../lib/runs.js";
 
 export function KeyFigures({ run, diagnosis }) {
   const tiles = run.kind === "evaluation" ? { Scores: stepsOf(run) } : trainingTiles(run, diagnosis);
@@ -14,7 +14,7 @@ export function KeyFigures({ run, diagnosis }) {
   }
   return html`
     <${Tiles} values=${tiles} />
-    ${run.workers_reason && html`<p class="quiet">${sizeOf(run)}</p>`}
+    ${run.workers_reason && html`<p class="quiet">${workersOf(run)}</p>`}
   `;
 }
 
