@@ -171,19 +171,30 @@ class Growth:
                 continue
             for count, lower_speed in speeds.items():
                 freed = donor.borrowed[count:]
-                offer = self._best_offer_with(freed, takers)
-                margin = offer.gain - (speed - lower_speed) - MOVE_GAIN * len(freed) if offer else 0.0
-                if offer and margin > 0:
-                    moves.append((margin, donor, count, offer.loan))
+                for offer in self._offers_with(freed, takers):
+                    needed = speed - lower_speed + _edge_needed(offer.loan, donor) * len(freed)
+                    if offer.gain > needed and len(offer.added) >= len(freed):
+                        moves.append((offer.gain - needed, donor, count, offer.loan))
         if moves:
             _, donor, count, taker = max(moves, key=lambda move: move[0])
-            self._loans.cut(donor, count, f"run {taker.run.id} gains more from the GPUs that it borrowed")
+            self._loans.cut(donor, count, f"run {taker.run.id} has more use for the GPUs that it borrowed")
 
-    def _best_offer_with(self, freed: Sequence[Slot], loans: Sequence[Loan]) -> _Offer | None:
-        """The largest gain, if these slots were free too."""
+    def _offers_with(self, freed: Sequence[Slot], loans: Sequence[Loan]) -> list[_Offer]:
+        """If these slots were free too."""
         for ledger in self._ledgers:
             ledger.give_back(freed)
         offers = [offer for loan in loans for offer in self._offers(loan)]
         for ledger in self._ledgers:
             ledger.take(freed)
-        return max(offers, key=lambda offer: offer.gain, default=None)
+        return offers
+
+
+def _edge_needed(taker: Loan, donor: Loan) -> float:
+    """By how much the taker must gain more than the donor loses, for each GPU.
+
+    Runs end sooner on average if the one with far less work left goes first, so that one may even gain a
+    little less. Its lead only grows once it has the GPUs, so they do not come back.
+    """
+    if 2 * taker.work_left < donor.work_left:
+        return -MOVE_GAIN
+    return 2 * MOVE_GAIN if taker.work_left > 1.5 * donor.work_left else MOVE_GAIN

@@ -39,6 +39,11 @@ class Loan:
     def is_resizing(self) -> bool:
         return self.is_changed or self.elastic.next_borrowed is not None
 
+    @property
+    def work_left(self) -> float:
+        """In seconds of one worker."""
+        return self.run.seconds_left * (self.speed_with(self.elastic.borrowed) or self.size)
+
     def place_with(self, borrowed: Sequence[Slot]) -> Place:
         return place_of([*self.run.slots, *borrowed], self._nodes) or self.own_place
 

@@ -86,6 +86,14 @@ def test_a_borrowed_gpu_moves_only_for_a_clearly_larger_gain():
     assert not decide([node(3)], [], [elastic("fair", [0, 1], {1: 1.0, 2: 0.56}), good]).resizes
 
 
+def test_a_run_with_far_less_work_left_gets_a_long_ones_gpus_and_keeps_them():
+    long = elastic("long", [0, 1, 2], left=10 * HOUR)
+    assert "long" in resized(decide([node(4)], [], [long, elastic("short", [3], left=2 * HOUR)]))
+    assert not decide([node(4)], [], [long, elastic("alike", [3], left=20 * HOUR)]).resizes
+    afterwards = [elastic("long", [0], left=30 * HOUR), elastic("short", [3, 1, 2], left=HOUR)]
+    assert not decide([node(4)], [], afterwards).resizes
+
+
 def test_a_run_that_is_slower_goes_back_to_its_last_good_size_and_stays():
     seconds = {1: 1.0, 2: 0.55, 4: 0.6}
     (resize,) = decide([node(8)], [], [elastic("a", [0, 1, 2, 3], seconds)]).resizes
