@@ -418,4 +418,3 @@ def test_the_page_says_how_many_workers_a_run_has_and_why(page, lab, store):
     expect(page.get_by_text("2 workers, with 1 GPU borrowed: its range and its batch allow")).to_be_visible()
     page.get_by_text("Provenance", exact=True).click()
     expect(page.get_by_text("1 for steps 1 to 30; 2 for steps 31 to 60")).to_be_visible()
-    page.screenshot(path="/tmp/el_run.png")
