@@ -71,6 +71,8 @@ def as_download(home: Home, store: Store, run_id: str, export: Export) -> Export
     facts = provenance.shareable(provenance.of(home, store, run_id))
     values = {"run": run_id, "step": export.step, "spec": spec} | msgspec.to_builtins(facts)
     del values["libraries"]  # Only a command has them.
+    if not spec_of(store, run_id).resources.is_elastic:  # Exports of earlier releases stay the same.
+        del values["sizes"]
     for source in values["sources"]:
         if not source["counts"]:  # An earlier release counted nothing, and its runs' exports stay the same.
             for name in ("cleaning", "counts", "is_counted_whole"):
