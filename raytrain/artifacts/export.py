@@ -13,14 +13,13 @@ from typing import BinaryIO
 
 from raytrain.artifacts.checkpoints import CheckpointFolder, DamagedCheckpoint, manifest_of, open_verified
 from raytrain.errors import Damage
+from raytrain.spec.families import FAMILIES
 
 MODEL_FILES = ("config.json", "generation_config.json", "model.safetensors")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 CUSTOM_MODEL_FILES = {"factory.json", "modeling_raytrain.py"}
 BLOCK_BYTES = 2**20
 _TOKENIZER_CONFIG = "tokenizer_config.json"
-# For these families, `AutoTokenizer` takes this class whichever one the tokenizer's config names.
-_FORCED_TOKENIZERS = {"qwen2": "Qwen2Tokenizer"}
 
 
 @dataclass(frozen=True)
@@ -42,13 +41,14 @@ def with_its_own_tokenizer(export: Export, family: str) -> Export:
     else: it is not the caller's argument of that name, and no code is named.
     """
     file = export.files.get(_TOKENIZER_CONFIG)
-    if not file or family not in _FORCED_TOKENIZERS:
+    forced = FAMILIES[family].forced_tokenizer
+    if not (file and forced):
         return export
     with file:
         file.seek(0)
         content = file.read()
     config = json.loads(content)
-    if str(config.get("tokenizer_class")).removesuffix("Fast") != _FORCED_TOKENIZERS[family]:
+    if str(config.get("tokenizer_class")).removesuffix("Fast") != forced:
         # The class would also add its usual tokens for these two, past the model's vocabulary.
         config = {"unk_token": None, "pad_token": None} | config
         config |= {"tokenizer_class": "PreTrainedTokenizerFast", "trust_remote_code": True}

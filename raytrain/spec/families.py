@@ -66,6 +66,7 @@ class Family:
     multi_query: bool = False  # all heads share one key and value, by default
     transposed: bool = False  # its linear layers keep their weights transposed
     gguf: str | None = None  # llama.cpp's name for its architecture, if it can be exported for that
+    forced_tokenizer: str | None = None  # the class that `AutoTokenizer` takes, whichever one a config names
 
     @property
     def is_gated(self) -> bool:
@@ -110,7 +111,7 @@ FAMILIES: dict[str, Family] = {
         _GPT2_ASSUMED,
         multi_query=True,
     ),
-    "qwen2": Family(_GATED_SHAPE, _GATED, qkv_bias=True, gguf="qwen2"),
+    "qwen2": Family(_GATED_SHAPE, _GATED, qkv_bias=True, gguf="qwen2", forced_tokenizer="Qwen2Tokenizer"),
     "qwen3": Family(
         _GATED_SHAPE, _GATED | {"attention_bias": _FLAG}, {"head_dim": 128}, qk_norm="head", gguf="qwen3"
     ),

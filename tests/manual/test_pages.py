@@ -9,9 +9,10 @@ from itertools import pairwise, takewhile
 import pytest
 
 from raytrain import Client
+from raytrain.experiments.pipelines import load_stages
 from raytrain.spec import Spec, load_spec
 from raytrain.spec.traits import keys_of
-from raytrain.spec.yaml_text import read_yaml
+from raytrain.spec.yaml_text import read_documents
 from tests.manual.pages import PAGES, ROOT, blocks_of, tokens_of
 from tests.manual.references import refreshed
 from tests.support.catalogue import commands, options_of
@@ -80,7 +81,11 @@ def test_every_spec_key_exists(page):
 @each_page
 def test_every_spec_loads(page):
     for block in blocks_of(page, "yaml"):
-        values = read_yaml(block.content)[0]
+        documents = [values for values, _ in read_documents(block.content)]
+        if len(documents) > 1:
+            assert len(load_stages(documents)) == len(documents)
+            continue
+        (values,) = documents
         values = {"data": {"sources": values}} if isinstance(values, list) else values
         assert load_spec({"train": {"steps": 10}} | values).spec.data.sources
 

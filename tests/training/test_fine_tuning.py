@@ -179,7 +179,7 @@ def test_no_model_is_loaded_with_kernels_from_the_hub(bench, monkeypatch):
     assert asked == [False] * 3
 
 
-@pytest.mark.parametrize("lora", ["model.lora=", "model.lora={rank: 4}"])
+@pytest.mark.parametrize("lora", ["model.lora=", "model.lora={}"])
 def test_a_new_model_learns_to_chat_with_its_reserved_tokens_and_the_default_rate(bench, tmp_path, lora):
     records = [
         {"messages": [chat["messages"][0], {"role": "assistant", "content": "Yes."}]} for chat in chats(100)

@@ -71,6 +71,7 @@ def as_download(home: Home, store: Store, run_id: str, export: Export) -> Export
     facts = provenance.shareable(provenance.of(home, store, run_id))
     values = {"run": run_id, "step": export.step, "spec": spec} | msgspec.to_builtins(facts)
     del values["libraries"]  # Only a command has them.
+    del values["lineage"]  # The spec names its parents, and the model card tells of the rest.
     if not spec_of(store, run_id).resources.is_elastic:  # Exports of earlier releases stay the same.
         del values["sizes"]
     for source in values["sources"]:
