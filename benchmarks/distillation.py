@@ -13,15 +13,21 @@ TRAIN = {"seq_len": 128, "compile": False, "eval_every": 10**9, "sample_tokens":
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
+    parser.add_argument(
+        "--teacher", type=Path, help="the export of an earlier teacher, in place of a new one"
+    )
     parser.add_argument("--teacher-tokens", type=int, default=2_000_000)
     parser.add_argument("--student-tokens", type=int, default=400_000)
     options = parser.parse_args()
     data = {"sources": [str(options.corpus.resolve())], "tokenizer": {"train": 2048}, "validation": 0.05}
     with temporary_service() as (client, _):
-        teaching = {"recipe": "tuned", "data": data, "train": TRAIN | {"tokens": options.teacher_tokens}}
-        teaching["resources"] = {"cpus": 1}
-        teacher = client.wait(client.submit(teaching).id)
-        print(f"the teacher, of {teacher.parameters:,} parameters: {teacher.val_loss:.4f}", flush=True)
+        teacher = options.teacher and str(options.teacher.resolve())
+        if not teacher:
+            teaching = {"recipe": "tuned", "data": data, "train": TRAIN | {"tokens": options.teacher_tokens}}
+            run = client.wait(client.submit(teaching | {"resources": {"cpus": 1}}).id)
+            print(f"the teacher, of {run.parameters:,} parameters: {run.val_loss:.4f}", flush=True)
+            teacher = run.id
+        data["tokenizer"] = teacher if options.teacher else data["tokenizer"]
 
         def student(seed: int, tokens: int, **more: object) -> str:
             spec = {
@@ -47,7 +53,7 @@ def main() -> None:
         # The two kinds take turns, so that a machine whose speed drifts slows both.
         tokens = options.student_tokens
         pairs = [
-            (student(seed, tokens), student(seed, tokens, distill={"teacher": teacher.id})) for seed in SEEDS
+            (student(seed, tokens), student(seed, tokens, distill={"teacher": teacher})) for seed in SEEDS
         ]
         plain_speed = report("plain", [plain for plain, _ in pairs])
         distilled_speed = report("distilled", [distilled for _, distilled in pairs])
