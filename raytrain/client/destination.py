@@ -1,4 +1,4 @@
-"""Which service a command talks to, where it is not this home's own."""
+"""Which service a command talks to, where it is not this home's own, and whether over plain HTTP."""
 
 import json
 import os
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from raytrain.errors import BadInput
 from raytrain.home import Home
+
+ALLOW_HTTP_VARIABLE = "RAYTRAIN_ALLOW_HTTP"
 
 
 class Destination(NamedTuple):
@@ -62,3 +64,19 @@ def _login(home: Home) -> dict[str, Any]:
         return {}
     except (ValueError, TypeError):
         raise BadInput(f"{home.login_file} is damaged: `raytrain logout` removes it") from None
+
+
+def environment_allows_http() -> bool:
+    value = os.environ.get(ALLOW_HTTP_VARIABLE, "")
+    if value not in ("", "0", "1"):
+        raise BadInput(f'{ALLOW_HTTP_VARIABLE} is 1 or 0, not "{value}"')
+    return value == "1"
+
+
+def plain_http_refusal(url: str) -> BadInput:
+    return BadInput(
+        f"{url} is plain HTTP to another host, where anybody on the network could read your token, "
+        "so nothing was sent. Use the service's https:// address, or an SSH tunnel to 127.0.0.1. "
+        f"On a network that you trust, allow it with `raytrain login --allow-http {url}`, "
+        f"{ALLOW_HTTP_VARIABLE}=1 or Client(allow_http=True)"
+    )

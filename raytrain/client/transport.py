@@ -16,8 +16,14 @@ from urllib.request import (
 
 import msgspec
 
-from raytrain.client import plain_http, releases
-from raytrain.client.destination import destination, login_allows_http, saved_token
+from raytrain.client import releases
+from raytrain.client.destination import (
+    destination,
+    environment_allows_http,
+    login_allows_http,
+    plain_http_refusal,
+    saved_token,
+)
 from raytrain.errors import (
     BadInput,
     Forbidden,
@@ -77,11 +83,11 @@ class Connection:
             or is_loopback(address.hostname)
             or is_own_address
             or allow_http
-            or plain_http.is_allowed_by_environment()
+            or environment_allows_http()
             or login_allows_http(home, self.url)
         )
         if self.token and not self.may_send_secrets:
-            raise plain_http.refusal(self.url)
+            raise plain_http_refusal(self.url)
         # Whoever has a home's own token is on its machine, or tunnels to it.
         self.is_own = home.token_file.exists() and self.token == home.token
         self.home_id: str | None = None  # of the home that last answered
@@ -145,7 +151,7 @@ class Connection:
         **query: Any,
     ) -> HTTPResponse:
         if body is not None and not self.may_send_secrets:  # A body may hold a Hub token.
-            raise plain_http.refusal(self.url)
+            raise plain_http_refusal(self.url)
         given = {name: value for name, value in query.items() if value is not None}
         content = body if body is None or isinstance(body, Iterator) else msgspec.json.encode(body)
         if isinstance(content, bytes) and (excess := excess_of(path, len(content))):

@@ -15,6 +15,7 @@ import pytest
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ruamel.yaml import YAML
 
+from raytrain.experiments.pipelines import is_a_pipeline, load_stages
 from raytrain.runtime.cluster.node_types import read_node_types
 from raytrain.spec import load_spec
 from raytrain.types.status import MachineType
@@ -75,7 +76,10 @@ def test_compose_accepts_its_file():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/**/*.yaml")), ids=lambda path: path.name)
 def test_an_example_is_a_valid_spec(path):
-    assert load_spec(path).spec.name == path.stem
+    if is_a_pipeline(path):
+        assert len(load_stages(path)) > 1
+    else:
+        assert load_spec(path).spec.name == path.stem
 
 
 def test_the_image_gets_what_the_wheel_is_built_from_and_nothing_unnamed():
