@@ -47,10 +47,12 @@ def _attend(
         output: Any = flex_attention(query, key, value, block_mask=mask, scale=scale, enable_gqa=is_grouped)
         return output.transpose(1, 2).contiguous(), None
     mask = _within_window(mask, tokens, key, named.get("sliding_window"))
+    if is_grouped and tokens == 1:
+        return _attend_from_one_token(query, key, value, mask, dropout, scale), None
     if is_grouped and _may_lack_flash(value):
         key = _repeat_kv(query, key)
         value = _repeat_kv(query, value)
-        is_causal = mask is None and tokens > 1
+        is_causal = mask is None
         output = functional.scaled_dot_product_attention(
             query, key, value, mask, dropout, is_causal, scale=scale
         )
@@ -65,6 +67,16 @@ def _attend(
     with torch.autocast("cpu", enabled=False):
         output, _ = sdpa_attention_forward(module, query.float(), key.float(), value.float(), mask, **named)
     return output.to(value.dtype), None
+
+
+def _attend_from_one_token(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, scale: float | None
+) -> Tensor:
+    """The heads of a group become the queries of one head, so that the KV cache is not copied for each."""
+    rows, heads, _, width = query.shape
+    by_group = query.reshape(rows, key.shape[1], -1, width)
+    output = functional.scaled_dot_product_attention(by_group, key, value, mask, dropout, scale=scale)
+    return output.reshape(rows, 1, heads, -1)
 
 
 def _may_lack_flash(value: Tensor) -> bool:
