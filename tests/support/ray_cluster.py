@@ -84,6 +84,8 @@ class RayCluster:
             return out.read().strip()
 
     def start_head(self, cpus, *options, env=None):
+        # Ray's launcher removes a dead head's note, which beside surviving nodes looks like a live head.
+        (self.folder / "ray/ray_current_cluster").unlink(missing_ok=True)
         self.run(
             *(
                 Path(sys.executable).with_name("ray"),

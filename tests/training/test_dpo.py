@@ -177,7 +177,7 @@ def objectives_of(base, source):
 
 
 def train_as_rank(folder, base, rank):
-    join_group(f"file://{folder}/rendezvous", rank, 2, "lo", None)
+    join_group(f"file://{folder}/rendezvous", rank, 2, "lo")
     torch.set_num_threads(1)
     group = DistributedGroup(torch.device("cpu"))
     for name, changes in objectives_of(base, folder / "pairs.jsonl").items():
