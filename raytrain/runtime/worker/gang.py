@@ -9,6 +9,7 @@ import os
 import secrets
 import socket
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -74,8 +75,8 @@ class Gang:
 
     def can_take(self, slots: Sequence[Slot]) -> bool:
         with self._changed:
-            staying = {self.slots[index] for index in self._ranks.keys() - self._dismissed}
-            return not self.is_over and not self._parts and set(slots) <= staying
+            staying = Counter(self.slots[index] for index in self._ranks.keys() - self._dismissed)
+            return not self.is_over and not self._parts and Counter(slots) <= staying
 
     def wait_for_ranks(self) -> list[Worker]:
         """Returns once all have started, or the gang is over."""
@@ -95,12 +96,21 @@ class Gang:
     def train(self, assignment: Assignment) -> Ending:
         """The ranks that have no slot in the attempt leave the gang."""
         self.wait_for_ranks()
-        indexes = [self.slots.index(slot) for slot in assignment.slots]
         with self._changed:
+            indexes = self._indexes_of(assignment.slots)
             self._dismissed |= set(range(len(self.slots))) - set(indexes)
         rendezvous = self._rendezvous(assignment)
         parts = {index: Part(assignment, rank, rendezvous) for rank, index in enumerate(indexes)}
         return self._perform(parts, needs_all=False)
+
+    def _indexes_of(self, slots: Sequence[Slot]) -> list[int]:
+        """The slots of a node's cores are equal, and each needs a rank of its own."""
+        free = sorted(range(len(self.slots)), key=self._dismissed.__contains__)
+        indexes = []
+        for slot in slots:
+            indexes.append(next(index for index in free if self.slots[index] == slot))
+            free.remove(indexes[-1])
+        return indexes
 
     def dismiss(self) -> None:
         """Ranks that are at work are killed, and Ray Train then ends the others."""
