@@ -16,11 +16,12 @@ def test_after_a_kill_in_each_stage_it_ends_on_the_same_weights_and_only_a_chang
         return [stage.run.id for stage in stages]
 
     *undisturbed, score = submit("bob")
-    expected = [service.result(run) for run in undisturbed]
     assert [each.count for each in service.client.scores(service.finish(score).id).results] == [20, 20]
+    # Scores join the curves, so those are whole only after the last stage.
+    expected = [service.result(run) for run in undisturbed]
 
     with held():
-        *killed, _ = submit("alice")
+        *killed, score = submit("alice")
         for run in killed:  # Otherwise a stage might end before it is held.
             service.client.pause(run)
         service.until(killed[0], lambda current: current.state == "paused")
@@ -29,6 +30,7 @@ def test_after_a_kill_in_each_stage_it_ends_on_the_same_weights_and_only_a_chang
             service.client.resume(run)
             psutil.Process(service.reach_checkpoint(run).workers[0].pid).kill()
         assert "lost" in [attempt.outcome for attempt in service.finish(run).history]
+    service.finish(score)
     assert [service.result(run) for run in killed] == expected
 
     printed = service.cli("submit", EXAMPLE, *SHORT, "dpo.beta=0.3", "--wait").stdout
