@@ -15,7 +15,7 @@ from raytrain.training.inference.sampling import sample
 from tests.support.llama_cpp import assert_the_same, llama_server
 from tests.support.models import measured, task_in, write_model
 from tests.support.samples import documents, essays, minimal_pairs, questions, write_records, write_texts
-from tests.support.service import ENDLESS, RAYTRAIN, eventually
+from tests.support.service import ENDLESS, RAYTRAIN, eventually, held
 from tests.support.tools import needs
 
 LEARNS = ("train.steps=60", "optimizer.lr=2e-2", "train.log_every=4", "model.dropout=0.1")
@@ -127,9 +127,11 @@ def test_halving_and_compare_rank_by_a_score(service, quiz):
 
 
 def test_an_evaluation_waits_its_turn_keeps_its_checkpoints_and_goes_on_after_a_kill(service, quiz):
-    endless = service.submit(ENDLESS, "checkpoint={every: 5, keep: 3, best: false}", "resources.cpus=2")
-    service.until(endless, lambda _: len(service.client.checkpoints(endless).steps) >= 3)
-    job = service.client.evaluate(endless, [quiz, service.corpus], steps="all").id
+    with held():  # Otherwise the checkpoints might be gone before they are asked for.
+        endless = service.submit(ENDLESS, "checkpoint={every: 5, keep: 5, best: false}", "resources.cpus=2")
+        service.until(endless, lambda _: len(service.client.checkpoints(endless).steps) >= 3)
+        newest = sorted(service.client.checkpoints(endless).steps)[-3:]
+        job = service.client.evaluate(endless, [quiz, service.corpus], steps=newest).id
     service.until(job, lambda run: run.place)
     kept = set(service.client.checkpoints(endless).steps)
     service.until(endless, lambda _: kept.isdisjoint(service.client.checkpoints(endless).steps))
