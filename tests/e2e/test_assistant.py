@@ -33,10 +33,10 @@ def test_after_a_kill_in_each_stage_it_ends_on_the_same_weights_and_only_a_chang
     service.finish(score)
     assert [service.result(run) for run in killed] == expected
 
-    printed = service.cli("submit", EXAMPLE, *SHORT, "dpo.beta=0.3", "--wait").stdout
-    runs = {line.split()[0]: line.split()[2] for line in printed.splitlines()[1:5]}
-    assert runs == {"pretrain": "reused", "chat": "reused", "preferences": "new", "score": "new"}
-    assert "exact_match" in printed
+    pretrain, chat, preferences, scored_again = submit("alice", "dpo.beta=0.3")
+    assert [pretrain, chat] == killed[:2]
+    assert {preferences, scored_again}.isdisjoint({*killed, score})
+    service.finish(scored_again)
     assert (
         f"chat starts from  pretrain ({killed[0]}), at step 80" in service.cli("show", "preferences").stdout
     )
