@@ -61,17 +61,18 @@ class ExperimentMethods(PipelineMethods):
         start_at = start_time(at)
         given: Any = spec
         given = self._stages_with_tables(given) if isinstance(given, list) else self._with_tables(given)
-        name, members, earlier, left_out = members_of(given, vary, seeds, budget, search_seed)
-        if left_out:
-            log.warning(
-                "note: the sweep does not need these stages, so it leaves them out: %s", ", ".join(left_out)
-            )
+        planned = members_of(given, vary, seeds, budget, search_seed)
+        if planned.left_out:
+            names = ", ".join(planned.left_out)
+            log.warning("note: the sweep does not need these stages, so it leaves them out: %s", names)
+        _, first = planned.members[0]
+        earlier = planned.earlier
         sent: dict[Any, str] = {}
         body = {
-            "name": name,
+            "name": planned.name,
             "owner": owner or self.own_name(),
             "halving": halving,
-            "origin": origin_of(members[0][1], varied=True),
+            "origin": origin_of(first, varied=True),
             **({"metric": metric} if metric else {}),
             **({"stages": self._reachable_stages(earlier, progress, sent)} if earlier else {}),
             **({"at": start_at} if start_at else {}),
@@ -81,10 +82,10 @@ class ExperimentMethods(PipelineMethods):
                     "spec": self._reachable(loaded, progress, sent),
                     "written": loaded.written,
                 }
-                for point, loaded in members
+                for point, loaded in planned.members
             ],
         }
-        with members[0][1].origins.tracing(), tracing(earlier):
+        with first.origins.tracing(), tracing(earlier):
             if not approve(self._call(SweepCost, "POST", "/sweeps/plan", body)):
                 return None
             return self._call(Sweep, "POST", "/sweeps", body, {"Idempotency-Key": secrets.token_hex(16)})

@@ -43,9 +43,8 @@ class Part:
 
     assignment: Assignment
     rank: int
-    rendezvous: (
-        str | None
-    )  # where the ranks meet. None: it only rehearses, while the attempt trains elsewhere
+    # Where the ranks meet. With None, the rank only rehearses while the attempt trains elsewhere.
+    rendezvous: str | None
     shares_its_gpu: bool = False  # in a rehearsal, with a rank of that attempt
 
 

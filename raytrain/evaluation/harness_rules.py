@@ -4,10 +4,10 @@ import re
 from typing import Any, Literal
 
 from raytrain.errors import DataError
+from raytrain.evaluation.prompts import DEFAULT_MAX_TOKENS
 from raytrain.evaluation.tasks import Check, Filter, Rules
 from raytrain.types.scores import EXACT_MATCH
 
-LM_EVAL_MAX_TOKENS = 256
 _SIMPLE_FILTERS: dict[str, Literal["strip", "lower", "upper"]] = {
     "remove_whitespace": "strip",
     "lowercase": "lower",
@@ -28,7 +28,7 @@ def rules_of(task: Any, max_tokens: int | None) -> Rules:
     config = task.config
     if config.unsafe_code:
         raise DataError(f"{config.task} executes what the model writes, and raytrain never does")
-    settings = normalize_gen_kwargs(config.generation_kwargs, LM_EVAL_MAX_TOKENS)
+    settings = normalize_gen_kwargs(config.generation_kwargs, DEFAULT_MAX_TOKENS)
     if settings["do_sample"] or config.repeats > 1:
         raise DataError(f"{config.task} draws its answers at random, and raytrain takes the likeliest tokens")
     unknown = sorted(settings.keys() - _HARMLESS_SETTINGS)

@@ -1,7 +1,6 @@
 """DPO: TRL's numbers, and all that holds for any run."""
 
 import math
-import multiprocessing
 from pathlib import Path
 
 import pytest
@@ -22,6 +21,7 @@ from tests.support import graph_stand_in
 from tests.support.bench import Bench, assert_same_gradients, loss_and_gradients
 from tests.support.local_cache import LocalCache
 from tests.support.models import write_model
+from tests.support.ranks import run_as_two_ranks
 from tests.support.samples import documents, preferences, tiny_spec, write_records
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -189,17 +189,7 @@ def train_as_rank(folder, base, rank):
 @pytest.mark.long
 def test_two_workers_take_the_steps_of_one_also_with_a_teacher(bench, base, tmp_path):
     source = write_records(tmp_path / "pairs.jsonl", preferences(40))
-    spawn = multiprocessing.get_context("spawn")
-    ranks = [spawn.Process(target=train_as_rank, args=(tmp_path, base, rank)) for rank in (0, 1)]
-    try:
-        for rank in ranks:
-            rank.start()
-        for rank in ranks:
-            rank.join(300)
-        assert [rank.exitcode for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_as_two_ranks(train_as_rank, tmp_path, base, seconds=300)
     for name, changes in objectives_of(base, source).items():
         alone = bench(*changes, "checkpoint.at=[0]").train()
         first = load_file(alone.folder / "0/model.safetensors")

@@ -1,6 +1,5 @@
 """Optimizer state that is shared out among real ranks, with no Ray."""
 
-import multiprocessing
 import shutil
 from unittest.mock import patch
 
@@ -11,6 +10,7 @@ from safetensors.torch import load_file
 from raytrain.training.process_group import DistributedGroup, join_group
 from tests.support.bench import Bench
 from tests.support.local_cache import LocalCache
+from tests.support.ranks import run_as_two_ranks
 from tests.support.samples import chats, write_corpus, write_records
 
 RECIPE = (
@@ -52,18 +52,7 @@ def yield_without_waiting_for_each_other(cache, folder, process_group):
 @pytest.mark.long
 def test_shards_change_no_bit_and_resume_on_any_number_of_workers(tmp_path):
     source = write_records(tmp_path / "chats.jsonl", chats(200))
-    ranks = [
-        multiprocessing.get_context("spawn").Process(target=train_as_rank, args=(tmp_path, n)) for n in (0, 1)
-    ]
-    try:
-        for rank in ranks:
-            rank.start()
-        for rank in ranks:
-            rank.join(200)
-        assert [rank.exitcode for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_as_two_ranks(train_as_rank, tmp_path, seconds=200)
     for file in ("model.safetensors", "optimizer.safetensors"):
         assert (
             len({(tmp_path / name / "12" / file).read_bytes() for name in ("whole", "sharded", "resumed")})

@@ -53,7 +53,7 @@ def plan(
 def _plan_stages(path: Path, overrides: Sequence[str], gpu_memory: str | None, as_json: bool) -> None:
     from raytrain.data.estimate import estimate
 
-    def look_at(_: object, spec: "Spec") -> tuple["Spec", tuple["DataEstimate", Outlook]]:
+    def look_at(spec: "Spec") -> tuple["Spec", tuple["DataEstimate", Outlook]]:
         data = estimate(spec)
         return data.spec, (data, _outlook(data.spec, gpu_memory))
 

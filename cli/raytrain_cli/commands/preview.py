@@ -67,7 +67,7 @@ def _preview_stages(path: Path, overrides: Sequence[str], count: int, seconds: f
 
     tokenizers: dict[str, Any] = {}
 
-    def look_at(_: object, spec: "Spec") -> tuple["Spec", Preview]:
+    def look_at(spec: "Spec") -> tuple["Spec", Preview]:
         parent = local.run_with_its_tokenizer(spec)
         name = RunReference.parse(parent).name if parent else None
         if name and name not in tokenizers:

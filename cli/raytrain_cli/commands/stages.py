@@ -20,7 +20,6 @@ from raytrain_cli.views.scores import print_scores
 
 if TYPE_CHECKING:
     from raytrain.control.models.forks import Parent
-    from raytrain.experiments.pipelines import LoadedStage
     from raytrain.spec import Spec
 
 T = TypeVar("T")
@@ -104,7 +103,7 @@ def _wait_for_stages(service: Client, stages: Sequence[StageRun], as_json: bool)
 
 
 def each_training_stage(
-    path: Path, overrides: Sequence[str], look_at: Callable[["LoadedStage", "Spec"], tuple["Spec", T]]
+    path: Path, overrides: Sequence[str], look_at: Callable[["Spec"], tuple["Spec", T]]
 ) -> Iterator[tuple[str, T]]:
     """`look_at` gets each with what follows from the stages before it, and gives the spec as it knows it."""
     from raytrain.control.models.lineage import expected_parent, with_its_parents
@@ -132,5 +131,5 @@ def each_training_stage(
                 spec = with_its_parents(spec, find_parent)
             elif may_name_a_run(spec):
                 spec = parse_spec(client().resolve(spec.to_json()))
-            known[spec.name], seen = look_at(stage, spec)
+            known[spec.name], seen = look_at(spec)
         yield spec.name, seen

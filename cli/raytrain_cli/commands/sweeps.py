@@ -187,9 +187,8 @@ def _sweep_spec(
     from raytrain.client.experiments import members_of
 
     if is_service_down():  # a bad sweep is refused before a service is started for it
-        for _, member in members_of(
-            spec, vary, wanted["seeds"], wanted["budget"], wanted["search_seed"]
-        ).members:
+        planned = members_of(spec, vary, wanted["seeds"], wanted["budget"], wanted["search_seed"])
+        for _, member in planned.members:
             check_files(member)
     service = started_client()
     with upload_progress() as progress:

@@ -72,9 +72,7 @@ def _joined(pieces: list[Piece]) -> Section:
 
 def _text_of(example: Example) -> str:
     """Without roles and weights, so that a chat is a copy of the prompt and completion that it spells."""
-    rejected = example.rejected.messages[example.first_answer :] if example.rejected else []
-    messages = [*example.messages, *rejected]
-    return "\n".join(f"{each['content']}{each.get('tool_calls', '')}" for each in messages)
+    return "\n".join(f"{each['content']}{each.get('tool_calls', '')}" for each in example.all_messages)
 
 
 def folded(text: str) -> bytes:

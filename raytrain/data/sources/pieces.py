@@ -40,6 +40,12 @@ class Example(NamedTuple):
     is_verbatim: bool = False  # Its two texts hold their own marks of turns, so no template applies.
 
     @property
+    def all_messages(self) -> list[Message]:
+        """For a preference, the rejected answer follows the chosen side."""
+        rejected_answer = self.rejected.messages[self.first_answer :] if self.rejected else []
+        return [*self.messages, *rejected_answer]
+
+    @property
     def sides(self) -> list["Example"]:
         """Itself, or the chosen and the rejected side of a preference."""
         return [self._replace(rejected=None), self.rejected] if self.rejected else [self]
@@ -52,8 +58,7 @@ class Example(NamedTuple):
 
     @property
     def words(self) -> str:
-        messages = [*self.messages, *(self.rejected.messages[self.first_answer :] if self.rejected else ())]
-        values = (value for message in messages for key, value in message.items() if key != "role")
+        values = (value for message in self.all_messages for key, value in message.items() if key != "role")
         return "\n".join(map(str, [*values, *(self.tools or [])]))
 
 

@@ -25,9 +25,8 @@ from raytrain.types.runs import Outcome, Slot, Worker
 from raytrain.utils.scratch import scratch_folder
 from raytrain.utils.threads import in_thread
 
-POLL_SECONDS = (
-    1.0  # A rank asks again after this, so that many ranks do not take all of the leader's threads.
-)
+# A rank asks again after this, so that many ranks do not take all of the leader's threads.
+POLL_SECONDS = 1.0
 
 
 class _Rank(NamedTuple):

@@ -35,8 +35,9 @@ def cache_routes(store: Store, index: CacheIndex, control: RunActions) -> APIRou
     def start_build(body: BuildRequest, caller: Who) -> CacheBuild:
         """Tokenize what the spec trains on or, with `whole`, its sources to their ends."""
         spec = control.admitted(parse_submitted_spec(body.spec), caller)
-        for run_id in awaited_runs(spec):
-            raise BadInput(f"its tokenizer comes from run {run_id}, which is not over: wait for it")
+        awaited = awaited_runs(spec)
+        if awaited:
+            raise BadInput(f"its tokenizer comes from run {awaited[0]}, which is not over: wait for it")
         limit = None if caller.is_admin else store.users.account(caller.name or "").policy.max_tokens
         if limit is not None and (body.whole or spec.last_step * spec.tokens_per_step > limit):
             raise OverLimit(caller.name or "", "max-tokens", f"{limit:,}", "this build may take more")
