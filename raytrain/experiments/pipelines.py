@@ -39,7 +39,8 @@ class LoadedStage:
 
 def is_a_pipeline(source: object) -> bool:
     if isinstance(source, str | os.PathLike):
-        return len(read_mappings(Path(source))) > 1
+        # A pipe can be read only once, so it is left to be read as one spec.
+        return Path(source).is_file() and len(read_mappings(Path(source))) > 1
     return isinstance(source, Sequence)
 
 
