@@ -69,9 +69,7 @@ def _require_as_downloaded(path: Path) -> None:
     blob = path.resolve()
     is_named_by_hash = blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name)
     if is_named_by_hash and sha256_of(blob) != blob.name:
-        raise DataError(
-            f"model.from: {path.name} is damaged in the Hub's cache: delete {blob}, and try again"
-        )
+        raise DataError(f"{path.name} is damaged in the Hub's cache: delete {blob}, and try again")
 
 
 def kept_as(name: object) -> str | None:
@@ -82,12 +80,12 @@ def kept_as(name: object) -> str | None:
 
 
 @contextmanager
-def blaming_the_teacher() -> Iterator[None]:
-    """A teacher is read and kept as the model of `model.from` is, whose key the errors name."""
+def blaming(key: str) -> Iterator[None]:
+    """Puts the key of the spec that named a model before each error about that model's files."""
     try:
         yield
     except DataError as error:
-        raise DataError(f"distill.teacher: {str(error).removeprefix('model.from: ')}") from None
+        raise DataError(f"{key}: {error}") from None
 
 
 def stored_id(reference: str) -> str:
@@ -114,7 +112,7 @@ class ModelOrigin:
     def file(self, name: str) -> Path:
         if (path := self._find(name)) is None:
             hint = "; raytrain loads no pickle, so save it as safetensors" if name == WEIGHTS else ""
-            raise DataError(f"model.from: {self.name} has no {name}{hint}")
+            raise DataError(f"{self.name} has no {name}{hint}")
         return path
 
     def config(self) -> dict[str, Any]:
@@ -128,7 +126,8 @@ class ModelOrigin:
         try:
             return Tokenizer.from_str(path.read_text(encoding="utf-8-sig")).get_vocab()
         except Exception as error:  # The tokenizers library raises plain Exception.
-            raise DataError(f"model.from: its tokenizer.json is damaged: {first_words(error, 200)}") from None
+            cause = first_words(error, 200)
+            raise DataError(f"the tokenizer.json of {self.name} is damaged: {cause}") from None
 
     def files(self) -> dict[str, Path]:
         names = [CONFIG, *(["generation_config.json"] if self._find("generation_config.json") else [])]
@@ -137,7 +136,7 @@ class ModelOrigin:
         places = read_object(index).get("weight_map")
         shards = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
         if not shards or any("/" in name or not name.endswith(".safetensors") for name in shards):
-            raise DataError(f"model.from: {WEIGHTS_INDEX} must list safetensors files that lie beside it")
+            raise DataError(f"{WEIGHTS_INDEX} must list safetensors files that lie beside it")
         return {name: self.file(name) for name in (*names, WEIGHTS_INDEX, *shards)}
 
     def _find(self, name: str) -> Path | None:
@@ -155,7 +154,7 @@ class ModelOrigin:
                 return None
             cause = first_words(error, 400)
             raise DataError(
-                f'model.from: "{self.name}" is no folder and no run, and the Hub does not give it: {cause}'
+                f'"{self.name}" is no folder and no run, and the Hub does not give it: {cause}'
             ) from None
 
 
@@ -167,4 +166,4 @@ def read_object(path: Path) -> dict[str, Any]:
             return value
     except (ValueError, RecursionError):
         pass
-    raise DataError(f"model.from: {path.name} is not a JSON object")
+    raise DataError(f"{path.name} is not a JSON object")

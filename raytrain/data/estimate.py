@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrain.data.base_models import ModelOrigin, blaming_the_teacher
+from raytrain.data.base_models import ModelOrigin, blaming
 from raytrain.data.cache.readiness import MAX_QUIET_EPOCHS, repeat_warning
 from raytrain.data.loading.plans import mixture_of
 from raytrain.data.sources.files import compression_of
@@ -56,9 +56,10 @@ class _Look:
 def estimate(spec: Spec) -> DataEstimate:
     spec, warnings = spec.model_copy(deep=True), list[str]()
     if (base := spec.model.base) and not spec.model.is_known:
-        spec = adopt(spec, ModelOrigin(base).config())
+        with blaming("model.from"):
+            spec = adopt(spec, ModelOrigin(base).config())
     if spec.distill and not spec.distill.size and not spec.distill.teacher.startswith(RUN_PREFIX):
-        with blaming_the_teacher():
+        with blaming("distill.teacher"):
             spec = adopt_teacher(spec, ModelOrigin(spec.distill.teacher).config())
     sources = spec.data.sources
     held_out = HeldOutFiles(spec)

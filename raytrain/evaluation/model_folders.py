@@ -3,8 +3,6 @@
 import json
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,22 +16,12 @@ from raytrain.utils.files import link_or_copy
 _KEYS_THAT_LOAD_CODE = re.compile("^_|_implementation$|^auto_map$")
 
 
-@contextmanager
-def outside_a_spec() -> Iterator[None]:
-    """An origin's errors name the key of a spec that it usually stands under."""
-    try:
-        yield
-    except DataError as error:
-        raise DataError(str(error).removeprefix("model.from: ")) from None
-
-
 def copy_model(name: str, origin: ModelOrigin, folder: Path, *, any_family: bool, may_link: bool) -> None:
     """Only its configs, its safetensors and its tokenizer. Weights that can change must not be linked."""
-    with outside_a_spec():
-        for file, path in origin.files().items():
-            copy = link_or_copy if may_link and path.suffix != ".json" else shutil.copyfile
-            copy(path.resolve(), folder / file)
-        config = read_object(folder / CONFIG)
+    for file, path in origin.files().items():
+        copy = link_or_copy if may_link and path.suffix != ".json" else shutil.copyfile
+        copy(path.resolve(), folder / file)
+    config = read_object(folder / CONFIG)
     _check_config(name, config, any_family=any_family)
     safe_config = {key: value for key, value in config.items() if not _KEYS_THAT_LOAD_CODE.search(key)}
     (folder / CONFIG).write_text(json.dumps(safe_config))

@@ -98,9 +98,8 @@ def _turns_in(record: Any, query: str, place: str, corpus: Corpus) -> list[Messa
 
 def _answers_in(record: Any, name: str, place: str, *, are_numbers: bool) -> list[str]:
     value = value_in(record, name, place)
-    if (
-        isinstance(value, list) and is_chat(value) and len(value) == 1
-    ):  # as in TRL's conversational completions
+    # TRL's conversational completions are a list of one message.
+    if isinstance(value, list) and is_chat(value) and len(value) == 1:
         value = value[0].get("content")
     # A table's cell holds a list as text. Under any other name, such a text is the answer itself.
     values = from_a_cell(value) if name.lower() == "answers" else value

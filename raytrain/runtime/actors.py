@@ -106,11 +106,8 @@ class ServiceActor:
                 if is_disk_full(error.cause):
                     raise ServiceDiskFull(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
                 raise error.cause from None
-            except (
-                RayActorError,
-                OutOfMemoryError,
-                ValueError,
-            ):  # It died, or its successor has no name yet.
+            except (RayActorError, OutOfMemoryError, ValueError):
+                # The actor died, or its successor has no name yet.
                 self._handle = None
                 if time.monotonic() > deadline:
                     raise ConnectionError(

@@ -58,9 +58,8 @@ class Recorder:
         while True:
             heartbeat.beat()
             time.sleep(NOTICE_SECONDS)
-            with suppress(
-                sqlite3.OperationalError
-            ):  # A full disk must not end the actor that runs report to.
+            # A full disk must not end the actor that runs report to.
+            with suppress(sqlite3.OperationalError):
                 send_due_notices(self._home, self._store, time.time(), heartbeat.beat)
 
     def ping(self) -> None:

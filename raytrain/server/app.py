@@ -10,8 +10,8 @@ from starlette.exceptions import HTTPException
 from raytrain.control.experiments.command_sweeps import CommandSweepActions
 from raytrain.control.experiments.sweeps import SweepActions
 from raytrain.control.models.generation import InferenceProcess
-from raytrain.control.runs.actions import RunActions
 from raytrain.control.runs.keepers import CommandActions
+from raytrain.control.runs.submissions import Submissions
 from raytrain.control.upkeep.health import health_of_loops
 from raytrain.data.cache.index import CacheIndex
 from raytrain.errors import RaytrainError
@@ -71,24 +71,24 @@ def create_app(home: Home) -> FastAPI:
     )
     tickets = Tickets()
     callers = Callers(home, store)
-    control = RunActions(home, store)
-    sweeping = SweepActions(home, store, control)
+    submissions = Submissions(home, store)
+    sweeping = SweepActions(home, store, submissions)
     app.state.home = home
     app.state.store, app.state.talker = store, (talker := InferenceProcess(home, store))
     for router in (
         notebook_routes(home, store),
-        run_routes(home, store, control),
+        run_routes(home, store, submissions),
         command_routes(home, store, CommandActions(home, store)),
         model_routes(home, store),
-        evaluation_routes(store, control),
+        evaluation_routes(store, submissions),
         talking := talking_routes(store, talker),
-        insight_routes(home, store, control),
+        insight_routes(home, store, submissions),
         sweep_routes(store, sweeping, CommandSweepActions(home, store)),
         pipeline_routes(sweeping.pipelines),
-        draft_routes(home, store, control, sweeping),
+        draft_routes(home, store, submissions, sweeping),
         compare_routes(store),
         upload_routes(home, store),
-        cache_routes(store, index, control),
+        cache_routes(store, index, submissions),
         cluster_routes(home, store, index),
         user_routes(home, store),
         joining_routes(home, store, openid := OpenId(home)),

@@ -91,8 +91,11 @@ class Attempts:
     def __init__(
         self, db: Database, runs: Runs, history: History, curves: Curves, counters: Counters
     ) -> None:
-        self._db, self._runs, self._history = db, runs, history
-        self._curves, self._counters = curves, counters
+        self._db = db
+        self._runs = runs
+        self._history = history
+        self._curves = curves
+        self._counters = counters
 
     def start(
         self,

@@ -20,9 +20,8 @@ class Origin:
     commit: str | None = None  # of the git repository that held its spec
     is_dirty: bool | None = None  # a tracked file differed from that commit
     rerun_of: str | None = None
-    parent_scoring: list[str] = field(
-        default_factory=list
-    )  # what a fork's parent was validated and tested on
+    # What a fork's parent was validated and tested on.
+    parent_scoring: list[str] = field(default_factory=list)
     stage_key: str | None = None  # A later submit of its pipeline finds it by this.
 
 

@@ -38,9 +38,8 @@ class Database:
         if not hasattr(self._local, "connection"):
             opened = sqlite3.connect(self.path, timeout=BUSY_SECONDS, isolation_level=None)
             opened.row_factory = sqlite3.Row
-            opened.create_function(
-                "casefold", 1, str.casefold, deterministic=True
-            )  # lower() knows only ASCII
+            # SQLite's own lower() knows only ASCII.
+            opened.create_function("casefold", 1, str.casefold, deterministic=True)
             opened.execute("PRAGMA foreign_keys = ON")
             self._local.connection = opened
         connection: sqlite3.Connection = self._local.connection

@@ -10,11 +10,11 @@ from raytrain.control.assignments import Ending, Launch
 from raytrain.control.isolation import Isolation
 from raytrain.control.kinds import KINDS, kind_of
 from raytrain.control.kinds.base import Kind
-from raytrain.control.runs.actions import RunActions
 from raytrain.control.runs.endings import end_attempt
 from raytrain.control.runs.preparation import Preparation
 from raytrain.control.runs.snapshots import snapshot_of
 from raytrain.control.runs.stop_conditions import StopConditions
+from raytrain.control.runs.submissions import Submissions
 from raytrain.control.runs.tensorboard import TensorBoardWriter
 from raytrain.scheduling import plan
 from raytrain.scheduling.snapshot import Node
@@ -35,7 +35,7 @@ def job(home, store, monkeypatch):
     monkeypatch.setitem(KINDS, "counting", Counting())
     spec = {"name": "count", "priority": "normal", "to": 50}
     size = JobSize(spec, 0, 50, 0, 0, Demand(cpus=1), last_step=50, max_seconds=600)
-    return RunActions(home, store).enqueue("counting", size, "alice", Caller("alice", Role.MEMBER))
+    return Submissions(home, store).enqueue("counting", size, "alice", Caller("alice", Role.MEMBER))
 
 
 def started(home, store):

@@ -37,7 +37,7 @@ def old_store(old_home):
 @pytest.fixture
 def old_api(old_home, old_store, monkeypatch):
     # Its specs name files by where the home was when it was made.
-    monkeypatch.setattr("raytrain.control.runs.actions.check_local_files", lambda *_: None)
+    monkeypatch.setattr("raytrain.control.runs.submissions.check_local_files", lambda *_: None)
     return api_of(old_home)
 
 

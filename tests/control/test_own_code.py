@@ -7,9 +7,9 @@ import pytest
 
 from raytrain.artifacts.code import keep_code
 from raytrain.control.models.generation import InferenceProcess
-from raytrain.control.runs.actions import RunActions
 from raytrain.control.runs.own_code import stored_sources
 from raytrain.control.runs.previews import preview_for
+from raytrain.control.runs.submissions import Submissions
 from raytrain.control.specs import spec_of
 from raytrain.errors import Forbidden, SpecError
 from raytrain.home import Home
@@ -51,7 +51,7 @@ def tune(home, store, tmp_path):
             (tmp_path / "code" / name).write_bytes(source)
         values = {"model": {"from": "whole"}, "data": {"sources": [str(corpus)]}, "train": {"steps": 1}}
         spec = load_spec(values, [each.format(tmp_path / "code") for each in overrides]).spec
-        return RunActions(home, store).admitted(spec, caller)
+        return Submissions(home, store).admitted(spec, caller)
 
     return admitted
 

@@ -22,6 +22,12 @@ from tests.support.service import eventually
 from tests.support.serving import served
 
 
+def wait_for_uploads(but=()):
+    for thread in set(threading.enumerate()) - set(but):
+        if "_publish" in thread.name:
+            thread.join(30)
+
+
 @pytest.fixture
 def hub(monkeypatch):
     with HubForUploads() as server:
@@ -34,6 +40,8 @@ def hub(monkeypatch):
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         yield server
         server.go_on.set()
+        # An upload that lost its Hub would close the session that the Hub's client shares with the next test.
+        wait_for_uploads()
         server.shutdown()
 
 
@@ -92,9 +100,7 @@ def carry_out(home, store):
     """Uploads whatever is due, to its end."""
     before = set(threading.enumerate())
     publishing.Publisher(home, store).advance()
-    for thread in set(threading.enumerate()) - before:
-        if "_publish" in thread.name:
-            thread.join(30)
+    wait_for_uploads(but=before)
 
 
 @pytest.fixture(params=["the service", "a client"])

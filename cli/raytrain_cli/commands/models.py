@@ -166,10 +166,9 @@ def _put_model(found: RunDetail | str, at: int | Literal["best"] | None, folder:
     """Returns its step, if it is a run's. No other model's code is taken."""
     if isinstance(found, str):
         from raytrain.data.base_models import ModelOrigin
-        from raytrain.evaluation.model_folders import copy_model, outside_a_spec
+        from raytrain.evaluation.model_folders import copy_model
 
-        with outside_a_spec():
-            origin = ModelOrigin.pinned(found)
+        origin = ModelOrigin.pinned(found)
         copy_model(found, origin, folder, any_family=True, may_link=True)
         return None
     step = client().export(found.id, folder, step=at)

@@ -56,8 +56,7 @@ class CommandSweepActions:
     def submit(self, sweep: CommandSweep, caller: Caller, request: RequestKey | None) -> str:
         store = self._store
         sizes = self._sizes(sweep, caller)
-        admission = Admission(self._home, store, sweep.owner, caller)
-        admission.measure()
+        admission = Admission.measured(self._home, store, sweep.owner, caller)
         with store.transaction():
             existing = store.sweeps.made_by(request)
             if existing:

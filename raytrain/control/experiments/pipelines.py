@@ -9,8 +9,8 @@ from typing import Any
 from raytrain.control.experiments.stage_reuse import earlier_run_of, stage_key
 from raytrain.control.models.publishing import publish_as_specified
 from raytrain.control.runs import dependencies
-from raytrain.control.runs.actions import RunActions
 from raytrain.control.runs.admission import Admission
+from raytrain.control.runs.submissions import Submissions
 from raytrain.errors import SpecError
 from raytrain.experiments.pipelines import StageSpec, blaming_stage, order_of, parse_stage, stages_named
 from raytrain.home import Home
@@ -52,10 +52,10 @@ class PlannedPipeline:
 
 
 class PipelineActions:
-    def __init__(self, home: Home, store: Store, runs: RunActions) -> None:
+    def __init__(self, home: Home, store: Store, submissions: Submissions) -> None:
         self._home = home
         self._store = store
-        self._runs = runs
+        self._submissions = submissions
         self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def lock_of(self, owner: str) -> threading.Lock:
@@ -73,10 +73,9 @@ class PipelineActions:
         at: float | None = None,
     ) -> list[PlannedStage]:
         earlier_runs = dependencies.resolve(self._store, after, caller)
-        admission = Admission(self._home, self._store, owner, caller)
         with self.lock_of(owner):
             pipeline = self.plan(given, owner, caller, has_files=not after, may_publish=bool(hub_token))
-            admission.measure()
+            admission = Admission.measured(self._home, self._store, owner, caller)
             with self._store.transaction():
                 new = [stage for stage in pipeline.stages if stage.size]
                 if new:
@@ -125,18 +124,19 @@ class PipelineActions:
         planned = pipeline.new_specs
         spec: StageSpec
         if isinstance(given, Spec):
-            spec = self._runs.admitted(
+            spec = self._submissions.admitted(
                 given.model_copy(deep=True), caller, has_files=has_files, planned=planned
             )
         else:
-            spec = self._runs.admitted_evaluation(given, caller, has_files=has_files, planned=planned)
+            spec = self._submissions.admitted_evaluation(given, caller, has_files=has_files, planned=planned)
         key = stage_key(self._home, self._store, given, spec, caller) if has_files else None
         earlier = key and earlier_run_of(self._home, self._store, spec, key, owner, caller)
         if earlier:
             return PlannedStage(earlier, spec, written, key, size=None)
         if isinstance(spec, Spec):
-            self._runs.lineage.verify_parent_checkpoint(spec)
-        return PlannedStage(self._store.runs.new_id(), spec, written, key, self._runs.size_of(spec, planned))
+            self._submissions.lineage.verify_parent_checkpoint(spec)
+        size = self._submissions.size_of(spec, planned)
+        return PlannedStage(self._store.runs.new_id(), spec, written, key, size)
 
     def create(
         self,
@@ -151,7 +151,7 @@ class PipelineActions:
         for stage in pipeline.stages:
             if stage.size:
                 its_origin = replace(origin, stage_key=stage.key)
-                self._runs.create(
+                self._submissions.create(
                     stage.spec,
                     stage.written,
                     stage.size,

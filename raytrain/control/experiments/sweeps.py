@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from raytrain.control.experiments.comparisons import trials_of
 from raytrain.control.experiments.pipelines import PipelineActions, PlannedPipeline, PlannedStage
 from raytrain.control.fitting.estimates import Timing, outlook
-from raytrain.control.runs.actions import RunActions
 from raytrain.control.runs.admission import Admission
 from raytrain.control.runs.overview import summary_of
+from raytrain.control.runs.submissions import Submissions
 from raytrain.control.specs import spec_of
 from raytrain.custom_metrics import NAME as OWN_METRIC_NAME
 from raytrain.errors import BadInput, Problem, SpecError
@@ -67,11 +67,11 @@ class _Ranking(NamedTuple):
 
 
 class SweepActions:
-    def __init__(self, home: Home, store: Store, runs: RunActions) -> None:
+    def __init__(self, home: Home, store: Store, submissions: Submissions) -> None:
         self._home = home
         self._store = store
-        self._runs = runs
-        self.pipelines = PipelineActions(home, store, runs)
+        self._submissions = submissions
+        self.pipelines = PipelineActions(home, store, submissions)
 
     def plan_members(
         self,
@@ -96,10 +96,10 @@ class SweepActions:
             try:
                 given = parse_submitted_spec(values)
                 earlier.name_by_id(given)
-                spec = self._runs.admitted(given, caller, planned=earlier.new_specs)
+                spec = self._submissions.admitted(given, caller, planned=earlier.new_specs)
                 _check_member(spec, halving, metric)
-                self._runs.lineage.verify_parent_checkpoint(spec)
-                size = self._runs.size_of(spec, earlier.new_specs)
+                self._submissions.lineage.verify_parent_checkpoint(spec)
+                size = self._submissions.size_of(spec, earlier.new_specs)
             except SpecError as error:
                 raise _for_member(error, overrides) from None
             planned.append(PlannedMember(overrides, written, spec, size))
@@ -126,7 +126,7 @@ class SweepActions:
 
     def _estimate_seconds(self, lengths: Sequence[tuple[Spec, int]]) -> float | None:
         """Returns None unless the speed of every member has been measured on this cluster."""
-        machines = self._runs.machines()
+        machines = self._submissions.machines()
         speeds = Timing(self._store).speeds
         estimates = [
             (outlook(spec, machines, speeds), steps / spec.last_step if spec.has_a_last_step else 1.0)
@@ -158,8 +158,7 @@ class SweepActions:
             *members,
         ]
         sweeps = self._store.sweeps
-        admission = Admission(self._home, self._store, owner, caller)
-        admission.measure()
+        admission = Admission.measured(self._home, self._store, owner, caller)
         with self._store.transaction():
             existing = sweeps.made_by(request)
             if existing:
@@ -182,7 +181,7 @@ class SweepActions:
 
     def _create_run(self, member: PlannedMember, owner: str, caller: Caller, origin: Origin | None) -> str:
         origin = replace(origin or Origin(), overrides=as_overrides(member.overrides))
-        return self._runs.create(
+        return self._submissions.create(
             member.spec, member.written, member.size, owner, caller, request=None, origin=origin
         )
 

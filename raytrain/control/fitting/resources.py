@@ -11,7 +11,7 @@ from functools import partial
 
 from raytrain.control.fitting.gpus import fit_to_gpus, suitable
 from raytrain.control.specs import submitted_spec_of
-from raytrain.errors import SpecError
+from raytrain.errors import ServiceUnreachable, SpecError
 from raytrain.scheduling.estimates import Speeds, Work
 from raytrain.spec import Spec, cost
 from raytrain.spec.step_plans import shape_of
@@ -87,6 +87,13 @@ def _takes_a_gpu(spec: Spec, machines: Sequence[MachineType]) -> bool:
     if spec.resources.gpu != "auto":
         return spec.resources.gpu != 0
     return bool(spec.resources.gpu_type) or any(machine.gpus for machine in machines)
+
+
+def known_cluster(store: Store) -> ClusterView:
+    view = store.cluster.view()
+    if view is None:
+        raise ServiceUnreachable("the service has not seen its cluster yet; try again in a moment")
+    return view
 
 
 def admitted_machines(store: Store, run_id: str) -> list[MachineType]:

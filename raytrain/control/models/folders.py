@@ -15,7 +15,7 @@ from raytrain.data.loading.plans import DataPlan
 from raytrain.data.sources.recipes import digest_of
 from raytrain.data.tokenizers.store import stage_tokenizer
 from raytrain.errors import BadInput, DataError
-from raytrain.evaluation.model_folders import copy_model, outside_a_spec
+from raytrain.evaluation.model_folders import copy_model
 from raytrain.home import Home
 from raytrain.store import Store
 from raytrain.types.scores import PinnedModel
@@ -50,8 +50,7 @@ def link_run(home: Home, store: Store, run_id: str, step: int, folder: Path) -> 
 def copy_origin(name: str, folder: Path, *, is_trusted: bool) -> PinnedModel:
     """Copies a model from a folder or the Hub. Only the Hub's weights are linked, since they never change."""
     folder.mkdir(parents=True)
-    with outside_a_spec():
-        origin = ModelOrigin.pinned(name)
+    origin = ModelOrigin.pinned(name)
     copy_model(
         name, origin, folder, any_family=is_trusted or not origin.is_local, may_link=not origin.is_local
     )
@@ -63,9 +62,8 @@ def fetch_origin(name: str) -> tuple[PinnedModel, Path]:
 
     This is asked for each prompt, so the digest is of the files' sizes and times, not of their content.
     """
-    with outside_a_spec():
-        origin = ModelOrigin.pinned(name)
-        files = origin.files()
+    origin = ModelOrigin.pinned(name)
+    files = origin.files()
     if not origin.is_local:
         _fetch_tokenizer(origin)
     source = files[CONFIG].parent

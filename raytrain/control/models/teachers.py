@@ -6,7 +6,7 @@ from typing import NamedTuple
 from raytrain.archive.fetching import Fetcher
 from raytrain.control.models.lineage import Planned
 from raytrain.control.specs import spec_of
-from raytrain.data.base_models import ModelOrigin, blaming_the_teacher
+from raytrain.data.base_models import ModelOrigin, blaming
 from raytrain.data.loading.plans import DataPlan
 from raytrain.data.tokenizers.choice import require_teachers_ids
 from raytrain.data.tokenizers.store import STORED_PREFIX, TokenizerStore, bytes_tokenizer
@@ -38,7 +38,7 @@ class Teachers:
         if not spec.distill or spec.distill.teacher.startswith(STORED_PREFIX):
             return spec
         teacher = spec.distill.teacher
-        with blaming_the_teacher():
+        with blaming("distill.teacher"):
             theirs = self._of_a_model(teacher)
             if not teacher.startswith(RUN_PREFIX):
                 spec = adopt_teacher(spec, ModelOrigin(teacher).config())

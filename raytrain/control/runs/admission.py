@@ -19,9 +19,12 @@ class Admission:
         self._caller = caller
         self._quotas = Quotas(home, store, owner)
 
-    def measure(self) -> None:
-        """Measures the owner's storage. Call it first, so that no check reads the disk in a transaction."""
-        self._quotas.stored_bytes()
+    @classmethod
+    def measured(cls, home: Home, store: Store, owner: str, caller: Caller) -> "Admission":
+        """Measures the owner's storage now, so that no check reads the disk in a transaction."""
+        admission = cls(home, store, owner, caller)
+        admission._quotas.stored_bytes()
+        return admission
 
     def check_new(self, sizes: Sequence[JobSize], priorities: Sequence[str]) -> None:
         self._check_quotas(sizes)

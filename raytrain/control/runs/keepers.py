@@ -8,11 +8,12 @@ from pathlib import Path
 
 from raytrain.control.accounts.quotas import Quotas, bundle_folders
 from raytrain.control.assignments import Ending
+from raytrain.control.fitting.resources import known_cluster
 from raytrain.control.kinds.command import CommandSpec, command_of, not_a_node, require_trust, size_of
 from raytrain.control.runs import dependencies
 from raytrain.control.runs.admission import Admission
 from raytrain.control.runs.endings import record_ending
-from raytrain.errors import BadInput, ServiceUnreachable
+from raytrain.errors import BadInput
 from raytrain.home import Home
 from raytrain.store import Store
 from raytrain.store.attempts import OpenAttempt
@@ -62,8 +63,7 @@ class CommandActions:
         store = self._store
         request = RequestKey.of(f"{owner}/{request_key}", spec.model_dump()) if request_key else None
         size = self.checked_size(kind, spec, keeper, owner, caller)
-        admission = Admission(self._home, store, owner, caller)
-        admission.measure()
+        admission = Admission.measured(self._home, store, owner, caller)
 
         with store.transaction():
             existing = store.runs.made_by(request)
@@ -85,9 +85,7 @@ class CommandActions:
         self._check_placement(kind, spec, keeper, caller)
         if keeper:  # Ray knows a renamed machine by its old name, until Ray is started again there.
             spec.host = store.keepers.node_names().get(keeper.space, spec.host)
-        view = store.cluster.view()
-        if view is None:
-            raise ServiceUnreachable("the service has not seen its cluster yet; try again in a moment")
+        view = known_cluster(store)
         spec.time = spec.time or min(store.cluster.settings().default_time_seconds, quotas.max_seconds)
         quotas.check_time(spec.time)
         return size_of(spec, view)

@@ -10,7 +10,7 @@ from raytrain.data.base_models import (
     CONFIG,
     BaseModels,
     ModelOrigin,
-    blaming_the_teacher,
+    blaming,
     read_object,
     stored_id,
 )
@@ -95,11 +95,12 @@ class Pinner:
         base = None
         if spec.model.base:
             doing("fetching the model that it starts from")
-            spec, base = self._base_model(spec, spec.model.base)
+            with blaming("model.from"):
+                spec, base = self._base_model(spec, spec.model.base)
         teacher = None
         if spec.distill:
             doing("fetching its teacher")
-            with blaming_the_teacher():
+            with blaming("distill.teacher"):
                 spec, teacher = self._teacher(spec, spec.distill.teacher)
 
         doing("reading its sources")
@@ -307,7 +308,7 @@ class Pinner:
     def _stored_config(self, name: str) -> dict[str, Any]:
         path = self._bases.folder(stored_id(name)) / CONFIG
         if not path.exists():
-            raise DataError(f"model.from: this service no longer has {name}")
+            raise DataError(f"this service no longer has {name}")
         return read_object(path)
 
     def _copy_of(self, origin: ModelOrigin) -> str:

@@ -52,9 +52,8 @@ class Assumptions:
 
 @dataclass
 class ReplayResult:
-    waits: dict[str, float] = field(
-        default_factory=dict
-    )  # each run's time in the queue, after preemption too
+    # Each run's time in the queue, after preemption too.
+    waits: dict[str, float] = field(default_factory=dict)
     ended_at: dict[str, float] = field(default_factory=dict)
     resizes: Counter[str] = field(default_factory=Counter)
     preemptions: int = 0

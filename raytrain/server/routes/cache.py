@@ -6,8 +6,8 @@ from fastapi import APIRouter
 
 from raytrain.control.accounts.quotas import OverLimit
 from raytrain.control.models.lineage import awaited_runs
-from raytrain.control.runs.actions import RunActions
 from raytrain.control.runs.overview import cache_entries
+from raytrain.control.runs.submissions import Submissions
 from raytrain.data.cache.index import CacheIndex
 from raytrain.errors import BadInput, NotFound
 from raytrain.server.auth.access import ADMIN, MEMBER, Seen, Who
@@ -23,7 +23,7 @@ class BuildRequest(Body):
     whole: bool = False
 
 
-def cache_routes(store: Store, index: CacheIndex, control: RunActions) -> APIRouter:
+def cache_routes(store: Store, index: CacheIndex, submissions: Submissions) -> APIRouter:
     router = APIRouter(prefix="/cache", tags=["cache"])
 
     @router.get("", **MEMBER)
@@ -34,7 +34,7 @@ def cache_routes(store: Store, index: CacheIndex, control: RunActions) -> APIRou
     @router.post("/builds", status_code=201, **MEMBER)
     def start_build(body: BuildRequest, caller: Who) -> CacheBuild:
         """Tokenize what the spec trains on or, with `whole`, its sources to their ends."""
-        spec = control.admitted(parse_submitted_spec(body.spec), caller)
+        spec = submissions.admitted(parse_submitted_spec(body.spec), caller)
         awaited = awaited_runs(spec)
         if awaited:
             raise BadInput(f"its tokenizer comes from run {awaited[0]}, which is not over: wait for it")

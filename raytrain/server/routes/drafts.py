@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 from raytrain.control.accounts.privacy import Viewer
 from raytrain.control.experiments import drafts
 from raytrain.control.experiments.sweeps import SweepActions
-from raytrain.control.runs.actions import RunActions
+from raytrain.control.runs.submissions import Submissions
 from raytrain.experiments.searching import MAX_MEMBERS
 from raytrain.home import Home
 from raytrain.server.auth.access import MEMBER, Seen, Who
@@ -64,7 +64,7 @@ class DraftSubmission(RunDraft, Owned):
     origin: ClientProvenance = Field(default_factory=ClientProvenance)
 
 
-def draft_routes(home: Home, store: Store, control: RunActions, sweeping: SweepActions) -> APIRouter:
+def draft_routes(home: Home, store: Store, submissions: Submissions, sweeping: SweepActions) -> APIRouter:
     router = APIRouter(tags=["runs"])
 
     def template_for(body: RunDraft, seen: Viewer) -> drafts.Template:
@@ -107,7 +107,7 @@ def draft_routes(home: Home, store: Store, control: RunActions, sweeping: SweepA
 
         if len(runs) == 1:
             origin = replace(origin, rerun_of=template.rerun_of)
-            run_id = control.submit(
+            run_id = submissions.submit(
                 runs[0].spec, owner, idempotency_key, caller, body.hub_token, runs[0].written, origin=origin
             )
             return Submitted(run=seen.detail(run_id))

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from raytrain.control.models.scores import scores_of
 from raytrain.control.models.written_answers import answers_of, chosen_score
-from raytrain.control.runs.actions import RunActions
+from raytrain.control.runs.submissions import Submissions
 from raytrain.evaluation.tasks import MAX_ITEMS
 from raytrain.server.auth.access import MEMBER, OWNER, RunId, Seen, Who
 from raytrain.server.routes.commands import After
@@ -24,7 +24,7 @@ class NewEvaluation(Owned):
     after: After = Field(default_factory=list)
 
 
-def evaluation_routes(store: Store, control: RunActions) -> APIRouter:
+def evaluation_routes(store: Store, submissions: Submissions) -> APIRouter:
     router = APIRouter(tags=["models"])
 
     @router.post("/evaluations", status_code=201, **MEMBER)
@@ -34,7 +34,7 @@ def evaluation_routes(store: Store, control: RunActions) -> APIRouter:
         idempotency_key: Annotated[str | None, Header(max_length=200)] = None,
     ) -> RunDetail:
         owner = body.owner_for(caller)
-        return store.views.detail(control.evaluate(body.spec, owner, idempotency_key, caller, body.after))
+        return store.views.detail(submissions.evaluate(body.spec, owner, idempotency_key, caller, body.after))
 
     @router.get("/runs/{run}/scores", **MEMBER)
     def scores(run_id: RunId, seen: Seen) -> Scores:

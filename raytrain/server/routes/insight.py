@@ -9,8 +9,8 @@ from raytrain.control.accounts.privacy import Viewer
 from raytrain.control.accounts.quotas import OverLimit, Quotas
 from raytrain.control.fitting.estimates import Timing, outlook, with_its_time_settled
 from raytrain.control.fitting.resources import job_size
-from raytrain.control.runs.actions import RunActions
 from raytrain.control.runs.previews import preview_for
+from raytrain.control.runs.submissions import Submissions
 from raytrain.control.upkeep.health import health_of_loops, warnings_about
 from raytrain.data.estimate import SourceEstimate, estimate
 from raytrain.diagnose.native_runs import trail_of
@@ -50,7 +50,7 @@ class Cost:
     warnings: list[str]
 
 
-def insight_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
+def insight_routes(home: Home, store: Store, submissions: Submissions) -> APIRouter:
     router = APIRouter(tags=["runs"])
 
     def look_at(run_id: str, seen: Viewer) -> Insight:
@@ -100,13 +100,13 @@ def insight_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
     @router.post("/plan", **MEMBER)
     def plan(body: Draft, caller: Who) -> Cost:
         """What the spec would cost on this cluster. Nothing is queued."""
-        spec = control.lineage.expected(control.admitted(parse_submitted_spec(body.spec), caller))
+        spec = submissions.lineage.expected(submissions.admitted(parse_submitted_spec(body.spec), caller))
         data = estimate(spec)
         speeds = Timing(store).speeds
         size = job_size(
-            with_its_time_settled(data.spec, control.machines()), control.machines(), speeds=speeds
+            with_its_time_settled(data.spec, submissions.machines()), submissions.machines(), speeds=speeds
         )
-        ahead = outlook(data.spec, control.machines(), speeds)
+        ahead = outlook(data.spec, submissions.machines(), speeds)
         cut = cut_before_its_decay(data.spec, ahead.tokens_per_second)
         return Cost(
             parameters=size.parameters,
@@ -132,12 +132,12 @@ def insight_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
         spec = parse_submitted_spec(body.spec)
         if not spec.model.is_known:
             raise BadInput("the shape of model.from is not known yet")
-        return outlook(spec, control.machines(), Timing(store).speeds)
+        return outlook(spec, submissions.machines(), Timing(store).speeds)
 
     @router.post("/plan/spec", **MEMBER)
     def plan_spec(body: Draft, caller: Who) -> dict[str, Any]:
         """The spec with what follows from the runs that it names."""
-        spec = control.lineage.expected(control.lineage.resolved(parse_submitted_spec(body.spec), caller))
-        return without_preparation_key(spec.to_json())
+        spec = submissions.lineage.resolved(parse_submitted_spec(body.spec), caller)
+        return without_preparation_key(submissions.lineage.expected(spec).to_json())
 
     return router

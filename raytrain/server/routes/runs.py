@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from raytrain.control.runs.actions import RunActions
 from raytrain.control.runs.overview import RECENT_RUNS
 from raytrain.control.runs.removals import remove_run
+from raytrain.control.runs.submissions import Submissions
 from raytrain.home import Home
 from raytrain.metrics import Record
 from raytrain.server.auth.access import MEMBER, OWNER, VIEWER, RunId, Seen, Who
@@ -55,7 +56,8 @@ class NewPriority(Body):
     priority: Priority
 
 
-def run_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
+def run_routes(home: Home, store: Store, submissions: Submissions) -> APIRouter:
+    actions = RunActions(home, store)
     router, views = APIRouter(prefix="/runs", tags=["runs"]), store.views
 
     @router.post("", status_code=201, **MEMBER)
@@ -67,7 +69,7 @@ def run_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
     ) -> RunDetail:
         """Requests with the same Idempotency-Key make one run."""
         return seen.detail(
-            control.submit(
+            submissions.submit(
                 body.spec,
                 body.owner_for(caller),
                 idempotency_key,
@@ -118,13 +120,13 @@ def run_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
     @router.post("/{run}/cancel", **OWNER)
     def cancel(run_id: RunId, unless_running: bool = False) -> Run:
         """`unless_running` spares a run that has started since its user saw it wait."""
-        control.cancel(run_id, unless_running=unless_running)
+        actions.cancel(run_id, unless_running=unless_running)
         return views.get(run_id)
 
     @router.post("/{run}/stop", **OWNER)
     def stop(run_id: RunId) -> Run:
         """A worker scores and saves it, and it ends as `stopped`. One that waits at step 0 is cancelled."""
-        control.stop(run_id)
+        actions.stop(run_id)
         return views.get(run_id)
 
     @router.delete("/{run}", **OWNER)
@@ -138,34 +140,34 @@ def run_routes(home: Home, store: Store, control: RunActions) -> APIRouter:
     @router.post("/{run}/pause", **OWNER)
     def pause(run_id: RunId) -> Run:
         """A running run stays running until its checkpoint is written."""
-        control.pause(run_id)
+        actions.pause(run_id)
         return views.get(run_id)
 
     @router.post("/{run}/resume", **OWNER)
     def resume(run_id: RunId, caller: Who, body: Resumption | None = None) -> Run:
-        control.resume(run_id, caller, body.workers if body else None)
+        actions.resume(run_id, caller, body.workers if body else None)
         return views.get(run_id)
 
     @router.post("/{run}/retry", **OWNER)
     def retry(run_id: RunId, caller: Who, body: Retry | None = None) -> Run:
-        control.retry(run_id, caller, converted(body.keeper, Keeper) if body and body.keeper else None)
+        actions.retry(run_id, caller, converted(body.keeper, Keeper) if body and body.keeper else None)
         return views.get(run_id)
 
     @router.post("/{run}/restart", **OWNER)
     def restart(run_id: RunId, caller: Who) -> Run:
         """From its newest checkpoint, without writing another."""
-        control.restart(run_id, caller)
+        actions.restart(run_id, caller)
         return views.get(run_id)
 
     @router.post("/{run}/sample", **OWNER)
     def ask_for_a_sample(run_id: RunId) -> Run:
         """A running run adds one to its samples, after its next step."""
-        control.ask_for_a_sample(run_id)
+        actions.ask_for_a_sample(run_id)
         return views.get(run_id)
 
     @router.post("/{run}/priority", **OWNER)
     def set_priority(run_id: RunId, body: NewPriority, caller: Who) -> Run:
-        control.set_priority(run_id, body.priority, caller)
+        actions.set_priority(run_id, body.priority, caller)
         return views.get(run_id)
 
     @router.get("/{run}", **MEMBER)

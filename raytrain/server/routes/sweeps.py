@@ -38,9 +38,8 @@ class NewMember(Body):
 class NewSweep(Owned):
     name: Name
     members: Annotated[list[NewMember], Field(min_length=1, max_length=MAX_MEMBERS)]
-    stages: Annotated[list[NewStage], Field(max_length=MAX_STAGES)] = Field(
-        default_factory=list
-    )  # they share
+    # The earlier stages, which the members share.
+    stages: Annotated[list[NewStage], Field(max_length=MAX_STAGES)] = Field(default_factory=list)
     halving: bool = False
     at: StartAt | None = None  # It does not start before this, in seconds since 1970.
     metric: Name | None = None

@@ -16,7 +16,7 @@ from raytrain.spec.cost import kv_cache_budget
 from raytrain.training.inference.kv_cache import in_place_cache
 from raytrain.training.inference.likelihoods import BATCH_TOKENS, BATCH_TOKENS_WITH_LOGITS
 from raytrain.training.models.custom_code import CustomModel, inner_of
-from raytrain.training.models.exported import cache_argument_of, has_plain_head, is_right_with_a_cache
+from raytrain.training.models.exported import cache_argument_of, is_a_known_family, is_right_with_a_cache
 
 MAX_ROWS = 256
 PARTS_OF_A_PROMPT = 6  # More would compute less padding, but each reads all the weights.
@@ -46,7 +46,7 @@ class Decoder(ABC):
 
 
 def decoder_for(model: Any) -> Decoder:
-    if has_plain_head(model):
+    if is_a_known_family(model):
         return _KnownFamily(model)
     has_a_cache = is_right_with_a_cache(model) if isinstance(model, CustomModel) else cache_argument_of(model)
     return _AnyWithACache(model) if has_a_cache else _WithoutACache(model)
@@ -154,9 +154,9 @@ class _KnownFamily(_WithACache):
         prompts = [request.ids for request in batch]
         # A sliding window goes by the column, so there no padding may lie between two tokens.
         shared = 0 if getattr(self._model.config, "sliding_window", None) else _shared_length(prompts)
-        rows = 1 if shared else len(batch)
-        self._cache = in_place_cache(self._model.config.num_hidden_layers, rows)
-        self._is_token = torch.ones(rows, 0, dtype=torch.bool, device=self._device)
+        columns = len(prompts[0]) + max(request.max_tokens for request in batch)
+        self._cache = in_place_cache(self._model.config.num_hidden_layers, len(batch), columns)
+        self._is_token = torch.ones(1 if shared else len(batch), 0, dtype=torch.bool, device=self._device)
         if shared:
             self._read([prompts[0][:shared]])
             self._select(self._tensor([0] * len(batch)))

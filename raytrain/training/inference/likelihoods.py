@@ -9,7 +9,7 @@ from torch import Tensor
 
 from raytrain.evaluation.encoding import Array, Tree
 from raytrain.training.devices import INFERENCE_LOCK, sent_to
-from raytrain.training.models.exported import autocast_for, has_plain_head
+from raytrain.training.models.exported import autocast_for, is_a_known_family
 
 BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
 BATCH_TOKENS_WITH_LOGITS = 512  # for a model that gives those of every position
@@ -20,7 +20,7 @@ MAX_LOGITS = {"cpu": 2**22, "cuda": 2**26}  # at once
 def totals_of(model: Any, trees: Sequence[Tree], spans: int, heartbeat: Callable[[], None]) -> Array:
     """For each span: its log-likelihood, and how many of its tokens were not the likeliest."""
     totals = np.zeros((2, spans))
-    tokens = BATCH_TOKENS[model.device.type] if has_plain_head(model) else BATCH_TOKENS_WITH_LOGITS
+    tokens = BATCH_TOKENS[model.device.type] if is_a_known_family(model) else BATCH_TOKENS_WITH_LOGITS
     chunks: list[Tensor] = []
     for batch in _batches(trees, tokens):
         heartbeat()
@@ -65,7 +65,7 @@ def _states_and_head(model: Any, batch: Sequence[Tree], width: int) -> tuple[Ten
     for row, tree in enumerate(batch):
         table[:, row, : len(tree.ids)] = (tree.ids, tree.positions, tree.ends)
     ids, positions, ends = sent_to(model.device, torch.from_numpy(table))
-    if not has_plain_head(model):
+    if not is_a_known_family(model):
         return model(ids).logits, torch.nn.Identity()
     branching: dict[str, Tensor] = {}
     if not all(tree.is_chain for tree in batch):

@@ -12,7 +12,7 @@ from torch import Tensor
 from raytrain.errors import BadInput
 from raytrain.training.inference.detokenizer import REPLACEMENT
 from raytrain.training.inference.likelihoods import MAX_LOGITS
-from raytrain.training.models.exported import has_plain_head
+from raytrain.training.models.exported import is_a_known_family
 from raytrain.types.inference import ScoredToken
 
 
@@ -66,7 +66,7 @@ def _logits_of(model: Any, ids: list[int], window: int) -> Iterator[Tensor]:
     rows = max(1, MAX_LOGITS["cpu"] // model.config.get_text_config().vocab_size)
     for end in reversed(range(len(ids) - 1, 0, -window)):
         inputs = torch.tensor([ids[max(0, end - window) : end]])
-        if has_plain_head(model):
+        if is_a_known_family(model):
             states = model.base_model(inputs, use_cache=False).last_hidden_state[0]
             yield from map(model.get_output_embeddings(), states.split(rows))
         else:

@@ -16,7 +16,7 @@ from raytrain.evaluation.prompts import Requests, requests_of, template_for
 from raytrain.evaluation.tasks import LoadedTask
 from raytrain.training.inference.greedy import GreedyWriter
 from raytrain.training.inference.likelihoods import totals_of
-from raytrain.training.models.exported import has_plain_head, load_tokenizer, positions_of
+from raytrain.training.models.exported import is_a_known_family, load_tokenizer, positions_of
 from raytrain.training.process_group import ProcessGroup
 from raytrain.types.scores import Measured, PinnedTask
 
@@ -66,7 +66,7 @@ class Scorer:
         # A sliding window goes by the place in the row, which in a tree is not the position.
         window = getattr(model.config, "sliding_window", None) or MAX_TREE
         positions = positions_of(model)
-        tree_size = min(MAX_TREE, window) if has_plain_head(model) else 0
+        tree_size = min(MAX_TREE, window) if is_a_known_family(model) else 0
         key = (pinned.digest, positions, tree_size)
         if key not in self._encoded:
             self._encoded[key] = encode(task, self._tokenizer, self._first_id, positions, tree_size)

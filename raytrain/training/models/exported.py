@@ -134,8 +134,8 @@ def _is_known(config: Any) -> bool:
     return config.model_type in FAMILIES and not any(getattr(config, name, None) for name in _CAPS)
 
 
-def has_plain_head(model: Any) -> bool:
-    """Whether its logits are one linear layer on its last hidden states, and it takes any attention mask."""
+def is_a_known_family(model: Any) -> bool:
+    """If so, its logits are one linear layer on its last hidden states, and it takes any attention mask."""
     return not isinstance(model, CustomModel) and _is_known(model.config)
 
 
