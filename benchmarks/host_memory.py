@@ -27,9 +27,11 @@ CASES = {
 
 
 def peak_and_grant(site: Site, changes: tuple[str, ...]) -> tuple[int, int]:
-    run_id, peak = site.admin.submit(site.spec, [*_COMMON, *changes, "resources.cpus=2"]).id, 0
+    run_id = site.admin.submit(site.spec, [*_COMMON, *changes, "resources.cpus=2"]).id
+    peak = 0
     pid = next(run for run in site.admin.watch(run_id) if run.workers).workers[0].pid
-    (waiting := threading.Thread(target=site.admin.wait, args=[run_id])).start()
+    waiting = threading.Thread(target=site.admin.wait, args=[run_id])
+    waiting.start()
     with suppress(psutil.NoSuchProcess):
         while waiting.is_alive():
             peak = max(peak, private_bytes(psutil.Process(pid)))

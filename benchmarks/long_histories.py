@@ -47,12 +47,14 @@ def write_log(path: Path, size: int) -> int:
 def compare_logs(folder: Path, sizes: list[int]) -> None:
     peaks = []
     for size in sizes:
-        steps, began = write_log(folder / "train.log", size * MB), time.monotonic()
+        steps = write_log(folder / "train.log", size * MB)
+        began = time.monotonic()
         command = [sys.executable, "-m", "raytrain_cli", "doctor", folder / "train.log", "--json"]
         doctor = subprocess.Popen(command, stdout=subprocess.PIPE)
         assert json.load(doctor.stdout)["train_records"] == steps
         peaks.append(os.wait4(doctor.pid, 0)[2].ru_maxrss * 1024)
-        written, seconds = (folder / "train.log").stat().st_size, time.monotonic() - began
+        written = (folder / "train.log").stat().st_size
+        seconds = time.monotonic() - began
         print(f"a log of {written / MB:,.0f} MB: {seconds:.0f} s, {peaks[-1] / MB:.0f} MB", end="")
         print(f", {peaks[-1] / peaks[0]:.2f}x the first's memory", flush=True)
 
@@ -65,7 +67,8 @@ def timed(work) -> float:
 
 def compare_curves(home: Home, points: int) -> None:
     home.create()
-    store, listener = Store(home.store_file), socket.create_server(("127.0.0.1", 0))
+    store = Store(home.store_file)
+    listener = socket.create_server(("127.0.0.1", 0))
     store.cluster.set_view(ClusterView(machine_types=[MachineType(1, 0, None, None, 1)]))
     serve_in_background(home, listener)
     client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}", home.token)
@@ -81,18 +84,15 @@ def compare_curves(home: Home, points: int) -> None:
 
     with sync_playwright() as playwright:
         options = ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        browser, drawn = (
-            playwright.chromium.launch(executable_path=shutil.which("chromium"), args=options),
-            [],
-        )
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=options)
+        drawn = []
         for _ in range(5):
-            page, url = browser.new_page(), f"{client.sign_in_url()}&run={run}"
+            page = browser.new_page()
+            url = f"{client.sign_in_url()}&run={run}"
             drawn.append(timed(lambda: (page.goto(url), page.evaluate(UNTIL_DRAWN))))  # noqa: B023
             page.close()
-    thinned, whole = (
-        median(timed(lambda: client.insight(run)) for _ in range(5)),
-        timed(lambda: client.metrics(run)),
-    )
+    thinned = median(timed(lambda: client.insight(run)) for _ in range(5))
+    whole = timed(lambda: client.metrics(run))
     print(f"a curve of {points:,} points: on the page in {median(drawn):.2f} s (at most {max(drawn):.2f} s)")
     print(f"  for `watch` in {thinned:.2f} s, {whole / thinned:.0f}x sooner than all of its records")
 

@@ -9,7 +9,8 @@ from raytrain.scheduling.snapshot import Device, Elastic, Node, Running, Snapsho
 from raytrain.scheduling.speedups import useful_sizes
 from raytrain.types.runs import Demand, Place, Priority, Slot
 
-NOW, GIB = 10**6, 2**30
+NOW = 10**6
+GIB = 2**30
 NODES = [Node(f"node-{n}", 64, tuple(Device(i, "A100", 80 * GIB) for i in range(8))) for n in range(32)]
 USERS = {f"user-{n}": UserShare(usage=n * 3600.0) for n in range(50)}
 
@@ -35,7 +36,8 @@ def queue(count: int, seed: int) -> list[Waiting]:
 
 
 def full_cluster() -> list[Running]:
-    runs, rng = {run.id: run for run in queue(900, seed=1)}, random.Random(2)
+    runs = {run.id: run for run in queue(900, seed=1)}
+    rng = random.Random(2)
     return [
         Running(start.run, run.user, start.slots, NOW - rng.uniform(0, 7200), run.seconds, run.priority)
         for start in plan(Snapshot(NODES, list(runs.values())), NOW).starts

@@ -19,12 +19,17 @@ from raytrain.types.sweeps import Sweep
 
 SHAPES = {"2x64": "{layers: 2, hidden: 64}", "nano": "{preset: nano}", "4x256": "{layers: 4, hidden: 256}"}
 WIDTHS = (32, 64, 128, 256)
-LADDER_WIDTHS, LADDER_SHARES, BEYOND_WIDTH = (32, 48, 64, 96), (1 / 16, 1 / 8, 1 / 4, 1 / 2), 160
+LADDER_WIDTHS = (32, 48, 64, 96)
+LADDER_SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
+BEYOND_WIDTH = 160
 
 
 class Judge:
     def __init__(self, client: Client, spec: dict[str, Any], tokens: int, seeds: int) -> None:
-        self._client, self._spec, self._tokens, self._seeds = client, spec, tokens, seeds
+        self._client = client
+        self._spec = spec
+        self._tokens = tokens
+        self._seeds = seeds
 
     def _train(self, *changes: str) -> RunDetail:
         run = self._client.wait(self._client.submit(self._spec, changes).id)

@@ -57,19 +57,22 @@ def main() -> None:
     tasks = [path.resolve() for path in parser.parse_args().tasks]
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory(prefix="raytrain-benchmark-") as name:
-        folder, service = Path(name), Service(Home(Path(name, "home")))
+        folder = Path(name)
+        service = Service(Home(Path(name, "home")))
         with service.running():
             spec = {"data": {"sources": [{"builtin": "python-stdlib"}]}, "train": {"steps": STEPS[-1]}}
             run = service.client.wait(service.client.submit(spec | {"checkpoint": {"at": STEPS}}).id).id
             for step in STEPS:
                 service.client.export(run, folder / str(step), step=step)
-            began, options = time.monotonic(), [part for task in tasks for part in ("--on", task)]
+            began = time.monotonic()
+            options = [part for task in tasks for part in ("--on", task)]
             steps = ",".join(map(str, STEPS))
             results = json.loads(service.command("eval", run, *options, "--steps", steps, "--wait", "--json"))
             ours = time.monotonic() - began
         for task in tasks:
             describe(task, folder)
-        began, configs = time.monotonic(), list(folder.glob("*.yaml"))
+        began = time.monotonic()
+        configs = list(folder.glob("*.yaml"))
         scores = {step: with_lm_eval(folder / str(step), configs) for step in STEPS}
         theirs = time.monotonic() - began
     gap = max(abs(each["metrics"]["acc"] - scores[each["step"]][each["task"]]) for each in results["results"])

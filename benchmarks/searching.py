@@ -35,7 +35,8 @@ SEARCHES = {
 
 
 def fill(store: Store) -> None:
-    rng, machines = random.Random(0), [MachineType(4, 0, None, None, 1)]
+    rng = random.Random(0)
+    machines = [MachineType(4, 0, None, None, 1)]
     with store.transaction():
         for number in range(RUNS):
             values = {"data": {"sources": ["/corpus.txt"]}, "train": {"steps": 100, "seed": number}}
@@ -49,7 +50,8 @@ def fill(store: Store) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="raytrain-benchmark-") as folder:
-        (home := Home(Path(folder))).create()
+        home = Home(Path(folder))
+        home.create()
         fill(Store(home.store_file))
         api = TestClient(create_app(home), headers={"Authorization": f"Bearer {home.token}"})
 

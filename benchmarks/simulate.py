@@ -19,7 +19,8 @@ def main() -> None:
         "  all done  preempted"
     )
     for seed in options.seeds:
-        runs, baseline = seeded_mix(seed), None
+        runs = seeded_mix(seed)
+        baseline = None
         for arm, (decide, packing) in ARMS.items():
             got = judge(runs, gpu_nodes(4, 4), decide, Assumptions(packing, options.slowdown))
             baseline = baseline or got

@@ -37,7 +37,9 @@ from raytrain.spec import Source, parse_spec
 from raytrain.store import Store
 from raytrain.store.tokens import PrepareRequest
 
-SEQ_LEN, BATCH_SIZE, STEPS = 512, 32, 2000
+SEQ_LEN = 512
+BATCH_SIZE = 32
+STEPS = 2000
 MB = 10**6
 CORES = os.cpu_count() or 1
 
@@ -81,7 +83,9 @@ class PeakMemory(threading.Thread):
 
     def __init__(self, mark: str) -> None:
         super().__init__(daemon=True)
-        self.mark, self.peak, self.is_done = mark, 0, threading.Event()
+        self.mark = mark
+        self.peak = 0
+        self.is_done = threading.Event()
         self.start()
 
     def run(self) -> None:
@@ -98,7 +102,8 @@ def build(client: Client, corpus: Path, tokenizer: str, **cleaning: object) -> t
     """From the request to the last shard: hashing, reading, tokenizing and writing."""
     data = {"sources": [{"path": str(corpus), **cleaning}], "tokenizer": tokenizer}
     spec = {"data": data, "train": {"steps": STEPS, "seq_len": SEQ_LEN, "batch_size": BATCH_SIZE}}
-    began, order = time.perf_counter(), client.build_cache(spec, whole=True)
+    began = time.perf_counter()
+    order = client.build_cache(spec, whole=True)
     while order.state == "building":
         time.sleep(0.2)
         order = client.show_cache_build(order.id)
@@ -156,7 +161,8 @@ def compare_speeds(client: Client, home: Home, corpus: Path, tokenizer: str, fol
     for name, processes in ((f"num_proc={CORES}", CORES), ("the tokenizer's threads", None)):
         mapped, theirs = map_with_datasets(corpus, tokenizer, folder, processes)
         print(f"  {theirs / seconds:.2f}x datasets.map with {name}, at {tokens / theirs / MB:.2f}M")
-    fed, seconds = STEPS * BATCH_SIZE * SEQ_LEN, median(feed_seconds(home, build_id) for _ in range(3))
+    fed = STEPS * BATCH_SIZE * SEQ_LEN
+    seconds = median(feed_seconds(home, build_id) for _ in range(3))
     print(f"feeding {STEPS:,} batches of {BATCH_SIZE} x {SEQ_LEN}: {fed / seconds / MB:.0f}M tokens/s")
     for workers in (0, CORES):
         theirs = median(loader_seconds(mapped, workers) for _ in range(3))

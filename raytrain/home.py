@@ -49,7 +49,8 @@ class Home:
 
     @classmethod
     def default(cls) -> "Home":
-        if configured := os.environ.get("RAYTRAIN_HOME"):
+        configured = os.environ.get("RAYTRAIN_HOME")
+        if configured:
             return cls(Path(configured).expanduser().resolve())
         import platformdirs
 

@@ -76,7 +76,8 @@ ALIASES = {"eval_loss": "val_loss", "learning_rate": "lr"}
 BEGINS_STAGE = "begins_stage"  # A keeper marks the first record of a command's later stage with this key.
 CURVE_POINTS = 1000  # The diagnosis always reads as many records, so that every view has the same findings.
 # A thinned curve keeps the highest records at which a metric is this many times its usual value.
-STANDS_OUT, MAX_OUTLIERS = {"loss": 1.25, "grad_norm": 5.0}, 50
+STANDS_OUT = {"loss": 1.25, "grad_norm": 5.0}
+MAX_OUTLIERS = 50
 
 
 def of_source(name: str, source: str) -> str:

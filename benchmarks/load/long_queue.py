@@ -34,7 +34,8 @@ UNTIL_LISTED = """async () => {
 
 class Crowd:
     def __init__(self, site: Site, size: int) -> None:
-        self._site, self._spec = site, load_spec(site.spec)
+        self._site = site
+        self._spec = load_spec(site.spec)
         tokens = [site.admin.add_user(f"member-{n}").tokens[0].value for n in range(size)]
         self._members = [Client(site.admin.url, token) for token in tokens]
         self.accepted: list[str] = []
@@ -53,10 +54,12 @@ class Crowd:
     @contextmanager
     def watching(self, curves: list[str]) -> Iterator[dict[str, list[float]]]:
         """Each has a page open: one in ten a long curve's, and the others the queue's."""
-        seconds, over = {"status": [], "curve": [], "submit": []}, threading.Event()
+        seconds = {"status": [], "curve": [], "submit": []}
+        over = threading.Event()
 
         def watch(number: int, member: Client) -> None:
-            rng, kind = random.Random(number), "status" if number % 10 else "curve"
+            rng = random.Random(number)
+            kind = "status" if number % 10 else "curve"
             looks = {
                 "status": partial(member.status, PAGE_LIMIT),
                 "curve": partial(member.insight, rng.choice(curves)),
@@ -79,7 +82,8 @@ class Crowd:
 
 def _write_curves(site: Site, rows: int) -> list[str]:
     """Straight into the store, for runs that are over: training them would take hours."""
-    store, runs = Store(site.home.store_file), []
+    store = Store(site.home.store_file)
+    runs = []
     others = {metric.name: 1.234 for metric in OF_A_RUN if metric.origin != "validation"}
     for _ in range(rows // ROWS_OF_A_CURVE):
         runs.append(site.admin.cancel(site.admin.submit(site.spec).id).id)
@@ -112,14 +116,16 @@ def _measure(runs: int, rows: int, members: int) -> dict[str, float]:
     with running_site(cpus=1) as site:
         holder = site.admin.submit(site.spec, ["train.steps=1B", "train.log_every=100", "priority=high"]).id
         next(run for run in site.admin.watch(holder) if run.step)
-        curves, crowd = _write_curves(site, rows), Crowd(site, members)
+        curves = _write_curves(site, rows)
+        crowd = Crowd(site, members)
         figures = {"ms, raytrain status, no load": 1000 * median(_time_the_command(site))}
         figures["s to submit all"] = timed(partial(crowd.submit, runs))
         figures["s until all are queued"] = figures["s to submit all"] + timed(
             crowd.wait_until_all_are_queued
         )
         with crowd.watching(curves) as seconds:
-            seconds["raytrain status"], seconds["page"] = _time_the_command(site), _time_the_page(site)
+            seconds["raytrain status"] = _time_the_command(site)
+            seconds["page"] = _time_the_page(site)
         for name, each in seconds.items():
             figures |= {f"ms, {name}, median": 1000 * median(each)}
             figures |= {f"ms, {name}, 95%": 1000 * quantiles(each, n=20, method="inclusive")[-1]}
@@ -132,7 +138,8 @@ def _measure(runs: int, rows: int, members: int) -> dict[str, float]:
 
 def queue(runs: int = 10_000, rows: int = 1_000_000, members: int = 50) -> None:
     """One run trains and the others wait, while every member has a page open."""
-    tenth, whole = _measure(runs // 10, rows // 10, members), _measure(runs, rows, members)
+    tenth = _measure(runs // 10, rows // 10, members)
+    whole = _measure(runs, rows, members)
     print(f"{'':<32}{'a tenth':>10}{'all':>10}{'ratio':>8}")
     for name, value in whole.items():
         print(f"{name:<32}{tenth[name]:>10,.0f}{value:>10,.0f}{value / tenth[name]:>8.1f}")

@@ -47,7 +47,8 @@ class Site:
 @contextmanager
 def running_site(cpus: int) -> Iterator[Site]:
     with tempfile.TemporaryDirectory(prefix="raytrain-benchmark-") as folder:
-        home, data = Home(Path(folder, "home")), Path(folder, "data")
+        home = Home(Path(folder, "home"))
+        data = Path(folder, "data")
         data.mkdir()
         (data / "corpus.txt").write_text(" ".join(f"{n} squared is {n * n}." for n in range(20_000)))
         values = {

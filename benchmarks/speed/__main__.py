@@ -132,7 +132,8 @@ def compare_many(
     whole, part = (
         ({"GPU": 1}, {"GPU": 1 / count, "CPU": 0}) if work.on_gpu else ({"CPU": os.cpu_count()}, {"CPU": 1})
     )
-    mine, peers = {"raytrain": partial(ours, True)}, {"Ray Train, side by side": partial(theirs, part)}
+    mine = {"raytrain": partial(ours, True)}
+    peers = {"Ray Train, side by side": partial(theirs, part)}
     if all_sides:
         mine |= {"raytrain, a process each": partial(ours, False)} if work.on_gpu else {}
         peers["Ray Train, in turn"] = partial(theirs, whole)
@@ -174,10 +175,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory(prefix="raytrain-benchmark-") as folder, ExitStack() as processes:
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{folder}/compiled")
-        works, batches = (
-            {row: work_of(row, has_gpu) for row in rows},
-            {row: Path(folder, f"{row}.npy") for row in rows},
-        )
+        works = {row: work_of(row, has_gpu) for row in rows}
+        batches = {row: Path(folder, f"{row}.npy") for row in rows}
         service = None
         if options.loop_only:
             for row in rows:

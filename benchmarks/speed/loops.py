@@ -68,7 +68,8 @@ def bare_loop(work: Work, batches_file: Path) -> Result:
     for step, batch in enumerate(batches, start=1):
         numbers = learner.step(step, batch, works.LR)
         if step % works.LOG_EVERY == 0 or step == work.steps:
-            loss, logged_at[step] = numbers.tolist()[0], time.time()
+            loss = numbers.tolist()[0]
+            logged_at[step] = time.time()
     return Result(works.speed_of(work, logged_at), loss, _peak_bytes(work))
 
 
@@ -78,7 +79,8 @@ def trainer(
     """Hugging Face's, with the settings that make it fastest."""
     import transformers as hf
 
-    logged_at, latest = {} if logged_at is None else logged_at, []
+    logged_at = {} if logged_at is None else logged_at
+    latest = []
     rows = torch.from_numpy(np.load(batches_file))[: work.steps]
 
     class WholeBatches(torch.utils.data.Dataset):
@@ -86,7 +88,8 @@ def trainer(
             return len(rows)
 
         def __getitem__(self, step: int) -> dict[str, torch.Tensor]:
-            ids, targets = rows[step, :, :-1].contiguous(), rows[step, :, 1:].contiguous()
+            ids = rows[step, :, :-1].contiguous()
+            targets = rows[step, :, 1:].contiguous()
             return {"input_ids": ids, "labels": targets, "shift_labels": targets}
 
     class Clock(hf.TrainerCallback):

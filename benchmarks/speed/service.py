@@ -32,7 +32,8 @@ LONG_RUN_STEPS = 100_000  # so that `auto` decides as for a real run
 
 class Service:
     def __init__(self, home: Home) -> None:
-        self.home, self._is_up = home, False
+        self.home = home
+        self._is_up = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -58,7 +59,8 @@ class Service:
         """Those that the service trains on, for the other loops."""
         cheap = ["model.layers=1", *(f"train.{name}=false" for name in FAST_PATHS)]
         run = self._finish(self.client.submit(work.spec(), cheap).id)
-        index, plan = CacheIndex(self.home.cache), Store(self.home.store_file).runs.data_plan(run.id)
+        index = CacheIndex(self.home.cache)
+        plan = Store(self.home.store_file).runs.data_plan(run.id)
         supply = InPlaceSupply(
             SimpleNamespace(layout=lambda key, *_: index.layout(key)), self.home.cache, print
         )
@@ -75,10 +77,12 @@ class Service:
         watched = self.client.watch(run_id)
         trainer = next(run for run in watched if run.step or run.state.is_final).workers[0]
         others = [process for process in marked(self._service.mark) if process.pid != trainer.pid]
-        began, used = time.monotonic(), -sum(sum(process.cpu_times()[:2]) for process in others)
+        began = time.monotonic()
+        used = -sum(sum(process.cpu_times()[:2]) for process in others)
         next(run for run in watched if run.step > work.steps + LOG_EVERY or run.state.is_final)
         used += sum(sum(process.cpu_times()[:2]) for process in others)
-        cores, run = used / (time.monotonic() - began), self.client.show(run_id)
+        cores = used / (time.monotonic() - began)
+        run = self.client.show(run_id)
         assert run.state == "running", run.reason
         self.client.cancel(run_id)
         self.fast_paths = run.fast_paths
@@ -97,7 +101,8 @@ class Service:
         return next(float(line.text) for line in self.client.logs(run) if line.is_output) - began
 
     def command(self, *arguments: str | Path) -> bytes:
-        command, home = [sys.executable, "-m", "raytrain_cli", *arguments], str(self.home.root)
+        command = [sys.executable, "-m", "raytrain_cli", *arguments]
+        home = str(self.home.root)
         return subprocess.run(
             command, env=os.environ | {"RAYTRAIN_HOME": home}, check=True, capture_output=True
         ).stdout

@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-LR, BETAS, EPS, WEIGHT_DECAY, CLIP, SEED = 1e-3, (0.9, 0.95), 1e-8, 0.1, 1.0, 0
+LR = 1e-3
+BETAS = (0.9, 0.95)
+EPS = 1e-8
+WEIGHT_DECAY = 0.1
+CLIP = 1.0
+SEED = 0
 LOG_EVERY = 10  # the steps before the first log are not timed, nor are those after the last but one
 
 
@@ -84,5 +89,6 @@ class Result:
 
 
 def speed_of(work: Work, logged_at: dict[int, float]) -> float:
-    first, last = LOG_EVERY, work.steps - LOG_EVERY
+    first = LOG_EVERY
+    last = work.steps - LOG_EVERY
     return (last - first) * work.tokens_per_step / (logged_at[last] - logged_at[first]) if last > first else 0

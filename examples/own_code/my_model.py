@@ -12,8 +12,10 @@ class ConvolutionalModel(nn.Module):
 
     def __init__(self, vocab: int, width: int, layers: int, reach: int, dropout: float):
         super().__init__()
-        self.reach, self.dropout = reach, nn.Dropout(dropout)
-        self.embedding, self.output = nn.Embedding(vocab, width), nn.Linear(width, vocab)
+        self.reach = reach
+        self.dropout = nn.Dropout(dropout)
+        self.embedding = nn.Embedding(vocab, width)
+        self.output = nn.Linear(width, vocab)
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(layers))
         self.mixers = nn.ModuleList(nn.Conv1d(width, 2 * width, reach) for _ in range(layers))
 

@@ -62,9 +62,11 @@ def bundles_of(home: Home, store: Store, run_id: str) -> list[Bundle]:
 
 def stored_inputs(home: Home, store: Store, run_id: str) -> Iterator[Path]:
     """The folders of its code, its tokenizer, its tasks and the models that it starts or learns from."""
-    if not (spec := _spec_of(store, run_id)):
+    spec = _spec_of(store, run_id)
+    if not spec:
         return
-    if text := store.runs.data_plan(run_id):
+    text = store.runs.data_plan(run_id)
+    if text:
         plan = DataPlan.from_json(text)
         tokenizer = plan.tokenizer
         base = plan.base_model
@@ -78,7 +80,8 @@ def stored_inputs(home: Home, store: Store, run_id: str) -> Iterator[Path]:
         teachers_tokenizer = BaseModels(home.base_models).tokenizer_of(teacher)
         if teachers_tokenizer and teachers_tokenizer != tokenizer:
             yield home.tokenizers / teachers_tokenizer
-    if scoring := store.scores.scoring_of(run_id):
+    scoring = store.scores.scoring_of(run_id)
+    if scoring:
         yield from (home.tasks / task.digest for task in scoring.tasks)
     if spec.code:
         yield home.code / spec.code

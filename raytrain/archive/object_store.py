@@ -39,10 +39,12 @@ class ObjectStore:
     _root: str
 
     def __init__(self, url: str) -> None:
-        self.url, self._is_local = url, not url.startswith("s3://")
+        self.url = url
+        self._is_local = not url.startswith("s3://")
         with self._reaching():
             if self._is_local:
-                self._fs, self._root = fs.LocalFileSystem(), url
+                self._fs = fs.LocalFileSystem()
+                self._root = url
             else:  # Arrow takes no spaces or accents in a URL, though keys may have them
                 self._fs, self._root = fs.FileSystem.from_uri(quote(url, safe=":/?&=%+"))
 
@@ -67,7 +69,9 @@ class ObjectStore:
 
     def put(self, path: str, content: BinaryIO) -> Stored:
         """A put that breaks off may leave part of the file, which no entry names yet."""
-        target, digest, size = f"{self._root}/{path}", hashlib.sha256(), 0
+        target = f"{self._root}/{path}"
+        digest = hashlib.sha256()
+        size = 0
         written = f"{target}.partial" if self._is_local else target
         with self._reaching():
             if self._is_local:
@@ -124,7 +128,8 @@ class ObjectStore:
     def get(self, path: str, stored: Stored, target: Path) -> None:
         """The target appears whole and checked, or not at all."""
         target.parent.mkdir(parents=True, exist_ok=True)
-        partial, digest = target.with_name(scratch_name()), hashlib.sha256()
+        partial = target.with_name(scratch_name())
+        digest = hashlib.sha256()
         try:
             with partial.open("wb") as file:
                 for block in self.blocks(path):

@@ -113,7 +113,8 @@ def _catch_up(home: Home, store: Store, objects: ObjectStore, tell: Callable[[st
         for name in gone:
             store.archiving.note_change(name)
         resend_what_is_missing(store, home.root, sizes)
-    if gone := [name for name in gone if store.runs.exists(name)]:
+    gone = [name for name in gone if store.runs.exists(name)]
+    if gone:
         tell(f"The archive no longer has these runs of this home, so they are sent again: {listed(gone)}.")
     damaged = [f"{name} was not restored: {cause}" for name, cause in unread.items()]
     for path, size in store.archiving.sizes().items():

@@ -209,7 +209,8 @@ class _Upload:
             lasting = contents.lasting_steps(self._home, self._store, run_id)
             try:
                 for step in steps:
-                    (links := CheckpointFolder(snapshot).path(step)).mkdir()
+                    links = CheckpointFolder(snapshot).path(step)
+                    links.mkdir()
                     for path in checkpoints.path(step).iterdir():
                         link_or_copy(path, links / path.name)
             except FileNotFoundError:  # It was rotated away.

@@ -19,7 +19,8 @@ _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 def model_card(
     run: RunDetail, step: int, scores: Sequence[Score] = (), made_by: Provenance | None = None
 ) -> str:
-    spec, model = shareable(run.spec), run.spec["model"]
+    spec = shareable(run.spec)
+    model = run.spec["model"]
     base = str(model.get("from", "")).partition("@")[0]
     facts: dict[str, Any] = {
         "library_name": "transformers",
@@ -27,7 +28,8 @@ def model_card(
         "tags": ["raytrain"],
     }
     facts |= {"base_model": base} if _HUB_ID.fullmatch(base) else {}
-    if datasets := sorted({source["hub"] for source in spec["data"]["sources"] if "hub" in source}):
+    datasets = sorted({source["hub"] for source in spec["data"]["sources"] if "hub" in source})
+    if datasets:
         facts["datasets"] = datasets
     sources = [source.get("hub") or source["name"] for source in spec["data"]["sources"]]
     tokens = step * spec["train"]["batch_size"] * spec["train"]["seq_len"]

@@ -58,7 +58,8 @@ class Manifest(msgspec.Struct):
 def manifest_of(folder: Path) -> Manifest:
     try:
         content = (folder / MANIFEST).read_bytes()
-        if (version := msgspec.json.decode(content)["version"]) > CHECKPOINT_VERSION:
+        version = msgspec.json.decode(content)["version"]
+        if version > CHECKPOINT_VERSION:
             raise NewerFormat(folder, version, CHECKPOINT_VERSION)
         manifest = msgspec.json.decode(content, type=Manifest)
     except (FileNotFoundError, msgspec.DecodeError, UnicodeError, KeyError, TypeError):
@@ -130,16 +131,19 @@ class CheckpointFolder:
     def best(self, up_to: float = math.inf) -> int | None:
         for step in (steps := [step for step in self.steps() if step <= up_to]):
             with suppress(DamagedCheckpoint):
-                return best if (best := manifest_of(self.path(step)).best) in steps else None
+                best = manifest_of(self.path(step)).best
+                return best if best in steps else None
         return None
 
     def choose(self, at: str | None) -> int:
         """A step, `best`, or None for the newest."""
-        if not (steps := self.steps()):
+        steps = self.steps()
+        if not steps:
             raise NoCheckpoint("it has no checkpoint")
         if at == "best":
             manifest_of(self.path(steps[0]))  # An older checkpoint may name one that has been beaten since.
-            if (best := self.best()) is None:
+            best = self.best()
+            if best is None:
                 raise NoCheckpoint("it has no best checkpoint: that takes a validation, and checkpoint.best")
             return best
         if at is not None and int(at) not in steps:
@@ -151,7 +155,8 @@ class CheckpointFolder:
         """The files are shared where the disk allows it. None is ever changed in place."""
         if self.path(step).exists():
             return
-        shutil.rmtree(staged := self._root.with_name("inherited"), ignore_errors=True)
+        staged = self._root.with_name("inherited")
+        shutil.rmtree(staged, ignore_errors=True)
         staged.mkdir(parents=True)
         for path in other.path(step).iterdir():
             link_or_copy(path, staged / path.name)

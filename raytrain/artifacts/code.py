@@ -14,15 +14,18 @@ from raytrain.spec import Spec
 from raytrain.utils.files import sync, write_atomically
 
 CODE_FILE = "code.zip"
-MAX_FILES, MAX_BYTES = 1000, 10 * 2**20
+MAX_FILES = 1000
+MAX_BYTES = 10 * 2**20
 
 
 def code_files(folder: Path) -> list[Path]:
     """Its modules and its packages."""
-    files, size = [], 0
+    files = []
+    size = 0
     for path in _modules(folder):
         files.append(path)
-        if len(files) > MAX_FILES or (size := size + path.stat().st_size) > MAX_BYTES:
+        size += path.stat().st_size
+        if len(files) > MAX_FILES or size > MAX_BYTES:
             raise BadInput(
                 f"{folder} has over {MAX_FILES:,} Python files or {MAX_BYTES // 2**20} MiB of them"
             )

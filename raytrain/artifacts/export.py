@@ -63,7 +63,8 @@ def as_tar(files: dict[str, BinaryIO]) -> Iterator[bytes]:
             stack.enter_context(file)
         for name, file in files.items():
             header = tarfile.TarInfo(name)
-            header.size, header.mtime = file.seek(0, os.SEEK_END), int(time.time())
+            header.size = file.seek(0, os.SEEK_END)
+            header.mtime = int(time.time())
             file.seek(0)
             yield header.tobuf()
             for offset in range(0, header.size, BLOCK_BYTES):

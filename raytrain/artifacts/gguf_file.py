@@ -57,7 +57,8 @@ def write_gguf(folder: Path, target: Path, quantization: str, name: str, chats: 
 def _check(config: dict[str, Any]) -> None:
     if "auto_map" in config or "model_type" not in config:
         raise BadInput("its model is built or patched by its own code, which llama.cpp cannot run")
-    if (family := config["model_type"]) not in _ARCHITECTURES:
+    family = config["model_type"]
+    if family not in _ARCHITECTURES:
         raise BadInput(f"it is of the family {family}, and these are written: {', '.join(_ARCHITECTURES)}")
     window = config.get("use_sliding_window", True) and config.get("sliding_window")
     lacking = {
@@ -94,14 +95,16 @@ def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     for add in (writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count):
         add(_head(config))
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base((rope := _rope(config))["rope_theta"])
+    rope = _rope(config)
+    writer.add_rope_freq_base(rope["rope_theta"])
     if rope["rope_type"] == "linear":
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(rope["factor"])
 
 
 def _tensors(folder: Path, config: dict[str, Any]) -> Iterator[tuple[str, Array]]:
-    architecture, rope = _ARCHITECTURES[config["model_type"]], _rope(config)
+    architecture = _ARCHITECTURES[config["model_type"]]
+    rope = _rope(config)
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     is_llama = architecture is gguf.MODEL_ARCH.LLAMA
     if rope["rope_type"] == "llama3":
@@ -110,7 +113,8 @@ def _tensors(folder: Path, config: dict[str, Any]) -> Iterator[tuple[str, Array]
         yield "rope_freqs.weight", _llama3_divisors(rope, _head(config))
     with safe_open(folder / "model.safetensors", "numpy") as file:
         for key in file.keys():  # noqa: SIM118
-            if not (name := names.get_name(key, try_suffixes=(".weight", ".bias"))):
+            name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+            if not name:
                 raise BadInput(f"llama.cpp has no place for its tensor {key}")
             values = file.get_tensor(key).astype(np.float32, copy=False)
             # For Llama, llama.cpp rotates neighbours in a head, where transformers pairs its two halves.

@@ -34,14 +34,14 @@ def add_tokenizer(
     if not (folder / "tokenizer.json").exists():
         raise BadInput("it has no tokenizer")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    definition, config = (
-        json.loads(tokenizer.to_str()),
-        json.loads((folder / "tokenizer_config.json").read_bytes()),
-    )
-    model, added = definition["model"], {each["id"]: each for each in definition["added_tokens"]}
+    definition = json.loads(tokenizer.to_str())
+    config = json.loads((folder / "tokenizer_config.json").read_bytes())
+    model = definition["model"]
+    added = {each["id"]: each for each in definition["added_tokens"]}
     if model["type"] != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise BadInput(f"its tokenizer is a {model['type']} of a kind that is not written")
-    if stripping := [each["content"] for each in added.values() if each["lstrip"] or each["rstrip"]]:
+    stripping = [each["content"] for each in added.values() if each["lstrip"] or each["rstrip"]]
+    if stripping:
         raise BadInput(f"its token {stripping[0]} takes the spaces beside it, which llama.cpp does not do")
     tokens = [tokenizer.id_to_token(number) for number in range(rows)]
     kinds = [_kind(token, added.get(number), model) for number, token in enumerate(tokens)]
@@ -97,10 +97,12 @@ def _split_of(definition: dict[str, Any]) -> str:
                 return pattern
         return json.dumps(step)
 
-    if changing := [each["type"] for each in _steps(definition["normalizer"]) if each["type"] != "NFC"]:
+    changing = [each["type"] for each in _steps(definition["normalizer"]) if each["type"] != "NFC"]
+    if changing:
         raise BadInput(f"its tokenizer changes a text by {changing[0]}, which llama.cpp does not do")
     steps = tuple(map(named, _steps(definition["pre_tokenizer"])))
-    if (key := (steps, bool(definition["model"].get("ignore_merges")))) not in _SPLITS:
+    key = (steps, bool(definition["model"].get("ignore_merges")))
+    if key not in _SPLITS:
         raise BadInput(f"its tokenizer splits a text in a way that is not written: {', '.join(steps)[:300]}")
     return _SPLITS[key]
 

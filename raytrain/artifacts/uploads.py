@@ -9,11 +9,13 @@ from raytrain.utils.scratch import scratch_folder
 
 
 def lay_out(home: Home, bundle_id: str, files: Mapping[str, str]) -> Path:
-    if not (folder := home.bundles / bundle_id).is_dir():
+    folder = home.bundles / bundle_id
+    if not folder.is_dir():
         try:
             with scratch_folder(home.bundles) as staging:
                 for name, digest in files.items():
-                    (link := staging / name).parent.mkdir(parents=True, exist_ok=True)
+                    link = staging / name
+                    link.parent.mkdir(parents=True, exist_ok=True)
                     link.symlink_to(os.path.relpath(home.uploads / digest, link.parent))
                 staging.rename(folder)
         except OSError:

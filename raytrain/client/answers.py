@@ -12,7 +12,8 @@ class Answer:
 
     def __init__(self, response: HTTPResponse) -> None:
         self._response = response
-        self.text, self.truncated_tokens = "", 0
+        self.text = ""
+        self.truncated_tokens = 0
         self.finish_reason: str | None = None
 
     def __iter__(self) -> Iterator[str]:

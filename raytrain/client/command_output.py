@@ -33,7 +33,8 @@ def fetch_output(connection: Connection, run_id: str, folder: Path) -> list[Path
             with connection.open("GET", f"{path}/tar", attempt=output.attempt) as response:
                 fetched += unpack_tree(response, target.resolve(), output.files)
             connection.call(CommandOutput, "POST", f"{path}/fetched", attempt=output.attempt)
-    if stuck := [each for each in outputs if each.files is None]:
+    stuck = [each for each in outputs if each.files is None]
+    if stuck:
         others = [f"The files of its other attempts are in {folder}"] if fetched else []
         raise RaytrainError("\n".join([*map(_why_stuck, stuck), *others]))
     if not fetched:

@@ -25,9 +25,11 @@ def machine_file() -> Path:
 
 def destination(home: Home) -> Destination | None:
     """The environment comes first, then a login, then the setting for the whole machine."""
-    if url := os.environ.get("RAYTRAIN_URL"):
+    url = os.environ.get("RAYTRAIN_URL")
+    if url:
         return Destination(url, "RAYTRAIN_URL")
-    if url := _login(home).get("url"):
+    url = _login(home).get("url")
+    if url:
         return Destination(url, "`raytrain login`, which `raytrain logout` undoes,")
     path = machine_file()
     try:
@@ -36,7 +38,8 @@ def destination(home: Home) -> Destination | None:
         return None
     except ValueError as error:
         raise BadInput(f"{path}: {error}") from None
-    if not isinstance(url := machine.get("url"), str):
+    url = machine.get("url")
+    if not isinstance(url, str):
         raise BadInput(f'{path} needs a line such as url = "http://127.0.0.1:8400"')
     return None if Path(str(machine.get("home", "/"))).resolve() == home.root else Destination(url, str(path))
 

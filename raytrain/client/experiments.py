@@ -108,7 +108,8 @@ class ExperimentMethods(PipelineMethods):
         """The sweep, again and again, until all of its members are over."""
         for pause in pauses(POLL_SECONDS):
             began = time.monotonic()
-            yield (current := self.show_sweep(sweep))
+            current = self.show_sweep(sweep)
+            yield current
             if current.state.is_final:
                 return
             time.sleep(max(pause, 4 * (time.monotonic() - began)))

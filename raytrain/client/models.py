@@ -103,7 +103,8 @@ class ModelMethods(Base):
 
     def fetch_files(self, run: str, folder: str | os.PathLike[str]) -> list[Path]:
         """Its TensorBoard events and profiler traces, or what a command that ran `anywhere` wrote."""
-        if (found := self.show(run)).kind == COMMAND:
+        found = self.show(run)
+        if found.kind == COMMAND:
             from raytrain.client.command_output import fetch_output
 
             return fetch_output(self._connection, found.id, Path(folder))

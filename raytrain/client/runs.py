@@ -90,12 +90,14 @@ class RunMethods(Base):
 
     def watch(self, run: str) -> Iterator[RunDetail]:
         """The run, again and again, until it is over."""
-        yield (current := self.show(run))
+        current = self.show(run)
+        yield current
         for pause in pauses(POLL_SECONDS):
             if current.has_ended:
                 return
             time.sleep(pause)
-            yield (current := self.show(current.id))
+            current = self.show(current.id)
+            yield current
 
     def wait(self, run: str, timeout: float | None = None) -> RunDetail:
         """Returns the run once it is over, whether or not it succeeded."""
@@ -126,7 +128,8 @@ class RunMethods(Base):
         return self._call(list[LogLine], "GET", f"/runs/{segment(run_id)}/logs", after=after_id)
 
     def logs(self, run: str, *, follow: bool = False) -> Iterator[LogLine]:
-        run_id, after = self.show(run).id, 0
+        run_id = self.show(run).id
+        after = 0
         for pause in pauses(POLL_SECONDS):
             is_over = not follow or self.show(run_id).has_ended
             while lines := self.log_lines(run_id, after):

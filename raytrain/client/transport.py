@@ -61,12 +61,17 @@ class _Health(msgspec.Struct):
 
 class Connection:
     def __init__(self, url: str | None, token: str | None, *, allow_http: bool = False) -> None:
-        home, token = Home.default(), token or os.environ.get("RAYTRAIN_TOKEN")
-        service, url = home.running_service(), url or ((chosen := destination(home)) and chosen.url)
+        home = Home.default()
+        token = token or os.environ.get("RAYTRAIN_TOKEN")
+        service = home.running_service()
+        if not url:
+            chosen = destination(home)
+            url = chosen.url if chosen else None
         if not url:
             if not service:
                 raise ServiceUnreachable("the service is not running; `raytrain up` starts it")
-            url, token = service.url, home.token
+            url = service.url
+            token = home.token
         self.url = url.partition("#")[0].rstrip("/")  # An address that was copied from the page has a place.
         if not token:  # the home's token goes nowhere else
             token = saved_token(home, self.url) or (

@@ -113,7 +113,8 @@ def _choose_tokenizer(path: Path) -> _Choice:
     folder = path.parent if path.name == "tokenizer.json" else path
     if not folder.is_dir():
         return _Choice([path])
-    if not (files := _tokenizer_files(folder)):
+    files = _tokenizer_files(folder)
+    if not files:
         raise DataError(f"{folder} holds no tokenizer: it has no tokenizer.json, and no vocabulary")
     rule = "Only a tokenizer's own files are sent. To add one, give it the name that `save_pretrained` does."
     return _Choice(files, _others(folder, files), rule)
@@ -145,28 +146,34 @@ def _say_left_out(files: list[Path], rule: str, sent: dict[Any, str]) -> None:
 
 class SpecUploader:
     def __init__(self, connection: Connection, progress: Progress, sent: dict[Any, str]) -> None:
-        self._connection, self._progress, self._sent = connection, progress, sent
+        self._connection = connection
+        self._progress = progress
+        self._sent = sent
         self._done = self._total = 0
 
     def send(self, named: Path, files: list[Path]) -> str:
         """Returns what stands for `named` on the service. It may be a folder or a pattern."""
-        if (key := (named, *files)) not in self._sent:
+        key = (named, *files)
+        if key not in self._sent:
             self._sent[key] = self._send(named, files)
         return self._sent[key]
 
     def _send(self, named: Path, files: list[Path]) -> str:
         root = Path(os.path.commonpath([named.parent, *(file.parent for file in files)]))
         sizes = {file: file.stat().st_size for file in files}
-        if large := [file for file in files if sizes[file] > MAX_UPLOAD_BYTES]:
+        large = [file for file in files if sizes[file] > MAX_UPLOAD_BYTES]
+        if large:
             raise DataError(
                 f"{large[0]} is larger than the {MAX_UPLOAD_BYTES // 2**30} GiB of one upload: split it"
             )
-        self._done, self._total = 0, sum(sizes.values())
+        self._done = 0
+        self._total = sum(sizes.values())
         digests = {file: self._digest(file, f"checking {named.name}") for file in files}
         by_digest = {digest: file for file, digest in digests.items()}
         offer = {"sizes": {digest: sizes[file] for digest, file in by_digest.items()}}
         missing = self._connection.call(list[str], "POST", "/uploads/missing", offer)
-        self._done, self._total = 0, sum(sizes[by_digest[digest]] for digest in missing)
+        self._done = 0
+        self._total = sum(sizes[by_digest[digest]] for digest in missing)
         for digest in missing:
             file = by_digest[digest]
             blocks = self._blocks(file, f"uploading {named.name}", sizes[file])
@@ -185,8 +192,10 @@ class SpecUploader:
     def _blocks(self, path: Path, doing: str, size: int) -> Iterator[bytes]:
         with path.open("rb") as file:
             while size:
-                if not (block := file.read(min(size, BLOCK_BYTES))):
+                block = file.read(min(size, BLOCK_BYTES))
+                if not block:
                     raise RaytrainError(f"{path} changed while it was read; submit again")
-                size, self._done = size - len(block), self._done + len(block)
+                size = size - len(block)
+                self._done = self._done + len(block)
                 self._progress(doing, self._done, self._total)
                 yield block

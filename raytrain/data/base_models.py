@@ -20,7 +20,9 @@ from raytrain.utils.files import link_or_copy, sync
 from raytrain.utils.formatting import first_words
 from raytrain.utils.scratch import scratch_folder
 
-CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
 _TOKENIZER_ID = "tokenizer.id"  # beside the weights of a run
 _OPTIONAL_FILES = ("generation_config.json", "tokenizer.json")
 MAX_CONFIG_BYTES = 16 * 2**20
@@ -110,7 +112,8 @@ class ModelOrigin:
         return Path(self.name).is_absolute()
 
     def file(self, name: str) -> Path:
-        if (path := self._find(name)) is None:
+        path = self._find(name)
+        if path is None:
             hint = "; raytrain loads no pickle, so save it as safetensors" if name == WEIGHTS else ""
             raise DataError(f"{self.name} has no {name}{hint}")
         return path
@@ -141,7 +144,8 @@ class ModelOrigin:
 
     def _find(self, name: str) -> Path | None:
         if self.is_local:
-            return path if (path := Path(self.name, name)).is_file() else None
+            path = Path(self.name, name)
+            return path if path.is_file() else None
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
@@ -162,7 +166,8 @@ def read_object(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         content = file.read(MAX_CONFIG_BYTES)
     try:
-        if isinstance(value := json.loads(content), dict):
+        value = json.loads(content)
+        if isinstance(value, dict):
             return value
     except (ValueError, RecursionError):
         pass

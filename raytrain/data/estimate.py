@@ -54,8 +54,10 @@ class _Look:
 
 
 def estimate(spec: Spec) -> DataEstimate:
-    spec, warnings = spec.model_copy(deep=True), list[str]()
-    if (base := spec.model.base) and not spec.model.is_known:
+    spec = spec.model_copy(deep=True)
+    warnings = list[str]()
+    base = spec.model.base
+    if base and not spec.model.is_known:
         with blaming("model.from"):
             spec = adopt(spec, ModelOrigin(base).config())
     if spec.distill and not spec.distill.size and not spec.distill.teacher.startswith(RUN_PREFIX):
@@ -82,7 +84,8 @@ def estimate(spec: Spec) -> DataEstimate:
     if is_weighed_by_size:
         for source, look in zip(sources, looks, strict=True):
             source.weight = float(look.size or 0)
-    draws, estimates = mixture_of(spec).counts(spec.last_step * spec.train.batch_size), []
+    draws = mixture_of(spec).counts(spec.last_step * spec.train.batch_size)
+    estimates = []
     for source, available, drawn in zip(sources, sizes, draws, strict=True):
         tokens = drawn * spec.train.seq_len
         epochs = tokens / available if available else None
@@ -110,7 +113,8 @@ def _look_at(spec: Spec, source: Source, held_out: HeldOutFiles, sharing: int, w
         corpus = corpus.as_preferences(skips_ties=spec.dpo.skip_ties)
     elif source.examples is not False and first_example(corpus, required=bool(source.examples)):
         corpus = replace(corpus, examples=True)
-    size, sample = 0, []
+    size = 0
+    sample = []
     for piece in chain.from_iterable(part.pieces() for part in parts_of(corpus)):
         if not isinstance(piece, Piece):
             continue

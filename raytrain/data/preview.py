@@ -91,7 +91,8 @@ def preview_with_its_tokenizer(
 ) -> tuple[Preview, StoredTokenizer | None]:
     spec = _without_other_weights(spec, inherited)
     with scratch_folder() as folder:
-        tokenizers, bases = TokenizerStore(folder / "tokenizers"), BaseModels(folder / "models")
+        tokenizers = TokenizerStore(folder / "tokenizers")
+        bases = BaseModels(folder / "models")
         if inherited:
             tokenizers.add(inherited)
         if spec.model.base and spec.model.base.startswith((RUN_PREFIX, STORED_PREFIX)):
@@ -110,13 +111,16 @@ def preview_with_its_tokenizer(
         )
         pinned = pinner.pin(spec, access=access, transform_code=transform_code)
         tokenizer = tokenizers.get(pinned.plan.tokenizer) if pinned.plan.tokenizer else None
-    plan, layouts, sources = pinned.plan, dict[str, Layout](), []
+    plan = pinned.plan
+    layouts = dict[str, Layout]()
+    sources = []
     planned = {"sources": plan.sources, "validation": plan.validation, "test": plan.test}
     listed = [(section, source) for section, each in planned.items() for source in each]
     for (section, source), recipe in zip(listed, pinned.recipes, strict=True):
         patience = 0 if recipe.corpus.hub and math.isfinite(seconds) else seconds / len(listed)
         layout, documents = _read(recipe, read_task, tokenizer, count, time.monotonic() + patience)
-        layouts[source.key], column = layout, "; ".join(columns_in(layout.notes)) or None
+        layouts[source.key] = layout
+        column = "; ".join(columns_in(layout.notes)) or None
         reading = reading_of(source, layout)
         sources.append(
             SourcePreview(source.name, section, reading, column, documents, layout.complete, layout.counts)
@@ -138,7 +142,9 @@ def _read(
     count: int,
     deadline: float,
 ) -> tuple[Layout, list[Document]]:
-    shards, documents, cuts = [], list[Document](), cut_shards(recipe, read_task)
+    shards = []
+    documents = list[Document]()
+    cuts = cut_shards(recipe, read_task)
     for cut in cuts:
         encode, *arguments = task_for(cut, recipe, tokenizer if recipe.tokenizer else None)
         shards.append(encode(*arguments).info)

@@ -346,7 +346,8 @@ class LoggedAttempts:
 
     def fail(self, failure: Failure, is_chained: bool = False) -> None:
         trail = self._active.trail
-        if first := trail.failure:
+        first = trail.failure
+        if first:
             is_same = first.text.partition(":")[0] == failure.text.partition(":")[0]
             if failure.kind == "killed" or _AFTERMATH.search(failure.text) or is_same:
                 return

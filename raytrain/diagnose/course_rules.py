@@ -31,7 +31,8 @@ def _reached(trail: Trail) -> str:
 
 
 def failures(trail: Trail) -> Iterator[Finding]:
-    if failure := trail.failure:
+    failure = trail.failure
+    if failure:
         what, advice = _FAILURES[failure.kind]
         is_after = trail.end == "finished"
         when = (
@@ -116,9 +117,11 @@ def notices(trail: Trail) -> Iterator[Finding]:
             WARNING,
             f"Packing is on without flash attention. {consequence}",
         )
-    if (percent := trail.throttle_percent) and percent < 100:
+    percent = trail.throttle_percent
+    if percent and percent < 100:
         consequence = f"Where the CPU is the limit, the run takes {100 / percent:.3g} times as long"
-        if left := trail.latest.get("seconds_left"):
+        left = trail.latest.get("seconds_left")
+        if left:
             consequence += f": {duration(left)} is left, instead of about {duration(left * percent / 100)}"
         yield Finding("cpu_throttle", WARNING, f"The CPU is throttled to {percent}%. {consequence}.")
 

@@ -11,7 +11,8 @@ from raytrain.types.findings import Finding, Severity
 ERROR, WARNING, INFO = Severity
 MIN_RECORDS = 5  # fewer show no trend
 WORSE_THAN_CHANCE = 12.0  # as a loss, with any usual vocabulary
-GAP_FACTOR, GAP_NATS = 1.25, 0.5
+GAP_FACTOR = 1.25
+GAP_NATS = 0.5
 NEAR_CHANCE = 0.55  # as a reward accuracy
 SATURATED_MARGIN = 5.0  # DPO's loss is below 0.01 from here on.
 MIN_STEPS_TO_LEARN = 100  # a flat loss means little before, in the warm-up
@@ -35,9 +36,11 @@ def not_finite(trail: Trail) -> Iterator[Finding]:
         return  # the failure says it all
     for name, what in (("loss", "The loss"), ("grad_norm", "The gradient")):
         records = trail.having(name)
-        if not (bad := [record for record in records if record[name] is None]):
+        bad = [record for record in records if record[name] is None]
+        if not bad:
             continue
-        code, fact = f"{name}_nan", f"{what} was NaN or infinite at {where(bad[0])}"
+        code = f"{name}_nan"
+        fact = f"{what} was NaN or infinite at {where(bad[0])}"
         # Trainer logs a NaN loss as 0. One overflow of a gradient is routine in fp16.
         ending = [record[name] for record in records[-1 if name == "loss" else -2 :]]
         is_lasting = not any(ending) and (name == "loss" or len(bad) > 1 or trail.latest.get("loss") == 0)
@@ -48,7 +51,8 @@ def not_finite(trail: Trail) -> Iterator[Finding]:
             yield Finding(code, WARNING, f"{fact}, and recovered. The run is near diverging: lower the rate.")
         else:
             yield Finding(code, INFO, f"{fact}. Such an update is skipped, which is harmless if it is rare.")
-    if bad := [record for record in trail.having("val_loss") if record["val_loss"] is None]:
+    bad = [record for record in trail.having("val_loss") if record["val_loss"] is None]
+    if bad:
         consequence = "The weights of that step may be spoilt, or a validation batch has no targets."
         yield Finding("val_loss_nan", WARNING, f"Validation loss was NaN at {where(bad[0])}. {consequence}")
 
@@ -58,7 +62,8 @@ def _explosion(trail: Trail) -> Finding | None:
     points = trail.finite("loss")
     if len(points) < 2:
         return None
-    start, last = points[0][1], median(value for _, value in points[1:][-3:])
+    start = points[0][1]
+    last = median(value for _, value in points[1:][-3:])
     record, peak = max(points[1:], key=lambda point: point[1])
     if peak < max(1.5 * start, WORSE_THAN_CHANCE):
         return None
@@ -80,14 +85,16 @@ def loss_trend(trail: Trail) -> Iterator[Finding]:
         yield Finding("loss_zero", WARNING, f"The loss has been exactly 0 since {where(since)}. {causes}")
         return
     losses = [value for _, value in trail.finite("loss")]
-    if explosion := _explosion(trail):
+    explosion = _explosion(trail)
+    if explosion:
         yield explosion
         return
     if len(losses) < MIN_RECORDS:
         fact = f"Only {len(losses)} of the steps logged a loss"
         yield Finding("too_short", INFO, f"{fact}. That is too few to tell a trend.")
         return
-    (first, last, width), noise = _ends(losses), _noise(losses)
+    (first, last, width) = _ends(losses)
+    noise = _noise(losses)
     lowest = min(median(losses[start : start + width]) for start in range(len(losses) - width + 1))
     margin = 4 * noise / math.sqrt(width)
     if last > losses[0] + 0.3 and last > losses[0] * max(1.3, math.exp(min(1, 4 * noise))):
@@ -115,7 +122,8 @@ def loss_spikes(trail: Trail) -> Iterator[Finding]:
     losses = [value for _, value in points]
     if trail.objective == "reinforcement" or len(losses) <= MIN_RECORDS or _explosion(trail):
         return
-    factor, spikes = max(1.25, math.exp(min(5, 6 * _noise(losses)))), []
+    factor = max(1.25, math.exp(min(5, 6 * _noise(losses))))
+    spikes = []
     for index in range(3, len(losses)):
         if losses[index] > losses[index - 1] + 0.3:
             usual = median(losses[max(0, index - 9) : index])
@@ -135,7 +143,8 @@ def overfitting(trail: Trail) -> Iterator[Finding]:
     points = trail.finite("val_loss")
     if len(points) < 2 or trail.objective == "reinforcement":
         return
-    (best_record, best), last = min(points, key=lambda point: point[1]), points[-1][1]
+    (best_record, best) = min(points, key=lambda point: point[1])
+    last = points[-1][1]
     place = next(index for index, record in enumerate(trail.records) if record is best_record)
     before, since = (
         [loss for record in part if (loss := record.get("loss")) is not None]
@@ -209,9 +218,11 @@ def other_objectives(trail: Trail) -> Iterator[Finding]:
         )
         return
     if trail.objective == "preference":
-        name, fact = "rewards/accuracies", "This is a preference loss, such as DPO's, which starts near 0.693"
+        name = "rewards/accuracies"
+        fact = "This is a preference loss, such as DPO's, which starts near 0.693"
     else:
-        name, fact = "reward", "This is a policy loss, such as GRPO's, which stays near 0 or rises"
+        name = "reward"
+        fact = "This is a policy loss, such as GRPO's, which stays near 0 or rises"
     values = [value for _, value in trail.finite(name)]
     went = ", which went from {:.3g} to {:.3g}".format(*_ends(values)) if values else ""
     message = f"{fact}. It is no cross-entropy, and has no perplexity: judge the run by {name}{went}."

@@ -8,8 +8,11 @@ from raytrain.diagnose.logs import LogReader
 from raytrain.diagnose.readers import huggingface
 from raytrain.metrics import BEGINS_STAGE, METRICS, Record
 
-MAX_OWN_METRICS, MAX_NAME, MAX_STEP = 32, 100, 2**53 - 1
-MAX_RECORDS, MAX_WAITING = 10**6, 10**5
+MAX_OWN_METRICS = 32
+MAX_NAME = 100
+MAX_STEP = 2**53 - 1
+MAX_RECORDS = 10**6
+MAX_WAITING = 10**5
 SETTLE_SECONDS = 0.5  # in which the lines that follow a record may add to it
 
 
@@ -82,7 +85,8 @@ class LiveCurve:
         return records
 
     def _stored(self, record: Record, at: float) -> Record:
-        if (step := record.get("step")) is None or not 0 <= step <= MAX_STEP:
+        step = record.get("step")
+        if step is None or not 0 <= step <= MAX_STEP:
             step = self._last_step + ("loss" in record)
             if "loss" in record:
                 self.notes["its output does not number its steps, so its records are counted instead"] = None

@@ -29,7 +29,8 @@ COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 class LogReader:
     def __init__(self, attempts: LoggedAttempts | None = None) -> None:
         self.attempts = attempts = attempts or LoggedAttempts()
-        self._signs, self._hugging_face = Signs(attempts), HuggingFace(attempts)
+        self._signs = Signs(attempts)
+        self._hugging_face = HuggingFace(attempts)
         self._unknown = UnknownSteps(attempts)
         self._readers = [
             Ane(attempts).read,
@@ -99,7 +100,9 @@ class LogFollower:
         self._begin()
 
     def _begin(self) -> None:
-        self._file, self._reader, self._half_line = _open(self._path), LogReader(), ""
+        self._file = _open(self._path)
+        self._reader = LogReader()
+        self._half_line = ""
         self._seen = self._path.stat()
         self._state: Trail | None = None
         self.lines: deque[str] = deque(maxlen=KEPT_LINES)  # those that were not taken yet
@@ -111,7 +114,8 @@ class LogFollower:
         self._file.close()
 
     def look(self, max_lines: int = 200_000) -> Trail:
-        now, seen = self._path.stat(), self._seen
+        now = self._path.stat()
+        seen = self._seen
         is_rewritten = self._state is not None and now.st_mtime_ns != seen.st_mtime_ns
         if now.st_ino != seen.st_ino or now.st_size < seen.st_size or is_rewritten:
             self.close()

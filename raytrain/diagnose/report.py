@@ -125,7 +125,8 @@ def _headline(trail: Trail, findings: list[Finding]) -> str:
 
 
 def _readings(trail: Trail) -> list[Reading]:
-    values, is_entropy = dict(trail.latest), trail.objective == "cross-entropy"
+    values = dict(trail.latest)
+    is_entropy = trail.objective == "cross-entropy"
     values.pop("eval_loss", None)
     if trail.end == "finished" or trail.failure:
         values.pop("seconds_left", None)

@@ -7,7 +7,8 @@ from typing import Literal
 
 from raytrain.metrics import MAX_OUTLIERS, STANDS_OUT, Record
 
-MAX_EVEN, TAIL = 2000, 5
+MAX_EVEN = 2000
+TAIL = 5
 MAX_NAMES = 200
 MAX_STAGES = 20  # So many earlier stages are judged and drawn.
 NEAR_ZERO = 0.01
@@ -41,7 +42,8 @@ class Thinned:
     """Evenly spaced records, and those that the spacing would hide: spikes, NaN and the last few."""
 
     def __init__(self) -> None:
-        self.count, self._stride = 0, 1
+        self.count = 0
+        self._stride = 1
         self._even: list[tuple[int, Record]] = []
         self._tail: deque[tuple[int, Record]] = deque(maxlen=TAIL)
         self._outliers: list[tuple[float, int, Record]] = []
@@ -52,12 +54,14 @@ class Thinned:
         if self.count % self._stride == 0:
             self._even.append((place, record))
             if len(self._even) > MAX_EVEN:
-                self._even, self._stride = self._even[::2], 2 * self._stride
+                self._even = self._even[::2]
+                self._stride = 2 * self._stride
         self.count += 1
         self._tail.append((place, record))
         height = 0.0
         for name in STANDS_OUT.keys() & record.keys():
-            if (value := record[name]) is None:
+            value = record[name]
+            if value is None:
                 self._first_nan.setdefault(name, (place, record))
                 continue
             usual = self._usual.get(name, value)
@@ -143,6 +147,8 @@ class Trail:
 
 
 def where(record: Record) -> str:
-    if (step := record.get("step")) is not None:
+    step = record.get("step")
+    if step is not None:
         return f"step {int(step):,}"
-    return "an unnumbered step" if (epoch := record.get("epoch")) is None else f"epoch {epoch:.3g}"
+    epoch = record.get("epoch")
+    return "an unnumbered step" if epoch is None else f"epoch {epoch:.3g}"

@@ -133,7 +133,8 @@ def _with_a_start(request: _Divided, leading: list[int], first_id: int) -> tuple
 
 def _tree(spans: Sequence[Span]) -> Tree:
     ids, positions, ends, places, targets, numbers = (list[int]() for _ in range(6))
-    path, previous = list[int](), list[int]()
+    path = list[int]()
+    previous = list[int]()
     for span in sorted(spans):
         inputs = span.ids[:-1]
         common = sum(takewhile(bool, map(eq, previous, inputs)))

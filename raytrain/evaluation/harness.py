@@ -59,7 +59,8 @@ def harness_task(
 
 @lru_cache(8)
 def _asked(name: str, *settings: int | None) -> ReadTask:
-    command, question = [sys.executable, "-P", "-m", __name__], msgspec.json.encode([name, *settings])
+    command = [sys.executable, "-P", "-m", __name__]
+    question = msgspec.json.encode([name, *settings])
     try:
         done = subprocess.run(command, input=question, capture_output=True, timeout=MAX_SECONDS, check=False)
     except subprocess.TimeoutExpired:
@@ -239,7 +240,8 @@ def _items_of(task: Any, limit: int | None, shots: int | None, seed: int) -> lis
         by_document.setdefault(instance.doc_id, []).append(instance)
     items = []
     for number, instances in by_document.items():
-        requests, record = [("".join(e.args[:-1]), str(e.args[-1])) for e in instances], instances[0].doc
+        requests = [("".join(e.args[:-1]), str(e.args[-1])) for e in instances]
+        record = instances[0].doc
         if task.config.output_type != "multiple_choice":
             items.append(
                 Item(requests, lengths=[_bytes_of(task, record)] if task.config.process_results else [])

@@ -66,11 +66,11 @@ def measure(
     means = {name: sample.mean for name, sample in samples.items()}
     found = {name: interval_of(name, sample) for name, sample in samples.items()}
     is_one_document = task.form == "corpus" and len(task.items) == 1  # its windows then stand for documents
-    if is_one_document and (
-        windows := interval_of("loss", ItemValues(-logs / encoded.tokens, encoded.tokens))
-    ):
-        factor = tokens.sum() / sizes.sum() / math.log(2)
-        found = {"loss": windows, "bits_per_byte": (windows[0] * factor, windows[1] * factor)}
+    if is_one_document:
+        windows = interval_of("loss", ItemValues(-logs / encoded.tokens, encoded.tokens))
+        if windows:
+            factor = tokens.sum() / sizes.sum() / math.log(2)
+            found = {"loss": windows, "bits_per_byte": (windows[0] * factor, windows[1] * factor)}
     intervals = {name: _possible(name, each) for name, each in found.items() if each}
     if task.form in ("corpus", "last_word"):
         _add_perplexity(means, intervals, chance)
@@ -171,9 +171,11 @@ def _answers(
         return np.array([first + scores[first:end].argmax() == gold for first, end, gold in ends], float)
 
     if task.form == "last_word":
-        values, guess = {"acc": (missed == 0).astype(float)}, float(vocab) ** -tokens
+        values = {"acc": (missed == 0).astype(float)}
+        guess = float(vocab) ** -tokens
     else:
-        values, guess = {"acc": is_best(logs)}, 1 / np.diff(firsts)
+        values = {"acc": is_best(logs)}
+        guess = 1 / np.diff(firsts)
     if task.form == "choices":
         values["acc_norm"] = is_best(logs / np.maximum(1, [n for item in task.items for n in item.lengths]))
     chance = dict.fromkeys(values, ItemValues(guess, weights).mean)
@@ -195,7 +197,8 @@ def interval_of(name: str, sample: ItemValues) -> tuple[float, float] | None:
 
 
 def _margin(deviations: Array) -> float | None:
-    if (count := len(deviations)) < 2:
+    count = len(deviations)
+    if count < 2:
         return None
     from scipy.special import stdtrit  # It would add a tenth to every worker's start.
 
@@ -221,13 +224,15 @@ def difference(first: Measured, second: Measured, metric: str, names: tuple[str,
     if metric not in ours or metric not in theirs:
         return None
     a, b = (ItemValues(*each[metric].astype(float)) for each in (ours, theirs))
-    if (margin := _margin(a.deviations - b.deviations)) is None:
+    margin = _margin(a.deviations - b.deviations)
+    if margin is None:
         return None
     if is_share(metric) and a.mean != b.mean and np.ptp(a.values - b.values) == 0:
         # One model wins every item, so they show no spread. This is the exact bound on the share it may lose.
         margin = 2 * (1 - (1 - _QUANTILE) ** (1 / len(a.values)))
     sign = 1 if is_higher_better(metric) else -1
-    lead, leads = sign * (a.mean - b.mean), sign * (a.values - b.values)
+    lead = sign * (a.mean - b.mean)
+    leads = sign * (a.values - b.values)
     return Difference(
         first=names[0],
         second=names[1],

@@ -13,7 +13,8 @@ from raytrain.utils.scratch import scratch_folder
 
 TASK_VERSION = 2  # of the rules too: it is part of the hash, so a new one reuses no old score
 TASK_FILE = "task.json"
-MAX_CHARS, MAX_ITEMS = 64 * 2**20, 500_000
+MAX_CHARS = 64 * 2**20
+MAX_ITEMS = 500_000
 MAX_NAMED_CHARS = 4 * MAX_CHARS  # for a task of lm-eval: MMLU repeats its shots for each of four choices
 Form = Literal["corpus", "choices", "pairs", "last_word", "written"]
 

@@ -274,7 +274,8 @@ def _overlays(
             _line(row.label, each, metric_of(metric), axis, group[0])
             for row, each, group in zip(rows, curves, groups, strict=False)
         ]
-        if peaks := [max(value for _, value in line.points) for line in lines if line.points]:
+        peaks = [max(value for _, value in line.points) for line in lines if line.points]
+        if peaks:
             tame = [peak for peak in peaks if peak <= BLOWN_UP * abs(peaks[0]) or sign_of(metric) < 0]
             is_verbatim = is_score(metric_of(metric)) or is_custom(metric_of(metric))
             title = name_of(metric) if is_verbatim else name_of(metric).capitalize()

@@ -5,7 +5,8 @@ import re
 from raytrain.metrics import METRICS, is_score
 from raytrain.types.scores import is_higher_better
 
-MAX, MIN = "max:", "min:"
+MAX = "max:"
+MIN = "min:"
 _HIGHER = re.compile(
     r"acc|accuracy|accuracies|f1|precision|recall|auc|auroc|bleu|sacrebleu|rouge(\d|l|lsum)?|meteor|chrf|em"
     r"|match|rewards?|iou|miou|mrr|ndcg|mcc|correlation|pearson|spearmanr?|r2|psnr|ssim|mfu|tflops"

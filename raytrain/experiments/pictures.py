@@ -45,12 +45,14 @@ class Look:
 
 
 def comparison_picture(comparison: Comparison, kind: str, look: Look | None = None) -> bytes:
-    figure, look = Figure((10, 4.6), layout="constrained"), look or Look()
+    figure = Figure((10, 4.6), layout="constrained")
+    look = look or Look()
     if look.title:
         figure.suptitle(_printable(look.title), parse_math=False)
     for column, overlay in enumerate(comparison.overlays, start=1):
         axis = look.axis or overlay.axis
-        if lacking := [line.label for line in overlay.lines if line.points and axis not in line.factors]:
+        lacking = [line.label for line in overlay.lines if line.points and axis not in line.factors]
+        if lacking:
             raise BadInput(f"the {axis} of {lacking[0]} are not known")
         scales = {"xscale": "log" if look.log_x else "linear", "yscale": "log" if look.log_y else "linear"}
         axes = figure.add_subplot(1, len(comparison.overlays), column, **scales)
@@ -104,11 +106,11 @@ def _draw_slices(axes: Axes, fit: Fit, across: str, within: str) -> None:
         axes.plot(*zip(*own, strict=True), "o", color=colour, markersize=5, label=label)
         draw_law(level, colour, "-")
     if fit.prediction:
-        loss, level, red = fit.prediction.loss, getattr(fit.prediction, within), _COLOURS[3]
-        errors, label = (
-            [[loss.value - loss.low], [loss.high - loss.value]],
-            f"{fmt.count(level)}, predicted",
-        )
+        loss = fit.prediction.loss
+        level = getattr(fit.prediction, within)
+        red = _COLOURS[3]
+        errors = [[loss.value - loss.low], [loss.high - loss.value]]
+        label = f"{fmt.count(level)}, predicted"
         axes.errorbar(
             places[-1], loss.value, errors, fmt="D", color=red, capsize=4, markersize=4, label=label
         )

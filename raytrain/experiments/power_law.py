@@ -46,7 +46,8 @@ def best_sizes(laws: Array, size_times_tokens: float) -> Array:
 
 
 def solve(sizes: Array, tokens: Array, observed: Array, rng: np.random.Generator) -> Solution:
-    logs, freedom = np.log(observed), len(observed) - UNKNOWNS
+    logs = np.log(observed)
+    freedom = len(observed) - UNKNOWNS
 
     def best_of(starts: Array, bend: float) -> tuple[Array, Array]:
         laws, costs = _descend(starts, sizes, tokens, logs, bend, steps=120)
@@ -80,12 +81,15 @@ def _descend(
         total: Array = np.where(errors < bend, errors**2 / 2, bend * (errors - bend / 2)).sum(axis=1)
         return total
 
-    costs, damping = cost_of(laws), np.full(len(laws), 1e-3)
+    costs = cost_of(laws)
+    damping = np.full(len(laws), 1e-3)
     for _ in range(steps):
         floor, a, alpha, b, beta = laws.T[..., None]
-        by_size, by_tokens = sizes**-alpha, tokens**-beta
+        by_size = sizes**-alpha
+        by_tokens = tokens**-beta
         fitted = floor + a * by_size + b * by_tokens
-        by_alpha, by_beta = -a * by_size * np.log(sizes), -b * by_tokens * np.log(tokens)
+        by_alpha = -a * by_size * np.log(sizes)
+        by_beta = -b * by_tokens * np.log(tokens)
         slopes = np.stack([np.ones_like(fitted), by_size, by_alpha, by_tokens, by_beta], 1) / fitted[:, None]
         errors = logs - np.log(fitted)
         weights = bend / np.maximum(abs(errors), bend)
@@ -96,7 +100,9 @@ def _descend(
         curvature += damping[:, None, None] * np.eye(UNKNOWNS)
         moves = np.linalg.solve(curvature, (pull * is_free)[..., None])[..., 0]
         tried = (laws + moves).clip(_LOWEST, _HIGHEST)
-        is_lower = (new_costs := cost_of(tried)) < costs
-        laws, costs = np.where(is_lower[:, None], tried, laws), np.minimum(costs, new_costs)
+        new_costs = cost_of(tried)
+        is_lower = new_costs < costs
+        laws = np.where(is_lower[:, None], tried, laws)
+        costs = np.minimum(costs, new_costs)
         damping = (damping * np.where(is_lower, 0.3, 4)).clip(1e-10, 1e6)
     return laws, costs

@@ -38,17 +38,21 @@ def fit(
     usable = [each for each in ended if each.tokens and 0 < (getattr(each, measure) or 0) < math.inf]
     points, seed_variance = _points(usable, measure)
     notes = data_notes(usable)
-    if unusable := len(trials) - len(usable):
+    unusable = len(trials) - len(usable)
+    if unusable:
         notes.append(f"Left out {fmt.plural(unusable, 'run')}: unfinished, diverged or never validated.")
     if len(usable) > sum(len(point.runs) for point in points):
         notes.append("Where several settings have one size and budget, the best of them is used.")
     bare = Fit(measure=measure, points=points, notes=notes)
-    if refusal := _flaw_of_the_ladder(points):
+    refusal = _flaw_of_the_ladder(points)
+    if refusal:
         return replace(bare, refusal=refusal)
     surface = _Surface.through(points, seed_variance)
-    if refusal := _flaw_of_the_fit(surface, points):
+    refusal = _flaw_of_the_fit(surface, points)
+    if refusal:
         return replace(bare, refusal=refusal)
-    law, (miss, drift) = surface.law(), _backtest(points, seed_variance)
+    law = surface.law()
+    (miss, drift) = _backtest(points, seed_variance)
     surface = replace(surface, drift=math.hypot(USUAL_DRIFT, drift))
     fitted = replace(
         bare,
@@ -73,7 +77,8 @@ def _points(trials: Sequence[ComparedRun], measure: Measure) -> tuple[list[Point
     for group in by_settings(trials):
         for tokens in {each.tokens for each in group}:  # runs without an end stop where they are told
             runs = [each for each in group if each.tokens == tokens]
-            scores, place = list(scores_of(runs, measure).values()), (runs[0].parameters, tokens)
+            scores = list(scores_of(runs, measure).values())
+            place = (runs[0].parameters, tokens)
             point = Point(runs=[r.id for r in runs], parameters=place[0], tokens=tokens, loss=fmean(scores))
             best[place] = min(best.get(place, point), point, key=lambda each: each.loss)
             hidden.append(variance(map(math.log, scores)) * (1 - 1 / len(scores)) if scores[1:] else 0)
@@ -82,15 +87,18 @@ def _points(trials: Sequence[ComparedRun], measure: Measure) -> tuple[list[Point
 
 def _levels(values: Iterable[int]) -> int:
     """Values within a tenth of each other, such as one budget in two batch sizes, are one level."""
-    count, last = 0, 0
+    count = 0
+    last = 0
     for value in sorted(values):
         if value > 1.1 * last:
-            count, last = count + 1, value
+            count = count + 1
+            last = value
     return count
 
 
 def _flaw_of_the_ladder(points: Sequence[Point]) -> str | None:
-    sizes, budgets = [point.parameters for point in points], [point.tokens for point in points]
+    sizes = [point.parameters for point in points]
+    budgets = [point.tokens for point in points]
     if min(_levels(sizes), _levels(budgets)) < MIN_LEVELS or len(points) < MIN_POINTS:
         return (
             f"it takes {MIN_LEVELS} sizes, {MIN_LEVELS} token budgets and {MIN_POINTS} points; the runs that "
@@ -153,7 +161,8 @@ class _Surface:
     def optimum(self, compute: float) -> Optimum:
         product = compute / FLOPS_PER_PARAMETER_AND_TOKEN
         sizes = power_law.best_sizes(self._laws, product / self.size_unit / self.token_unit) * self.size_unit
-        size, tokens = _estimate(sizes), _estimate(product / sizes)
+        size = _estimate(sizes)
+        tokens = _estimate(product / sizes)
         return Optimum(compute, size, tokens, self.loss(size.value, tokens.value))
 
 
@@ -172,8 +181,10 @@ def _estimate(values: Array) -> Estimate:
 
 
 def _flaw_of_the_fit(surface: _Surface, points: Sequence[Point]) -> str | None:
-    sizes, budgets = [point.parameters for point in points], [point.tokens for point in points]
-    scatter, largest = surface.solution.scatter, surface.loss(max(sizes), max(budgets)).value
+    sizes = [point.parameters for point in points]
+    budgets = [point.tokens for point in points]
+    scatter = surface.solution.scatter
+    largest = surface.loss(max(sizes), max(budgets)).value
     for cause, corner in (("size", (min(sizes), max(budgets))), ("tokens", (max(sizes), min(budgets)))):
         if math.log(surface.loss(*corner).value / largest) < max(2.5 * scatter, 1e-3):
             return (
@@ -217,7 +228,8 @@ def _cautions(fitted: Fit, law: Law) -> list[str]:
     if fitted.optimum:
         places["best size for that compute"] = fitted.optimum.parameters.value, fitted.optimum.tokens.value
     for name, place in places.items():
-        if (reach := max(_reaches(fitted.points, *place))) > FAR:
+        reach = max(_reaches(fitted.points, *place))
+        if reach > FAR:
             notes.append(
                 f"The {name} is {fmt.number(float(f'{reach:.2g}'))} times beyond the ladder. "
                 "These runs cannot show that the law holds that far."

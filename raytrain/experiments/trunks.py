@@ -23,7 +23,8 @@ def plan_trunks(specs: Sequence[Spec]) -> list[Trunk | None]:
     for index in sorted(range(len(specs)), key=lambda index: -specs[index].last_step):
         if specs[index].train.time or specs[index].train.epochs:  # Its steps are not known yet.
             continue
-        spec, alike = specs[index], placed.setdefault(_all_but_the_course(specs[index]), [])
+        spec = specs[index]
+        alike = placed.setdefault(_all_but_the_course(specs[index]), [])
         # Of those that share as many steps, the first is the one that did not itself inherit them.
         best = max(
             (Trunk(other, _shared_steps(spec, specs[other])) for other in alike),
@@ -50,7 +51,8 @@ def _shared_steps(one: Spec, other: Spec) -> int:
 def _same_rates(one: Spec, other: Spec) -> int:
     if one.schedule.warmup != other.schedule.warmup:
         return 0
-    starts, courses = [], []
+    starts = []
+    courses = []
     for spec in (one, other):
         window = spec.schedule.decay_window(spec.train.steps or 0)
         is_constant = spec.schedule.kind == "constant"

@@ -181,7 +181,8 @@ class Config:
         for path, (*_, leaf) in self._leaves.items():
             group, note = self._mark(path) or ("unsupported", "unknown key, so it may change the result")
             if self._is_replaced(path):
-                group, note = "irrelevant", "replaced by a later value"
+                group = "irrelevant"
+                note = "replaced by a later value"
             verdicts.append(
                 Verdict(printable(leaf.spelling), brief(leaf.value), leaf.place, group, printable(note))
             )

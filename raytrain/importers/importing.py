@@ -45,7 +45,8 @@ def import_configs(paths: Sequence[str | os.PathLike[str]], workers: int = 1) ->
     draft = SpecDraft(Config(documents, hyphens_are_underscores=not is_nanotron), workers)
     convert(draft)
     draft.set("resources.workers", workers)
-    values, verdicts = draft.nested(), draft.config.verdicts()
+    values = draft.nested()
+    verdicts = draft.config.verdicts()
     try:
         spec = parse_spec(values)
     except SpecError as error:

@@ -44,9 +44,11 @@ def take_texts(config: Config, key: str, to: str) -> list[str]:
 
 def take_paths(config: Config, key: str, weights_key: str, to: str, **settings: Any) -> ImportedMixture:
     """Paths with a list of weights beside them, a map from path to weight, or weight and path in turn."""
-    given, weights = config.take(key, ANY, None, to), config.take(weights_key, NUMBERS, None, to)
+    given = config.take(key, ANY, None, to)
+    weights = config.take(weights_key, NUMBERS, None, to)
     if isinstance(given, list) and len(given) > 1 and re.fullmatch(r"\d[\d.eE+-]*|\.\d+", str(given[0])):
-        weights, paths = config.checked(key, NUMBERS, given[::2]), config.checked(key, TEXTS, given[1::2])
+        weights = config.checked(key, NUMBERS, given[::2])
+        paths = config.checked(key, TEXTS, given[1::2])
     else:
         paths = take_texts(config, key, to)
         weights = config.checked(key, NUMBERS, list(given.values())) if isinstance(given, dict) else weights
@@ -91,7 +93,8 @@ def _entries(shares: dict[Source, float], is_weighted: bool, needs_names: bool) 
 
 def _names(parts: Sequence[list[str]]) -> list[str]:
     """The part of each path that tells it from the others: Megatron's all end alike."""
-    start, end = _shared_length(parts), _shared_length([each[::-1] for each in parts])
+    start = _shared_length(parts)
+    end = _shared_length([each[::-1] for each in parts])
     names = [shortened("-".join(each[start : len(each) - end]) or each[-1] or "data", 100) for each in parts]
     return names if len(set(names)) == len(names) else [f"{name}-{i}" for i, name in enumerate(names)]
 

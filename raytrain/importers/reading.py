@@ -90,7 +90,8 @@ def _whole_characters(text: str) -> str:
 
 class _YamlReader:
     def __init__(self, file: str, has_lines: bool = True) -> None:
-        self.file, self.has_lines = file, has_lines
+        self.file = file
+        self.has_lines = has_lines
         self.yaml = YAML(typ="safe", pure=True)
         self.yaml.composer.warn_double_anchors = False
         self.values = self.characters = 0

@@ -15,7 +15,8 @@ def spec_text(
     values: Mapping[str, Any], comments: Mapping[str, str], trainer: str, verdicts: Sequence[Verdict]
 ) -> str:
     lines = [f"# Imported from a {trainer} config."]
-    if unsupported := _unsupported(verdicts):
+    unsupported = _unsupported(verdicts)
+    if unsupported:
         lines += [f"# {UNSUPPORTED}:", *(f"# {line}" for line in unsupported)]
     return "\n".join([*lines, *_block(values, comments, "")]) + "\n"
 

@@ -38,7 +38,9 @@ class Forecast:
     """For the runs that want one kind of device, in order. It ignores packing, backfill and preemption."""
 
     def __init__(self, free: Ledger, releases: Iterable[Release], now: float) -> None:
-        self._gpus, self._cpus, self._memory = free.free_gpus, free.free_cpus, free.free_memory
+        self._gpus = free.free_gpus
+        self._cpus = free.free_cpus
+        self._memory = free.free_memory
         # When each amount comes back. The queue may be long, so these are plain tuples, which sort quickest.
         self._ends = sorted(
             (
@@ -62,7 +64,8 @@ class Forecast:
 
     def next_start(self, run: Waiting) -> Moment:
         demand = run.demand
-        gpus, cpus = demand.gpus, demand.workers * demand.cpus
+        gpus = demand.gpus
+        cpus = demand.workers * demand.cpus
         memory = demand.workers * demand.memory_bytes
         while self._ends and (self._gpus < gpus - 1e-6 or self._cpus < cpus or self._memory < memory):
             ends_at, is_limit, freed_gpus, freed_cpus, freed_memory = heapq.heappop(self._ends)

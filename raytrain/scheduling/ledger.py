@@ -51,8 +51,11 @@ class Ledger:
 
     def copy(self) -> "Ledger":
         other = copy(self)
-        other._cpus, other._memory, other._parts = dict(self._cpus), dict(self._memory), list(self._parts)
-        other._bytes, other._fullest_first = list(self._bytes), list(self._fullest_first)
+        other._cpus = dict(self._cpus)
+        other._memory = dict(self._memory)
+        other._parts = list(self._parts)
+        other._bytes = list(self._bytes)
+        other._fullest_first = list(self._fullest_first)
         other._feeders = dict(self._feeders)
         return other
 
@@ -156,7 +159,8 @@ class Ledger:
     def _find_gpus(self, demand: Demand, ledgers: Sequence["Ledger"]) -> tuple[Slot, ...] | None:
         """The fullest devices that fit, which keeps whole ones free for big runs."""
         by_node: dict[str, list[Slot]] = {}
-        fullest_first, least = self._fullest_first, parts(demand.gpu)
+        fullest_first = self._fullest_first
+        least = parts(demand.gpu)
         for position in range(bisect_left(fullest_first, (least, 0)), len(fullest_first)):
             i = fullest_first[position][1]
             node, device = self._devices[i]
@@ -166,7 +170,8 @@ class Ledger:
             needed = max(least, math.ceil(WHOLE * demand.gpu_bytes / memory)) if memory else least
             workers, is_further_card = divmod(len(by_node.get(node, ())), demand.cards)
             workers += 1
-            cpus, host_bytes = workers * demand.cpus, workers * demand.memory_bytes
+            cpus = workers * demand.cpus
+            host_bytes = workers * demand.memory_bytes
             for ledger in ledgers:
                 if (
                     ledger._parts[i] < needed

@@ -73,7 +73,8 @@ class _DemandState:
 def _what_is_lacking(demand: Demand, free: Ledger) -> str:
     """Its device, unless that is free and the host's cores or memory hold it up."""
     each = "" if demand.workers == 1 else f" for each of {demand.workers} workers"
-    cores, memory = plural(demand.cpus, "core"), f"{gibibytes(demand.memory_bytes)} of memory"
+    cores = plural(demand.cpus, "core")
+    memory = f"{gibibytes(demand.memory_bytes)} of memory"
     if free.find(demand):
         return str(demand)
     if demand.gpu and free.with_idle_cores().find(demand):
@@ -89,7 +90,9 @@ def _what_is_lacking(demand: Demand, free: Ledger) -> str:
 
 class _Cycle:
     def __init__(self, snapshot: Snapshot, now: float) -> None:
-        self.snapshot, self.policy, self.now = snapshot, snapshot.policy, now
+        self.snapshot = snapshot
+        self.policy = snapshot.policy
+        self.now = now
         self.empty = Ledger(snapshot.nodes)
         self.free = self.empty.copy()
         self.soon = self.empty.copy()  # free once the runs that are leaving have gone, if nothing is lent
@@ -203,8 +206,10 @@ class _Cycle:
         strict = tuple(r for r in self._in_the_way_of(run) if not self._may_borrow(run, r))
         if strict and strict == known.no_room_beside:
             return None
-        if not (place := self._place(run, self.free)):
-            known.no_room_beside, known.no_room = strict, not self.free.find(run.demand)
+        place = self._place(run, self.free)
+        if not place:
+            known.no_room_beside = strict
+            known.no_room = not self.free.find(run.demand)
         return place
 
     def _may_borrow(self, run: Waiting, reservation: _Reservation) -> bool:
@@ -216,7 +221,8 @@ class _Cycle:
         reservations = self._in_the_way_of(run)
         left_over = [r.left_over for r in reservations]
         elsewhere = run.avoid and ledger.find(run.demand, [*left_over, ledger.without(run.avoid)])
-        if slots := elsewhere or ledger.find(run.demand, left_over):
+        slots = elsewhere or ledger.find(run.demand, left_over)
+        if slots:
             return _Place(slots, reservations, None)
         lenders = [r for r in reservations if self._may_borrow(run, r)]
         strict = tuple(r for r in reservations if r not in lenders)

@@ -28,7 +28,9 @@ class Entitlements:
 
 def grounds(turn: Turn, victim: Running, snapshot: Snapshot, shares: Entitlements, now: float) -> str | None:
     """Why the waiting run may take the victim's place, if it may."""
-    run, policy, age = turn.run, snapshot.policy, now - victim.started_at
+    run = turn.run
+    policy = snapshot.policy
+    age = now - victim.started_at
     if not victim.is_preemptible:
         return None
     if victim.borrowed_from == run.id:

@@ -51,7 +51,8 @@ def _packed(demands: Sequence[Demand]) -> Iterable[ResourceBundle]:
     for demand in demands:
         if count >= MAX_NEW_WORKERS:
             return
-        kind, needed = (demand.gpu_type, demand.gpu), parts(demand.gpu)
+        kind = (demand.gpu_type, demand.gpu)
+        needed = parts(demand.gpu)
         if demand.gpu and demand.workers == demand.cards == 1 and not demand.cpus:
             if room.get(kind, 0) >= needed:
                 room[kind] -= needed
@@ -77,7 +78,8 @@ def nodes_for(
 
     Ray's autoscaler ignores a request altogether if any part of it cannot be met.
     """
-    nodes, left = list(up), {kind: kind.count for kind in launchable}
+    nodes = list(up)
+    left = {kind: kind.count for kind in launchable}
     room = list(map(_room_on, nodes))
     used: set[int] = set()
     no_room: set[ResourceBundle] = set()

@@ -59,7 +59,8 @@ class Health:
 
 
 def create_app(home: Home) -> FastAPI:
-    store, index = Store(home.store_file), CacheIndex(home.cache)
+    store = Store(home.store_file)
+    index = CacheIndex(home.cache)
     # FastAPI's own documentation pages would load scripts from another host.
     app = FastAPI(
         title="raytrain",
@@ -73,15 +74,19 @@ def create_app(home: Home) -> FastAPI:
     callers = Callers(home, store)
     submissions = Submissions(home, store)
     sweeping = SweepActions(home, store, submissions)
+    openid = OpenId(home)
+    inference = InferenceProcess(home, store)
+    talking = talking_routes(store, inference)
     app.state.home = home
-    app.state.store, app.state.talker = store, (talker := InferenceProcess(home, store))
+    app.state.store = store
+    app.state.inference = inference
     for router in (
         notebook_routes(home, store),
         run_routes(home, store, submissions),
         command_routes(home, store, CommandActions(home, store)),
         model_routes(home, store),
         evaluation_routes(store, submissions),
-        talking := talking_routes(store, talker),
+        talking,
         insight_routes(home, store, submissions),
         sweep_routes(store, sweeping, CommandSweepActions(home, store)),
         pipeline_routes(sweeping.pipelines),
@@ -91,7 +96,7 @@ def create_app(home: Home) -> FastAPI:
         cache_routes(store, index, submissions),
         cluster_routes(home, store, index),
         user_routes(home, store),
-        joining_routes(home, store, openid := OpenId(home)),
+        joining_routes(home, store, openid),
         session_routes(store, callers, tickets, openid, PREFIX),
     ):
         answer_atomically(router, store)

@@ -51,7 +51,9 @@ def _of_records(
 
 class StoreCollector(Collector):
     def __init__(self, home: Home, store: Store, index: CacheIndex, seen: Viewer) -> None:
-        self._home, self._store, self._index = home, store, index
+        self._home = home
+        self._store = store
+        self._index = index
         self._seen = seen
 
     def collect(self) -> Iterator[Family]:
@@ -74,7 +76,8 @@ class StoreCollector(Collector):
             yield _family(name, meaning, ["loop"], zip(([each.name] for each in loops), values, strict=True))
 
     def _queue(self) -> Iterator[Family]:
-        counts, since = self._store.views.counts(), self._store.queue.oldest_wait()
+        counts = self._store.views.counts()
+        since = self._store.queue.oldest_wait()
         yield _family("runs", "Runs in each state", ["state"], (([s], n) for s, n in counts.items()))
         yield _single("queue_length", "Runs that wait for a worker", counts[State.QUEUED])
         waiting = self._store.queue.waiting_for_gpus()
@@ -100,7 +103,8 @@ class StoreCollector(Collector):
         yield _single("preemptions_total", "Runs that made room or were moved", counted.get("preemptions", 0))
 
     def _machines(self) -> Iterator[Family]:
-        view, labels = self._store.cluster.view() or ClusterView(), ["node", "host", "device"]
+        view = self._store.cluster.view() or ClusterView()
+        labels = ["node", "host", "device"]
         places = [([each.node, each.host, each.device], each) for each in view.workers]
         usable = ((names, 0 if each.state == "drained" else each.capacity) for names, each in places)
         yield _family("worker_capacity", "Cores, or 1 for a GPU; 0 if it is drained", labels, usable)
@@ -112,9 +116,12 @@ class StoreCollector(Collector):
 
     def _running_runs(self) -> Iterator[Family]:
         """Only running runs have series, which bounds their number. History is in the store."""
-        curves, runs, workers = self._store.curves, [], []
+        curves = self._store.curves
+        runs = []
+        workers = []
         for run in self._seen.runs(self._store.views.search([State.RUNNING])):
-            names, validated = [run.id, run.name, run.owner], curves.last(run.id, validated=True)
+            names = [run.id, run.name, run.owner]
+            validated = curves.last(run.id, validated=True)
             record = {name: value for name, value in validated.items() if name.startswith("val_")}
             record |= curves.last(run.id) | {"step": run.step, "tokens": run.tokens}
             runs.append(

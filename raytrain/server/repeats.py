@@ -59,7 +59,8 @@ def _in_one_transaction(endpoint: Callable[..., Any], status: int, store: Store)
     def serve(**arguments: Any) -> Any:
         with store.transaction():
             result = endpoint(**arguments)
-            if keep := _keep_answer.get():
+            keep = _keep_answer.get()
+            if keep:
                 keep(StoredAnswer(status, bytes(json_answer(result).body)))
         return result
 

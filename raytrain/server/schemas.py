@@ -82,7 +82,8 @@ class Owned(Body):
     owner: UserName | None = None  # only an admin may name another
 
     def owner_for(self, caller: Caller) -> str:
-        if not caller.owns(owner := self.owner or caller.name or "anonymous"):
+        owner = self.owner or caller.name or "anonymous"
+        if not caller.owns(owner):
             raise Forbidden(f"you are {caller.name}: only admins may submit for another user")
         return owner
 

@@ -30,7 +30,8 @@ _SHAPING = ("tie_word_embeddings", "head_dim", "attention_bias", "mlp_bias", "n_
 
 
 def config_of(spec: Spec, eos_id: int | None) -> dict[str, Any]:
-    model, family = spec.model, spec.model.kind
+    model = spec.model
+    family = spec.model.kind
     fields = {field: getattr(model, key) for key, field in family.shape.items()}
     fields |= dict.fromkeys(family.dropout_fields, model.dropout or 0.0)
     fields |= {"tie_word_embeddings": model.tied, family.context_field: spec.train.seq_len}
@@ -47,7 +48,8 @@ def config_of(spec: Spec, eos_id: int | None) -> dict[str, Any]:
 
 def adopt(spec: Spec, config: Mapping[str, Any]) -> Spec:
     """Only the family's listed fields are taken, so nothing in a config can name code to run."""
-    name, values = config.get("model_type"), spec.to_json()
+    name = config.get("model_type")
+    values = spec.to_json()
     family = next((family for known, family in FAMILIES.items() if known == name), None)
     if family is None:
         raise SpecError.at(_KEY, f'its architecture is "{name}"; raytrain trains {", ".join(FAMILIES)}')
@@ -58,17 +60,15 @@ def adopt(spec: Spec, config: Mapping[str, Any]) -> Spec:
         config = _with_only_layers(config, family, spec.model.keep_layers)
     model = values["model"]
     for key, value in ({"family": name} | _shape(family, config)).items():
-        if (given := model.setdefault(key, value)) != value and not (key == "vocab" and given > value):
+        given = model.setdefault(key, value)
+        if given != value and not (key == "vocab" and given > value):
             raise SpecError.at(("model", key), f"that of model.from is {value}, which cannot be changed")
     kept = family.fields.keys() - (family.dropout_fields if spec.model.dropout is not None else [])
     stated = {field: value for field, value in config.items() if value is not None or field in family.unset}
     theirs = {"tie_word_embeddings": False} | family.assumed | stated
     theirs = {field: value for field, value in theirs.items() if field in kept}
-    if (
-        isinstance(given := theirs.get("rope_parameters"), dict)
-        and "rope_theta" in given
-        and not theirs.get("rope_scaling")
-    ):
+    given = theirs.get("rope_parameters")
+    if isinstance(given, dict) and "rope_theta" in given and not theirs.get("rope_scaling"):
         theirs.pop("rope_theta", None)  # transformers ignores it then
     model["config"] = _on_top(theirs, model["config"], family, spec.train.seq_len)
     adopted = parse_spec(values)
@@ -144,13 +144,15 @@ def with_seq_len(spec: Spec, seq_len: int, batch_size: int | None = None) -> Spe
 
 
 def _on_top(theirs: dict[str, Any], changes: dict[str, Any], family: Family, seq_len: int) -> dict[str, Any]:
-    config, context = theirs | changes, "max_position_embeddings"
+    config = theirs | changes
+    context = "max_position_embeddings"
     is_well_formed = all(type(config[key]) in family.fields.get(key, ()) for key in rope.KEYS & config.keys())
     if is_well_formed and any(changes[key] != theirs.get(key) for key in rope.KEYS & changes.keys()):
         parameters = rope.merged_rope(theirs, changes, per_layer="layer_types" in family.fields)
         config = {key: value for key, value in config.items() if key not in rope.KEYS}
         config["rope_parameters"] = parameters
-    if isinstance(positions := config.get(context), int) and positions < seq_len:
+    positions = config.get(context)
+    if isinstance(positions, int) and positions < seq_len:
         if positions != theirs.get(context):
             raise SpecError.at(("model", "config", context), f"is less than train.seq_len = {seq_len:,}")
         config[context] = seq_len

@@ -52,7 +52,8 @@ def lora_targets(model: Model) -> list[str]:
     """Raises if the spec names a layer that the family lacks."""
     known = list(weights.linear_layers(model))
     targets = (model.lora and model.lora.targets) or known
-    if unknown := [name for name in targets if name not in known]:
+    unknown = [name for name in targets if name not in known]
+    if unknown:
         raise SpecError.at(
             ("model", "lora", "targets"), f'{model.family} has no "{unknown[0]}"; it has {", ".join(known)}'
         )
@@ -118,7 +119,8 @@ def _weights_by_algorithm(spec: Spec) -> Iterator[tuple[Algorithm, int]]:
         "head": vocabulary(spec) * spec.model.hidden,
     }
     for algorithm in spec.optimizer.algorithms:
-        yield algorithm, (taken := min(left, sizes[algorithm.takes]))
+        taken = min(left, sizes[algorithm.takes])
+        yield algorithm, taken
         left -= taken
 
 

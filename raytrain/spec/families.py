@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 Fields = dict[str, tuple[type, ...]]
 
-_FLAG, _WHOLE, _DECIMAL, _NUMBER = (bool,), (int,), (float,), (float, int)
+_FLAG = (bool,)
+_WHOLE = (int,)
+_DECIMAL = (float,)
+_NUMBER = (float, int)
 _COMMON: Fields = {
     "bos_token_id": (int, type(None)),
     "eos_token_id": (int, list, type(None)),

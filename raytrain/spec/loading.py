@@ -164,7 +164,9 @@ def as_unicode(value: Any, key: Key = ()) -> Any:
 def load_spec(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> SpecFile:
     """Paths are relative to the spec's file; in a mapping, to the working folder."""
     if isinstance(source, Mapping):
-        values, origins, folder = dict(source), Origins("spec"), Path.cwd()
+        values = dict(source)
+        origins = Origins("spec")
+        folder = Path.cwd()
     else:
         values, origins = read_mapping(
             Path(source), "data.sources and train.steps. `raytrain init` writes one"
@@ -253,7 +255,8 @@ def anchor_paths(spec: Spec | Evaluation, folder: Path, origins: Origins) -> Non
     # With `code`, a function is one of the service's copy, unless an override names one on this machine.
     has_stored_code = isinstance(spec, Spec) and spec.code
     for setting in settings_of(spec):
-        name, key = setting.value, setting.key
+        name = setting.value
+        key = setting.key
         match setting.names:
             case Names.DATA if "://" not in name:
                 setting.set(anchored(name, key))

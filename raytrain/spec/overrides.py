@@ -58,7 +58,8 @@ def with_override(values: Any, key: Key, value: Any, depth: int = 0) -> Any:
     """A copy with one value set. Copying keeps a change from reaching a YAML alias's other uses."""
     if depth == len(key):
         return value
-    part, parent = key[depth], dotted(key[:depth])
+    part = key[depth]
+    parent = dotted(key[:depth])
     if isinstance(values, list):
         if not isinstance(part, int) or part > len(values):
             raise ValueError(f"{parent} is a list: address an item as {parent}.0 to {parent}.{len(values)}")

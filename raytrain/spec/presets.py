@@ -33,7 +33,8 @@ FINE_TUNING = Defaults(vocab=32000, seq_len=512, batch_size=16, lr=5e-5)
 LORA_LR = 3e-4
 # Those two rates are for models with this many weights in their blocks, or more. Smaller ones take more.
 LARGE_MODEL_WEIGHTS = 40e6
-MAX_FINE_TUNING_LR, MAX_LORA_LR = 3e-3, 1e-2
+MAX_FINE_TUNING_LR = 3e-3
+MAX_LORA_LR = 1e-2
 PREFERENCE_SHARE = 0.02  # of the rate of a fine-tune
 CONTINUED_SHARE = 1 / 3  # of the rate for new weights
 
@@ -41,7 +42,12 @@ CONTINUED_SHARE = 1 / 3  # of the rate for new weights
 def nearest_preset(layers: int, hidden: int) -> Preset:
     """The preset whose weight count is closest, as a ratio, to that of a custom shape."""
     size = layers * hidden**2
-    nearest = min(PRESETS.values(), key=lambda p: max(r := p.layers * p.hidden**2 / size, 1 / r))
+
+    def distance(preset: Preset) -> float:
+        ratio = preset.layers * preset.hidden**2 / size
+        return max(ratio, 1 / ratio)
+
+    nearest = min(PRESETS.values(), key=distance)
     # Muon is a default only for a shape on which it was measured.
     return nearest if (nearest.layers, nearest.hidden) == (layers, hidden) else replace(nearest, muon_lr=None)
 

@@ -47,7 +47,8 @@ def problems_of(error: ValidationError) -> list[Problem]:
 
 def _problem(details: ErrorDetails) -> Problem:
     key: Key = tuple(part for part in details["loc"] if part not in _TAGS)
-    context, given = details.get("ctx", {}), details["input"]
+    context = details.get("ctx", {})
+    given = details["input"]
     match details["type"]:
         case "extra_forbidden" | "invalid_key":
             key += details["loc"][-1:] if details["loc"][-1] in _TAGS else ()  # the author wrote that

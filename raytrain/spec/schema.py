@@ -180,7 +180,8 @@ class Spec(Section):
 
     def _tokenizer_size(self) -> int | None:
         """None if it goes by the model's shape."""
-        if isinstance(tokenizer := self.data.tokenizer, TrainTokenizer):
+        tokenizer = self.data.tokenizer
+        if isinstance(tokenizer, TrainTokenizer):
             return tokenizer.train
         if tokenizer not in (None, "bytes") or (self.distill and not tokenizer):
             raise Conflict(
@@ -189,7 +190,9 @@ class Spec(Section):
         return BYTES_VOCAB if tokenizer else None
 
     def _resolve_optimizer(self) -> None:
-        optimizer, model, preset = self.optimizer, self.model, self.model.defaults
+        optimizer = self.optimizer
+        model = self.model
+        preset = self.model.defaults
         optimizer.default(name="muon" if preset.muon_lr and not optimizer.factory else "adamw")
         if not model.is_known:  # The default rate of a fine-tune goes by the model's size.
             return
@@ -198,7 +201,8 @@ class Spec(Section):
         optimizer.default(lr=(optimizer.name == "muon" and preset.muon_lr) or preset.lr)
 
     def _check_head(self) -> None:
-        optimizer, is_tied = self.optimizer, self.model.is_known and self.model.tied
+        optimizer = self.optimizer
+        is_tied = self.model.is_known and self.model.tied
         if optimizer.head_lr_scale and is_tied:
             raise Conflict(
                 ("optimizer", "head_lr_scale"), "the head is the embedding, and takes embedding_lr_scale"
@@ -209,7 +213,8 @@ class Spec(Section):
             raise Conflict(("optimizer", "muon_head"), "the head is the embedding, which AdamW takes")
 
     def _resolve_length(self) -> None:
-        train, model = self.train, self.model
+        train = self.train
+        model = self.model
         optimal = TOKENS_PER_WEIGHT * (weights.in_blocks(model) + model.rows * model.hidden)
         if train.tokens == "auto" and (model.base or model.factory):
             raise Conflict(("train", "tokens"), "auto is for a new model of a known family: give a number")
@@ -224,7 +229,8 @@ class Spec(Section):
         if train.epochs:
             self._check_epochs()
         if budget:
-            train.steps, train.tokens = -(-budget // self.tokens_per_step), None
+            train.steps = -(-budget // self.tokens_per_step)
+            train.tokens = None
         for key, limit in (("seq_len", MAX_SEQ_LEN), ("batch_size", MAX_BATCH_SIZE)):
             if getattr(train, key) > limit:
                 raise Conflict(("train", key), f"the limit is {limit:,}")
@@ -277,7 +283,8 @@ class Spec(Section):
             raise Conflict(("train", "seq_len"), f"the teacher has only {self.teacher_positions:,} positions")
 
     def _resolve_vocabulary(self) -> None:
-        data, model = self.data, self.model
+        data = self.data
+        model = self.model
         added = len(data.special_tokens or ())
         if data.tokenizer is None and (model.base or self.checkpoint.start or self.distill):
             return
@@ -309,7 +316,9 @@ class Spec(Section):
             step = stage.step if stage.step is not None else -(-(stage.tokens or 0) // self.tokens_per_step)
             if step <= previous:
                 raise Conflict(("data", "stages", index), "must begin after the stage before it")
-            stage.step, stage.tokens, previous = step, None, step
+            stage.step = step
+            stage.tokens = None
+            previous = step
 
     def _resolve_decontamination(self) -> None:
         for index, source in enumerate(self.data.sources):

@@ -43,4 +43,6 @@ def take_nearest(model: Model, vocab: int | None, seq_len: int | None) -> None:
         raise Conflict(
             "parameters", f"the nearest shape has {size(best):,}: give model.layers and model.hidden instead"
         )
-    model.layers, model.hidden, model.parameters = best.layers, best.hidden, None
+    model.layers = best.layers
+    model.hidden = best.hidden
+    model.parameters = None

@@ -69,7 +69,8 @@ class Setting:
 def settings_of(section: BaseModel, key: Key = (), affects: Affects | None = None) -> Iterator[Setting]:
     """Those that are not None, in the schema's order."""
     for attribute, field in type(section).model_fields.items():
-        value, traits = getattr(section, attribute), traits_of(type(section), attribute)
+        value = getattr(section, attribute)
+        traits = traits_of(type(section), attribute)
         inner = (*key, field.alias or attribute)
         effect = min(filter(None, (traits.affects, affects)), default=None)
         if isinstance(value, BaseModel):

@@ -13,12 +13,16 @@ if TYPE_CHECKING:
     from raytrain.spec.schema import Spec
 
 BASE_WIDTH = 128  # at which the scales of the rates hold as they are written here
-LR, EMBEDDING_SCALE = 1.2e-2, 16.0
+LR = 1.2e-2
+EMBEDDING_SCALE = 16.0
 ADAMW_MATRIX_SCALE, ADAMW_HEAD_SCALE = 0.2, 0.4  # where the spec leaves these to AdamW
-FIRST_BETA, SECOND_MOMENT_TOKENS, LEAST_SECOND_BETA = 0.7, 200_000, 0.95
+FIRST_BETA = 0.7
+SECOND_MOMENT_TOKENS = 200_000
+LEAST_SECOND_BETA = 0.95
 INIT, EMBEDDING_INIT, EMBEDDING_OFFSET = 0.4, 1.0, 4.0  # the first is over the root of the width
 BATCH_AT_A_MILLION = 1800  # tokens in a step
-WARMUP_STEPS, DECAY_START = 20, 0.3
+WARMUP_STEPS = 20
+DECAY_START = 0.3
 LEAST_HEAD_WIDTH = 32
 
 
@@ -51,7 +55,8 @@ def batch_size(tokens: int, seq_len: int) -> int:
 
 def choose_optimizer(spec: "Spec") -> None:
     """A matrix's step is scaled so that it changes the layer's output equally at any width."""
-    optimizer, narrowness = spec.optimizer, BASE_WIDTH / spec.model.hidden
+    optimizer = spec.optimizer
+    narrowness = BASE_WIDTH / spec.model.hidden
     second_beta = max(LEAST_SECOND_BETA, 1 - _tidy(max(256, spec.tokens_per_step) / SECOND_MOMENT_TOKENS))
     optimizer.default(name="muon", lr=LR, betas=(FIRST_BETA, round(second_beta, 5)))
     matrices = math.sqrt(narrowness) if optimizer.name == "muon" else ADAMW_MATRIX_SCALE * narrowness

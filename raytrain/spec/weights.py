@@ -9,8 +9,11 @@ if TYPE_CHECKING:
 
 def linear_layers(model: "Model") -> dict[str, list[tuple[int, int, bool]]]:
     """Those of one block, by transformers' names: inputs, outputs, and whether there is a bias."""
-    hidden, ffn, config = model.hidden, model.ffn, model.config
-    queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
+    hidden = model.hidden
+    ffn = model.ffn
+    config = model.config
+    queries = model.heads * model.head_dim
+    keys = model.kv_heads * model.head_dim
     if model.kind.learns_positions:
         return {
             "c_attn": [(hidden, queries + 2 * keys, True)],
@@ -25,7 +28,8 @@ def linear_layers(model: "Model") -> dict[str, list[tuple[int, int, bool]]]:
             "dense_h_to_4h": [(hidden, ffn, True)],
             "dense_4h_to_h": [(ffn, hidden, True)],
         }
-    biased_in, biased_ffn = biased or model.kind.qkv_bias, bool(config.get("mlp_bias"))
+    biased_in = biased or model.kind.qkv_bias
+    biased_ffn = bool(config.get("mlp_bias"))
     return {
         "q_proj": [(hidden, queries, biased_in)],
         "k_proj": [(hidden, keys, biased_in)],

@@ -71,7 +71,8 @@ def write_yaml(values: Any) -> str:
 
 def _record_lines(node: Node, key: Key, lines: dict[Key, int]) -> int:
     """Returns the characters of the text under the node."""
-    line, chars = node.start_mark.line + 1, 0
+    line = node.start_mark.line + 1
+    chars = 0
     if len(key) > MAX_DEPTH:
         raise YamlError(line, f"nested deeper than {MAX_DEPTH} levels")
     if len(lines) > MAX_VALUES:

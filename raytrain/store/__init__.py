@@ -39,17 +39,19 @@ from raytrain.utils.sqlite import Database
 class Store:
     def __init__(self, path: Path) -> None:
         self._db = db = Database(path, MIGRATIONS)
-        self.transaction, self.snapshot = db.transaction, db.snapshot
-        self.history, self.curves = History(db), Curves(db)
+        self.transaction = db.transaction
+        self.snapshot = db.snapshot
+        self.history = History(db)
+        self.curves = Curves(db)
         self.stages = Stages(db, self.curves)
-        self.counters, self.notices = Counters(db), Notices(db)
+        self.counters = Counters(db)
+        self.notices = Notices(db)
         self.runs = Runs(db, self.history, self.counters, self.notices)
         self.attempts = Attempts(db, self.runs, self.history, self.curves, self.counters)
-        self.sweeps, self.scores = Sweeps(db), ScoreStore(db)
-        self.keepers, self.dependencies = (
-            Keepers(db, self.history, self.curves, self.stages),
-            Dependencies(db),
-        )
+        self.sweeps = Sweeps(db)
+        self.scores = ScoreStore(db)
+        self.keepers = Keepers(db, self.history, self.curves, self.stages)
+        self.dependencies = Dependencies(db)
         self.command_outputs = CommandOutputs(db)
         self.command_records = CommandRecords(db)
         self.requests = Requests(db)
@@ -57,11 +59,16 @@ class Store:
         self.views = RunViews(db, self.history)
         self.searching = Searching(db, self.views)
         self.tokens = TokenOrders(db)
-        self.users, self.credentials, self.uploads = Users(db), Credentials(db), Uploads(db)
-        self.archiving, self.extracts = Archiving(db), Extracts(db)
-        self.invitations, self.identities = Invitations(db, self.archiving), Identities(db, self.archiving)
+        self.users = Users(db)
+        self.credentials = Credentials(db)
+        self.uploads = Uploads(db)
+        self.archiving = Archiving(db)
+        self.extracts = Extracts(db)
+        self.invitations = Invitations(db, self.archiving)
+        self.identities = Identities(db, self.archiving)
         self.publications = Publications(db, self.history)
-        self.cluster, self.proofs = Cluster(db), Proofs(db)
+        self.cluster = Cluster(db)
+        self.proofs = Proofs(db)
         self.gangs = Gangs(db)
 
     def run_ids_of(self, references: Sequence[str], asker: str | None) -> list[str]:

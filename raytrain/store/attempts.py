@@ -287,7 +287,8 @@ class Attempts:
         with self.fenced(attempt):
             self._curves.drop_after(attempt.run, step)
             self._history.drop_samples_after(attempt.run, step)
-            last, validated = self._curves.last(attempt.run), self._curves.last(attempt.run, validated=True)
+            last = self._curves.last(attempt.run)
+            validated = self._curves.last(attempt.run, validated=True)
             self._db.write(
                 "UPDATE runs SET step = ?, loss = ?, val_loss = ?, test_loss = ? WHERE id = ?",
                 step,
@@ -329,7 +330,8 @@ class Attempts:
                 newest = latest(report.records) | ({} if report.step is None else {"step": report.step})
                 for column in newest.keys() & {"step", "loss", "val_loss", "test_loss", "tokens_per_second"}:
                     self._db.write(f"UPDATE runs SET {column} = ? WHERE id = ?", newest[column], attempt.run)
-            if wants_sample := bool(self._get(attempt, "wants_sample")):
+            wants_sample = bool(self._get(attempt, "wants_sample"))
+            if wants_sample:
                 self._set(attempt, "wants_sample = 0")
             request, step = self._db.rows("SELECT request, request_step FROM runs WHERE id = ?", attempt.run)[
                 0

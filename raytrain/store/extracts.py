@@ -60,7 +60,8 @@ class Extracts:
 
     def rename_folder(self, old_folder: str, new_folder: str) -> None:
         """In the paths that this store's own rows have, as `take_in` does it for an extract's."""
-        old, new = to_json(old_folder)[:-1], to_json(new_folder)[:-1]
+        old = to_json(old_folder)[:-1]
+        new = to_json(new_folder)[:-1]
         with self._db.transaction():
             for table, columns in _WITH_PATHS.items():
                 for column in columns:

@@ -20,7 +20,8 @@ class Publication(NamedTuple):
 
 class Publications:
     def __init__(self, db: Database, history: History) -> None:
-        self._db, self._history = db, history
+        self._db = db
+        self._history = history
 
     def ask(self, run_id: str, request: HubRequest) -> str | None:
         """It takes the place of the run's last request. Returns the id of the order that this calls off."""

@@ -31,7 +31,8 @@ class Requests:
             _serving.reset(previous)
 
     def _note_change(self) -> None:
-        if key := _serving.get():
+        key = _serving.get()
+        if key:
             self._db.write("INSERT OR IGNORE INTO requests VALUES (?, ?, NULL)", key, time.time())
 
     def earlier(self, key: str) -> Earlier | None:

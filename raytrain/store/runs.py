@@ -69,7 +69,10 @@ _SIZE_COLUMNS = ", ".join(field.name for field in fields(JobSize) if field.name 
 
 class Runs:
     def __init__(self, db: Database, history: History, counters: Counters, notices: Notices) -> None:
-        self._db, self._history, self._counters, self._notices = db, history, counters, notices
+        self._db = db
+        self._history = history
+        self._counters = counters
+        self._notices = notices
 
     def create(
         self,
@@ -83,7 +86,8 @@ class Runs:
     ) -> str:
         """Of the spec, the store reads only `name`, `priority`, `tags`, `note` and `project`."""
         with self._db.transaction():
-            if earlier := self.made_by(request):
+            earlier = self.made_by(request)
+            if earlier:
                 return earlier
             run_id = run_id or self.new_id()
             now = time.time()
@@ -136,14 +140,15 @@ class Runs:
         """An id, a name, or the start of an id. Of runs with one name, the newest, and the asker's first."""
         if self.exists(reference):
             return reference
-        if named := self._db.value(
+        named = self._db.value(
             # A member cannot find out a name that is hidden from them by trying it.
             "SELECT id FROM runs WHERE name = ?1 AND (?2 IS NULL OR owner = ?2 "
             f"OR NOT {HAS_PRIVATE_NAME} OR ?2 IN (SELECT name FROM users WHERE role = 'admin')) "
             "ORDER BY owner IS ?2 DESC, number DESC LIMIT 1",
             reference,
             asker,
-        ):
+        )
+        if named:
             return str(named)
         sql = "SELECT id FROM runs WHERE id >= ? AND id < ? ORDER BY id LIMIT 6"
         matches = [row[0] for row in self._db.rows(sql, reference, f"{reference}~")] if reference else []
@@ -211,7 +216,8 @@ class Runs:
 
     def size(self, run_id: str) -> JobSize:
         row = dict(self._db.rows(f"SELECT {_SIZE_COLUMNS} FROM runs WHERE id = ?", run_id)[0])
-        row["spec"], row["demand"] = from_json(row["spec"]), from_json(row["demand"], type=Demand)
+        row["spec"] = from_json(row["spec"])
+        row["demand"] = from_json(row["demand"], type=Demand)
         return JobSize(**row)
 
     def set_size(self, run_id: str, size: JobSize) -> None:
@@ -351,7 +357,8 @@ class Runs:
     def _enter(self, run_id: str, state: State, reason: str | None) -> None:
         """A run that comes back from a worker keeps its place; one that was paused or over joins the end."""
         now = time.time()
-        finished_at, queued_at = now if state.is_final else None, now if state is State.PREPARING else None
+        finished_at = now if state.is_final else None
+        queued_at = now if state is State.PREPARING else None
         self._db.write(
             "UPDATE runs SET state = ?, reason = ?, finished_at = ?, queued_at = coalesce(?, queued_at) "
             "WHERE id = ?",

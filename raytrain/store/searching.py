@@ -84,7 +84,8 @@ class Search:
 
 class Searching:
     def __init__(self, db: Database, views: RunViews) -> None:
-        self._db, self._views = db, views
+        self._db = db
+        self._views = views
 
     def find(
         self,
@@ -115,10 +116,8 @@ class Searching:
                 for row in self._db.rows(f"SELECT id FROM runs WHERE {where} ORDER BY {order}", *values)
             ]
             page = ids[offset:][:limit]
-            runs, cells = (
-                self._views.by_id(page),
-                {name: self._cells(key, page, veil) for name, key in columns.items()},
-            )
+            runs = self._views.by_id(page)
+            cells = {name: self._cells(key, page, veil) for name, key in columns.items()}
         rows = [
             FoundRun(**vars(runs[each]), values={name: cells[name][each] for name in columns})
             for each in page
@@ -167,7 +166,9 @@ def _first(text: str, key: Key) -> Any:
 
 
 def _clause(condition: Condition, veil: Veil | None) -> tuple[str, tuple[object, ...]]:
-    (sql, values), operator, value = condition.key.sql(veil), condition.operator, condition.value
+    (sql, values) = condition.key.sql(veil)
+    operator = condition.operator
+    value = condition.value
     assert operator in OPERATORS
     if operator not in ("=", "!="):  # SQLite would put every text, such as `auto`, above every number
         kinds = "'text'" if isinstance(value, str) else "'integer', 'real'"

@@ -60,7 +60,8 @@ class Sweeps:
             "AND (name = ? OR (length(?) > 3 AND instr(id, ?) = 1))) "
             "ORDER BY owner IS ? DESC, created_at DESC LIMIT 1"
         )
-        if found := self._db.value(sql, *[reference] * 5, asker):
+        found = self._db.value(sql, *[reference] * 5, asker)
+        if found:
             return str(found)
         raise NotFound(f'no sweep has the id or name "{reference}"; `raytrain sweeps` lists them')
 

@@ -68,7 +68,8 @@ _COPIED = [field.name for field in fields(Run) if field.name not in _DERIVED]
 
 
 def _time_fields(row: sqlite3.Row, state: State) -> dict[str, Any]:
-    speed, steps = row["tokens_per_second"], row["steps_left"]
+    speed = row["tokens_per_second"]
+    steps = row["steps_left"]
     if row["kind"] in KEPT and not steps:
         steps = None  # A script may go on for long after its last step.
     step_seconds = row["step_seconds"] or (speed and row["tokens_per_step"] / speed)
@@ -99,13 +100,12 @@ def _hub_fields(row: sqlite3.Row) -> dict[str, Any]:
 
 def _fields(row: sqlite3.Row) -> dict[str, Any]:
     phase = Phase.of(row["state"], row["request"])
-    state, what_next = phase.state, WHAT_NEXT.get(phase)
+    state = phase.state
+    what_next = WHAT_NEXT.get(phase)
     if phase is Phase.PAUSING and row["kind"] in KEPT:
         what_next = "its command is ended; then it is paused"
-    tokens, total_tokens = (
-        row["step"] * row["tokens_per_step"],
-        row["total_steps"] and row["total_steps"] * row["tokens_per_step"],
-    )
+    tokens = row["step"] * row["tokens_per_step"]
+    total_tokens = row["total_steps"] and row["total_steps"] * row["tokens_per_step"]
     shows_workers = row["workers"] and (state is State.RUNNING or state.is_final)
     return {name: row[name] for name in _COPIED} | {
         **_hub_fields(row),
@@ -132,7 +132,8 @@ def _fields(row: sqlite3.Row) -> dict[str, Any]:
 
 class RunViews:
     def __init__(self, db: Database, history: History) -> None:
-        self._db, self._history = db, history
+        self._db = db
+        self._history = history
 
     def _runs(self, clauses: str, *values: object) -> list[Run]:
         return [Run(**_fields(row)) for row in self._db.rows(f"{_SELECT} {clauses}", *values)]

@@ -14,7 +14,8 @@ Short = Annotated[str, Meta(max_length=1000)]
 Numbers = Annotated[dict[Short, float | None], Meta(max_length=100)]
 Process = tuple[Annotated[int, Meta(ge=1, lt=2**31)], Whole]  # its id and its start, since ids are reused
 EndedBy = Literal["service", "time", "idleness", "signal"]
-MAX_PROCESSES, MAX_RECORDS = 1000, 1000
+MAX_PROCESSES = 1000
+MAX_RECORDS = 1000
 MAX_LIBRARIES = 2000
 MAX_CODE_NOTES = 20
 MAX_PACKED_BYTES = 2**20  # A request may have twice as many, and holds these in Base64.

@@ -168,11 +168,13 @@ class Law:
     scatter: float  # of the points around it, as a share of the loss
 
     def loss(self, parameters: float, tokens: float) -> float:
-        by_size, by_tokens = parameters**-self.alpha.value, tokens**-self.beta.value
+        by_size = parameters**-self.alpha.value
+        by_tokens = tokens**-self.beta.value
         return float(self.E.value + self.A.value * by_size + self.B.value * by_tokens)
 
     def __str__(self) -> str:
-        by_size, by_tokens = f"N^{self.alpha.value:.3f}", f"D^{self.beta.value:.3f}"
+        by_size = f"N^{self.alpha.value:.3f}"
+        by_tokens = f"D^{self.beta.value:.3f}"
         return f"L = {self.E.value:.4g} + {self.A.value:.4g} / {by_size} + {self.B.value:.4g} / {by_tokens}"
 
 

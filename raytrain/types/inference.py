@@ -4,7 +4,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-MAX_NEW_TOKENS, MAX_PROMPT_CHARS, MAX_CONTEXT, MAX_SECONDS = 2048, 100_000, 2048, 60.0
+MAX_NEW_TOKENS = 2048
+MAX_PROMPT_CHARS = 100_000
+MAX_CONTEXT = 2048
+MAX_SECONDS = 60.0
 
 
 class Question(Struct, frozen=True):

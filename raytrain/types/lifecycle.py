@@ -52,7 +52,8 @@ class Phase(Enum):
     STOPPED = State.STOPPED, None
 
     def __init__(self, state: State, request: Request | None) -> None:
-        self.state, self.request = state, request
+        self.state = state
+        self.request = request
 
     @classmethod
     def of(cls, state: str, request: str | None) -> "Phase":

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-LOSS_BEGINS, LOSS_ENDS = "⟦", "⟧"
+LOSS_BEGINS = "⟦"
+LOSS_ENDS = "⟧"
 MAX_DOCUMENTS = 10_000  # of a source
 
 

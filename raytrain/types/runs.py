@@ -15,7 +15,8 @@ from raytrain.utils.formatting import plural
 
 TRAINING = "training"  # the kind of job that a spec describes
 EVALUATION = "evaluation"
-COMMAND, LEASE = "command", "lease"
+COMMAND = "command"
+LEASE = "lease"
 KEPT = (COMMAND, LEASE)  # the kinds that have a keeper instead of a worker
 Quantization = Literal["f16", "q8_0"]  # of a GGUF file
 

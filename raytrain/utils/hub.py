@@ -23,14 +23,16 @@ def limit_waiting() -> None:
     from huggingface_hub import get_session, set_client_factory
 
     # As a factory, because the client is made anew after each connection that fails.
-    like = partial(type(usual := get_session()), event_hooks=usual.event_hooks, follow_redirects=True)
+    usual = get_session()
+    like = partial(type(usual), event_hooks=usual.event_hooks, follow_redirects=True)
     set_client_factory(lambda: like(timeout=TIMEOUT_SECONDS))
 
 
 def own_token() -> str:
     from huggingface_hub import get_token
 
-    if not (token := get_token()):
+    token = get_token()
+    if not token:
         raise BadInput("publishing needs your Hub token: run `hf auth login`, or set HF_TOKEN")
     return token
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import psutil
 
-PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+PROC = Path("/proc")
+CGROUPS = Path("/sys/fs/cgroup")
 
 
 class Memory(NamedTuple):
@@ -34,15 +35,20 @@ _V2 = _Controller("", "memory.max", "memory.current", "memory.events", "")
 def host_memory() -> Memory:
     """Under the tightest limit of its cgroup and of those above it. File pages count as available."""
     system = psutil.virtual_memory()
-    total, available = system.total, system.available
+    total = system.total
+    available = system.available
     for folder, names in _cgroups():
         with suppress(OSError, ValueError):  # it has no limit
-            limit, stat = int((folder / names.limit).read_text()), _counts(folder / "memory.stat")
+            limit = int((folder / names.limit).read_text())
+            stat = _counts(folder / "memory.stat")
             cached = sum(stat.get(f"{names.stat_prefix}{kind}_file", 0) for kind in ("active", "inactive"))
             used = int((folder / names.usage).read_text()) - cached
-            total, available = min(total, limit), min(available, max(0, limit - used))
-    if allotted := int(os.environ.get("RAYTRAIN_NODE_MEMORY") or 0):  # by a batch system that has no cgroups
-        total, available = min(total, allotted), min(available, allotted)
+            total = min(total, limit)
+            available = min(available, max(0, limit - used))
+    allotted = int(os.environ.get("RAYTRAIN_NODE_MEMORY") or 0)
+    if allotted:  # by a batch system that has no cgroups
+        total = min(total, allotted)
+        available = min(available, allotted)
     return Memory(total, available)
 
 

@@ -23,7 +23,8 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """By default in the system's temporary folder. It may be renamed, and then stays."""
     parent = parent or Path(tempfile.gettempdir())
     parent.mkdir(parents=True, exist_ok=True)
-    (folder := parent / scratch_name()).mkdir(mode=0o700)
+    folder = parent / scratch_name()
+    folder.mkdir(mode=0o700)
     try:
         yield folder
     finally:

@@ -297,8 +297,8 @@ def test_the_openai_client_and_the_command_stream_a_chat(service, chatty, tmp_pa
     with pytest.raises(openai.AuthenticationError, match="the token is missing, wrong or revoked"):
         client.with_options(api_key="wrong").models.list()
 
-    (talker,) = service.processes("raytrain.training.inference.process")
-    talker.kill()
+    (inference,) = service.processes("raytrain.training.inference.process")
+    inference.kill()
     eventually(lambda: not service.processes("raytrain.training.inference.process"))
     command = [RAYTRAIN, "chat", tuned, "--temperature", "0"]
     typed = {"input": "Hello\n/reset\nWho counts?\nAnd?\n", "env": service.env, "text": True}

@@ -32,7 +32,8 @@ def chat(
     at = checkpoint_of(step, best)
     found = run_or_origin(run, lambda name: client().show(name), has_a_step=at is not None)
     model = found if isinstance(found, str) else found.id
-    service, is_typed = started_client(), sys.stdin.isatty() and not as_json
+    service = started_client()
+    is_typed = sys.stdin.isatty() and not as_json
     opening = [{"role": "system", "content": storable(system)}] if system else []
     messages = list(opening)
     if is_typed:

@@ -72,7 +72,9 @@ def _apply(
     settle: Callable[[Client, list[Run]], list[Run]] = lambda _, runs: runs,
     describe: Callable[[Run], str] = _state_and_next,
 ) -> None:
-    service, changed, exit_code = client(), [], 0
+    service = client()
+    changed = []
+    exit_code = 0
     refusals = []
     for run_id in (ids := choice.ids(service, usual_states)):
         try:

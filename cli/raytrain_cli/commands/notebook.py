@@ -46,7 +46,9 @@ def ls(
     as_json: Json = False,
 ) -> None:
     """List runs, newest first."""
-    conditions, shown, order = list(where or ()), _keys(columns), _keys(sort)
+    conditions = list(where or ())
+    shown = _keys(columns)
+    order = _keys(sort)
     asked = [*(each.lstrip("-") for each in order), *(_key_in(each) for each in conditions)]
     if tag or project or search or since or until or conditions or order or shown:
         found = client().search(
@@ -149,7 +151,8 @@ def _each(names: list[str], last: str) -> list[tuple[Client, str]]:
     """All are found first, so that a typing error changes nothing."""
     if not names:
         raise BadInput(f"give one or more runs, and then the {last.lower()}")
-    service, ids = client(), []
+    service = client()
+    ids = []
     for name in names:
         ids += (
             [run.id for run in sweep.runs] if (sweep := service.find_sweep(name)) else [service.show(name).id]

@@ -96,7 +96,8 @@ def _print_plan(data: "DataEstimate", ahead: Outlook) -> None:
 
 def _sizes_its_vocabulary(loaded: "SpecFile") -> bool:
     """Such a spec may be for data that is on another machine."""
-    tokenizer, model = loaded.spec.data.tokenizer, loaded.written.get("model") or {}
+    tokenizer = loaded.spec.data.tokenizer
+    model = loaded.written.get("model") or {}
     return bool(model.get("vocab")) or (isinstance(tokenizer, str) and tokenizer != "bytes")
 
 
@@ -144,7 +145,9 @@ def _numbers(spec: "Spec", ahead: Outlook) -> dict[str, Any]:
 
 
 def _fields(spec: "Spec", numbers: dict[str, Any], ahead: Outlook) -> list[tuple[str, str | None]]:
-    parameters, steps, tokens = numbers["parameters"], numbers["steps"], numbers["tokens"]
+    parameters = numbers["parameters"]
+    steps = numbers["steps"]
+    tokens = numbers["tokens"]
     place = f"on a GPU of {ahead.gpu_bytes / 2**30:,.3g} GiB" if ahead.gpu_bytes else "on the CPU"
     basis = "going by earlier runs" if ahead.is_measured else "at an assumed speed"
     teacher = spec.distill.size if spec.distill else None

@@ -135,6 +135,7 @@ def _print(document: Document) -> None:
 
 
 def _shortened(stretch: Stretch) -> str:
-    text, half = stretch.text, SHOWN_CHARS // 2
+    text = stretch.text
+    half = SHOWN_CHARS // 2
     hidden = len(text) - SHOWN_CHARS
     return text if hidden < 100 else f"{text[:half]} [… {hidden:,} characters …] {text[-half:]}"

@@ -105,7 +105,9 @@ def run(
 
 
 def _follow(run: RunDetail, as_json: bool) -> RunDetail:
-    after, told, seen_at = 0, set[str](), time.monotonic()
+    after = 0
+    told = set[str]()
+    seen_at = time.monotonic()
     service: Client | None = None
     try:
         for pause in pauses(0.03):
@@ -113,7 +115,8 @@ def _follow(run: RunDetail, as_json: bool) -> RunDetail:
                 service = service or Client()
                 run = service.show(run.id)
                 while lines := service.log_lines(run.id, after):
-                    if output := [line.text for line in lines if line.is_output]:
+                    output = [line.text for line in lines if line.is_output]
+                    if output:
                         (tell if as_json else say)("\n".join(output))
                     after = lines[-1].id
                 seen_at = time.monotonic()
@@ -182,7 +185,8 @@ def lease(
     request.check()
     service = started_client()
     held = Lease(service, request, lambda text: tell(f"\nraytrain: {text}"))
-    run_id, told = held.run.id, set[str]()
+    run_id = held.run.id
+    told = set[str]()
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:

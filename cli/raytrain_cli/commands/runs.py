@@ -99,7 +99,8 @@ def wait(
     if run is None:
         _wait_for_all(service, as_json)
         return
-    if sweep := service.find_sweep(run):
+    sweep = service.find_sweep(run)
+    if sweep:
         sweep_views.wait_for(service, sweep, as_json)
         return
     current = service.show(run)
@@ -140,7 +141,9 @@ def _wait_for(service: Client, run: RunDetail, as_json: bool) -> None:
     except ServiceUnreachable:
         _require_progress(run)
         raise
-    diagnosis, scores, made_by = service.diagnosis(run.id), service.scores(run.id), service.provenance(run.id)
+    diagnosis = service.diagnosis(run.id)
+    scores = service.scores(run.id)
+    made_by = service.provenance(run.id)
     if as_json:
         print_json(_described(run, diagnosis, service.checkpoints(run.id), scores, made_by))
     elif run.state in FINISHED_WELL:
@@ -160,12 +163,15 @@ def _wait_for(service: Client, run: RunDetail, as_json: bool) -> None:
 def show(run: RunName, as_json: Json = False) -> None:
     """Show one run, with its history and its findings, or one sweep."""
     service = client()
-    if sweep := service.find_sweep(run):
+    sweep = service.find_sweep(run)
+    if sweep:
         (print_json if as_json else sweep_views.print_sweep)(sweep)
         return
     found = service.show(run)
-    diagnosis, checkpoints = service.diagnosis(found.id), service.checkpoints(found.id)
-    scores, made_by = service.scores(found.id), service.provenance(found.id)
+    diagnosis = service.diagnosis(found.id)
+    checkpoints = service.checkpoints(found.id)
+    scores = service.scores(found.id)
+    made_by = service.provenance(found.id)
     if as_json:
         print_json(_described(found, diagnosis, checkpoints, scores, made_by))
     else:
@@ -173,7 +179,8 @@ def show(run: RunName, as_json: Json = False) -> None:
         if made_by.lineage:
             say("\nLineage")
             print_fields((one_line(each.relation), str(each)) for each in made_by.lineage)
-        if facts := made_by.facts():
+        facts = made_by.facts()
+        if facts:
             say("\nProvenance")
             print_fields(facts)
         print_scores(scores, is_one_run=found.kind == TRAINING)

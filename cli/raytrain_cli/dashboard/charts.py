@@ -58,7 +58,9 @@ class Gauge(Widget):
 
     def __init__(self, label: str, metric: str, say: Callable[[float], str]) -> None:
         super().__init__(id=metric)
-        self._label, self._metric, self._say = label, metric, say
+        self._label = label
+        self._metric = metric
+        self._say = say
         self._values: list[float] = []
 
     def show(self, curve: Sequence[Record]) -> None:
@@ -69,7 +71,8 @@ class Gauge(Widget):
     def render(self) -> Text:
         if not self._values:
             return Text()
-        width, top = max(1, self.size.width - 21), max(self._values) or 1
+        width = max(1, self.size.width - 21)
+        top = max(self._values) or 1
         shown = self._values[:: -math.ceil(len(self._values) / width)][::-1]
         bars = "".join(_BARS[round((len(_BARS) - 1) * max(0, value) / top)] for value in shown)
         return Text.assemble(

@@ -38,7 +38,8 @@ class QueueScreen(LiveScreen[Status]):
     def on_mount(self) -> None:
         self.query_one("#workers").border_title = "Workers"
         table = self.query_one(DataTable)
-        table.border_title, table.border_subtitle = "Runs", "Enter opens one"
+        table.border_title = "Runs"
+        table.border_subtitle = "Enter opens one"
         for name in _COLUMNS:
             table.add_column(name, key=name)
 

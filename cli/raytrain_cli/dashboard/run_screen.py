@@ -58,7 +58,8 @@ class RunScreen(LiveScreen[Picture]):
 
     def __init__(self, subject: RunSubject | FileSubject, *, has_queue_behind: bool = False) -> None:
         super().__init__()
-        self._subject, self._has_queue_behind = subject, has_queue_behind
+        self._subject = subject
+        self._has_queue_behind = has_queue_behind
         self._held: deque[str] | None = None
         self._followed_to = 0.0
         self._restart_is_armed = False
@@ -99,7 +100,8 @@ class RunScreen(LiveScreen[Picture]):
         return self._subject.look()
 
     def show(self, seen: Picture) -> None:
-        diagnosis, state = seen.diagnosis, one_line(seen.trouble or seen.state)
+        diagnosis = seen.diagnosis
+        state = one_line(seen.trouble or seen.state)
         title = Text.assemble(
             (one_line(seen.title), "bold"), "  ", (state, "yellow" if seen.trouble else "cyan")
         )
@@ -148,7 +150,9 @@ class RunScreen(LiveScreen[Picture]):
                 table.add_row(label, "NaN" if (value := values[name]) is None else say(value))
         self.query_one("#numbers", Static).update(table)
         self.query_one("#split", Static).update(_split(values))
-        step, total, left = diagnosis.step or 0, diagnosis.total_steps, values.get("seconds_left")
+        step = diagnosis.step or 0
+        total = diagnosis.total_steps
+        left = values.get("seconds_left")
         self.query_one(ProgressBar).update(total=total or 1, progress=step if total else 0)
         steps = f"step {step:,}" + (f"/{total:,}" if total else "")
         if diagnosis.stage > 1:
@@ -159,7 +163,8 @@ class RunScreen(LiveScreen[Picture]):
         self.app.pop_screen()
 
     def action_hold(self) -> None:
-        log, held = self.query_one(Log), self._held
+        log = self.query_one(Log)
+        held = self._held
         self._held = deque(maxlen=LOG_LINES) if held is None else None
         log.border_title = "Log, held" if held is None else "Log"
         if held is not None:

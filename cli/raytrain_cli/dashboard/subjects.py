@@ -43,11 +43,14 @@ def service_trouble() -> str | None:
 
 class FileSubject:
     def __init__(self, path: Path) -> None:
-        self._path, self._follower = path, LogFollower(path)
+        self._path = path
+        self._follower = LogFollower(path)
 
     def look(self) -> Picture:
-        trail, lines = self._follower.look(), self._follower.lines
-        diagnosis, new_lines = diagnose(trail), list(lines)
+        trail = self._follower.look()
+        lines = self._follower.lines
+        diagnosis = diagnose(trail)
+        new_lines = list(lines)
         lines.clear()
         about = f"{trail.format} log" if trail.format else "No line in a known format yet"
         earlier = [stage.records for stage in trail.earlier_stages]
@@ -66,7 +69,8 @@ class RunSubject:
     """It finds the service anew each time, because a restart may change its port."""
 
     def __init__(self, run_id: str) -> None:
-        self._id, self._last_line = run_id, 0
+        self._id = run_id
+        self._last_line = 0
         self._own_sample: Sample | None = None
 
     def look(self) -> Picture:
@@ -126,7 +130,8 @@ def _about(run: RunDetail) -> str:
 def _settings(run: RunDetail) -> str:
     if run.kind != TRAINING:
         return shlex.join(run.spec["command"]) if run.kind in KEPT and not run.is_redacted else run.kind
-    model, train = run.spec["model"], run.spec["train"]
+    model = run.spec["model"]
+    train = run.spec["train"]
     shape = f"{model['layers']} × {model['hidden']}, {model['heads']} heads, ffn {model['ffn']}"
     vocab = f", vocab {model['vocab']:,}" if model.get("vocab") else ""
     batch = f"batch {train['batch_size']} × {train['seq_len']}"

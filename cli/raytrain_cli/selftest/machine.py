@@ -44,9 +44,11 @@ def count_cards() -> int:
 
 
 def driver() -> str:
-    if not (readings := read_gpus(1)):
+    readings = read_gpus(1)
+    if not readings:
         raise Skipped("no NVIDIA driver is loaded, or it shows no GPU")
-    require(not (troubles := [each for each in readings if isinstance(each, str)]), "; ".join(troubles))
+    troubles = [each for each in readings if isinstance(each, str)]
+    require(not troubles, "; ".join(troubles))
     cuda = pynvml.nvmlSystemGetCudaDriverVersion()
     return f"{pynvml.nvmlSystemGetDriverVersion()}, for CUDA up to {cuda // 1000}.{cuda % 1000 // 10}"
 

@@ -37,9 +37,11 @@ class SelftestReport:
         began = time.monotonic()
         status: Literal["passed", "failed", "skipped"] = "failed"
         try:
-            status, detail = "passed", work()
+            status = "passed"
+            detail = work()
         except Skipped as reason:
-            status, detail = "skipped", str(reason)
+            status = "skipped"
+            detail = str(reason)
         except Failed as problem:
             detail = str(problem)
         except Exception as error:

@@ -40,7 +40,9 @@ FAULTS = "from raytrain.training.selftest import asserting_loss, greedy_loss\n"
 
 class RunChecks:
     def __init__(self, folder: Path, gpus: list[int]) -> None:
-        self._home, self._faults, self._gpus = Home(folder / "home"), folder / "code" / "faults.py", gpus
+        self._home = Home(folder / "home")
+        self._faults = folder / "code" / "faults.py"
+        self._gpus = gpus
         self._spec = {
             "model": {"preset": "nano", "vocab": 4096},
             "data": {"sources": [{"builtin": "python-stdlib"}], "tokenizer": "bytes"},
@@ -115,7 +117,8 @@ class RunChecks:
             run = self._until(run_id, lambda run: run.step >= (200 if self._gpus else 40))
         finally:
             self.client.change_settings(proof="gpu")
-        require(not (failed := [str(path) for path in run.fast_paths if path.failed]), "\n".join(failed))
+        failed = [str(path) for path in run.fast_paths if path.failed]
+        require(not failed, "\n".join(failed))
         first, *_, last = self._losses(run_id)
         require(last < first - 0.5, f"the loss went from {first:.3f} to {last:.3f}")
         speed = (
@@ -142,10 +145,12 @@ class RunChecks:
             "model.dropout=0.1",
         )
         victim = self._submit(*changes)
-        psutil.Process((run := self._until(victim, lambda run: run.step > 120)).workers[0].pid).kill()
+        run = self._until(victim, lambda run: run.step > 120)
+        psutil.Process(run.workers[0].pid).kill()
         run = self._until(victim, lambda now: now.history[-1].first_step and now.step > run.step + 200)
         self.client.cancel(victim)
-        self.client.cancel(self._until(calm := self._submit(*changes), lambda now: now.step > run.step).id)
+        calm = self._submit(*changes)
+        self.client.cancel(self._until(calm, lambda now: now.step > run.step).id)
         pairs = list(zip(self._losses(victim), self._losses(calm), strict=False))
         require(len(pairs) > (resumed := run.history[-1].first_step or 0), "the resumed run logged nothing")
         parting = next((step for step, (one, other) in enumerate(pairs, start=1) if one != other), None)
@@ -170,7 +175,8 @@ class RunChecks:
         try:
             began = time.monotonic()
             submitted = [self._submit(f"train.seed={seed}", "train.compile=false") for seed in range(count)]
-            runs, seconds = [self._finish(each) for each in submitted], time.monotonic() - began
+            runs = [self._finish(each) for each in submitted]
+            seconds = time.monotonic() - began
         finally:
             self.client.change_settings(devices=self._gpus)
         sound = (Outcome.FINISHED, Outcome.YIELDED)

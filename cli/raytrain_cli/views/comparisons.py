@@ -11,7 +11,9 @@ from raytrain.utils import formatting as fmt
 from raytrain_cli.output import one_line, print_fields, print_table, say
 
 _COLOURS = (33, 208, 34, 196, 135, 37, 205, 244)  # of the 256, close to those of the page
-_MAX_WIDTH, _HEIGHT, _MAX_CELL = 110, 16, 40
+_MAX_WIDTH = 110
+_HEIGHT = 16
+_MAX_CELL = 40
 _MAX_SETTING_COLUMNS = 3
 
 
@@ -131,15 +133,18 @@ def show_fit(fit: Fit) -> None:
                 for point in fit.points
             ),
         )
-    if law := fit.law:
+    law = fit.law
+    if law:
         say(f"\n{law}, for N parameters and D tokens. Intervals are {CONFIDENCE:.0%}.")
         fields = [(name, _range(getattr(law, name), "{:.3f}".format)) for name in ("E", "alpha", "beta")]
         print_fields([*fields, ("scatter", f"{law.scatter:.2%}")])
     measure = name_of(fit.measure)
-    if run := fit.prediction:
+    run = fit.prediction
+    if run:
         say(f"\nA run of {fmt.count(run.parameters)} parameters on {fmt.count(run.tokens)} tokens:")
         print_fields([(measure, _range(run.loss, fmt.loss))])
-    if best := fit.optimum:
+    best = fit.optimum
+    if best:
         say(f"\nThe best run for {best.compute:.3g} FLOPs:")
         sizes = [(name, _range(getattr(best, name), fmt.count)) for name in ("parameters", "tokens")]
         print_fields([*sizes, (measure, _range(best.loss, fmt.loss))])

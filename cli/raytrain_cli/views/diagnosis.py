@@ -43,7 +43,8 @@ def print_diagnosis(diagnosis: Diagnosis, everything: bool) -> None:
         fmt.plural(diagnosis.eval_records, "evaluation"),
     )
     say(f"Format: {diagnosis.format}; {' and '.join(counts)}.")
-    if shown := [reading for reading in diagnosis.readings if everything or reading.is_main]:
+    shown = [reading for reading in diagnosis.readings if everything or reading.is_main]
+    if shown:
         say()
         rows = [[each.metric, fmt.number(each.value), each.unit, each.origin] for each in shown]
         print_table(["metric", ">value", "unit", "origin"], rows)

@@ -48,13 +48,15 @@ def _bar(moment: Moment) -> Table:
 
 class _Lines:
     def __init__(self) -> None:
-        self._last, self._at = Moment("", ""), 0.0
+        self._last = Moment("", "")
+        self._at = 0.0
 
     def show(self, moment: Moment) -> None:
         is_due = moment.text != self._last.text and time.monotonic() > self._at + LINE_SECONDS
         if moment.phase != self._last.phase or is_due:
             tell(one_line(moment.text))
-            self._last, self._at = moment, time.monotonic()
+            self._last = moment
+            self._at = time.monotonic()
 
 
 @contextmanager

@@ -13,7 +13,8 @@ from raytrain.types.timings import Throughput, TimeSpent
 from raytrain.utils import formatting as fmt
 from raytrain_cli.output import one_line, print_fields, print_table, spreadsheet_text
 
-NAME_WIDTH, OWNER_WIDTH = 24, 12
+NAME_WIDTH = 24
+OWNER_WIDTH = 12
 WHO = ["id", "~name", "user"]
 LISTED = ("id", "name", "owner", "user", "state", "step", "loss", "val_loss", "created_at")
 CSV_COLUMNS = (
@@ -63,7 +64,8 @@ def steps(run: Run) -> str:
 
 def grant_of(run: RunDetail) -> str:
     """What a command or a lease asks for."""
-    spec, gpus = run.spec, run.spec["gpus"]
+    spec = run.spec
+    gpus = run.spec["gpus"]
     parts = [
         f"{gpus:.0%} of a GPU" if 0 < gpus < 1 else fmt.plural(gpus, "GPU") if gpus else "no GPU",
         spec["cpus"] and fmt.plural(spec["cpus"], "core"),
@@ -139,10 +141,8 @@ def _cell(key: str, value: object) -> str:
 
 
 def print_runs_as_csv(runs: Sequence[FoundRun], *, only_values: bool) -> None:
-    writer, usual = (
-        csv.writer(sys.stdout, lineterminator="\n"),
-        ("id", "name") if only_values else CSV_COLUMNS,
-    )
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    usual = ("id", "name") if only_values else CSV_COLUMNS
     rows = [{name: getattr(run, name) for name in usual} | run.values for run in runs]
     writer.writerow(map(spreadsheet_text, rows[0] if rows else usual))
     for row in rows:

@@ -42,7 +42,8 @@ def _indented(text: str) -> str:
 
 
 def _print_task(scores: Sequence[Score]) -> None:
-    first, names = scores[0], list(scores[0].metrics)
+    first = scores[0]
+    names = list(scores[0].metrics)
     rows = [
         [
             _model(each),
@@ -58,7 +59,8 @@ def _print_task(scores: Sequence[Score]) -> None:
     title = f"{one_line(first.label)}: {fmt.plural(first.count, 'item')}"
     if first.mean_of:
         title += f", as the mean of {len(first.mean_of):,} files"
-    if cut := max(each.truncated for each in scores):
+    cut = max(each.truncated for each in scores)
+    if cut:
         title += f", {'up to ' * (len(scores) > 1)}{cut:,} of them cut from the left"
     print_table(["model", ">step", *(f"~{name} (95%)" for name in names)], rows, title)
     for line in _remarks(scores):
@@ -88,7 +90,8 @@ def _model(score: Score) -> str:
 
 
 def _with_interval(score: Score, name: str) -> str:
-    if (value := score.metrics[name]) is None:
+    value = score.metrics[name]
+    if value is None:
         return "NaN"
     ends = score.intervals.get(name)
     return _number(value) + (f" ({_number(ends[0])} to {_number(ends[1])})" if ends else "")

@@ -10,7 +10,8 @@ from raytrain_cli.output import print_table, say
 from raytrain_cli.views.runs import WHO, print_runs, start_of, steps, time_left_of, who, workers_of
 from raytrain_cli.views.sweeps import print_sweeps
 
-MAX_WAITING, MAX_ENTRIES = 20, 8
+MAX_WAITING = 20
+MAX_ENTRIES = 8
 
 
 def totals_line(totals: Totals) -> str:
@@ -26,7 +27,8 @@ def warnings_of(status: Status) -> list[str]:
 
 
 def print_status(status: Status) -> None:
-    totals, storage = status.totals, status.storage
+    totals = status.totals
+    storage = status.storage
     say(totals_line(totals))
     for warning in warnings_of(status):
         say(f"warning: {warning}")
@@ -37,7 +39,8 @@ def print_status(status: Status) -> None:
         say(f"Coming: {fmt.plural(coming.count, 'node')} of kind {coming.kind}")
     if status.running:
         _print_running(status.running)
-    if waiting := [*status.queued, *status.paused]:
+    waiting = [*status.queued, *status.paused]
+    if waiting:
         rows = [[str(run.place or "-"), *who(run), start_of(run), _why(run)] for run in waiting]
         print_table([">#", *WHO, "starts", "~why"], rows, "Waiting")
         _print_more(totals.waiting + totals.paused - len(waiting), "raytrain ls")

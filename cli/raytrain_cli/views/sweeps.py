@@ -57,7 +57,8 @@ def print_sweep(sweep: Sweep) -> None:
     ]
     print_table(headers, [row[: len(headers)] for row in rows])
     say()
-    if best := sweep.best:
+    best = sweep.best
+    if best:
         title = "Best" if sweep.state.is_final else "Best so far"
         settings = one_line(_settings(best.overrides)) or best.id
         measure = one_line(sweep.metric or "a validation loss")

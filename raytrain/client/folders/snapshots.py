@@ -15,7 +15,8 @@ from raytrain.utils.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 
-MAX_FILES, MAX_BYTES = 10_000, 64 * 2**20
+MAX_FILES = 10_000
+MAX_BYTES = 64 * 2**20
 
 
 def send_snapshot(connection: Connection, folder: Path, include: Sequence[str] = ()) -> str:

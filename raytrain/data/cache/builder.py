@@ -46,7 +46,10 @@ class Builder:
         read_task: TaskReader,
     ) -> None:
         self._read_task = read_task
-        self._recipe, self._key, self._index, self._tasks = recipe, recipe.key, index, tasks
+        self._recipe = recipe
+        self._key = recipe.key
+        self._index = index
+        self._tasks = tasks
         self._tokenizer = tokenizers.get(recipe.tokenizer) if recipe.tokenizer else None
         self._pending: deque[tuple[Cut, Future[EncodedShard]]] = deque()
         self._layout = index.layout(self._key)
@@ -85,7 +88,8 @@ class Builder:
 
     def rebuild(self, number: int) -> None:
         cut = next(cut_shards(self._recipe, self._read_task, number, self._index.cursor(self._key, number)))
-        shard, original = self._encode(cut).result(), self._layout.shards[number]
+        shard = self._encode(cut).result()
+        original = self._layout.shards[number]
         if shard.info != original:
             raise DataError(
                 f"shard {number} of {self._recipe.corpus.location} is damaged, and building it again "

@@ -13,12 +13,15 @@ _LEAD_TOKENS = 8
 
 
 def document_of(flagged: Ids, decode: Callable[[Iterable[int]], str]) -> Document:
-    ids, has_loss = (flagged & ID_BITS).tolist(), flagged < NOT_A_TARGET
-    edges, stretches = [0, *(np.flatnonzero(np.diff(has_loss)) + 1).tolist(), len(ids)], []
+    ids = (flagged & ID_BITS).tolist()
+    has_loss = flagged < NOT_A_TARGET
+    edges = [0, *(np.flatnonzero(np.diff(has_loss)) + 1).tolist(), len(ids)]
+    stretches = []
     for start, end in pairwise(edges if ids else []):
         # Decoded after its neighbours, because some tokenizers drop a space at the start of a text.
         lead = max(0, start - _LEAD_TOKENS)
-        before, text = decode(ids[lead:start]), decode(ids[lead:end])
+        before = decode(ids[lead:start])
+        text = decode(ids[lead:end])
         text = text[len(before) :] if text.startswith(before) else decode(ids[start:end])
         stretches.append(Stretch(text, bool(has_loss[start])))
     trained = "".join(each.text for each in stretches if each.has_loss)

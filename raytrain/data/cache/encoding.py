@@ -35,7 +35,8 @@ def encode_cut(
         rows, sizes, sides = packed_rows(examples, sides, row_length, ends_source=not cut.following)
         too_long = sum(example.is_cut for example in examples)
         return encode_shard(rows, sizes, sides, flagged=True, cut_examples=too_long, report=report)
-    encoder, texts = encoder_of(tokenizer), [str(piece.content) for piece in pieces]
+    encoder = encoder_of(tokenizer)
+    texts = [str(piece.content) for piece in pieces]
     ids = encoder.piece_ids(pieces, preparation)
     report = _report(cut, tokenizer, ids, notes + encoder.losses(texts, ids))
     return encode_shard(ids, [len(text.encode()) for text in texts], sides, report=report)

@@ -37,7 +37,8 @@ class Memos:
 
     def digest(self, path: str, stamp: str) -> str:
         def work() -> str:
-            value, after = digest_file(path), find(path)
+            value = digest_file(path)
+            after = find(path)
             if after is None or after.stamp != stamp:
                 raise DataError(f"{path} is being written to; submit again when it is finished")
             return value

@@ -40,7 +40,8 @@ def mark_examples(
 ) -> list[Marked]:
     examples = [piece.example for piece in pieces if piece.example]
     if preparation == 1:
-        render, backend = Renderer(tokenizer), Tokenizer.from_str(tokenizer.definition)
+        render = Renderer(tokenizer)
+        backend = Tokenizer.from_str(tokenizer.definition)
         return [
             _mark(backend.encode(text, add_special_tokens=False), text, spans, seq_len)
             for text, spans in map(render, examples)
@@ -113,7 +114,8 @@ def _mark(
     ids = np.array([*leading, *encoding.ids[:seq_len]][:seq_len], np.uint32)
     offsets = [*[(0, 0)] * len(leading), *encoding.offsets[:seq_len]][:seq_len]
     starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
-    is_answer, kept = np.zeros(len(ids), bool), int(ends.max(initial=0))
+    is_answer = np.zeros(len(ids), bool)
+    kept = int(ends.max(initial=0))
     for start, end in answers:
         is_answer |= (ends > start) & (starts < end)
     ids[~is_answer] |= np.uint32(NOT_A_TARGET)
@@ -126,7 +128,9 @@ def packed_rows(
     examples: Sequence[Marked], sides: Sequence[Side], seq_len: int, *, ends_source: bool
 ) -> tuple[list[Ids], list[int], list[Side]]:
     """The rows, the bytes of their answers, and the side of each."""
-    rows, sizes, row_sides = [], [], []
+    rows = []
+    sizes = []
+    row_sides = []
     for wanted in Side:
         alike = (example for example, side in zip(examples, sides, strict=True) if side is wanted)
         for row in _pack([each for each in alike if (each.ids < NOT_A_TARGET).any()], seq_len):

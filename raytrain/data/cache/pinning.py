@@ -238,7 +238,8 @@ class Pinner:
 
         `chosen` is the tokenizer before it got the spec's special tokens.
         """
-        model, size = spec.model, self._tokenizers.facts(tokenizer)[0]
+        model = spec.model
+        size = self._tokenizers.facts(tokenizer)[0]
         is_own = spec.data.tokenizer in (None, model.base)
         own = chosen if is_own else self._chooser.own_of(base, str(model.base))
         if own is None:

@@ -64,7 +64,8 @@ def samples_of_sources(layout_of: Callable[[str], Layout], spec: Spec, plan: Dat
 
 def check_trainable(layout_of: Callable[[str], Layout], spec: Spec, plan: DataPlan) -> list[str]:
     """Raises what only tokenizing could show. Returns warnings."""
-    seq_len, warnings = spec.train.seq_len, []
+    seq_len = spec.train.seq_len
+    warnings = []
     entries = plan.sources + plan.validation + plan.test
     draws = mixture_of(spec).counts(spec.last_step * spec.train.batch_size)
     draws += [0] * (len(entries) - len(draws))
@@ -80,7 +81,8 @@ def check_trainable(layout_of: Callable[[str], Layout], spec: Spec, plan: DataPl
                 f"{source.location} holds the id {max_id:,}, beyond the model's vocabulary of "
                 f"{spec.model.vocab:,}: check data.tokenizer, or raise model.vocab"
             )
-        warnings += (counted := layout.warnings(source.name, seq_len))
+        counted = layout.warnings(source.name, seq_len)
+        warnings += counted
         if not layout.complete:
             continue
         if planned.examples and tokens <= seq_len and counted:

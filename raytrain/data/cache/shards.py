@@ -83,7 +83,8 @@ def encode_shard(
         [("tokens", pa.list_(pa.from_numpy_dtype(dtype))), ("text_bytes", pa.int32())],
         metadata={"raytrain.cache_version": str(SHARD_VERSION if has_test else 1)},
     )
-    sink, counts = pa.BufferOutputStream(), []
+    sink = pa.BufferOutputStream()
+    counts = []
     with pa.ipc.new_file(sink, schema) as writer:
         for wanted in (Side.TRAINING, Side.VALIDATION, Side.TEST)[: 3 if has_test else 2]:
             chosen = [i for i, side in enumerate(sides) if side is wanted]

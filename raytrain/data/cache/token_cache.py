@@ -44,10 +44,13 @@ class TokenCache:
         self._read_task = read_task
         self.index = CacheIndex(root)
         self.index.remove_strays()
-        self._tokenizers, self._tasks, self._find_recipe = TokenizerStore(tokenizers), tasks, find_recipe
+        self._tokenizers = TokenizerStore(tokenizers)
+        self._tasks = tasks
+        self._find_recipe = find_recipe
         self.pin = Pinner(self.index, self._tokenizers, BaseModels(base_models), tasks, read_task).pin
         self._lock = threading.Lock()
-        self._repairing, self._paused = threading.Lock(), PausedStreams()
+        self._repairing = threading.Lock()
+        self._paused = PausedStreams()
         self._wanted: dict[str, list[Need]] = {}
         self._met: dict[str, tuple[int, int]] = {}
         self._beyond: dict[str, int] = {}  # tokens that runs without an end have come to need
@@ -107,10 +110,8 @@ class TokenCache:
 
     def verified_path(self, key: str, number: int) -> Path:
         """The shard's file, built again first if it is damaged."""
-        path, checksum = (
-            shard_path(self.index.root, key, number),
-            self.index.layout(key).shards[number].checksum,
-        )
+        path = shard_path(self.index.root, key, number)
+        checksum = self.index.layout(key).shards[number].checksum
         with suppress(DamagedShard):
             map_shard(path, checksum)
             return path

@@ -59,7 +59,8 @@ class Layout:
     def warnings(self, source: str, seq_len: int) -> list[str]:
         """Counted over the shards that there are."""
         warnings = warnings_of(source, self.notes)
-        if cut := sum(shard.cut_examples for shard in self.shards):
+        cut = sum(shard.cut_examples for shard in self.shards)
+        if cut:
             warnings.append(
                 f"{plural(cut, 'example')} of {source} did not fit train.seq_len = {seq_len:,}: each lost "
                 "its end, or was left out if that was all of its answer"
@@ -100,7 +101,8 @@ class _Entry:
     """One cache entry as a single line of tokens."""
 
     def __init__(self, key: str, mapped: _Mapped) -> None:
-        self._key, self._mapped = key, mapped
+        self._key = key
+        self._mapped = mapped
         self._layout = Layout([], False)
         self._starts = np.zeros(1, np.int64)
 
@@ -141,10 +143,12 @@ class _Entry:
         """Fill `out[rows[i]]` with the tokens from `positions[i]` on."""
         length = out.shape[1]
         order = positions.argsort()
-        positions, rows = positions[order], rows[order]
+        positions = positions[order]
+        rows = rows[order]
         numbers = np.searchsorted(self._starts, positions, side="right") - 1
         inside = positions + length <= self._starts[numbers + 1]
-        offsets, targets = (positions - self._starts[numbers])[inside], rows[inside]
+        offsets = (positions - self._starts[numbers])[inside]
+        targets = rows[inside]
         present, firsts = np.unique(numbers[inside], return_index=True)
         for number, (first, end) in zip(
             present.tolist(), pairwise([*firsts.tolist(), len(offsets)]), strict=True
@@ -153,12 +157,14 @@ class _Entry:
             windows = np.ndarray((len(ids) - length + 1, length), ids.dtype, ids, strides=ids.strides * 2)
             out[targets[first:end]] = windows[offsets[first:end]]
         for i in np.flatnonzero(~inside):
-            filled, number = 0, int(numbers[i])
+            filled = 0
+            number = int(numbers[i])
             while filled < length:
                 offset = positions[i] + filled - self._starts[number]
                 ids = self._shard(number).train.ids[offset : offset + length - filled]
                 out[rows[i], filled : filled + len(ids)] = ids
-                filled, number = filled + len(ids), number + 1
+                filled = filled + len(ids)
+                number = number + 1
 
 
 class DataLoader:
@@ -169,8 +175,12 @@ class DataLoader:
     ) -> None:
         if plan.order_version > ORDER_VERSION:
             raise NewerFormat("the run's order of samples", plan.order_version, ORDER_VERSION)
-        self._spec, self._plan, self.eos_id, self.stop_ids = spec, plan, plan.eos_id, plan.stop_ids
-        self._mixture, self._orders = mixture_of(spec), orders_of(spec, plan)
+        self._spec = spec
+        self._plan = plan
+        self.eos_id = plan.eos_id
+        self.stop_ids = plan.stop_ids
+        self._mixture = mixture_of(spec)
+        self._orders = orders_of(spec, plan)
         self._mapped = _Mapped(supply)
         self._entries = [_Entry(source.key, self._mapped) for source in plan.sources]
         size = spec.train.batch_size
@@ -224,8 +234,10 @@ class DataLoader:
                 yield f"{source.name} has {layout.counts_in_words}"
 
     def _gather(self, steps: range) -> Ids:
-        size, seq_len = self._spec.train.batch_size, self._spec.train.seq_len
-        low, width = self._rows.start, self._rows.stop - self._rows.start
+        size = self._spec.train.batch_size
+        seq_len = self._spec.train.seq_len
+        low = self._rows.start
+        width = self._rows.stop - self._rows.start
         out = np.empty((len(steps) * width, seq_len + 1), self._id_type)
         for source, first, rows in self._mixture.draws((steps.start - 1) * size, (steps.stop - 1) * size):
             entry = self._entries[source]
@@ -244,11 +256,13 @@ class DataLoader:
         return self._scored(for_test=True)
 
     def _scored(self, *, for_test: bool) -> list[ValidationSet]:
-        spec, own = self._spec, self._plan.test if for_test else self._plan.validation
+        spec = self._spec
+        own = self._plan.test if for_test else self._plan.validation
         test_part = spec.data.test_share / (spec.data.held_out_share or 1)
         if not own and test_part == (0 if for_test else 1):
             return []
-        sources, sets = own or self._plan.sources, []
+        sources = own or self._plan.sources
+        sets = []
         limit = (spec.train.eval_batches or 2**40) * spec.train.batch_size
         for index, source in enumerate(sources):
             entry = _Entry(source.key, self._mapped)

@@ -47,7 +47,8 @@ def _tree(weights: Sequence[float]) -> _Fork | int:
     ]
     heapq.heapify(heap)
     while len(heap) > 1:
-        (light, order, right), (heavy, _, left) = heapq.heappop(heap), heapq.heappop(heap)
+        (light, order, right) = heapq.heappop(heap)
+        (heavy, _, left) = heapq.heappop(heap)
         heapq.heappush(heap, (light + heavy, order, _Fork(left, right, heavy, light + heavy)))
     return heap[0][2]
 
@@ -95,7 +96,8 @@ class Mixture:
     def draws(self, low: int, high: int) -> Iterator[Draw]:
         """Samples `low` to `high`, by source. A source goes on in a new stage where it left off."""
         for start, end, tree in self._stages:
-            begin, stop = max(low, start), min(high, end)
+            begin = max(low, start)
+            stop = min(high, end)
             if begin < stop:
                 before = self.counts(start)
                 for source, first, rows in _deal(tree, begin - start, np.arange(begin - low, stop - low)):

@@ -30,8 +30,10 @@ def permute(positions: Indices, size: int, *seeds: int) -> Indices:
 
 def _feistel(values: np.ndarray[Any, Any], bits: int, keys: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     # The halves may differ by a bit, so the network's range is never more than twice the size.
-    left_bits, right_bits = bits // 2, bits - bits // 2
-    left, right = values >> right_bits, values & ((1 << right_bits) - 1)
+    left_bits = bits // 2
+    right_bits = bits - bits // 2
+    left = values >> right_bits
+    right = values & ((1 << right_bits) - 1)
     for key in keys:
         mixed = (right + key) * _MULTIPLIERS[0]
         mixed = (mixed ^ (mixed >> 29)) * _MULTIPLIERS[1]
@@ -78,15 +80,19 @@ class SourceOrder:
         `cached_tokens(n)` waits until n tokens are cached or the source has ended, and says how
         many there are.
         """
-        chunks, position, stop = [], first, first + count
+        chunks = []
+        position = first
+        stop = first + count
         while position < stop:
             start, end = self.window_of(position)
             available = samples_in(cached_tokens(end * self.seq_len + 1), self.seq_len)
             if position < available:
-                end, base = min(end, available), start
+                end = min(end, available)
+                base = start
             else:
                 start = position // available * available
-                end, base = start + available, 0
+                end = start + available
+                base = 0
             offsets = np.arange(position - start, min(end, stop) - start)
             chunks.append(base + permute(offsets, end - start, self.seed, self.source, start))
             position = min(end, stop)

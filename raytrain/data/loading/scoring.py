@@ -78,7 +78,8 @@ def scored_set(
 ) -> ValidationSet:
     # A leading end token lets the first real token be predicted, and so paid for.
     chunks = [np.array([] if source.tokenized or source.examples else [eos_id], np.int64)]
-    room_tokens, text_bytes = max_sequences * seq_len + 1 - len(chunks[0]), 0
+    room_tokens = max_sequences * seq_len + 1 - len(chunks[0])
+    text_bytes = 0
     for ids, size in stretches:
         if room_bytes <= 0 or room_tokens <= 0:
             break

@@ -30,7 +30,9 @@ class InPlaceSupply:
     """For a worker on the cache's own node. `waiting` is called while tokens are missing."""
 
     def __init__(self, access: CacheAccess, root: Path, waiting: Callable[[], None]) -> None:
-        self._access, self._root, self._waiting = access, root, waiting
+        self._access = access
+        self._root = root
+        self._waiting = waiting
 
     def layout(self, key: str, tokens: int, shards: int) -> Layout:
         while not (layout := self._access.layout(key, tokens, shards)).meets(tokens, shards):

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from raytrain.data.sources.pieces import Piece, Side, cut_near
 
 FIRST_AFTER = 1024  # so that even a tiny corpus gets some validation data
-MIN_STRIPE, MAX_STRIPE = 256, 8192
+MIN_STRIPE = 256
+MAX_STRIPE = 8192
 
 
 @dataclass
@@ -37,7 +38,8 @@ class PositionalHoldout:
 
     def _stripes(self, piece: Piece) -> Iterator[Piece]:
         """A long document gives up evenly spaced stripes, which lengthen as the source does."""
-        rest, done = piece.content, 0
+        rest = piece.content
+        done = 0
         while True:
             stripe = min(MAX_STRIPE, max(MIN_STRIPE, int(self.share * self.seen / 8)))
             due_at = int((self.held + stripe) / self.share) - stripe
@@ -51,6 +53,7 @@ class PositionalHoldout:
             yield piece.part(done + start, done + end)._replace(side=Side.VALIDATION)
             self.seen += end
             self.held += end - start
-            rest, done = rest[end:], done + end
+            rest = rest[end:]
+            done = done + end
         self.seen += len(rest)
         yield piece.part(done, len(piece.content))

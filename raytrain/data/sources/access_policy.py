@@ -13,7 +13,9 @@ from raytrain.spec.sections.objectives import TEACHER_KEY
 from raytrain.spec.sections.sources import BUILT_IN_TOKENIZERS
 from raytrain.spec.traits import Names, Setting, naming, settings_of
 
-HUB, WANDB, LM_EVAL = "hub:", "wandb", "lm-eval"
+HUB = "hub:"
+WANDB = "wandb"
+LM_EVAL = "lm-eval"
 _HUB_ID = r"[\w*][\w.*-]*(/[\w*][\w.*-]*)?(@[\w./*-]+)?"
 _HINT = "Members may use their own uploads, and what `raytrain settings --allow` lists"
 

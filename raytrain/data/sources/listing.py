@@ -133,7 +133,8 @@ def find(path: str) -> FoundFile | None:
         stat = Path(path).stat()
     except OSError as error:
         raise DataError(f"{path}: {error.strerror}") from None
-    if (shown := path.encode(errors="replace").decode()) != path:
+    shown = path.encode(errors="replace").decode()
+    if shown != path:
         raise DataError(f"{shown}: the file's name is not UTF-8; rename it")
     if not os.access(path, os.R_OK):
         raise DataError(f"{path}: permission denied")
@@ -179,7 +180,8 @@ def _walk(top: Path, admit: Admit) -> Iterator[str]:
 
     visited = set()
     for folder, folders, names in os.walk(top, onerror=refuse, followlinks=True):
-        if (real := Path(folder).resolve()) in visited:
+        real = Path(folder).resolve()
+        if real in visited:
             folders.clear()
             continue
         visited.add(real)
@@ -205,7 +207,8 @@ def _not_excluded(source: Readable, found: list[FoundFile]) -> list[FoundFile]:
         inside = f"{file.path.removeprefix(root)}/"
         return file.path in patterns or any(fnmatchcase(inside, f"*/{form}/*") for form in forms)
 
-    if not (kept := [file for file in found if not is_excluded(file)]):
+    kept = [file for file in found if not is_excluded(file)]
+    if not kept:
         raise DataError(f"{source.location}: `exclude` leaves no file")
     return kept
 
@@ -223,12 +226,14 @@ def _choose(source: Readable, found: list[FoundFile]) -> Listing:
             return None
         if source.format and source.format not in TOKENIZED:
             return source.format
-        if kind := data_format(path):
+        kind = data_format(path)
+        if kind:
             return kind
         return "text" if named_by_glob or is_text(path) else None
 
     files = [ListedFile(*file, kind) for file in found if (kind := format_of(file.path))]
-    if tokenized := [file for file in files if file.format in TOKENIZED]:
+    tokenized = [file for file in files if file.format in TOKENIZED]
+    if tokenized:
         files = tokenized
     elif not named_by_glob:
         proper = [file for file in files if not describes_a_dataset(file.path)]

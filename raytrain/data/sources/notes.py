@@ -39,7 +39,8 @@ def columns_in(tally: Tally) -> list[str]:
 
 def warnings_of(source: str, tally: Tally) -> list[str]:
     warnings = [f"{source}: {note.text} ({plural(n, note.unit)})" for note, n in tally if note.unit != COLUMN]
-    if len(columns := columns_in(tally)) > 1:
+    columns = columns_in(tally)
+    if len(columns) > 1:
         warnings.append(f"{source}: its files are read from different columns: {'; '.join(columns)}")
     return warnings
 

@@ -85,7 +85,8 @@ class Piece(NamedTuple):
         return self.side is not Side.TRAINING
 
     def part(self, start: int, end: int) -> "Piece":
-        text, is_last = self.content, end == len(self.content)
+        text = self.content
+        is_last = end == len(self.content)
         part = Piece(text[start:end], self.starts_document and not start, self.ends_document and is_last)
         if not isinstance(text, str):
             return part
@@ -117,7 +118,8 @@ def text_pieces(
         if not before and pending[:1].isspace():
             blank = len(pending) - len(pending.lstrip())
             pending = pending[pending.rfind("\n", 0, blank) + 1 :]
-        position, length = 0, len(pending.rstrip())
+        position = 0
+        length = len(pending.rstrip())
         while length - position > 2 * PIECE_LENGTH:
             cut = cut_near(pending, position + PIECE_LENGTH)
             if preparation > 1 and not _BEFORE_SPACE.match(pending, cut):
@@ -128,11 +130,13 @@ def text_pieces(
                 break
             after = pending[cut : cut + CONTEXT_CHARS]
             yield Piece(pending[position:cut], not before, False, before=before, after=after)
-            position, before = cut, pending[cut - CONTEXT_CHARS : cut]
+            position = cut
+            before = pending[cut - CONTEXT_CHARS : cut]
         if ends:
             if length:
                 yield Piece(pending[position:length], not before, True, before=before)
-            pending, before = "", ""
+            pending = ""
+            before = ""
         else:
             pending = pending[position:]
             if len(pending) > _MAX_BLANK_RUN:

@@ -26,8 +26,10 @@ _SHORTENED = Note(
 
 class AnswerFinder:
     def __init__(self, tokenizer: StoredTokenizer) -> None:
-        self._template, self._has_template = ChatTemplate(tokenizer), bool(tokenizer.chat_template)
-        self._spans, self._omissions = SpanFinder(tokenizer, self._template), Omissions(self._template)
+        self._template = ChatTemplate(tokenizer)
+        self._has_template = bool(tokenizer.chat_template)
+        self._spans = SpanFinder(tokenizer, self._template)
+        self._omissions = Omissions(self._template)
 
     def find(self, example: Example, notes: Counter[Note]) -> tuple[str, list[Span]]:
         """Each answer goes with what ends its turn, so that the model learns to stop."""
@@ -85,7 +87,8 @@ class AnswerFinder:
     def _up_to_its_end(self, whole: str, example: Example, index: int) -> Span:
         """Some templates begin another turn after the last, asked or not."""
         start, end = self._spans.of_answer(example, whole, index)
-        text, content = whole[start:end], example.messages[index]["content"].strip()
+        text = whole[start:end]
+        content = example.messages[index]["content"].strip()
         rest = min((text.rpartition(token)[2] for token in self.turn_ends), key=len).lstrip()
         is_past_the_answer = len(rest) < len(text.lstrip()) and not any(
             end in content for end in self.turn_ends
@@ -113,7 +116,8 @@ class AnswerFinder:
 
     @cached_property
     def _ends_written(self) -> list[str]:
-        ends, inside = list[str](), set[str]()
+        ends = list[str]()
+        inside = set[str]()
         for example in _probes():
             with suppress(DataError):  # not every template takes tools
                 example, whole = self._rendered(example)
@@ -140,7 +144,8 @@ def turn_end_ids(tokenizer: StoredTokenizer) -> list[int]:
 
 
 def _probes() -> Iterator[Example]:
-    question, answer = {"role": "user", "content": "a"}, {"role": "assistant", "content": "raytrain"}
+    question = {"role": "user", "content": "a"}
+    answer = {"role": "assistant", "content": "raytrain"}
     function = {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}}
     call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"a": "raytrain"}}}
     yield Example([question, answer, question, answer], 0, False)
@@ -163,7 +168,8 @@ def _with_arguments_as_text(message: Message) -> Message:
 
 def _is_shortened(answer: Message, learnt: str) -> bool:
     """Raises if not even its last word is learnt."""
-    if (content := answer["content"].strip()) in learnt:
+    content = answer["content"].strip()
+    if content in learnt:
         return False
     for word in content.rpartition("</think>")[2].split()[-1:]:
         if word not in learnt and json.dumps(word, ensure_ascii=False)[1:-1] not in learnt:

@@ -88,7 +88,9 @@ def template_in(folder: Path) -> ChatTemplate | None:
 @contextmanager
 def _template_limits() -> Iterator[None]:
     """Jinja's sandbox has none, and a signal reaches only the main thread. So the template is traced."""
-    began, steps, chars = time.thread_time(), 0, 0
+    began = time.thread_time()
+    steps = 0
+    chars = 0
 
     def on_step(frame: FrameType, event: str, value: object) -> Any:
         nonlocal steps, chars

@@ -45,7 +45,10 @@ def require_teachers_ids(student: Mapping[str, int], teacher: Mapping[str, int])
 
 class TokenizerChooser:
     def __init__(self, tokenizers: TokenizerStore, bases: BaseModels, tasks: Tasks, memos: Memos) -> None:
-        self._tokenizers, self._bases, self._tasks, self._memos = tokenizers, bases, tasks, memos
+        self._tokenizers = tokenizers
+        self._bases = bases
+        self._tasks = tasks
+        self._memos = memos
 
     def choose(
         self,
@@ -60,7 +63,8 @@ class TokenizerChooser:
         if choice is None and base and (inherited := self._bases.tokenizer_of(base)):
             return inherited
         if isinstance(choice, str) and choice.startswith(STORED_PREFIX):
-            if (stored := choice.removeprefix(STORED_PREFIX)).isalnum() and stored in self._tokenizers:
+            stored = choice.removeprefix(STORED_PREFIX)
+            if stored.isalnum() and stored in self._tokenizers:
                 return stored
             raise DataError(f"data.tokenizer: this service has no {choice}")
         if choice in ("none", None):
@@ -98,7 +102,8 @@ class TokenizerChooser:
         own, chosen = (
             Tokenizer.from_str(self._tokenizers.get(each).definition) for each in (own_id, tokenizer_id)
         )
-        reserved, ids = own.get_added_tokens_decoder(), chosen.get_vocab()
+        reserved = own.get_added_tokens_decoder()
+        ids = chosen.get_vocab()
         for token, number in sorted(own.get_vocab().items(), key=lambda pair: pair[1]):
             # A special token may get another name, as the reserved ones are meant to.
             if ids.get(token, number if number in reserved else None) != number:
@@ -130,7 +135,8 @@ class TokenizerChooser:
         if not (template or chats):
             return tokenizer_id
         plain = self._tokenizers.get(tokenizer_id)
-        if not (template := template or plain.chat_template):
+        template = template or plain.chat_template
+        if not template:
             is_old = any(corpus.preparation == 1 for corpus in chats)
             template = DEFAULT_TEMPLATE if is_old else default_template(plain)
         tokenizer = plain.with_chat_template(template)

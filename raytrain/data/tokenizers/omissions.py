@@ -36,7 +36,8 @@ class Omissions:
         labels: dict[str, tuple[int, str]] = {}
 
         def label(index: int, name: str) -> str:
-            labels[text := f"Q{len(labels)}raytrainQ"] = index, name
+            text = f"Q{len(labels)}raytrainQ"
+            labels[text] = index, name
             return text
 
         def labelled(index: int, name: str, value: Any) -> Any:

@@ -90,7 +90,8 @@ class SpanFinder:
 
     def _with_other_ending(self, whole: str, end: int, if_last: str, message: Message) -> int:
         """Some templates end the last turn with one special token, and the others with another."""
-        ours, theirs = self.units.match(if_last), self.units.match(whole, end)
+        ours = self.units.match(if_last)
+        theirs = self.units.match(whole, end)
         closed_by = re.search(rf"({_TAG})\s*$", whole[max(0, end - 100) : end])
         is_open = not closed_by or ("tool_calls" in message and closed_by[1] not in self.special)
         return theirs.end() if is_open and ours and theirs and {ours[0], theirs[0]} <= self.special else end
@@ -104,6 +105,7 @@ def renamed(call_or_tool: dict[str, Any], suffix: str) -> dict[str, Any]:
 
 
 def _with_probe(message: Message) -> Message:
-    if calls := message.get("tool_calls"):
+    calls = message.get("tool_calls")
+    if calls:
         return message | {"tool_calls": [*calls[:-1], renamed(calls[-1], _PROBE)]}
     return message | {"content": message["content"].rstrip() + _PROBE}

@@ -28,7 +28,8 @@ _TEXTS = ("tokenizer_class", "model_type", "chat_template", "padding_side", "tru
 
 
 def stage_tokenizer(name: str, revision: str, target: Path) -> None:
-    if not (source := Path(name)).is_absolute():
+    source = Path(name)
+    if not source.is_absolute():
         from huggingface_hub import snapshot_download
 
         limit_waiting()
@@ -52,10 +53,13 @@ def _is_harmless(key: str, value: Any) -> bool:
 
 
 END_OF_TEXT = "<|endoftext|>"
-TURN_START, TURN_END, PAD = "<|im_start|>", "<|im_end|>", "<|pad|>"
+TURN_START = "<|im_start|>"
+TURN_END = "<|im_end|>"
+PAD = "<|pad|>"
 RESERVED_TOKENS = (END_OF_TEXT, TURN_START, TURN_END, PAD)  # the first ids of a trained tokenizer
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>", "[SEP]")
-_FACTS, _TEMPLATE = "raytrain.json", "chat_template.jinja"
+_FACTS = "raytrain.json"
+_TEMPLATE = "chat_template.jinja"
 _FORMAT_VERSION = 1
 STORED_PREFIX = "stored:"  # with an id, in the spec of a run that goes on from another
 

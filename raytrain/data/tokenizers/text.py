@@ -26,7 +26,8 @@ def encoder_of(tokenizer: StoredTokenizer) -> "TextEncoder":
 class TextEncoder:
     def __init__(self, tokenizer: StoredTokenizer) -> None:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # one core for each task
-        self.backend, self._eos_id = Tokenizer.from_str(tokenizer.definition), tokenizer.eos_id
+        self.backend = Tokenizer.from_str(tokenizer.definition)
+        self._eos_id = tokenizer.eos_id
         self.leading_ids = leading_ids(self.backend)
         self.backend.post_processor = None  # it would trim the offsets
         self._is_bytes = tokenizer.definition == bytes_tokenizer().definition
@@ -59,7 +60,8 @@ class TextEncoder:
 
     def piece_ids(self, pieces: Sequence[Piece], preparation: int) -> list[Ids]:
         """End to end, those of a document's pieces are the document's."""
-        end, leading = np.array([self._eos_id], np.uint32), np.array(self.leading_ids, np.uint32)
+        end = np.array([self._eos_id], np.uint32)
+        leading = np.array(self.leading_ids, np.uint32)
         if preparation == 1:
             plain = zip(self.plain_ids([str(piece.content) for piece in pieces]), pieces, strict=True)
             return [np.concatenate([ids, end]) if piece.ends_document else ids for ids, piece in plain]
@@ -67,7 +69,8 @@ class TextEncoder:
         texts = [
             f"{before}{piece.content}{after}" for piece, (before, after) in zip(pieces, contexts, strict=True)
         ]
-        encoded, end_text = [], self.token(self._eos_id)
+        encoded = []
+        end_text = self.token(self._eos_id)
         for piece, text, context, ids in zip(pieces, texts, contexts, self.plain_ids(texts), strict=True):
             ids = self._without_context(text, ids, *context) if any(context) else ids
             if len(leading) and piece.starts_document and not np.array_equal(ids[: len(leading)], leading):
@@ -89,7 +92,10 @@ class TextEncoder:
 
     def _without_context(self, text: str, ids: Ids, before: str, after: str) -> Ids:
         """Both pieces at a cut look at the same window, so they agree on who gets a token across it."""
-        start, end, head, tail = 0, len(text), list[int](), list[int]()
+        start = 0
+        end = len(text)
+        head = list[int]()
+        tail = list[int]()
         if before:
             start, head, _ = self._divide(text[: len(before) + CONTEXT_CHARS], len(before))
         if after:
@@ -98,19 +104,24 @@ class TextEncoder:
             end -= len(window) - cut
         # In a long run of one pattern, a window may be divided otherwise. No character is lost then.
         if ids[: len(head)].tolist() != head:
-            text, end, head = text[start:], end - start, []
+            text = text[start:]
+            end = end - start
+            head = []
             (ids,) = self.plain_ids([text])
         if ids[len(ids) - len(tail) :].tolist() != tail:
-            (ids,), tail = self.plain_ids([text[:end]]), []
+            (ids,) = self.plain_ids([text[:end]])
+            tail = []
         return ids[len(head) : len(ids) - len(tail)]
 
     def _divide(self, window: str, cut: int) -> tuple[int, list[int], list[int]]:
         """The first place at or after `cut` that no token lies across, and the ids on each side of it."""
-        encoding, count = self.backend.encode(window, add_special_tokens=False), 0
+        encoding = self.backend.encode(window, add_special_tokens=False)
+        count = 0
         for start, end in encoding.offsets:
             if start >= cut:
                 break
-            cut, count = max(cut, end), count + 1
+            cut = max(cut, end)
+            count = count + 1
         return cut, encoding.ids[:count], encoding.ids[count:]
 
     def losses(self, texts: Sequence[str], encoded: Sequence[Ids]) -> Counter[Note]:
@@ -143,7 +154,8 @@ class TextEncoder:
             if chars >= BATCH_CHARS or end == len(texts):
                 for encoding in self.backend.encode_batch_fast(texts[start:end], add_special_tokens=False):
                     yield encoding.ids
-                start, chars = end, 0
+                start = end
+                chars = 0
 
     def _bytes_as_ids(self, text: str) -> Ids:
         # 0xFF is in no UTF-8, so it can stand for the end token.

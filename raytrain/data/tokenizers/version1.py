@@ -11,7 +11,8 @@ from raytrain.errors import DataError
 
 class Renderer:
     def __init__(self, tokenizer: StoredTokenizer) -> None:
-        self._has_template, self._template = bool(tokenizer.chat_template), ChatTemplate(tokenizer)
+        self._has_template = bool(tokenizer.chat_template)
+        self._template = ChatTemplate(tokenizer)
 
     def __call__(self, example: Example) -> tuple[str, list[Span]]:
         messages = example.messages

@@ -28,7 +28,8 @@ class Bars:
         self._training_total: int | None = None
 
     def forget(self) -> None:
-        self._by_total, self._training_total = {}, None
+        self._by_total = {}
+        self._training_total = None
 
     def expect(self, total: int) -> None:
         self._training_total = total
@@ -41,7 +42,9 @@ class Bars:
         title = _TITLE.search(line, max(0, found.start() - 80), found.start())
         if title and not _TRAINING_TITLE.fullmatch(title[1]):
             return False
-        done, total, elapsed = int(found[1]), int(found[2]), _seconds(found[3])
+        done = int(found[1])
+        total = int(found[2])
+        elapsed = _seconds(found[3])
         values: Record = {}
         if "?" not in (found[4], found[5]) and (rate := float(found[5])):
             step_ms = 1000 * (rate if found[6] == "s/it" else 1 / rate)
@@ -53,7 +56,8 @@ class Bars:
 
     def drop_finished(self) -> None:
         """Once a step is logged beside a bar that still runs, those that ended before it were no training."""
-        if unfinished := {total: bar for total, bar in self._by_total.items() if bar.done < total}:
+        unfinished = {total: bar for total, bar in self._by_total.items() if bar.done < total}
+        if unfinished:
             self._by_total = unfinished
 
     @property

@@ -30,7 +30,8 @@ _STATE_TOTALS = re.compile(r'"(global_step|max_steps)": *"?(\d{1,12})(?:\.0+)?"?
 
 class HuggingFace:
     def __init__(self, attempts: LoggedAttempts) -> None:
-        self._attempts, self._bars = attempts, Bars()
+        self._attempts = attempts
+        self._bars = Bars()
         self._has_moved = False  # the bar, since the last step's dict
 
     def forget_bars(self) -> None:
@@ -46,7 +47,8 @@ class HuggingFace:
         return any([self._read_dict(text) for text in _DICT.findall(line)])  # noqa: C419 (each is read)
 
     def _tell_progress(self) -> None:
-        if bar := self._bars.training:
+        bar = self._bars.training
+        if bar:
             self._has_moved = True
             self._attempts.progress(bar.done, bar.total, bar.values)
 
@@ -97,13 +99,17 @@ def is_trainer_state(start: str) -> bool:
 
 def read_trainer_state(chunks: Iterable[str], attempts: LoggedAttempts) -> None:
     """Its history is a list of flat objects, so it can be read in pieces, and while it is half written."""
-    attempts.format, rest, totals = FORMAT, "", dict[str, int]()
+    attempts.format = FORMAT
+    rest = ""
+    totals = dict[str, int]()
     for chunk in chunks:
-        text, end = rest + chunk, 0
+        text = rest + chunk
+        end = 0
         totals |= {name: int(value) for name, value in _STATE_TOTALS.findall(text)}
         for found in _DICT.finditer(text):
             try:
-                record, end = record_of(json.loads(found[0]).items(), NAMES), found.end()
+                record = record_of(json.loads(found[0]).items(), NAMES)
+                end = found.end()
             except (ValueError, RecursionError):
                 continue
             _tell(attempts, _kind_of(record), record)

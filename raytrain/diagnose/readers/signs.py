@@ -82,7 +82,9 @@ class Signs:
         if failure and not self._is_harmless:
             self._attempts.fail(failure, self._is_chained)
         if failure:
-            self._lines_left, self._is_chained, self._is_harmless = 0, False, False
+            self._lines_left = 0
+            self._is_chained = False
+            self._is_harmless = False
             self._steps_since = MAX_LATE_STEPS + 1
         return failure is not None
 
@@ -101,7 +103,8 @@ class Signs:
 
     def _failure_in(self, line: str) -> Failure | None:
         if "Traceback (most recent" in line:
-            self._lines_left, self._steps_since = MAX_TRACEBACK_LINES, 0
+            self._lines_left = MAX_TRACEBACK_LINES
+            self._steps_since = 0
             return None
         self._is_chained |= "above exception" in line
         self._is_harmless |= "Exception ignored" in line or "--- Logging error" in line
@@ -116,7 +119,8 @@ class Signs:
             return Failure("killed", shortened(line)) if is_cut_off and "  File " not in line else None
         if not any(hint in line for hint in _HINTS) or "arning" in line:
             return None
-        if found := OUT_OF_MEMORY.search(line):
+        found = OUT_OF_MEMORY.search(line)
+        if found:
             return Failure("out_of_memory", shortened(line[max(0, line.rfind("]", 0, found.start()) + 1) :]))
         return Failure("killed", shortened(line)) if _KILLED.search(line) else None
 

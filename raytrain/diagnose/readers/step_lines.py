@@ -9,7 +9,8 @@ from raytrain.diagnose.readers.ranks import Repeats, without_rank
 from raytrain.metrics import Record
 
 _N = r"[-+]?(?:\d[\d,]{0,20}(?:\.\d{1,20})?(?:e[-+]?\d{1,3})?|nan|inf)"
-_STEP, _TOTAL = r"(?P<step>\d{1,12})", r"(?P<total>\d{1,12})"
+_STEP = r"(?P<step>\d{1,12})"
+_TOTAL = r"(?P<total>\d{1,12})"
 _NAMES: Names = {"mfu": ("mfu", 0.01), "minutes_left": ("seconds_left", 60)}
 
 
@@ -121,7 +122,8 @@ class StepLines:
         """`text` is the line without its rank's label."""
         attempts = self._attempts
         for form in trainer.steps:
-            if found := _first_match((form,), text):
+            found = _first_match((form,), text)
+            if found:
                 self._step(trainer, form, found, line)
                 return True
         is_known = attempts.format == trainer.name

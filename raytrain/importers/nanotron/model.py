@@ -110,7 +110,8 @@ def _carry_bigcode(draft: SpecDraft, at: str) -> None:
 
 
 def _carry_init(draft: SpecDraft) -> None:
-    config, to = draft.config, "model.output_init"
+    config = draft.config
+    to = "model.output_init"
     config.lose_if_on("model.init_method.path", "nanotron's checkpoints are not read: the weights are new")
     config.lose_if_on("model.init_method.use_mup", "the standard parametrisation is used", False)
     std = draft.carry("model.init_method.std", NUMBER, None, "model.init")

@@ -11,7 +11,8 @@ _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 def carry_training(draft: SpecDraft) -> None:
-    config, to = draft.config, "train.batch_size"
+    config = draft.config
+    to = "train.batch_size"
     name = config.take(config.first("general.run", "general.name"), TEXT, "", "name")
     draft.set("name", re.sub(r"[_-]*%\w*?(?=[\W_]|$)", "", name)[:MAX_NAME_LENGTH] or None)  # as in %date
     draft.set_batch(
@@ -65,7 +66,9 @@ def _carry_optimizer(draft: SpecDraft) -> None:
 
 
 def _carry_schedule(draft: SpecDraft) -> None:
-    config, at, steps = draft.config, _scheduler(draft), draft.values["train.steps"]
+    config = draft.config
+    at = _scheduler(draft)
+    steps = draft.values["train.steps"]
     warmup = config.take(f"{at}.lr_warmup_steps", WHOLE, 0, "schedule.warmup")
     rise = config.take(f"{at}.lr_warmup_style", TEXT, "linear", "schedule.warmup").lower()
     style = config.take(f"{at}.lr_decay_style", TEXT, "linear", "schedule.kind").lower()
@@ -125,7 +128,8 @@ def _carry_logging(draft: SpecDraft) -> None:
     draft.set_tensorboard("tensorboard_dir", folder)
     if draft.carry(key("wandb_project"), TEXT, None, "logging.wandb.project"):
         draft.carry(key("wandb_entity"), TEXT, None, "logging.wandb.entity")
-    at, to = config.first("profiler", "profile"), "logging.profile"
+    at = config.first("profiler", "profile")
+    to = "logging.profile"
     if config.take(f"{at}.profiler_export_path", TEXT, None, to):
         idle = {"skip_first": 3, "wait": 1, "warmup": 1}
         start = 1 + sum(config.take(f"{at}.{name}", WHOLE, usual, to) for name, usual in idle.items())

@@ -53,7 +53,8 @@ def _mixture(draft: SpecDraft, part: str, to: str) -> ImportedMixture:
 
 
 def _carry_tokenizer(draft: SpecDraft) -> None:
-    config, to = draft.config, "data.tokenizer"
+    config = draft.config
+    to = "data.tokenizer"
     kind = config.take("tokenizer_type", TEXT, "GPT2BPETokenizer", to).lower()
     file = config.take("vocab_file", TEXT, None, to)
     file_name = PurePosixPath(file or "").name.lower()

@@ -40,7 +40,8 @@ def carry_training(draft: SpecDraft) -> None:
 
 
 def _carry_batch(draft: SpecDraft) -> None:
-    config, to = draft.config, "train.batch_size"
+    config = draft.config
+    to = "train.batch_size"
     micro_key = config.first("train_micro_batch_size_per_gpu", "batch_size")
     micro_batch = config.take(micro_key, COUNT, None, "train.micro_batch_size, train.batch_size")
     accumulation_key = config.first("gradient_accumulation_steps", "gas")
@@ -59,7 +60,8 @@ def _carry_batch(draft: SpecDraft) -> None:
 
 def _replicas(config: Config) -> int | None:
     """Not from world_size, which the launcher leaves at 1 in the command line."""
-    nodes, per_node = config.get("num_nodes", INTEGER, 0), config.get("num_gpus", INTEGER, 0)
+    nodes = config.get("num_nodes", INTEGER, 0)
+    per_node = config.get("num_gpus", INTEGER, 0)
     if config.has("global_num_gpus"):
         keys = ["global_num_gpus"]
     elif nodes > 0 and per_node > 0:
@@ -68,14 +70,16 @@ def _replicas(config: Config) -> int | None:
         return None
     gpus = math.prod(config.take(key, COUNT, 1, "train.batch_size") for key in keys)
     cuts = (config.get(f"{kind}_parallel_size", WHOLE, 1) or 1 for kind in ("pipe", "model", "context"))
-    replicas, spare = divmod(gpus, per_replica := math.prod(cuts))
+    per_replica = math.prod(cuts)
+    replicas, spare = divmod(gpus, per_replica)
     if spare:
         raise config.fault(keys[0], f"{gpus} GPUs do not divide into replicas of {per_replica}")
     return replicas
 
 
 def _carry_precision(draft: SpecDraft) -> None:
-    config, to = draft.config, "train.precision"
+    config = draft.config
+    to = "train.precision"
     claims = {}  # in the order in which GPT-NeoX heeds them
     for key in (
         "precision",
@@ -105,7 +109,8 @@ def _carry_precision(draft: SpecDraft) -> None:
 
 
 def _carry_loss_scale(draft: SpecDraft) -> None:
-    config, to = draft.config, "train.loss_scale"
+    config = draft.config
+    to = "train.loss_scale"
     power = config.take("fp16.initial_scale_power", WHOLE, 16, f"{to}.initial")
     fixed = config.take("fp16.loss_scale", NUMBER, 0, to)
     if fixed:
@@ -139,7 +144,8 @@ def _carry_optimizer(draft: SpecDraft) -> None:
 
 
 def _carry_schedule(draft: SpecDraft) -> None:
-    config, steps = draft.config, draft.values["train.steps"]
+    config = draft.config
+    steps = draft.values["train.steps"]
     style = config.take("lr_decay_style", TEXT, "linear", "schedule.kind").lower()
     fraction = config.take("lr_decay_fraction", NUMBER, 1, "schedule.decay_steps")
     end_key = config.first("lr_decay_iters", "lr_decay_fraction")
@@ -167,7 +173,8 @@ def _carry_schedule(draft: SpecDraft) -> None:
 
 
 def _carry_checkpoints(draft: SpecDraft) -> None:
-    config, steps = draft.config, draft.values["train.steps"]
+    config = draft.config
+    steps = draft.values["train.steps"]
     key = config.first("checkpoint_factor", "save_interval")
     extra = set(config.take("extra_save_iters", WHOLES, [], "checkpoint.at"))
     every = None

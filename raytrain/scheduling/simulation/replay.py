@@ -65,11 +65,13 @@ class ReplayResult:
 
 
 def first_come_first_served(snapshot: Snapshot, now: float) -> Plan:
-    free, starts = Ledger(snapshot.nodes), []
+    free = Ledger(snapshot.nodes)
+    starts = []
     for running in snapshot.running:
         free.take(running.slots)
     for run in sorted(snapshot.waiting, key=lambda run: run.queued_at):
-        if not (slots := free.find(run.demand)):
+        slots = free.find(run.demand)
+        if not slots:
             break
         free.take(slots)
         starts.append(Start(run.id, slots))
@@ -116,8 +118,10 @@ class _Active:
 
 class _Cluster:
     def __init__(self, runs: Sequence[SimulatedRun], nodes: Sequence[Node], assume: Assumptions) -> None:
-        self._nodes, self._assume = nodes, assume
-        self.arriving, self.now = deque(runs), 0.0
+        self._nodes = nodes
+        self._assume = assume
+        self.arriving = deque(runs)
+        self.now = 0.0
         self.waiting: dict[str, Waiting] = {}
         self.running: dict[str, _Active] = {}
         self.outcome = ReplayResult(waits={run.id: 0.0 for run in runs})
@@ -206,7 +210,9 @@ class _Cluster:
         )
 
     def _enqueue(self, run: Waiting, seconds: float) -> None:
-        self.waiting[run.id], self._seconds_left[run.id], self._queued_since[run.id] = run, seconds, self.now
+        self.waiting[run.id] = run
+        self._seconds_left[run.id] = seconds
+        self._queued_since[run.id] = self.now
 
     def snapshot(self) -> Snapshot:
         running = [

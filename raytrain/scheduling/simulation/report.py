@@ -80,7 +80,8 @@ def _unfairness(outcome: ReplayResult) -> float:
 def judge(
     runs: Sequence[SimulatedRun], nodes: Sequence[Node], decide: Decide, assume: Assumptions
 ) -> Figures:
-    outcome, short = replay(runs, nodes, decide, assume), Policy().short_seconds
+    outcome = replay(runs, nodes, decide, assume)
+    short = Policy().short_seconds
     gpus = sum(len(node.devices) for node in nodes)
     return Figures(
         allocated=outcome.contended_gpu_seconds / (gpus * outcome.contended_seconds),

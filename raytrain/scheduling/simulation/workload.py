@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from raytrain.types.runs import Demand, Priority
 
-MINUTE, HOUR = 60.0, 3600.0
+MINUTE = 60.0
+HOUR = 3600.0
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,15 @@ def half_loaded_lab(seed: int, gpus: int = 8, users: int = 6, runs_each: int = 1
 
 def _draw(rng: random.Random, position: float) -> SimulatedRun:
     if position < 0.70:
-        demand, seconds = Demand(gpu=rng.choice([0.125, 0.25, 0.5])), rng.uniform(MINUTE, 10 * MINUTE)
+        demand = Demand(gpu=rng.choice([0.125, 0.25, 0.5]))
+        seconds = rng.uniform(MINUTE, 10 * MINUTE)
     elif position < 0.92:
-        demand, seconds = Demand(gpu=rng.choice([0.25, 0.5, 1])), rng.uniform(HOUR / 2, 3 * HOUR)
+        demand = Demand(gpu=rng.choice([0.25, 0.5, 1]))
+        seconds = rng.uniform(HOUR / 2, 3 * HOUR)
     elif position < 0.97:
-        demand, seconds = Demand(gpu=1), rng.uniform(4 * HOUR, 10 * HOUR)
+        demand = Demand(gpu=1)
+        seconds = rng.uniform(4 * HOUR, 10 * HOUR)
     else:
-        demand, seconds = Demand(workers=rng.choice([2, 4]), gpu=1), rng.uniform(HOUR, 4 * HOUR)
+        demand = Demand(workers=rng.choice([2, 4]), gpu=1)
+        seconds = rng.uniform(HOUR, 4 * HOUR)
     return SimulatedRun("", "", demand, seconds)

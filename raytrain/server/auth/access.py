@@ -35,7 +35,8 @@ RunId = Annotated[str, Depends(_run_id)]
 
 
 def _owns_the_run(run_id: RunId, caller: Who, request: Request) -> None:
-    if not caller.owns(owner := request.app.state.store.views.get(run_id).owner):
+    owner = request.app.state.store.views.get(run_id).owner
+    if not caller.owns(owner):
         raise Forbidden(f"run {run_id} belongs to {owner}: only they and admins may do this")
 
 

@@ -20,12 +20,14 @@ class Callers:
     """
 
     def __init__(self, home: Home, store: Store) -> None:
-        self._own_token, self._credentials = home.token, store.credentials
+        self._own_token = home.token
+        self._credentials = store.credentials
         self._service = Caller(None, Role.ADMIN, f"home-{hashed(home.token)[:16]}")
         self.cookie = f"raytrain-{home.id}"
 
     def of_request(self, request: HTTPConnection) -> Caller:
-        if authorization := request.headers.get("authorization"):
+        authorization = request.headers.get("authorization")
+        if authorization:
             scheme, _, token = authorization.partition(" ")
             return self.of_token(token) if scheme.lower() == "bearer" else NOBODY
         return self.of_token_id(self._credentials.token_of_session(self.session_of(request)))

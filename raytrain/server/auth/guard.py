@@ -24,7 +24,10 @@ REQUESTS_PER_SECOND, BURST = 100, 2000  # of each member, and of all who are nob
 
 class Guard:
     def __init__(self, app: ASGIApp, store: Store, callers: Callers, tickets: Tickets) -> None:
-        self._app, self._store, self._callers, self._tickets = app, store, callers, tickets
+        self._app = app
+        self._store = store
+        self._callers = callers
+        self._tickets = tickets
         self._paid_until: dict[str | None, float] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -32,7 +35,9 @@ class Guard:
         await (in_the_form_of(scope["path"], refused) if refused else self._app)(scope, receive, send)
 
     def _refusal(self, request: HTTPConnection) -> Response | None:
-        path, is_get, headers = request.scope["path"], request.scope["method"] == "GET", request.headers
+        path = request.scope["path"]
+        is_get = request.scope["method"] == "GET"
+        headers = request.headers
         if not is_get and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
             return refusal(403, "another site's page may change nothing here")
         caller = self._callers.of_request(request)
@@ -57,7 +62,8 @@ class Guard:
             )
         if "transfer-encoding" in headers:
             return refusal(411, "a request must state its Content-Length")
-        if excess := excess_of(path.removeprefix("/api/v1"), int(headers.get("content-length", 0))):
+        excess = excess_of(path.removeprefix("/api/v1"), int(headers.get("content-length", 0)))
+        if excess:
             return refusal(413, excess)
         return None
 

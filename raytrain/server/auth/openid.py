@@ -54,7 +54,8 @@ class OpenId:
         if state in self._answered or time.time() > int(began) + SECONDS:
             raise Forbidden("this sign-in is used or too old: sign in again")
         with _asking(provider):
-            client, verifier = self._own_client(provider), self._derive(secret, "code_verifier")
+            client = self._own_client(provider)
+            verifier = self._derive(secret, "code_verifier")
             token = client.fetch_access_token(provider.public_url, code=code, code_verifier=verifier)
             token["userinfo"] = claims = client.parse_id_token(token, self._derive(secret, "nonce"))
             more = client.userinfo(token=token) if "userinfo_endpoint" in client.server_metadata else {}
@@ -81,7 +82,9 @@ class OpenId:
         from authlib.integrations.base_client import BaseApp, OAuth2Mixin, OpenIDMixin
         from authlib.integrations.requests_client import OAuth2Session
 
-        if not (client := self._clients.get(key := (provider.issuer, provider.client_id, client_secret))):
+        key = (provider.issuer, provider.client_id, client_secret)
+        client = self._clients.get(key)
+        if not client:
             client = type("Client", (OAuth2Mixin, OpenIDMixin, BaseApp), {"client_cls": OAuth2Session})(
                 None,
                 client_id=provider.client_id,

@@ -59,7 +59,8 @@ def cache_routes(store: Store, index: CacheIndex, submissions: Submissions) -> A
             raise BadInput(f'"{key}" starts the keys of {len(matches)} entries')
         entry = matches[0]
         with store.transaction():
-            if runs := store.tokens.runs_needing(entry.key):
+            runs = store.tokens.runs_needing(entry.key)
+            if runs:
                 raise WrongState(f"entry {entry.key} is needed by unfinished runs: {', '.join(runs[:10])}")
             store.tokens.abandon_builds_of(entry.key)
             index.remove(entry.key)

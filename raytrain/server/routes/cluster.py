@@ -132,7 +132,8 @@ def _node_name(store: Store, drain: Drain) -> str:
         raise NotFound(f'no node has the name or id "{drain.node}"; `raytrain status` lists them')
     if drain.gpu is not None and not any(worker.device == f"gpu:{drain.gpu}" for worker in matching):
         raise NotFound(f"{drain.node} has no GPU {drain.gpu}")
-    host, nodes = matching[0].host, {worker.node for worker in matching}
+    host = matching[0].host
+    nodes = {worker.node for worker in matching}
     if nodes == {worker.node for worker in workers if worker.host == host}:
         return host
     if len(nodes) > 1:

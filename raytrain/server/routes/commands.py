@@ -76,15 +76,19 @@ def command_routes(home: Home, store: Store, keepers: CommandActions) -> APIRout
     @router.post("/runs/{run}/keeper", response_model=dict[str, Any], **OWNER)
     async def hear_keeper(run_id: RunId, body: dict[str, Any]) -> Response:
         """A keeper's news, for its orders. One that waits is answered when its turn comes, or after 10 s."""
-        news, began = converted(body, StatusReport), time.monotonic()
-        orders, revision = await run_in_threadpool(keepers.handle_report, run_id, news), None
+        news = converted(body, StatusReport)
+        began = time.monotonic()
+        orders = await run_in_threadpool(keepers.handle_report, run_id, news)
+        revision = None
         while (
             not news.attempt
             and orders == KeeperOrders()
             and (held := time.monotonic() - began) < HOLD_SECONDS
         ):
             await asyncio.sleep(min(0.5, 0.005 + held / 10))
-            if revision != (revision := store.revision()):
+            newest = store.revision()
+            if newest != revision:
+                revision = newest
                 orders = await run_in_threadpool(keepers.orders, run_id, news.keeper)
         return json_answer(orders)
 

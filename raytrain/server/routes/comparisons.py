@@ -87,7 +87,8 @@ def compare_routes(store: Store) -> APIRouter:
         if (parameters is None) != (tokens is None):
             raise BadInput("a prediction takes both parameters and tokens")
         found = trials(run, seen)
-        if commands := [each.id for each in found if each.is_command]:
+        commands = [each.id for each in found if each.is_command]
+        if commands:
             raise BadInput(f"run {commands[0]} is a command, whose parameters and tokens are not known")
         return fit(found, (parameters, tokens) if parameters and tokens else None, compute)
 

@@ -22,7 +22,7 @@ from raytrain.utils.threads import in_thread
 MAX_LISTED = 1000
 
 
-def talking_routes(store: Store, talker: InferenceProcess) -> APIRouter:
+def talking_routes(store: Store, inference: InferenceProcess) -> APIRouter:
     router = APIRouter(tags=["models"])
 
     @router.get("/models", **MEMBER)
@@ -35,7 +35,7 @@ def talking_routes(store: Store, talker: InferenceProcess) -> APIRouter:
     @router.get("/models/{model:path}", **MEMBER)
     def show_model(model: str, caller: Who) -> dict[str, Any]:
         """`model` is `RUN`, `RUN@STEP`, `RUN@best`, a folder or a Hub id."""
-        chosen = talker.model(model, caller)
+        chosen = inference.model(model, caller)
         if chosen.origin:
             return {"id": model, "object": "model", "created": 0, "owned_by": "", "name": model}
         return _entry(store.views.get(chosen.pinned.name), model)
@@ -50,7 +50,7 @@ def talking_routes(store: Store, talker: InferenceProcess) -> APIRouter:
         return await answer(body, caller, request)
 
     async def answer(body: Completion | Chat, caller: Who, request: Request) -> Response:
-        model = await run_in_threadpool(talker.model, body.model, caller)
+        model = await run_in_threadpool(inference.model, body.model, caller)
         questions = body.questions()
 
         async def all_parts() -> AsyncIterator[Part]:
@@ -58,7 +58,7 @@ def talking_routes(store: Store, talker: InferenceProcess) -> APIRouter:
             for index, question in enumerate(questions):
                 if index and not body.stream and await request.is_disconnected():
                     return
-                async with aclosing(_replies(talker, model, question)) as replies:
+                async with aclosing(_replies(inference, model, question)) as replies:
                     async for reply in replies:
                         yield Part(index, reply)
 
@@ -82,7 +82,9 @@ def _entry(run: Run, model_id: str) -> dict[str, Any]:
     return {"id": model_id, "object": "model", "created": created, "owned_by": run.owner, "name": run.name}
 
 
-async def _replies(talker: InferenceProcess, model: ChosenModel, question: Question) -> AsyncGenerator[Reply]:
+async def _replies(
+    inference: InferenceProcess, model: ChosenModel, question: Question
+) -> AsyncGenerator[Reply]:
     """The process stops once nobody takes these any more."""
     loop = asyncio.get_running_loop()
     queue = asyncio.Queue[Reply | None]()
@@ -93,7 +95,7 @@ async def _replies(talker: InferenceProcess, model: ChosenModel, question: Quest
             loop.call_soon_threadsafe(queue.put_nowait, reply)
         return not is_over
 
-    asking = in_thread(talker.ask, model, question, hear)
+    asking = in_thread(inference.ask, model, question, hear)
     asking.add_done_callback(lambda _: hear(None))
     try:
         while reply := await queue.get():

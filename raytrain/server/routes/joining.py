@@ -83,8 +83,9 @@ def joining_routes(home: Home, store: Store, openid: OpenId) -> APIRouter:
         """It is asked for its endpoints at once, so that a wrong issuer is refused."""
         issuer, page = (str(url).rstrip("/") for url in (body.issuer, body.public_url))
         policy = UserPolicy(**body.limits.model_dump())
+        provider = Provider(issuer, body.client_id, f"{page}/", body.admitted, policy)
         openid.check(
-            provider := Provider(issuer, body.client_id, f"{page}/", body.admitted, policy),
+            provider,
             body.client_secret,
         )
         home.keep_secret(home.client_secret_file, body.client_secret)

@@ -98,7 +98,8 @@ def model_routes(home: Home, store: Store) -> APIRouter:
     def files(run_id: RunId) -> Response:
         """Its TensorBoard events and profiler traces, as a tar file."""
         Fetcher(home, store).under(run_id, home.outputs(run_id))
-        if not (paths := sorted(home.outputs(run_id).glob("[!.]*"))):
+        paths = sorted(home.outputs(run_id).glob("[!.]*"))
+        if not paths:
             raise WrongState(f"run {run_id} has no files: logging.tensorboard and logging.profile make them")
         return _download({path.name: path.open("rb") for path in paths}, f"{run_id}-files", {})
 
@@ -144,7 +145,8 @@ def model_routes(home: Home, store: Store) -> APIRouter:
 
         A second request takes the place of the first, which then begins no commit.
         """
-        if (state := store.runs.state(run_id)).is_final and state not in FINISHED_WELL:
+        state = store.runs.state(run_id)
+        if state.is_final and state not in FINISHED_WELL:
             raise WrongState(
                 f"run {run_id} is {state}; `raytrain publish` can still upload its last checkpoint"
             )

@@ -58,7 +58,8 @@ class NewPriority(Body):
 
 def run_routes(home: Home, store: Store, submissions: Submissions) -> APIRouter:
     actions = RunActions(home, store)
-    router, views = APIRouter(prefix="/runs", tags=["runs"]), store.views
+    router = APIRouter(prefix="/runs", tags=["runs"])
+    views = store.views
 
     @router.post("", status_code=201, **MEMBER)
     def submit(

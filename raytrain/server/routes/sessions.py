@@ -72,7 +72,8 @@ def session_routes(
     router = APIRouter(tags=["users"])
 
     def open_session(token_id: str, request: Request, response: Response) -> str:
-        cookie, key = secrets.token_urlsafe(32), secrets.token_urlsafe(32)
+        cookie = secrets.token_urlsafe(32)
+        key = secrets.token_urlsafe(32)
         store.credentials.open_session(f"{cookie}:{key}", token_id)
         is_https = "https" in (request.url.scheme, request.headers.get("x-forwarded-proto"))
         response.set_cookie(
@@ -81,7 +82,8 @@ def session_routes(
         return key
 
     def provider() -> Provider:
-        if not (chosen := store.cluster.settings().provider):
+        chosen = store.cluster.settings().provider
+        if not chosen:
             raise NotFound("this service has no provider to sign in through")
         return chosen
 
@@ -105,7 +107,8 @@ def session_routes(
     def sign_in(body: SignIn, request: Request, response: Response) -> Secret:
         """Sets a cookie, which counts only with the answer's value in the header Raytrain-Key."""
         by_pass = callers.of_token_id(tickets.redeem(body.code, f"{prefix}/session"))
-        if (caller := by_pass if body.code else callers.of_token(body.token.strip())) is NOBODY:
+        caller = by_pass if body.code else callers.of_token(body.token.strip())
+        if caller is NOBODY:
             spent = "this link was used already, or is over five minutes old: `raytrain open` makes another"
             raise NotSignedIn(spent if body.code else "the service does not know this token")
         return Secret(open_session(caller.token, request, response))
@@ -129,7 +132,8 @@ def session_routes(
     @router.post("/session/provider/answer", **ANYONE)
     def come_back(body: ProviderAnswer, request: Request, response: Response) -> Secret:
         """Signs the browser in with what the provider sent it back with. A newcomer gets an account."""
-        claims = openid.finish(chosen := provider(), body.secret, body.state, body.code)
+        chosen = provider()
+        claims = openid.finish(chosen, body.secret, body.state, body.code)
         return Secret(
             open_session(members.sign_in(store, chosen, claims, body.invitation), request, response)
         )

@@ -62,14 +62,16 @@ def upload_routes(home: Home, store: Store) -> APIRouter:
     @router.post("/missing", **MEMBER)
     def missing(body: Offer, caller: Who) -> list[str]:
         """Which of these the caller has not sent yet. It refuses now what would be refused then."""
-        if digests := lacking(caller.name or "", list(body.sizes)):
+        digests = lacking(caller.name or "", list(body.sizes))
+        if digests:
             check_room(caller.name or "", sum(body.sizes[digest] for digest in digests))
         return digests
 
     @router.post("", status_code=201, **MEMBER)
     async def upload(request: Request, caller: Who) -> Uploaded:
         """The body is one file's content."""
-        owner, digest = caller.name or "", hashlib.sha256()
+        owner = caller.name or ""
+        digest = hashlib.sha256()
         await run_in_threadpool(check_room, owner, int(request.headers.get("content-length", 0)))
         with scratch_folder(home.scratch) as scratch:
             with (partial := Path(scratch, "upload")).open("wb") as file:
@@ -85,7 +87,8 @@ def upload_routes(home: Home, store: Store) -> APIRouter:
     def keep(owner: str, partial: Path, digest: str) -> None:
         sync(partial)
         home.uploads.mkdir(parents=True, exist_ok=True)
-        (quotas := Quotas(home, store, owner)).stored_bytes()  # measured outside the lock
+        quotas = Quotas(home, store, owner)
+        quotas.stored_bytes()  # measured outside the lock
         with store.transaction():
             if digest not in store.uploads.files(owner):
                 quotas.check_storage(partial.stat().st_size, "the upload")
@@ -101,7 +104,8 @@ def upload_routes(home: Home, store: Store) -> APIRouter:
         _check_names(body.files)
         bundle_id = digest_of(owner, sorted(body.files.items()))
         with store.transaction():
-            if absent := lacking(owner, list(body.files.values())):
+            absent = lacking(owner, list(body.files.values()))
+            if absent:
                 raise BadInput(f"you have uploaded no file with the digest {absent[0]}")
             store.uploads.add_bundle(bundle_id, owner, body.files)
         return Place(str(lay_out(home, bundle_id, body.files)))

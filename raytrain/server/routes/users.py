@@ -55,10 +55,13 @@ class UserChange(Limits):
 
 
 def user_routes(home: Home, store: Store) -> APIRouter:
-    router, users, credentials = APIRouter(tags=["users"]), store.users, store.credentials
+    router = APIRouter(tags=["users"])
+    users = store.users
+    credentials = store.credentials
 
     def user_named(name: str) -> User:
-        if (account := users.account(name)).role is None:
+        account = users.account(name)
+        if account.role is None:
             raise NotFound(f'there is no account "{name}"; `raytrain user ls` lists them')
         return User(name, account.role, account.policy, credentials.tokens(name))
 
@@ -94,7 +97,8 @@ def user_routes(home: Home, store: Store) -> APIRouter:
             if "role" in body.model_fields_set:
                 users.set_role(user_named(user).name, body.role)
             changes = body.model_dump(exclude_unset=True, exclude={"role"})
-            users.set_policy(user, policy := replace(users.account(user).policy, **changes))
+            policy = replace(users.account(user).policy, **changes)
+            users.set_policy(user, policy)
         return policy
 
     @router.get("/users/{user}", **SELF)

@@ -11,7 +11,9 @@ from raytrain.spec.sections.reading import Readable, Texts
 from raytrain.spec.traits import Names
 from raytrain.spec.values import AnyCase, Conflict, Count, Name, PlainText, Section, Text, Whole, expect
 
-MAX_TASKS, MAX_MODELS, MAX_SHOTS = 100, 1000, 100
+MAX_TASKS = 100
+MAX_MODELS = 1000
+MAX_SHOTS = 100
 DEFAULT_SEED, DEFAULT_CONTEXT = 1234, 4096  # the seed is lm-eval's
 MAX_CHOICES = 1000
 QUESTION_KEYS = ("query", "choices", "gold", "gold_is", "continuation", "contexts", "delimiter")

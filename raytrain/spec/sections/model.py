@@ -200,7 +200,8 @@ class Model(Buildable):
             )
 
     def _check_config(self) -> None:
-        fields, own_keys = self.kind.fields, {field: key for key, field in self.kind.shape.items()}
+        fields = self.kind.fields
+        own_keys = {field: key for key, field in self.kind.shape.items()}
         for name, value in self.config.items():
             if name in own_keys or name == "multi_query":
                 raise Conflict(("config", name), f"set this as model.{own_keys.get(name, 'kv_heads')}")

@@ -20,7 +20,8 @@ _CHARSETS = ("utf-", "iso", "cp", "mac-", "euc", "gb", "big5", "shift", "koi8", 
 
 def _charset(name: str) -> str:
     with suppress(LookupError):
-        if (known := codecs.lookup(name).name).startswith(_CHARSETS):
+        known = codecs.lookup(name).name
+        if known.startswith(_CHARSETS):
             return known
     raise ValueError(f'"{name[:60]}" is no known encoding. Usual ones are utf-8, utf-16, cp1252 and latin-1')
 

@@ -15,11 +15,13 @@ _IS_OPEN = "uses_left > 0 AND expires_at > ?"
 
 class _OfAccounts:
     def __init__(self, db: Database, archiving: Archiving) -> None:
-        self._db, self._archiving = db, archiving
+        self._db = db
+        self._archiving = archiving
 
     def _change(self, sql: str, *values: object) -> int:
         with self._db.transaction():
-            if changed := self._db.write(sql, *values):
+            changed = self._db.write(sql, *values)
+            if changed:
                 self._archiving.note_change(ACCOUNTS)
         return changed
 

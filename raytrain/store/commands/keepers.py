@@ -91,7 +91,8 @@ class Keepers:
     def take(self, attempt: OpenAttempt, news: StatusReport) -> None:
         """Call it in a transaction. A cancelled command is still heard, until its last process is gone."""
         assert attempt.holding
-        run_id, pid = attempt.id.run, news.use.processes[0][0] if news.use.processes else 0
+        run_id = attempt.id.run
+        pid = news.use.processes[0][0] if news.use.processes else 0
         pid = attempt.workers[0].pid if attempt.workers else pid
         workers = [
             Worker(

@@ -54,7 +54,8 @@ class Curves:
     def add(self, run_id: str, records: Sequence[Record]) -> None:
         """The best loss is added here, where a resumed run finds that of its earlier attempts."""
         last = self.last(run_id) if records else {}
-        best, rows = last.get("best_loss"), []
+        best = last.get("best_loss")
+        rows = []
         for record in records:
             if record["step"] == last.get("step"):  # a stop scores a step that may have been logged
                 record = last | record
@@ -72,8 +73,10 @@ class Curves:
 
     def fit_in(self, run_id: str, record: Record) -> bool:
         """For a command's, which come in any order. True if its training began again from an earlier step."""
-        step, last = int(record["step"] or 0), self.last(run_id)
-        if is_again := "loss" in record and step < (last.get("step") or 0):
+        step = int(record["step"] or 0)
+        last = self.last(run_id)
+        is_again = "loss" in record and step < (last.get("step") or 0)
+        if is_again:
             self.drop_after(run_id, step - 1)
         known = self._db.value("SELECT record FROM metrics WHERE run_id = ? AND step = ?", run_id, step)
         self.add(run_id, [(from_json(known) if known else {}) | record | {"step": step}])
@@ -86,7 +89,8 @@ class Curves:
     def annotate(self, run_id: str, record: Record) -> None:
         """Adds scores to a step, which may lie anywhere in the curve and may not have been logged."""
         sql = "SELECT record FROM metrics WHERE run_id = ? AND step <= ? ORDER BY step DESC LIMIT 1"
-        before = from_json(self._db.value(sql, run_id, step := record["step"]) or "{}")
+        step = record["step"]
+        before = from_json(self._db.value(sql, run_id, step) or "{}")
         kept = before if before.get("step") == step else {k: v for k, v in before.items() if k == "best_loss"}
         self._db.write(
             "INSERT INTO metrics VALUES (?, ?, NULL, NULL, 0, ?) "

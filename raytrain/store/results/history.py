@@ -18,7 +18,8 @@ class History:
 
     def add_event(self, run_id: str, kind: str, message: str) -> None:
         """Events are in the log too, so that the log tells the whole story."""
-        now, message = time.time(), storable(message[:MAX_LINE_CHARS])
+        now = time.time()
+        message = storable(message[:MAX_LINE_CHARS])
         with self._db.transaction():
             self._db.write("INSERT INTO events VALUES (NULL, ?, ?, ?, ?)", run_id, now, kind, message)
             self.add_lines(run_id, [(now, f"{kind}: {message}")])

@@ -55,7 +55,8 @@ def invite(
         )
         return
     service.own_name()  # so that no newcomer takes it
-    made, provider = service.invite(uses, expires, **_limits(limits)), service.settings().provider
+    made = service.invite(uses, expires, **_limits(limits))
+    provider = service.settings().provider
     page = url or (provider.public_url if provider else service.url)
     link = f"{page.partition('#')[0].rstrip('/')}/#invite={made.code}"
     if as_json:

@@ -36,7 +36,8 @@ def login(
     if not token.strip():
         raise BadInput("no token was given; the admin makes one with `raytrain user add`")
     service = Client(url, token, allow_http=allow_http)
-    if (me := service.identity()).role is None:
+    me = service.identity()
+    if me.role is None:
         raise BadInput(f"{service.url} does not know this token")
     allow_http = allow_http or login_allows_http(Home.default(), service.url)
     save_login(Home.default(), service.url, token.strip(), allow_http=allow_http)
@@ -49,7 +50,8 @@ def login(
 @commands.command()
 def logout(as_json: Json = False) -> None:
     """Forget the shared service and its token."""
-    was_signed_in = (path := Home.default().login_file).exists()
+    path = Home.default().login_file
+    was_signed_in = path.exists()
     path.unlink(missing_ok=True)
     if as_json:
         print_json({"signed_out": was_signed_in})

@@ -67,7 +67,8 @@ def _follow(service: Client, build: CacheBuild) -> CacheBuild:
 
     with showing() as show:
         while build.state == "building":
-            entries, text = _entries_of(service, build), build.reason or "waiting for the token cache"
+            entries = _entries_of(service, build)
+            text = build.reason or "waiting for the token cache"
             target = sum(entry.target or 0 for entry in entries) if all(e.target for e in entries) else 0
             done = sum(entry.tokens for entry in entries) / target if target else None
             show(Moment(text.split(":")[0], text if done is None else f"{text} ({done:.0%})", done))

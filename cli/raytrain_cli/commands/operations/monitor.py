@@ -152,7 +152,8 @@ def _end_with_its_children(process: subprocess.Popen[bytes]) -> None:
 
 class _Servers:
     def __init__(self, folder: Path, stack: ExitStack, password: str) -> None:
-        self._folder, self._stack = folder, stack
+        self._folder = folder
+        self._stack = stack
         self._password = password
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -172,7 +173,9 @@ class _Servers:
         program = shutil.which("grafana", path=f"{os.environ.get('PATH', '')}:/usr/sbin")
         if not program:
             return None
-        prefix, address, own = Path(program).resolve().parents[1], _address(port), self._folder / "grafana"
+        prefix = Path(program).resolve().parents[1]
+        address = _address(port)
+        own = self._folder / "grafana"
         places = (prefix, prefix / "share/grafana", Path("/usr/share/grafana"))
         installed = next((place for place in places if (place / "conf/defaults.ini").exists()), prefix)
         lines = (own / "settings.env").read_text().splitlines()
@@ -208,7 +211,8 @@ class _Servers:
             )
         self._processes[name] = self._stack.enter_context(process)
         self._stack.callback(_end_with_its_children, process)
-        url, deadline = f"http://{address}", time.monotonic() + START_SECONDS
+        url = f"http://{address}"
+        deadline = time.monotonic() + START_SECONDS
         while time.monotonic() < deadline:
             self.require_alive()
             try:

@@ -83,7 +83,8 @@ def join(
         ticket = replace(joining.Ticket.from_code(code), cpus=cpus, gpus=gpus, allow_public=allow_public)
         joining.check_versions(ticket)
         exposure.check_ray(ticket.address, allow_public=allow_public)
-        if trouble := launcher.why_unreachable(ticket.address):
+        trouble = launcher.why_unreachable(ticket.address)
+        if trouble:
             raise RaytrainError(trouble)
         home.keep_secret(joining.ticket_file(home), ticket.code)
     elif cpus is not None or gpus is not None or allow_public or not foreground:
@@ -173,5 +174,6 @@ def _run(*command: str) -> None:
     advice = "Without systemd, keep `raytrain node join --foreground` running"
     if not shutil.which(command[0]):
         raise RaytrainError(f"{command[0]} is not installed. {advice}")
-    if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
         raise RaytrainError(f"`{' '.join(command)}` failed: {' '.join(done.stderr.split())} {advice}")

@@ -56,7 +56,8 @@ def _check_all(report: "SelftestReport", only: list[str]) -> None:
         return any(part in name for part in only)
 
     names = ["driver", "cards", "families", "service", *CHECKS]
-    if unknown := [part for part in only if not any(part in name for name in names)]:
+    unknown = [part for part in only if not any(part in name for name in names)]
+    if unknown:
         raise BadInput(f'no check is named "{unknown[0]}"; there are: {", ".join(names)}')
     report.check("driver", machine.driver)
     cards = range(machine.count_cards())

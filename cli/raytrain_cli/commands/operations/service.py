@@ -18,7 +18,8 @@ commands = typer.Typer()
 
 
 def _own_home() -> Home:
-    if chosen := destination(Home.default()):
+    chosen = destination(Home.default())
+    if chosen:
         raise BadInput(f"{chosen.origin} points at {chosen.url}, so you have no service of your own")
     return Home.default()
 
@@ -117,7 +118,8 @@ def down(
     from raytrain.runtime.service import launcher
 
     home = _own_home()
-    service, was_running = home.last_service(), launcher.stop(home, end_commands=end_commands)
+    service = home.last_service()
+    was_running = launcher.stop(home, end_commands=end_commands)
     storage = client().status().storage if service and service.options["archive"] else None
     left = storage.pending_runs if storage and storage.archive else 0
     if as_json:

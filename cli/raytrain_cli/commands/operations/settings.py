@@ -120,8 +120,10 @@ def settings(
         )
     }
     if allow or disallow:
-        allowed, gone = client().settings().allowed, [each.rstrip("/") or "/" for each in disallow or ()]
-        if unknown := [each for each in gone if each not in allowed]:
+        allowed = client().settings().allowed
+        gone = [each.rstrip("/") or "/" for each in disallow or ()]
+        unknown = [each for each in gone if each not in allowed]
+        if unknown:
             raise BadInput(f'"{unknown[0]}" is not among what is allowed: {", ".join(allowed) or "nothing"}')
         changes["allowed"] = [each for each in allowed if each not in gone] + (allow or [])
     if share_processes is not None:

@@ -140,14 +140,16 @@ def _read_among_others(corpus: Corpus, index: int) -> Iterator[Piece | Note]:
     except NotExamples:
         raise
     except DataError as error:
-        if not (others := _faults_in(corpus.files[index + 1 :], corpus)):
+        others = _faults_in(corpus.files[index + 1 :], corpus)
+        if not others:
             raise
         advice = "Mend these files, or list them under `exclude` on the source"
         raise DataError("\n".join([str(error), *others, advice])) from None
 
 
 def _faults_in(files: Sequence[PinnedFile], corpus: Corpus) -> list[str]:
-    faults, deadline = list[str](), time.monotonic() + MAX_SEARCH_SECONDS
+    faults = list[str]()
+    deadline = time.monotonic() + MAX_SEARCH_SECONDS
     for done, file in enumerate(files):
         try:
             is_late = any(time.monotonic() > deadline for _ in _read_file(file, corpus))

@@ -69,7 +69,8 @@ def read_arrow(path: str, pick: Picker, corpus: Corpus, block: Block = WHOLE_FIL
     with _open(path) as file:
         is_file_format = file.read(6) == b"ARROW1"
         file.seek(0)
-        checked, options = _CheckedArrowFile(file, path), pa.ipc.IpcReadOptions(use_threads=False)
+        checked = _CheckedArrowFile(file, path)
+        options = pa.ipc.IpcReadOptions(use_threads=False)
         if is_file_format:
             reader = pa.ipc.open_file(checked, options=options)
             numbers = block.part_of(reader.num_record_batches)
@@ -92,7 +93,8 @@ class _CheckedArrowFile(io.RawIOBase):
     """pyarrow does not tell how large a batch will be, but each frame in it follows its unpacked size."""
 
     def __init__(self, file: pa.NativeFile, path: str) -> None:
-        self._file, self._path = file, path
+        self._file = file
+        self._path = path
 
     def readable(self) -> bool:
         return True
@@ -150,7 +152,8 @@ def _records(
     for batch in batches:
         names = [pick.chosen] if pick.chosen and pick.chosen in names else names
         for row in zip(*batch.select(names).columns, strict=True):
-            place = f"{path}: row {(number := number + 1)}"
+            number += 1
+            place = f"{path}: row {number}"
             record = {name: _value(cell, place) for name, cell in zip(names, row, strict=True)}
             yield unpadded(record) if corpus.preparation > 1 else record, place
 

@@ -37,7 +37,8 @@ _LABEL = re.compile(r"(\w+://|www\.|<?urn:)\S+|[\w-]+(\.[\w-]+)+/\S*|[0-9a-fA-F-
 
 class TextPicker:
     def __init__(self, corpus: Corpus) -> None:
-        self.wanted, self._template = corpus.column, corpus.template
+        self.wanted = corpus.column
+        self._template = corpus.template
         self._preparation = corpus.preparation
         self.chosen: str | None = None
         self._header: str | None = None  # its place
@@ -61,7 +62,8 @@ class TextPicker:
             return
         place = self._header or place
         if self._template:
-            require_columns(paths := columns_of(self._template), sample, place)
+            paths = columns_of(self._template)
+            require_columns(paths, sample, place)
             yield Note(", ".join(dict.fromkeys(paths)), COLUMN)
             yield from self._joined(self._template, paths, rows)
             return
@@ -188,7 +190,8 @@ def _text_column(columns: dict[str, list[Any]], numeric: set[str], sample: list[
         if set(rivals) == {longest}:
             return longest
     candidates = sorted(wordy, key=sizes.__getitem__, reverse=True)
-    if largest := next((name for name in lists if sizes[name] > sizes.get(longest or "", 0)), None):
+    largest = next((name for name in lists if sizes[name] > sizes.get(longest or "", 0)), None)
+    if largest:
         advice = (
             f"Most of its text is in the list {quoted(largest)}: join that into one text or into messages. "
             f"If each of its items is a record, set `records: {largest}` on the source"

@@ -28,7 +28,8 @@ from raytrain.data.sources.recipes import Corpus
 from raytrain.errors import DataError
 
 CHATS = ("messages", "conversations", "conversation")
-_SYSTEMS, _TOOLS = ("system", "system_prompt"), ("tools", "functions")
+_SYSTEMS = ("system", "system_prompt")
+_TOOLS = ("tools", "functions")
 _VERDICTS = ("label", "kto_tag")
 # They say where a record came from, and nothing of what it means.
 METADATA = re.compile(
@@ -65,11 +66,14 @@ def _form_of(columns: dict[str, list[Any]]) -> _Form | None:
     names = list(columns)
     chats = [name for name in names if holds_messages(columns[name])]
     lists = [name for name in names if any(isinstance(value, list) for value in columns[name])]
-    if chat := _first(CHATS, chats + lists):
+    chat = _first(CHATS, chats + lists)
+    if chat:
         return _Form(chat)
-    if (prompt := named("prompt", names)) and (answer := _first(("completion", "response"), names)):
+    prompt = named("prompt", names)
+    if prompt and (answer := _first(("completion", "response"), names)):
         return _Form(prompt=(prompt,), answer=answer)
-    if (task := named("instruction", names)) and (answer := _first(("output", "response"), names)):
+    task = named("instruction", names)
+    if task and (answer := _first(("output", "response"), names)):
         inputs = filter(None, (named(name, names) for name in ("input", "context")))
         return _Form(None, (task, *inputs), answer, is_instruction=True, history=named("history", names))
     is_alone = len(chats) == 1 and not _first(("text", "content", "rejected"), names)
@@ -81,7 +85,8 @@ def advice_on_examples(columns: dict[str, list[Any]]) -> str | None:
     names = list(columns)
     if _form_of(columns):
         return "It holds examples: set `examples: true` on the source"
-    if (chosen := named("chosen", names)) and named("rejected", names):
+    chosen = named("chosen", names)
+    if chosen and named("rejected", names):
         prompt = _first(("prompt", "question", "instruction", "input"), names)
         is_whole = any(is_chat(value) and len(as_list(value)) > 1 for value in columns[chosen])
         keys = f'prompt: "{{{prompt}}}", completion: "{{{chosen}}}"'
@@ -99,7 +104,9 @@ class ExamplePicker:
     chosen: str | None = None
 
     def __init__(self, corpus: Corpus) -> None:
-        self.wanted, self._prompt, self._completion = corpus.column, corpus.prompt, corpus.completion
+        self.wanted = corpus.column
+        self._prompt = corpus.prompt
+        self._completion = corpus.completion
         self._is_chosen = bool(self.wanted or self._prompt)  # by the spec
         self._corpus = corpus
 
@@ -169,7 +176,8 @@ class ExamplePicker:
         )
         opening = messages_of([{"role": "system", "content": system}], place, self._corpus) if system else []
         opening = [] if opening == messages[:1] else opening
-        is_pair, tools = is_pair and not (system or tools), tools_of(tools, place)
+        is_pair = is_pair and not (system or tools)
+        tools = tools_of(tools, place)
         return Example(opening + messages, len(opening) + first_answer, is_pair, tools, place)
 
     def _prompt_and_answer(self, record: dict[str, Any], form: _Form, place: str) -> tuple[Any, Any]:
@@ -201,7 +209,8 @@ class ExamplePicker:
 
 
 def _required(record: dict[str, Any], name: str, place: str) -> Any:
-    if (value := field(record, name)) is None:
+    value = field(record, name)
+    if value is None:
         raise DataError(f'{place}: the record has no "{name}"')
     return value
 
@@ -213,7 +222,8 @@ def _rendered(template: str, record: dict[str, Any], place: str) -> Any:
 
 
 def _checked(example: Example, record: dict[str, Any]) -> Example:
-    place, messages = example.place, example.messages
+    place = example.place
+    messages = example.messages
     if len(messages) > MAX_MESSAGES or len(example.words) > MAX_EXAMPLE_CHARS:
         raise DataError(
             f"{place}: an example has {MAX_EXAMPLE_CHARS:,} characters and {MAX_MESSAGES:,} messages "

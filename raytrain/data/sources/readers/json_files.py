@@ -39,7 +39,8 @@ def read_json_lines(
     with open_text(path, corpus.encoding, extent) as file:
         for number, line in numbered_lines(file, path, first_line):
             # `cat a.jsonl b.jsonl` leaves b's byte-order mark at the start of a line.
-            if line := line.lstrip("\ufeff").strip():
+            line = line.lstrip("\ufeff").strip()
+            if line:
                 if line == "[":
                     raise DataError(
                         f"{path}:{number}: this is a JSON list, not JSON Lines; set `format: json`"
@@ -55,7 +56,8 @@ def read_json(path: str, pick: Picker, corpus: Corpus) -> Rows:
     """One record, or a list of them; or JSON Lines, which C4 and others call `.json`."""
     with open_text(path, corpus.encoding) as file:
         lines = (line.strip() for _, line in numbered_lines(file, path) if not line.isspace())
-        first, second = next(lines, ""), next(lines, "")
+        first = next(lines, "")
+        second = next(lines, "")
     if not first or (second and first.startswith("{") and first.endswith("}")):
         yield from read_json_lines(path, pick, corpus)
         return

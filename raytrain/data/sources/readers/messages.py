@@ -56,7 +56,8 @@ def _message(given: dict[str, Any], place: str, which: str, corpus: Corpus) -> M
     role = require_text(
         fields.pop("role" if "role" in fields else "from", None), f"{place}: the role of {which}"
     )
-    if not (role := role.strip().lower()):
+    role = role.strip().lower()
+    if not role:
         raise DataError(f"{place}: {which} has no role")
     if corpus.preparation > 2:
         role = _known_role(role, corpus.roles or {}, f"{place}: {which}")
@@ -64,7 +65,8 @@ def _message(given: dict[str, Any], place: str, which: str, corpus: Corpus) -> M
     content = fields.pop("content" if "content" in fields else "value", None)
     calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
     if role in _CALLING_ROLES and not calls:
-        calls, content = content, None
+        calls = content
+        content = None
     if calls:
         calls = _parsed(calls, f"{place}: the tool call of {which}")
         calls = calls if isinstance(calls, list) else [calls]

@@ -55,7 +55,8 @@ def first_of(rows: Rows, most_records: int, most_chars: int) -> list[tuple[Any, 
 
 def size_of(value: Any) -> int:
     """About how many characters it holds."""
-    size, waiting = 0, [value]
+    size = 0
+    waiting = [value]
     while waiting:
         match waiting.pop():
             case str() | bytes() as text:
@@ -87,7 +88,8 @@ def field(record: Any, path: str) -> Any:
         return None
     if path in record:
         return record[path]
-    if name := named(path, list(record)):
+    name = named(path, list(record))
+    if name:
         return record[name]
     name = next((name for name in record if path.lower().startswith(f"{name.strip().lower()}.")), None)
     return None if name is None else field(record[name], path[len(name.strip()) + 1 :])

@@ -41,8 +41,10 @@ def _delimiter_of(header: str, prefers_tabs: bool) -> str:
 def rows_of(lines: Iterator[tuple[int, str]], path: str, corpus: Corpus, prefers_tabs: bool) -> Iterator[Row]:
     """Those that are not blank."""
     offset, first = next(((n - 1, line) for n, line in lines if line.strip()), (0, ""))
-    if excel_hint := re.fullmatch(r"sep=(.)\n", first):
-        delimiter, first = excel_hint[1], "\n"
+    excel_hint = re.fullmatch(r"sep=(.)\n", first)
+    if excel_hint:
+        delimiter = excel_hint[1]
+        first = "\n"
     else:
         delimiter = "\t" if prefers_tabs and corpus.header is False else _delimiter_of(first, prefers_tabs)
     csv.field_size_limit(MAX_RECORD_CHARS)
@@ -55,7 +57,8 @@ def rows_of(lines: Iterator[tuple[int, str]], path: str, corpus: Corpus, prefers
         yield from _parsed(texts, path, offset, delimiter, is_padded, quoting)
         return
     # Up to the first quote, both readings give the same rows.
-    width, ahead = first.count("\t"), list[str]()
+    width = first.count("\t")
+    ahead = list[str]()
 
     def unquoted() -> Iterator[str]:
         nonlocal offset
@@ -111,13 +114,16 @@ def _may_be_several(row: list[str], tabs: int) -> bool:
 def _parsed(
     lines: Iterator[str], path: str, offset: int, delimiter: str, is_padded: bool, quoting: bool
 ) -> Iterator[Row]:
-    begins, chars, fields = offset + 1, 0, 0
+    begins = offset + 1
+    chars = 0
+    fields = 0
 
     def measured() -> Iterator[str]:
         """With quoted line breaks, a row may span any number of lines."""
         nonlocal chars, fields
         for line in lines:
-            chars, fields = chars + len(line), fields + line.count(delimiter)
+            chars = chars + len(line)
+            fields = fields + line.count(delimiter)
             if chars > MAX_RECORD_CHARS or fields > MAX_RECORD_VALUES:
                 require_small_record(f"{path}:{begins}", chars, fields)
             yield line
@@ -130,7 +136,9 @@ def _parsed(
         for row in reader:
             if any(field.strip() for field in row):
                 yield begins, row
-            begins, chars, fields = offset + reader.line_num + 1, 0, 0
+            begins = offset + reader.line_num + 1
+            chars = 0
+            fields = 0
     except csv.Error as error:
         advice = "If quotes are part of the text, set `quoting: false` on the source"
         raise DataError(f"{path}:{begins}: broken quoting: {error}. {advice}".replace("\t", "\\t")) from None

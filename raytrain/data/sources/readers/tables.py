@@ -25,7 +25,8 @@ def read_delimited(path: str, pick: Picker, corpus: Corpus, *, prefers_tabs: boo
         if not header:
             return
         if corpus.header is False:
-            rows, header = chain([(header_line, header)], rows), [str(n + 1) for n in range(len(header))]
+            rows = chain([(header_line, header)], rows)
+            header = [str(n + 1) for n in range(len(header))]
         sample = list(first_rows(rows))
         wordy = {i for _, row in sample for i, cell in enumerate(row) if not _NUMBER_OR_BLANK.fullmatch(cell)}
         strings = [name for i, name in enumerate(header) if i in wordy]
@@ -63,5 +64,6 @@ def _check_header(
                 f"{place}: the first row looks like data, not like names of columns. "
                 "Set `header: false` on the source, or `header: true`"
             )
-    if repeated := [name for name, count in Counter(usual or names).items() if count > 1]:
+    repeated = [name for name, count in Counter(usual or names).items() if count > 1]
+    if repeated:
         raise DataError(f"{place}: two columns are named {quoted(repeated[0])}; rename one")

@@ -72,7 +72,8 @@ def megatron_dtype(path: str, size: int) -> str:
 
 def datatrove_dtype(path: str, size: int, token_bytes: int | None) -> str:
     width = token_bytes
-    if (index := find(f"{path}.index")) and index.size:
+    index = find(f"{path}.index")
+    if index and index.size:
         (tokens,) = _Index(index.path).unpack("<Q", index.size - 8)  # where the last document ends
         if size not in ([tokens * width] if width else [tokens * 2, tokens * 4]):
             raise DataError(f"{path}: has {size:,} bytes, but its index describes {tokens:,} tokens")

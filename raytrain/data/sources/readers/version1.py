@@ -29,7 +29,8 @@ class _OneByOne:
 
 def _text_column(names: Sequence[str], strings: Sequence[str], wanted: str | None, place: str) -> str:
     for candidate in [wanted] if wanted else _OBVIOUS:
-        if found := named(candidate, names):
+        found = named(candidate, names)
+        if found:
             return found
     if not wanted and len(strings) == 1:
         return strings[0]
@@ -93,7 +94,8 @@ class RecordExample(_OneByOne):
             raise (DataError if self._fields else NotExamples)(f"{place}: expected a record with an example")
         if not self._fields:
             self.columns(list(record), [key for key, value in record.items() if not _is_chat(value)], place)
-        if missing := [name for name in self._fields if name not in record]:
+        missing = [name for name in self._fields if name not in record]
+        if missing:
             raise DataError(f'{place}: the record has no "{missing[0]}"')
         *before, last = (record[name] for name in self._fields)
         if not before:
@@ -126,7 +128,8 @@ def _messages(value: Any, place: str) -> list[Message]:
             require_text(message.get(name, message.get(other)), f"{place}: the {name} of message {number}")
             for name, other in (("role", "from"), ("content", "value"))
         )
-        if not (role := role.strip().lower()):
+        role = role.strip().lower()
+        if not role:
             raise DataError(f"{place}: message {number} has no role")
         messages.append({"role": _ROLES.get(role, role), "content": content})
     return messages
