@@ -73,6 +73,23 @@ def skip_host_checks(model: Any, seq_len: int) -> None:
             module.rope_type = "default"
 
 
+def can_pack_weights() -> bool:
+    """On other CPUs, oneDNN has other kernels, which were never measured."""
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return is_x86 and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+
+
+def pack_linear_weight(weight: Tensor, rows: int) -> Tensor:
+    """In the layout that oneDNN likes best for inputs of that many rows. It takes any other number too."""
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    return packed
+
+
+def packed_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return outputs
+
+
 def rotary_embeddings(model: torch.nn.Module) -> list[torch.nn.Module]:
     return [module for module in model.modules() if type(module).__name__.endswith("RotaryEmbedding")]
 

@@ -14,7 +14,9 @@ from raytrain.evaluation.reading import item_texts
 from raytrain.evaluation.tasks import Item, keep_task, loaded
 from raytrain.spec.families import FAMILIES
 from raytrain.spec.sections.factories import ModelStep
+from raytrain.training import compat
 from raytrain.training.fast.attention import CAUSAL
+from raytrain.training.inference import packed_weights
 from raytrain.training.models.custom_code import CustomModel
 from raytrain.training.models.exported import is_right_with_a_cache, load_exported
 from tests.support.models import measured, settings_for, task_in, write_model
@@ -37,7 +39,8 @@ def generated(model, tokenizer, prompt, tokens, stop):
     ("family", "changes"),
     [*((family, {}) for family in FAMILIES), ("mistral", {"sliding_window": 6}), ("gemma2", {})],
 )
-def test_a_batch_writes_what_each_prompt_gives_alone(tmp_path, family, changes):
+def test_a_batch_writes_what_each_prompt_gives_alone(tmp_path, monkeypatch, family, changes):
+    monkeypatch.setattr(packed_weights, "MIN_WEIGHTS", 0)
     folder = write_model(tmp_path / "model", family, **changes)
     model = AutoModelForCausalLM.from_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(write_model(tmp_path / "plain"))
@@ -47,6 +50,20 @@ def test_a_batch_writes_what_each_prompt_gives_alone(tmp_path, family, changes):
     result = measured(folder, task_of(tmp_path, records, {"until": "e ", "max_tokens": 8}))
     assert [each.written for each in answers_in(result)] == wanted
     assert result.score.asked_as == "text"
+
+
+@pytest.mark.skipif(not compat.can_pack_weights(), reason="it needs oneDNN on x86")
+def test_packed_weights_give_the_same_product_and_leave_the_model_as_it_was():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(300, 256), torch.nn.Linear(256, 3))
+    inputs = torch.randn(300, 5, 2).permute(2, 1, 0)
+    wanted = model(inputs)
+    with torch.no_grad(), packed_weights.packed_weights(model, rows=64):
+        assert ["forward" in vars(layer) for layer in model] == [True, False]
+        torch.testing.assert_close(model(inputs), wanted)
+    assert torch.equal(model(inputs), wanted)
+    model(inputs).sum().backward()
+    assert model[0].weight.grad.any()
 
 
 class Shifted(torch.nn.Module):

@@ -54,12 +54,14 @@ def size_of(spec: Evaluation, scoring: Scoring, machines: Sequence[MachineType])
     parameters = max((model.parameters for model in scoring.models), default=0)
     chars = sum(task.chars for task in scoring.tasks)
     host_bytes = cost.WORKER_BYTES + 4 * parameters + BYTES_PER_CHARACTER * chars
-    cache_bytes = cost.kv_cache_budget(parameters) if any(task.is_written for task in scoring.tasks) else 0
+    writes_answers = any(task.is_written for task in scoring.tasks)
+    cache_bytes = cost.kv_cache_budget(parameters) if writes_answers else 0
     gpu_sizes = [machine.gpu_bytes or ASSUMED_GPU_BYTES for machine in machines if machine.gpus]
     if gpu_sizes and not spec.cpu:
         demand = _gpu_demand(parameters, host_bytes, cache_bytes, gpu_sizes)
     else:
-        demand = _cpu_demand(parameters, host_bytes + cache_bytes, machines)
+        packed_bytes = 4 * parameters if writes_answers else 0  # See training/inference/packed_weights.py.
+        demand = _cpu_demand(parameters, host_bytes + cache_bytes + packed_bytes, machines)
     most_memory = max(machine.memory_bytes or math.inf for machine in machines)
     if demand.memory_bytes > most_memory:
         limit = f"the cluster can give a worker {fmt.gibibytes(most_memory)} at most"

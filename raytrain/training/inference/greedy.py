@@ -10,6 +10,7 @@ from raytrain.evaluation.prompts import Request, Written, before_any_stop
 from raytrain.training.devices import INFERENCE_LOCK
 from raytrain.training.inference.decoders import Decoder, decoder_for
 from raytrain.training.inference.generation import end_ids_of
+from raytrain.training.inference.packed_weights import packed_weights
 from raytrain.training.models.exported import autocast_for
 
 
@@ -28,9 +29,11 @@ class GreedyWriter:
         with INFERENCE_LOCK, autocast_for(self._model):
             decoder = decoder_for(self._model)
         answers: dict[int, Written] = {}
-        for numbers in _batches(requests, decoder):
-            written = self._write_batch(decoder, [requests[number] for number in numbers])
-            answers.update(zip(numbers, written, strict=True))
+        batches = list(_batches(requests, decoder))
+        with packed_weights(self._model, rows=max(map(len, batches), default=1)):
+            for numbers in batches:
+                written = self._write_batch(decoder, [requests[number] for number in numbers])
+                answers.update(zip(numbers, written, strict=True))
         return [answers[number] for number in range(len(requests))]
 
     def _write_batch(self, decoder: Decoder, batch: list[Request]) -> list[Written]:
