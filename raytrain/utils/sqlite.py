@@ -3,7 +3,8 @@
 import sqlite3
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -55,13 +56,12 @@ class Database:
         return version
 
     def _migrate(self, migrations: Sequence[str]) -> None:
-        version = self._version(len(migrations))
+        if not self.value("SELECT count(*) FROM sqlite_schema"):
+            with closing(sqlite3.connect(":memory:")) as empty:
+                empty.deserialize(_empty_database(tuple(migrations)))
+                empty.backup(self._connection)
         self._connection.execute("PRAGMA journal_mode = WAL")
-        for number, script in enumerate(migrations[version:], start=version + 1):
-            try:
-                self._connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT;")
-            finally:
-                self._connection.rollback()
+        _apply(self._connection, migrations, self._version(len(migrations)))
 
     @contextmanager
     def transaction(self, *, durable: bool = True) -> Iterator[None]:
@@ -117,3 +117,20 @@ class Database:
         """The first column of the first row, or None."""
         rows = self.rows(sql, *values)
         return rows[0][0] if rows else None
+
+
+def _apply(connection: sqlite3.Connection, migrations: Sequence[str], version: int) -> None:
+    for number, script in enumerate(migrations[version:], start=version + 1):
+        try:
+            connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT;")
+        finally:
+            connection.rollback()
+
+
+@cache
+def _empty_database(migrations: tuple[str, ...]) -> bytes:
+    """Each entry of the archive is a new database, and the migrations would be most of the work on it."""
+    with closing(sqlite3.connect(":memory:", isolation_level=None)) as connection:
+        connection.execute("PRAGMA foreign_keys = ON")
+        _apply(connection, migrations, 0)
+        return connection.serialize()
