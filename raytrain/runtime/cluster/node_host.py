@@ -17,7 +17,8 @@ from raytrain.utils.versions import node_versions
 
 log = logging.getLogger(__name__)
 
-READING_SECONDS = 5.0  # While a run waits, the service's own node is read in every cycle instead.
+READING_SECONDS = 5.0
+WANTED_READING_SECONDS = 1.0  # This is for the service's own node, while a run waits.
 IDLE_READING_SECONDS = 300.0  # This is for a permanent node, while no run waits.
 # raytrain and Ray keep this much memory for themselves.
 SERVICE_RESERVED_BYTES = 2**30
@@ -114,7 +115,7 @@ class NodeHost:
     def _read_here(self, pids: list[int], is_wanted: bool) -> HostReading | None:
         """The kernel walks every page of each worker for a reading, which takes several milliseconds."""
         now = time.monotonic()
-        if not is_wanted and now < self._requested_at + READING_SECONDS:
+        if now < self._requested_at + (WANTED_READING_SECONDS if is_wanted else READING_SECONDS):
             return None
         self._requested_at = now
         return read_host(pids)
