@@ -17,6 +17,8 @@ for name in [
 
 # Tests run side by side, and a thread that spins while it waits takes a core from the others.
 os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
+# Or torch would try each of the CPU's instruction sets, in a process that imports torch again.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 # Or each of the hundreds of processes that the tests start would compile raytrain anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
@@ -88,6 +90,10 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # what the test modules imported is there to stay
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # Or pytest would take seconds to look through it all, five times over.
 
 
 def pytest_addoption(parser):

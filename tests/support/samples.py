@@ -43,6 +43,7 @@ def tiny_values(*sources):
             "precision": "fp32",
             "compile": False,
             "log_every": 1,
+            "sample_tokens": 8,
         },
         "resources": {"gpu": 0, "cpus": 1},
     }

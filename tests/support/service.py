@@ -72,8 +72,11 @@ class Service:
         self.prefix = prefix
         self.folder, self.home = folder, Home(home or folder / "home")
         self.env = os.environ | {"RAYTRAIN_HOME": str(self.home.root), "RAYTRAIN_USER": "alice"} | (env or {})
-        self.corpus, self.spec = write_corpus(folder / "corpus.txt"), folder / "tiny.yaml"
-        self.spec.write_text(write_yaml(tiny_values("corpus.txt")))
+        self.corpus = write_corpus(folder / "corpus.txt")
+        self.spec = folder / "tiny.yaml"
+        values = tiny_values("corpus.txt")
+        values["data"]["validation_bytes"] = 1000  # Or a validation would take longer than the run's steps.
+        self.spec.write_text(write_yaml(values))
 
     def __enter__(self):
         return self

@@ -4,10 +4,13 @@
 """
 
 import gc
+import importlib
 import os
 import pickle
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
+from types import ModuleType
 
 _LEFT_OUT = (
     # Only the dev environment has it, and requests imports it where it finds it.
@@ -17,6 +20,15 @@ _LEFT_OUT = (
     # It sends Ray's events to the dashboard.
     "ray.dashboard.modules.aggregator.aggregator_agent",
 )
+# transformers imports these where it finds them, and the tests' runs use none.
+_LEFT_OUT_OF_WORKERS = ("kernels", "PIL")
+
+
+class _ImportedOnUse(ModuleType):
+    def __getattr__(self, name):
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+        return getattr(importlib.import_module(self.__name__), name)
 
 
 def _start_no_helpers(node):
@@ -25,6 +37,14 @@ def _start_no_helpers(node):
         setattr(node.Node, start, lambda *_, **__: None)
     start_monitor = node.Node.start_monitor
     node.Node.start_monitor = lambda self: self._ray_params.autoscaling_config and start_monitor(self)
+
+
+def _put_off_the_import_of_requests(_):
+    """It is a quarter of Ray's own import, and hardly any of Ray's processes uses it."""
+    if "requests" not in sys.modules:
+        stand_in = _ImportedOnUse("requests")
+        stand_in.__spec__ = PathFinder.find_spec("requests")
+        sys.modules["requests"] = stand_in
 
 
 def _shorten_the_import_of_transformers(import_utils):
@@ -68,7 +88,10 @@ def plants():
         return {}
     gc.set_threshold(50_000)  # what imports make is there to stay
     sys.modules.update(dict.fromkeys(_LEFT_OUT))
+    if any(word.endswith("default_worker.py") for word in sys.orig_argv):
+        sys.modules.update(dict.fromkeys(_LEFT_OUT_OF_WORKERS))
     return {
+        "ray._private.log": _put_off_the_import_of_requests,
         "ray._private.node": _start_no_helpers,
         "transformers.utils.import_utils": _shorten_the_import_of_transformers,
         "pydantic._internal._fields": _read_no_docstrings,
