@@ -76,7 +76,7 @@ def skip_host_checks(model: Any, seq_len: int) -> None:
 def can_pack_weights() -> bool:
     """On other CPUs, oneDNN has other kernels, which were never measured."""
     is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return is_x86 and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    return is_x86 and torch.backends.mkldnn.is_available()
 
 
 def pack_linear_weight(weight: Tensor, rows: int) -> Tensor:
