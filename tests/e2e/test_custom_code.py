@@ -46,7 +46,7 @@ def test_the_example_survives_a_kill_and_an_edit_and_its_worker_is_its_own(servi
     failed = service.client.wait(broken)
     assert (failed.state, failed.attempts) == ("failed", 1)
     assert failed.spec["code"] != ended.spec["code"]
-    assert failed.reason == "my_model.py:23: ZeroDivisionError: division by zero"
+    assert failed.reason == "my_model.py:25: ZeroDivisionError: division by zero"
     assert "Traceback" in service.log(broken)
     assert service.client.fork(run, ["train.steps=701"]).spec["code"] == ended.spec["code"]
 

@@ -37,8 +37,8 @@ class SelftestReport:
         began = time.monotonic()
         status: Literal["passed", "failed", "skipped"] = "failed"
         try:
-            status = "passed"
             detail = work()
+            status = "passed"
         except Skipped as reason:
             status = "skipped"
             detail = str(reason)
