@@ -54,10 +54,9 @@ def main() -> None:
                 "resources": ONE_CORE,
             }
             default = client.submit(spec).spec["optimizer"]["lr"]
-            rates = [
-                5e-5,
-                *(float(factor) * default for factor in options.factors.split(",") if factor != "1"),
-            ]
+            usual = 3e-4 if options.lora else 5e-5  # The defaults of large models.
+            factors = [float(factor) for factor in options.factors.split(",") if factor != "1"]
+            rates = [usual, *(factor * default for factor in factors)]
             runs = client.runs(limit=1) + [
                 client.submit(spec | {"optimizer": {"lr": rate}}) for rate in rates
             ]

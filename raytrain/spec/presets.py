@@ -34,7 +34,6 @@ LORA_LR = 3e-4
 # Those two rates are for models with this many weights in their blocks, or more. Smaller ones take more.
 LARGE_MODEL_WEIGHTS = 40e6
 MAX_FINE_TUNING_LR = 3e-3
-MAX_LORA_LR = 1e-2
 PREFERENCE_SHARE = 0.02  # of the rate of a fine-tune
 CONTINUED_SHARE = 1 / 3  # of the rate for new weights
 
@@ -56,10 +55,8 @@ def fine_tuning(layers: int, hidden: int, *, has_lora: bool) -> Defaults:
     """docs/performance.md has the measurements."""
     weights = 12 * layers * hidden**2
     smallness = max(1.0, LARGE_MODEL_WEIGHTS / weights)
-    if has_lora:
-        lr = min(MAX_LORA_LR, LORA_LR * smallness)
-    else:
-        lr = min(MAX_FINE_TUNING_LR, FINE_TUNING.lr * smallness)
+    usual_lr = LORA_LR if has_lora else FINE_TUNING.lr
+    lr = min(MAX_FINE_TUNING_LR, usual_lr * smallness)
     return replace(FINE_TUNING, lr=float(f"{lr:.2g}"))
 
 
